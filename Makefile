@@ -1,0 +1,29 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/installed
+SOURCES := graph precision layers importer exporter simulator cli
+
+.PHONY: install demo test lint types
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+demo: $(INSTALLED)
+	$(BIN)/bittrue demo
+
+test: $(INSTALLED)
+	$(BIN)/pytest --quiet --numprocesses auto
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+
+# mypy does not follow package-dir, so it gets a copy that is laid out as the installed package is.
+types: $(INSTALLED)
+	rm -rf build/types && mkdir -p build/types
+	cp -Rp api build/types/bittrue && cp -Rp $(SOURCES) build/types/bittrue
+	cd build/types && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache bittrue
