@@ -1,0 +1,1 @@
+"""Integer networks as plain data: operations, shapes, value ranges and devices. No torch."""

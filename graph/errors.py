@@ -1,0 +1,75 @@
+"""What bittrue raises and warns with. A message gives the place, the cause and the remedy."""
+
+import difflib
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+class BittrueError(Exception):
+    """Something the user can put right."""
+
+
+class InputError(BittrueError, ValueError):
+    """A file, an argument or a value is not what it has to be."""
+
+
+class ConstraintError(BittrueError, ValueError):
+    """A layer breaks a limit of its device."""
+
+
+class UnsupportedError(BittrueError):
+    """The model does something that the chosen mode or engine cannot compute exactly."""
+
+
+class MismatchError(BittrueError):
+    """A file that was to be exact differs from simulate mode, and was not written."""
+
+
+class BittrueWarning(UserWarning):
+    """bittrue went on, but did something that the user should know about."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, BittrueWarning, stacklevel=2)
+
+
+@contextmanager
+def place(name: object) -> Iterator[None]:
+    """Put `name` in front of the message of any error raised inside."""
+    try:
+        yield
+    except BittrueError as error:
+        error.args = (f"{name}: {error}",)
+        raise
+
+
+def brief(error: BaseException) -> str:
+    """Another library's error as one short line."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:300] if lines else type(error).__name__
+
+
+def listing(names: Iterable[object], most: int = 8) -> str:
+    items = [str(name) for name in names]
+    return ", ".join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")
+
+
+def suggest(word: object, choices: Iterable[object]) -> str:
+    """A sentence that offers the nearest valid name, or the valid names where none is near."""
+    names = [str(choice) for choice in choices]
+    nearest = difflib.get_close_matches(str(word)[:200], names, n=1, cutoff=0.5)
+    if nearest:
+        return f"Did you mean '{nearest[0]}'?"
+    return f"Choose from {listing(names, 12)}." if names else "There are none to choose from."
+
+
+def choose(what: str, name: object, table: Mapping[str, T]) -> T:
+    """Look `name` up in a table of choices, in any letter case."""
+    for key, value in table.items():
+        if key.lower() == str(name).lower():
+            return value
+    raise InputError(f"unknown {what} '{name}'. {suggest(name, table)}")

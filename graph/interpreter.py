@@ -1,0 +1,120 @@
+"""The chip's arithmetic in NumPy int64. It shares none with the torch layers or the exporters."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bittrue.graph import ops
+from bittrue.graph.network import Graph
+from bittrue.graph.ops import Int64Array, Shape
+
+
+def run(graph: Graph, inputs: Sequence[NDArray[Any]]) -> dict[str, Int64Array]:
+    """Every tensor of the graph, by name, for one batch."""
+    tensors = {name: np.asarray(x, np.int64) for name, x in zip(graph.inputs, inputs, strict=True)}
+    for node in graph.nodes:
+        tensors[node.name] = evaluate(node.op, *(tensors[name] for name in node.inputs))
+    return tensors
+
+
+def evaluate(op: ops.Op, *inputs: Int64Array) -> Int64Array:
+    return _RULES[type(op)](op, *inputs)
+
+
+def scale(sums: Int64Array, shift: int) -> Int64Array:
+    """Multiply by 2**shift / 128 and round half up."""
+    return ((sums << (shift + 15)) + (1 << 21)) >> 22
+
+
+def activate(rounded: Int64Array, step: ops.Requantize) -> Int64Array:
+    """Saturate, then apply the activation."""
+    top = 2 ** (step.bits - 1) - 1
+    saturated = np.clip(rounded, -top - 1, top)
+    if step.activation == "abs":
+        return np.minimum(np.abs(saturated), top)
+    return np.maximum(saturated, 0) if step.activation == "relu" else saturated
+
+
+def accumulate(op: ops.Weighted, x: Int64Array) -> Int64Array:
+    # NumPy multiplies float64 matrices many times faster than int64 ones, and these sums stay far below 2**53.
+    weight, values = op.weight.astype(np.float64), x.astype(np.float64)
+    if isinstance(op, ops.Conv):
+        sums = _convolve(op, values, weight)
+    elif isinstance(op, ops.ConvTranspose):
+        sums = _scatter(op, values, weight)
+    else:
+        return (values @ weight.T).astype(np.int64) + op.offsets
+    return sums.astype(np.int64) + op.offsets.reshape(-1, *[1] * (x.ndim - 2))
+
+
+def window_sums(op: ops.Pool, x: Int64Array) -> Int64Array:
+    return functools.reduce(np.add, (view for _, view in _taps(x, op.window, op.stride, op.dilation)))
+
+
+def combine(op: ops.Eltwise, *operands: Int64Array) -> Int64Array:
+    """An element-wise result, ahead of saturation."""
+    functions: dict[str, np.ufunc] = {"add": np.add, "sub": np.subtract, "xor": np.bitwise_xor, "or": np.bitwise_or}
+    return functools.reduce(functions[op.kind], operands)
+
+
+def _taps(x: NDArray[Any], window: Shape, stride: Shape, dilation: Shape) -> Iterator[tuple[Shape, NDArray[Any]]]:
+    """For each position in the window, the values that it meets as the window slides."""
+    for tap in np.ndindex(window):
+        spans = (
+            slice(at * gap, size - (k - 1 - at) * gap, step)
+            for at, size, k, step, gap in zip(tap, x.shape[2:], window, stride, dilation)
+        )
+        yield tap, x[:, :, *spans]
+
+
+def _mix_channels(x: NDArray[np.float64], matrix: NDArray[np.float64], groups: int) -> NDArray[np.float64]:
+    batch, channels, *sizes = x.shape
+    grouped = x.reshape(batch, groups, channels // groups, -1)
+    matrices = np.ascontiguousarray(matrix).reshape(groups, -1, channels // groups)
+    return (matrices * grouped if channels == groups else matrices @ grouped).reshape(batch, -1, *sizes)
+
+
+def _convolve(op: ops.Conv, x: NDArray[np.float64], weight: NDArray[np.float64]) -> NDArray[np.float64]:
+    taps = _taps(np.pad(x, ((0, 0), (0, 0), *op.padding)), op.kernel, op.stride, op.dilation)
+    return functools.reduce(np.add, (_mix_channels(view, weight[(..., *tap)], op.groups) for tap, view in taps))
+
+
+def _scatter(op: ops.ConvTranspose, x: NDArray[np.float64], weight: NDArray[np.float64]) -> NDArray[np.float64]:
+    batch, _, height, width = x.shape
+    rows, columns = 2 * height + op.kernel[0] - 1, 2 * width + op.kernel[1] - 1
+    sums = np.zeros((batch, len(weight), rows, columns))
+    for i, j in np.ndindex(op.kernel):
+        sums[:, :, i : i + 2 * height : 2, j : j + 2 * width : 2] += _mix_channels(x, weight[:, :, i, j], op.groups)
+    top, left = op.padding
+    return sums[:, :, top : rows - top, left : columns - left]
+
+
+def _weighted(op: ops.Weighted, x: Int64Array) -> Int64Array:
+    sums = accumulate(op, x)
+    return activate(scale(sums, op.requantize.shift), op.requantize) if op.requantize else sums
+
+
+def _pool(op: ops.Pool, x: Int64Array) -> Int64Array:
+    if op.kind == "max":
+        return functools.reduce(np.maximum, (view for _, view in _taps(x, op.window, op.stride, op.dilation)))
+    sums = window_sums(op, x)
+    return np.sign(sums) * ((2 * np.abs(sums) + (op.area if op.rounding else 0)) // (2 * op.area))
+
+
+_RULES: dict[type[ops.Op], Callable[..., Int64Array]] = {
+    ops.Conv: _weighted,
+    ops.ConvTranspose: _weighted,
+    ops.Linear: _weighted,
+    ops.Pool: _pool,
+    ops.Eltwise: lambda op, *xs: np.clip(combine(op, *xs), -128, 127),
+    ops.Reshape: lambda op, x: x.reshape(len(x), *op.shape),
+    ops.Transpose: lambda op, x: x.transpose(0, *(axis + 1 for axis in op.order)),
+    ops.Take: lambda op, x: x.take(op.indices, op.axis + 1),
+    ops.Concat: lambda op, *xs: np.concatenate(xs, op.axis + 1),
+    ops.Pad: lambda op, x: np.pad(x, ((0, 0), *op.widths)),
+    ops.Clip: lambda op, x: np.clip(x, op.low, op.high),
+    ops.ShiftLeft: lambda op, x: x << op.bits,
+}
