@@ -1,0 +1,1 @@
+"""The constrained layers, their training, and their capture to a graph."""

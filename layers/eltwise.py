@@ -1,0 +1,93 @@
+"""Element-wise layers."""
+
+import functools
+from typing import Any, ClassVar, Literal
+
+import torch
+from torch import Tensor
+
+from bittrue.graph import ops
+from bittrue.layers import simulate, traceable
+from bittrue.layers.base import TOP, ChipLayer
+from bittrue.layers.weighted import constant
+
+
+class Eltwise(ChipLayer):
+    """Combines 2 to 16 operands from left to right, and saturates once, at the end."""
+
+    kind: ClassVar[Literal["add", "sub", "xor", "or"]]
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.activation_threshold = constant(0.0)
+        self.clamps = False
+        self._exponent = 0.0
+
+    def set_clamp(self, clamp_activation: bool) -> None:
+        """Whether the result saturates while training. In simulate mode it always does."""
+        self.clamps = bool(clamp_activation)
+        self.refresh()
+
+    @property
+    def exponent(self) -> float:
+        return self._exponent
+
+    def set_exponent(self, exponent: float) -> None:
+        self._exponent = exponent
+        self.refresh()
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        """The ai8x interface has no key for either of these, so one rides in the metadata and one is rare."""
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if hasattr(destination, "_metadata"):
+            destination._metadata[prefix[:-1]]["clamps"] = self.clamps
+        if self._exponent:  # only a calibrated network that ends in this layer has one
+            destination[prefix + "final_scale"] = torch.tensor(self._exponent)
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, local_metadata: dict[str, Any], *args: Any, **kwargs: Any
+    ) -> None:
+        self.clamps = local_metadata.get("clamps", self.clamps)
+        if prefix + "activation_threshold" in state_dict:
+            self._exponent = float(state_dict.pop(prefix + "final_scale", 0.0))
+        state_dict.setdefault(prefix + "activation_threshold", self.activation_threshold.data)
+        super()._load_from_state_dict(state_dict, prefix, local_metadata, *args, **kwargs)
+
+    def operations(self) -> dict[str, ops.Op]:
+        return {"op": ops.Eltwise(self.kind)}
+
+    def integer(self, *operands: Tensor) -> Tensor:
+        floats = tuple(x if x.is_floating_point() else x.float() for x in operands)
+        return simulate.combine(ops.Eltwise(self.kind), floats).contiguous()
+
+    def real(self, *operands: Tensor) -> Tensor:
+        if self.kind in ("xor", "or"):
+            y = self.integer(*(operand * 128 for operand in operands)) / 128
+        else:
+            y = functools.reduce(torch.add if self.kind == "add" else torch.sub, operands)
+        if self.clamps:
+            y = y.clamp(-1, TOP)
+        return y * 2.0**self._exponent if self._exponent else y
+
+    def traceable(self, form: traceable.Form) -> traceable.Frozen:
+        simulating = self.setting.simulate
+        own = traceable.Form(form.rounds, form.saturates and (simulating or self.clamps))
+        step = traceable.Eltwise(ops.Eltwise(self.kind), own)
+        frozen = traceable.Frozen({"op": step}, form, (1, 1) if simulating else (128, 1 / 128), self._exponent)
+        return frozen.to(self.activation_threshold.device)
+
+
+class Add(Eltwise):
+    kind = "add"
+
+
+class Sub(Eltwise):
+    kind = "sub"
+
+
+class BitwiseXor(Eltwise):
+    kind = "xor"
+
+
+class BitwiseOr(Eltwise):
+    kind = "or"

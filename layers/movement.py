@@ -1,0 +1,139 @@
+"""Torch calls that only move values about, as graph operations.
+
+Each is run on a tensor of positions, and the pattern that comes out is recognized. So the many spellings of a
+reshape, a transposition or a slice need no code of their own.
+"""
+
+import itertools
+import math
+from typing import Any
+
+import numpy as np
+import torch
+
+from bittrue.graph import ops
+from bittrue.graph.ops import Int64Array, Shape
+from bittrue.layers.tracing import Ref, Step, map_leaves, tensors_in
+
+RESHAPES = frozenset(["view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze"])
+_MOVES = RESHAPES | {
+    *("squeeze_", "unsqueeze_", "permute", "transpose", "swapaxes", "swapdims", "movedim", "moveaxis", "mT"),
+    *(
+        "__getitem__",
+        "narrow",
+        "select",
+        "index_select",
+        "split",
+        "split_with_sizes",
+        "chunk",
+        "unbind",
+        "tensor_split",
+    ),
+    *("flip", "roll", "repeat", "tile", "expand", "expand_as", "repeat_interleave", "unfold"),
+    *("pixel_shuffle", "pixel_unshuffle", "channel_shuffle"),
+}
+_COPIES = frozenset(["contiguous", "clone", "detach", "data", "cpu", "to", "type", "type_as", "float", "double"])
+_DROPOUTS = frozenset(["dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout"])
+
+
+def is_copy(step: Step) -> bool:
+    """Whether the result holds the same numbers as the first argument."""
+    if not isinstance(step.argument(0, "input"), Ref):
+        return False
+    if step.name in _DROPOUTS:
+        return not step.argument(2, "training", step.kwargs.get("train", True)) or not step.argument(1, "p", 0.5)
+    return step.name in _COPIES and step.outputs[0].dtype in (step.inputs[0].dtype, torch.float64)
+
+
+def _only_moves(step: Step) -> bool:
+    if not isinstance(step.argument(0, "input"), Ref) or (len(step.inputs) > 1 and not step.name.endswith("_as")):
+        return False
+    if step.name == "interpolate":
+        return step.argument(3, "mode", "nearest") in ("nearest", "nearest-exact")
+    if step.name == "pad":
+        return step.argument(2, "mode", "constant") != "constant"
+    return step.name in _MOVES and all(ref.dtype == step.inputs[0].dtype for ref in step.outputs)
+
+
+def moves(step: Step) -> list[list[ops.Op]] | None:
+    """For each of the step's results, the operations that make it from its first argument.
+
+    None if the step computes anything, or moves values from one input of the batch to another.
+    """
+    if is_copy(step):
+        return [[]]
+    if not _only_moves(step):
+        return None
+    batch, *shape = step.inputs[0].shape
+    size = math.prod(shape)
+
+    def positions(leaf: Any) -> Any:
+        return (
+            torch.arange(math.prod(leaf.shape), dtype=torch.float64).reshape(leaf.shape)
+            if isinstance(leaf, Ref)
+            else leaf
+        )
+
+    chains = []
+    for result in tensors_in(step.target(*map_leaves(positions, step.args), **map_leaves(positions, step.kwargs))):
+        if result.shape[:1] != (batch,) or not result.numel():
+            return None
+        sources = result.numpy().astype(np.int64) - (np.arange(batch) * size).reshape(-1, *[1] * (result.ndim - 1))
+        if (sources != sources[0]).any() or sources.min() < 0 or sources.max() >= size:
+            return None
+        chains.append(_recognize(np.asarray(sources[0]), tuple(shape)))
+    return chains
+
+
+def _recognize(sources: Int64Array, shape: Shape) -> list[ops.Op]:
+    """Operations that put element `sources[i]` of a tensor of this shape at each position `i`."""
+    flat, target = sources.ravel(), sources.shape
+    if np.array_equal(flat, np.arange(math.prod(shape))):
+        return [] if target == shape else [ops.Reshape(target)]
+    chain = _as_takes(sources, shape) or _as_transpose(flat, shape, target)
+    chain = chain or [ops.Reshape((math.prod(shape),)), ops.Take(0, tuple(flat.tolist()))]
+    value = ops.Value(shape)
+    for op in chain:
+        value = op.infer(value)
+    return chain if value.shape == target else [*chain, ops.Reshape(target)]
+
+
+def _as_takes(sources: Int64Array, shape: Shape) -> list[ops.Op]:
+    coordinates = np.unravel_index(sources, shape)
+    candidates = [[np.array(list(dict.fromkeys(along.ravel().tolist()))) for along in coordinates]]
+    if sources.ndim == len(shape):  # repeats are kept
+        candidates.append(
+            [np.moveaxis(along, axis, 0).reshape(along.shape[axis], -1)[:, 0] for axis, along in enumerate(coordinates)]
+        )
+    for picks in candidates:
+        if math.prod(map(len, picks)) == sources.size and np.array_equal(
+            np.ravel_multi_index(np.ix_(*picks), shape).ravel(), sources.ravel()
+        ):
+            changed = [axis for axis, pick in enumerate(picks) if not np.array_equal(pick, np.arange(shape[axis]))]
+            return [ops.Take(axis, tuple(picks[axis].tolist())) for axis in changed]
+    return []
+
+
+def _as_transpose(flat: Int64Array, shape: Shape, target: Shape) -> list[ops.Op]:
+    if len(flat) != math.prod(shape):
+        return []
+    positions = np.arange(len(flat))
+    if len(shape) <= 5:
+        for order in itertools.permutations(range(len(shape))):
+            moved = positions.reshape(shape).transpose(order)
+            if moved.shape == target and np.array_equal(moved.ravel(), flat):
+                return [ops.Transpose(order)]
+    # A shuffle splits axes first: peel off runs of constant stride, innermost first.
+    runs: list[tuple[int, int]] = []
+    outer = flat
+    while len(outer) > 1:
+        breaks = np.flatnonzero(np.diff(outer) != outer[1] - outer[0])
+        length = int(breaks[0]) + 1 if len(breaks) else len(outer)
+        runs.insert(0, (int(outer[1] - outer[0]), length))
+        outer = outer[::length]
+    stored = sorted(runs, reverse=True)
+    split, order = tuple(length for _, length in stored), tuple(stored.index(run) for run in runs)
+    if math.prod(split) != len(flat) or len(set(order)) != len(order):
+        return []
+    fits = np.array_equal(positions.reshape(split).transpose(order).ravel(), flat)
+    return [ops.Reshape(split), ops.Transpose(order)] if fits else []

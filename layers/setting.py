@@ -1,0 +1,81 @@
+"""The device that new layers are built for, as the ai8x interface keeps it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from threading import local
+
+from bittrue.graph.devices import MAX78000, Device, find_device
+from bittrue.graph.errors import ConstraintError
+
+
+@dataclass
+class Setting:
+    """A device and the way to compute for it. Model code sees this as `ai8x.dev`."""
+
+    chip: Device
+    simulate: bool = False
+    round_avg: bool = False
+    enforce_limits: bool = True  # off where the limits are reported all together instead
+
+    WEIGHT_BITS = DATA_BITS = ACTIVATION_BITS = 8
+    FC_ACTIVATION_BITS = 16
+    device = property(lambda self: self.chip.number)
+    FULL_ACC_BITS = property(lambda self: self.chip.accumulator_bits)
+    WIDE_LAYER_RESOLUTION_BITS = property(lambda self: self.chip.wide_resolution_bits)
+    WEIGHT_INPUTS = property(lambda self: self.chip.weight_inputs)
+    WEIGHT_DEPTH = property(lambda self: self.chip.weight_depth)
+    MAX_AVG_POOL = property(lambda self: max(self.chip.pool_windows["Avg"]))
+
+    def __post_init__(self) -> None:
+        if self.round_avg and not self.chip.rounded_average:
+            raise ConstraintError(f"round_avg is set, and the {self.chip.name} only truncates averages. Leave it off.")
+
+    def __str__(self) -> str:
+        return f"DevAI{self.chip.number}"
+
+
+class _Overrides(local):
+    def __init__(self) -> None:
+        self.stack: list[Setting] = []
+
+
+_process_wide: Setting | None = None
+_overrides = _Overrides()
+
+
+def set_device(device: int | str, simulate: bool, round_avg: bool, verbose: bool = True) -> None:
+    """Choose the device (84, 85 or 87) and the mode of the layers that are built from now on."""
+    global _process_wide
+    setting = Setting(find_device(device), bool(simulate), bool(round_avg))
+    if _overrides.stack:
+        return  # a model file that bittrue is running does not get to overrule its caller
+    _process_wide = setting
+    if verbose:
+        print(f"Device: {setting.chip.name}, simulate={simulate}.")
+
+
+def current() -> Setting | None:
+    return _overrides.stack[-1] if _overrides.stack else _process_wide
+
+
+def for_new_layer() -> Setting:
+    return replace(current() or Setting(MAX78000))
+
+
+def push(setting: Setting) -> None:
+    _overrides.stack.append(setting)
+
+
+def pop() -> None:
+    _overrides.stack.pop()
+
+
+@contextmanager
+def using(setting: Setting) -> Iterator[None]:
+    """Make `setting` current in this thread, leaving the process-wide one alone."""
+    push(setting)
+    try:
+        yield
+    finally:
+        pop()

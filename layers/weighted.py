@@ -1,0 +1,321 @@
+"""Layers with a stage of weights, and the module that pooling, convolution and linear layers are made from."""
+
+import functools
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from bittrue.graph import ops
+from bittrue.graph.errors import InputError, warn
+from bittrue.layers import kernels, parameters, quantizer, simulate, traceable
+from bittrue.layers.base import TOP, ChipLayer
+from bittrue.layers.constraints import Limits
+from bittrue.layers.small import Abs, Empty
+from bittrue.precision.straight_through import round_half_up, straight_through
+
+ACTIVATIONS = {None: Empty, "ReLU": functools.partial(nn.ReLU, inplace=True), "Abs": Abs}
+FOLD_FIRST = "Call ai8x.fuse_bn_layers(model) before quantization-aware training, or before loading its checkpoint."
+
+
+class WeightedLayer(ChipLayer):
+    op: Any  # a kernels.Operation, or None in a layer that only pools
+    activate: nn.Module
+    input_magnitude = 128
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._prepared: simulate.PreparedWeights | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_prepared": None}
+
+    @property
+    def activation(self) -> Literal["relu", "abs"] | None:
+        return "relu" if isinstance(self.activate, nn.ReLU) else "abs" if isinstance(self.activate, Abs) else None
+
+    @property
+    def bits(self) -> int:
+        return 8
+
+    def requantize(self) -> ops.Requantize | None:
+        raise NotImplementedError
+
+    def weighted_op(self) -> ops.Weighted:
+        raise NotImplementedError
+
+    @property
+    def needs_float64(self) -> bool:
+        return self.op is not None and self.requantize() is None and not self.weighted_op().fits_float32()
+
+    def holds_integers(self) -> bool:
+        return quantizer.looks_quantized(self.op.weight, still_adjusting=not self.setting.simulate)
+
+    def quantize_parameters(self) -> None:
+        """Replace the real parameters by the chip's."""
+        raise NotImplementedError
+
+    def _store(self, values: quantizer.Quantized) -> None:
+        self.op.weight = nn.Parameter(values.weight)  # a new parameter, in case another layer shares the old one
+        if values.bias is not None:
+            self.op.bias = nn.Parameter(values.bias)
+
+    def _apply_integers(self, x: Tensor) -> Tensor:
+        sources = [part for part in (self.op.weight, self.op.bias) if part is not None]
+        key = (self.requantize(), self.bits)
+        if self._prepared is None or not self._prepared.still_holds(sources, key):
+            op = self.weighted_op()
+            with torch.inference_mode(False):  # the result outlives this call, and may meet autograd later
+                weight = torch.tensor(parameters.torch_weight(op), device=self.op.weight.device)
+                self._prepared = simulate.PreparedWeights(op, weight, sources, key, self.input_magnitude)
+        return self._prepared(self.op, x)
+
+    def _traceable_step(self, op: ops.Op, form: traceable.Form) -> nn.Module:
+        if isinstance(op, ops.Pool):
+            return traceable.Pool(op, form)
+        assert isinstance(op, ops.Weighted)
+        return traceable.Weighted(op, self.op, parameters.torch_weight(op), form, self.input_magnitude)
+
+    def _freeze(self, form: traceable.Form, gains: tuple[float, float]) -> traceable.Frozen:
+        steps = {name: self._traceable_step(op, form) for name, op in self.operations().items()}
+        return traceable.Frozen(steps, form, gains, self.exponent).to(next(self.parameters()).device)
+
+
+@dataclass(frozen=True)
+class _Flags:
+    """The flag parameters as Python values, so that a training step need not wait for a GPU to read them."""
+
+    weight_bits: int
+    bias_bits: int
+    quantize: bool
+    clamp: bool
+    adjust: bool
+    quantile: float
+
+
+def constant(value: Any) -> nn.Parameter:
+    return nn.Parameter(torch.tensor(value), requires_grad=False)
+
+
+class QuantizationAwareModule(WeightedLayer):
+    """Optional pooling, then an optional convolution or linear map with its scaling and activation."""
+
+    def __init__(
+        self,
+        pooling: str | None = None,
+        activation: str | None = None,
+        wide: bool = False,
+        weight_bits: int | None = None,
+        bias_bits: int | None = None,
+        quantize_activation: bool = False,
+        pool: nn.Module | None = None,
+        op: nn.Module | None = None,
+        bn: nn.Module | None = None,
+        shift_quantile: float = 1.0,
+        clamp_activation: bool = False,
+    ) -> None:
+        super().__init__()
+        Limits(self).output(activation, wide)
+        self.pooling, self.wide = pooling, wide
+        self.activate = ACTIVATIONS[activation]()  # type: ignore[operator]
+        self.pool, self.op, self.bn = pool, op, bn
+        # The order of these is the order of a checkpoint's keys.
+        self.output_shift = constant([0.0])
+        self.activation_threshold, self.final_scale = constant(0.0), constant(0.0)
+        self.weight_bits, self.bias_bits = constant([0]), constant([0])
+        self.quantize_activation, self.clamp_activation = constant([False]), constant([False])
+        self.adjust_output_shift, self.shift_quantile = constant([False]), constant([1.0])
+        self.init_module(weight_bits, bias_bits, quantize_activation, clamp_activation, shift_quantile)
+
+    def init_module(
+        self,
+        weight_bits: int | None,
+        bias_bits: int | None,
+        quantize_activation: bool,
+        clamp_activation: bool,
+        shift_quantile: float,
+        export: bool = False,
+    ) -> None:
+        """Set the widths and the training mode. With `export`, set only the weight bits."""
+        Limits(self).quantization(weight_bits, bias_bits, quantize_activation)
+        if export:
+            self.assign(weight_bits=weight_bits or int(self.weight_bits))
+            return
+        self.assign(
+            weight_bits=weight_bits or 0,
+            bias_bits=bias_bits or 0,
+            quantize_activation=bool(quantize_activation),
+            clamp_activation=bool(quantize_activation or clamp_activation),
+            adjust_output_shift=bool(quantize_activation) and not self.setting.simulate,
+            shift_quantile=shift_quantile,
+        )
+
+    def assign(self, **values: float) -> None:
+        """Change flag parameters in place, so that optimizers and wrappers that hold them stay valid."""
+        for name, value in values.items():
+            self.get_parameter(name).data.fill_(value)
+        self.refresh()
+
+    def refresh(self) -> None:
+        self._flags = _Flags(
+            int(self.weight_bits),
+            int(self.bias_bits),
+            bool(self.quantize_activation),
+            bool(self.clamp_activation),
+            bool(self.adjust_output_shift),
+            float(self.shift_quantile),
+        )
+        super().refresh()
+
+    set_functions = refresh
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        """Older checkpoints lack some flags, and store others with another shape or type."""
+        if prefix + "quantize_activation" in state_dict:
+            state_dict.setdefault(prefix + "clamp_activation", state_dict[prefix + "quantize_activation"])
+        for name, own in self.named_parameters(recurse=False):
+            stored = torch.as_tensor(state_dict.get(prefix + name, own.data))
+            state_dict[prefix + name] = stored.reshape(own.shape).to(own.dtype) if stored.numel() == 1 else stored
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+    @property
+    def bits(self) -> int:
+        return int(self.weight_bits) or 8
+
+    @property
+    def exponent(self) -> float:
+        return float(self.final_scale)
+
+    def set_exponent(self, exponent: float) -> None:
+        self.assign(final_scale=exponent)
+
+    @property
+    def is_quantization_aware(self) -> bool:
+        return self._flags.quantize
+
+    def holds_integers(self) -> bool:
+        adjusting = bool(self.adjust_output_shift) or not (self.setting.simulate or self._flags.quantize)
+        return quantizer.looks_quantized(self.op.weight, adjusting)
+
+    def _quantized(self) -> tuple[quantizer.Quantized, float]:
+        threshold, quantile = float(self.activation_threshold), float(self.shift_quantile)
+        return quantizer.quantize_layer(self.op.weight, self.op.bias, self.bits, quantile, threshold)
+
+    def quantize_parameters(self) -> None:
+        values, shift = self._quantized()
+        self._store(values)
+        bits = self.bits
+        self.assign(output_shift=shift, weight_bits=bits, bias_bits=bits, adjust_output_shift=0, quantize_activation=1)
+
+    def requantize(self, output_shift: float | None = None) -> ops.Requantize | None:
+        shift = self.output_shift.nan_to_num(0, 0, 0) if output_shift is None else output_shift
+        return None if self.wide else ops.Requantize(int(shift) + 8 - self.bits, self.activation)
+
+    def weighted_op(self) -> ops.Weighted:
+        weight, stored, shift = self.op.weight, self.op.bias, None
+        if not self.setting.simulate:
+            values, shift = self._quantized()
+            weight, stored = values.weight, values.bias
+        bias = None if stored is None else 128 * (parameters.whole(stored) >> (self.bits - 1))
+        return parameters.weighted_op(self.op, weight, bias, self.bits, self.requantize(shift))
+
+    def _pool_op(self) -> ops.Pool:
+        return parameters.pool_op(self.pool, self.setting.round_avg)
+
+    def operations(self) -> dict[str, ops.Op]:
+        steps: dict[str, ops.Op] = {} if self.pool is None else {"pool": self._pool_op()}
+        return steps if self.op is None else {**steps, "op": self.weighted_op()}
+
+    def integer(self, *operands: Tensor) -> Tensor:
+        (x,) = operands
+        if self.bn is not None:
+            warn(f"{type(self).__name__}: simulate mode ignores batch normalization that is not folded. {FOLD_FIRST}")
+        if self.pool is not None:
+            x = simulate.pool(self._pool_op(), x if x.is_floating_point() else x.float())
+        return x.contiguous() if self.op is None else self._apply_integers(x)
+
+    def traceable(self, form: traceable.Form) -> traceable.Frozen | None:
+        if not (self.setting.simulate or self._flags.quantize):
+            return None
+        if self.bn is not None:
+            raise InputError(f"its batch normalization is not folded. {FOLD_FIRST}")
+        unit = 2.0 ** -(6 + self.bits) if self.wide and self.op is not None else 1 / 128
+        return self._freeze(form, (1, 1) if self.setting.simulate else (128, unit))
+
+    def real(self, *operands: Tensor) -> Tensor:
+        (x,) = operands
+        if self.pool is not None:
+            x = self._real_pool(x)
+        if self.op is not None:
+            x = self._real_weights(x)
+        return x * self.final_scale.exp2()
+
+    def _real_pool(self, x: Tensor) -> Tensor:
+        op = self._pool_op()
+        if op.kind == "max":
+            return kernels.max_pool(op, x)
+
+        def to_grid(mean: Tensor) -> Tensor:
+            return (mean * 128 + (mean.sign() / 2 if op.rounding else 0)).trunc() / 128
+
+        x = kernels.mean_pool(op, x)
+        if self._flags.quantize:
+            x = straight_through(x, to_grid)
+        return x.clamp(-1, TOP) if self._flags.clamp else x
+
+    def _trained_parameters(self) -> tuple[Tensor, Tensor | None, Tensor]:
+        """The weight and the bias as this step uses them, and the output shift that goes with them."""
+        flags, bits = self._flags, self._flags.weight_bits or 8
+        weight, bias, shift = self.op.weight, self.op.bias, self.output_shift.detach()
+
+        def fit(values: Tensor, width: int) -> Tensor:
+            if flags.adjust:
+                values = values * (-shift).exp2()
+            steps = 2.0 ** (width - 1)
+            return round_half_up(values, steps).clamp(-1, 1 - 1 / steps) if flags.weight_bits else values
+
+        if flags.adjust:
+            shift = -quantizer.weight_exponent(weight, bias, bits, flags.quantile)
+        fitted_bias = None if bias is None else fit(bias, flags.bias_bits or bits)
+        return fit(weight, bits), fitted_bias, quantizer.limit_shift(shift - self.activation_threshold, bits)
+
+    def _outgrows_float32(self, weight: Tensor) -> bool:
+        # In units of the largest weight and activation, less room for the bias and for rounding's half
+        room = (ops.FLOAT32_EXACT - 2**21 - 2**14) / 2 ** (6 + self._flags.weight_bits)
+        transposed = isinstance(self.op, nn.ConvTranspose2d)
+        rows = (weight.detach().transpose(0, 1) if transposed else weight.detach()).flatten(1)
+        return rows.shape[1] > room and float(rows.abs().sum(1).max()) > room
+
+    def _real_weights(self, x: Tensor) -> Tensor:
+        flags, dtype = self._flags, x.dtype
+        weight, bias, shift = self._trained_parameters()
+        widened = flags.quantize and self.bn is None and x.device.type != "mps" and self._outgrows_float32(weight)
+        if widened:
+            x, weight, bias = x.double(), weight.double(), None if bias is None else bias.double()
+        with kernels.plain_sums(x) if flags.quantize and not self.training else nullcontext():
+            y = kernels.apply_weights(self.op, x, weight, bias)
+        if self.bn is not None:
+            y = self.bn(y)
+        y = self._real_wide(y) if self.wide else self._real_narrow(y * shift.exp2())
+        return y.to(dtype) if widened and (self.training or not self.wide) else y
+
+    def _real_wide(self, y: Tensor) -> Tensor:
+        chip = self.setting.chip
+        if self._flags.quantize and self._flags.weight_bits:
+            # Exact sums lie on this grid already; adding a half to a large one would round it in float32.
+            steps = 2.0 ** (chip.wide_resolution_bits - 1)
+            y = straight_through(y, lambda sums: round_half_up(sums.double(), steps).to(sums.dtype))
+        limit = 2.0 ** (chip.accumulator_bits - 15)
+        return y.clamp(-limit, limit) if self._flags.clamp else y
+
+    def _real_narrow(self, y: Tensor) -> Tensor:
+        if not self._flags.quantize:
+            y = self.activate(y)
+        elif self.activation == "abs":  # the chip rounds first
+            rounded = round_half_up(y.detach(), 128).abs()
+            y = straight_through(y.abs(), lambda _: rounded)
+        else:
+            y = round_half_up(self.activate(y), 128)
+        return y.clamp(-1, TOP) if self._flags.clamp else y
