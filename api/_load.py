@@ -1,0 +1,41 @@
+"""`bittrue.load`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import nn
+
+from bittrue import ai8x, ai8x_blocks
+from bittrue.graph.devices import find_device
+from bittrue.graph.errors import InputError
+from bittrue.importer import loader, samples, values
+from bittrue.importer.files import PathLike
+from bittrue.layers.setting import Setting
+
+
+def load_source(source: loader.Source, possible: Sequence[loader.Shapes]) -> loader.Loaded:
+    return loader.load(source, possible, {"ai8x": ai8x, "ai8x_blocks": ai8x_blocks})
+
+
+def load(
+    model: PathLike,
+    checkpoint: PathLike,
+    example: Any,
+    *,
+    device: str | int = "MAX78000",
+    args: Mapping[str, Any] | None = None,
+    avg_pool_rounding: bool = False,
+) -> nn.Module:
+    """A model file (`model.py`, `model.py:factory`) or a description (`network.yaml`), in simulate mode.
+
+    A model file is code, and is run. `example` is a batch, of which only the shape matters. `args` go to the
+    factory, beside what the example and the checkpoint tell. A trained checkpoint is quantized, with a warning.
+    """
+    if checkpoint is None:
+        raise InputError(f"{model}: no checkpoint is given, and its weights would be random. Name one.")
+    readings = samples.joint_readings([array.shape for array in values.as_arrays(example)])
+    if not readings:
+        raise InputError("the example has no axes. Give a batch of inputs.")
+    possible = [tuple(x.shape for x in option) for option in sorted(readings, key=lambda option: not option[0].batched)]
+    setting = Setting(find_device(device), simulate=True, round_avg=avg_pool_rounding)
+    return load_source(loader.Source(model, checkpoint, setting, args or {}), possible).module

@@ -1,0 +1,119 @@
+"""Checkpoints as users have them, brought to one form."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bittrue.graph.errors import InputError, listing, place, warn
+from bittrue.importer import unpickle
+from bittrue.importer.files import PathLike, existing, reading
+from bittrue.layers.quantizer import is_whole, looks_quantized
+
+_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)*")
+_OLD_OP = re.compile(r"(?<=\.)(conv2d|conv1d|linear)(?=\.(weight|bias)$)")
+_CHIP_WEIGHT = re.compile(r"(.*\.|)op\.weight")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    content: dict[str, Any]  # the whole file
+    stored: dict[str, Any]  # its state dict, as it is there
+    state: dict[str, Tensor]  # the same under today's names, without wrappers' prefixes
+    stored_keys: dict[str, str]  # from the one to the other
+
+    @property
+    def arch(self) -> str | None:
+        arch = self.content.get("arch")
+        return arch if isinstance(arch, str) else None
+
+    @property
+    def layers(self) -> list[str]:
+        """The key prefix of each chip layer with weights, in the file's order."""
+        return [found[1] for key in self.state if (found := _CHIP_WEIGHT.fullmatch(key))]
+
+    def flag(self, layer: str, name: str, default: float = 0.0) -> float:
+        value = self.state.get(layer + name)
+        if value is not None and (value.numel() != 1 or not torch.isfinite(value).all()):
+            raise InputError(f"{self.path}: {layer}{name} must be one finite number, not NaN, infinity or several.")
+        return default if value is None else float(value)
+
+    def require_finite(self) -> None:
+        if broken := [key for key, value in self.state.items() if not torch.isfinite(value).all()]:
+            raise InputError(
+                f"{self.path}: {listing(broken)} holds NaN or infinity. Training diverged: use an earlier checkpoint."
+            )
+
+    @property
+    def is_quantized(self) -> bool:
+        """Told by the weights, since names and notes get mixed up."""
+        weights = {layer: self.state[layer + "op.weight"] for layer in self.layers}
+        whole = [
+            x for x, weight in weights.items() if looks_quantized(weight, bool(self.flag(x, "adjust_output_shift")))
+        ]
+        real = [layer + "op.weight" for layer, weight in weights.items() if not is_whole(weight)]
+        if real and any(weights[layer].abs().max() > 1 for layer in whole):
+            raise InputError(
+                f"{self.path}: its weights are quantized, but {listing(real)} holds fractions. "
+                "Quantize the trained checkpoint again."
+            )
+        return bool(whole) and not real
+
+
+def _as_tensor(value: Any) -> Tensor | None:
+    if isinstance(value, Tensor):
+        return (
+            None
+            if value.is_complex()
+            else value.float()
+            if value.dtype.is_floating_point and value.itemsize < 4
+            else value
+        )
+    if isinstance(value, bool | int | float):
+        return torch.tensor(value)
+    if not isinstance(value, unpickle.Record) or not value.maker.module.startswith("numpy"):
+        return None
+    shape, dtype, fortran, data = ((), value.args[0], False, value.args[1]) if value.state is None else value.state[1:]
+    raw = data if isinstance(data, bytes) else (data if isinstance(data, str) else data.args[0]).encode("latin1")
+    array = np.frombuffer(raw, np.dtype(dtype.args[0]).newbyteorder(dtype.state[1]))
+    return torch.tensor(array.reshape(shape, order="F" if fortran else "C"))
+
+
+def _state_dict(content: Any) -> dict[str, Any]:
+    if isinstance(content, unpickle.Record):
+        raise InputError(f"holds a whole pickled {content.maker}, which is code. Save its state_dict() instead.")
+    if isinstance(content, dict):
+        for state in (*(content.get(key) for key in ("state_dict", "model_state_dict", "model")), content):
+            if isinstance(state, dict) and any(isinstance(value, Tensor) for value in state.values()):
+                return state
+    raise InputError("holds no state dict. Save {'state_dict': model.state_dict()} with torch.save.")
+
+
+def read_checkpoint(path: PathLike) -> Checkpoint:
+    file = existing(path, "checkpoint")
+    state: dict[str, Tensor] = {}
+    stored_keys: dict[str, str] = {}
+    with reading(file, "a PyTorch checkpoint"), place(file):
+        content = unpickle.read(file)
+        stored = _state_dict(content)
+        old_names = not any(_CHIP_WEIGHT.fullmatch(key) for key in stored)
+        for key, value in stored.items():
+            name = _WRAPPERS.sub("", key).replace("._orig_mod.", ".")
+            if old_names or _OLD_OP.sub("op", name).rpartition("op.")[0] + "output_shift" in state:
+                name = _OLD_OP.sub("op", name)
+            if (tensor := _as_tensor(value)) is None:
+                found = value.maker if isinstance(value, unpickle.Record) else type(value).__name__
+                raise InputError(f"its state dict holds a {found} under '{key}', where a real tensor belongs.")
+            if not tensor.numel() and _CHIP_WEIGHT.fullmatch(name):
+                raise InputError(f"{key} is empty.")
+            if name not in state:
+                state[name], stored_keys[name] = tensor, key
+    if len(state) < len(stored):
+        first = next(iter(stored_keys.values()))
+        warn(f"{file}: holds two sets of weights. The first ('{first}', ...) is used, as the code generator does.")
+    return Checkpoint(file, content, stored, state, stored_keys)

@@ -1,0 +1,183 @@
+"""From a model file and a checkpoint to a module of chip layers."""
+
+import itertools
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from torch import nn
+
+from bittrue.graph.errors import BittrueError, BittrueWarning, InputError, listing, place, warn
+from bittrue.graph.ops import Shape
+from bittrue.importer import model_file, values, weights
+from bittrue.importer.checkpoint import Checkpoint, read_checkpoint
+from bittrue.importer.files import PathLike
+from bittrue.layers import capture, deploy, modes, setting
+from bittrue.layers.parameters import pool_op
+from bittrue.layers.tracing import Trace
+from bittrue.layers.weighted import QuantizationAwareModule
+
+Shapes = tuple[Shape, ...]  # one for each input
+_PLAIN_POOLS = {nn.MaxPool1d: "Max", nn.MaxPool2d: "Max", nn.AvgPool1d: "Avg", nn.AvgPool2d: "Avg"}
+
+
+@dataclass(frozen=True)
+class Source:
+    """How a model is named, on the command line and in a golden set."""
+
+    model: PathLike
+    checkpoint: PathLike | None
+    setting: setting.Setting  # with `simulate` off, the model is loaded as it was trained
+    args: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Loaded:
+    module: nn.Module
+    shapes: Shapes
+
+
+def load(source: Source, possible: Sequence[Shapes], provided: Mapping[str, ModuleType]) -> Loaded:
+    """`possible` are the shapes that the sample may stand for. Without a checkpoint, the weights are arbitrary."""
+    path, name = model_file.split_source(source.model)
+    checkpoint = None if source.checkpoint is None else read_checkpoint(source.checkpoint)
+    if checkpoint is not None:
+        checkpoint.require_finite()
+    if path.suffix.lower() != ".py":
+        raise InputError(f"{path}: is not a model file. Name the .py file that defines the model.")
+    with setting.using(source.setting), model_file.imported(path, provided) as module:
+        factory = model_file.find_factory(module, path, name, checkpoint.arch if checkpoint else None)
+        errors = []
+        for shapes in _likeliest_first(possible, checkpoint):
+            try:
+                for shape in shapes:
+                    values.check_size(shape)
+                model = _construct(factory, path, source, shapes[0], checkpoint)
+                with place(path):
+                    trace = capture.trace_shapes(model, shapes)
+            except BittrueError as error:
+                errors.append((error, shapes[0]))
+                continue
+            _adopt_plain_pools(model, trace)
+            _finish(model, shapes, source, checkpoint)
+            return Loaded(model, shapes)
+    raise _explained(*errors[0], checkpoint)
+
+
+def _first_weight(checkpoint: Checkpoint | None) -> Shape:
+    return tuple(checkpoint.state[checkpoint.layers[0] + "op.weight"].shape) if checkpoint and checkpoint.layers else ()
+
+
+def _likeliest_first(possible: Sequence[Shapes], checkpoint: Checkpoint | None) -> list[Shapes]:
+    """A convolution's weight tells how many axes and channels an input has."""
+    weight = _first_weight(checkpoint)
+    if len(weight) < 3:
+        return list(possible)
+    return sorted(possible, key=lambda shapes: (len(shapes[0]) != len(weight) - 1, shapes[0][0] != weight[1]))
+
+
+def _explained(error: BittrueError, shape: Shape, checkpoint: Checkpoint | None) -> BittrueError:
+    weight = _first_weight(checkpoint)
+    if len(weight) < 3 or (len(shape) == len(weight) - 1 and shape[0] == weight[1]):
+        return error
+    hint = " It looks channels-last: pass --layout hwc, or move the channels first." if shape[-1] == weight[1] else ""
+    wanted = f"({weight[1]}, {'length' if len(weight) == 3 else 'height, width'})"
+    return type(error)(f"{error}\nThe sample has shape {shape}, and the checkpoint's first layer takes {wanted}.{hint}")
+
+
+def _guesses(source: Source, shape: Shape, checkpoint: Checkpoint | None) -> Iterator[dict[str, Any]]:
+    """The arguments that the trainer may have called the factory with, the likeliest first."""
+    simulate = source.setting.simulate
+    known = {
+        "pretrained": False,
+        "num_channels": shape[0],
+        "dimensions": (*shape[1:], 1, 1)[:2] if len(shape) <= 3 else shape[1:],
+        "weight_bits": 8 if simulate else None,
+        "bias_bits": 8 if simulate else None,
+        "quantize_activation": simulate,
+    }
+    classes: list[dict[str, Any]] = [{}]
+    biases: list[dict[str, Any]] = [{}, {"bias": True}, {"bias": False}]
+    if checkpoint is not None and checkpoint.layers:
+        classes.insert(0, {"num_classes": len(checkpoint.state[checkpoint.layers[-1] + "op.weight"])})
+        first = checkpoint.layers[0] + "op.bias" in checkpoint.state
+        biases = [{"bias": first}, {"bias": not first}]
+    defaults = {key: value for key, value in known.items() if key not in ("num_channels", "dimensions")}
+    for base, count, bias in itertools.product((known, defaults), classes, biases):
+        yield {**base, **count, **bias}
+
+
+def _construct(
+    factory: model_file.Factory, path: Path, source: Source, shape: Shape, checkpoint: Checkpoint | None
+) -> nn.Module:
+    """The model that the checkpoint fits."""
+    failure: BittrueError | None = None
+    nearest: list[str] = []
+    for guess in _guesses(source, shape, checkpoint):
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", BittrueWarning)  # about a constructor's trial run
+                model = model_file.build(factory, path, guess, source.args).eval()
+        except BittrueError as error:
+            failure = failure or error
+            continue
+        if checkpoint is None:
+            return model
+        weights.drop_folded_batchnorm(model, checkpoint)
+        problems = weights.disagreements(model, checkpoint)
+        if not problems:
+            return model
+        nearest = min(nearest or problems, problems, key=len)
+    if not nearest and failure:
+        raise failure
+    assert checkpoint is not None
+    more = f"\n  and {len(nearest) - 5} more" if len(nearest) > 5 else ""
+    raise InputError(
+        f"{checkpoint.path}: does not fit the model in {path}:\n  " + "\n  ".join(nearest[:5]) + f"{more}\n"
+        "Check that it is of this architecture, and give the factory the arguments that it was trained with, "
+        "such as --arg num_classes=N (args= in Python)."
+    )
+
+
+def _adopt_plain_pools(model: nn.Module, trace: Trace) -> None:
+    """A description deploys a plain pooling layer as chip pooling, so that is what it is taken for."""
+    plain: dict[Any, str] = {
+        step.module: str(step) for step in trace.feeding_layers if type(step.module) in _PLAIN_POOLS
+    }
+    adopted = {}
+    for pool, name in plain.items():
+        padding = pool.padding if isinstance(pool.padding, tuple | list) else (pool.padding,)
+        if any(padding) or pool.ceil_mode or getattr(pool, "divisor_override", None) or pool_op(pool, False).area > 256:
+            raise InputError(
+                f"{name}: pools with padding, ceil_mode, a divisor or a window past 16x16, and the chip has none "
+                "of these. Use ai8x.MaxPool2d or ai8x.AvgPool2d."
+            )
+        adopted[pool] = QuantizationAwareModule(_PLAIN_POOLS[type(pool)], pool=pool)
+    for parent in list(model.modules()):
+        for name, child in parent._modules.items():
+            if child in adopted:
+                parent._modules[name] = adopted[child]
+    if plain:
+        warn(f"{listing(plain.values())}: plain pooling between chip layers is taken as the chip's, as it is deployed.")
+
+
+def _finish(model: nn.Module, shapes: Shapes, source: Source, checkpoint: Checkpoint | None) -> None:
+    if checkpoint is not None:
+        weights.fill(model, checkpoint)
+    quantized = checkpoint is not None and (checkpoint.is_quantized or not checkpoint.layers)
+    if not source.setting.simulate:
+        if checkpoint is not None and checkpoint.is_quantized:
+            raise InputError(f"{checkpoint.path}: is quantized already, and a trained checkpoint is needed here.")
+        with setting.using(replace(source.setting)):
+            modes.update_model(model)
+        deploy.keep_setting(model.eval())
+        return
+    with place(source.checkpoint or source.model):
+        if not quantized:
+            weights.quantize_model(model)
+    if checkpoint is not None:
+        (weights.check_quantized if quantized else weights.announce_quantizing)(checkpoint)
+    capture.settle(model.eval(), shapes, strict=True)

@@ -1,0 +1,151 @@
+"""Running a model file, and calling its factory as the vendor's trainer would."""
+
+import importlib
+import inspect
+import re
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import nn
+
+from bittrue.graph.errors import BittrueError, InputError, brief, listing, suggest, warn
+from bittrue.importer.files import MAX_TEXT_BYTES, PathLike, existing
+
+Factory = Callable[..., Any]
+_REJECTED = re.compile(r"(?:unexpected keyword|multiple values for(?: keyword)?) argument '(\w+)'")
+
+
+def split_source(source: PathLike) -> tuple[Path, str | None]:
+    """`model.py:name` as the file and the factory's name."""
+    file, _, name = str(source).rpartition(":")
+    if file and name.isidentifier() and not Path(source).exists():
+        return Path(file), name
+    return Path(source), None
+
+
+@contextmanager
+def blamed(path: Path, doing: str) -> Iterator[None]:
+    """Report an error in users' code with its line, and without a traceback."""
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename == str(path.resolve())]
+        line = frames[-1].lineno if frames else getattr(error, "lineno", None)
+        where = f"{path}:{line}" if line else path
+        if isinstance(error, BittrueError):
+            raise type(error)(f"{where}: {error}") from error
+        hint = " Install it, or run from the folder that holds it." if isinstance(error, ModuleNotFoundError) else ""
+        raise InputError(f"{where}: {doing} raised {type(error).__name__}: {brief(error)}.{hint}") from error
+
+
+def _lies_in(name: str, module: ModuleType, folders: list[str]) -> bool:
+    """Whether the module was found through one of these entries of the import path."""
+    top = name.partition(".")[0]
+    places = [vars(module).get("__file__"), *vars(module).get("__path__", ())] if isinstance(module, ModuleType) else []
+    roots = [Path(folder, top + suffix) for folder in folders for suffix in ("", ".py")]
+    return any(Path(place).is_relative_to(root) for place in places if place for root in roots)
+
+
+@contextmanager
+def imported(path: Path, provided: Mapping[str, ModuleType]) -> Iterator[ModuleType]:
+    """Run a model file, with `provided` importable and its neighbours too, and leave no trace in the process.
+
+    Its neighbours are forgotten afterwards, so that the next model's may have the same names, or have been edited.
+    """
+    source = existing(path, "model file", MAX_TEXT_BYTES)
+    folders = [str(source.resolve().parent), str(Path.cwd())]
+    module = ModuleType("bittrue_model_" + re.sub(r"\W", "_", source.stem))
+    module.__file__ = str(source.resolve())
+    if (source.parent / "__init__.py").is_file():  # so that its relative imports work
+        module.__package__ = source.resolve().parent.name
+        folders.append(str(source.resolve().parent.parent))
+    added = {**provided, module.__name__: module}
+    before, saved = dict(sys.modules), (sys.path[:], sys.dont_write_bytecode)
+    sys.modules.update(added)
+    sys.path[:0], sys.dont_write_bytecode = folders, True
+    importlib.invalidate_caches()
+    try:
+        with redirect_stdout(sys.stderr), torch.random.fork_rng(devices=[]):
+            with blamed(path, "running it"):
+                exec(compile(source.read_bytes(), module.__file__, "exec", dont_inherit=True), vars(module))
+            yield module
+    finally:
+        new = [name for name in sys.modules if name not in before]
+        for name in {*added, *(name for name in new if _lies_in(name, sys.modules[name], folders))}:
+            sys.modules.pop(name, None)
+        sys.modules.update({name: before[name] for name in added if name in before})
+        sys.path[:], sys.dont_write_bytecode = saved
+
+
+def _offered(module: ModuleType) -> list[str]:
+    """The factories that the file lists, or else its own functions, or else its own modules."""
+    listed = getattr(module, "models", None)
+    if isinstance(listed, list | tuple) and (
+        names := [x["name"] for x in listed if isinstance(x, dict) and "name" in x]
+    ):
+        return names
+    own = {k: v for k, v in vars(module).items() if getattr(v, "__module__", None) == module.__name__ and k[0] != "_"}
+    functions = [name for name, value in own.items() if inspect.isfunction(value)]
+    trainers = [name for name in functions if "pretrained" in inspect.signature(own[name]).parameters]
+    return trainers or functions or [k for k, v in own.items() if isinstance(v, type) and issubclass(v, nn.Module)]
+
+
+def find_factory(module: ModuleType, path: Path, name: str | None, arch: str | None) -> Factory:
+    offered = _offered(module)
+    wanted = name or arch
+    if wanted and callable(factory := getattr(module, wanted, None)):
+        return factory
+    if name is None and len(offered) == 1 and callable(factory := getattr(module, offered[0], None)):
+        if arch:
+            warn(
+                f"{path}: the checkpoint is of '{arch}', which the file lacks. Its only factory, {offered[0]}, is used."
+            )
+        return factory
+    if not offered:
+        raise InputError(f"{path}: defines no model. It needs a function or a class that makes a torch module.")
+    if name:
+        raise InputError(f"{path}: has no factory '{name}'. {suggest(name, offered)}")
+    cause = (
+        f"has no factory '{arch}', the checkpoint's arch"
+        if arch
+        else "has several factories, and no checkpoint's arch names one"
+    )
+    raise InputError(f"{path}: {cause}. Name one of {listing(offered)}, as in {path}:{offered[0]}.")
+
+
+def build(factory: Factory, path: Path, inferred: Mapping[str, Any], given: Mapping[str, Any]) -> nn.Module:
+    """Call the factory with all that the user gave, and with as much of the inferred as it takes."""
+    name = getattr(factory, "__name__", "the factory")
+    parameters = inspect.signature(factory).parameters.values()
+    named = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
+    for key in given:
+        if key not in named and not takes_any:
+            raise InputError(f"{path}: {name} has no argument '{key}'. {suggest(key, named)}")
+    arguments = {k: v for k, v in inferred.items() if k in named or (takes_any and k != "pretrained")} | dict(given)
+    if missing := [key for key, p in named.items() if p.default is p.empty and key not in arguments]:
+        raise InputError(
+            f"{path}: {name} needs {listing(missing)}. Give it as --arg {missing[0]}=VALUE (args= in Python)."
+        )
+    with blamed(path, f"calling {name}"):
+        while True:
+            try:
+                torch.default_generator.manual_seed(
+                    0
+                )  # whatever the checkpoint does not replace is at least the same each time
+                model = factory(**arguments)
+                break
+            except TypeError as error:
+                rejected = _REJECTED.search(str(error))
+                if not rejected or rejected[1] in given or rejected[1] not in arguments:
+                    raise
+                del arguments[rejected[1]]  # it was passed down to something that does not take it
+    if not isinstance(model, nn.Module):
+        raise InputError(f"{path}: {name} returns a {type(model).__name__}, not a torch module. Name another factory.")
+    return model
