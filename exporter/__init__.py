@@ -1,0 +1,1 @@
+"""ONNX and TFLite files from chip layers and their graph."""

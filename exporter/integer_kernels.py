@@ -1,0 +1,216 @@
+"""The chip's arithmetic on ONNX's 8-bit operators. Each fast form is chosen by a bound that holds for every input.
+
+Activations are uint8: as they are where they cannot be negative, and with 128 added otherwise. Wider values are int32.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from bittrue.exporter.onnx_builder import Builder
+from bittrue.graph import ops, rewrites
+from bittrue.graph.errors import UnsupportedError
+from bittrue.graph.ops import Value
+
+# QLinearConv rounds half to even. A scale one float32 step too large moves each tie up, and moves any value
+# below 256 by at most 2**-15, which reaches no other boundary while they are 2**-14 apart or more.
+_NUDGE = 1 + 2.0**-23
+MOST_DROPPED_BITS = 14
+
+
+@dataclass(frozen=True)
+class Stored:
+    """An ONNX tensor that holds a graph tensor's values, plus `offset`."""
+
+    name: str
+    value: Value
+    offset: int
+
+    @property
+    def dtype(self) -> DTypeLike:
+        return np.uint8 if self.value.is_byte else np.int32
+
+
+def natural_offset(value: Value) -> int:
+    return 128 if value.is_byte and value.low < 0 else 0
+
+
+def pairs_fit_int16(x: Stored, weight: np.ndarray) -> bool:
+    """Without VNNI, x86 adds uint8 * int8 products in pairs, saturating at 16 bits."""
+    largest = max(x.value.high, 0) + x.offset
+    return 2 * largest * int(weight.max()) <= 32767 and 2 * largest * int(weight.min()) >= -32768
+
+
+class Kernels(Builder):
+    def __init__(self, pairs_saturate: bool) -> None:
+        """Only an engine that has tried its own CPU may turn `pairs_saturate` off; a file must run anywhere."""
+        super().__init__()
+        self._pairs_saturate = pairs_saturate
+
+    def convert(self, x: Stored, dtype: DTypeLike, offset: int = 0) -> str:
+        """The values of `x` plus `offset`, in another type that holds them."""
+        name, held = x.name, x.dtype
+        if x.offset != offset:
+            held = np.uint8 if x.value.is_byte and np.dtype(dtype).itemsize == 1 else dtype
+            held = np.int32 if not x.value.is_byte and np.dtype(dtype).itemsize == 1 else held
+            if held == np.float32 and x.value.is_byte:
+                return self.node(
+                    "DequantizeLinear", name, self.constant(1, held), self.constant(x.offset - offset, np.uint8)
+                )
+            name = name if held == x.dtype else self.cast(name, held)
+            # In uint8 the sum wraps, as does the cast to int8 that may follow.
+            name = self.node("Add", name, self.constant(np.array(offset - x.offset).astype(held), held))
+        return name if held == dtype else self.cast(name, dtype)
+
+    def store(self, name: str, dtype: DTypeLike, value: Value) -> Stored:
+        """Take a tensor of plain values in a wide type to the form that its range calls for."""
+        result = Stored(name, value, natural_offset(value))
+        if result.offset:
+            name = self.node("Add", name, self.constant(result.offset, dtype))
+        return replace(result, name=name if result.dtype == dtype else self.cast(name, result.dtype))
+
+    def _weights(self, x: Stored, weight: np.ndarray) -> tuple[str, str]:
+        """The weights and their zero point: signed where that kernel is exact, as it is the faster."""
+        if not self._pairs_saturate or pairs_fit_int16(x, weight):
+            return self.constant(weight, np.int8, "weight"), self.constant(0, np.int8)
+        return self.constant(weight.astype(np.int16) + 128, np.uint8, "weight"), self.constant(128, np.uint8)
+
+    def _qlinear_conv(self, x: Stored, op: ops.Conv, bias: ops.Int64Array, scale: float, zero: int) -> str:
+        """`(sums + bias) * scale`, rounded half to even, plus `zero`, saturated to uint8."""
+        one, (weight, weight_zero) = self.constant(1, np.float32), self._weights(x, op.weight)
+        return self.node(
+            "QLinearConv",
+            *(x.name, one, self.constant(x.offset, np.uint8)),
+            *(weight, self.constant(scale, np.float32), weight_zero),
+            *(one, self.constant(zero, np.uint8), self.constant(bias, np.int32, "bias")),
+            **_geometry(op),
+        )
+
+    def _requantizing_conv(self, x: Stored, op: ops.Conv, result: Value) -> Stored:
+        step = op.requantize
+        assert step is not None
+        offset = 128 if step.activation == "abs" else natural_offset(result)
+        if step.dropped_bits > 0:  # the offset goes in ahead of the scale, since only positive ties are nudged up
+            y = self._qlinear_conv(x, op, op.offsets + (offset << step.dropped_bits), _NUDGE / 2**step.dropped_bits, 0)
+        else:
+            y = self._qlinear_conv(x, op, op.offsets, 2.0**-step.dropped_bits, offset)
+        if step.activation == "abs":
+            return Stored(self.node("Sub", self.clip(y, 128, 255, np.uint8), self.clip(y, 1, 128, np.uint8)), result, 0)
+        if not offset and step.unsaturated(op.accumulator_range(x.value)[1]) > 127:
+            y = self.clip(y, 0, 127, np.uint8)
+        return Stored(y, result, offset)
+
+    def _finish_sums(self, sums: str, dtype: DTypeLike, op: ops.Weighted, result: Value) -> Stored:
+        """The slower form: add the bias and requantize in float64, which holds any accumulator."""
+        step, axes = op.requantize, [1] * (op.weight.ndim - 2)
+        offsets = op.offsets + (step.half if step else 0)
+        if offsets.any():
+            sums = self.node("Add", sums, self.constant(offsets.reshape(-1, *axes), dtype, "bias"))
+        if step is None:
+            return self.store(sums, dtype, result)
+        y = sums if dtype == np.float64 else self.cast(sums, np.float64)
+        y = self.node("Floor", self.node("Mul", y, self.constant(2.0**-step.dropped_bits, np.float64)))
+        y = self.clip(y, *step.limits, np.float64)
+        return self.store(self.node("Abs", y) if step.activation == "abs" else y, np.float64, result)
+
+    def conv(self, op: ops.Conv, result: Value, x: Stored) -> Stored:
+        _require_int32(op, x)
+        if _requantizes_in_kernel(op):
+            return self._requantizing_conv(x, op, result)
+        weight, weight_zero = self._weights(x, op.weight)
+        sums = self.node("ConvInteger", x.name, weight, self.constant(x.offset, np.uint8), weight_zero, **_geometry(op))
+        return self._finish_sums(sums, np.int32, op, result)
+
+    def conv_transpose(self, op: ops.ConvTranspose, result: Value, x: Stored) -> Stored:
+        dense = op.groups == 1
+        y = self.conv(rewrites.as_phases(op, phases_first=dense), result, x)
+        channels, height, width = result.shape
+        # Shuffle channels-last, which ONNX Runtime's kernels use: it then cancels the outer transpositions.
+        phases, order = ((2, 2 * channels), (0, 1, 3, 2, 4)) if dense else ((channels, 2, 2), (0, 1, 4, 2, 5, 3))
+        cells = self.reshape(self.transpose(y.name, 0, 2, 3, 1), (-1, height // 2, width // 2, *phases))
+        pixels = self.reshape(self.transpose(cells, *order), (-1, height, width, channels))
+        return replace(y, name=self.transpose(pixels, 0, 3, 1, 2))
+
+    def linear(self, op: ops.Linear, result: Value, x: Stored) -> Stored:
+        if not x.value.is_byte:
+            weight = self.cast(self.constant(op.weight.T, np.int8, "weight"), np.float64)
+            return self._finish_sums(self.node("MatMul", self.convert(x, np.float64), weight), np.float64, op, result)
+        _require_int32(op, x)
+        if not _requantizes_in_kernel(op):
+            weight, weight_zero = self._weights(x, op.weight.T)
+            sums = self.node("MatMulInteger", x.name, weight, self.constant(x.offset, np.uint8), weight_zero)
+            return self._finish_sums(sums, np.int32, op, result)
+        # QLinearMatMul has no bias. As a convolution along the batch, it is still one matrix product.
+        pointwise = ops.Conv(
+            **{**vars(op), "weight": op.weight[..., None]}, stride=(1,), padding=((0, 0),), dilation=(1,)
+        )
+        features = op.weight.shape[1]
+        row = self.transpose(self.reshape(x.name, (1, -1, features)), 0, 2, 1)
+        y = self._requantizing_conv(Stored(row, x.value.reshaped((features, 1)), x.offset), pointwise, result)
+        return replace(y, name=self.reshape(self.transpose(y.name, 0, 2, 1), (-1, *result.shape)))
+
+    def pool(self, op: ops.Pool, result: Value, x: Stored) -> Stored:
+        if op.kind == "max":
+            y = self.node("MaxPool", x.name, kernel_shape=op.window, strides=op.stride, dilations=op.dilation)
+            return Stored(y, result, x.offset)
+        channels, area = result.shape[0], op.area
+
+        def scaled_sums(factor: int, bias: int, scale: float) -> str:
+            summing = ops.Conv(
+                weight=np.full((channels, 1, *op.window), factor, np.int8),
+                bias=None,
+                weight_bits=8,
+                requantize=None,
+                groups=channels,
+                stride=op.stride,
+                padding=((0, 0),) * len(op.window),
+                dilation=op.dilation,
+            )
+            return self._qlinear_conv(x, summing, np.full(channels, bias), scale, x.offset)
+
+        if op.rounding:  # 2**-18 outweighs float32's error, and is too little to reach the next multiple of 1 / area
+            return Stored(scaled_sums(1, 0, (1 + 2.0**-18) / area), result, x.offset)
+        # (2 * sum - (area - 1)) / (2 * area) is never a tie, and is nearest to the floor of the mean.
+        floor = scaled_sums(2, 1 - area, 0.5 / area)
+        if x.value.low >= 0:
+            return Stored(floor, result, x.offset)
+        ceiling = self.clip(scaled_sums(2, area - 1, 0.5 / area), 0, 128, np.uint8)
+        return Stored(self.node("Max", floor, ceiling), result, x.offset)
+
+    def eltwise(self, op: ops.Eltwise, result: Value, *operands: Stored) -> Stored:
+        if op.kind in ("xor", "or"):
+            return self._bitwise(op, result, operands)
+        # Every value is whole and every scale is 1, so nothing is rounded, whether or not these are fused.
+        one, offset = self.constant(1, np.float32), natural_offset(result)
+        total, *rest = (self.node("DequantizeLinear", x.name, one, self.constant(x.offset, np.uint8)) for x in operands)
+        for operand in rest:
+            total = self.node(op.kind.title(), total, operand)
+        y = self.node("QuantizeLinear", total, one, self.constant(offset, np.uint8))
+        saturates = not offset and op.unsaturated(*(x.value for x in operands))[1] > 127
+        return Stored(self.clip(y, 0, 127, np.uint8) if saturates else y, result, offset)
+
+    def _bitwise(self, op: ops.Eltwise, result: Value, operands: tuple[Stored, ...]) -> Stored:
+        table = self.constant(rewrites.bitwise_table(op).astype(np.int16) + 128, np.uint8)
+        y = operands[0]
+        for operand in operands[1:]:
+            row = self.node("Mul", self.convert(y, np.int32, 128), self.constant(256, np.int32))
+            index = self.node("Add", row, self.convert(operand, np.int32, 128))
+            y = Stored(self.node("Gather", table, index), Value(result.shape), 128)
+        return Stored(self.convert(y, np.uint8, natural_offset(result)), result, natural_offset(result))
+
+
+def _requantizes_in_kernel(op: ops.Weighted) -> bool:
+    return op.requantize is not None and op.requantize.bits == 8 and op.requantize.dropped_bits <= MOST_DROPPED_BITS
+
+
+def _require_int32(op: ops.Weighted, x: Stored) -> None:
+    if op.accumulator_bound(x.value.magnitude) >= 2**31 - 2**22:
+        raise UnsupportedError("its sums can overflow 32 bits. Use mode 'full'.")
+
+
+def _geometry(op: ops.Conv) -> dict[str, Any]:
+    before, after = zip(*op.padding)
+    attributes = {"kernel_shape": op.kernel, "pads": (*before, *after), "strides": op.stride, "dilations": op.dilation}
+    return {**attributes, "group": op.groups}

@@ -1,0 +1,56 @@
+"""What an exported ONNX file says about itself."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Literal
+
+import onnx
+
+OPSET, IR_VERSION = 17, 8
+
+Exactness = Literal["exact", "inexact", "unproven"]
+
+
+@dataclass(frozen=True)
+class StoredLayer:
+    """The tensor holds the layer's integers times 2**exponent, plus `offset`."""
+
+    tensor: str
+    offset: int = 0
+    exponent: int = 0
+
+
+def tensor_name(layer: str) -> str:
+    """A layer's tensor has the layer's name, unless the file's inputs and outputs could have that."""
+    return f"{layer}/result" if layer.rstrip("0123456789") in ("input", "output") and layer[-1].isdigit() else layer
+
+
+def stamp(
+    model: onnx.ModelProto, device: str, mode: str, exactness: Exactness, layers: Mapping[str, StoredLayer]
+) -> None:
+    model.producer_name, model.producer_version, model.ir_version = "bittrue", "", IR_VERSION
+    properties = {
+        "device": device,
+        "mode": mode,
+        "exactness": exactness,
+        "input_range": "-128..127",
+        "layers": json.dumps({name: asdict(layer) for name, layer in layers.items()}, separators=(",", ":")),
+    }
+    onnx.helper.set_model_props(model, {f"bittrue.{key}": value for key, value in properties.items()})
+
+
+def properties(model: onnx.ModelProto) -> dict[str, str]:
+    return {
+        entry.key.removeprefix("bittrue."): entry.value
+        for entry in model.metadata_props
+        if entry.key.startswith("bittrue.")
+    }
+
+
+def stored_layers(model: onnx.ModelProto) -> dict[str, StoredLayer]:
+    """The layers that the metadata lists and the graph still has."""
+    present = {name for node in model.graph.node for name in node.output}
+    listed = json.loads(properties(model).get("layers", "{}"))
+    layers = {name: StoredLayer(x["tensor"], int(x["offset"]), int(x["exponent"])) for name, x in listed.items()}
+    return {name: layer for name, layer in layers.items() if layer.tensor in present and abs(layer.exponent) <= 64}
