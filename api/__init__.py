@@ -1,0 +1,38 @@
+"""Will the deployed network compute exactly what was evaluated?
+
+Names are imported on first use, so that the command line starts without torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from bittrue import ai8x, ai8x_blocks
+    from bittrue._compare import compare
+    from bittrue._export import export
+    from bittrue._load import load
+    from bittrue.graph.errors import BittrueError, BittrueWarning
+    from bittrue.simulator.engines import Simulator
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "BittrueError": "graph.errors",
+    "BittrueWarning": "graph.errors",
+    "Simulator": "simulator.engines",
+    "compare": "_compare",
+    "export": "_export",
+    "load": "_load",
+}
+__all__ = ["BittrueError", "BittrueWarning", "Simulator", "ai8x", "ai8x_blocks", "compare", "export", "load"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'bittrue' has no attribute '{name}'")
+    module = importlib.import_module(f"bittrue.{_HOMES.get(name, name)}")
+    return getattr(module, name) if name in _HOMES else module
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,5 @@
+import sys
+
+from bittrue.cli import main
+
+sys.exit(main())

@@ -1,0 +1,86 @@
+"""The program: its commands, its exit status, and what it says when something goes wrong."""
+
+import os
+import signal
+import threading
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Annotated, Any
+
+import typer
+
+import bittrue
+from bittrue.cli import compare, demo, export, output, run
+from bittrue.graph.errors import BittrueError, BittrueWarning, MismatchError, brief
+
+app = typer.Typer(
+    help="Will the deployed network compute exactly what you evaluated?",
+    epilog="Exit status: 0 done or equal; 1 a mismatch, a regression or no fit; 2 could not check.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (export.export, run.run, compare.compare, demo.demo):
+    app.command()(command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        output.say(f"bittrue {bittrue.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _program(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+@contextmanager
+def _warnings_as_lines() -> Iterator[None]:
+    seen = set()
+
+    def show(message: Warning | str, *_: Any, **__: Any) -> None:
+        if str(message) not in seen:
+            seen.add(str(message))
+            output.complain("warning", message)
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", BittrueWarning)
+        warnings.showwarning = show
+        yield
+
+
+@contextmanager
+def _tidy_termination() -> Iterator[None]:
+    """Treat SIGTERM as Ctrl-C, so that partial files are removed."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    try:
+        with _warnings_as_lines(), _tidy_termination():
+            app(arguments, prog_name="bittrue")
+    except SystemExit as end:
+        return end.code if isinstance(end.code, int) else 2
+    except KeyboardInterrupt:
+        return 130
+    except Exception as error:
+        if os.environ.get("BITTRUE_DEBUG"):
+            raise
+        unexpected = f"unexpected {type(error).__name__}: {brief(error)}\nSet BITTRUE_DEBUG=1 to see where."
+        output.complain("error", error if isinstance(error, BittrueError | OSError) else unexpected)
+        return 1 if isinstance(error, MismatchError) else 2  # 1 always means that values differ
+    return 0

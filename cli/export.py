@@ -1,0 +1,39 @@
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from bittrue.cli import output as out
+from bittrue.cli.options import Json, ModelOptions, takes_model
+
+if TYPE_CHECKING:
+    from bittrue._export import Export
+
+
+def describe(result: "Export") -> str:
+    status = {
+        "exact": f"exact, and equal to simulate mode on {result.compared:,} values",
+        "unproven": f"equal to simulate mode on {result.compared:,} values, but unproven for other inputs",
+        "inexact": "inexact, as it leaves out the chip's rounding",
+    }[result.exactness]
+    return f"mode {result.mode}, {result.size:,} bytes: {status}"
+
+
+@takes_model
+def export(
+    model: ModelOptions,
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The file to write.")],
+    mode: Annotated[str | None, typer.Option(metavar="NAME", help="full (default), simplified or integer.")] = None,
+    simplify: Annotated[bool, typer.Option(help="Let onnxsim tidy the file, where that keeps it exact.")] = True,
+    remove_clamp: Annotated[bool, typer.Option("--remove-clamp", help="Drop saturation from mode simplified.")] = False,
+    json: Json = None,
+) -> None:
+    """Write the model as a file, having checked it against simulate mode."""
+    import bittrue
+
+    subject = model.open()
+    result = bittrue.export(
+        subject.loaded.module, subject.example, output, mode, simplify=simplify, remove_clamp=remove_clamp
+    )
+    out.say(f"Wrote {output}, {describe(result)}.")
+    out.write_json(json, result.to_json())

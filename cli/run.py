@@ -1,0 +1,40 @@
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from bittrue.cli import output as out
+from bittrue.cli.options import EngineName, Inputs, Json, ModelOptions, takes_model
+
+
+@takes_model
+def run(
+    model: ModelOptions,
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="OUT.npz", help="The file to write.")],
+    inputs: Inputs = None,
+    engine: EngineName = None,
+    layers: Annotated[
+        bool, typer.Option("--layers", help="Also write each layer's integers, as layer/<name>.")
+    ] = False,
+    json: Json = None,
+) -> None:
+    """Compute what the chip does, and write it as output0, output1, ..."""
+    from bittrue.importer.arrays import save_npz
+    from bittrue.simulator.engines import Engine
+    from bittrue.simulator.module_runner import rows_within
+
+    subject = model.open(inputs)
+    files, shapes, simulator = subject.require_files(), subject.loaded.shapes, Engine(subject.captured, engine)
+    count, rows = files.count(shapes), min(256, rows_within(subject.captured, 2**23, every_layer=layers))
+
+    def pieces() -> Iterator[dict[str, Any]]:
+        for batch in out.with_progress(files.batches(shapes, rows), count, "Running"):
+            result = simulator.run(batch, layers)
+            outputs = {f"output{index}": y for index, y in enumerate(result.outputs)}
+            yield outputs | {f"layer/{name}": y for name, y in result.layers.items()}
+
+    written = save_npz(output, pieces())
+    out.table(["array", "shape"], [(name, out.shape(shape)) for name, shape in written.items()])
+    out.say(f"Wrote {output}: {count:,} input(s), engine {simulator.name}.")
+    out.write_json(json, {"path": str(output), "count": count, "engine": simulator.name, "shapes": written})

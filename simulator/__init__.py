@@ -1,0 +1,1 @@
+"""Engines, comparison, golden vectors and reports."""

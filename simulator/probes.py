@@ -1,0 +1,37 @@
+"""Inputs that need no data set: extremes and seeded noise."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from bittrue.graph.ops import Shape
+from bittrue.importer.values import Batch
+
+
+def extremes(shapes: Sequence[Shape]) -> Batch:
+    """All lowest, all highest, all zero, and the two limits in a chequerboard."""
+
+    def stack(shape: Shape) -> np.ndarray:
+        odd = sum(np.indices(shape, sparse=True)) % 2
+        return np.stack([*(np.full(shape, level) for level in (-128, 127, 0)), np.where(odd, 127, -128)]).astype(
+            np.int8
+        )
+
+    return tuple(map(stack, shapes))
+
+
+def uniform(shapes: Sequence[Shape], count: int, seed: int = 0) -> Batch:
+    generator = np.random.default_rng(seed)
+    return tuple(generator.integers(-128, 128, (count, *shape), np.int8) for shape in shapes)
+
+
+def join(*batches: Batch) -> Batch:
+    return tuple(np.concatenate(parts) for parts in zip(*batches))
+
+
+def standard(shapes: Sequence[Shape]) -> Batch:
+    """The extremes, and noise: uniform, at the limits, and faint enough not to saturate."""
+    noise = uniform(shapes, 5)
+    for x in noise:
+        x[3], x[4] = np.where(x[3] < 0, -128, 127), x[4] >> 4
+    return join(extremes(shapes), noise)

@@ -1,0 +1,155 @@
+"""The result of a comparison, as a value that each report renders in its own way."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+Kind = Literal["layer", "output", "tail"]
+_HISTOGRAM_REACH = 16  # larger differences share the outermost bins
+
+
+def _number(value: float) -> float | int | str:
+    """JSON has no NaN or infinity."""
+    return str(value) if not math.isfinite(value) else int(value) if value == int(value) else value
+
+
+@dataclass(frozen=True)
+class Element:
+    """One value that differs. The index starts with the number of the input."""
+
+    index: tuple[int, ...]
+    expected: float
+    actual: float
+
+
+@dataclass
+class TensorResult:
+    """How one layer or output compares, over all inputs. The host's `tail` is reported, but not judged."""
+
+    name: str
+    kind: Kind
+    compared: int = 0
+    differing: int = 0
+    largest: float = 0.0
+    element: Element | None = None
+    shapes: tuple[tuple[int, ...], tuple[int, ...]] | None = None  # expected and actual, if they disagree
+    histogram: Counter[int] = field(default_factory=Counter, repr=False)  # of actual - expected
+    positions: NDArray[np.int64] | None = field(default=None, repr=False)  # how often each element differs
+
+    def add(self, expected: NDArray[Any], actual: NDArray[Any], first_input: int) -> None:
+        self.compared += expected.size
+        if expected.shape != actual.shape:
+            self.differing, self.shapes = self.differing + expected.size, (expected.shape[1:], actual.shape[1:])
+            return
+        expected, actual = np.atleast_1d(expected, actual)
+        differs = expected != actual
+        if not differs.any():
+            return
+        self.differing += int(differs.sum())
+        errors = np.nan_to_num(
+            actual[differs].astype(np.float64) - expected[differs], nan=np.inf, posinf=np.inf, neginf=-np.inf
+        )
+        self.largest = max(self.largest, float(np.abs(errors).max()))
+        steps = np.sign(errors) * np.minimum(np.ceil(np.abs(errors)), _HISTOGRAM_REACH)
+        self.histogram.update({int(step): int(count) for step, count in zip(*np.unique(steps, return_counts=True))})
+        counts = differs.sum(0)
+        self.positions = (
+            counts + self.positions if self.positions is not None and self.positions.shape == counts.shape else counts
+        )
+        if self.element is None:
+            row, *rest = at = np.unravel_index(differs.argmax(), differs.shape)
+            self.element = Element((first_input + int(row), *map(int, rest)), float(expected[at]), float(actual[at]))
+
+    def __str__(self) -> str:
+        if self.shapes:
+            return f"{self.name} has shape {self.shapes[1]}, where {self.shapes[0]} is expected"
+        if self.element is None:
+            return f"{self.name}: all {self.compared:,} values are equal"
+        return (
+            f"{self.name}: {self.differing:,} of {self.compared:,} values differ, by up to {self.largest:.10g}; "
+            f"at {list(self.element.index)}, expected {self.element.expected:.10g} and got {self.element.actual:.10g}"
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        element = self.element and {
+            "index": list(self.element.index),
+            "expected": _number(self.element.expected),
+            "actual": _number(self.element.actual),
+        }
+        counts = {"compared": self.compared, "differing": self.differing, "largest": _number(self.largest)}
+        return {"name": self.name, "kind": self.kind, **counts, "element": element}
+
+
+@dataclass
+class Check:
+    """One file or engine against what is expected of it."""
+
+    name: str
+    tensors: list[TensorResult] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def compared(self) -> int:
+        # A tail is all there is to see of some files. If it is equal to the last bit, that counts.
+        return sum(x.compared for x in self.tensors if x.kind != "tail" or not x.differing)
+
+    @property
+    def differing(self) -> int:
+        return sum(x.differing for x in self.tensors if x.kind != "tail")
+
+    @property
+    def first(self) -> TensorResult | None:
+        """The first layer that differs, or else the first output."""
+        return next((x for x in self.tensors if x.differing and x.kind != "tail"), None)
+
+    def __bool__(self) -> bool:
+        return self.compared > 0 and self.first is None
+
+    def __str__(self) -> str:
+        if self.first is not None:
+            return f"{self.name}: differs first at {self.first}."
+        if not self:
+            return f"{self.name}: nothing was compared."
+        tails = "".join(f" In the host's float tail, {x}." for x in self.tensors if x.kind == "tail" and x.differing)
+        return f"{self.name}: all {self.compared:,} values are equal.{tails}"
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "equal": bool(self),
+            "compared": self.compared,
+            "differing": self.differing,
+            "first": self.first and self.first.to_json(),
+            "tensors": [tensor.to_json() for tensor in self.tensors],
+            "notes": self.notes,
+        }
+
+
+@dataclass
+class Comparison:
+    """True only if values were compared and all are equal."""
+
+    checks: list[Check]
+    count: int  # of inputs
+    notes: list[str] = field(default_factory=list)
+
+    def __bool__(self) -> bool:
+        return bool(self.checks) and all(self.checks)
+
+    @property
+    def first(self) -> TensorResult | None:
+        return next((check.first for check in self.checks if check.first), None)
+
+    def __str__(self) -> str:
+        return "\n".join([*(line for check in self.checks for line in (str(check), *check.notes)), *self.notes])
+
+    def __repr__(self) -> str:
+        return f"<Comparison: {self}>"  # this is what a failed `assert` shows
+
+    def to_json(self) -> dict[str, Any]:
+        first, checks = self.first and self.first.to_json(), [check.to_json() for check in self.checks]
+        return {"equal": bool(self), "count": self.count, "first": first, "checks": checks, "notes": self.notes}

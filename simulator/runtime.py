@@ -1,0 +1,17 @@
+"""ONNX Runtime sessions, set up for exact and orderly work."""
+
+from typing import Any
+
+import onnx
+import onnxruntime
+
+
+def session(model: onnx.ModelProto, threads: int, optimize: bool = True) -> Any:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.log_severity_level = 4  # errors are raised anyway
+    # Idle threads otherwise spin on, and slow whatever runs next by up to half.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    if not optimize:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])

@@ -1,0 +1,43 @@
+import os
+import shutil
+
+import pytest
+import torch
+
+from bittrue.cli import main
+from bittrue.layers import setting
+
+from support import ROOT
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)  # the workers have a core each
+
+
+@pytest.fixture(autouse=True)
+def _fresh_process_state(monkeypatch):
+    monkeypatch.setattr(setting, "_process_wide", None)
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command in this process, and checks its exit status."""
+
+    def run(*arguments, status=0):
+        capsys.readouterr()
+        found = main([str(argument) for argument in arguments])
+        printed = capsys.readouterr()
+        assert found == status, printed.out + printed.err
+        assert "unexpected" not in printed.err or "keyword" in printed.err, printed.err
+        return printed
+
+    return run
+
+
+@pytest.fixture
+def demo(tmp_path, monkeypatch):
+    """A working directory with the demo's files, under a name with a space and an accent. Gives its arguments."""
+    folder = tmp_path / "mes modèles"
+    shutil.copytree(ROOT / "api" / "demo_data", folder, ignore=shutil.ignore_patterns("__pycache__"))
+    monkeypatch.chdir(folder)
+    return ["model.py", "-c", "quantized.pth.tar", "--sample", "sample.npy"]
