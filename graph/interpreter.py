@@ -79,7 +79,8 @@ def _mix_channels(x: NDArray[np.float64], matrix: NDArray[np.float64], groups: i
 
 def _convolve(op: ops.Conv, x: NDArray[np.float64], weight: NDArray[np.float64]) -> NDArray[np.float64]:
     taps = _taps(np.pad(x, ((0, 0), (0, 0), *op.padding)), op.kernel, op.stride, op.dilation)
-    return functools.reduce(np.add, (_mix_channels(view, weight[(..., *tap)], op.groups) for tap, view in taps))
+    matrices = np.moveaxis(weight, (0, 1), (-2, -1))
+    return functools.reduce(np.add, (_mix_channels(view, matrices[tap], op.groups) for tap, view in taps))
 
 
 def _scatter(op: ops.ConvTranspose, x: NDArray[np.float64], weight: NDArray[np.float64]) -> NDArray[np.float64]:

@@ -164,11 +164,21 @@ def test_constructors_accept_and_refuse_the_same(device):
     both(device)
     generator = torch.Generator().manual_seed(device)
     choices = {
-        "kernel_size": [1, 3, 3, 3, 9, 9, 2, 10], "pooling": [None, None, "Max", "Avg"], "pool_size": [1, 2, 2, 4, 6, 17],
-        "pool_stride": [None, 1, 2, 5, 17], "pool_dilation": [1, 1, 1, 2], "stride": [1, 1, 1, 2, 3, 4],
-        "padding": [0, 0, 1, 2, 3], "dilation": [1, 1, 1, 5], "groups": [1, 1, 2], "in_channels": [4, 66],
-        "activation": [None, "ReLU", "Abs"], "wide": [False, False, True], "batchnorm": [None, "Affine"], "bias": [True, True, False],
-    }  # fmt: skip
+        "kernel_size": [1, 3, 3, 3, 9, 9, 2, 10],
+        "pooling": [None, None, "Max", "Avg"],
+        "pool_size": [1, 2, 2, 4, 6, 17],
+        "pool_stride": [None, 1, 2, 5, 17],
+        "pool_dilation": [1, 1, 1, 2],
+        "stride": [1, 1, 1, 2, 3, 4],
+        "padding": [0, 0, 1, 2, 3],
+        "dilation": [1, 1, 1, 5],
+        "groups": [1, 1, 2],
+        "in_channels": [4, 66],
+        "activation": [None, "ReLU", "Abs"],
+        "wide": [False, False, True],
+        "batchnorm": [None, "Affine"],
+        "bias": [True, True, False],
+    }
     accepted = 0
     for name in ["Conv1d", "Conv2d", "ConvTranspose2d"] * 1500:
         kwargs = {
