@@ -1,4 +1,4 @@
-"""From a model file and a checkpoint to a module of chip layers."""
+"""From a model file or a description, and a checkpoint, to a module of chip layers."""
 
 import itertools
 import warnings
@@ -14,6 +14,7 @@ from bittrue.graph.errors import BittrueError, BittrueWarning, InputError, listi
 from bittrue.graph.ops import Shape
 from bittrue.importer import model_file, values, weights
 from bittrue.importer.checkpoint import Checkpoint, read_checkpoint
+from bittrue.importer.description import network, reader, supply
 from bittrue.importer.files import PathLike
 from bittrue.layers import capture, deploy, modes, setting
 from bittrue.layers.parameters import pool_op
@@ -46,8 +47,12 @@ def load(source: Source, possible: Sequence[Shapes], provided: Mapping[str, Modu
     checkpoint = None if source.checkpoint is None else read_checkpoint(source.checkpoint)
     if checkpoint is not None:
         checkpoint.require_finite()
+    if path.suffix.lower() in reader.SUFFIXES:
+        if name:
+            raise InputError(f"{source.model}: a description has no factory. Leave out ':{name}'.")
+        return _load_description(source, possible, checkpoint)
     if path.suffix.lower() != ".py":
-        raise InputError(f"{path}: is not a model file. Name the .py file that defines the model.")
+        raise InputError(f"{path}: is not a model file. Name the .py file that defines the model, or its .yaml.")
     with setting.using(source.setting), model_file.imported(path, provided) as module:
         factory = model_file.find_factory(module, path, name, checkpoint.arch if checkpoint else None)
         errors = []
@@ -65,6 +70,26 @@ def load(source: Source, possible: Sequence[Shapes], provided: Mapping[str, Modu
             _finish(model, shapes, source, checkpoint)
             return Loaded(model, shapes)
     raise _explained(*errors[0], checkpoint)
+
+
+def _load_description(source: Source, possible: Sequence[Shapes], checkpoint: Checkpoint | None) -> Loaded:
+    if not source.setting.simulate:
+        raise InputError(
+            f"{source.model}: a description tells what the chip does, not how it was trained. Name the .py file."
+        )
+    description = reader.read_description(source.model)
+    if unused := [key for key in source.args if key != "num_classes"]:
+        warn(f"{source.model}: a description has no factory, so nothing takes the argument {listing(unused)}.")
+    if checkpoint is None:
+        supplied: supply.Supply = supply.Blank(description, source.args.get("num_classes"))
+    else:
+        supplied = supply.FromCheckpoint(description, checkpoint)
+    with setting.using(source.setting):
+        draft = network.best_draft(supplied, possible)
+        module = network.build_network(draft)
+    with place(source.model):
+        capture.settle(module, (draft.shape,), strict=True)
+    return Loaded(module, (draft.shape,))
 
 
 def _first_weight(checkpoint: Checkpoint | None) -> Shape:
