@@ -6,10 +6,11 @@ from typing import Any
 
 from torch import nn
 
+from bittrue.graph.errors import InputError, choose
 from bittrue.importer import values
 from bittrue.importer.files import PathLike, write_file
 from bittrue.layers.capture import capture
-from bittrue.simulator import verified
+from bittrue.simulator import tflite_file, verified
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,16 @@ class Export:
         return {**vars(self), "path": str(self.path), "exact": self.exactness == "exact"}
 
 
+def _mode_for(path: Path, mode: str | None) -> str:
+    suffix = path.suffix.lower()
+    mode = (mode or ("tflite" if suffix == tflite_file.SUFFIX else "full")).lower()
+    choose("mode", mode, verified.MODES)
+    proper = tflite_file.SUFFIX if mode == "tflite" else ".onnx"
+    if suffix in (".onnx", tflite_file.SUFFIX) and suffix != proper:
+        raise InputError(f"{path}: mode '{mode}' writes a {proper} file. Change the suffix or the mode.")
+    return mode
+
+
 def export(
     model: nn.Module,
     example: Any,
@@ -32,15 +43,17 @@ def export(
     *,
     simplify: bool = True,
     remove_clamp: bool = False,
+    channels_last: bool = False,
 ) -> Export:
-    """Write the model in mode "full" (the default), "simplified" or "integer", having checked it against simulate mode.
+    """Write the model in mode "full", "simplified", "integer" or "tflite", having checked it against simulate mode.
 
+    The default is "tflite" for a path that ends in .tflite, and "full" for any other.
     `simplify` lets onnxsim tidy the file. `remove_clamp` drops the saturation from a "simplified" one.
+    `channels_last` gives the inputs and outputs of a "tflite" one the axis order that its layers use.
     """
-    mode = (mode or "full").lower()
+    mode = _mode_for(Path(path), mode)
     batch = values.as_example(example)
-    file = verified.build(
-        capture(model, values.shapes_of(batch)), batch, mode, verified.Options(simplify, remove_clamp)
-    )
+    options = verified.Options(simplify, remove_clamp, channels_last)
+    file = verified.build(capture(model, values.shapes_of(batch)), batch, mode, options)
     write_file(path, file.content)
     return Export(Path(path), mode, file.exactness, file.compared, len(file.content))

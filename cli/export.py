@@ -23,17 +23,24 @@ def describe(result: "Export") -> str:
 def export(
     model: ModelOptions,
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The file to write.")],
-    mode: Annotated[str | None, typer.Option(metavar="NAME", help="full (default), simplified or integer.")] = None,
+    mode: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME", help="full, simplified, integer or tflite. Default: tflite for .tflite, else full."
+        ),
+    ] = None,
     simplify: Annotated[bool, typer.Option(help="Let onnxsim tidy the file, where that keeps it exact.")] = True,
     remove_clamp: Annotated[bool, typer.Option("--remove-clamp", help="Drop saturation from mode simplified.")] = False,
+    channels_last: Annotated[
+        bool, typer.Option("--channels-last", help="Make a TFLite file's inputs and outputs channels-last.")
+    ] = False,
     json: Json = None,
 ) -> None:
     """Write the model as a file, having checked it against simulate mode."""
     import bittrue
 
     subject = model.open()
-    result = bittrue.export(
-        subject.loaded.module, subject.example, output, mode, simplify=simplify, remove_clamp=remove_clamp
-    )
+    options = {"simplify": simplify, "remove_clamp": remove_clamp, "channels_last": channels_last}
+    result = bittrue.export(subject.loaded.module, subject.example, output, mode, **options)
     out.say(f"Wrote {output}, {describe(result)}.")
     out.write_json(json, result.to_json())

@@ -8,7 +8,8 @@ from typing import Any
 from numpy.typing import NDArray
 
 from bittrue.exporter import integer, traced
-from bittrue.graph.errors import InputError, UnsupportedError
+from bittrue.exporter.tflite import network as tflite
+from bittrue.graph.errors import InputError, UnsupportedError, listing
 from bittrue.importer.files import PathLike
 from bittrue.importer.values import Batch
 from bittrue.layers.capture import Captured
@@ -17,6 +18,7 @@ from bittrue.simulator.engines import Engine
 from bittrue.simulator.module_runner import Run
 from bittrue.simulator.onnx_file import OnnxFile
 from bittrue.simulator.results import Check, Comparison, Kind, TensorResult
+from bittrue.simulator.tflite_file import TFLiteFile, is_tflite
 
 _WORKING_VALUES = 2**23  # in all layers together
 
@@ -38,7 +40,16 @@ def onnx_candidate(file: OnnxFile) -> Candidate:
     return Candidate(file.name, file, file.stops_before_tail, tuple(notes))
 
 
+def tflite_candidate(file: TFLiteFile) -> Candidate:
+    notes = []
+    if file.scaled_ports:
+        notes.append(f"The scale and zero point of {listing(file.scaled_ports)} are ignored: stored integers count.")
+    return Candidate(file.name, file, file.stops_before_tail, tuple(notes))
+
+
 def open_file(path: PathLike, captured: Captured) -> Candidate:
+    if is_tflite(path):
+        return tflite_candidate(TFLiteFile.open(path, captured))
     return onnx_candidate(OnnxFile.open(path, captured))
 
 
@@ -53,6 +64,8 @@ def every_exact_form(captured: Captured) -> tuple[list[Candidate], list[str]]:
         "engine onnxruntime": lambda: engine("onnxruntime"),
         "mode full": lambda: onnx_candidate(OnnxFile(traced.build(captured, rounds=True), "mode full", captured)),
         "mode integer": lambda: onnx_candidate(OnnxFile(integer.build(captured.graph), "mode integer", captured)),
+        "engine litert": lambda: engine("litert"),
+        "mode tflite": lambda: tflite_candidate(TFLiteFile(tflite.build(captured.graph), "mode tflite", captured)),
     }
     candidates, refusals = [], []
     for name, make in makers.items():

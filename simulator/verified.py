@@ -7,12 +7,15 @@ from dataclasses import dataclass, replace
 import onnx
 
 from bittrue.exporter import integer, metadata, traced
+from bittrue.exporter.tflite import network as tflite
 from bittrue.graph.errors import InputError, MismatchError, UnsupportedError, brief, choose, warn
 from bittrue.importer.values import Batch
 from bittrue.layers.capture import Captured
 from bittrue.simulator import comparison, probes
 from bittrue.simulator.comparison import Candidate
+from bittrue.simulator.litert_session import KERNELS
 from bittrue.simulator.onnx_file import OnnxFile
+from bittrue.simulator.tflite_file import TFLiteFile
 
 _EXAMPLE_ROWS = 16  # of a large example, so many are enough
 
@@ -21,6 +24,7 @@ _EXAMPLE_ROWS = 16  # of a large example, so many are enough
 class Options:
     simplify: bool = True
     remove_clamp: bool = False
+    channels_last: bool = False
 
 
 @dataclass(frozen=True)
@@ -93,10 +97,19 @@ def _integer(captured: Captured, example: Batch, options: Options) -> Verified:
     return verified
 
 
+def _tflite(captured: Captured, example: Batch, options: Options) -> Verified:
+    content = tflite.build(captured.graph, channels_last=options.channels_last)
+    files = [TFLiteFile(content, f"mode tflite, on {kernels} kernels", captured, kernels) for kernels in KERNELS]
+    compared = _require_equal(captured, example, [comparison.tflite_candidate(file) for file in files])
+    _announce_tail(captured)
+    return Verified(content, "exact", compared)
+
+
 MODES: dict[str, Callable[[Captured, Batch, Options], Verified]] = {
     "full": functools.partial(_traced, True),
     "simplified": functools.partial(_traced, False),
     "integer": _integer,
+    "tflite": _tflite,
 }
 
 
@@ -104,4 +117,6 @@ def build(captured: Captured, example: Batch, mode: str, options: Options) -> Ve
     make = choose("mode", mode, MODES)
     if options.remove_clamp and mode != "simplified":
         raise InputError(f"remove_clamp would make mode '{mode}' inexact. It goes with mode 'simplified' alone.")
+    if options.channels_last and mode != "tflite":
+        raise InputError(f"mode '{mode}' keeps the module's axis order. channels_last goes with mode 'tflite' alone.")
     return make(captured, example, options)

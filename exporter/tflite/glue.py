@@ -1,0 +1,86 @@
+"""What model code does between the layers. It works on the values in the order that they are stored in."""
+
+import itertools
+import math
+
+import numpy as np
+
+from bittrue.exporter.tflite import layout
+from bittrue.exporter.tflite.builder import Builder, Tensor, held_as
+from bittrue.exporter.tflite.layout import Stored
+from bittrue.graph import ops
+from bittrue.graph.ops import Shape, Value
+
+
+def _along(builder: Builder, x: Stored, order: Shape, axis: int) -> tuple[Tensor, int]:
+    """`x` in this order, with no more axes than every operator takes, and where `axis` then is."""
+    shape, at = layout.permuted(x.value.shape, order), order.index(axis)
+    if len(shape) > 3:
+        return x.arranged(builder, order, (math.prod(shape[:at]), shape[at], math.prod(shape[at + 1 :]))), 1
+    return x.arranged(builder, order, layout.as_image(shape)), at + (len(shape) == 2)
+
+
+def reshape(builder: Builder, op: ops.Reshape, result: Value, x: Stored) -> Stored:
+    places = x.places.reshape(op.shape)
+    if layout.axes_are_independent(places):
+        return Stored(x.tensor, result, places)
+    return Stored.in_order(x.arranged(builder, layout.plain(x.value)), result, layout.plain(result))
+
+
+def transpose(builder: Builder, op: ops.Transpose, result: Value, x: Stored) -> Stored:
+    return Stored(x.tensor, result, x.places.transpose(op.order))
+
+
+def take(builder: Builder, op: ops.Take, result: Value, x: Stored) -> Stored:
+    order = layout.cheapest_order([x])
+    tensor, axis = _along(builder, x, order, op.axis)
+    if span := op.as_slice:
+        return Stored.in_order(builder.slice(tensor, axis, range(span.start, span.stop, span.step)), result, order)
+    return Stored.in_order(builder.gather(tensor, axis, op.indices), result, order)
+
+
+def concat(builder: Builder, op: ops.Concat, result: Value, *parts: Stored) -> Stored:
+    order = layout.cheapest_order(parts)
+    tensors, axes = zip(*(_along(builder, part, order, op.axis) for part in parts))
+    joined = builder.concatenate([builder.convert(tensor, held_as(result)) for tensor in tensors], axes[0])
+    return Stored.in_order(joined, result, order)
+
+
+def concat_features(builder: Builder, op: ops.Concat, result: Value, *parts: Stored) -> Stored:
+    """For linear layers, which take their features in any order: flattened images are joined as they lie."""
+    tensors = [builder.convert(builder.reshape(x.tensor, x.value.shape), held_as(result)) for x in parts]
+    starts = itertools.accumulate((x.places.size for x in parts), initial=0)
+    places = np.concatenate([x.places + start for x, start in zip(parts, starts)])
+    return Stored(builder.concatenate(tensors, 0), result, places)
+
+
+def pad(builder: Builder, op: ops.Pad, result: Value, x: Stored) -> Stored:
+    order = layout.cheapest_order([x])
+    for axis, width in enumerate(op.widths):
+        if any(width):
+            tensor, at = _along(builder, x, order, axis)
+            step = ops.Pad(tuple(width if other == axis else (0, 0) for other in range(len(op.widths))))
+            widths = tuple(width if other == at else (0, 0) for other in range(len(tensor.shape)))
+            x = Stored.in_order(builder.pad(tensor, widths), step.infer(x.value), order)
+    return Stored(x.tensor, result, x.places)
+
+
+def _elements(builder: Builder, x: Stored, result: Value) -> Tensor:
+    """`x` in a type that holds both it and the result, with no more axes than every operator takes."""
+    tensor = builder.reshape(x.tensor, (x.places.size,)) if len(x.tensor.shape) not in (1, 2, 3) else x.tensor
+    return builder.convert(tensor, held_as(Value((), min(x.value.low, result.low), max(x.value.high, result.high))))
+
+
+def clip(builder: Builder, op: ops.Clip, result: Value, x: Stored) -> Stored:
+    y = _elements(builder, x, result)
+    if result.low > x.value.low:
+        y = builder.with_constant("MAXIMUM", y, result.low)
+    if result.high < x.value.high:
+        y = builder.with_constant("MINIMUM", y, result.high)
+    return Stored(builder.convert(y, held_as(result)), result, x.places)
+
+
+def shift_left(builder: Builder, op: ops.ShiftLeft, result: Value, x: Stored) -> Stored:
+    y = _elements(builder, x, result)
+    y = builder.with_constant("MUL", builder.convert(y, np.float32) if y.dtype == np.int8 else y, 1 << op.bits)
+    return Stored(builder.convert(y, held_as(result)), result, x.places)

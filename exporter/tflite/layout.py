@@ -1,0 +1,105 @@
+"""Where a graph tensor's values lie in the file's tensor. They are moved only when an operator needs another order."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bittrue.exporter.tflite.builder import Builder, Tensor
+from bittrue.graph.ops import Shape, Value
+
+Places = NDArray[np.int32]
+_MOST_TRANSPOSED_AXES = 5  # beside the batch's
+
+
+@dataclass(frozen=True, eq=False)
+class Stored:
+    tensor: Tensor
+    value: Value
+    places: Places  # of the value's shape: the position of each element in the flattened tensor
+    _moved: dict[Shape, Tensor] = field(default_factory=dict, init=False)  # so that several readers share one move
+
+    @classmethod
+    def in_order(cls, tensor: Tensor, value: Value, order: Shape) -> "Stored":
+        """The tensor holds the value with its axes in this order."""
+        places = np.arange(math.prod(value.shape), dtype=np.int32).reshape(permuted(value.shape, order))
+        return cls(tensor, value, places.transpose(np.argsort(order).tolist()))
+
+    def lies_in(self, order: Shape) -> bool:
+        return bool((np.diff(self.places.transpose(order).ravel()) == 1).all())
+
+    def arranged(self, builder: Builder, order: Shape, shape: Shape | None = None) -> Tensor:
+        """The values with their axes in this order, reshaped to `shape` if that is given."""
+        if order not in self._moved:
+            self._moved[order] = _move(builder, self.tensor, self.places.transpose(order).ravel())
+        return builder.reshape(self._moved[order], self._moved[order].shape if shape is None else shape)
+
+
+def permuted(shape: Shape, order: Shape) -> Shape:
+    return tuple(shape[axis] for axis in order)
+
+
+def plain(value: Value) -> Shape:
+    return tuple(range(len(value.shape)))
+
+
+def channels_last(value: Value) -> Shape:
+    """Only (channels, length) and (channels, height, width) have channels to move."""
+    return (*plain(value)[1:], 0) if len(value.shape) in (2, 3) else plain(value)
+
+
+def as_image(shape: Shape) -> Shape:
+    """TFLite has no kernels for one dimension, so a sequence is an image of height 1."""
+    return (1, *shape) if len(shape) == 2 else shape
+
+
+def image_of(builder: Builder, x: Stored) -> Tensor:
+    order = channels_last(x.value)
+    return x.arranged(builder, order, as_image(permuted(x.value.shape, order)))
+
+
+def cheapest_order(operands: Sequence[Stored]) -> Shape:
+    """The order that the fewest operands must be moved for; channels-last, if that is one of them."""
+
+    def own_order(places: Places) -> Shape:
+        strides = [int(places.take(min(1, size - 1), axis).flat[0]) for axis, size in enumerate(places.shape)]
+        return tuple(sorted(range(places.ndim), key=lambda axis: -strides[axis]))
+
+    orders = [channels_last(operands[0].value), plain(operands[0].value), *(own_order(x.places) for x in operands)]
+    return max(dict.fromkeys(orders), key=lambda order: sum(x.lies_in(order) for x in operands))
+
+
+def axes_are_independent(places: Places) -> bool:
+    """False after a reshape whose axes cut across those that the values are stored by."""
+    first = (slice(1),) * places.ndim
+    edges = (places[*first[:axis], :, *first[axis + 1 :]] for axis in range(places.ndim))
+    return bool((sum(edges) == places).all())
+
+
+def _runs(sources: Places) -> list[tuple[int, int]] | None:
+    """The lengths and strides, outermost first, of the nested loops that visit these positions, if there are any."""
+    runs: list[tuple[int, int]] = []
+    while len(sources) > 1:
+        stride = int(sources[1])
+        breaks = np.flatnonzero(np.diff(sources) != stride)
+        length = int(breaks[0]) + 1 if len(breaks) else len(sources)
+        if length < 2 or len(sources) % length or (np.diff(sources.reshape(-1, length)) != stride).any():
+            return None
+        runs.insert(0, (length, stride))
+        sources = sources[::length]
+    return runs
+
+
+def _move(builder: Builder, x: Tensor, sources: Places) -> Tensor:
+    """A tensor that has, at each position, what `x` has at that position's source."""
+    runs = _runs(sources)
+    if runs is not None and len(runs) <= 1:
+        return x
+    if runs is None or len(runs) > _MOST_TRANSPOSED_AXES:
+        return builder.gather(builder.reshape(x, (len(sources),)), 0, sources)
+    stored = sorted(runs, key=lambda run: -run[1])
+    order = builder.constant([0, *(stored.index(run) + 1 for run in runs)], np.int32)
+    x = builder.reshape(x, tuple(length for length, _ in stored))
+    return builder.op("TRANSPOSE", x, order, shape=tuple(length for length, _ in runs))
