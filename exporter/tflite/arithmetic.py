@@ -2,6 +2,7 @@
 
 import functools
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -72,7 +73,7 @@ def linear(builder: Builder, op: ops.Linear, result: Value, x: Stored) -> Stored
 def _maximum(builder: Builder, op: ops.Pool, result: Value, image: Tensor) -> Tensor:
     window, stride, dilation, sizes = map(_planar, (op.window, op.stride, op.dilation, result.shape[1:]))
     if max(dilation) == 1 and op.area > 1:
-        options = dict(zip(("filterHeight", "filterWidth", "strideH", "strideW"), (*window, *stride)))
+        options: dict[str, Any] = dict(zip(("filterHeight", "filterWidth", "strideH", "strideW"), (*window, *stride)))
         return builder.op("MAX_POOL_2D", image, shape=(*sizes, result.shape[0]), padding="VALID", **options)
     # MAX_POOL_2D has no dilation. Along each axis in turn, take the largest of the window's taps.
     for axis, (taps, step, gap, size) in enumerate(zip(window, stride, dilation, sizes)):

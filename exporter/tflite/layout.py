@@ -75,7 +75,7 @@ def axes_are_independent(places: Places) -> bool:
     """False after a reshape whose axes cut across those that the values are stored by."""
     first = (slice(1),) * places.ndim
     edges = (places[*first[:axis], :, *first[axis + 1 :]] for axis in range(places.ndim))
-    return bool((sum(edges) == places).all())
+    return np.array_equal(sum(edges), places)
 
 
 def _runs(sources: Places) -> list[tuple[int, int]] | None:

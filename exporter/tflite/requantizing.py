@@ -82,6 +82,7 @@ def _on_int8(builder: Builder, kernel: Kernel, op: ops.Weighted, x: Tensor, oper
     rounds = step.dropped_bits > 0
     scaled = op.weight.astype(np.int16) * (2 if rounds else 1)
     copies = max(1, -(-int(np.abs(scaled).max()) // 127))
+    weight: NDArray[Any]
     if copies == 1:
         weight = scaled
     elif operand.low >= 0:
