@@ -1,6 +1,7 @@
 """The chip's operations on TFLite's operators, channels-last."""
 
 import functools
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -65,8 +66,8 @@ def linear(builder: Builder, op: ops.Linear, result: Value, x: Stored) -> Stored
         op = replace(op, weight=op.weight[:, np.argsort(x.places)])
         rows = builder.reshape(x.tensor, x.value.shape)
     else:
-        rows = x.arranged(builder, layout.plain(x.value), x.value.shape)
-    kernel = Kernel("FULLY_CONNECTED", result.shape, {"keepNumDims": True})
+        rows = x.arranged(builder, layout.plain(x.value), (math.prod(x.value.shape[:-1]), x.value.shape[-1]))
+    kernel = Kernel("FULLY_CONNECTED", (*rows.shape[:-1], len(op.weight)), {"keepNumDims": True})
     return Stored.in_order(weighted(builder, kernel, op, rows, x.value, result), result, layout.plain(result))
 
 

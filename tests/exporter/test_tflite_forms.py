@@ -157,6 +157,14 @@ def test_every_pair_of_bytes_element_wise(kind, operands):
     assert_exact_on_every_kernel_set(network.build(graph), inputs, [function.reduce(inputs).clip(-128, 127)])
 
 
+@pytest.mark.parametrize("shape", [(5, 6), (2, 3, 6), (2, 2, 3, 2, 2, 6)])
+@pytest.mark.parametrize("step", [None, ops.Requantize(-1)])
+def test_a_linear_layer_acts_on_the_last_of_any_axes(shape, step):
+    x = noise(3, *shape)
+    content, expected = chain(x, linear(noise(4, 6), [0, 128, -256, 0], step))
+    assert_exact_on_every_kernel_set(content, x, expected)
+
+
 def test_groups_of_several_channels():
     x = noise(3, 6, 9)
     content, expected = chain(x, conv(noise(4, 3, 3), [0, 128, -256, 0], ops.Requantize(-1), groups=2, padding=2))
