@@ -74,9 +74,7 @@ def load(source: Source, possible: Sequence[Shapes], provided: Mapping[str, Modu
 
 def _load_description(source: Source, possible: Sequence[Shapes], checkpoint: Checkpoint | None) -> Loaded:
     if not source.setting.simulate:
-        raise InputError(
-            f"{source.model}: a description tells what the chip does, not how it was trained. Name the .py file."
-        )
+        raise InputError(f"{source.model}: a description does not tell how it was trained. Name the .py file.")
     description = reader.read_description(source.model)
     if unused := [key for key in source.args if key != "num_classes"]:
         warn(f"{source.model}: a description has no factory, so nothing takes the argument {listing(unused)}.")

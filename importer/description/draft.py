@@ -50,7 +50,8 @@ class Draft:
                 self._build(layer)
             self.is_complete = True
         except MisfitError as error:
-            self.misfits += [error.misfit] if self._shapes_hold or not self.misfits else []
+            # Weights of another kind than the operation explain why its input did not suit it.
+            self.misfits = [*(x for x in self.misfits if x.layer is not error.misfit.layer), error.misfit]
         except ConstraintError as error:
             self._note("activate", str(error), "")
         outputs = [Output(x.label) for x in description.layers if x.output and x.label in self._values]

@@ -1,6 +1,6 @@
 """A description as a torch module."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,11 +17,14 @@ from bittrue.importer.description.misfits import Misfit
 from bittrue.importer.description.reader import INPUT, Description, Layer
 from bittrue.importer.description.supply import Supply
 
-_GLUE: dict[type[ops.Op], Callable[..., Tensor]] = {
-    ops.Reshape: lambda op, x: x.reshape(-1, *op.shape),
-    ops.Take: lambda op, x: x[(slice(None),) * (op.axis + 1) + (op.as_slice,)],
-    ops.Concat: lambda op, *parts: torch.cat(parts, op.axis + 1),
-}
+
+def _moved(op: ops.Op, *operands: Tensor) -> Tensor:
+    if isinstance(op, ops.Reshape):
+        return operands[0].reshape(-1, *op.shape)
+    if isinstance(op, ops.Take):  # always of a run
+        return operands[0].narrow(op.axis + 1, op.indices[0], len(op.indices))
+    assert isinstance(op, ops.Concat)
+    return torch.cat(operands, op.axis + 1)
 
 
 class DescribedNetwork(nn.Module):
@@ -46,7 +49,7 @@ class DescribedNetwork(nn.Module):
             if step.glue is None:
                 tensors[step.name] = self._modules[step.name](*operands)  # type: ignore[misc]
             else:
-                tensors[step.name] = _GLUE[type(step.glue)](step.glue, *operands)
+                tensors[step.name] = _moved(step.glue, *operands)
         outputs = tuple(tensors[layer.label] for layer in self.description.layers if layer.output)
         return outputs if len(outputs) > 1 else outputs[0]
 

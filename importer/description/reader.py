@@ -13,6 +13,7 @@ from bittrue.importer.yaml_file import LinedDict, read_yaml
 
 INPUT = -1  # the network's input, among the layers' indices
 SUFFIXES = (".yaml", ".yml")
+_REFERENCES = ["in_sequences", "weight_source"]
 
 
 @dataclass(frozen=True)
@@ -133,7 +134,7 @@ def _in_sequence(path: Path, entries: Sequence[LinedDict]) -> list[tuple[Layer, 
     for entry in entries:
         values, lines = _read_entry(path, entry)
         number = values.pop("sequence", number + 1)
-        references = {key: values.pop(key) for key in ("in_sequences", "weight_source") if key in values}
+        references = {key: values.pop(key) for key in _REFERENCES if key in values}
         layer = Layer(number, entry.line, lines, **values)
         if number in numbered:
             raise InputError(

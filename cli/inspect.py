@@ -1,0 +1,62 @@
+from typing import TYPE_CHECKING
+
+import typer
+
+from bittrue.cli import output as out
+from bittrue.cli.options import Json, ModelOptions, takes_model
+
+if TYPE_CHECKING:
+    from bittrue.simulator.inspection import Inspection, Row
+
+_HEADINGS = ("layer", "operation", "input", "output", ">bits", ">shift", ">MACs", ">weight bytes", ">accumulator bound")
+_TOTALS = {
+    "layers": "layers",
+    "weight_bytes": "weight bytes",
+    "bias_values": "bias values",
+    "macs": "multiply-accumulates",
+}
+
+
+def _cells(row: "Row") -> list[object]:
+    figures = (row.weight_bits, row.shift, row.macs, row.weight_bytes, row.accumulator_bound)
+    return [
+        " + ".join((*row.includes, row.name)),
+        row.operation,
+        ", ".join(map(out.shape, row.input_shapes)),
+        out.shape(row.output_shape),
+        *("-" if figure is None else figure for figure in figures),
+    ]
+
+
+def show(result: "Inspection") -> None:
+    device = result.device
+    out.table(_HEADINGS, map(_cells, result.rows))
+    out.say("")
+    totals = [(title, result.totals[total], result.limit(total)) for total, title in _TOTALS.items()]
+    out.table(
+        ["total", ">network", f">{device.name}", ">used"],
+        [(title, used, limit or "-", f"{used / limit:.0%}" if limit else "-") for title, used, limit in totals],
+    )
+    out.say("")
+    for note in result.notes:
+        out.say(f"note: {note}")
+    for violation in result.violations:
+        out.verdict(result.words(violation), False)
+    if result.violations:
+        out.verdict(f"Does not fit the {device.name}: {len(result.violations)} limit(s) broken.", False)
+    else:
+        out.verdict(f"Within the limits of the {device.name}{'' if device.capacity else ' that are known'}.", True)
+
+
+@takes_model
+def inspect(model: ModelOptions, json: Json = None) -> None:
+    """List the layers and their cost, and check them against the device's limits. Needs no checkpoint."""
+    from bittrue.layers.capture import capture
+    from bittrue.simulator.inspection import inspect_captured
+
+    loaded = model.load(model.source(enforce_limits=False), model.files(model.sample))
+    result = inspect_captured(capture(loaded.module, loaded.shapes), trained=model.checkpoint is not None)
+    show(result)
+    out.write_json(json, result.to_json())
+    if result.violations:
+        raise typer.Exit(1)
