@@ -26,7 +26,7 @@ def run(
 
     subject = model.open(inputs)
     files, shapes, simulator = subject.require_files(), subject.loaded.shapes, Engine(subject.captured, engine)
-    count, rows = files.count(shapes), min(256, rows_within(subject.captured, 2**23, every_layer=layers))
+    count, rows = files.count(shapes), min(64, rows_within(subject.captured, 2**23, every_layer=layers))
 
     def pieces() -> Iterator[dict[str, Any]]:
         for batch in out.with_progress(files.batches(shapes, rows), count, "Running"):

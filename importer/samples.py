@@ -92,10 +92,15 @@ class InputFiles:
                 piece = np.moveaxis(piece, -1, 1)
             yield np.ascontiguousarray(piece).reshape(len(piece), *reading.shape)
 
+    @staticmethod
+    def rows(shapes: Sequence[Shape]) -> int:
+        """A batch size that keeps the engines busy and the memory small."""
+        return max(1, min(64, 2**21 // sum(map(math.prod, shapes))))
+
     def raw_batches(self, shapes: Sequence[Shape], rows: int | None = None) -> Iterator[tuple[NDArray[Any], ...]]:
         """Batches with the values as they are stored."""
         self.count(shapes)
-        rows = rows or max(1, min(256, 2**22 // sum(map(math.prod, shapes))))
+        rows = rows or self.rows(shapes)
         return zip(*(self._pieces(array, reading, rows) for array, reading in zip(self.arrays, self._readings(shapes))))
 
     def batches(self, shapes: Sequence[Shape], rows: int | None = None) -> Iterator[Batch]:

@@ -50,20 +50,21 @@ def _diagnose(low: float, high: float, whole: bool) -> str:
 
 def to_chip(values: NDArray[Any], input_range: str | None = None) -> Int8Array:
     """Never wraps, clips or rounds, but for the conversion that `input_range` asks for."""
+    if values.dtype == np.int8 and input_range is None:
+        return values
     input_range = (input_range or "chip").lower()
     bottom, top = choose("input range", input_range, RANGES)
-    if (values.dtype == np.int8 and input_range == "chip") or not values.size:
-        return values.astype(np.int8, copy=False)
+    if input_range != "unit" or not values.size:
+        shifted = values.astype(np.float64) - 128 if input_range == "uint8" else values
+        with np.errstate(invalid="ignore"):
+            integers = shifted.astype(np.int8)
+        if np.array_equal(integers, shifted):
+            return integers
     low, high = float(values.min()), float(values.max())
     if not math.isfinite(low + high):
         raise InputError("the input holds NaN or infinity. Check how it was prepared.")
-    if bottom <= low and high <= top:
-        if input_range == "unit":
-            return np.clip(np.round(values.astype(np.float64) * 128), -128, 127).astype(np.int8)
-        shifted = values.astype(np.float64) - 128 if input_range == "uint8" else values
-        integers = shifted.astype(np.int8)
-        if values.dtype.kind != "f" or np.array_equal(integers, shifted):
-            return integers
+    if input_range == "unit" and bottom <= low and high <= top:
+        return np.clip(np.round(values.astype(np.float64) * 128), -128, 127).astype(np.int8)
     whole = values.dtype.kind != "f" or np.array_equal(values, np.round(values))
     wanted = f"{'values' if input_range == 'unit' else 'whole numbers'} in {bottom}..{top}"
     found = f"{'whole numbers' if whole else 'fractions'} in {low:g}..{high:g}"
@@ -93,7 +94,8 @@ def shape_hint(found: Shape, wanted: Shape) -> str:
     return "Add the batch axis, as in x[None]." if found == wanted else "Give inputs of the example's shape."
 
 
-def as_batch(inputs: Any, shapes: Sequence[Shape]) -> Batch:
+def as_shaped(inputs: Any, shapes: Sequence[Shape]) -> list[NDArray[Any]]:
+    """Batches of these shapes, whose values are still to be checked."""
     arrays = as_arrays(inputs)
     if len(arrays) != len(shapes):
         raise InputError(
@@ -106,7 +108,11 @@ def as_batch(inputs: Any, shapes: Sequence[Shape]) -> Batch:
             )
     if len({len(array) for array in arrays}) > 1:
         raise InputError(f"the inputs have batch sizes {[len(array) for array in arrays]}. Give as many of each.")
-    return tuple(to_chip(array) for array in arrays)
+    return arrays
+
+
+def as_batch(inputs: Any, shapes: Sequence[Shape]) -> Batch:
+    return tuple(map(to_chip, as_shaped(inputs, shapes)))
 
 
 def shapes_of(batch: Batch) -> tuple[Shape, ...]:

@@ -61,6 +61,12 @@ class Captured:
         return all(ref is not None and ref.shape[:1] == batch for ref in self.trace.outputs) and self.has_graph
 
     @property
+    def output_shapes(self) -> set[Shape]:
+        """With the host's tail, and without."""
+        shapes = {ref.shape[1:] for ref in self.trace.outputs if ref is not None}
+        return shapes | ({self.graph.values[x.tensor].shape for x in self.graph.outputs} if self.has_graph else set())
+
+    @property
     def layer_names(self) -> list[str]:
         return [step.name for step in self.trace.layer_steps]
 

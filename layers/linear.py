@@ -70,7 +70,7 @@ class FusedSoftwareLinearReLU(WeightedLayer):
         return {"op": self.weighted_op()}
 
     def integer(self, *operands: Tensor) -> Tensor:
-        return self._apply_integers(*operands)
+        return self._apply_integers(operands[0])
 
     def real(self, *operands: Tensor) -> Tensor:
         return self.activate(self.op(*operands)).clamp(-1, TOP)

@@ -1,6 +1,7 @@
 """Simulate mode: the chip's integers, held in float tensors."""
 
 import functools
+import math
 
 import torch
 from torch import Tensor
@@ -8,6 +9,8 @@ from torch import Tensor
 from bittrue.graph import ops
 from bittrue.layers import kernels
 from bittrue.precision.straight_through import straight_through
+
+_PIECE_VALUES, _FEWEST_ROWS = 2**20, 2
 
 
 def pool(op: ops.Pool, x: Tensor) -> Tensor:
@@ -29,7 +32,7 @@ class PreparedWeights:
     def __init__(
         self, op: ops.Weighted, weight: Tensor, sources: list[Tensor], key: object, input_magnitude: int
     ) -> None:
-        self._step = op.requantize
+        self._step, self._outputs = op.requantize, len(op.weight)
         self._key, self._sources = key, [source.detach().clone() for source in sources]
         self._fits = op.fits_float32(input_magnitude)
         self._on_cpu = weight.device.type == "cpu"
@@ -49,18 +52,41 @@ class PreparedWeights:
             and all(new.device == old.device and torch.equal(new, old) for new, old in zip(sources, self._sources))
         )
 
-    def __call__(self, op: kernels.Operation, x: Tensor) -> Tensor:
-        with kernels.plain_sums(x):
-            y = kernels.apply_weights(op, x.to(self._dtype), self._weight, self._bias)
-        if not self._on_cpu:  # cuDNN may transform the sums; in float64 that errs by far less than one step
-            y = straight_through(y, lambda sums: (sums / self._scale).round() * self._scale)
-        if self._step is None:
-            return (y.float() if self._fits else y).contiguous()
+    def _sums(self, op: kernels.Operation, x: Tensor) -> Tensor:
+        y = kernels.apply_weights(op, x.to(self._dtype), self._weight, self._bias)
+        if self._on_cpu:
+            return y
+        # cuDNN may transform the sums; in float64 that errs by far less than one step.
+        return straight_through(y, lambda sums: (sums / self._scale).round() * self._scale)
+
+    def _finish(self, y: Tensor, into: Tensor | None = None) -> Tensor:
+        step = self._step
+        if step is None:
+            return (y.float() if self._fits else y).contiguous() if into is None else into.copy_(y)
         if y.requires_grad:
-            y = straight_through(y, torch.floor).clamp(*self._step.limits)
-        else:
-            y.floor_().clamp_(*self._step.limits)
-        return (y.abs() if self._step.activation == "abs" else y).float().contiguous()
+            y = straight_through(y, torch.floor).clamp(*step.limits).float()
+            return (y.abs() if step.activation == "abs" else y).contiguous()
+        y = y.floor_().float()
+        y = torch.clamp(y, *step.limits, out=y if into is None else into)
+        return (y.abs_() if step.activation == "abs" else y).contiguous()
+
+    def __call__(self, op: kernels.Operation, x: Tensor, pooling: ops.Pool | None) -> Tensor:
+        """A large batch goes a piece at a time: fresh pages for its intermediates cost more than the arithmetic."""
+
+        def sums(piece: Tensor) -> Tensor:
+            return self._sums(op, pool(pooling, piece) if pooling else piece)
+
+        growth = max(1, self._outputs // x.shape[1]) if x.ndim == self._weight.ndim > 2 else 0
+        rows = max(_FEWEST_ROWS, _PIECE_VALUES // max(1, growth * math.prod(x.shape[1:])))
+        with kernels.plain_sums(x):
+            if not growth or len(x) <= rows or x.requires_grad or not self._on_cpu:
+                return self._finish(sums(x))
+            first = self._finish(sums(x[:rows]))
+            y = first.new_empty(len(x), *first.shape[1:])
+            y[:rows] = first
+            for piece, into in zip(x[rows:].split(rows), y[rows:].split(rows)):
+                self._finish(sums(piece), into)
+            return y
 
 
 def combine(op: ops.Eltwise, operands: tuple[Tensor, ...]) -> Tensor:

@@ -62,7 +62,7 @@ class WeightedLayer(ChipLayer):
         if values.bias is not None:
             self.op.bias = nn.Parameter(values.bias)
 
-    def _apply_integers(self, x: Tensor) -> Tensor:
+    def _apply_integers(self, x: Tensor, pooling: ops.Pool | None = None) -> Tensor:
         sources = [part for part in (self.op.weight, self.op.bias) if part is not None]
         key = (self.requantize(), self.bits)
         if self._prepared is None or not self._prepared.still_holds(sources, key):
@@ -70,7 +70,7 @@ class WeightedLayer(ChipLayer):
             with torch.inference_mode(False):  # the result outlives this call, and may meet autograd later
                 weight = torch.tensor(parameters.torch_weight(op), device=self.op.weight.device)
                 self._prepared = simulate.PreparedWeights(op, weight, sources, key, self.input_magnitude)
-        return self._prepared(self.op, x)
+        return self._prepared(self.op, x, pooling)
 
     def _traceable_step(self, op: ops.Op, form: traceable.Form) -> nn.Module:
         if isinstance(op, ops.Pool):
@@ -232,9 +232,10 @@ class QuantizationAwareModule(WeightedLayer):
         (x,) = operands
         if self.bn is not None:
             warn(f"{type(self).__name__}: simulate mode ignores batch normalization that is not folded. {FOLD_FIRST}")
-        if self.pool is not None:
-            x = simulate.pool(self._pool_op(), x if x.is_floating_point() else x.float())
-        return x.contiguous() if self.op is None else self._apply_integers(x)
+        x, pooling = x if x.is_floating_point() else x.float(), None if self.pool is None else self._pool_op()
+        if self.op is not None:
+            return self._apply_integers(x, pooling)
+        return (simulate.pool(pooling, x) if pooling else x).contiguous()
 
     def traceable(self, form: traceable.Form) -> traceable.Frozen | None:
         if not (self.setting.simulate or self._flags.quantize):

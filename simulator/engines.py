@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 from torch import nn
 
 from bittrue.exporter import traced
@@ -19,9 +19,11 @@ from bittrue.importer import values
 from bittrue.importer.values import Batch
 from bittrue.layers.capture import Captured, capture
 from bittrue.simulator import module_runner
+from bittrue.simulator.litert_engine import LiteRTBackend
 from bittrue.simulator.module_runner import Arrays, Run
 from bittrue.simulator.onnx_engine import OnnxRuntimeBackend
 from bittrue.simulator.onnx_file import OnnxFile
+from bittrue.simulator.pieces import in_pieces
 
 Backend = Callable[[Batch], Arrays]  # computes a graph's outputs, in any type that holds them
 
@@ -39,12 +41,42 @@ ENGINES: dict[str, Callable[[Graph, int], Backend] | None] = {
     "onnxruntime": OnnxRuntimeBackend,
     "numpy": _interpret,
     "torch": None,
+    "litert": LiteRTBackend,
 }
-_WORKING_VALUES = 2**21  # in a layer at a time, so that memory does not grow with the batch
+_WORKING_VALUES = 2**20  # in a layer at a time, so that memory does not grow with the batch
+_CACHED_VALUES = 2**18  # the same in bytes, within a core's second-level cache
+_WORTH_A_THREAD = 20_000_000  # multiply-accumulates
+
+
+class _GraphRunner:
+    """Computes a graph's outputs on a back end, in the types asked for."""
+
+    def __init__(
+        self, captured: Captured, graph: Graph, dtypes: Sequence[DTypeLike], backend: Backend, threads: int
+    ) -> None:
+        self._backend, self._dtypes = backend, dtypes
+        self._results = [(graph.values[output.tensor].shape, dtype) for output, dtype in zip(graph.outputs, dtypes)]
+        self._concurrent: Backend | None = getattr(backend, "on_one_thread", None)
+        self._threads = threads if self._concurrent else 1
+        self._rows = module_runner.rows_within(captured, _CACHED_VALUES if self._concurrent else _WORKING_VALUES)
+        self._work = graph.multiplications
+
+    def __call__(self, inputs: Arrays) -> Arrays:
+        count = len(inputs[0])
+        threads = max(1, min(self._threads, count, count * self._work // _WORTH_A_THREAD))
+        rows = max(1, min(self._rows, -(-count // threads)))
+        backend = self._concurrent if self._concurrent and threads > 1 else self._backend
+
+        def compute(start: int, stop: int) -> Arrays:
+            return backend(tuple(values.to_chip(x[start:stop]) for x in inputs))
+
+        if count == rows:
+            return [y.astype(dtype, copy=False) for y, dtype in zip(compute(0, count), self._dtypes)]
+        return in_pieces(compute, count, rows, self._results, threads)
 
 
 class Engine:
-    """Runs a captured model on batches that are known to be valid."""
+    """Runs a captured model on batches of the right shapes."""
 
     def __init__(self, captured: Captured, name: str | None = None, threads: int | None = None) -> None:
         if threads is not None and threads < 1:
@@ -52,57 +84,60 @@ class Engine:
         self.name = (name or ("onnxruntime" if captured.has_graph else "torch")).lower()
         self._make_backend = choose("engine", self.name, ENGINES)
         self._captured, self._threads = captured, threads or torch.get_num_threads()
-        self._rows = module_runner.rows_within(captured, _WORKING_VALUES)
         self._for_host = module_runner.host_inputs(captured) if captured.has_tail else None
-        self._backends: dict[bool, Backend] = {}
+        self._runners: dict[bool, _GraphRunner] = {}
         self._file: OnnxFile | None = None
         if self.name == "onnxruntime" and not captured.has_graph:
             captured.warn_if_unproven()
             self._file = OnnxFile(traced.build(captured, rounds=True, tidy=False), "full", captured, threads)
         elif self._make_backend:
-            self._backend(layers=False)  # refuses now what it cannot run
+            self._runner(layers=False)  # refuses now what it cannot run
 
     @functools.cached_property
-    def _dtypes(self) -> list[type[np.generic]]:
+    def _dtypes(self) -> list[DTypeLike]:
         graph = self._captured.graph
         return [np.float32 if graph.values[x.tensor].magnitude <= FLOAT32_EXACT else np.float64 for x in graph.outputs]
-
-    def _backend(self, layers: bool) -> Backend:
-        if layers not in self._backends:
-            assert self._make_backend is not None
-            graph = self._captured.graph
-            outputs = (*(() if self._for_host else graph.outputs), *map(Output, self._exposed(layers)))
-            self._backends[layers] = self._make_backend(replace(graph, outputs=outputs), self._threads)
-        return self._backends[layers]
 
     def _exposed(self, layers: bool) -> Sequence[str]:
         return self._captured.layer_names if layers else self._for_host or ()
 
-    def _run_piece(self, batch: Batch, layers: bool) -> Run:
+    def _runner(self, layers: bool) -> _GraphRunner:
+        if layers not in self._runners:
+            assert self._make_backend is not None
+            captured, names = self._captured, self._exposed(layers)
+            outputs, dtypes = ((), []) if self._for_host else (captured.graph.outputs, self._dtypes)
+            graph = replace(captured.graph, outputs=(*outputs, *map(Output, names)))
+            dtypes = [*dtypes, *(module_runner.layer_dtype(captured, name) for name in names)]
+            backend = self._make_backend(graph, self._threads)
+            self._runners[layers] = _GraphRunner(captured, graph, dtypes, backend, self._threads)
+        return self._runners[layers]
+
+    def _simulate(self, batch: Batch, layers: bool) -> Run:
         captured = self._captured
+        # Where the model's own code may mix the inputs of a batch, it cannot be cut.
+        rows = module_runner.rows_within(captured, _WORKING_VALUES) if captured.keeps_inputs_apart else len(batch[0])
+        pieces = module_runner.split(batch, rows)
+        run = module_runner.join([module_runner.simulate(captured, x, layers, self._threads) for x in pieces])
+        if not captured.has_graph or captured.has_tail:
+            return run
+        return replace(run, outputs=[y.astype(dtype, copy=False) for y, dtype in zip(run.outputs, self._dtypes)])
+
+    def run(self, inputs: Sequence[NDArray[Any]], layers: bool = False) -> Run:
+        if not len(inputs[0]):
+            one = self.run([np.zeros((1, *x.shape[1:]), np.int8) for x in inputs], layers)
+            return Run([y[:0] for y in one.outputs], {name: y[:0] for name, y in one.layers.items()})
+        if self._make_backend and self._file is None:
+            results, names = self._runner(layers)(list(inputs)), self._exposed(layers)
+            outputs = results[: len(results) - len(names)]
+            found = dict(zip(names, results[len(outputs) :]))
+            if self._for_host is None:
+                return Run(outputs, found)
+        batch = tuple(map(values.to_chip, inputs))
         if self._file is not None:
             found = self._file(batch).layers
-            return Run(module_runner.finish_on_host(captured, batch, found), found if layers else {})
-        if self._make_backend is None:
-            run = module_runner.simulate(captured, batch, layers, self._threads)
-            if not captured.has_graph or captured.has_tail:
-                return run
-            return replace(run, outputs=[y.astype(dtype, copy=False) for y, dtype in zip(run.outputs, self._dtypes)])
-        results, names = self._backend(layers)(batch), self._exposed(layers)
-        exposed = zip(names, results[len(results) - len(names) :])
-        found = {name: y.astype(module_runner.layer_dtype(captured, name), copy=False) for name, y in exposed}
-        if self._for_host is not None:
-            return Run(module_runner.finish_on_host(captured, batch, found), found if layers else {})
-        return Run([y.astype(dtype, copy=False) for y, dtype in zip(results, self._dtypes)], found)
-
-    def run(self, batch: Batch, layers: bool = False) -> Run:
-        if not len(batch[0]):
-            one = self._run_piece(tuple(np.zeros((1, *x.shape[1:]), np.int8) for x in batch), layers)
-            return Run([y[:0] for y in one.outputs], {name: y[:0] for name, y in one.layers.items()})
-        # ONNX Runtime's back end cuts batches itself; and where the host's code may mix inputs, none can be cut.
-        if len(batch[0]) <= self._rows or self.name == "onnxruntime" or not self._captured.keeps_inputs_apart:
-            return self._run_piece(batch, layers)
-        return module_runner.join([self._run_piece(piece, layers) for piece in module_runner.split(batch, self._rows)])
+        elif self._make_backend is None:
+            return self._simulate(batch, layers)
+        return Run(module_runner.finish_on_host(self._captured, batch, found), found if layers else {})
 
 
 class Simulator:
@@ -124,8 +159,8 @@ class Simulator:
 
     def run(self, inputs: Any) -> list[NDArray[Any]]:
         """An array for each output, final scale included: float32, or float64 where that could not hold it."""
-        return self._engine.run(values.as_batch(inputs, self._shapes)).outputs
+        return self._engine.run(values.as_shaped(inputs, self._shapes)).outputs
 
     def layers(self, inputs: Any) -> dict[str, NDArray[Any]]:
         """The chip's integers for each call of a layer, by the module's name."""
-        return self._engine.run(values.as_batch(inputs, self._shapes), layers=True).layers
+        return self._engine.run(values.as_shaped(inputs, self._shapes), layers=True).layers

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -13,6 +13,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from bittrue.graph import interpreter
+from bittrue.graph.network import Graph
+from bittrue.graph.ops import Int64Array, Shape
 from bittrue.importer.values import Batch
 from bittrue.layers.base import ChipLayer
 from bittrue.layers.capture import Captured
@@ -28,6 +30,17 @@ class Run:
 
     outputs: Arrays  # final scale included
     layers: dict[str, NDArray[Any]] = field(default_factory=dict)  # the chip's integers
+
+
+class Interface(Protocol):
+    """What a file must have in common with a captured model or a golden set, to be run in its place."""
+
+    @property
+    def input_shapes(self) -> tuple[Shape, ...]: ...
+    @property
+    def output_shapes(self) -> set[Shape]: ...
+    @property
+    def layer_names(self) -> list[str]: ...
 
 
 def join(runs: list[Run]) -> Run:
@@ -55,7 +68,7 @@ def layer_dtype(captured: Captured, name: str) -> type[np.generic]:
 
 
 @contextmanager
-def _torch_threads(count: int | None) -> Iterator[None]:
+def torch_threads(count: int | None) -> Iterator[None]:
     before = torch.get_num_threads()
     if count in (None, before):
         yield
@@ -88,7 +101,7 @@ def simulate(captured: Captured, batch: Batch, layers: bool = False, threads: in
             )
         return y
 
-    with _ONE_AT_A_TIME, _torch_threads(threads):
+    with _ONE_AT_A_TIME, torch_threads(threads):
         return Run(_call(captured, batch, watch), kept)
 
 
@@ -112,11 +125,16 @@ def finish_on_host(captured: Captured, batch: Batch, layers: Mapping[str, NDArra
         return _call(captured, batch, look_up)
 
 
-def before_tail(captured: Captured, batch: Batch, run: Run) -> Arrays:
-    """What a file that stops before the host's tail returns: the graph's glue, applied to simulate mode's layers."""
-    graph = captured.graph
+def with_glue(graph: Graph, batch: Batch, run: Run) -> dict[str, Int64Array]:
+    """The inputs, simulate mode's layers, and what the graph's glue makes of them."""
     tensors = {name: x.astype(np.int64) for name, x in (*zip(graph.inputs, batch), *run.layers.items())}
     for node in graph.nodes:
         if node.layer is None:
             tensors[node.name] = interpreter.evaluate(node.op, *(tensors[name] for name in node.inputs))
-    return [tensors[output.tensor] * 2.0**output.exponent for output in graph.outputs]
+    return tensors
+
+
+def before_tail(captured: Captured, batch: Batch, run: Run) -> Arrays:
+    """What a file that stops before the host's tail returns."""
+    tensors = with_glue(captured.graph, batch, run)
+    return [tensors[output.tensor] * 2.0**output.exponent for output in captured.graph.outputs]

@@ -1,8 +1,7 @@
 """Digit classifier: 1x8x8 in, one 32-bit score per class out."""
 
+import ai8x
 from torch import nn
-
-from bittrue import ai8x
 
 
 class Digits(nn.Module):

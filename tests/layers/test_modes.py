@@ -12,7 +12,7 @@ from torch import nn
 
 import bittrue
 from bittrue import ai8x, ai8x_blocks
-from bittrue.layers import quantizer
+from bittrue.layers import kernels, quantizer
 
 from support import (
     Net,
@@ -232,3 +232,16 @@ def test_a_constructors_trial_run_rejects_nothing():
     use()
     model = nn.Sequential(ai8x.FusedAvgPoolConv2d(1, 2, 3, **bits()), ai8x.Conv2d(2, 2, 1, wide=True))
     assert model(torch.full((1, 1, 8, 8), float("nan"))).shape == (1, 2, 2, 2)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@pytest.mark.parametrize("seed", range(30))
+def test_simulate_mode_is_exact_on_cuda(seed):
+    model, x = random_network(seed)
+    expected = bittrue.Simulator(model, x, "numpy").run(x)
+    assert_same([model.cuda()(torch.tensor(x).float().cuda()).cpu().numpy()], expected)
+
+
+def test_simulate_mode_says_where_it_cannot_be_exact():
+    with pytest.raises(bittrue.BittrueError, match="cannot be exact on a 'meta' device"):
+        kernels.require_float64(torch.zeros(1, device="meta"))
