@@ -4,6 +4,7 @@ import functools
 import importlib.util
 import json
 import os
+import subprocess
 import sys
 from pathlib import Path
 
@@ -15,6 +16,8 @@ from torch import nn
 
 import bittrue
 from bittrue import ai8x
+from bittrue.importer import unpickle
+from bittrue.importer.checkpoint import read_checkpoint
 
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"
@@ -115,7 +118,7 @@ def run_onnx(model, inputs, optimize=True):
     session = onnxruntime.InferenceSession(
         str(model) if isinstance(model, Path) else model.SerializeToString(), options
     )
-    dtypes = {"tensor(float)": np.float32, "tensor(int8)": np.int8}
+    dtypes = {"tensor(float)": np.float32, "tensor(int8)": np.int8, "tensor(uint8)": np.uint8}
     inputs = inputs if isinstance(inputs, tuple) else (inputs,)
     return session.run(
         None, {port.name: np.asarray(x).astype(dtypes[port.type]) for port, x in zip(session.get_inputs(), inputs)}
@@ -241,3 +244,21 @@ def random_network(seed):
         layer = pick(*(x for x in model.modules() if getattr(x, "op", None) is not None))
         layer.output_shift.data.fill_(int(rng.integers(-15, 16)) - 8 + layer.bits)
     return model, x
+
+
+def torchrun(*arguments):
+    """Two processes on loopback."""
+    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
+    launch += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    done = subprocess.run([*launch, *arguments], capture_output=True, text=True, env=environment, timeout=300)
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+def edit_checkpoint(path, edit):
+    """Call `edit` on a checkpoint's state dict, and save it again."""
+    checkpoint = read_checkpoint(path)
+    edit(checkpoint.stored)
+    Path(path).chmod(0o644)
+    Path(path).write_bytes(unpickle.to_bytes(checkpoint.content))
