@@ -17,6 +17,14 @@ def load_source(source: loader.Source, possible: Sequence[loader.Shapes]) -> loa
     return loader.load(source, possible, {"ai8x": ai8x, "ai8x_blocks": ai8x_blocks})
 
 
+def named(
+    model: PathLike, checkpoint: PathLike | None, device: str | int, args: Mapping[str, Any] | None, rounding: bool
+) -> loader.Source:
+    if checkpoint is None:
+        raise InputError(f"{model}: no checkpoint is given, and its weights would be random. Name one.")
+    return loader.Source(model, checkpoint, Setting(find_device(device), simulate=True, round_avg=rounding), args or {})
+
+
 def load(
     model: PathLike,
     checkpoint: PathLike,
@@ -31,11 +39,9 @@ def load(
     A model file is code, and is run. `example` is a batch, of which only the shape matters. `args` go to the
     factory, beside what the example and the checkpoint tell. A trained checkpoint is quantized, with a warning.
     """
-    if checkpoint is None:
-        raise InputError(f"{model}: no checkpoint is given, and its weights would be random. Name one.")
+    source = named(model, checkpoint, device, args, avg_pool_rounding)
     readings = samples.joint_readings([array.shape for array in values.as_arrays(example)])
     if not readings:
         raise InputError("the example has no axes. Give a batch of inputs.")
     possible = [tuple(x.shape for x in option) for option in sorted(readings, key=lambda option: not option[0].batched)]
-    setting = Setting(find_device(device), simulate=True, round_avg=avg_pool_rounding)
-    return load_source(loader.Source(model, checkpoint, setting, args or {}), possible).module
+    return load_source(source, possible).module

@@ -5,9 +5,9 @@ from typing import Annotated
 import typer
 
 from bittrue.cli import output as out
-from bittrue.cli.compare import conclude, show
 from bittrue.cli.export import describe
 from bittrue.cli.options import Json
+from bittrue.cli.reports import conclude, show
 
 
 def demo(

@@ -1,8 +1,10 @@
 """Opening users' files within limits, and writing files so that a failure loses nothing."""
 
+import ctypes
 import os
 import secrets
 import shutil
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -69,6 +71,14 @@ def _writing(path: PathLike) -> Iterator[Path]:
 
 
 @contextmanager
+def _durable(path: Path) -> Iterator[BinaryIO]:
+    with path.open("xb") as stream:
+        yield stream
+        stream.flush()
+        os.fsync(stream.fileno())
+
+
+@contextmanager
 def atomic_file(path: PathLike) -> Iterator[BinaryIO]:
     """A stream whose content takes the place of `path` only once it is complete."""
     with _writing(path) as target:
@@ -76,10 +86,8 @@ def atomic_file(path: PathLike) -> Iterator[BinaryIO]:
             raise InputError(f"{path}: is a folder or a device. Name a file to write.")
         partial = _beside(target, "partial")
         try:
-            with partial.open("xb") as stream:
+            with _durable(partial) as stream:
                 yield stream
-                stream.flush()
-                os.fsync(stream.fileno())
             partial.replace(target)
         finally:
             partial.unlink(missing_ok=True)
@@ -90,24 +98,36 @@ def write_file(path: PathLike, content: bytes | str) -> None:
         stream.write(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
 
 
+def _exchange(one: Path, other: Path) -> bool:
+    """Swap two folders in one step, where the system can: not even a kill can come between."""
+    rename = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
+    at_cwd, exchange = -100, 2
+    return rename is not None and rename(at_cwd, os.fsencode(one), at_cwd, os.fsencode(other), exchange) == 0
+
+
 def write_folder(path: PathLike, files: dict[str, bytes], drop: tuple[str, ...] = ()) -> None:
     """Put these files in a folder, all or none. What else it holds stays, but for names that match `drop`."""
     with _writing(path) as target:
         if target.exists() and not target.is_dir():
             raise InputError(f"{path}: is a file. Name a folder to write.")
         staging, tops = _beside(target, "partial"), list(dict.fromkeys(Path(name).parts[0] for name in files))
+        new, old = staging / "new", staging / "old"
         moves: list[tuple[Path, Path]] = []
         try:
             for name, content in files.items():
-                write_file(staging / "new" / name, content)
+                (new / name).parent.mkdir(parents=True, exist_ok=True)
+                with _durable(new / name) as stream:
+                    stream.write(content)
             if not target.exists():
-                (staging / "new").replace(target)
+                new.replace(target)
                 return
-            # Entries are swapped one by one: the folder may be a shell's working directory, or hold the sources.
-            (staging / "old").mkdir()
             outdated = {*(target / top for top in tops), *(entry for pattern in drop for entry in target.glob(pattern))}
-            plan = [(entry, staging / "old" / entry.name) for entry in sorted(outdated) if os.path.lexists(entry)]
-            for move in (*plan, *((staging / "new" / top, target / top) for top in tops)):
+            if {*target.iterdir()} <= outdated and not Path.cwd().is_relative_to(target) and _exchange(new, target):
+                return
+            # The folder holds other files, or is a shell's working directory: swap its entries one by one.
+            old.mkdir()
+            plan = [(entry, old / entry.name) for entry in sorted(outdated) if os.path.lexists(entry)]
+            for move in (*plan, *((new / top, target / top) for top in tops)):
                 moves.append(move)
                 move[0].replace(move[1])
             moves.clear()

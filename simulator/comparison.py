@@ -15,7 +15,7 @@ from bittrue.importer.values import Batch
 from bittrue.layers.capture import Captured
 from bittrue.simulator import module_runner
 from bittrue.simulator.engines import Engine
-from bittrue.simulator.module_runner import Run
+from bittrue.simulator.module_runner import Interface, Run
 from bittrue.simulator.onnx_file import OnnxFile
 from bittrue.simulator.results import Check, Comparison, Kind, TensorResult
 from bittrue.simulator.tflite_file import TFLiteFile, is_tflite
@@ -47,10 +47,10 @@ def tflite_candidate(file: TFLiteFile) -> Candidate:
     return Candidate(file.name, file, file.stops_before_tail, tuple(notes))
 
 
-def open_file(path: PathLike, captured: Captured) -> Candidate:
+def open_file(path: PathLike, interface: Interface) -> Candidate:
     if is_tflite(path):
-        return tflite_candidate(TFLiteFile.open(path, captured))
-    return onnx_candidate(OnnxFile.open(path, captured))
+        return tflite_candidate(TFLiteFile.open(path, interface))
+    return onnx_candidate(OnnxFile.open(path, interface))
 
 
 def every_exact_form(captured: Captured) -> tuple[list[Candidate], list[str]]:

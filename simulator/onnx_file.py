@@ -15,9 +15,8 @@ from bittrue.graph.errors import InputError, brief, place
 from bittrue.graph.ops import Shape
 from bittrue.importer.files import MAX_FILE_BYTES, MAX_TENSOR_VALUES, PathLike, existing, inside, reading
 from bittrue.importer.values import Batch
-from bittrue.layers.capture import Captured
 from bittrue.simulator import module_runner, runtime
-from bittrue.simulator.module_runner import Run
+from bittrue.simulator.module_runner import Interface, Run
 
 
 def _tensors(message: Any) -> Iterator[onnx.TensorProto]:
@@ -76,7 +75,7 @@ class OnnxFile:
     """Outputs come from the file as it is. Layers come from a second session, as exposing them changes the fusions."""
 
     def __init__(
-        self, model: onnx.ModelProto, name: str, captured: Captured, threads: int | None = None, optimize: bool = True
+        self, model: onnx.ModelProto, name: str, interface: Interface, threads: int | None = None, optimize: bool = True
     ) -> None:
         self.name, self.model = name, model
         threads = threads or torch.get_num_threads()
@@ -85,11 +84,11 @@ class OnnxFile:
             inputs = {x.name: x.type.tensor_type for x in model.graph.input if x.name not in constants}
             self._dtypes = {key: onnx.helper.tensor_dtype_to_np_dtype(x.elem_type) for key, x in inputs.items()}
             sizes = [[d.dim_value if d.dim_value > 0 else None for d in x.shape.dim] or None for x in inputs.values()]
-            check_interface(name, list(zip(self._dtypes.values(), sizes)), captured.input_shapes)
+            check_interface(name, list(zip(self._dtypes.values(), sizes)), interface.input_shapes)
             self._fixed_rows = next((shape[0] for shape in sizes if shape and shape[0]), None)
-            if (self._fixed_rows or 0) * sum(map(math.prod, captured.input_shapes)) > MAX_TENSOR_VALUES:
+            if (self._fixed_rows or 0) * sum(map(math.prod, interface.input_shapes)) > MAX_TENSOR_VALUES:
                 raise InputError(f"{name}: its fixed batch size is past the limit of {MAX_TENSOR_VALUES} values.")
-            self._layers = {key: x for key, x in metadata.stored_layers(model).items() if key in captured.layer_names}
+            self._layers = {key: x for key, x in metadata.stored_layers(model).items() if key in interface.layer_names}
             self._whole = runtime.session(model, threads, optimize)
             self._opened = runtime.session(self._with_layers(), threads, optimize) if self._layers else None
         self.properties = metadata.properties(model)
@@ -97,8 +96,8 @@ class OnnxFile:
         self.stops_before_tail = self.properties.get("mode") == "integer" or (integral and not self.properties)
 
     @classmethod
-    def open(cls, path: PathLike, captured: Captured) -> "OnnxFile":
-        return cls(read_onnx(path), str(Path(path)), captured)
+    def open(cls, path: PathLike, interface: Interface) -> "OnnxFile":
+        return cls(read_onnx(path), str(Path(path)), interface)
 
     def _with_layers(self) -> onnx.ModelProto:
         opened = onnx.ModelProto()

@@ -29,9 +29,13 @@ def join(*batches: Batch) -> Batch:
     return tuple(np.concatenate(parts) for parts in zip(*batches))
 
 
-def standard(shapes: Sequence[Shape]) -> Batch:
-    """The extremes, and noise: uniform, at the limits, and faint enough not to saturate."""
-    noise = uniform(shapes, 5)
-    for x in noise:
+def noise(shapes: Sequence[Shape]) -> Batch:
+    """Uniform, at the limits, and faint enough not to saturate."""
+    batch = uniform(shapes, 5)
+    for x in batch:
         x[3], x[4] = np.where(x[3] < 0, -128, 127), x[4] >> 4
-    return join(extremes(shapes), noise)
+    return batch
+
+
+def standard(shapes: Sequence[Shape]) -> Batch:
+    return join(extremes(shapes), noise(shapes))

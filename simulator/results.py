@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Kind = Literal["layer", "output", "tail"]
-_HISTOGRAM_REACH = 16  # larger differences share the outermost bins
+HISTOGRAM_REACH = 16  # larger differences share the outermost bins
 
 
 def _number(value: float) -> float | int | str:
@@ -54,7 +54,7 @@ class TensorResult:
             actual[differs].astype(np.float64) - expected[differs], nan=np.inf, posinf=np.inf, neginf=-np.inf
         )
         self.largest = max(self.largest, float(np.abs(errors).max()))
-        steps = np.sign(errors) * np.minimum(np.ceil(np.abs(errors)), _HISTOGRAM_REACH)
+        steps = np.sign(errors) * np.minimum(np.ceil(np.abs(errors)), HISTOGRAM_REACH)
         self.histogram.update({int(step): int(count) for step, count in zip(*np.unique(steps, return_counts=True))})
         counts = differs.sum(0)
         self.positions = (
@@ -129,6 +129,21 @@ class Check:
         }
 
 
+@dataclass(frozen=True)
+class Change:
+    """Something that is not as it was when a golden set was recorded."""
+
+    kind: Literal["parameter", "option", "library", "file"]
+    name: str
+    text: str
+    layer: str | None = None
+
+    @property
+    def fails(self) -> bool:
+        """The others may explain a difference, but are none themselves."""
+        return self.kind in ("parameter", "option")
+
+
 @dataclass
 class Comparison:
     """True only if values were compared and all are equal."""
@@ -136,20 +151,36 @@ class Comparison:
     checks: list[Check]
     count: int  # of inputs
     notes: list[str] = field(default_factory=list)
-
-    def __bool__(self) -> bool:
-        return bool(self.checks) and all(self.checks)
+    changes: list[Change] = field(default_factory=list)
+    error: str | None = None  # why nothing could be checked
 
     @property
     def first(self) -> TensorResult | None:
         return next((check.first for check in self.checks if check.first), None)
 
+    @property
+    def differs(self) -> bool:
+        return self.first is not None or any(change.fails for change in self.changes)
+
+    def __bool__(self) -> bool:
+        return bool(self.checks) and all(self.checks) and not self.differs
+
     def __str__(self) -> str:
-        return "\n".join([*(line for check in self.checks for line in (str(check), *check.notes)), *self.notes])
+        lines = [line for check in self.checks for line in (str(check), *check.notes)]
+        return self.error or "\n".join(
+            [*lines, *(f"Since the recording, {x.text}." for x in self.changes), *self.notes]
+        )
 
     def __repr__(self) -> str:
         return f"<Comparison: {self}>"  # this is what a failed `assert` shows
 
     def to_json(self) -> dict[str, Any]:
-        first, checks = self.first and self.first.to_json(), [check.to_json() for check in self.checks]
-        return {"equal": bool(self), "count": self.count, "first": first, "checks": checks, "notes": self.notes}
+        return {
+            "equal": bool(self),
+            "count": self.count,
+            "first": self.first and self.first.to_json(),
+            "checks": [check.to_json() for check in self.checks],
+            "changes": [{**vars(change), "fails": change.fails} for change in self.changes],
+            "notes": self.notes,
+            "error": self.error,
+        }

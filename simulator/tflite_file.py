@@ -15,10 +15,9 @@ from bittrue.graph.errors import InputError, brief, place
 from bittrue.graph.ops import Shape
 from bittrue.importer.files import MAX_TENSOR_VALUES, PathLike, existing, reading
 from bittrue.importer.values import Batch
-from bittrue.layers.capture import Captured
 from bittrue.simulator import module_runner
 from bittrue.simulator.litert_session import IsolatedSession, Session
-from bittrue.simulator.module_runner import Run
+from bittrue.simulator.module_runner import Interface, Run
 from bittrue.simulator.onnx_file import check_interface
 
 SUFFIX = ".tflite"
@@ -74,7 +73,7 @@ class TFLiteFile:
         self,
         content: bytes,
         name: str,
-        captured: Captured,
+        interface: Interface,
         kernels: str = "XNNPACK",
         session: type[Session | IsolatedSession] = Session,
     ) -> None:
@@ -83,24 +82,22 @@ class TFLiteFile:
             with place(name):
                 self._labels, numbers = _inspect(content)
             listed = self._labels.layers if self._labels else {}
-            self._layers = {key: x for key, x in listed.items() if key in captured.layer_names and x.tensor in numbers}
+            self._layers = {key: x for key, x in listed.items() if key in interface.layer_names and x.tensor in numbers}
             self._tensors = [numbers[layer.tensor] for layer in self._layers.values()]
             opaque = kernels == "XNNPACK"
             self._whole = session(content, threads, kernels, bool(self._layers) and not opaque)
             self._opened = session(content, threads, "optimized", True) if self._layers and opaque else None
-            self._check_inputs(captured.input_shapes)
-        self._output_shapes = {ref.shape[1:] for ref in captured.trace.outputs if ref is not None}
-        if captured.has_graph:
-            self._output_shapes |= {captured.graph.values[x.tensor].shape for x in captured.graph.outputs}
+            self._check_inputs(interface.input_shapes)
+        self._output_shapes = interface.output_shapes
         integral = all(np.dtype(port["dtype"]).kind == "i" for port in self._whole.outputs)
         self.stops_before_tail = self._labels is not None or integral
 
     @classmethod
-    def open(cls, path: PathLike, captured: Captured) -> "TFLiteFile":
+    def open(cls, path: PathLike, interface: Interface) -> "TFLiteFile":
         file = existing(path, "TFLite file")
         with reading(file, "a TFLite model"):
             content = file.read_bytes()
-        return cls(content, str(file), captured, session=IsolatedSession)
+        return cls(content, str(file), interface, session=IsolatedSession)
 
     @property
     def scaled_ports(self) -> list[str]:

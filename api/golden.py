@@ -1,0 +1,130 @@
+"""Golden vectors: record what a network computes, and fail when one bit of that changes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from bittrue import _load
+from bittrue.graph.errors import InputError, place
+from bittrue.importer import values
+from bittrue.importer.files import PathLike, reading, write_file
+from bittrue.importer.loader import Source
+from bittrue.layers.capture import Captured, capture
+from bittrue.simulator.golden import checking, dumps, recording, store
+from bittrue.simulator.golden import vectors as choosing
+from bittrue.simulator.golden.checking import GoldenReport
+from bittrue.simulator.results import Comparison
+
+__all__ = ["check", "record", "update"]
+
+
+@dataclass(frozen=True)
+class Recording:
+    folder: Path
+    mode: str  # of model.onnx
+    vectors: list[str]  # where each came from: "user", "extreme", "random" or "search"
+    coverage: dict[str, Any] | None  # None for a model that only mode "full" can export
+
+    def to_json(self) -> dict[str, Any]:
+        return {"path": str(self.folder), "mode": self.mode, "vectors": self.vectors, "coverage": self.coverage}
+
+
+def _record(
+    captured: Captured,
+    given: values.Batch,
+    source: Source | None,
+    folder: Path,
+    vectors: int,
+    c_header: PathLike | None,
+) -> Recording:
+    recording.record(captured, choosing.choose(captured, given, vectors), source, folder)
+    golden = store.read(folder)
+    if c_header is not None:
+        write_file(c_header, dumps.c_header(golden, Path(c_header).name))
+    return Recording(folder, *(golden.manifest[key] for key in ("mode", "vectors", "coverage")))
+
+
+def record(
+    model: nn.Module | PathLike,
+    example: Any,
+    folder: PathLike,
+    *,
+    checkpoint: PathLike | None = None,
+    device: str | int = "MAX78000",
+    args: Mapping[str, Any] | None = None,
+    avg_pool_rounding: bool = False,
+    vectors: int = 16,
+    force: bool = False,
+    c_header: PathLike | None = None,
+) -> Recording:
+    """Record a golden set from the inputs in `example` and from others that are chosen to find faults.
+
+    `model` is a module, or a file with the arguments of `bittrue.load`. A set made from files names them, so that
+    `check` can load them again; one made from a module needs that module passed to `check`.
+    """
+    if not force:
+        recording.require_vacant(Path(folder))
+    given, source = values.as_example(example), None
+    if isinstance(model, nn.Module):
+        if checkpoint is not None or args:
+            raise InputError("checkpoint and args go with a model file. For a module, load the weights into it first.")
+        module = model
+    else:
+        source = _load.named(model, checkpoint, device, args, avg_pool_rounding)
+        module = _load.load_source(source, [values.shapes_of(given)]).module
+    return _record(capture(module, values.shapes_of(given)), given, source, Path(folder), vectors, c_header)
+
+
+def _current(golden: store.GoldenSet, model: nn.Module | None) -> tuple[Captured | None, Source | None]:
+    source = None
+    if model is None:
+        with reading(golden.folder / store.MANIFEST, "a golden set's manifest"):
+            source = recording.source_of(golden)
+        if source is None:
+            return None, None
+        with place(f"{golden.folder}, loading its sources"):
+            model = _load.load_source(source, [golden.input_shapes]).module
+    return capture(model, golden.input_shapes), source
+
+
+def _check(folder: Path, model: nn.Module | None, against: PathLike | None, outputs: PathLike | None) -> Comparison:
+    golden = store.read(folder)
+    if against is None and outputs is None:
+        return checking.check_model(golden, *_current(golden, model))
+    if model is not None:
+        raise InputError("give a model, or files to check in its place, but not both.")
+    return checking.check_files(golden, against, outputs)
+
+
+def check(
+    *folders: PathLike,
+    model: nn.Module | None = None,
+    against: PathLike | None = None,
+    outputs: PathLike | None = None,
+) -> GoldenReport:
+    """Check the sets in and below these folders: against their sources, or `model`, a file, or a board's dump.
+
+    The result is true only if nothing differs. A set that is missing or damaged raises an error.
+    """
+    return GoldenReport({folder: _check(folder, model, against, outputs) for folder in store.find(folders)})
+
+
+def _update(folder: Path, model: nn.Module | None) -> Comparison:
+    golden = store.read(folder)
+    captured, source = _current(golden, model)
+    if captured is None:
+        raise InputError(
+            f"{folder}: names no sources. Update it from its test (pytest --golden-update), or pass the model."
+        )
+    change = checking.check_model(golden, captured, source)
+    coverage = choosing.measure(captured.graph, golden.inputs) if captured.has_graph else None
+    recording.record(captured, choosing.Vectors(golden.inputs, golden.manifest["vectors"], coverage), source, folder)
+    return change
+
+
+def update(*folders: PathLike, model: nn.Module | None = None) -> GoldenReport:
+    """Record the same inputs again. The result is the check against the old recording: it tells what changed."""
+    return GoldenReport({folder: _update(folder, model) for folder in store.find(folders)})

@@ -1,0 +1,123 @@
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from bittrue.cli import output as out
+from bittrue.cli import reports
+from bittrue.cli.options import Inputs, Json, ModelOptions, refuse_overwriting, takes_model
+from bittrue.graph.errors import BittrueError
+
+if TYPE_CHECKING:
+    from bittrue.simulator.golden.checking import GoldenReport
+    from bittrue.simulator.results import Comparison
+
+app = typer.Typer(
+    help="Golden vectors: record what a network computes, and fail when that changes.", no_args_is_help=True
+)
+Folders = Annotated[list[Path], typer.Argument(metavar="DIR...", help="Golden sets, or folders to search for them.")]
+
+
+def _show_coverage(coverage: dict[str, Any]) -> None:
+    columns = ("possible", "chosen", "random")
+    total = {key: sum(row[key] for row in coverage["faults"].values()) for key in columns}
+    for title, rows in (
+        ("reached", coverage["corners"]),
+        ("planted fault", {**coverage["faults"], "all faults": total}),
+    ):
+        headings = [title, ">possible", ">by these vectors", ">by as many random ones"]
+        out.table(headings, [[name, *(row[key] for key in columns)] for name, row in rows.items()])
+        out.say("")
+    for missed in coverage["missed"]:
+        out.say(f"No vector exposes '{missed['fault']}' in {missed['layer']}.")
+
+
+@app.command()
+@takes_model
+def record(
+    model: ModelOptions,
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="The folder of the set.")],
+    inputs: Inputs = None,
+    vectors: Annotated[int, typer.Option(metavar="N", help="How many inputs to keep.")] = 16,
+    force: Annotated[bool, typer.Option("--force", help="Replace a set that is there.")] = False,
+    c_header: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the vectors as C arrays.")] = None,
+    json: Json = None,
+) -> None:
+    """Record a model's results, layer by layer, on inputs that are chosen to find faults."""
+    from bittrue import golden
+    from bittrue.simulator.golden import recording
+
+    if not force:
+        recording.require_vacant(output)
+    subject = model.open(inputs)
+    given = (
+        next(subject.files.batches(subject.loaded.shapes, max(vectors + 1, 64)))
+        if subject.files
+        else tuple(x[:0] for x in subject.example)
+    )
+    result = golden._record(subject.captured, given, model.source(), output, vectors, c_header)
+    if result.coverage:
+        _show_coverage(result.coverage)
+    else:
+        out.say(
+            "The model has glue that is no integer operation, so its vectors are neither searched for nor measured."
+        )
+    origins = ", ".join(f"{count} {origin}" for origin, count in Counter(result.vectors).items())
+    out.say(f"Recorded {len(result.vectors)} vectors ({origins}) in {output}, with a model of mode {result.mode}.")
+    out.write_json(json, result.to_json())
+
+
+def _each_set(folders: list[Path], action: Callable[[Path], "Comparison"]) -> "GoldenReport":
+    """One damaged set does not keep the others from their turn."""
+    from bittrue.simulator.golden import store
+    from bittrue.simulator.golden.checking import GoldenReport
+    from bittrue.simulator.results import Comparison
+
+    results = {}
+    for folder in store.find(folders):
+        out.say(folder, "bold")
+        try:
+            results[folder] = action(folder)
+        except BittrueError as error:
+            results[folder] = Comparison([], 0, error=str(error))
+            out.complain("error", error)
+        reports.show(results[folder])
+    return GoldenReport(results)
+
+
+@app.command()
+def check(
+    folders: Folders,
+    against: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Check this ONNX or TFLite file instead.")
+    ] = None,
+    outputs: Annotated[Path | None, typer.Option(metavar="FILE", help="Check a board's dump instead.")] = None,
+    json: Json = None,
+    junit: reports.Junit = None,
+    html: reports.Html = None,
+) -> None:
+    """Load the sources again, simulate, export afresh, and compare all that with the recording."""
+    from bittrue import golden
+
+    refuse_overwriting(against=against, outputs=outputs, json=json, junit=junit, html=html)
+    report = _each_set(folders, lambda folder: golden._check(folder, None, against, outputs))
+    passed = sum(map(bool, report.sets.values()))
+    out.verdict(f"\n{passed} of {len(report.sets)} golden set(s) passed.", bool(report))
+    out.write_json(json, report.to_json())
+    reports.write("bittrue golden check", {str(folder): result for folder, result in report.sets.items()}, junit, html)
+    reports.conclude(*report.sets.values())
+
+
+@app.command()
+def update(folders: Folders, json: Json = None) -> None:
+    """Record the same inputs again, and say what changed."""
+    from bittrue import golden
+
+    report = _each_set(folders, lambda folder: golden._update(folder, None))
+    done = [result for result in report.sets.values() if not result.error]
+    out.say(f"\nUpdated {len(done)} of {len(report.sets)} golden set(s); {sum(x.differs for x in done)} changed.")
+    out.write_json(json, report.to_json())
+    if len(done) < len(report.sets):
+        raise typer.Exit(2)

@@ -1,0 +1,57 @@
+"""Showing a comparison, writing its reports, and turning it into an exit status."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+from xml.etree.ElementTree import Element
+
+import typer
+
+from bittrue.cli import output as out
+from bittrue.graph.errors import InputError
+
+if TYPE_CHECKING:
+    from bittrue.simulator.results import Comparison
+
+Junit = Annotated[Path | None, typer.Option("--junit", metavar="FILE", help="Also write JUnit XML.")]
+Html = Annotated[Path | None, typer.Option("--html", metavar="FILE", help="Also write a self-contained page.")]
+
+
+def show(result: "Comparison") -> None:
+    if failed := next((check for check in result.checks if check.first), None):
+        rows = [(x.name, x.kind, x.compared, x.differing, f"{x.largest:.10g}") for x in failed.tensors]
+        out.table(["tensor", "kind", ">compared", ">differing", ">largest difference"], rows)
+    for check in result.checks:
+        out.verdict(check, bool(check))
+        for note in check.notes:
+            out.say(note)
+    for change in result.changes:
+        out.say(f"Since the recording, {change.text}.", "red" if change.fails else "")
+    for note in result.notes:
+        out.say(note)
+
+
+def write(
+    heading: str,
+    results: Mapping[str, "Comparison"],
+    junit: Path | None,
+    html: Path | None,
+    more: Sequence[Element] = (),
+) -> None:
+    from bittrue.importer.files import write_file
+    from bittrue.simulator.reports import html as page
+    from bittrue.simulator.reports import junit as xml
+
+    if junit is not None:
+        write_file(junit, xml.render(results))
+    if html is not None:
+        write_file(html, page.render(heading, results, more))
+
+
+def conclude(*results: "Comparison") -> None:
+    if any(result.error for result in results):
+        raise typer.Exit(2)
+    if any(result.differs for result in results):
+        raise typer.Exit(1)
+    if not all(results):
+        raise InputError("nothing could be compared exactly: the file shows only the host's float results.")

@@ -1,0 +1,1 @@
+"""Golden vectors: choosing them, storing them, and checking a model against them."""

@@ -1,0 +1,153 @@
+"""A golden set on disk. `docs/golden.md` describes the format; every later release must read it."""
+
+import hashlib
+import json
+import math
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+from bittrue.graph.errors import InputError, listing
+from bittrue.graph.ops import Shape
+from bittrue.importer import arrays
+from bittrue.importer.files import MAX_FILE_BYTES, MAX_TEXT_BYTES, PathLike, existing, inside, reading, write_folder
+from bittrue.importer.values import Batch, shapes_of, to_chip
+from bittrue.simulator import test_data
+from bittrue.simulator.module_runner import Run
+from bittrue.simulator.onnx_file import read_onnx
+
+MANIFEST, LAYERS = "golden.json", "layers.npz"
+FORMAT, VERSION = "bittrue-golden", 1
+_RESTORE = "Restore the set from version control, or record it again with --force."
+_FIELDS = {
+    **dict.fromkeys(("options", "libraries", "layers", "files"), dict),
+    **dict.fromkeys(("vectors", "outputs"), list),
+    **{"mode": str, "inputs": int, "stops_before_tail": bool, "sources": dict | None, "coverage": dict | None},
+}
+
+
+@dataclass(frozen=True)
+class GoldenSet:
+    folder: Path
+    manifest: dict[str, Any]
+    model: onnx.ModelProto
+    inputs: Batch
+    expected: Run
+
+    @property
+    def input_shapes(self) -> tuple[Shape, ...]:
+        return shapes_of(self.inputs)
+
+    @property
+    def output_shapes(self) -> set[Shape]:
+        return {y.shape[1:] for y in self.expected.outputs}
+
+    @property
+    def layer_names(self) -> list[str]:
+        return list(self.expected.layers)
+
+
+def sha256(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def _seal(manifest: dict[str, Any]) -> str:
+    """Of the content rather than the bytes, so that line endings and a formatter's white space do not matter."""
+    return sha256(
+        json.dumps({key: value for key, value in manifest.items() if key != "checksum"}, sort_keys=True).encode()
+    )
+
+
+def write(folder: PathLike, manifest: dict[str, Any], files: dict[str, bytes]) -> None:
+    whole = {"format": FORMAT, "version": VERSION, **manifest, "files": {name: sha256(x) for name, x in files.items()}}
+    text = json.dumps({**whole, "checksum": _seal(whole)}, indent=1) + "\n"
+    write_folder(folder, {**files, MANIFEST: text.encode()}, drop=(test_data.VECTOR_FOLDERS,))
+
+
+def holds_a_set(folder: Path) -> bool:
+    """Also one that has lost files; not another tool's `golden.json`."""
+    present = [(folder / name).exists() for name in (MANIFEST, LAYERS, test_data.MODEL, "test_data_set_0")]
+    if present[0] and (any(present[1:]) or not (folder / MANIFEST).is_file()):
+        return True
+    if present[0]:
+        with (folder / MANIFEST).open("rb") as stream:
+            return FORMAT.encode() in stream.read(200)
+    return present[1] and any(present[2:])
+
+
+def find(paths: Iterable[PathLike]) -> list[Path]:
+    """The sets in and below these folders. Each path must lead to at least one."""
+    found: list[Path] = []
+    for path in map(Path, paths):
+        top = path.parent if path.name == MANIFEST else path
+        if not top.is_dir():
+            raise InputError(f"{path}: is no folder. Name one that holds golden sets.")
+        below = []
+        for folder, children, _ in os.walk(top):
+            children[:] = sorted(child for child in children if not child.startswith("."))
+            below += [Path(folder)] if holds_a_set(Path(folder)) else []
+        if not below:
+            raise InputError(f"{path}: holds no golden set. Record one with: bittrue golden record MODEL ... -o {path}")
+        found += below
+    if not found:
+        raise InputError("no folder is named, so there is no golden set to check.")
+    return list({folder.resolve(): folder for folder in found}.values())
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    path = existing(folder / MANIFEST, "golden set's manifest", MAX_TEXT_BYTES)
+    with reading(path, "a golden set's manifest"):
+        manifest = json.loads(path.read_bytes())
+        if manifest["format"] != FORMAT:
+            raise ValueError("bittrue did not write it")
+        if manifest["version"] != VERSION:
+            raise InputError(
+                f"{path}: has format version {manifest['version']}, and this bittrue reads {VERSION}. Upgrade bittrue."
+            )
+        for name in manifest["files"]:
+            inside(folder, name, f"{path}: its file")
+        if manifest["checksum"] != _seal(manifest):
+            raise InputError(f"{path}: was edited: its checksum is wrong. {_RESTORE}")
+        if wrong := [key for key, kind in _FIELDS.items() if not isinstance(manifest[key], kind)]:
+            raise ValueError(f"{listing(wrong)} is malformed")
+    return manifest
+
+
+def read(folder: Path) -> GoldenSet:
+    manifest = read_manifest(folder)
+    count, listed = len(manifest["vectors"]), manifest["files"]
+    for name, checksum in listed.items():
+        if sha256(existing(folder / name, "golden file").read_bytes()) != checksum:
+            raise InputError(f"{folder / name}: was edited or cut short: its checksum is wrong. {_RESTORE}")
+    present = (path.relative_to(folder).as_posix() for path in sorted(folder.glob(f"{test_data.VECTOR_FOLDERS}/*.pb")))
+    if strangers := [name for name in present if name not in listed]:
+        raise InputError(f"{folder}: {listing(strangers)} is not part of the recording. {_RESTORE}")
+
+    def vouched(name: str) -> Path:
+        if name not in listed:
+            raise ValueError(f"it has no checksum for {name}")
+        return folder / name
+
+    def stacked(side: str, index: int) -> np.ndarray:
+        paths = (vouched(test_data.tensor_file(vector, side, index)) for vector in range(count))
+        return np.concatenate([test_data.read_tensor(path.read_bytes()) for path in paths])
+
+    with reading(folder / MANIFEST, "a golden set"):
+        inputs = tuple(to_chip(stacked("input", index)) for index in range(manifest["inputs"]))
+        outputs = [stacked("output", index) for index in range(len(manifest["outputs"]))]
+        stored = arrays.stored_arrays(vouched(LAYERS))
+        if sum(math.prod(x.shape) * x.dtype.itemsize for x in stored.values()) > MAX_FILE_BYTES:
+            raise InputError(f"{folder / LAYERS}: unpacks to more than the limit of {MAX_FILE_BYTES // 2**20} MiB.")
+        layers = {name.removeprefix("layer/"): array.whole() for name, array in stored.items()}
+        if (
+            not (inputs and outputs)
+            or layers.keys() != manifest["layers"].keys()
+            or {len(x) for x in layers.values()} != {count}
+        ):
+            raise ValueError("its layers and vectors do not agree")
+        return GoldenSet(folder, manifest, read_onnx(vouched(test_data.MODEL)), inputs, Run(outputs, layers))

@@ -1,0 +1,1 @@
+"""Comparisons, rendered for CI servers and for people."""
