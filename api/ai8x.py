@@ -4,6 +4,15 @@ import importlib
 import sys
 
 from bittrue.layers import setting as _setting
+from bittrue.layers.calibration import (
+    apply_scales,
+    init_hist,
+    init_threshold,
+    pre_qat,
+    release_hist,
+    stat_collect,
+    update_optimizer,
+)
 from bittrue.layers.conv import Conv1d, Conv2d
 from bittrue.layers.eltwise import Add, BitwiseOr, BitwiseXor, Eltwise, Sub
 from bittrue.layers.fused import (
@@ -163,16 +172,23 @@ __all__ = [
     "Round",
     "SoftwareLinear",
     "Sub",
+    "apply_scales",
     "bayer_filter",
     "fold",
     "fuse_bn_layers",
+    "init_hist",
+    "init_threshold",
     "initiate_qat",
     "install",
     "normalize",
     "onnx_export_prep",
+    "pre_qat",
+    "release_hist",
     "set_device",
+    "stat_collect",
     "unfold_batch",
     "update_model",
+    "update_optimizer",
 ]
 
 dev: _setting.Setting | None  # what `set_device` chose; None before it is called

@@ -150,7 +150,7 @@ def refuse_overwriting(**arguments: Any) -> None:
         (key, Path(str(path).rpartition(".py:")[0] + ".py" if ".py:" in str(path) else path).resolve())
         for key, value in arguments.items()
         for path in (value if isinstance(value, list) else [value])
-        if isinstance(path, Path) or (key == "model" and isinstance(path, str))
+        if isinstance(path, Path) or (key == "model" and path)
     ]
     for key, path in named:
         if key in _WRITTEN and any(path == other and key != other_key for other_key, other in named):
@@ -159,17 +159,33 @@ def refuse_overwriting(**arguments: Any) -> None:
             )
 
 
-def takes_model(command: Callable[..., None]) -> Callable[..., None]:
-    """Spread the command's first parameter, a `ModelOptions`, into options of its own."""
-    shared = inspect.signature(ModelOptions).parameters
-    _, *own = inspect.signature(command).parameters.values()
+Command = Callable[..., None]
 
-    def run(**arguments: Any) -> None:
-        refuse_overwriting(**arguments)
-        command(ModelOptions(**{name: arguments.pop(name) for name in shared}), **arguments)
 
-    parameters = [parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY) for parameter in (*own, *shared.values())]
-    run.__name__, run.__doc__ = command.__name__, command.__doc__
-    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    return run
+def takes_model_as(**changed: tuple[Any, Any] | None) -> Callable[[Command], Command]:
+    """Spread a command's first parameter, a `ModelOptions`, into options of its own.
+
+    `changed` gives some of them another annotation and default, or with None leaves them out.
+    """
+
+    def decorate(command: Command) -> Command:
+        shared = dict(inspect.signature(ModelOptions).parameters)
+        for name, change in changed.items():
+            original = shared.pop(name)
+            shared |= {name: original.replace(annotation=change[0], default=change[1])} if change else {}
+        _, *own = inspect.signature(command).parameters.values()
+
+        def run(**arguments: Any) -> None:
+            refuse_overwriting(**arguments)
+            command(ModelOptions(**{name: arguments.pop(name) for name in shared}), **arguments)
+
+        parameters = [parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY) for parameter in (*own, *shared.values())]
+        run.__name__, run.__doc__ = command.__name__, command.__doc__
+        run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        return run
+
+    return decorate
+
+
+takes_model = takes_model_as()

@@ -14,6 +14,7 @@ from bittrue.importer import unpickle
 from bittrue.importer.files import PathLike, existing, reading
 from bittrue.layers.quantizer import is_whole, looks_quantized
 
+_WHAT = "a PyTorch checkpoint"
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)*")
 _OLD_OP = re.compile(r"(?<=\.)(conv2d|conv1d|linear)(?=\.(weight|bias)$)")
 _CHIP_WEIGHT = re.compile(r"(.*\.|)op\.weight")
@@ -67,6 +68,7 @@ class Checkpoint:
 
 def _as_tensor(value: Any) -> Tensor | None:
     if isinstance(value, Tensor):
+        value = value.detach().cpu()
         return (
             None
             if value.is_complex()
@@ -96,10 +98,15 @@ def _state_dict(content: Any) -> dict[str, Any]:
 
 def read_checkpoint(path: PathLike) -> Checkpoint:
     file = existing(path, "checkpoint")
+    with reading(file, _WHAT), place(file):
+        content = unpickle.read(file)
+    return as_checkpoint(content, file)
+
+
+def as_checkpoint(content: Any, file: Path) -> Checkpoint:
     state: dict[str, Tensor] = {}
     stored_keys: dict[str, str] = {}
-    with reading(file, "a PyTorch checkpoint"), place(file):
-        content = unpickle.read(file)
+    with reading(file, _WHAT), place(file):
         stored = _state_dict(content)
         old_names = not any(_CHIP_WEIGHT.fullmatch(key) for key in stored)
         for key, value in stored.items():

@@ -16,8 +16,7 @@ from bittrue.layers.tracing import Trace, leaves
 from bittrue.layers.weighted import QuantizationAwareModule, WeightedLayer
 
 
-def private_copy(model: nn.Module) -> nn.Module:
-    """A copy on the CPU, in evaluation mode."""
+def copy_of(model: nn.Module) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise InputError(
             f"the model is a {type(model).__name__}, not a torch module. bittrue.load reads one from files."
@@ -30,7 +29,11 @@ def private_copy(model: nn.Module) -> nn.Module:
                 memo[id(item)] = item
             elif isinstance(item, Tensor) and not item.is_leaf:
                 memo[id(item)] = item.detach().clone()
-    return copy.deepcopy(model, memo).cpu().float().eval()
+    return copy.deepcopy(model, memo)
+
+
+def private_copy(model: nn.Module) -> nn.Module:
+    return copy_of(model).cpu().float().eval()
 
 
 def setting_of(model: nn.Module) -> setting.Setting:

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from bittrue.graph.errors import place
+from bittrue.graph.errors import place, suggest, warn
 from bittrue.layers import quantizer, setting
 from bittrue.layers.base import ChipLayer, chip_layers, label
 from bittrue.layers.eltwise import Eltwise
@@ -50,7 +50,11 @@ def _saturate_eltwise(model: nn.Module) -> None:
 def initiate_qat(m: nn.Module, qat_policy: Mapping[str, Any], export: bool = False) -> None:
     """Start quantization-aware training with the policy's weight bits and shift quantile."""
     overrides = qat_policy.get("overrides") or {}
-    for name, layer in chip_layers(unwrap(m)).items():
+    layers = chip_layers(unwrap(m))
+    for name in overrides:
+        if name not in layers:
+            warn(f"the policy's override '{name}' matches no layer, and is ignored. {suggest(name, layers)}")
+    for name, layer in layers.items():
         if isinstance(layer, QuantizationAwareModule):
             own = {"shift_quantile": 1.0, **qat_policy, **(overrides.get(name) or {})}
             with place(label(name)):

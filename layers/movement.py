@@ -16,7 +16,7 @@ from bittrue.graph.ops import Int64Array, Shape
 from bittrue.layers.tracing import Ref, Step, map_leaves, tensors_in
 
 RESHAPES = frozenset(["view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze"])
-_MOVES = RESHAPES | {
+MOVES = RESHAPES | {
     *("squeeze_", "unsqueeze_", "permute", "transpose", "swapaxes", "swapdims", "movedim", "moveaxis", "mT"),
     *(
         "__getitem__",
@@ -32,17 +32,17 @@ _MOVES = RESHAPES | {
     *("flip", "roll", "repeat", "tile", "expand", "expand_as", "repeat_interleave", "unfold"),
     *("pixel_shuffle", "pixel_unshuffle", "channel_shuffle"),
 }
-_COPIES = frozenset(["contiguous", "clone", "detach", "data", "cpu", "to", "type", "type_as", "float", "double"])
-_DROPOUTS = frozenset(["dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout"])
+COPIES = frozenset(["contiguous", "clone", "detach", "data", "cpu", "to", "type", "type_as", "float", "double"])
+DROPOUTS = frozenset(["dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout"])
 
 
 def is_copy(step: Step) -> bool:
     """Whether the result holds the same numbers as the first argument."""
     if not isinstance(step.argument(0, "input"), Ref):
         return False
-    if step.name in _DROPOUTS:
+    if step.name in DROPOUTS:
         return not step.argument(2, "training", step.kwargs.get("train", True)) or not step.argument(1, "p", 0.5)
-    return step.name in _COPIES and step.outputs[0].dtype in (step.inputs[0].dtype, torch.float64)
+    return step.name in COPIES and step.outputs[0].dtype in (step.inputs[0].dtype, torch.float64)
 
 
 def _only_moves(step: Step) -> bool:
@@ -52,7 +52,7 @@ def _only_moves(step: Step) -> bool:
         return step.argument(3, "mode", "nearest") in ("nearest", "nearest-exact")
     if step.name == "pad":
         return step.argument(2, "mode", "constant") != "constant"
-    return step.name in _MOVES and all(ref.dtype == step.inputs[0].dtype for ref in step.outputs)
+    return step.name in MOVES and all(ref.dtype == step.inputs[0].dtype for ref in step.outputs)
 
 
 def moves(step: Step) -> list[list[ops.Op]] | None:
