@@ -3,13 +3,13 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 SOURCES := graph precision layers importer exporter simulator cli
 
-.PHONY: install demo test lint types
+.PHONY: install demo test bench lint types
 
 install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev,tflite]'
 	touch $@
 
 demo: $(INSTALLED)
@@ -17,6 +17,12 @@ demo: $(INSTALLED)
 
 test: $(INSTALLED)
 	$(BIN)/pytest --quiet --numprocesses auto
+
+bench: $(INSTALLED)
+	$(BIN)/python benchmarks/simulation.py
+	$(BIN)/python benchmarks/streaming.py
+	$(BIN)/python benchmarks/training.py
+	$(BIN)/python benchmarks/number_formats.py
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

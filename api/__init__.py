@@ -7,10 +7,15 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from bittrue import ai8x, ai8x_blocks
+    from bittrue import ai8x, ai8x_blocks, golden, precision, testing
     from bittrue._compare import compare
+    from bittrue._convert import convert
+    from bittrue._evaluate import evaluate
     from bittrue._export import export
     from bittrue._load import load
+    from bittrue._prepare_qat import prepare_qat
+    from bittrue._quantize import quantize
+    from bittrue._sensitivity import sensitivity
     from bittrue.graph.errors import BittrueError, BittrueWarning
     from bittrue.simulator.engines import Simulator
 
@@ -21,10 +26,32 @@ _HOMES = {
     "BittrueWarning": "graph.errors",
     "Simulator": "simulator.engines",
     "compare": "_compare",
+    "convert": "_convert",
+    "evaluate": "_evaluate",
     "export": "_export",
     "load": "_load",
+    "prepare_qat": "_prepare_qat",
+    "quantize": "_quantize",
+    "sensitivity": "_sensitivity",
 }
-__all__ = ["BittrueError", "BittrueWarning", "Simulator", "ai8x", "ai8x_blocks", "compare", "export", "load"]
+__all__ = [
+    "BittrueError",
+    "BittrueWarning",
+    "Simulator",
+    "ai8x",
+    "ai8x_blocks",
+    "compare",
+    "convert",
+    "evaluate",
+    "export",
+    "golden",
+    "load",
+    "precision",
+    "prepare_qat",
+    "quantize",
+    "sensitivity",
+    "testing",
+]
 
 
 def __getattr__(name: str) -> Any:

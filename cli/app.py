@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 import bittrue
-from bittrue.cli import compare, demo, export, output, run
+from bittrue.cli import compare, convert, demo, diff, evaluate, export, golden, inspect, output, quantize, run
 from bittrue.graph.errors import BittrueError, BittrueWarning, MismatchError, brief
 
 app = typer.Typer(
@@ -22,8 +22,19 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (export.export, run.run, compare.compare, demo.demo):
+for command in (
+    export.export,
+    run.run,
+    compare.compare,
+    evaluate.evaluate,
+    inspect.inspect,
+    diff.diff,
+    quantize.quantize,
+    convert.convert,
+    demo.demo,
+):
     app.command()(command)
+app.add_typer(golden.app, name="golden")
 
 
 def _print_version(wanted: bool) -> None:
