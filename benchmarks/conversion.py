@@ -1,4 +1,4 @@
-"""How well plain models convert: python benchmarks/conversion.py [--seeds N] [--json FILE] [--survey-only]
+"""How well plain models convert: python benchmarks/conversion.py [--seeds N] [--json FILE] [--survey-only] [--normal]
 
 The survey takes every float model of PyTorch's own quantization tests. Importing those changes global flags, so
 tests run this file as a process of its own.
@@ -10,6 +10,7 @@ import json
 import math
 import statistics
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -68,7 +69,7 @@ def signal_to_noise(model: nn.Module, result: Any, inputs: tuple[torch.Tensor, .
     return math.inf if not noise else 10 * math.log10(signal / noise) if signal else -math.inf
 
 
-def survey_one(kind: type[nn.Module], seeds: int) -> dict[str, Any]:
+def survey_one(kind: type[nn.Module], seeds: int, draw: Callable[..., torch.Tensor]) -> dict[str, Any]:
     arguments = {**ARGUMENTS, "mod_type": CELLS.get(kind.__name__)}
     needed = [name for name, p in inspect.signature(kind).parameters.items() if p.default is p.empty]
     ratios = []
@@ -77,7 +78,7 @@ def survey_one(kind: type[nn.Module], seeds: int) -> dict[str, Any]:
         model = kind(**{name: arguments[name] for name in needed if name in arguments})
         has_example = hasattr(model, "get_example_inputs")
         shapes = [x.shape[1:] for x in model.get_example_inputs()] if has_example else SHAPES.get(kind.__name__, [(5,)])
-        calibration, unseen = (tuple(torch.rand(n, *shape) for shape in shapes) for n in (CALIBRATION, HELD_OUT))
+        calibration, unseen = (tuple(draw(n, *shape) for shape in shapes) for n in (CALIBRATION, HELD_OUT))
         try:
             ratios.append(signal_to_noise(model, bittrue.convert(model, [calibration]), unseen))
         except UnsupportedError as error:
@@ -85,11 +86,11 @@ def survey_one(kind: type[nn.Module], seeds: int) -> dict[str, Any]:
     return {"snr_db": statistics.median(ratios)}
 
 
-def survey(seeds: int) -> dict[str, dict[str, Any]]:
+def survey(seeds: int, draw: Callable[..., torch.Tensor]) -> dict[str, dict[str, Any]]:
     from torch.testing._internal import common_quantization as zoo
 
     kinds = [x for x in vars(zoo).values() if isinstance(x, type) and issubclass(x, nn.Module)]
-    return {kind.__name__: survey_one(kind, seeds) for kind in kinds if kind.__module__ == zoo.__name__}
+    return {kind.__name__: survey_one(kind, seeds, draw) for kind in kinds if kind.__module__ == zoo.__name__}
 
 
 class Digits(nn.Module):
@@ -129,9 +130,8 @@ def digits(seeds: int) -> None:
             scores = (model.eval()(x[:450]).detach(), bittrue.Simulator(result.model, encoded).run(encoded)[0])
             before, after = (100 * np.mean(np.argmax(np.asarray(each), 1) == y[:450].numpy()) for each in scores)
             found.append((before, after, signal_to_noise(model, result, (x[:450],))))
-    print(
-        "\n| weight bits | float, % | converted, % | largest loss, points | signal to noise, dB |\n|---|---|---|---|---|"
-    )
+    print("\n| weight bits | float, % | converted, % | largest loss, points | signal to noise, dB |")
+    print("|---|---|---|---|---|")
     for bits, found in rows.items():
         before, after, ratio = np.median(found, 0)
         print(f"| {bits} | {before:.1f} | {after:.1f} | {max(a - b for a, b, _ in found):.1f} | {ratio:.1f} |")
@@ -142,9 +142,10 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=9)
     parser.add_argument("--json", type=Path)
     parser.add_argument("--survey-only", action="store_true")
+    parser.add_argument("--normal", action="store_true", help="normal inputs, in place of uniform ones in 0..1")
     options = parser.parse_args()
     warnings.simplefilter("ignore")  # torch's, that its quantization is deprecated
-    results = survey(options.seeds)
+    results = survey(options.seeds, torch.randn if options.normal else torch.rand)
     ratios = {name: found["snr_db"] for name, found in results.items() if "snr_db" in found}
     for name, found in results.items():
         print(f"{name:36}", f"{ratios[name]:.1f} dB" if name in ratios else found["refused"].splitlines()[-1][:100])

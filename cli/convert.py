@@ -55,7 +55,7 @@ def convert(
     with folder.float_model(model, checkpoint, parse_arguments(arg)) as plain:
         folder.require_inputs(plain, len(example), calibration[0])
         result = bittrue.convert(plain, folder.calibration_batches(calibration), chip.name, weight_bits)
-    code, weights, *samples = (output / name for name in folder.write(result, example, output))
+    code, weights, *samples = result.save(output, example[: len(result.inputs)])
     show(result)
     words = [code, "-c", weights, *(word for path in samples for word in ("--sample", path))]
     words += [] if chip is MAX78000 else ["--device", chip.name]

@@ -22,14 +22,14 @@ class Refusal(Exception):
     """A call that has no exact form on the chip. The message gives the cause and a suggestion."""
 
 
-def _is_layer(step: Step) -> bool:
+def is_layer(step: Step) -> bool:
     """Whether the module that makes the call is there for no other."""
     return step.in_plain_layer and (bool(step.path) or not step.module._modules)
 
 
 def origin(step: Step) -> str:
     """What a call is known as in messages."""
-    if _is_layer(step):
+    if is_layer(step):
         return str(step)
     return f"'{step.name.strip('_')}' in {step.path or type(step.module).__name__}.forward"
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from bittrue.graph import fit, stages
 from bittrue.graph.devices import Device
-from bittrue.graph.errors import InputError, UnsupportedError, listing, warn
+from bittrue.graph.errors import InputError, UnsupportedError, brief, listing, warn
 from bittrue.importer.conversion import assembly, calibration, endings, fusing, reading, refusals, statistics, tuning
 from bittrue.importer.conversion.calibration import Samples
 from bittrue.importer.conversion.nodes import Glue, Input, Network, Node, Output, Weighted, rows
@@ -56,7 +56,13 @@ def _read(model: nn.Module, batches: Any, device: Device) -> tuple[Network, Samp
 
 def _check_reading(model: nn.Module, network: Network, batch: Samples) -> None:
     """The nodes must compute what the model does, on other inputs and at another batch size than were traced."""
-    expected = tensors_in(model(*(x.clone() for x in batch)))
+    try:
+        expected = tensors_in(model(*(x.clone() for x in batch)))
+    except Exception as error:
+        raise InputError(
+            f"{type(model).__name__}.forward fails on a batch of {len(batch[0])}: {brief(error)}\n"
+            "Make it take any batch size."
+        ) from error
     for index, (output, found) in enumerate(zip(network.outputs, network.run(batch))):
         found, wanted = Decoding(1.0, 1, output.host)(found), expected[index]
         if not wanted.is_floating_point():
@@ -106,7 +112,7 @@ def _decoding(output: Output, scaler: Scaler, ranges: Tensor, built: assembly.As
 def _warn_unless_it_fits(result: Conversion, oversized: list[str]) -> None:
     graph = capture(result.model, [x.shape for x in result.inputs]).graph
     broken = [
-        f"{x.layer}: {x.breach.what} {x.breach.figure}, against {x.breach.limit}"
+        f"{x.layer}: {x.breach.what}: {x.breach.figure}, and it allows {x.breach.limit}"
         for x in fit.check(graph, stages.fewest_stages(graph)).violations
     ]
     if broken or oversized:

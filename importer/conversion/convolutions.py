@@ -58,16 +58,16 @@ def _spans(weight: Tensor, dilation: Shape) -> Shape:
     return tuple((taps - 1) * gap + 1 for taps, gap in zip(weight.shape[2:], dilation))
 
 
-def _kernel_side(build: Builder, weight: Tensor, dilation: Shape) -> int:
+def _kernel_side(build: Builder, weight: Tensor, dilation: Shape, least: int = 1) -> int:
     """The smallest of the chip's square kernels that holds this one."""
     span, kernel = max(_spans(weight, dilation)), weight.shape[2:]
-    side = min((side for side in build.device.conv2d_kernels if side >= span), default=None)
+    side = min((side for side in build.device.conv2d_kernels if side >= max(span, least)), default=None)
     if side is None and max(kernel) <= max(build.device.conv2d_kernels):
         raise Refusal(f"has dilation {_size(dilation)}, and the chip's layers have none in 2D. Pool first instead.")
     if side is None:
         raise Refusal(
             f"has a {_size(kernel)} kernel, and the {build.device.name} has 1x1 and 3x3. "
-            f"Stack {span // 2} 3x3 convolutions, which see as far, and train again."
+            f"Use 3x3 kernels and train again: a stack of {span // 2} sees as far."
         )
     if kernel != (side, side):
         build.note(f"its {_size(kernel)} kernel is filled up to {side}x{side} with zeros")
@@ -76,7 +76,7 @@ def _kernel_side(build: Builder, weight: Tensor, dilation: Shape) -> int:
 
 def _embedded(weight: Tensor, dilation: Shape, side: int, leads: Sequence[int]) -> Tensor:
     """The kernel within a square of zeros, so many taps from its start on each axis."""
-    square = weight.new_zeros(*weight.shape[:2], side, side)
+    square = weight.new_zeros(*weight.shape[:2], *[side] * len(leads))
     square[:, :, *(slice(at, at + span, gap) for at, span, gap in zip(leads, _spans(weight, dilation), dilation))] = (
         weight
     )
@@ -118,6 +118,9 @@ def _convolve(
                 f"has a kernel of {taps} that spans {span}, and the {device.name} spans at most {_CONV1D_SPAN}, "
                 "or more with 3 taps. Stack shorter convolutions, and train again."
             )
+        if taps > 3 and gap > 1:
+            build.note(f"its dilation is written out, as a kernel of {span} with zeros")
+            weight, gap = _embedded(weight, dilation, span, [0]), 1
         if span > _CONV1D_SPAN or x.shape[0] > (device.padded_conv1d_channels or x.shape[0]):
             paddings = (0,)
     x, widths = _unpadded(build, x, widths)
@@ -189,7 +192,7 @@ def transposed(build: Builder) -> Node:
         build.note("it becomes a transposed convolution in 2D, of which one row is kept")
         x, weight = build.reshape(x, (x.shape[0], 1, x.shape[1])), weight.unsqueeze(2)
         padding, dilation, sizes = (0, *padding), (1, *dilation), (1, *sizes)
-    side = _kernel_side(build, weight, dilation)
+    side = _kernel_side(build, weight, dilation, least=3)
     slack = [side - span for span in _spans(weight, dilation)]
     for own in range(MOST_PADDING, -1, -1):  # its padding crops the result, so the most is the best
         full = [2 * (size - own) + side - 1 for size in x.shape[1:]]

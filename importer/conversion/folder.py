@@ -19,7 +19,6 @@ from bittrue.importer.conversion.result import Conversion
 from bittrue.importer.files import PathLike, write_folder
 from bittrue.importer.samples import InputFiles
 from bittrue.layers.capture import capture
-from bittrue.layers.tracing import tensors_in
 
 MODEL, CHECKPOINT = "model.py", "quantized.pth.tar"
 
@@ -106,16 +105,18 @@ def require_free(folder: Path, sources: Sequence[Path]) -> None:
         )
 
 
-def write(result: Conversion, example: Sequence[Any], folder: PathLike) -> list[str]:
-    """`example` is a batch of the float model's inputs, the first of which is the sample. Returns the files' names."""
+def write(result: Conversion, encoded: Sequence[Tensor], folder: Path) -> list[Path]:
+    """`encoded` has a batch for each input, whose first is the sample. Returns the files."""
+    require_free(folder, ())
+    if not all(map(len, encoded)):
+        raise InputError("the example is an empty batch. Give at least one input.")
     state = capture(result.model, [x.shape for x in result.inputs]).module.state_dict()
     extras = {"clipping_method": "MAX_BIT_SHIFT", "device": result.device}
     content = {"arch": source.FACTORY, "epoch": 0, "extras": extras, "state_dict": state}
     files = {MODEL: source.model_file(result).encode(), CHECKPOINT: unpickle.to_bytes(content)}
-    first = [x[:1] for x in example[: len(result.inputs)]]
-    for name, x in zip(sample_names(len(first)), tensors_in(result.encode(*first))):
+    for name, x in zip(sample_names(len(encoded)), encoded):
         stream = io.BytesIO()
         np.save(stream, x[0].numpy().astype(np.int64))  # the type that the vendor's code generator reads
         files[name] = stream.getvalue()
     write_folder(folder, files)
-    return list(files)
+    return [folder / name for name in files]

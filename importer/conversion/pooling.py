@@ -100,7 +100,8 @@ def max_pool(build: Builder) -> Node:
     dilation = per_axis(build.step.argument(4, "dilation", 1), len(window))
     spans = tuple((size - 1) * gap + 1 for size, gap in zip(window, dilation))
     if spans != window and max(*dilation) > build.device.pool_dilation:
-        raise Refusal(f"has dilation {dilation}, and the {build.device.name} has up to {build.device.pool_dilation}.")
+        most = build.device.pool_dilation
+        raise Refusal(f"has dilation {max(dilation)}, and the {build.device.name} has up to {most}. Pool without it.")
     widths = _widths(build, x, spans, stride)
     if any(map(any, widths)) and is_nonnegative(x):
         build.note("as no value is negative, it is padded with zeros")
@@ -146,6 +147,8 @@ def adaptive(build: Builder) -> Node:
 
 def reduction(build: Builder) -> Node:
     """`mean`, `sum`, `amax` or `max` along some axes."""
+    if len(build.step.inputs) > 1:
+        raise Refusal("takes the larger of two tensors, and the chip only adds or subtracts them. Use a sum.")
     x, dims = build.source, build.step.argument(1, "dim", build.step.kwargs.get("axis"))
     dims = [dims] if isinstance(dims, int) else dims if isinstance(dims, tuple | list) else []
     axes = {dim % (len(x.shape) + 1) - 1 for dim in dims}

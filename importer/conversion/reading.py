@@ -12,7 +12,7 @@ from torch.nn import functional
 from bittrue.graph import ops
 from bittrue.graph.devices import Device
 from bittrue.importer.conversion import convolutions, elementwise, pooling, refusals
-from bittrue.importer.conversion.builder import Builder, Refusal, origin
+from bittrue.importer.conversion.builder import Builder, Refusal, is_layer, origin
 from bittrue.importer.conversion.nodes import Input, Network, Node, Output, Refused, Weighted
 from bittrue.importer.conversion.program import Call, glue_call
 from bittrue.layers import movement
@@ -39,11 +39,11 @@ _SPELLINGS: dict[Callable[[Builder], Node], str] = {
 }
 _RULES = {name: rule for rule, names in _SPELLINGS.items() for name in names.split()}
 # What the host may do to an output. Each takes one tensor, and numbers.
-_HOSTED = frozenset(
-    "softmax log_softmax sigmoid logsigmoid log_sigmoid tanh hardsigmoid hardswish silu gelu elu selu celu mish "
-    "leaky_relu softplus softsign normalize exp log argmax".split()
-)
-_AFTER_HOSTED = frozenset("add sub rsub mul div neg clamp".split())
+_HOSTED = {
+    *("softmax", "log_softmax", "sigmoid", "logsigmoid", "log_sigmoid", "tanh", "hardsigmoid", "hardswish", "silu"),
+    *("gelu", "elu", "selu", "celu", "mish", "leaky_relu", "softplus", "softsign", "normalize", "exp", "log", "argmax"),
+}
+_AFTER_HOSTED = {"add", "sub", "rsub", "mul", "div", "neg", "clamp"}
 
 
 @dataclass(frozen=True)
@@ -117,7 +117,8 @@ class _Reader:
     def on_chip(self, build: Builder) -> Sequence[Node]:
         step, rule = build.step, _RULES.get(build.function)
         if any(ref.shape[:1] != (self.batch,) for ref in step.inputs):  # where the batch axis was lost is blamed
-            if rule is None and build.function not in movement.RESHAPES and step.in_plain_layer:
+            only_moves = build.function in movement.RESHAPES or movement.is_copy(step)
+            if rule is None and is_layer(step) and not only_moves:
                 raise Refusal(refusals.advice_for(build.function))
             return []
         if (chains := movement.moves(step)) is not None:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from bittrue.graph.ops import Shape
 from bittrue.importer import values
 from bittrue.importer.conversion.calibration import as_floats
 from bittrue.importer.conversion.program import Call, Converted
+from bittrue.importer.files import PathLike
 from bittrue.layers.tracing import tensors_in
 
 Numbers = float | list[float]  # one for the tensor, or one for each channel
@@ -90,6 +92,12 @@ class Conversion:
         where = next(self.model.parameters()).device
         outputs = tensors_in(self.model(*(x.to(where) / 128 for x in tensors_in(self.encode(*inputs)))))
         return self.decode([y * decoding.unit for y, decoding in zip(outputs, self.outputs)])
+
+    def save(self, folder: PathLike, example: Any) -> list[Path]:
+        """Write the model as it now is: `model.py`, `quantized.pth.tar`, and the example's first input as a sample."""
+        from bittrue.importer.conversion.folder import write  # which imports this module
+
+        return write(self, tensors_in(self.encode(example)), Path(folder))
 
     def to_json(self) -> dict[str, Any]:
         def finite(ratio: float) -> float | None:

@@ -47,7 +47,8 @@ class Scaler:
         ceilings = [(self.ties.channels[x], torch.tensor(-x.ceiling / TOP)) for x in self.fitters if x.ceiling]
         self._caps = -self._largest(ceilings, -math.inf)
         self._needs = self._largest(
-            (self.ties.values[node], peak * self._headroom(node) / TOP) for node, peak in self._peaks.items()
+            (self.ties.values[node], peak.clamp(max=self.observed[node].limit) * self._headroom(node) / TOP)
+            for node, peak in self._peaks.items()
         )
 
     @property
@@ -85,7 +86,7 @@ class Scaler:
     def _headroom(self, node: Node) -> float:
         """Other inputs go further than those seen, the more so the fewer values a channel was seen to take."""
         positions = math.prod(node.shape) / node.shape[getattr(node, "channel_axis", 0)] if node.shape else 1
-        return 1 + 1.25 * (self._count * math.sqrt(positions)) ** -0.25
+        return 1 + 1.25 * (self._count * positions) ** -0.25
 
     def _shape(self, cluster: Tensor, ranges: Tensor, profile: Profile) -> Tensor:
         """The smallest ranges of this profile that hold the cluster's values."""

@@ -12,6 +12,7 @@ from bittrue.importer.conversion.calibration import Samples
 from bittrue.importer.conversion.nodes import Input, Network, Node, Weighted
 
 _WORKING_VALUES = 2**22
+_TAIL = 512
 
 
 @dataclass(frozen=True)
@@ -22,10 +23,19 @@ class Observed:
     high: Tensor
     power: Tensor  # the mean square
     active: float  # the share of values that are not zero
+    largest: Tensor  # the largest magnitudes in the whole tensor
+    count: int  # of all the values seen
 
     @property
     def peak(self) -> Tensor:
         return torch.maximum(self.high, -self.low)
+
+    @property
+    def limit(self) -> float:
+        """Where saturating the few largest values costs as much as finer steps gain for the others."""
+        tail = self.largest.double()
+        saturation = (tail[:, None] - tail).relu().square().sum(0)
+        return float(tail[(saturation + self.count * self.active * (tail / 127).square() / 12).argmin()])
 
     @property
     def sensitivity(self) -> float:
@@ -34,21 +44,35 @@ class Observed:
         return self.active / power if power else 0.0
 
 
+def _observed(y: Tensor, count: int) -> Observed:
+    """The share of some of the `count` inputs."""
+    sizes = y.abs().flatten()
+    largest = sizes.topk(min(_TAIL, len(sizes)), sorted=False).values
+    active = int(y.count_nonzero()) / y[0].numel() / count
+    return Observed(y.amin(0), y.amax(0), y.double().square().sum(0) / count, active, largest, len(sizes))
+
+
+def _merged(old: Observed, new: Observed) -> Observed:
+    both = torch.cat([old.largest, new.largest])
+    return Observed(
+        old.low.minimum(new.low),
+        old.high.maximum(new.high),
+        old.power + new.power,
+        old.active + new.active,
+        both.topk(min(_TAIL, len(both))).values,
+        old.count + new.count,
+    )
+
+
 def observe(network: Network, samples: Samples) -> dict[Node, Observed]:
-    count, found = len(samples[0]), dict[Node, Observed]()
+    found: dict[Node, Observed] = {}
     largest = max(math.prod(node.shape) for node in network.nodes)
     for batch in calibration.pieces(samples, max(1, _WORKING_VALUES // largest)):
         for node, _, y in network.walk(batch):
-            new = Observed(
-                y.amin(0), y.amax(0), y.double().square().sum(0) / count, int(y.count_nonzero()) / y[0].numel() / count
-            )
+            new = _observed(y, len(samples[0]))
             if not torch.isfinite(new.peak).all():
                 raise InputError(f"{node.origin}: gives NaN or infinity on the calibration inputs. Check their scale.")
-            if old := found.get(node):
-                new = Observed(
-                    old.low.minimum(new.low), old.high.maximum(new.high), old.power + new.power, old.active + new.active
-                )
-            found[node] = new
+            found[node] = _merged(found[node], new) if node in found else new
     return found
 
 

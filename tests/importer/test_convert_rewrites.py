@@ -7,7 +7,6 @@ import torch.nn.functional as F
 from torch import nn
 
 import bittrue
-from bittrue.importer.conversion import folder
 from bittrue.layers.base import chip_layers
 
 from support import Net, assert_same
@@ -69,6 +68,8 @@ CASES = {
         SIGNAL,
         3,
     ),
+    "1d dilated": (lambda: nn.Conv1d(4, 4, 5, padding=2, dilation=2), SIGNAL, 1),
+    "transposed 1x1": (lambda: nn.ConvTranspose2d(4, 2, 1, 2), IMAGE, 1),
     "1d causal": (lambda: net(lambda m, x: m.a(F.pad(x, (12, 0))), nn.Conv1d(4, 4, 3, dilation=6)), SIGNAL, 1),
     "linear, norm": (
         lambda: seq(nn.Linear(12, 8), nn.BatchNorm1d(8), relu(), nn.Dropout(), nn.Linear(8, 4)),
@@ -96,7 +97,7 @@ CASES = {
     "32x32 mean": (lambda: after(nn.AdaptiveAvgPool2d(1), conv(4, 4, 1)), (4, 32, 32), 3),
     "17x19 mean": (lambda: after(nn.AdaptiveAvgPool2d(1), conv(4, 4, 1)), (4, 17, 19), 3),
     "5x101 max": (lambda: after(nn.AdaptiveMaxPool2d(1)), (4, 5, 101), 4),
-    "window of 20": (lambda: seq(nn.Conv1d(4, 4, 1), relu(), nn.AvgPool1d(20), nn.MaxPool1d(2)), (4, 100), 4),
+    "window of 20": (lambda: seq(nn.Conv1d(4, 4, 1), relu(), nn.AvgPool1d(20), nn.Conv1d(4, 4, 1)), (4, 100), 3),
     "residual": (lambda: net(in_place, same(), same()), IMAGE, 4),
     "three operands": (lambda: net(lambda m, x: m.a(x) + m.b(x) + x, same(), same()), IMAGE, 3),
     "subtraction": (lambda: net(lambda m, x: torch.sub(x - m.a(x), m.b(x), alpha=2), same(), same()), IMAGE, 3),
@@ -156,7 +157,7 @@ def test_the_chip_follows_the_float_model_and_so_do_the_files(name, tmp_path):
     assert_same([y.numpy() for y in trained], result.decode(outputs))
     assert len(chip_layers(result.model)) == layers
 
-    folder.write(result, [x], tmp_path)
+    result.save(tmp_path, x)
     loaded = bittrue.load(tmp_path / "model.py", tmp_path / "quantized.pth.tar", encoded)
     assert_same(bittrue.Simulator(loaded, encoded, "torch").run(encoded), outputs)
     written = {}
