@@ -18,7 +18,7 @@ from bittrue.simulator.module_runner import Run
 def chip_outputs(golden: GoldenSet) -> list[NDArray[Any]]:
     """The outputs ahead of their final scale, in the narrowest of the chip's types that the model allows."""
     found = []
-    widest = max(layer.get("output_bits", 8) for layer in golden.manifest["layers"].values())
+    narrow = all(layer.get("output_bits", 8) == 8 for layer in golden.manifest["layers"].values())
     for y, described in zip(golden.expected.outputs, golden.manifest["outputs"]):
         values = y.astype(np.float64) / 2.0 ** described["final_scale"]
         if y.dtype.kind == "i":
@@ -26,9 +26,7 @@ def chip_outputs(golden: GoldenSet) -> list[NDArray[Any]]:
         elif described["host"] or (values % 1).any() or np.abs(values).max() >= 2**31:
             found.append(values)
         else:
-            found.append(
-                values.astype(np.int8 if widest == 8 and -128 <= values.min() <= values.max() <= 127 else np.int32)
-            )
+            found.append(values.astype(np.int8 if narrow and -128 <= values.min() <= values.max() <= 127 else np.int32))
     return found
 
 

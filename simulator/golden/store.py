@@ -24,11 +24,19 @@ from bittrue.simulator.onnx_file import read_onnx
 MANIFEST, LAYERS = "golden.json", "layers.npz"
 FORMAT, VERSION = "bittrue-golden", 1
 _RESTORE = "Restore the set from version control, or record it again with --force."
-_FIELDS = {
-    **dict.fromkeys(("options", "libraries", "layers", "files"), dict),
-    **dict.fromkeys(("vectors", "outputs"), list),
-    **{"mode": str, "inputs": int, "stops_before_tail": bool, "sources": dict | None, "coverage": dict | None},
+# A type stands for itself, a list for its elements, a dict for these keys, and the key `...` for any key.
+_SCHEMA: dict[Any, Any] = {
+    "options": {"device": str, "avg_pool_rounding": bool},
+    "libraries": {...: str},
+    "mode": str,
+    "inputs": int,
+    "outputs": [{"final_scale": range(-64, 65), "host": bool}],
+    "stops_before_tail": bool,
+    "vectors": [str],
+    "layers": {...: {...: str | int | list | None}},
+    "files": {...: str},
 }
+_SOURCES = {"model": str, "checkpoint": str, "factory": str | None, "args": {...: str}, "checksums": {...: str}}
 
 
 @dataclass(frozen=True)
@@ -99,6 +107,15 @@ def find(paths: Iterable[PathLike]) -> list[Path]:
     return list({folder.resolve(): folder for folder in found}.values())
 
 
+def _conforms(value: Any, form: Any) -> bool:
+    if isinstance(form, list):
+        return isinstance(value, list) and all(_conforms(element, form[0]) for element in value)
+    if isinstance(form, dict):
+        wanted = dict.fromkeys(value, form[...]) if ... in form and isinstance(value, dict) else form
+        return isinstance(value, dict) and all(key in value and _conforms(value[key], x) for key, x in wanted.items())
+    return value in form if isinstance(form, range) else isinstance(value, form)
+
+
 def read_manifest(folder: Path) -> dict[str, Any]:
     path = existing(folder / MANIFEST, "golden set's manifest", MAX_TEXT_BYTES)
     with reading(path, "a golden set's manifest"):
@@ -113,7 +130,8 @@ def read_manifest(folder: Path) -> dict[str, Any]:
             inside(folder, name, f"{path}: its file")
         if manifest["checksum"] != _seal(manifest):
             raise InputError(f"{path}: was edited: its checksum is wrong. {_RESTORE}")
-        if wrong := [key for key, kind in _FIELDS.items() if not isinstance(manifest[key], kind)]:
+        schema = _SCHEMA if manifest["sources"] is None else {**_SCHEMA, "sources": _SOURCES}
+        if wrong := [key for key, form in schema.items() if not _conforms(manifest[key], form)]:
             raise ValueError(f"{listing(wrong)} is malformed")
     return manifest
 

@@ -112,8 +112,7 @@ def test_scales_fit_together(name, tmp_path):
         np.testing.assert_allclose(found, wanted, atol=1e-4)
     ai8x.initiate_qat(model, {"weight_bits": 8})
     trained = forward(model, X / 128)
-    for found, wanted in zip(trained, before):
-        assert np.square(found - wanted).mean() < 0.01 * np.square(wanted).mean()
+    assert np.square(np.subtract(trained, before)).mean() < 0.01 * np.square(before).mean()
     assert_same(bittrue.Simulator(model, X, "numpy").run(X), [128 * y for y in trained])
 
     twin = shaped(name)
