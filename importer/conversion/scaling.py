@@ -8,7 +8,7 @@ from torch import Tensor
 
 from bittrue.importer.conversion import endings, statistics, weights
 from bittrue.importer.conversion.calibration import Samples
-from bittrue.importer.conversion.nodes import Network, Node, Sum, Weighted, diagonal, rows
+from bittrue.importer.conversion.nodes import Network, Node, Pool, Sum, Weighted, diagonal, rows
 from bittrue.importer.conversion.ties import tie
 from bittrue.layers.base import TOP
 
@@ -114,10 +114,15 @@ class Scaler:
             [node for node in self.fitters if inside[self.ties.columns[node]].any()],
         )
 
+    def averages(self, cluster: Tensor) -> list[Node]:
+        pools = (node for node in self.network.nodes if isinstance(node, Pool) and node.op.kind == "avg")
+        return [node for node in pools if torch.isin(self.ties.values[node], cluster).any()]
+
     def _noise(self, ranges: Tensor, rounders: Iterable[Node], layers: Iterable[Weighted]) -> float:
         """An estimate of the relative noise from rounding these nodes' results and these layers' weights."""
         channels, columns = self.ties.channels, self.ties.columns
-        powers = [(x, float((ranges[channels[x]].double() / 128).square().mean()) / 12) for x in rounders]
+        steps = {x: ranges[channels.get(x, self.ties.values[x])].double() / 128 for x in rounders}
+        powers = [(x, float(step.square().mean()) / 12) for x, step in steps.items()]
         powers += [(x, self.fitters[x].fit(ranges[columns[x]], ranges[channels[x]])[0]) for x in layers]
         return sum(power * self.observed[node].sensitivity for node, power in powers)
 
@@ -137,14 +142,27 @@ class Scaler:
         for cluster in self.ties.clusters:
             ranges[cluster] = self._shape(cluster, ranges, profile).minimum(self._caps[cluster])
         for cluster in self.ties.clusters:
-            makers, readers = self._neighbours(cluster)
-            rounders = [x for x, own in self.ties.channels.items() if own[0] in cluster and x not in self.wide]
             if lossless := self._lossless(cluster):
                 ranges[cluster] = lossless
-                continue
-            least, noises = self._shape(cluster, ranges, profile), []
-            for stretch in _STRETCHES:
-                ranges[cluster] = (least * stretch).minimum(self._caps[cluster])
-                noises.append((self._noise(ranges, rounders, dict.fromkeys(makers + readers)), stretch))
-            ranges[cluster] = (least * min(noises)[1]).minimum(self._caps[cluster])
+            else:
+                self._stretch(cluster, ranges, self._shape(cluster, ranges, profile))
+        return ranges
+
+    def _stretch(self, cluster: Tensor, ranges: Tensor, least: Tensor) -> None:
+        makers, readers = self._neighbours(cluster)
+        rounders = [x for x, own in self.ties.channels.items() if own[0] in cluster and x not in self.wide]
+        rounders += self.averages(cluster)
+        noises = []
+        for stretch in _STRETCHES:
+            ranges[cluster] = (least * stretch).minimum(self._caps[cluster])
+            noises.append((self._noise(ranges, rounders, dict.fromkeys(makers + readers)), stretch))
+        ranges[cluster] = (least * min(noises)[1]).minimum(self._caps[cluster])
+
+    def narrowed(self, ranges: Tensor, cluster: Tensor, factor: float) -> Tensor:
+        """Smaller ranges for one cluster. Wide layers that read it are fitted again, as their range is free."""
+        ranges = ranges.index_put((cluster,), ranges[cluster] * factor)
+        wide = [self.ties.channels[node][0] for node in self._neighbours(cluster)[1] if node in self.wide]
+        for other in self.ties.clusters:
+            if any(variable in other for variable in wide):
+                self._stretch(other, ranges, ranges[other] / 2)
         return ranges

@@ -13,6 +13,9 @@ from bittrue.importer.conversion.weights import Scaled
 from bittrue.layers import kernels
 from bittrue.layers.base import TOP
 
+_TIGHTER = [2 ** (-step / 6) for step in range(1, 13)]
+_HOPELESS = 3  # times the least noise so far: tighter ranges only saturate more
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -60,26 +63,46 @@ def _trial(scaler: Scaler, plan: Plan, probe: Samples) -> Plan:
     return replace(plan, layers=layers, noise=noise)
 
 
+def _plan(scaler: Scaler, ranges: Tensor, equalization: str | None, corrects_biases: bool) -> Plan:
+    ties = scaler.ties
+    layers = {x: each.scaled(ranges[ties.columns[x]], ranges[ties.channels[x]]) for x, each in scaler.fitters.items()}
+    return Plan(ranges, layers, equalization, corrects_biases)
+
+
+def _tightened(scaler: Scaler, best: Plan, probe: Samples) -> Plan:
+    """An average has the steps of its operands and a fraction of their range, and it dilutes what saturates."""
+    for cluster in filter(scaler.averages, scaler.ties.clusters):
+        start = best.ranges
+        for factor in _TIGHTER:
+            ranges = scaler.narrowed(start, cluster, factor)
+            trial = _trial(scaler, _plan(scaler, ranges, best.equalization, corrects_biases=True), probe)
+            if trial.noise > _HOPELESS * best.noise:
+                break
+            best = min(best, trial, key=lambda plan: plan.noise)
+    return best
+
+
+def _gain(plan: Plan, other: Plan) -> str:
+    return f"{statistics.decibels(plan.noise) - statistics.decibels(other.noise):.1f} dB"
+
+
 def best_plan(scaler: Scaler, probe: Samples) -> Plan:
     """Among equals the first wins, and the first uses neither technique."""
-    plans, ties = list[Plan](), scaler.ties
+    plans: list[Plan] = []
     for name, profile in EQUALIZATIONS.items():
         ranges = scaler.ranges(profile)
-        if any(torch.allclose(ranges, other.ranges, rtol=1e-5, atol=0) for other in plans):
-            continue
-        layers = {
-            x: fitter.scaled(ranges[ties.columns[x]], ranges[ties.channels[x]]) for x, fitter in scaler.fitters.items()
-        }
-        plans += [_trial(scaler, Plan(ranges, layers, name, corrects), probe) for corrects in (False, True)]
-    best = min(plans, key=lambda plan: plan.noise)
-
-    def gain(other: Plan) -> str:
-        return f"{statistics.decibels(best.noise) - statistics.decibels(other.noise):.1f} dB"
-
-    if best.equalization:
-        plain = min(plans[:2], key=lambda plan: plan.noise)
-        scaler.network.note("ranges", f"equalized across layers by {best.equalization}, which gains {gain(plain)}")
-    if best.corrects_biases:
-        plain = next(plan for plan in plans if plan.equalization == best.equalization)
-        scaler.network.note("biases", f"corrected for the mean error, which gains {gain(plain)}")
+        if not any(torch.allclose(ranges, other.ranges, rtol=1e-5, atol=0) for other in plans):
+            plan = _plan(scaler, ranges, name, corrects_biases=False)
+            plans += [_trial(scaler, each, probe) for each in (plan, replace(plan, corrects_biases=True))]
+    chosen = min(plans, key=lambda plan: plan.noise)
+    if chosen.equalization:
+        gain = _gain(chosen, min(plans[:2], key=lambda plan: plan.noise))
+        scaler.network.note("ranges", f"equalized across layers by {chosen.equalization}, which gains {gain}")
+    best = _tightened(scaler, chosen, probe)
+    if not best.corrects_biases:
+        return best
+    plain = _trial(scaler, _plan(scaler, best.ranges, best.equalization, corrects_biases=False), probe)
+    if plain.noise <= best.noise:
+        return plain
+    scaler.network.note("biases", f"corrected for the mean error, which gains {_gain(best, plain)}")
     return best

@@ -175,6 +175,12 @@ def test_calibration_in_any_form_gives_the_same(form):
     assert_same(run(bittrue.convert(model, BATCHES[form](x)), x), run(bittrue.convert(model, [x]), x))
 
 
+def test_the_end_of_a_long_calibration_counts_too():
+    model, loud = nn.Linear(4, 4), 50 * torch.randn(2000, 4)
+    result = bittrue.convert(model, (x for x in (torch.randn(4000, 4), loud)))
+    assert decibels(model, result, loud) > 30
+
+
 class Two(nn.Module):
     def __init__(self):
         super().__init__()
