@@ -99,7 +99,7 @@ def max_pool(build: Builder) -> Node:
     x, window, stride = _window_of(build)
     dilation = per_axis(build.step.argument(4, "dilation", 1), len(window))
     spans = tuple((size - 1) * gap + 1 for size, gap in zip(window, dilation))
-    if spans != window and max(*dilation) > build.device.pool_dilation:
+    if spans != window and max(dilation) > build.device.pool_dilation:
         most = build.device.pool_dilation
         raise Refusal(f"has dilation {max(dilation)}, and the {build.device.name} has up to {most}. Pool without it.")
     widths = _widths(build, x, spans, stride)

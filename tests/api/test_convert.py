@@ -243,6 +243,13 @@ def test_depthwise_layers_stay_so_where_the_device_has_them():
         assert decibels(model, result, x) > 30
 
 
+def test_dilated_pooling_needs_the_device_that_has_it():
+    model, x = nn.Sequential(nn.MaxPool1d(3, 1, dilation=2), nn.Conv1d(2, 4, 3)), torch.randn(64, 2, 20)
+    assert decibels(model, bittrue.convert(model, [x], "MAX78002"), x) > 30
+    with pytest.raises(UnsupportedError, match="has dilation 2"):
+        bittrue.convert(model, [x])
+
+
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning:torch")
 @pytest.mark.parametrize("stage", ["plain", "fused", "prepared"])
 def test_models_written_for_torch_quantization(stage):
