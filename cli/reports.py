@@ -18,7 +18,7 @@ Html = Annotated[Path | None, typer.Option("--html", metavar="FILE", help="Also 
 
 
 def show(result: "Comparison") -> None:
-    if failed := next((check for check in result.checks if check.first), None):
+    for failed in [check for check in result.checks if check.first][:1]:
         rows = [(x.name, x.kind, x.compared, x.differing, f"{x.largest:.10g}") for x in failed.tensors]
         out.table(["tensor", "kind", ">compared", ">differing", ">largest difference"], rows)
     for check in result.checks:

@@ -45,7 +45,9 @@ def test_compare_statuses(cli, demo):
     checkpoint = torch.load("quantized.pth.tar")
     checkpoint["state_dict"]["conv2.op.weight"][0] = 0
     torch.save(checkpoint, "quantized.pth.tar")
-    assert "first at conv2" in cli("compare", *demo, "--against", "net.onnx", "--json", "r.json", status=1).out
+    printed = cli("compare", *demo, "--against", "net.onnx", "--json", "r.json", status=1).out
+    assert "first at conv2" in printed
+    assert "largest difference" in printed
     assert json.loads(Path("r.json").read_text())["first"]["name"] == "conv2"
     assert "sample.npy" in cli("compare", *demo, "--against", "sample.npy", status=2).err
 

@@ -1,4 +1,4 @@
-"""Checkpoints, model files and samples as users have them: the clean file's result, or an error that names the cause."""
+"""Files as users have them: each gives the clean file's result, or an error that names the cause."""
 
 import argparse
 import collections

@@ -1,0 +1,97 @@
+"""The layout, the wheel, and the promises that a release makes."""
+
+import ast
+import importlib.metadata
+import inspect
+import shutil
+import subprocess
+import sys
+import tomllib
+import zipfile
+
+import pytest
+import typer
+
+import bittrue
+from bittrue.cli.app import app
+
+from support import DATA, ROOT
+
+FOLDERS = ["graph", "precision", "layers", "importer", "exporter", "simulator", "api", "cli"]
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{path} has a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+@pytest.mark.parametrize("folder", FOLDERS)
+def test_folders_import_only_from_those_above(folder):
+    for path in (ROOT / folder).rglob("*.py"):
+        for name in imports(path):
+            top, inner, *_ = [*name.split("."), ""]
+            assert (folder, top) != ("graph", "torch"), path
+            if top == "bittrue" and (path.name, name) != ("__main__.py", "bittrue.cli.main"):
+                assert FOLDERS.index(inner if inner in FOLDERS else "api") <= FOLDERS.index(folder), (path, name)
+
+
+def test_every_package_is_listed():
+    found = [path.parent.relative_to(ROOT).parts for folder in FOLDERS for path in (ROOT / folder).rglob("__init__.py")]
+    names = [".".join(["bittrue", *(part for part in parts if part != "api")]) for parts in found]
+    assert sorted(names) == PROJECT["tool"]["setuptools"]["packages"]
+    assert bittrue.__version__ == PROJECT["project"]["version"] == importlib.metadata.version("bittrue")
+
+
+def test_a_wheel_holds_only_bittrue_and_runs_the_demo(tmp_path):
+    source, unpacked = tmp_path / "source", tmp_path / "unpacked"
+    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__"))
+    build = [sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "--no-build-isolation", "-w", tmp_path, source]
+    subprocess.run(build, check=True, cwd=tmp_path)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        assert {name.partition("/")[0] for name in wheel.namelist()} == {"bittrue", f"bittrue-{bittrue.__version__}.dist-info"}
+        assert "bittrue/py.typed" in wheel.namelist()
+        wheel.extractall(unpacked)
+    check = "import sys, bittrue.cli; status = bittrue.cli.main(['demo']); ours = [m for n, m in sys.modules.items()"
+    check += " if n.startswith('bittrue.')]; sys.exit(status or not all('unpacked' in m.__file__ for m in ours))"
+    subprocess.run([sys.executable, "-c", check], check=True, cwd=unpacked)
+
+
+def public_surface():
+    def signature(function):
+        found = inspect.signature(function)
+        parameters = [p.replace(annotation=p.empty) for p in found.parameters.values()]
+        return str(found.replace(parameters=parameters, return_annotation=found.empty))
+
+    def names(prefix, module):
+        for name in module.__all__:
+            value = getattr(module, name)
+            if inspect.ismodule(value):
+                yield from names(f"{prefix}.{name}", value)
+            elif isinstance(value, type) and (issubclass(value, Exception) or "Fused" in name or "Depthwise" in name):
+                yield f"{prefix}.{name}: {value.__base__.__name__}"
+            else:
+                yield f"{prefix}.{name}{signature(value)}"
+
+    def options(prefix, command):
+        yield from (f"{prefix} {flag}" for x in command.params for flag in (*x.opts, *x.secondary_opts))
+        for name, child in getattr(command, "commands", {}).items():
+            yield from options(f"{prefix} {name}", child)
+
+    yield from names("bittrue", bittrue)
+    yield from (f"bittrue.Simulator.{name}{signature(getattr(bittrue.Simulator, name))}" for name in ("run", "layers"))
+    yield from options("$ bittrue", typer.main.get_command(app))
+
+
+def test_the_public_surface_is_as_pinned():
+    assert sorted(public_surface()) == (ROOT / "tests" / "api" / "public.txt").read_text().splitlines()
+
+
+def test_what_the_first_release_stored_still_opens():
+    (result,) = bittrue.golden.check(DATA / "format-1").sets.values()
+    assert result
+    assert [check.name for check in result.checks] == ["simulate mode", "fresh export", "stored model.onnx"]
