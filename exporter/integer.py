@@ -8,7 +8,7 @@ import onnx
 from numpy.typing import DTypeLike
 
 from bittrue.exporter import metadata
-from bittrue.exporter.integer_kernels import Kernels, Stored, natural_offset
+from bittrue.exporter.integer_kernels import Kernels, Saturating, Stored, natural_offset
 from bittrue.exporter.onnx_builder import declare
 from bittrue.graph import ops
 from bittrue.graph.errors import place
@@ -79,8 +79,8 @@ def _emit_output(kernels: Kernels, x: Stored, output: Output, name: str) -> onnx
     return declare(kernels.named(y, name, len(kernels) > start), dtype, x.value.shape)
 
 
-def build(graph: Graph, *, pairs_saturate: bool = True) -> onnx.ModelProto:
-    kernels = Kernels(pairs_saturate)
+def build(graph: Graph, *, saturating: Saturating = "any") -> onnx.ModelProto:
+    kernels = Kernels(saturating)
     stored: dict[str, Stored] = {}
     inputs = []
     for index, (name, value) in enumerate(graph.inputs.items()):

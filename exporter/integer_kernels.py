@@ -4,13 +4,14 @@ Activations are uint8: as they are where they cannot be negative, and with 128 a
 """
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from bittrue.exporter.onnx_builder import Builder
 from bittrue.graph import ops, rewrites
+from bittrue.graph.alignment import pairs_are_light
 from bittrue.graph.errors import UnsupportedError
 from bittrue.graph.ops import Value
 
@@ -18,6 +19,9 @@ from bittrue.graph.ops import Value
 # below 256 by at most 2**-15, which reaches no other boundary while they are 2**-14 apart or more.
 _NUDGE = 1 + 2.0**-23
 MOST_DROPPED_BITS = 14
+
+# Which pairs of uint8 * int8 products a CPU adds in 16 bits. A file must assume any; an engine can try its own CPU.
+Saturating = Literal["any", "adjacent channels", "none"]
 
 
 @dataclass(frozen=True)
@@ -44,10 +48,10 @@ def pairs_fit_int16(x: Stored, weight: np.ndarray) -> bool:
 
 
 class Kernels(Builder):
-    def __init__(self, pairs_saturate: bool) -> None:
-        """Only an engine that has tried its own CPU may turn `pairs_saturate` off; a file must run anywhere."""
+    def __init__(self, saturating: Saturating) -> None:
         super().__init__()
-        self._pairs_saturate = pairs_saturate
+        self._saturating = saturating
+        self._rows: dict[str, str] = {}  # for a linear layer's result, the same values as (1, features, batch)
 
     def convert(self, x: Stored, dtype: DTypeLike, offset: int = 0) -> str:
         """The values of `x` plus `offset`, in another type that holds them."""
@@ -71,15 +75,16 @@ class Kernels(Builder):
             name = self.node("Add", name, self.constant(result.offset, dtype))
         return replace(result, name=name if result.dtype == dtype else self.cast(name, result.dtype))
 
-    def _weights(self, x: Stored, weight: np.ndarray) -> tuple[str, str]:
+    def _weights(self, x: Stored, weight: np.ndarray, dense: bool = False) -> tuple[str, str]:
         """The weights and their zero point: signed where that kernel is exact, as it is the faster."""
-        if not self._pairs_saturate or pairs_fit_int16(x, weight):
+        paired = self._saturating == "adjacent channels" and dense and weight.shape[1] % 4 == 0
+        if self._saturating == "none" or pairs_fit_int16(x, weight) or (paired and pairs_are_light(weight)):
             return self.constant(weight, np.int8, "weight"), self.constant(0, np.int8)
         return self.constant(weight.astype(np.int16) + 128, np.uint8, "weight"), self.constant(128, np.uint8)
 
     def _qlinear_conv(self, x: Stored, op: ops.Conv, bias: ops.Int64Array, scale: float, zero: int) -> str:
         """`(sums + bias) * scale`, rounded half to even, plus `zero`, saturated to uint8."""
-        one, (weight, weight_zero) = self.constant(1, np.float32), self._weights(x, op.weight)
+        one, (weight, weight_zero) = self.constant(1, np.float32), self._weights(x, op.weight, op.groups == 1)
         return self.node(
             "QLinearConv",
             *(x.name, one, self.constant(x.offset, np.uint8)),
@@ -147,9 +152,11 @@ class Kernels(Builder):
             **{**vars(op), "weight": op.weight[..., None]}, stride=(1,), padding=((0, 0),), dilation=(1,)
         )
         features = op.weight.shape[1]
-        row = self.transpose(self.reshape(x.name, (1, -1, features)), 0, 2, 1)
+        row = self._rows.get(x.name) or self.transpose(self.reshape(x.name, (1, -1, features)), 0, 2, 1)
         y = self._requantizing_conv(Stored(row, x.value.reshaped((features, 1)), x.offset), pointwise, result)
-        return replace(y, name=self.reshape(self.transpose(y.name, 0, 2, 1), (-1, *result.shape)))
+        name = self.reshape(self.transpose(y.name, 0, 2, 1), (-1, *result.shape))
+        self._rows[name] = y.name
+        return replace(y, name=name)
 
     def pool(self, op: ops.Pool, result: Value, x: Stored) -> Stored:
         if op.kind == "max":

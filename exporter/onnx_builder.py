@@ -20,6 +20,7 @@ class Builder:
     def __init__(self) -> None:
         self.scope = ""  # the start of new tensors' names
         self._nodes: list[onnx.NodeProto] = []
+        self._named: list[str] = []
         self._initializers: dict[str, onnx.TensorProto] = {}
         self._shared: dict[tuple[str, Shape, bytes], str] = {}
 
@@ -41,6 +42,7 @@ class Builder:
 
     def named(self, tensor: str, name: str, is_own: bool) -> str:
         """Give a result its lasting name. One that the last node made for this purpose alone is renamed."""
+        self._named.append(name)
         if is_own and self._nodes and self._nodes[-1].output[0] == tensor:
             self._nodes[-1].output[0] = name
             return name
@@ -62,5 +64,12 @@ class Builder:
         return self.node("Transpose", x, perm=order)
 
     def finish(self, inputs: list[onnx.ValueInfoProto], outputs: list[onnx.ValueInfoProto]) -> onnx.ModelProto:
-        graph = helper.make_graph(self._nodes, "network", inputs, outputs, list(self._initializers.values()))
+        """Without the nodes that no named tensor depends on."""
+        needed, nodes = set(self._named), []
+        for node in reversed(self._nodes):
+            if node.output[0] in needed:
+                needed.update(node.input)
+                nodes.append(node)
+        constants = [tensor for name, tensor in self._initializers.items() if name in needed]
+        graph = helper.make_graph(nodes[::-1], "network", inputs, outputs, constants)
         return helper.make_model(graph, opset_imports=[helper.make_opsetid("", OPSET)])

@@ -4,6 +4,7 @@ Channels that meet only zero weights are left out, which in a network trained wi
 Then each count is rounded up, with channels that meet only zero weights.
 """
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -13,17 +14,42 @@ from bittrue.graph import ops
 from bittrue.graph.network import Graph, Node, Output
 
 _FILLER = -1
+_LONG_RUN = 16
+_LIGHT = 128  # 255 * 128 fits 16 bits
 
 
 @dataclass(frozen=True)
 class Preferences:
     input_multiple: int
     output_multiple: int
-    largest_weight: int | None  # that the fast kernel takes with signed inputs, if it has such a limit
+    pair_channels: bool  # with signed inputs, the fast kernel needs `pairs_are_light` to hold
 
 
 def _is_dense(op: ops.Op) -> bool:
     return isinstance(op, ops.Convolution) and op.groups == 1
+
+
+def _with_filler(weight: NDArray[np.int8]) -> NDArray[np.int8]:
+    """With a last row and column of zeros, for `_FILLER` to index."""
+    return np.pad(weight, ((0, 1), (0, 1), *[(0, 0)] * (weight.ndim - 2)))
+
+
+def pairs_are_light(weight: NDArray[np.int8]) -> bool:
+    """Whether input channels 2i and 2i + 1, under any unsigned bytes, always sum within 16 bits."""
+    even, odd = weight[:, :-1:2].astype(np.int16), weight[:, 1::2]
+    return bool((np.abs(even + odd) <= _LIGHT).all())
+
+
+def _light_order(weight: NDArray[np.int8]) -> list[int]:
+    """An order of the input channels in which `pairs_are_light`. A channel that fits no other gets a filler."""
+    columns = np.moveaxis(weight, 1, 0).reshape(weight.shape[1], -1).astype(np.int16)
+    fit = np.array([(np.abs(columns + column) <= _LIGHT).all(1) for column in columns])
+    waiting, order = np.argsort(fit.sum(1), kind="stable").tolist(), []  # the hardest to place first
+    while waiting:
+        channel = waiting.pop(0)
+        order += [channel, next((other for other in waiting if fit[channel, other]), _FILLER)]
+        waiting = [other for other in waiting if other != order[-1]]
+    return order
 
 
 def _used_channels(graph: Graph, nodes: list[Node]) -> dict[str, NDArray[np.bool_]]:
@@ -44,7 +70,7 @@ def _used_channels(graph: Graph, nodes: list[Node]) -> dict[str, NDArray[np.bool
 class _Aligner:
     def __init__(self, graph: Graph, preferences: Preferences) -> None:
         self.preferences, self.original = preferences, graph.values
-        self.values = dict(graph.inputs)
+        self.inputs, self.values = graph.inputs, dict(graph.inputs)
         self.nodes: list[Node] = []
         self.changed: dict[str, list[int]] = {}  # for each channel of a tensor, the original one that it holds
 
@@ -67,18 +93,19 @@ class _Aligner:
     def convolution(self, node: Node, op: ops.Convolution, used: NDArray[np.bool_]) -> None:
         (x,), wanted = node.inputs, self.preferences
         outputs, picks = np.flatnonzero(used).tolist(), list(range(len(self.holds(x))))
-        padded = np.pad(op.weight, ((0, 1), (0, 1), *[(0, 0)] * len(op.kernel)))  # a filler reads zeros
-        weight = padded[:, self.holds(x)]
-        limit = wanted.largest_weight if self.values[x].low < 0 else None
-        fits = not limit or np.abs(weight.astype(int)).max() <= limit
-        if not fits and len(picks) <= wanted.input_multiple:  # as in a first layer: each twice, at half its weight
-            picks, weight, fits = picks * 2, np.concatenate([weight >> 1, weight - (weight >> 1)], 1), True
+        weight = _with_filler(op.weight)[:, self.holds(x)]
+        fits = not (wanted.pair_channels and self.values[x].low < 0) or pairs_are_light(weight)
+        # Only in an input is each channel one run of memory, and cheap to move if that run is long.
+        if not fits and x in self.inputs and math.prod(self.values[x].shape[1:]) >= _LONG_RUN:
+            order = _light_order(weight)
+            if fits := len(order) <= max(1.25 * len(picks), 2 * wanted.input_multiple):
+                picks = order
         if fits and op.requantize is not None:  # so it is for the fast kernel
-            spare = -len(picks) % wanted.input_multiple
-            picks, weight = picks + [0] * spare, np.pad(weight, ((0, 0), (0, spare), *[(0, 0)] * len(op.kernel)))
+            picks += [_FILLER] * (-len(picks) % wanted.input_multiple)
             outputs += [_FILLER] * (0 if isinstance(op, ops.ConvTranspose) else -len(outputs) % wanted.output_multiple)
-        if len(picks) > len(self.holds(x)):
-            x = self.add(f"{node.name}/widened", ops.Take(0, tuple(picks)), x)
+        if picks != list(range(weight.shape[1])):
+            weight = _with_filler(weight)[:, picks]
+            x = self.add(f"{node.name}/arranged", ops.Take(0, tuple(max(pick, 0) for pick in picks)), x)
         self.add(node.name, replace(op, weight=weight[outputs], bias=np.append(op.offsets, 0)[outputs]), x)
         if outputs != list(range(len(used))):
             self.changed[node.name] = outputs

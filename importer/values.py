@@ -48,18 +48,21 @@ def _diagnose(low: float, high: float, whole: bool) -> str:
     return "Scale, round and clip it as the firmware will."
 
 
+@np.errstate(invalid="ignore")
+def _as_bytes(values: NDArray[Any]) -> Int8Array | None:
+    integers = values.astype(np.int8, copy=False)
+    return None if integers is not values and np.count_nonzero(integers != values) else integers
+
+
 def to_chip(values: NDArray[Any], input_range: str | None = None) -> Int8Array:
     """Never wraps, clips or rounds, but for the conversion that `input_range` asks for."""
-    if values.dtype == np.int8 and input_range is None:
-        return values
+    if input_range is None and (integers := _as_bytes(values)) is not None:
+        return integers
     input_range = (input_range or "chip").lower()
     bottom, top = choose("input range", input_range, RANGES)
-    if input_range != "unit" or not values.size:
-        shifted = values.astype(np.float64) - 128 if input_range == "uint8" else values
-        with np.errstate(invalid="ignore"):
-            integers = shifted.astype(np.int8)
-        if np.array_equal(integers, shifted):
-            return integers
+    shifted = values.astype(np.float64) - 128 if input_range == "uint8" else values
+    if (input_range != "unit" or not values.size) and (integers := _as_bytes(shifted)) is not None:
+        return integers
     low, high = float(values.min()), float(values.max())
     if not math.isfinite(low + high):
         raise InputError("the input holds NaN or infinity. Check how it was prepared.")
@@ -96,6 +99,8 @@ def shape_hint(found: Shape, wanted: Shape) -> str:
 
 def as_shaped(inputs: Any, shapes: Sequence[Shape]) -> list[NDArray[Any]]:
     """Batches of these shapes, whose values are still to be checked."""
+    if type(inputs) is np.ndarray and len(shapes) == 1 and inputs.shape[1:] == shapes[0] and inputs.dtype.kind in "fi":
+        return [inputs]  # the usual case; for a small network, the checks below would be a tenth of its time
     arrays = as_arrays(inputs)
     if len(arrays) != len(shapes):
         raise InputError(

@@ -63,6 +63,9 @@ class _GraphRunner:
 
     def __call__(self, inputs: Arrays) -> Arrays:
         count = len(inputs[0])
+        if count == 1:
+            results = self._backend(tuple(map(values.to_chip, inputs)))
+            return [y.astype(dtype, copy=False) for y, dtype in zip(results, self._dtypes)]
         threads = max(1, min(self._threads, count, count * self._work // _WORTH_A_THREAD))
         rows = max(1, min(self._rows, -(-count // threads)))
         backend = self._concurrent if self._concurrent and threads > 1 else self._backend
@@ -70,8 +73,6 @@ class _GraphRunner:
         def compute(start: int, stop: int) -> Arrays:
             return backend(tuple(values.to_chip(x[start:stop]) for x in inputs))
 
-        if count == rows:
-            return [y.astype(dtype, copy=False) for y, dtype in zip(compute(0, count), self._dtypes)]
         return in_pieces(compute, count, rows, self._results, threads)
 
 

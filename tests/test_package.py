@@ -50,10 +50,24 @@ def test_every_package_is_listed():
 def test_a_wheel_holds_only_bittrue_and_runs_the_demo(tmp_path):
     source, unpacked = tmp_path / "source", tmp_path / "unpacked"
     shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__"))
-    build = [sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "--no-build-isolation", "-w", tmp_path, source]
+    build = [
+        sys.executable,
+        "-m",
+        "pip",
+        "wheel",
+        "--quiet",
+        "--no-deps",
+        "--no-build-isolation",
+        "-w",
+        tmp_path,
+        source,
+    ]
     subprocess.run(build, check=True, cwd=tmp_path)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
-        assert {name.partition("/")[0] for name in wheel.namelist()} == {"bittrue", f"bittrue-{bittrue.__version__}.dist-info"}
+        assert {name.partition("/")[0] for name in wheel.namelist()} == {
+            "bittrue",
+            f"bittrue-{bittrue.__version__}.dist-info",
+        }
         assert "bittrue/py.typed" in wheel.namelist()
         wheel.extractall(unpacked)
     check = "import sys, bittrue.cli; status = bittrue.cli.main(['demo']); ours = [m for n, m in sys.modules.items()"

@@ -105,7 +105,7 @@ def test_exact_without_vnni(tmp_path):
     files = [built(model, x) for model, x in cases]
     # A file that leans on VNNI must fail here, or this test shows nothing.
     layer, x = cases[4 * 8 + 1]
-    files.append(integer.build(capture(layer, [x.shape[1:]]).graph, pairs_saturate=False))
+    files.append(integer.build(capture(layer, [x.shape[1:]]).graph, saturating="none"))
     for index, (file, (_, inputs)) in enumerate(zip(files, [*cases, (layer, x)])):
         onnx.save(file, tmp_path / f"{index}.onnx")
         np.save(tmp_path / f"{index}.npy", inputs)

@@ -6,7 +6,7 @@ from torch import nn
 import bittrue
 from bittrue import ai8x
 from bittrue.graph import interpreter, ops
-from bittrue.graph.alignment import Preferences, align
+from bittrue.graph.alignment import Preferences, align, pairs_are_light
 from bittrue.layers.capture import capture
 
 from support import assert_same, bits, forward, noise, random_network, randomize, use
@@ -28,21 +28,21 @@ def test_alignment_changes_no_output(seed):
         if getattr(layer, "op", None) is not None and seed % 4:
             layer.op.weight.data[:, torch.rand(layer.op.weight.shape[1]) < seed % 4 / 3] = 0
     graph = capture(model, [x.shape[1:]]).graph
-    for limit in (64, None):
-        assert_same(outputs(align(graph, Preferences(4, 8, limit)), x), outputs(graph, x))
+    for pairing in (True, False):
+        assert_same(outputs(align(graph, Preferences(4, 8, pairing)), x), outputs(graph, x))
     assert_same(bittrue.Simulator(model, x).run(x), forward(model, x))
 
 
 @pytest.mark.parametrize(("largest", "channels"), [(64, 4), (65, 8), (127, 8), (-64, 4), (-65, 8), (-128, 8)])
-def test_a_first_layer_is_halved_only_past_the_pair_bound(largest, channels):
+def test_a_first_layer_is_spread_only_past_the_pair_bound(largest, channels):
     use()
     layer = ai8x.Conv2d(3, 5, 3, bias=False, **bits())
     layer.op.weight.data.fill_(largest)
     layer.output_shift.data.fill_(-6)
     x = np.stack([np.full((3, 4, 4), 127), np.full((3, 4, 4), -128)])
-    (conv,) = convolutions(align(capture(layer, [(3, 4, 4)]).graph, Preferences(4, 8, 64)))
+    (conv,) = convolutions(align(capture(layer, [(3, 4, 4)]).graph, Preferences(4, 8, True)))
     assert conv.weight.shape[:2] == (8, channels)
-    assert np.abs(conv.weight.astype(int)).max() <= 64
+    assert np.abs(conv.weight[:, ::2].astype(int) + conv.weight[:, 1::2]).max() <= 128
     assert_same(bittrue.Simulator(layer, x).run(x), forward(layer, x))
 
 
@@ -53,7 +53,7 @@ def test_a_channel_is_dropped_only_if_all_its_weights_are_zero():
     )
     model[1].op.weight.data[:, 8:] = 0
     for count in (8, 16):
-        first, _ = convolutions(align(capture(model, [(4, 8, 8)]).graph, Preferences(4, 8, None)))
+        first, _ = convolutions(align(capture(model, [(4, 8, 8)]).graph, Preferences(4, 8, False)))
         assert len(first.weight) == count
         model[1].op.weight.data[7, 31, 2, 2] = 1
 
@@ -74,3 +74,17 @@ def test_large_batches_are_cut_without_a_trace():
     assert_same(bittrue.Simulator(model, x, threads=3).run(x), expected)
     with pytest.raises(bittrue.BittrueError, match="fractions"):
         bittrue.Simulator(model, x, threads=3).run(np.concatenate([x, x[:1] / 3]))
+
+
+@pytest.mark.parametrize("pair", [(127, 1), (127, 2), (-128, 0), (-128, -1), (127, -128), (64, 64), (65, 64)])
+@pytest.mark.parametrize("outputs", [3, 16])
+def test_adjacent_channels_at_the_pair_bound(pair, outputs):
+    """The second layer's channels cannot be moved, so it is on the fast kernel only as it stands."""
+    use()
+    model = nn.Sequential(ai8x.MaxPool2d(1), ai8x.Conv2d(8, outputs, 3, bias=False, **bits()))
+    model[1].op.weight.data[:] = torch.tensor([*pair, *pair[::-1]] * 2).float()[:, None, None]
+    model[1].output_shift.data.fill_(-7)
+    x = np.concatenate([np.full((1, 8, 4, 4), 127), np.where(noise(40, 8, 4, 4) < -64, -128, 127)])
+    assert pairs_are_light(convolutions(capture(model, [(8, 4, 4)]).graph)[0].weight) == (abs(sum(pair)) <= 128)
+    for network in (model, model[1]):
+        assert_same(bittrue.Simulator(network, x).run(x), forward(model, x))
