@@ -13,8 +13,6 @@ if TYPE_CHECKING:
 
 
 def show(result: "Diff") -> None:
-    from bittrue.simulator.diff import PLACEMENT
-
     for found in result.differences:
         theirs = f" ({found.model_layer} in the model)" if found.model_layer else ""
         out.say(f"{result.path}:{found.line}: layer {found.layer}{theirs}: {found.kind}: {found.message}")
@@ -25,7 +23,8 @@ def show(result: "Diff") -> None:
         out.say("The description cannot be built as it is, so no values were compared.")
     elif not result:
         out.say(f"None of the {result.inputs:,} inputs that were tried shows it in the values of a matched layer.")
-    out.say(f"note: {PLACEMENT}")
+    for note in result.notes:
+        out.say(f"note: {note}")
     if result:
         out.verdict(f"The same: {len(result.matched)} layers match, and are equal on {result.inputs:,} inputs.", True)
     else:
@@ -57,9 +56,9 @@ def diff(
             yield probes.standard(shapes)
 
     assert model.checkpoint is not None
-    result = diff_graph(
-        subject.captured.graph, described, read_checkpoint(model.checkpoint), model.avg_pool_rounding, batches()
-    )
+    captured, checkpoint = subject.captured, read_checkpoint(model.checkpoint)
+    tail = captured.tail_names if captured.has_tail else None
+    result = diff_graph(captured.graph, described, checkpoint, model.avg_pool_rounding, batches(), tail)
     show(result)
     out.write_json(json, result.to_json())
     if not result:

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from bittrue.graph import interpreter
-from bittrue.graph.errors import InputError
+from bittrue.graph import interpreter, ops
+from bittrue.graph.errors import InputError, listing
 from bittrue.graph.network import Graph, Node
 from bittrue.importer.checkpoint import Checkpoint
 from bittrue.importer.description.draft import Draft
@@ -23,7 +23,7 @@ from bittrue.simulator.matching import Matching
 from bittrue.simulator.terms import with_glue_folded
 
 _WORKING_VALUES = 2**22
-PLACEMENT = "Placement in memory (processors, offsets, gaps, streaming) is taken to be right."
+_PLACEMENT = "Placement in memory (processors, offsets, gaps, streaming) is taken to be right."
 
 
 @dataclass
@@ -59,6 +59,7 @@ class Diff:
     matched: dict[str, str]  # the model's layer for each of the description's
     inputs: int  # that both were run on
     parting: Parting | None
+    notes: tuple[str, ...]
 
     def __bool__(self) -> bool:
         return not self.differences and self.parting is None
@@ -71,7 +72,7 @@ class Diff:
             "matched": self.matched,
             "inputs": self.inputs,
             "first": asdict(self.parting) if self.parting else None,
-            "notes": [PLACEMENT],
+            "notes": list(self.notes),
         }
 
 
@@ -123,10 +124,24 @@ def _first_parting(
     return count, next((x for x in partings if count and (x.differing or not x.compared)), None)
 
 
+def _notes(matching: Matching, tail: str | None) -> tuple[str, ...]:
+    """What the model computes after the description's outputs is lost unless the firmware does it."""
+    steps = [tail] if tail else []
+    if any(isinstance(op, ops.Clip) for op in matching.left_to_host):
+        steps.insert(0, "a ReLU or clamp")
+    left = f"The model goes on with {listing(steps)}, which the description leaves to the host. That is not compared."
+    return (left, _PLACEMENT) if steps else (_PLACEMENT,)
+
+
 def diff(
-    model: Graph, description: Description, checkpoint: Checkpoint, round_avg: bool, batches: Iterable[Batch]
+    model: Graph,
+    description: Description,
+    checkpoint: Checkpoint,
+    round_avg: bool,
+    batches: Iterable[Batch],
+    tail: str | None = None,
 ) -> Diff:
-    """A difference in structure counts even if no input of `batches` shows it."""
+    """A difference in structure counts even if no input of `batches` shows it. `tail` names the steps past `model`."""
     if len(model.inputs) != 1:
         raise InputError(f"{description.path}: a description has one input, and the model has {len(model.inputs)}.")
     (value,), model, supply = model.inputs.values(), with_glue_folded(model), FromCheckpoint(description, checkpoint)
@@ -139,4 +154,4 @@ def diff(
     builds = not draft.misfits and not supply.miscount()
     count, parting = _first_parting(model, draft, matching.pairs, batches) if builds else (0, None)
     ordered = sorted([*found, *misfits], key=lambda difference: difference.line)
-    return Diff(description.path, tuple(ordered), matched, count, parting)
+    return Diff(description.path, tuple(ordered), matched, count, parting, _notes(matching, tail))

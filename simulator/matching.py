@@ -8,6 +8,7 @@ from bittrue.graph.errors import listing
 from bittrue.graph.network import Graph, Node, input_name
 from bittrue.importer.description.draft import Draft
 from bittrue.importer.description.modules import IN_ORDER
+from bittrue.importer.description.reader import Layer
 from bittrue.simulator import differences
 from bittrue.simulator.differences import Difference, Site
 from bittrue.simulator.terms import Term, Terms, as_image, seen_shape
@@ -31,6 +32,7 @@ class Matching:
     def __init__(self, model: Graph, draft: Draft, by_place: bool) -> None:
         self.pairs: list[tuple[Node, Node]] = []  # the description's node and the model's, in the description's order
         self.differences: list[Difference] = []
+        self.left_to_host: list[ops.Op] = []  # the model's steps after the description's outputs
         self._model, self._draft, self._by_place = model, draft, by_place
         self._terms, self._live, self._their_live = Terms(), _live(draft.graph), _live(model)
         self._unpaired = {node.name: node for node in model.nodes if isinstance(node.op, ops.Weighted)}
@@ -119,12 +121,10 @@ class Matching:
         pending = {output.tensor for output in self._model.outputs}
         for node in reversed(self._model.nodes):
             term = self._theirs[node.name]
-            if (
-                node.name in pending
-                and term.key not in offered
-                and (not node.layer or isinstance(node.op, ops.Reshape))
-            ):
+            is_glue = isinstance(node.op, ops.Reshape) or not (node.layer or isinstance(node.op, ops.Pool))
+            if node.name in pending and term.key not in offered and is_glue:
                 pending.update(node.inputs)
+                self.left_to_host.append(node.op)
             elif node.name in pending:
                 wanted |= {part.key: part for part in _pieces(term)}
         given = self._theirs[input_name(0)]
@@ -132,8 +132,23 @@ class Matching:
             wanted[given.key] = given
         return list(reversed(wanted.values()))
 
+    def _joined_output(self, layer: Layer) -> Iterator[Difference]:
+        """The host cannot tell the parts of one output apart, so their order counts if the model joins them too."""
+        ours, site = self._ours[layer.label], Site(layer, None)
+        keys = [part.key for part in _pieces(ours)]
+        joins = [x for x in self._theirs.values() if x.node in self._their_live and x.op == ops.Concat(0)]
+        alike = [x for x in joins if {part.key for part in x.parts} == set(keys)]
+        if len(keys) == 1 or any(x.key == ours.key for x in alike):
+            return
+        if alike:
+            yield from self._wiring.explain(site, ours, alike[-1])
+        elif len(set(keys)) < len(keys):
+            message = f"the description puts out {spelt(ours)}, and the model has each part once."
+            yield site.say("output", "in_sequences", message, "List each layer once in in_sequences.")
+
     def _outputs(self) -> Iterator[Difference]:
         layers = self._draft.description.layers
+        yield from (found for layer in layers if layer.output for found in self._joined_output(layer))
         offered = {x.key: (x, layer) for layer in layers if layer.output for x in _pieces(self._ours[layer.label])}
         wanted = self._wanted_outputs(set(offered))
         missing = [term for term in wanted if term.key not in offered]

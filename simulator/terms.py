@@ -100,6 +100,8 @@ def with_glue_folded(graph: Graph) -> Graph:
     changed: dict[str, Node] = {}
     for node in graph.nodes:
         op, reader = changed.get(node.name, node).op, _only_reader(graph, node)
+        if isinstance(op, ops.Clip) and op.low <= graph.operand(node).low and op.high >= graph.operand(node).high:
+            changed[node.name] = replace(node, op=ops.Reshape(node.value.shape))
         if reader is None:
             continue
         if isinstance(op, ops.Pad) and isinstance(reader.op, ops.Conv) and op.widths[0] == (0, 0):

@@ -79,9 +79,13 @@ class Wiring:
             mine[start:], other[start:] = (sorted(x[start:], key=lambda t: sorted(t.sources)) for x in (mine, other))
         if type(a) is type(b) and a != b:
             yield site.contrast("element-wise", "eltwise", a.kind, b.kind, f"Use {b.kind} in place of {a.kind}.")
-        if type(a) is not type(b) or len(mine) != len(other):
-            yield self._rewire(site, ours, theirs)
-        elif all(x.sources == y.sources or (x.op and x.op == y.op) for x, y in zip(mine, other)):
+
+        def is_astray(x: Term, y: Term) -> bool:
+            """Whether this layer names the wrong operand. An earlier one with the right step may be to blame."""
+            earlier = x.op and x.op == y.op and self._at(site, x).layer.index < site.layer.index
+            return x.sources != y.sources and (not earlier or any(x.key == part.key for part in other))
+
+        if type(a) is type(b) and len(mine) == len(other) and not any(map(is_astray, mine, other)):
             for x, y in zip(mine, other):
                 yield from self.explain(site, x, y)
         else:

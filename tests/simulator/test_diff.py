@@ -1,6 +1,7 @@
 import copy
 import itertools
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -301,3 +302,65 @@ def test_a_permutation_in_the_model_that_the_chip_lacks(against):
     result = against(function, [{}, {"op": "mlp", "flatten": True}], a=conv(), fc=ai8x.Linear(256, 3, **bits()))
     assert "the model reads transpose(a)" in result.differences[0].message
     assert result.parting.model_layer == "fc"
+
+
+@pytest.mark.parametrize("pooling", [{}, {"max_pool": 2, "pool_stride": 2}])
+def test_the_order_of_a_joined_output_counts_if_the_model_joins_it_too(against, pooling):
+    def joined(s, x):
+        y = torch.cat([s.a(x), s.b(x)], 1)
+        return functional.max_pool2d(y, 2) if pooling else y
+
+    def apart(s, x):
+        return s.a(x), s.b(x)
+
+    def run(function, *order):
+        layers = [{}, {"in_sequences": -1}, {"op": "none", "in_sequences": list(order), **pooling}]
+        return against(function, layers, a=conv(), b=conv())
+
+    assert run(joined, 0, 1)
+    for wrong in ((1, 0), (0, 1, 1)):
+        (found,) = run(joined, *wrong).differences
+        assert (found.kind, found.layer, found.fix) == ("wiring", "2", "Set in_sequences: [0, 1].")
+    if not pooling:
+        assert run(apart, 1, 0)
+        assert kinds(run(apart, 0, 1, 1)) == [("output", "2")]
+
+
+def test_pooling_at_the_end_is_not_the_hosts(against):
+    def function(s, x):
+        return functional.max_pool2d(s.a(x), 2).flatten(1)
+
+    assert against(function, [{}, {"op": "none", "max_pool": 2, "pool_stride": 2}], a=conv())
+    assert kinds(against(function, [{}, {"op": "none"}], a=conv())) == [("pooling", "1")]
+
+
+def test_a_relu_that_changes_nothing_is_no_difference(against):
+    def function(s, x):
+        return s.b(functional.relu(s.pool(s.a(x))))
+
+    layers = [{"activate": "relu"}, {"max_pool": 2, "pool_stride": 2}]
+    assert against(function, layers, a=conv(activation="ReLU"), pool=ai8x.MaxPool2d(2, 2), b=conv())
+
+
+@pytest.mark.parametrize(("step", "name"), [("abs()", "abs"), ("clamp(min=0)", "a ReLU or clamp"), ("clone()", None)])
+def test_what_is_left_to_the_host_is_named(cli, demo, step, name):
+    Path("net.yaml").write_text(DEMO_DESCRIPTION)
+    source = Path("model.py").read_text()
+    Path("model.py").write_text(re.sub(r"(return self\.fc.*)", rf"\1.{step}", source))
+    printed = cli("diff", *demo, "--description", "net.yaml").out
+    assert f"goes on with {name}, which" in printed if name else "goes on" not in printed
+
+
+@pytest.mark.parametrize("kind", ["add", "concat"])
+def test_the_fix_for_a_pooled_operand_lists_all_operands(against, kind):
+    def function(s, x):
+        y = s.a(x)
+        parts = [s.pool(y), s.pool(s.b(y))]
+        return s.c(s.add(*parts) if kind == "add" else torch.cat(parts, 1))
+
+    last = {"max_pool": 2, "pool_stride": 2, **({"eltwise": "add"} if kind == "add" else {})}
+    children = {"a": conv(), "b": conv(), "c": conv(4 if kind == "add" else 8), "add": ai8x.Add()}
+    children["pool"] = ai8x.MaxPool2d(2, 2)
+    assert against(function, [{}, {}, {"in_sequences": [0, 1], **last}], **children)
+    (found,) = against(function, [{}, {}, {"in_sequences": [-1, 1], **last}], **children).differences
+    assert found.fix == "Set in_sequences: [0, 1]."
