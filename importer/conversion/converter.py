@@ -34,6 +34,8 @@ def _float_copy(model: Any) -> nn.Module:
         raise InputError(f"{listing(map(label, layers))}: a chip layer already, so there is nothing to convert.")
     if packed := [label(name) for name, module in model.named_modules() if hasattr(module, "_packed_params")]:
         raise InputError(f"{listing(packed)}: quantized by torch already. Give the float model that it was made from.")
+    if lazy := [name for name, x in model.state_dict(keep_vars=True).items() if nn.parameter.is_lazy(x)]:
+        raise InputError(f"{listing(lazy, 4)}: lazy, and without values yet. Load the trained weights first.")
     copy = deploy.private_copy(model)
     for parent in list(copy.modules()):
         for name, child in parent._modules.items():

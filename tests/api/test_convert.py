@@ -323,6 +323,12 @@ def test_nothing_is_approximated_in_silence(words):
         bittrue.convert(model, [torch.randn(8, 2, 7, 9)])
 
 
+@pytest.mark.parametrize(("device", "words"), [("MAX78000", "MAX78000 has none"), ("MAX78002", "only descriptions")])
+def test_dilation_is_refused_for_the_true_reason(device, words):
+    with pytest.raises(UnsupportedError, match=words):
+        bittrue.convert(nn.Conv2d(2, 2, 3, dilation=2), [images()], device)
+
+
 def test_a_result_that_is_too_large_comes_with_a_warning():
     model, x = nn.Sequential(*(nn.Conv2d(2, 2, 1) for _ in range(33))), images(4)
     with pytest.warns(bittrue.BittrueWarning, match="does not fit the MAX78000.*inspect"):
@@ -339,6 +345,7 @@ BAD = {
     "weight_bits is 3": lambda: bittrue.convert(small(), [images()], weight_bits=3),
     "Did you mean": lambda: bittrue.convert(small(), [images()], "MAX7800"),
     "not a torch module": lambda: bittrue.convert(small().state_dict(), [images()]),
+    "weight, bias: lazy": lambda: bittrue.convert(nn.LazyConv2d(2, 3), [images()]),
     "chip layer already": lambda: bittrue.convert(ai8x.Conv2d(2, 2, 3), [images()]),
     "Add the batch axis": lambda: bittrue.convert(small(), [images()]).encode(images()[0]),
     "has 1 output": lambda: bittrue.convert(small(), [images()]).decode([]),
