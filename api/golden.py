@@ -40,7 +40,9 @@ def _record(
     vectors: int,
     c_header: PathLike | None,
 ) -> Recording:
-    recording.record(captured, choosing.choose(captured, given, vectors), source, folder)
+    store.require_apart(folder, c_header)
+    sources = None if source is None else recording.describe_source(source, folder)
+    recording.record(captured, choosing.choose(captured, given, vectors), sources, folder)
     golden = store.read(folder)
     if c_header is not None:
         write_file(c_header, dumps.c_header(golden, Path(c_header).name))
@@ -66,7 +68,7 @@ def record(
     `check` can load them again; one made from a module needs that module passed to `check`.
     """
     if not force:
-        recording.require_vacant(Path(folder))
+        store.require_vacant(Path(folder))
     given, source = values.as_example(example), None
     if isinstance(model, nn.Module):
         if checkpoint is not None or args:
@@ -121,7 +123,9 @@ def _update(folder: Path, model: nn.Module | None) -> Comparison:
         )
     change = checking.check_model(golden, captured, source)
     coverage = choosing.measure(captured.graph, golden.inputs) if captured.has_graph else None
-    recording.record(captured, choosing.Vectors(golden.inputs, golden.manifest["vectors"], coverage), source, folder)
+    # Updated from a module, a set keeps its sources: without them, `check` would pass whatever became of them.
+    sources = golden.manifest["sources"] if source is None else recording.describe_source(source, folder)
+    recording.record(captured, choosing.Vectors(golden.inputs, golden.manifest["vectors"], coverage), sources, folder)
     return change
 
 

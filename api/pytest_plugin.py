@@ -1,5 +1,6 @@
 """Golden sets as tests. Nothing heavy is imported until one is run."""
 
+import hashlib
 import json
 import re
 from collections.abc import Callable, Iterator
@@ -61,9 +62,11 @@ class GoldenItem(pytest.Item):
 
 
 def _folder_name(text: str) -> str:
-    return re.sub(
-        r"[^\w.-]", lambda found: f"%{ord(found[0]):02x}", text.replace("::", ".").replace("[", "-").removesuffix("]")
-    )
+    plain = text.replace("::", ".").replace("[", "-").removesuffix("]")
+    name = re.sub(r"[^\w.-]", lambda found: f"%{ord(found[0]):02x}", plain).encode()
+    if len(name) > 120:  # a test's parameters can outgrow a file system's names
+        name = name[:100] + b"-" + hashlib.sha256(name).hexdigest()[:16].encode()
+    return name.decode(errors="ignore")
 
 
 @pytest.fixture

@@ -47,10 +47,11 @@ def record(
 ) -> None:
     """Record a model's results, layer by layer, on inputs that are chosen to find faults."""
     from bittrue import golden
-    from bittrue.simulator.golden import recording
+    from bittrue.simulator.golden import store
 
     if not force:
-        recording.require_vacant(output)
+        store.require_vacant(output)
+    store.require_apart(output, json)
     subject = model.open(inputs)
     given = (
         next(subject.files.batches(subject.loaded.shapes, max(vectors + 1, 64)))
@@ -69,14 +70,16 @@ def record(
     out.write_json(json, result.to_json())
 
 
-def _each_set(folders: list[Path], action: Callable[[Path], "Comparison"]) -> "GoldenReport":
+def _each_set(folders: list[Path], action: Callable[[Path], "Comparison"], *written: Path | None) -> "GoldenReport":
     """One damaged set does not keep the others from their turn."""
     from bittrue.simulator.golden import store
     from bittrue.simulator.golden.checking import GoldenReport
     from bittrue.simulator.results import Comparison
 
-    results = {}
-    for folder in store.find(folders):
+    found, results = store.find(folders), {}
+    for folder in found:
+        store.require_apart(folder, *written)
+    for folder in found:
         out.say(folder, "bold")
         try:
             results[folder] = action(folder)
@@ -102,7 +105,7 @@ def check(
     from bittrue import golden
 
     refuse_overwriting(against=against, outputs=outputs, json=json, junit=junit, html=html)
-    report = _each_set(folders, lambda folder: golden._check(folder, None, against, outputs))
+    report = _each_set(folders, lambda folder: golden._check(folder, None, against, outputs), json, junit, html)
     passed = sum(map(bool, report.sets.values()))
     out.verdict(f"\n{passed} of {len(report.sets)} golden set(s) passed.", bool(report))
     out.write_json(json, report.to_json())
@@ -115,7 +118,7 @@ def update(folders: Folders, json: Json = None) -> None:
     """Record the same inputs again, and say what changed."""
     from bittrue import golden
 
-    report = _each_set(folders, lambda folder: golden._update(folder, None))
+    report = _each_set(folders, lambda folder: golden._update(folder, None), json)
     done = [result for result in report.sets.values() if not result.error]
     out.say(f"\nUpdated {len(done)} of {len(report.sets)} golden set(s); {sum(x.differs for x in done)} changed.")
     out.write_json(json, report.to_json())

@@ -35,6 +35,6 @@ def read_tensor(content: bytes) -> NDArray[Any]:
     if tensor.data_location != onnx.TensorProto.DEFAULT:
         raise ValueError("its data lies in another file")
     array = numpy_helper.to_array(tensor)
-    if array.dtype.kind not in "if" or array.shape[:1] != (1,):
+    if array.dtype.kind not in "biuf" or array.shape[:1] != (1,):
         raise ValueError("it is not one input's numbers")
     return np.asarray(array)

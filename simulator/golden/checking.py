@@ -40,7 +40,9 @@ class GoldenReport:
 
 def _tally(golden: GoldenSet, name: str, actual: Run, notes: tuple[str, ...] = ()) -> Check:
     tally = Tally(name, notes)
-    tally.add(golden.expected, actual, len(golden.inputs[0]), [x["host"] for x in golden.manifest["outputs"]])
+    # A float tail's last bits depend on the processor, so they are only reported. Classes and truth values are judged.
+    hosted = [x["host"] and y.dtype.kind == "f" for x, y in zip(golden.manifest["outputs"], golden.expected.outputs)]
+    tally.add(golden.expected, actual, len(golden.inputs[0]), hosted)
     return tally.check
 
 
@@ -52,6 +54,9 @@ def _changes(golden: GoldenSet, captured: Captured, outputs: int) -> Iterator[Ch
         yield Change(
             "parameter", "outputs", f"the number of outputs changed from {len(recorded['outputs'])} to {outputs}"
         )
+    if captured.has_tail != golden.has_tail:
+        now = f"pass through {captured.tail_names} on the host" if captured.has_tail else "have lost the host's tail"
+        yield Change("parameter", "tail", f"the outputs {now}")
     for name, value in recording.options_of(captured).items():
         if recorded["options"].get(name) != value:
             yield Change("option", name, f"option {name} changed from {recorded['options'].get(name)} to {value}")
@@ -85,6 +90,8 @@ def check_model(golden: GoldenSet, captured: Captured | None, source: Source | N
         checks.append(_tally(golden, "simulate mode", run))
         checks.append(_tally(golden, "fresh export", OnnxFile(fresh, "fresh export", captured)(golden.inputs)))
         changes += _changes(golden, captured, len(run.outputs))
+        if as_integer and captured.has_tail and golden.has_tail:
+            notes.append(f"The host's tail ({captured.tail_names}) is not recorded, so it is not checked.")
     stored = OnnxFile(golden.model, str(golden.folder / test_data.MODEL), golden)
     checks.append(_tally(golden, f"stored {test_data.MODEL}", stored(golden.inputs)))
     return Comparison(checks, len(golden.inputs[0]), notes, [*changes, *_circumstances(golden, source)])
@@ -96,8 +103,7 @@ def check_files(golden: GoldenSet, against: PathLike | None, outputs: PathLike |
     if against is not None:
         candidate = comparison.open_file(against, golden)
         run, notes = candidate.run(golden.inputs), candidate.notes
-        has_tail = golden.manifest["stops_before_tail"] or any(x["host"] for x in golden.manifest["outputs"])
-        if has_tail and candidate.stops_before_tail != golden.manifest["stops_before_tail"]:
+        if golden.has_tail and candidate.stops_before_tail != golden.manifest["stops_before_tail"]:
             if not run.layers:
                 raise InputError(
                     f"{against}: ends elsewhere than the recording, and shows no layers. Export it as an integer file."

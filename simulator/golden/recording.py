@@ -71,15 +71,6 @@ def source_of(golden: store.GoldenSet) -> Source | None:
     return Source(f"{model}:{sources['factory']}" if sources["factory"] else model, checkpoint, setting, arguments)
 
 
-def require_vacant(folder: Path) -> None:
-    own = (store.MANIFEST, store.LAYERS, test_data.MODEL, test_data.TOLERANCES, test_data.VECTOR_FOLDERS)
-    if taken := [path.name for pattern in own for path in folder.glob(pattern)]:
-        raise InputError(
-            f"{folder}: holds {taken[0]} already. Use `golden update` to record the same inputs again, "
-            "or --force (force=True) to start afresh."
-        )
-
-
 def _export(captured: Captured, vectors: Vectors) -> tuple[str, onnx.ModelProto]:
     try:
         mode, file = "integer", verified.build(captured, vectors.inputs, "integer", verified.Options())
@@ -88,7 +79,7 @@ def _export(captured: Captured, vectors: Vectors) -> tuple[str, onnx.ModelProto]
     return mode, onnx.load_from_string(file.content)
 
 
-def record(captured: Captured, vectors: Vectors, source: Source | None, folder: Path) -> None:
+def record(captured: Captured, vectors: Vectors, sources: dict[str, Any] | None, folder: Path) -> None:
     mode, model = _export(captured, vectors)
     run = module_runner.simulate(captured, vectors.inputs, layers=True)
     if mode == "integer":
@@ -102,7 +93,7 @@ def record(captured: Captured, vectors: Vectors, source: Source | None, folder: 
     layers = io.BytesIO()
     arrays.write_npz(layers, [{f"layer/{name}": values for name, values in run.layers.items()}], compress=True)
     manifest = {
-        "sources": source and describe_source(source, folder),
+        "sources": sources,
         "options": options_of(captured),
         "libraries": libraries(),
         "mode": mode,

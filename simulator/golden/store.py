@@ -22,6 +22,7 @@ from bittrue.simulator.module_runner import Run
 from bittrue.simulator.onnx_file import read_onnx
 
 MANIFEST, LAYERS = "golden.json", "layers.npz"
+_OWN = (MANIFEST, LAYERS, test_data.MODEL, test_data.TOLERANCES, test_data.VECTOR_FOLDERS)
 FORMAT, VERSION = "bittrue-golden", 1
 _RESTORE = "Restore the set from version control, or record it again with --force."
 # A type stands for itself, a list for its elements, a dict for these keys, and the key `...` for any key.
@@ -59,6 +60,10 @@ class GoldenSet:
     def layer_names(self) -> list[str]:
         return list(self.expected.layers)
 
+    @property
+    def has_tail(self) -> bool:
+        return self.manifest["stops_before_tail"] or any(x["host"] for x in self.manifest["outputs"])
+
 
 def sha256(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
@@ -75,6 +80,22 @@ def write(folder: PathLike, manifest: dict[str, Any], files: dict[str, bytes]) -
     whole = {"format": FORMAT, "version": VERSION, **manifest, "files": {name: sha256(x) for name, x in files.items()}}
     text = json.dumps({**whole, "checksum": _seal(whole)}, indent=1) + "\n"
     write_folder(folder, {**files, MANIFEST: text.encode()}, drop=(test_data.VECTOR_FOLDERS,))
+
+
+def require_vacant(folder: Path) -> None:
+    if taken := [path.name for pattern in _OWN for path in folder.glob(pattern)]:
+        raise InputError(
+            f"{folder}: holds {taken[0]} already. Use `golden update` to record the same inputs again, "
+            "or --force (force=True) to start afresh."
+        )
+
+
+def require_apart(folder: Path, *written: PathLike | None) -> None:
+    """A report or a header may lie in a set's folder, but not in the place of one of its files."""
+    for path in filter(None, written):
+        target = Path(path).resolve()
+        if any(x.parent == folder.resolve() and x.match(own) for x in (target, target.parent) for own in _OWN):
+            raise InputError(f"{path}: is a file of the golden set, and would be overwritten. Write to another file.")
 
 
 def holds_a_set(folder: Path) -> bool:

@@ -41,6 +41,14 @@ def test_sets_and_the_fixture_are_tests(cli, demo):
     assert printed.count("\nSince the recording, conv2: shift changed") == 2
 
 
+def test_each_parameter_gets_a_set_of_its_own(demo):
+    texts = '@pytest.mark.parametrize("text", ["a/b", "a b", "é" * 200 + "1", "é" * 200 + "2"])'
+    test = USERS_TEST.replace("def test_digits(golden)", f"import pytest\n{texts}\ndef test_digits(golden, text)")
+    Path("test_user.py").write_text(test.replace("vectors=2", "vectors=1"), encoding="utf-8")
+    assert "4 passed" in run_pytest("--golden-update")
+    assert len(list(Path("golden/test_user").glob("*/golden.json"))) == 4
+
+
 def test_it_costs_nothing_when_unused(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     check = "assert 'bittrue.pytest_plugin' in sys.modules and not {'torch', 'numpy', 'onnx'} & sys.modules.keys()"

@@ -257,6 +257,49 @@ def test_models_with_a_tail_or_with_other_glue(tmp_path):
     assert bittrue.golden.check(tmp_path / "glue", model=model)
 
 
+@pytest.mark.filterwarnings("ignore::bittrue.BittrueWarning")
+def test_a_tail_that_comes_or_goes_fails(tmp_path):
+    plain, tailed = small_net(), small_net(lambda y: y * 3)
+    bittrue.golden.record(plain, X, tmp_path, vectors=2)
+    for model, words in ((tailed, "pass through mul"), (plain, "lost the host's tail")):
+        result = bittrue.golden.update(tmp_path, model=model)
+        assert not result
+        assert words in str(result)
+        result = bittrue.golden.check(tmp_path, model=model)
+        assert result
+        assert ("is not checked" in str(result)) == (model is tailed)
+
+
+@pytest.mark.filterwarnings("ignore::bittrue.BittrueWarning")
+def test_an_output_of_truth_values(tmp_path):
+    layer = small_net().conv1
+    model, other = (Net(lambda s, x, at=at: s.a(torch.maximum(x, x.flip(1))) > at, a=layer) for at in (0, 9))
+    bittrue.golden.record(model, X, tmp_path, vectors=2, c_header=tmp_path / "vectors.h")
+    assert bittrue.golden.check(tmp_path, model=model)
+    assert not bittrue.golden.check(tmp_path, model=other)
+
+
+def test_an_update_from_a_module_keeps_the_sources(recorded):
+    model = bittrue.load("model.py", "quantized.pth.tar", np.load("sample.npy")[None])
+    model.conv2.output_shift.data.sub_(1)
+    bittrue.golden.update(recorded, model=model)
+    assert "conv2: shift changed" in str(bittrue.golden.check(recorded))
+
+
+def test_no_report_takes_the_place_of_a_golden_file(cli, demo, recorded):
+    before, record = contents(recorded), ["record", *demo, "--force", "-o"]
+    for command, flag, name in (
+        (["check"], "--json", "golden.json"),
+        (["check"], "--html", "test_data_set_0/input_0.pb"),
+        (["update"], "--json", "data.json"),
+        (record, "--json", "golden.json"),
+        (record, "--c-header", "model.onnx"),
+    ):
+        assert "overwritten" in cli("golden", *command, recorded, flag, recorded / name, status=2).err
+    assert contents(recorded) == before
+    cli("golden", "check", recorded, "--json", Path(recorded, "report.json"))
+
+
 def test_each_fault_is_exposed_by_the_value_that_should():
     use()
     layer = ai8x.FusedAvgPoolConv1d(1, 1, 1, **bits())
