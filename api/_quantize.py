@@ -1,5 +1,6 @@
 """`bittrue.quantize`."""
 
+import copy
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -32,7 +33,7 @@ def quantize(
     options = quantizing.Options(clip_method, scale, stddev, weight_bits, bn_eps)
     if isinstance(trained, nn.Module):
         model = unwrap(trained)
-        trained = {"state_dict": model.state_dict()}
+        trained = {"state_dict": copy.deepcopy(model.state_dict())}  # or training on would change the result
     if isinstance(trained, Mapping):
         checkpoint = as_checkpoint(trained, Path("the checkpoint"))
     elif output is not None and Path(output).resolve() == Path(trained).resolve():

@@ -53,7 +53,8 @@ def apply(model: nn.Module, wiring: Wiring) -> None:
     if cramped := [names[layer] for layer, wish in wishes.items() if wish > scale(layer)]:
         warn(
             f"{listing(cramped)}: the values pass ±1, but must keep the input's scale, so they will saturate. They are "
-            "joined with the input, are outputs that also feed a layer, or meet an operation that depends on scale."
+            "joined with the input or a constant, are outputs that also feed a layer, or meet an operation that "
+            "depends on scale."
         )
     for layer, sources in fed.items():
         before, after = scale(next(iter(sources), None)), scale(layer)

@@ -9,14 +9,14 @@ from torch import Tensor, fx, nn
 from bittrue.graph.errors import InputError, brief
 from bittrue.layers import movement
 from bittrue.layers.base import ChipLayer
-from bittrue.layers.tracing import trace
+from bittrue.layers.tracing import tensors_in, trace
 
-Source = ChipLayer | None  # None stands for the network's inputs
+Source = ChipLayer | None  # None stands for the network's inputs and for constants: their scale is given
 
 # f(2x) = 2 f(x), so these work at any scale. Modules go by their class's name in lower case.
 _HOMOGENEOUS = movement.MOVES | movement.COPIES | movement.DROPOUTS | {
     *("cat", "concat", "concatenate", "stack", "pad", "interpolate", "upsample", "relu", "abs", "neg", "mean"),
-    *("identity", "maximum", "minimum", "getitem", "pixelshuffle"),
+    *("identity", "maximum", "minimum", "getitem", "pixelshuffle", "zeros_like", "new_zeros"),
     *(f"{kind}{gap}pool{axes}d" for kind in ("max", "avg", "adaptive_avg") for gap in ("", "_") for axes in (1, 2)),
 }  # fmt: skip
 
@@ -27,6 +27,15 @@ class Flow:
 
     sources: frozenset[Source] = frozenset()
     fixed: frozenset[Source] = frozenset()  # those that pass through something which depends on their scale
+
+
+_GIVEN = Flow(frozenset([None]))
+
+
+def _constants(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Flow]:
+    """A call's constant operands. Zeros are the same at every scale, and indices have none."""
+    padding = name == "pad" and (args[3] if len(args) > 3 else kwargs.get("value"))
+    return [_GIVEN] if padding or any(x.is_floating_point() and x.any() for x in tensors_in((args, kwargs))) else []
 
 
 @dataclass
@@ -49,9 +58,10 @@ class Wiring:
 
 def from_run(model: nn.Module, example: Sequence[Tensor]) -> Wiring:
     traced, wiring = trace(model, example), Wiring()
-    flows = dict.fromkeys(traced.inputs, Flow(frozenset([None])))
+    flows = dict.fromkeys(traced.inputs, _GIVEN)
     for step in traced.steps:
-        flows |= dict.fromkeys(step.outputs, wiring.follow(step.layer, step.name, [flows[ref] for ref in step.inputs]))
+        inputs = [*(flows[ref] for ref in step.inputs), *_constants(step.name, step.args, step.kwargs)]
+        flows |= dict.fromkeys(step.outputs, wiring.follow(step.layer, step.name, inputs))
     wiring.outputs = frozenset().union(*(flows[ref].sources for ref in traced.outputs if ref))
     return wiring
 
@@ -78,9 +88,10 @@ def from_code(model: nn.Module) -> Wiring:
             flows[node] = wiring.follow(
                 module if isinstance(module, ChipLayer) else None, type(module).__name__.lower(), inputs
             )
-        elif node.op == "placeholder":
-            flows[node] = Flow(frozenset([None]))
+        elif node.op in ("placeholder", "get_attr"):
+            flows[node] = _GIVEN
         else:
             name = getattr(node.target, "__name__", node.target)
+            inputs += _constants(name, node.args, node.kwargs)
             flows[node] = Flow() if name in ("size", "getattr") else wiring.follow(None, name, inputs)
     return wiring

@@ -155,12 +155,13 @@ def _calls(real_model: nn.Module, captured: Captured) -> dict[str, _Call]:
 
 
 def sensitivity(float_model: nn.Module, chip_model: nn.Module, batches: Iterable[list[NDArray[Any]]]) -> Sensitivity:
-    real_model, count = _without_rounding(float_model), 0
+    real_model, count, in_training_range = _without_rounding(float_model), 0, None
     calls: dict[str, _Call] = {}
     for arrays in batches:
         if not count:
             captured = capture(chip_model, [x.shape[1:] for x in arrays])
             calls = _calls(real_model, captured)
+        if in_training_range is None and any(x.any() for x in arrays):  # zeros do not tell
             in_training_range = all(x.dtype.kind == "f" and np.abs(x).max() <= 1 for x in arrays)
         arrays = values.as_shaped(tuple(arrays), captured.input_shapes)
         whole = tuple(values.to_chip(x, "unit" if in_training_range else None) for x in arrays)

@@ -122,6 +122,14 @@ def test_check_names_thresholds_that_were_left_out(cli, demo):
     assert found["fc"] == ["1 of 1280 weight values differ"]
 
 
+def test_the_result_does_not_follow_the_module():
+    use(85, False)
+    layer = ai8x.Conv2d(3, 4, 1)
+    state = bittrue.quantize(layer).checkpoint["state_dict"]
+    layer.set_exponent(3)
+    assert state["final_scale"] == 0
+
+
 def test_sensitivity_finds_the_coarse_layer():
     use(85, False)
     layers = [
@@ -136,6 +144,8 @@ def test_sensitivity_finds_the_coarse_layer():
     bittrue.prepare_qat(chip, [x / 128], {"overrides": {"1": {"weight_bits": 2}}})
     result = bittrue.sensitivity(float_model, chip, [x[:20], (x[20:], None)])
     assert result == bittrue.sensitivity(float_model, chip, [x[:20] / 128, x[20:] / 128])
+    blank_first = [np.zeros((1, 3, 8, 8)), x.astype(float)]
+    assert bittrue.sensitivity(float_model, chip, blank_first).count == 33
     by_name = {layer.name: layer for layer in result.layers}
     assert (result.layers[0].name, result.count) == ("1", 32)
     assert by_name["1"].weight_sqnr < 15 < 35 < by_name["0"].weight_sqnr

@@ -143,6 +143,39 @@ def test_what_must_keep_the_inputs_scale_is_reported():
     assert model.add.exponent == model.a.activation_threshold == 0
 
 
+@pytest.mark.parametrize("has_run", [True, False])
+@pytest.mark.parametrize(
+    ("glue", "is_pinned"),
+    [
+        (lambda s, y: s.add(y, s.half_), True),
+        (lambda s, y: torch.cat([y, s.half_], 2), True),
+        (lambda s, y: nn.functional.pad(y, (1, 1), value=-1.0), True),
+        (lambda s, y: nn.functional.pad(y, (1, 1)), False),
+        (lambda s, y: torch.cat([y, torch.zeros_like(y)], 2), False),
+    ],
+)
+def test_a_constant_keeps_its_meaning(glue, is_pinned, has_run):
+    class Joined(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.a, self.add, self.b = ai8x.Conv2d(3, 3, 1), ai8x.Add(), ai8x.Conv2d(3, 3, 1)
+            self.register_buffer("half_", torch.full((2, 3, 8, 8), 0.5))
+
+        def forward(self, x):
+            return self.b(glue(self, self.a(x)))
+
+    use(85, False)
+    model = Joined()
+    if has_run:
+        ai8x.init_hist(model)
+    before = forward(model, X[:2] / 128)
+    model.a.activation_threshold.data.fill_(-2)
+    model.add.activation_threshold.data.fill_(-2)
+    ai8x.apply_scales(model)
+    assert_same(forward(model, X[:2] / 128), before)
+    assert model.a.activation_threshold == (0 if is_pinned else -2)
+
+
 def test_prepare_qat_is_the_whole_sequence_and_keeps_the_optimizer(tmp_path):
     model = shaped("residual").train()
     groups = [
