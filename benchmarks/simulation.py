@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.util
+import logging
 import statistics
 import tempfile
 import time
@@ -107,6 +108,7 @@ def main() -> None:
     parser.add_argument("networks", nargs="*")
     parser.add_argument("--quick", action="store_true", help="only the default engine, and no table of exports")
     options = parser.parse_args()
+    logging.disable(logging.WARNING)  # torch's exporter lists the packages that are not installed
     engines = (
         ["onnxruntime"] if options.quick else ["onnxruntime", "torch", "numpy", *(["litert"] if HAS_LITERT else [])]
     )

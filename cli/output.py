@@ -57,8 +57,11 @@ def shape(sizes: Sequence[int]) -> str:
 
 def with_progress(batches: Iterable[T], total: int, title: str) -> Iterator[T]:
     """Pass batches on, with a progress bar if standard error is a terminal."""
+    if not sys.stderr.isatty():
+        yield from batches
+        return
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with Progress(*columns, console=_console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as bar:
+    with Progress(*columns, console=_console(stderr=True), transient=True) as bar:
         task = bar.add_task(title, total=total)
         for batch in batches:
             yield batch

@@ -80,6 +80,9 @@ class Kernels(Builder):
         paired = self._saturating == "adjacent channels" and dense and weight.shape[1] % 4 == 0
         if self._saturating == "none" or pairs_fit_int16(x, weight) or (paired and pairs_are_light(weight)):
             return self.constant(weight, np.int8, "weight"), self.constant(0, np.int8)
+        return self._unsigned(weight)
+
+    def _unsigned(self, weight: np.ndarray) -> tuple[str, str]:
         return self.constant(weight.astype(np.int16) + 128, np.uint8, "weight"), self.constant(128, np.uint8)
 
     def _qlinear_conv(self, x: Stored, op: ops.Conv, bias: ops.Int64Array, scale: float, zero: int) -> str:
@@ -124,7 +127,7 @@ class Kernels(Builder):
         _require_int32(op, x)
         if _requantizes_in_kernel(op):
             return self._requantizing_conv(x, op, result)
-        weight, weight_zero = self._weights(x, op.weight)
+        weight, weight_zero = self._unsigned(op.weight)  # older ONNX Runtimes have no other ConvInteger
         sums = self.node("ConvInteger", x.name, weight, self.constant(x.offset, np.uint8), weight_zero, **_geometry(op))
         return self._finish_sums(sums, np.int32, op, result)
 
@@ -164,7 +167,7 @@ class Kernels(Builder):
             return Stored(y, result, x.offset)
         channels, area = result.shape[0], op.area
 
-        def scaled_sums(factor: int, bias: int, scale: float) -> str:
+        def scaled_sums(factor: int, bias: int, scale: float, zero: int) -> str:
             summing = ops.Conv(
                 weight=np.full((channels, 1, *op.window), factor, np.int8),
                 bias=None,
@@ -175,16 +178,16 @@ class Kernels(Builder):
                 padding=((0, 0),) * len(op.window),
                 dilation=op.dilation,
             )
-            return self._qlinear_conv(x, summing, np.full(channels, bias), scale, x.offset)
+            return self._qlinear_conv(x, summing, np.full(channels, bias), scale, zero)
 
         if op.rounding:  # 2**-18 outweighs float32's error, and is too little to reach the next multiple of 1 / area
-            return Stored(scaled_sums(1, 0, (1 + 2.0**-18) / area), result, x.offset)
+            return Stored(scaled_sums(1, 0, (1 + 2.0**-18) / area, x.offset), result, x.offset)
         # (2 * sum - (area - 1)) / (2 * area) is never a tie, and is nearest to the floor of the mean.
-        floor = scaled_sums(2, 1 - area, 0.5 / area)
         if x.value.low >= 0:
-            return Stored(floor, result, x.offset)
-        ceiling = self.clip(scaled_sums(2, area - 1, 0.5 / area), 0, 128, np.uint8)
-        return Stored(self.node("Max", floor, ceiling), result, x.offset)
+            return Stored(scaled_sums(2, 1 - area, 0.5 / area, x.offset), result, x.offset)
+        # With no offset, what is negative saturates to 0: these are the positive means and the negative ones.
+        above, below = (scaled_sums(factor, 1 - area, 0.5 / area, 0) for factor in (2, -2))
+        return Stored(self.node("Sub", self.node("Add", above, self.constant(128, np.uint8)), below), result, 128)
 
     def eltwise(self, op: ops.Eltwise, result: Value, *operands: Stored) -> Stored:
         if op.kind in ("xor", "or"):

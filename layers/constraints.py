@@ -10,6 +10,11 @@ Size = int | tuple[int, ...]
 WIDTHS = (1, 2, 4, 8)
 
 
+def named(choice: Any) -> Any:
+    """None for an option that model code switches off in another way, as with `batchnorm=False`."""
+    return None if not choice or choice in ("None", "none") else choice
+
+
 def in_words(allowed: Sequence[Any]) -> str:
     if isinstance(allowed, range) and allowed.step == 1 and len(allowed) > 2:
         return f"{allowed[0]} to {allowed[-1]}"
@@ -75,7 +80,7 @@ class Limits:
             raise self.fail("bias", bias, "batchnorm that is folded into a bias", "Set bias=True.")
 
     def quantization(self, weight_bits: int | None, bias_bits: int | None, quantize_activation: bool) -> None:
-        if weight_bits is None and bias_bits is None and not quantize_activation:
+        if not (weight_bits or bias_bits or quantize_activation):  # float mode
             return
         remedy = "Give weight_bits, bias_bits and quantize_activation=True together, or none of them."
         self.one_of("weight_bits", weight_bits, WIDTHS, remedy)

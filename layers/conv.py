@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from bittrue.layers.constraints import Limits
+from bittrue.layers.constraints import Limits, named
 from bittrue.layers.weighted import QuantizationAwareModule
 
 
@@ -56,7 +56,7 @@ class Conv2d(QuantizationAwareModule):
         eps: float = 1e-05,
         momentum: float = 0.05,
     ) -> None:
-        limits = Limits(self)
+        limits, pooling, batchnorm = Limits(self), named(pooling), named(batchnorm)
         limits.one_of("op", op, ("Conv2d", "ConvTranspose2d") if limits.chip.transposed else ("Conv2d",))
         pool = _pool(limits, pooling, pool_size, pool_stride, pool_dilation, 2)
         if op == "ConvTranspose2d":
@@ -107,7 +107,7 @@ class Conv1d(QuantizationAwareModule):
         eps: float = 1e-05,
         momentum: float = 0.05,
     ) -> None:
-        limits = Limits(self)
+        limits, pooling, batchnorm = Limits(self), named(pooling), named(batchnorm)
         chip = limits.chip
         pool = _pool(limits, pooling, pool_size, pool_stride, pool_dilation, 1)
         limits.sizes("stride", stride, (1 if pooling else chip.conv1d_stride,), 1, "Pool to downsample.")

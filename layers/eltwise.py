@@ -1,7 +1,8 @@
 """Element-wise layers."""
 
 import functools
-from typing import Any, ClassVar, Literal
+from collections.abc import Callable
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -9,18 +10,30 @@ from torch import Tensor
 from bittrue.graph import ops
 from bittrue.layers import simulate, traceable
 from bittrue.layers.base import TOP, ChipLayer
+from bittrue.layers.constraints import Limits
 from bittrue.layers.weighted import constant
+
+Kind = Literal["add", "sub", "xor", "or"]
+_KINDS: dict[Callable[..., Tensor], Kind] = {
+    torch.add: "add",
+    torch.sub: "sub",
+    torch.bitwise_xor: "xor",
+    torch.bitwise_or: "or",
+}
 
 
 class Eltwise(ChipLayer):
     """Combines 2 to 16 operands from left to right, and saturates once, at the end."""
 
-    kind: ClassVar[Literal["add", "sub", "xor", "or"]]
+    kind: Kind
 
-    def __init__(self) -> None:
+    def __init__(self, f: Callable[..., Tensor], clamp_activation: bool = False) -> None:
         super().__init__()
+        if f not in _KINDS:
+            raise Limits(self).fail("f", f, "torch.add, torch.sub, torch.bitwise_xor and torch.bitwise_or")
+        self.kind = _KINDS[f]
         self.activation_threshold = constant(0.0)
-        self.clamps = False
+        self.clamps = bool(clamp_activation)
         self._exponent = 0.0
 
     def set_clamp(self, clamp_activation: bool) -> None:
@@ -80,14 +93,26 @@ class Eltwise(ChipLayer):
 class Add(Eltwise):
     kind = "add"
 
+    def __init__(self) -> None:
+        super().__init__(torch.add)
+
 
 class Sub(Eltwise):
     kind = "sub"
+
+    def __init__(self) -> None:
+        super().__init__(torch.sub)
 
 
 class BitwiseXor(Eltwise):
     kind = "xor"
 
+    def __init__(self) -> None:
+        super().__init__(torch.bitwise_xor)
+
 
 class BitwiseOr(Eltwise):
     kind = "or"
+
+    def __init__(self) -> None:
+        super().__init__(torch.bitwise_or)

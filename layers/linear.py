@@ -83,4 +83,5 @@ class SoftwareLinear(FusedSoftwareLinearReLU):
     """The same without the ReLU."""
 
     def __init__(self, in_features: int, out_features: int, **kwargs: Any) -> None:
-        super().__init__(in_features, out_features, relu=False, **kwargs)
+        kwargs["relu"] = False
+        super().__init__(in_features, out_features, **kwargs)

@@ -1,8 +1,6 @@
 """Layers with a stage of weights, and the module that pooling, convolution and linear layers are made from."""
 
 import functools
-from contextlib import nullcontext
-from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
@@ -10,11 +8,10 @@ from torch import Tensor, nn
 
 from bittrue.graph import ops
 from bittrue.graph.errors import InputError, warn
-from bittrue.layers import kernels, parameters, quantizer, simulate, traceable
-from bittrue.layers.base import TOP, ChipLayer
-from bittrue.layers.constraints import Limits
+from bittrue.layers import parameters, quantizer, real, simulate, traceable
+from bittrue.layers.base import ChipLayer
+from bittrue.layers.constraints import Limits, named
 from bittrue.layers.small import Abs, Empty
-from bittrue.precision.straight_through import round_half_up, straight_through
 
 ACTIVATIONS = {None: Empty, "ReLU": functools.partial(nn.ReLU, inplace=True), "Abs": Abs}
 FOLD_FIRST = "Call ai8x.fuse_bn_layers(model) before quantization-aware training, or before loading its checkpoint."
@@ -83,18 +80,6 @@ class WeightedLayer(ChipLayer):
         return traceable.Frozen(steps, form, gains, self.exponent).to(next(self.parameters()).device)
 
 
-@dataclass(frozen=True)
-class _Flags:
-    """The flag parameters as Python values, so that a training step need not wait for a GPU to read them."""
-
-    weight_bits: int
-    bias_bits: int
-    quantize: bool
-    clamp: bool
-    adjust: bool
-    quantile: float
-
-
 def constant(value: Any) -> nn.Parameter:
     return nn.Parameter(torch.tensor(value), requires_grad=False)
 
@@ -117,6 +102,7 @@ class QuantizationAwareModule(WeightedLayer):
         clamp_activation: bool = False,
     ) -> None:
         super().__init__()
+        pooling, activation = named(pooling), named(activation)
         Limits(self).output(activation, wide)
         self.pooling, self.wide = pooling, wide
         self.activate = ACTIVATIONS[activation]()  # type: ignore[operator]
@@ -159,7 +145,7 @@ class QuantizationAwareModule(WeightedLayer):
         self.refresh()
 
     def refresh(self) -> None:
-        self._flags = _Flags(
+        self._flags = real.Flags(
             int(self.weight_bits),
             int(self.bias_bits),
             bool(self.quantize_activation),
@@ -248,75 +234,22 @@ class QuantizationAwareModule(WeightedLayer):
     def real(self, *operands: Tensor) -> Tensor:
         (x,) = operands
         if self.pool is not None:
-            x = self._real_pool(x)
+            x = real.pool(self._pool_op(), x, self._flags)
         if self.op is not None:
             x = self._real_weights(x)
         return x * self.final_scale.exp2()
 
-    def _real_pool(self, x: Tensor) -> Tensor:
-        op = self._pool_op()
-        if op.kind == "max":
-            return kernels.max_pool(op, x)
-
-        def to_grid(mean: Tensor) -> Tensor:
-            return (mean * 128 + (mean.sign() / 2 if op.rounding else 0)).trunc() / 128
-
-        x = kernels.mean_pool(op, x)
-        if self._flags.quantize:
-            x = straight_through(x, to_grid)
-        return x.clamp(-1, TOP) if self._flags.clamp else x
-
-    def _trained_parameters(self) -> tuple[Tensor, Tensor | None, Tensor]:
-        """The weight and the bias as this step uses them, and the output shift that goes with them."""
-        flags, bits = self._flags, self._flags.weight_bits or 8
-        weight, bias, shift = self.op.weight, self.op.bias, self.output_shift.detach()
-
-        def fit(values: Tensor, width: int) -> Tensor:
-            if flags.adjust:
-                values = values * (-shift).exp2()
-            steps = 2.0 ** (width - 1)
-            return round_half_up(values, steps).clamp(-1, 1 - 1 / steps) if flags.weight_bits else values
-
-        if flags.adjust:
-            shift = -quantizer.weight_exponent(weight, bias, bits, flags.quantile)
-        fitted_bias = None if bias is None else fit(bias, flags.bias_bits or bits)
-        return fit(weight, bits), fitted_bias, quantizer.limit_shift(shift - self.activation_threshold, bits)
-
-    def _outgrows_float32(self, weight: Tensor) -> bool:
-        # In units of the largest weight and activation, less room for the bias and for rounding's half
-        room = (ops.FLOAT32_EXACT - 2**21 - 2**14) / 2 ** (6 + self._flags.weight_bits)
-        transposed = isinstance(self.op, nn.ConvTranspose2d)
-        rows = (weight.detach().transpose(0, 1) if transposed else weight.detach()).flatten(1)
-        return rows.shape[1] > room and float(rows.abs().sum(1).max()) > room
-
     def _real_weights(self, x: Tensor) -> Tensor:
         flags, dtype = self._flags, x.dtype
-        weight, bias, shift = self._trained_parameters()
-        widened = flags.quantize and self.bn is None and x.device.type != "mps" and self._outgrows_float32(weight)
-        if widened:
+        weight, bias, shift = real.fitted_parameters(self.op, self.output_shift.detach(), flags)
+        if widened := self.bn is None and real.outgrows_float32(self.op, weight, flags):
             x, weight, bias = x.double(), weight.double(), None if bias is None else bias.double()
-        with kernels.plain_sums(x) if flags.quantize and not self.training else nullcontext():
-            y = kernels.apply_weights(self.op, x, weight, bias)
+        y = real.sums(self.op, x, weight, bias, exactly=flags.quantize and not self.training)
         if self.bn is not None:
             y = self.bn(y)
-        y = self._real_wide(y) if self.wide else self._real_narrow(y * shift.exp2())
-        return y.to(dtype) if widened and (self.training or not self.wide) else y
-
-    def _real_wide(self, y: Tensor) -> Tensor:
-        chip = self.setting.chip
-        if self._flags.quantize and self._flags.weight_bits:
-            # Exact sums lie on this grid already; adding a half to a large one would round it in float32.
-            steps = 2.0 ** (chip.wide_resolution_bits - 1)
-            y = straight_through(y, lambda sums: round_half_up(sums.double(), steps).to(sums.dtype))
-        limit = 2.0 ** (chip.accumulator_bits - 15)
-        return y.clamp(-limit, limit) if self._flags.clamp else y
-
-    def _real_narrow(self, y: Tensor) -> Tensor:
-        if not self._flags.quantize:
-            y = self.activate(y)
-        elif self.activation == "abs":  # the chip rounds first
-            rounded = round_half_up(y.detach(), 128).abs()
-            y = straight_through(y.abs(), lambda _: rounded)
+        if self.wide:
+            y = real.wide_output(y, self.setting.chip, flags)
         else:
-            y = round_half_up(self.activate(y), 128)
-        return y.clamp(-1, TOP) if self._flags.clamp else y
+            shift = quantizer.limit_shift(shift - self.activation_threshold, flags.weight_bits or 8)
+            y = real.narrow_output(y * shift.exp2(), self.activate, flags)
+        return y.to(dtype) if widened and (self.training or not self.wide) else y

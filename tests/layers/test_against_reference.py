@@ -62,7 +62,8 @@ def test_every_layer_class_is_there_with_its_relations():
 @pytest.mark.parametrize(
     "name",
     ["QuantizationAwareModule", "Conv1d", "Conv2d", "Linear", "MaxPool1d", "MaxPool2d", "AvgPool1d", "AvgPool2d",
-     "SoftwareLinear", "FusedSoftwareLinearReLU", "Clamp", "Quantize", "set_device", "update_model", "initiate_qat",
+     "Eltwise", "Add", "SoftwareLinear",
+     "FusedSoftwareLinearReLU", "Clamp", "Quantize", "set_device", "update_model", "initiate_qat",
      "fuse_bn_layers", "onnx_export_prep", "normalize", "fold", "unfold_batch"],
 )  # fmt: skip
 def test_signatures(name):

@@ -158,6 +158,11 @@ def test_layers_keep_their_device_until_update_model():
     assert truncating(x).tolist() == [[[-2, 3]]]
 
 
+def test_options_may_be_switched_off_in_other_words():
+    layer = ai8x.FusedConv2dBN(1, 1, 1, batchnorm=False, pooling="", activation="None")
+    assert (layer.bn, layer.pool, layer.activation) == (None, None, None)
+
+
 def test_layers_can_be_pickled():
     layer, inputs, expected = known_layer("conv2d-007")
     forward(layer, inputs)
