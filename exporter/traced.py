@@ -5,12 +5,14 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import onnx
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from bittrue.exporter import metadata
+from bittrue.exporter.onnx_builder import declare
 from bittrue.graph.errors import UnsupportedError, brief
 from bittrue.layers import deploy, movement
 from bittrue.layers.base import ChipLayer
@@ -64,7 +66,7 @@ def _trace(module: nn.Module, captured: Captured, outputs: list[str]) -> onnx.Mo
             # The TorchScript exporter: the default one takes seconds, and needs onnxscript.
             torch.onnx.export(
                 _WithLayers(module, captured.has_graph).eval(),
-                tuple(torch.zeros(_BATCH, *shape) for shape in captured.input_shapes),
+                tuple(torch.zeros(_BATCH, *shape, dtype=torch.float32) for shape in captured.input_shapes),
                 stream,  # type: ignore[arg-type]
                 dynamo=False,
                 opset_version=metadata.OPSET,
@@ -139,6 +141,8 @@ def build(captured: Captured, *, rounds: bool, remove_clamp: bool = False, tidy:
     for output, ref in zip(model.graph.output[len(steps) :], captured.trace.outputs):
         if ref is not None:
             _declare(output, ["batch", *ref.shape[1:]] if ref.shape[:1] == (_BATCH,) else [None] * len(ref.shape))
+    del model.graph.input[:]  # the tracer leaves out any that is not used
+    model.graph.input.extend(declare(f"input{i}", np.float32, x) for i, x in enumerate(captured.input_shapes))
     _hoist_constants(model.graph)
     if tidy:
         model = _tidied(model)

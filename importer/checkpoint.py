@@ -45,7 +45,9 @@ class Checkpoint:
         return default if value is None else float(value)
 
     def require_finite(self) -> None:
-        if broken := [key for key, value in self.state.items() if not torch.isfinite(value).all()]:
+        """Infinity is in order outside the chip's layers, as in a mask."""
+        own = tuple(self.layers)
+        if broken := [k for k, x in self.state.items() if x.isnan().any() or (k.startswith(own) and x.isinf().any())]:
             raise InputError(
                 f"{self.path}: {listing(broken)} holds NaN or infinity. Training diverged: use an earlier checkpoint."
             )
@@ -116,8 +118,8 @@ def as_checkpoint(content: Any, file: Path) -> Checkpoint:
             if (tensor := _as_tensor(value)) is None:
                 found = value.maker if isinstance(value, unpickle.Record) else type(value).__name__
                 raise InputError(f"its state dict holds a {found} under '{key}', where a real tensor belongs.")
-            if not tensor.numel() and _CHIP_WEIGHT.fullmatch(name):
-                raise InputError(f"{key} is empty.")
+            if _CHIP_WEIGHT.fullmatch(name) and (tensor.ndim < 2 or not tensor.numel()):
+                raise InputError(f"{key} has shape {tuple(tensor.shape)}, which no layer's weight has.")
             if name not in state:
                 state[name], stored_keys[name] = tensor, key
     if len(state) < len(stored):

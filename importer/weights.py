@@ -1,5 +1,7 @@
 """Putting a checkpoint's tensors into a model, with nothing missing and nothing left over."""
 
+import re
+
 from torch import Tensor, nn
 
 from bittrue.graph.errors import InputError, listing, place, warn
@@ -14,6 +16,7 @@ FLAGS = (
     *("output_shift", "activation_threshold", "final_scale", "weight_bits", "bias_bits", "quantize_activation"),
     *("clamp_activation", "adjust_output_shift", "shift_quantile"),
 )
+_DEPLOYED = re.compile(r"(^|\.)(op|bn)\.(weight|bias|running_mean|running_var)$")
 
 
 def _is_optional(key: str) -> bool:
@@ -49,21 +52,17 @@ def disagreements(model: nn.Module, checkpoint: Checkpoint) -> list[str]:
     problems = []
     for key, wanted in own.items():
         if key not in state:
-            forgotten_shift = (
-                key.endswith("output_shift")
-                and not key.endswith("adjust_output_shift")
-                and (
-                    key.removesuffix("output_shift") + "op.weight" in own
-                    and any(k.endswith(".output_shift") for k in state)
-                )
-            )
-            if forgotten_shift or not _is_optional(key):
+            layer, _, name = key.rpartition(".")
+            has_shifts = any(other.endswith("output_shift") for other in state)  # the oldest files have none
+            if (name == "output_shift" and has_shifts and f"{layer}.op.weight".lstrip(".") in own) or not _is_optional(
+                key
+            ):
                 problems.append(f"{key} is missing from the checkpoint")
         elif state[key].shape != wanted.shape and not (_is_optional(key) and state[key].numel() == 1):
             problems.append(
                 f"{key} is {tuple(state[key].shape)} in the checkpoint and {tuple(wanted.shape)} in the model"
             )
-    extra = [key for key in state if key not in own and not _is_optional(key) and {"op", "bn"} & {*key.split(".")}]
+    extra = [key for key in state if key not in own and _DEPLOYED.search(key)]
     return problems + [f"{key} has no place in the model" for key in extra]
 
 
@@ -87,6 +86,8 @@ def require_folded(checkpoint: Checkpoint, remedy: str) -> None:
 def check_quantized(checkpoint: Checkpoint) -> None:
     require_folded(checkpoint, "Quantize the trained checkpoint again: bittrue quantize --model folds it first.")
     layers = checkpoint.layers
+    if layers and not any(layer + "output_shift" in checkpoint.state for layer in layers):
+        warn(f"{checkpoint.path}: has no output shifts, so they are taken to be 0, as in the oldest checkpoints.")
     # A second pass sees weights as large as 2**(bits - 1), and answers with a shift of about that many bits.
     shifts = [checkpoint.flag(x, "output_shift") + checkpoint.flag(x, "activation_threshold") for x in layers]
     if len(layers) > 1 and all(

@@ -77,6 +77,11 @@ class ChipLayer(nn.Module):
         return 0.0
 
     @property
+    def training_unit(self) -> float:
+        """What one of the chip's steps is worth in this layer's output while it trains."""
+        return 1 / 128
+
+    @property
     def needs_float64(self) -> bool:
         """Whether simulate mode returns float64, because float32 might not hold the result."""
         return False

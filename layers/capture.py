@@ -12,7 +12,7 @@ from bittrue.graph.devices import Device
 from bittrue.graph.errors import InputError, UnsupportedError, listing, warn
 from bittrue.graph.network import Graph
 from bittrue.graph.ops import Shape
-from bittrue.layers import checks, deploy, lowering
+from bittrue.layers import checks, deploy, lowering, movement
 from bittrue.layers.base import ChipLayer
 from bittrue.layers.tracing import Compute, Trace, trace
 
@@ -75,20 +75,36 @@ class Captured:
         return None in self.lowered.placement
 
     @property
+    def float_outputs(self) -> list[bool]:
+        """For each output, whether the host's floating point has a part in it, so that runtimes may differ."""
+        inexact = {step for step in self.lowered.tail if not movement.is_exact(step)}
+        return [not inexact.isdisjoint(self.trace.upstream([ref])) for ref in self.trace.outputs]
+
+    @property
     def tail_names(self) -> str:
         return listing(dict.fromkeys(step.name for step in self.lowered.tail)) or "a constant"
 
 
-def _zeros_like_result(name: str, layer: ChipLayer, compute: Compute, operands: tuple[Tensor, ...]) -> Tensor:
+def _zeros_like_result(
+    batch: int, name: str, layer: ChipLayer, compute: Compute, operands: tuple[Tensor, ...]
+) -> Tensor:
     values = [ops.Value(tuple(x.shape[1:])) for x in operands]
-    for op in layer.operations().values():
-        values = [op.infer(*values)]
-    return torch.zeros(len(operands[0]), *values[0].shape)
+    try:
+        for op in layer.operations().values():
+            values = [op.infer(*values)]
+    except InputError as error:
+        if len(operands[0]) == 1 < batch:
+            raise InputError(
+                "gets a whole batch as one input. Write x.view(x.size(0), -1), not x.view(1, -1)."
+            ) from error
+        raise
+    return torch.zeros(len(operands[0]), *values[0].shape, dtype=torch.float32)
 
 
 def trace_shapes(model: nn.Module, shapes: Sequence[Shape], batch: int = 2) -> Trace:
     """Trace without computing any chip layer. A batch of 1 would hide which axis is the batch's."""
-    return trace(model, [torch.zeros(batch, *shape) for shape in shapes], _zeros_like_result)
+    inputs = [torch.zeros(batch, *shape, dtype=torch.float32) for shape in shapes]
+    return trace(model, inputs, functools.partial(_zeros_like_result, batch))
 
 
 def settle(model: nn.Module, shapes: Sequence[Shape], strict: bool = False) -> Trace:
@@ -99,8 +115,10 @@ def settle(model: nn.Module, shapes: Sequence[Shape], strict: bool = False) -> T
     if not first.layer_steps:
         raise InputError(f"{type(model).__name__}.forward calls none of its chip layers, so there is nothing to check.")
     checks.check_plain_layers(first, strict)
-    deploy.to_simulate_mode(model, {step.layer for step in first.steps if step.layer})
+    checks.check_dropout(first)
     deploy.drop_inner_scales(first)
+    with deploy.same_as_trained(model, first):
+        deploy.to_simulate_mode(model, {step.layer for step in first.steps if step.layer})
     return first
 
 
@@ -112,14 +130,24 @@ def capture(model: nn.Module, shapes: Sequence[Shape]) -> Captured:
     device = deploy.setting_of(module).chip
     lower = functools.partial(lowering.lower, operations=operations, device=device)
     traced = trace_shapes(module, shapes)  # again, since model code may read `ai8x.dev.simulate`
-    lowered, other = lower(traced), lower(trace_shapes(module, shapes, batch=3))
-    if lowered.graph and (not other.graph or _outline(lowered.graph) != _outline(other.graph)):
-        raise UnsupportedError(
-            f"{type(module).__name__}.forward does something else at batch size 3 than at 2. "
-            "Make it treat each input of a batch alone."
-        )
+    lowered = lower(traced)
+    # At batch size 1, `squeeze` drops the batch axis; the engines and the exporters see to that.
+    for batch in (3,) if any(step.name.startswith("squeeze") for step in traced.steps) else (3, 1):
+        if lowered.graph and _outline(lowered.graph, batch) != _outline(
+            lower(trace_shapes(module, shapes, batch)).graph, batch
+        ):
+            raise UnsupportedError(
+                f"{type(module).__name__}.forward does something else at batch size {batch} than at 2. "
+                "Make it treat each input of a batch alone."
+            )
     return Captured(module, device, tuple(shapes), traced, lowered)
 
 
-def _outline(graph: Graph) -> object:
-    return [(node.name, node.inputs, node.value, node.layer or node.op) for node in graph.nodes], graph.outputs
+def _outline(graph: Graph | None, batch: int) -> object:
+    """What follows the layers is left out for a batch of 1, where code that mixes inputs looks harmless."""
+    if graph is None:
+        return None
+    nodes = graph.nodes if batch > 1 else graph.needed_for(node.name for node in graph.layers)
+    numbers = {name: index for index, name in enumerate((*graph.inputs, *(node.name for node in nodes)))}
+    steps = [([numbers[name] for name in node.inputs], node.value, node.layer or node.op) for node in nodes]
+    return steps, graph.outputs if batch > 1 else ()

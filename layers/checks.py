@@ -8,6 +8,7 @@ from bittrue.layers import movement
 from bittrue.layers.base import ChipLayer
 from bittrue.layers.constraints import WIDTHS
 from bittrue.layers.quantizer import is_whole
+from bittrue.layers.small import Abs, Empty
 from bittrue.layers.tracing import Step, Trace
 from bittrue.layers.weighted import FOLD_FIRST, QuantizationAwareModule, WeightedLayer
 
@@ -23,6 +24,8 @@ def check_parameters(layer: ChipLayer) -> None:
         raise InputError(
             f"final_scale is {layer.exponent:g}, and it must be a whole exponent within ±64. Calibrate again."
         )
+    if isinstance(layer, WeightedLayer) and type(layer.activate) not in (nn.ReLU, Abs, Empty, nn.Identity):
+        raise InputError(f"its activation is {type(layer.activate).__name__}, and the chip has only ReLU and Abs.")
     if isinstance(layer, QuantizationAwareModule) and layer.op is not None:
         if layer.bits not in WIDTHS:
             raise InputError(f"weight_bits is {layer.bits}, and the chip has weights of 1, 2, 4 or 8 bits.")
@@ -81,3 +84,9 @@ def check_plain_layers(trace: Trace, strict: bool) -> None:
             "Use the ai8x layer that includes it (ai8x.Conv2d, ai8x.FusedConv2dReLU, ai8x.Linear, ...), "
             "or convert the float model with bittrue.convert."
         )
+
+
+def check_dropout(trace: Trace) -> None:
+    for step in trace.steps:
+        if step.name in movement.DROPOUTS and step.argument(2, "training", True) and step.argument(1, "p", 0.5):
+            raise UnsupportedError(f"{step} drops values at random, even in evaluation. Pass training=self.training.")

@@ -1,18 +1,21 @@
 """A model as the chip will have it: in simulate mode, with integer parameters that are known to be valid."""
 
 import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from types import ModuleType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from bittrue.graph.errors import InputError, listing, place, warn
+from bittrue.graph.errors import InputError, brief, listing, place, warn
 from bittrue.layers import checks, setting
 from bittrue.layers.base import ChipLayer, chip_layers, label
 from bittrue.layers.modes import unwrap
 from bittrue.layers.small import Rounding
-from bittrue.layers.tracing import Trace, leaves
+from bittrue.layers.tracing import Compute, Trace, intercepted, leaves
 from bittrue.layers.weighted import QuantizationAwareModule, WeightedLayer
 
 
@@ -29,7 +32,18 @@ def copy_of(model: nn.Module) -> nn.Module:
                 memo[id(item)] = item
             elif isinstance(item, Tensor) and not item.is_leaf:
                 memo[id(item)] = item.detach().clone()
-    return copy.deepcopy(model, memo)
+    try:
+        return copy.deepcopy(model, dict(memo))
+    except TypeError:  # an open file or a lock, say: the copy can share it
+        for item in (x for module in model.modules() for x in leaves(vars(module)) if not isinstance(x, nn.Module)):
+            try:
+                copy.copy(item)
+            except TypeError:
+                memo[id(item)] = item
+    try:
+        return copy.deepcopy(model, memo)
+    except TypeError as error:
+        raise InputError(f"{type(model).__name__} cannot be copied: {brief(error)}. Remove that attribute.") from error
 
 
 def private_copy(model: nn.Module) -> nn.Module:
@@ -104,6 +118,49 @@ def _warn_of_changes(training: dict[str, WeightedLayer]) -> None:
         )
     if odd := [name for name, x in aware.items() if x.op.bias is not None and int(x.bias_bits) not in (0, x.bits)]:
         warn(f"{listing(odd)}: trained with bias_bits other than weight_bits, which the quantizer uses for both.")
+
+
+def _layer_integers(model: nn.Module, inputs: list[Tensor]) -> dict[str, Tensor]:
+    results = {}
+
+    def keep(name: str, layer: ChipLayer, compute: Compute, operands: tuple[Tensor, ...]) -> Tensor:
+        y = compute(*operands)
+        results[name] = y.double() * 2.0**-layer.exponent / (1 if layer.setting.simulate else layer.training_unit)
+        return y
+
+    with torch.no_grad(), intercepted(model, keep):
+        model(*inputs)
+    return results
+
+
+@contextmanager
+def same_as_trained(model: nn.Module, trace: Trace) -> Iterator[None]:
+    """Warn if a model in quantization-aware training computes something else once it is in simulate mode."""
+    weighted = [x for step in trace.layer_steps if isinstance(x := step.layer, WeightedLayer) and x.op is not None]
+    if (
+        not weighted
+        or not all(
+            isinstance(x, QuantizationAwareModule)
+            and x.is_quantization_aware
+            and x.bn is None
+            and not x.setting.simulate
+            for x in weighted
+        )
+        or any(x.holds_integers() for x in weighted)
+    ):
+        yield
+        return
+    generator = torch.Generator().manual_seed(0)
+    inputs = [torch.randint(-128, 128, ref.shape, generator=generator).float() for ref in trace.inputs]
+    trained = _layer_integers(model, [x / 128 for x in inputs])
+    yield
+    for name, values in _layer_integers(model, inputs).items():
+        if name in trained and not torch.equal(values, trained[name]):
+            warn(
+                f"{name}: the chip does not compute here what training does. Look for an element-wise layer that does "
+                "not saturate (ai8x.update_model mends that), and for constants in forward that are meant for -1..1."
+            )
+            return
 
 
 def drop_inner_scales(trace: Trace) -> None:

@@ -10,6 +10,7 @@ from bittrue.graph.errors import UnsupportedError
 from bittrue.graph.network import Graph, Node, Output, input_name
 from bittrue.layers import movement
 from bittrue.layers.base import ChipLayer
+from bittrue.layers.buffers import BLANKS, Buffer
 from bittrue.layers.linear import FusedSoftwareLinearReLU
 from bittrue.layers.parameters import per_axis
 from bittrue.layers.tracing import Ref, Step, Trace
@@ -36,6 +37,7 @@ class _Lowering:
         self.nodes: list[Node] = []
         # Glue is applied to the chip's integers, and a final scale is carried along to the outputs.
         self.known = {ref: Output(name) for ref, name in zip(trace.inputs, self.inputs)}
+        self.buffers: dict[Ref, Buffer] = {}  # these become nodes only once something reads them
         self.batch = trace.inputs[0].shape[0]
 
     def add(self, op: ops.Op, inputs: Iterable[str], name: str | None = None, layer: str | None = None) -> str:
@@ -50,8 +52,35 @@ class _Lowering:
             source = Output(self.add(op, [source.tensor]), source.exponent)
         return source
 
+    def resolve(self, ref: Ref | None) -> bool:
+        """Whether the tensor is in the graph, after gathering it there if it is a buffer."""
+        buffer = self.buffers.get(ref) if ref and ref not in self.known else None
+        if ref and buffer and len({self.known[part].exponent for part in buffer.parts}) == 1:
+            flat = [self.chain([ops.Reshape((math.prod(x.shape[1:]),))], self.known[x]) for x in buffer.parts]
+            joined = self.add(ops.Concat(0), [x.tensor for x in flat]) if len(flat) > 1 else flat[0].tensor
+            (size,), gaps = self.values[joined].shape, int((buffer.sources < 0).any())
+            gather = movement.recognize(buffer.sources % (size + gaps), (size + gaps,))
+            self.known[ref] = self.chain([*[ops.Pad(((0, 1),))] * gaps, *gather], Output(joined, flat[0].exponent))
+        return ref in self.known
+
+    def fill(self, step: Step) -> bool:
+        (result,), target = step.outputs, step.args[0]
+        if result.shape[:1] != (self.batch,):
+            return False
+        after: Buffer | None = Buffer.blank(result.shape)
+        if after and step.name == "__setitem__":
+            if isinstance(target, Ref):
+                after = self.buffers.get(target) or (Buffer.holding(target) if target in self.known else None)
+            plain_index = len(step.inputs) == isinstance(target, Ref) + 1
+            fits = plain_index and (isinstance(target, Ref) or not target.any()) and isinstance(step.args[2], Ref)
+            after = after.assigned(step) if after and fits and self.resolve(step.args[2]) else None
+        self.buffers.update({result: after} if after else {})
+        return after is not None
+
     def lower(self, step: Step) -> bool:
-        if not all(ref in self.known for ref in step.inputs):
+        if step.layer is None and (step.name in BLANKS or step.name == "__setitem__"):
+            return self.fill(step)
+        if not all(map(self.resolve, step.inputs)):
             return False
         results: Sequence[Output] | None
         if step.layer is not None:
@@ -161,7 +190,7 @@ def lower(trace: Trace, operations: Operations, device: Device) -> Lowered:
     outputs: list[Output] = []
     placement: list[int | None] = []
     for ref in trace.outputs:
-        placement.append(len(outputs) if ref in lowering.known else None)
+        placement.append(len(outputs) if lowering.resolve(ref) else None)
         if ref in lowering.known:
             outputs.append(lowering.known[ref])
         else:
@@ -172,5 +201,5 @@ def lower(trace: Trace, operations: Operations, device: Device) -> Lowered:
 
 def _frontier(trace: Trace, ref: Ref | None, known: Mapping[Ref, Output]) -> list[Output]:
     """The chip's results that the host computes `ref` from."""
-    hosted = [step for step in trace.upstream([ref]) if step.outputs[0] not in known]
+    hosted = [x for x in trace.upstream([ref], stop=known) if x.outputs[0] not in known]
     return list(dict.fromkeys(known[x] for step in hosted for x in step.inputs if x in known))

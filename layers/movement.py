@@ -36,6 +36,28 @@ COPIES = frozenset(["contiguous", "clone", "detach", "data", "cpu", "to", "type"
 DROPOUTS = frozenset(["dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout"])
 
 
+_EXACT = {
+    *("cat", "concat", "concatenate", "stack", "pad", "setitem", "zeros_like", "new_zeros", "T", "t", "long", "int"),
+    *("add", "sub", "neg", "abs", "relu", "clamp", "clip", "max", "min", "amax", "amin", "maximum", "minimum"),
+    *(
+        "argmax",
+        "argmin",
+        "gt",
+        "ge",
+        "lt",
+        "le",
+        "eq",
+        "ne",
+        "where",
+        "max_pool1d",
+        "max_pool2d",
+        "zero",
+        "fill",
+        "copy",
+    ),
+}
+
+
 def is_copy(step: Step) -> bool:
     """Whether the result holds the same numbers as the first argument."""
     if not isinstance(step.argument(0, "input"), Ref):
@@ -43,6 +65,12 @@ def is_copy(step: Step) -> bool:
     if step.name in DROPOUTS:
         return not step.argument(2, "training", step.kwargs.get("train", True)) or not step.argument(1, "p", 0.5)
     return step.name in COPIES and step.outputs[0].dtype in (step.inputs[0].dtype, torch.float64)
+
+
+def is_exact(step: Step) -> bool:
+    """Whether every runtime must give the same numbers for it."""
+    nearest = step.name == "interpolate" and _only_moves(step)
+    return nearest or step.name in MOVES | COPIES | DROPOUTS or step.name.strip("_") in _EXACT or step.target is None
 
 
 def _only_moves(step: Step) -> bool:
@@ -81,11 +109,11 @@ def moves(step: Step) -> list[list[ops.Op]] | None:
         sources = result.numpy().astype(np.int64) - (np.arange(batch) * size).reshape(-1, *[1] * (result.ndim - 1))
         if (sources != sources[0]).any() or sources.min() < 0 or sources.max() >= size:
             return None
-        chains.append(_recognize(np.asarray(sources[0]), tuple(shape)))
+        chains.append(recognize(np.asarray(sources[0]), tuple(shape)))
     return chains
 
 
-def _recognize(sources: Int64Array, shape: Shape) -> list[ops.Op]:
+def recognize(sources: Int64Array, shape: Shape) -> list[ops.Op]:
     """Operations that put element `sources[i]` of a tensor of this shape at each position `i`."""
     flat, target = sources.ravel(), sources.shape
     if np.array_equal(flat, np.arange(math.prod(shape))):

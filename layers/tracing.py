@@ -5,7 +5,7 @@ Running the model, rather than reading its code, takes any Python in `forward` i
 
 import functools
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -129,12 +129,14 @@ class Trace:
     def layer_steps(self) -> list[Step]:
         return [step for step in self.steps if step.layer is not None]
 
-    def upstream(self, refs: Sequence[Ref | None], through_layers: bool = True) -> list[Step]:
-        """The steps that these tensors depend on, in order."""
+    def upstream(
+        self, refs: Sequence[Ref | None], through_layers: bool = True, stop: Container[Ref] = ()
+    ) -> list[Step]:
+        """The steps that these tensors depend on, in order, leaving out what only those in `stop` do."""
         needed = {ref.step for ref in refs if ref is not None}
         for step in reversed(self.steps):
             if step in needed and (through_layers or step.layer is None):
-                needed.update(ref.step for ref in step.inputs)
+                needed.update(ref.step for ref in step.inputs if ref not in stop)
         return [step for step in self.steps if step in needed]
 
     @property
@@ -146,21 +148,26 @@ class Trace:
 class _Recorder(TorchFunctionMode):
     def __init__(self, model: nn.Module, inputs: Sequence[Tensor]) -> None:
         super().__init__()
-        self._known: dict[int, tuple[Tensor, int, Ref]] = {}  # holds each tensor, so that its id is not reused
+        self._known: dict[int, tuple[Tensor, object, Ref]] = {}  # holds each tensor, so that its id is not reused
         self._running: list[tuple[str, nn.Module]] = [("", model)]
+        self._writes: Counter[int] = Counter()  # by storage, since `.data` counts its versions apart
         self._paused = False
         self.trace = Trace([self._bind(x, None) for x in inputs])
 
+    def _stamp(self, tensor: Tensor) -> object:
+        storage = tensor.untyped_storage().data_ptr()
+        return tensor._version, storage, self._writes[storage]
+
     def _bind(self, tensor: Tensor, step: Step | None) -> Ref:
         ref = Ref(tuple(tensor.shape), tensor.dtype, step)
-        self._known[id(tensor)] = (tensor, tensor._version, ref)
+        self._known[id(tensor)] = (tensor, self._stamp(tensor), ref)
         return ref
 
     def refer(self, leaf: Any) -> Any:
         if not isinstance(leaf, Tensor) or id(leaf) not in self._known:
             return leaf
-        _, version, ref = self._known[id(leaf)]
-        if leaf._version == version:
+        _, stamp, ref = self._known[id(leaf)]
+        if self._stamp(leaf) == stamp:
             return ref
         writers = [step.outputs for step in self.trace.steps if step.name.endswith("_")]
         self._record(self._step("a write through a view", None, (ref, writers), {}), [leaf])
@@ -179,7 +186,11 @@ class _Recorder(TorchFunctionMode):
             return func(*args, **kwargs)
         name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
         step = self._step(name, func, args, kwargs)
+        if step.inputs and name == "__setitem__" and isinstance(step.args[0], Tensor):
+            step.args = (step.args[0].clone(), *step.args[1:])  # as it was before this write
+        versions = [(x, x._version) for x in args[:1] if isinstance(x, Tensor) and id(x) in self._known]
         result = func(*args, **kwargs)
+        self._writes.update(x.untyped_storage().data_ptr() for x, version in versions if x._version != version)
         if step.inputs:
             if name in _ESCAPES:
                 self.trace.escapes.append(step)

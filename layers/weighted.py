@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 from bittrue.graph import ops
 from bittrue.graph.errors import InputError, warn
@@ -25,6 +26,9 @@ class WeightedLayer(ChipLayer):
     def __init__(self) -> None:
         super().__init__()
         self._prepared: simulate.PreparedWeights | None = None
+
+    def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
+        return self.compute(x)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_prepared": None}
@@ -55,9 +59,13 @@ class WeightedLayer(ChipLayer):
         raise NotImplementedError
 
     def _store(self, values: quantizer.Quantized) -> None:
-        self.op.weight = nn.Parameter(values.weight)  # a new parameter, in case another layer shares the old one
-        if values.bias is not None:
-            self.op.bias = nn.Parameter(values.bias)
+        """In a new module: another layer may share the old one, or a parametrization compute its weight."""
+        plain: Any = object.__new__(parametrize.type_before_parametrizations(self.op))
+        vars(plain).update({key: x for key, x in vars(self.op).items() if key not in ("weight", "bias")})
+        vars(plain).update(_modules={}, _parameters={})
+        plain.weight = nn.Parameter(values.weight)
+        plain.register_parameter("bias", None if values.bias is None else nn.Parameter(values.bias))
+        self.op = plain
 
     def _apply_integers(self, x: Tensor, pooling: ops.Pool | None = None) -> Tensor:
         sources = [part for part in (self.op.weight, self.op.bias) if part is not None]
@@ -174,6 +182,10 @@ class QuantizationAwareModule(WeightedLayer):
     def exponent(self) -> float:
         return float(self.final_scale)
 
+    @property
+    def training_unit(self) -> float:
+        return 2.0 ** -(6 + self.bits) if self.wide and self.op is not None else 1 / 128
+
     def set_exponent(self, exponent: float) -> None:
         self.assign(final_scale=exponent)
 
@@ -228,8 +240,7 @@ class QuantizationAwareModule(WeightedLayer):
             return None
         if self.bn is not None:
             raise InputError(f"its batch normalization is not folded. {FOLD_FIRST}")
-        unit = 2.0 ** -(6 + self.bits) if self.wide and self.op is not None else 1 / 128
-        return self._freeze(form, (1, 1) if self.setting.simulate else (128, unit))
+        return self._freeze(form, (1, 1) if self.setting.simulate else (128, self.training_unit))
 
     def real(self, *operands: Tensor) -> Tensor:
         (x,) = operands

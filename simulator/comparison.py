@@ -109,7 +109,7 @@ def require_same_outputs(name: str, expected: Run, actual: Run) -> None:
 
 def compare(captured: Captured, batches: Iterable[Batch], candidates: Sequence[Candidate]) -> Comparison:
     tallies = [Tally(candidate.name, candidate.notes) for candidate in candidates]
-    hosted = [place is None for place in captured.lowered.placement]
+    hosted = captured.float_outputs
     rows, count = module_runner.rows_within(captured, _WORKING_VALUES, every_layer=True), 0
     for batch in (piece for whole in batches for piece in module_runner.split(whole, rows)):
         simulated = module_runner.simulate(captured, batch, layers=True)
@@ -122,4 +122,4 @@ def compare(captured: Captured, batches: Iterable[Batch], candidates: Sequence[C
             tally.add(expected, actual, len(batch[0]), () if stops else hosted)
         count += len(batch[0])
     notes = [f"The host computes {captured.tail_names} in floating point; the comparison is exact up to there."]
-    return Comparison([tally.check for tally in tallies], count, notes if captured.has_tail else [])
+    return Comparison([tally.check for tally in tallies], count, notes if any(hosted) else [])

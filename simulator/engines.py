@@ -12,13 +12,13 @@ from torch import nn
 
 from bittrue.exporter import traced
 from bittrue.graph import interpreter
-from bittrue.graph.errors import InputError, choose
+from bittrue.graph.errors import InputError, UnsupportedError, choose, warn
 from bittrue.graph.network import Graph, Output
 from bittrue.graph.ops import FLOAT32_EXACT
 from bittrue.importer import values
 from bittrue.importer.values import Batch
 from bittrue.layers.capture import Captured, capture
-from bittrue.simulator import module_runner
+from bittrue.simulator import module_runner, probes
 from bittrue.simulator.litert_engine import LiteRTBackend
 from bittrue.simulator.module_runner import Arrays, Run
 from bittrue.simulator.onnx_engine import OnnxRuntimeBackend
@@ -91,8 +91,22 @@ class Engine:
         if self.name == "onnxruntime" and not captured.has_graph:
             captured.warn_if_unproven()
             self._file = OnnxFile(traced.build(captured, rounds=True, tidy=False), "full", captured, threads)
+            self._try_file()
+        elif name is None and not captured.has_graph:
+            warn(
+                f"{captured.lowered.obstacle} is not an operation of the chip's, so this is what torch computes and no "
+                "chip will. Use an ai8x layer in its place, such as ai8x.Add or ai8x.AvgPool2d."
+            )
         elif self._make_backend:
             self._runner(layers=False)  # refuses now what it cannot run
+
+    def _try_file(self) -> None:
+        batch = probes.standard(self._captured.input_shapes)
+        expected = self._simulate(batch, layers=True).layers
+        if not all(np.array_equal(y, expected[name]) for name, y in self.run(batch, layers=True).layers.items()):
+            raise UnsupportedError(
+                f"{self._captured.lowered.obstacle} is not exact in ONNX Runtime. Use engine 'torch'."
+            )
 
     @functools.cached_property
     def _dtypes(self) -> list[DTypeLike]:

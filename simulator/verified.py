@@ -52,6 +52,8 @@ def _require_equal(captured: Captured, example: Batch, candidates: Sequence[Cand
         raise UnsupportedError(
             f"{captured.lowered.obstacle} cannot be exported exactly. {failed} Use mode 'simplified'."
         )
+    if captured.has_tail and failed.first and failed.first.kind == "output":
+        raise UnsupportedError(f"torch does not export {captured.tail_names} faithfully. {failed} Rewrite that.")
     raise MismatchError(f"the export is not exact, so nothing was written. {failed} Please report this.")
 
 

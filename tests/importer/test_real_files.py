@@ -150,6 +150,8 @@ def test_a_checkpoint_never_runs_code(zipped, same_result, cli, demo):
     [
         (lambda s: s.pop("conv2.op.weight"), "conv2.op.weight is missing"),
         (lambda s: s.pop("conv3.op.bias"), "conv3.op.bias is missing"),
+        (lambda s: [s.pop(key) for key in list(s) if key.endswith(".output_shift")], "conv1.output_shift is missing"),
+        (lambda s: s.update({"fc.op.weight": torch.tensor(1.0)}), "fc.op.weight has shape"),
         (lambda s: s.pop("conv3.output_shift"), "conv3.output_shift is missing"),
         (lambda s: s.update({"conv2.op.weight": s["conv2.op.weight"][:8]}), r"conv2.op.weight is \(8, 16, 3, 3\)"),
         (lambda s: s.update({"conv5.op.weight": s["conv2.op.weight"]}), "conv5.op.weight has no place"),

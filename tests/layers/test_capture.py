@@ -14,7 +14,24 @@ from bittrue.layers.capture import capture
 from support import Net, assert_same, bits, forward, noise, randomize, run_onnx, small_net, use
 
 X = noise(5, 3, 4, 6)
+
+
+def interleaved(y):
+    out = torch.zeros(y.shape[0], 1, 8, 12)
+    for index in range(4):
+        out[:, :, index // 2 :: 2, index % 2 :: 2] = y[:, index : index + 1]
+    return out
+
+
+def delayed(y):
+    out = torch.zeros_like(y)
+    out[..., 2:] = y[..., :-2]
+    return out
+
+
 GLUE = {
+    "filled piece by piece": interleaved,
+    "partly filled": delayed,
     "view by len": lambda y: y.view(len(y), 2, 8, 6),
     "view by -1": lambda y: y.view(-1, 8, 2, 6),
     "permute": lambda y: y.permute(0, 3, 1, 2).contiguous(),
@@ -68,7 +85,8 @@ def test_other_glue_is_refused_by_name_and_labelled_in_full(tmp_path):
         result = bittrue.export(model, X, tmp_path / "net.onnx")
     assert result.exactness == "unproven"
     assert_same(run_onnx(result.path, X), forward(model, X))
-    assert_same(bittrue.Simulator(model, X).run(X), forward(model, X))
+    with pytest.warns(bittrue.BittrueWarning, match="maximum.*no chip"):
+        assert_same(bittrue.Simulator(model, X).run(X), forward(model, X))
     with pytest.warns(bittrue.BittrueWarning, match="unproven"):
         assert_same(bittrue.Simulator(model, X, "onnxruntime").run(X), forward(model, X))
 
@@ -82,6 +100,8 @@ def write_through_view(y):
     ("glue", "words"),
     [
         (write_through_view, "zero_|view"),
+        (lambda y: (y.data.clamp_(min=0), y)[1], "view"),
+        (lambda y: y.flip(1) if len(y) > 1 else y, "batch size 1"),
         (lambda y: y.flip(0), "flip"),
         (lambda y: F.dropout(y, 0.5), "dropout"),
         (lambda y: y.to(torch.uint8).float(), "'to'"),
@@ -184,6 +204,8 @@ def test_value_ranges_hold():
         (lambda m: m.fc.op.weight.data[0].fill_(float("nan")), "fc.*NaN"),
         (lambda m: m.conv2.output_shift.data.fill_(12), "conv2.*total shift.*16.*-15..15"),
         (lambda m: setattr(m.conv1, "bn", nn.BatchNorm2d(8)), "conv1.*fuse_bn_layers"),
+        (lambda m: setattr(m.conv1, "activate", nn.ReLU6()), "conv1.*ReLU6"),
+        (lambda m: setattr(m, "function", lambda s, x: s.fc(s.conv2(s.conv1(x)).view(1, -1))), r"fc.*view\(1, -1\)"),
         (lambda m: setattr(m.conv2, "wide", True), "fc.*wide"),
         (lambda m: setattr(m, "conv1", nn.Conv2d(3, 8, 1)), r"conv1 \(nn.Conv2d\)"),
         (lambda m: setattr(m, "fc", nn.Linear(64, 5)), r"fc \(nn.Linear\)"),
@@ -206,3 +228,40 @@ def test_binary_weights_need_the_max78002():
     ai8x.update_model(layer)
     with pytest.raises(bittrue.BittrueError, match="MAX78002"):
         bittrue.Simulator(layer, x)
+
+
+@pytest.mark.parametrize(
+    ("tail", "other"),
+    [(lambda y: y.argmax(1), lambda y: y.argmin(1)), (lambda y: y.view(-1), lambda y: y.flip(1).reshape(-1))],
+)
+def test_a_tail_without_floating_point_is_judged(tail, other, tmp_path):
+    x = noise(3, 3, 8, 8)
+    path = bittrue.export(small_net(tail), x, tmp_path / "net.onnx").path
+    assert bittrue.compare(small_net(tail), x, path)
+    assert bittrue.compare(small_net(other), x, path).first.name == "output0"
+
+
+def test_a_buffer_can_be_the_output_and_an_input_unused():
+    use()
+    model = randomize(Net(lambda self, x, _: interleaved(self.a(x)), a=ai8x.Conv2d(3, 4, 1, **bits())))
+    model.a.final_scale.data.fill_(2)
+    assert not capture(model, [(3, 4, 6)] * 2).has_tail
+    assert len(bittrue.compare(model, (X, X)).checks) >= 4
+    assert bittrue.compare(model, (X, X))
+
+
+def test_what_training_code_attaches_to_a_model(tmp_path):
+    use(85, False)
+    model = nn.Sequential(*(ai8x.Conv2d(3, 3, 1, **bits()) for _ in range(3))).eval()
+    model[1].op = model[0].op
+    nn.utils.parametrizations.weight_norm(model[2].op)
+    with (tmp_path / "log").open("w") as model.log:
+        assert_same(bittrue.Simulator(model, X).run(X), [128 * forward(model, X / 128)[0]])
+    assert torch.equal(model[0](x=torch.ones(1, 3, 1, 1)), model[1](torch.ones(1, 3, 1, 1)))
+
+
+def test_constants_in_training_units_are_noticed():
+    use(85, False)
+    model = nn.Sequential(ai8x.Conv2d(3, 3, 1, **bits()), ai8x.Clamp(-1, 1), ai8x.Conv2d(3, 3, 1, **bits()))
+    with pytest.warns(bittrue.BittrueWarning, match="2: the chip does not compute here what training does"):
+        bittrue.Simulator(model, X)
