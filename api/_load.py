@@ -6,7 +6,6 @@ from typing import Any
 from torch import nn
 
 from bittrue import ai8x, ai8x_blocks
-from bittrue.graph.devices import find_device
 from bittrue.graph.errors import InputError
 from bittrue.importer import loader, samples, values
 from bittrue.importer.files import PathLike
@@ -18,11 +17,16 @@ def load_source(source: loader.Source, possible: Sequence[loader.Shapes]) -> loa
 
 
 def named(
-    model: PathLike, checkpoint: PathLike | None, device: str | int, args: Mapping[str, Any] | None, rounding: bool
+    model: PathLike,
+    checkpoint: PathLike | None,
+    device: str | int | None,
+    args: Mapping[str, Any] | None,
+    rounding: bool,
 ) -> loader.Source:
     if checkpoint is None:
         raise InputError(f"{model}: no checkpoint is given, and its weights would be random. Name one.")
-    return loader.Source(model, checkpoint, Setting(find_device(device), simulate=True, round_avg=rounding), args or {})
+    setting = Setting(loader.device_for(device, checkpoint), simulate=True, round_avg=rounding)
+    return loader.Source(model, checkpoint, setting, args or {})
 
 
 def load(
@@ -30,7 +34,7 @@ def load(
     checkpoint: PathLike,
     example: Any,
     *,
-    device: str | int = "MAX78000",
+    device: str | int | None = None,
     args: Mapping[str, Any] | None = None,
     avg_pool_rounding: bool = False,
 ) -> nn.Module:
@@ -38,6 +42,7 @@ def load(
 
     A model file is code, and is run. `example` is a batch, of which only the shape matters. `args` go to the
     factory, beside what the example and the checkpoint tell. A trained checkpoint is quantized, with a warning.
+    `device` is "MAX78000" by default, unless the checkpoint is one that `convert` made for another.
     """
     source = named(model, checkpoint, device, args, avg_pool_rounding)
     readings = samples.joint_readings([array.shape for array in values.as_arrays(example)])

@@ -55,7 +55,7 @@ def record(
     folder: PathLike,
     *,
     checkpoint: PathLike | None = None,
-    device: str | int = "MAX78000",
+    device: str | int | None = None,
     args: Mapping[str, Any] | None = None,
     avg_pool_rounding: bool = False,
     vectors: int = 16,

@@ -68,9 +68,10 @@ class ModelOptions:
     input_shape: Annotated[
         list[str] | None, _option("--input-shape", metavar="3,32,32", help="One input's shape, in place of a sample.")
     ] = None
-    device: Annotated[str, _option("--device", metavar="NAME", help="MAX78000 (default), MAX78002 or AI84.")] = (
-        "MAX78000"
+    device: Annotated[str | None, _option("--device", metavar="NAME", help="MAX78000 (default), MAX78002 or AI84.")] = (
+        None
     )
+
     arg: Annotated[list[str] | None, _option("--arg", metavar="NAME=VALUE", help="An argument for the factory.")] = None
     avg_pool_rounding: Annotated[bool, _option("--avg-pool-rounding", help="Round averages; do not truncate.")] = False
     input_range: Annotated[
@@ -84,11 +85,10 @@ class ModelOptions:
     )
 
     def source(self, simulate: bool = True, enforce_limits: bool = True) -> "Source":
-        from bittrue.graph.devices import find_device
-        from bittrue.importer.loader import Source
+        from bittrue.importer.loader import Source, device_for
         from bittrue.layers.setting import Setting
 
-        setting = Setting(find_device(self.device), simulate, self.avg_pool_rounding, enforce_limits)
+        setting = Setting(device_for(self.device, self.checkpoint), simulate, self.avg_pool_rounding, enforce_limits)
         return Source(self.model, self.checkpoint, setting, parse_arguments(self.arg))
 
     def files(self, paths: list[Path] | None) -> "InputFiles | None":

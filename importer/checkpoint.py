@@ -33,6 +33,10 @@ class Checkpoint:
         arch = self.content.get("arch")
         return arch if isinstance(arch, str) else None
 
+    def extra(self, key: str) -> Any:
+        extras = self.content.get("extras")
+        return extras.get(key) if isinstance(extras, dict) else None
+
     @property
     def layers(self) -> list[str]:
         """The key prefix of each chip layer with weights, in the file's order."""

@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import nn
 
+from bittrue.graph.devices import DEVICES, MAX78000, Device, find_device
 from bittrue.graph.errors import BittrueError, BittrueWarning, InputError, listing, place, warn
 from bittrue.graph.ops import Shape
 from bittrue.importer import model_file, values, weights
@@ -39,6 +40,16 @@ class Source:
 class Loaded:
     module: nn.Module
     shapes: Shapes
+
+
+def device_for(name: str | int | None, checkpoint: PathLike | None) -> Device:
+    """The device that is asked for, or else the one that a conversion noted in the checkpoint, or the MAX78000."""
+    if name is not None or checkpoint is None:
+        return MAX78000 if name is None else find_device(name)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", BittrueWarning)  # loading gives them
+        noted = read_checkpoint(checkpoint).extra("device")
+    return next((device for device in DEVICES if isinstance(noted, str) and noted == device.name), MAX78000)
 
 
 def load(source: Source, possible: Sequence[Shapes], provided: Mapping[str, ModuleType]) -> Loaded:

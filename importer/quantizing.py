@@ -224,6 +224,5 @@ def quantize(trained: Checkpoint, options: Options, model: nn.Module | None = No
 
 def as_made(options: Options, quantized: Checkpoint) -> Options:
     """With the method that a quantized file names, unless another is asked for."""
-    extras = quantized.content.get("extras")
-    method = extras.get("clipping_method") if isinstance(extras, dict) else None
+    method = quantized.extra("clipping_method")
     return replace(options, clip_method=method) if options.clip_method is None and method in [*_FACTORS] else options

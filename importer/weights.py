@@ -91,10 +91,10 @@ def check_quantized(checkpoint: Checkpoint) -> None:
     # A second pass sees weights as large as 2**(bits - 1), and answers with a shift of about that many bits.
     shifts = [checkpoint.flag(x, "output_shift") + checkpoint.flag(x, "activation_threshold") for x in layers]
     if len(layers) > 1 and all(
-        shift + 8 - (checkpoint.flag(x, "weight_bits") or 8) >= 6 for x, shift in zip(layers, shifts)
+        shift >= max(2, (checkpoint.flag(x, "weight_bits") or 8) - 2) for x, shift in zip(layers, shifts)
     ):
         warn(
-            f"{checkpoint.path}: every layer shifts left by 6 bits or more, as if it had been quantized twice. "
+            f"{checkpoint.path}: every layer shifts far to the left, as if it had been quantized twice. "
             "If so, quantize the trained one again; bittrue quantize TRAINED --check QUANTIZED tells."
         )
 

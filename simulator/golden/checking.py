@@ -54,9 +54,9 @@ def _changes(golden: GoldenSet, captured: Captured, outputs: int) -> Iterator[Ch
         yield Change(
             "parameter", "outputs", f"the number of outputs changed from {len(recorded['outputs'])} to {outputs}"
         )
-    if captured.has_tail != golden.has_tail:
-        now = f"pass through {captured.tail_names} on the host" if captured.has_tail else "have lost the host's tail"
-        yield Change("parameter", "tail", f"the outputs {now}")
+    if (tail := fingerprint.tail(captured)) != recorded["tail"]:
+        before, now = (", ".join(calls) or "nothing" for calls in (recorded["tail"], tail))
+        yield Change("parameter", "tail", f"the host's tail changed from {before} to {now}")
     for name, value in recording.options_of(captured).items():
         if recorded["options"].get(name) != value:
             yield Change("option", name, f"option {name} changed from {recorded['options'].get(name)} to {value}")
@@ -90,8 +90,8 @@ def check_model(golden: GoldenSet, captured: Captured | None, source: Source | N
         checks.append(_tally(golden, "simulate mode", run))
         checks.append(_tally(golden, "fresh export", OnnxFile(fresh, "fresh export", captured)(golden.inputs)))
         changes += _changes(golden, captured, len(run.outputs))
-        if as_integer and captured.has_tail and golden.has_tail:
-            notes.append(f"The host's tail ({captured.tail_names}) is not recorded, so it is not checked.")
+        if as_integer and captured.has_tail and golden.manifest["tail"] == fingerprint.tail(captured):
+            notes.append(f"The host's tail ({captured.tail_names}) makes the same calls; what it gives is not checked.")
     stored = OnnxFile(golden.model, str(golden.folder / test_data.MODEL), golden)
     checks.append(_tally(golden, f"stored {test_data.MODEL}", stored(golden.inputs)))
     return Comparison(checks, len(golden.inputs[0]), notes, [*changes, *_circumstances(golden, source)])

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from bittrue.graph import ops
+from bittrue.layers import movement
 from bittrue.layers.capture import Captured
 from bittrue.layers.tracing import Step
 
@@ -61,6 +62,11 @@ def fingerprint(captured: Captured) -> Fingerprint:
         for op in step.target.operations().values():
             layers[step.name] |= _describe(op)
     return layers
+
+
+def tail(captured: Captured) -> list[str]:
+    """The host's calls after the last layers, but for those that only reshape, which have many spellings."""
+    return [x.name.strip("_") for x in captured.lowered.tail if x.name not in movement.RESHAPES | movement.COPIES]
 
 
 def changes(recorded: Fingerprint, current: Fingerprint) -> Iterator[tuple[str, str, str]]:

@@ -19,7 +19,7 @@ from bittrue.layers.deploy import setting_of
 from bittrue.layers.setting import Setting
 from bittrue.simulator import module_runner, test_data, verified
 from bittrue.simulator.golden import store
-from bittrue.simulator.golden.fingerprint import fingerprint
+from bittrue.simulator.golden.fingerprint import fingerprint, tail
 from bittrue.simulator.golden.vectors import Vectors
 
 _LIBRARIES = ("bittrue", "torch", "onnx", "onnxruntime", "onnxsim", "numpy")
@@ -100,6 +100,7 @@ def record(captured: Captured, vectors: Vectors, sources: dict[str, Any] | None,
         "inputs": len(vectors.inputs),
         "outputs": described,
         "stops_before_tail": mode == "integer" and captured.has_tail,
+        "tail": tail(captured),
         "vectors": vectors.origins,
         "coverage": vectors.coverage,
         "layers": fingerprint(captured),

@@ -33,6 +33,7 @@ _SCHEMA: dict[Any, Any] = {
     "inputs": int,
     "outputs": [{"final_scale": range(-64, 65), "host": bool}],
     "stops_before_tail": bool,
+    "tail": [str],
     "vectors": [str],
     "layers": {...: {...: str | int | list | None}},
     "files": {...: str},

@@ -68,6 +68,7 @@ def test_other_commands_take_the_folder_as_it_is(cli, prepare, device):
     for words in (["compare"], ["export", "-o", "net.onnx"], ["inspect"], ["run", "-o", "out.npz"]):
         assert "warning" not in cli(*words, *named_in(printed)).err
 
+    assert device in cli("inspect", "out/model.py", "-c", "out/quantized.pth.tar", "--sample", "out/sample.npy").out
     report, x = json.loads(Path("result.json").read_text()), np.load("floats.npy")[:1]
     (given,), (output,) = report["inputs"], report["outputs"]
     assert (report["device"], output["host"]) == (device, ["log_softmax"])

@@ -261,13 +261,17 @@ def test_models_with_a_tail_or_with_other_glue(tmp_path):
 def test_a_tail_that_comes_or_goes_fails(tmp_path):
     plain, tailed = small_net(), small_net(lambda y: y * 3)
     bittrue.golden.record(plain, X, tmp_path, vectors=2)
-    for model, words in ((tailed, "pass through mul"), (plain, "lost the host's tail")):
+    for model, words in (
+        (tailed, "nothing to mul"),
+        (small_net(torch.sigmoid), "mul to sigmoid"),
+        (plain, "to nothing"),
+    ):
         result = bittrue.golden.update(tmp_path, model=model)
         assert not result
         assert words in str(result)
         result = bittrue.golden.check(tmp_path, model=model)
         assert result
-        assert ("is not checked" in str(result)) == (model is tailed)
+        assert ("is not checked" in str(result)) == (model is not plain)
 
 
 @pytest.mark.filterwarnings("ignore::bittrue.BittrueWarning")
