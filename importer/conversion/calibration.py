@@ -3,7 +3,7 @@
 import inspect
 import math
 import random
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from bittrue.graph.errors import InputError, place
 from bittrue.importer import values
+from bittrue.importer.batches import inputs_of
 
 Samples = tuple[Tensor, ...]  # for each input of the model, all that are kept
 _FEWEST, _MOST, _MOST_VALUES = 64, 2048, 2**25
@@ -23,38 +24,6 @@ def as_floats(inputs: Any) -> Tensor:
     if not torch.isfinite(tensor).all():
         raise InputError("the input holds NaN or infinity. Check how it was prepared.")
     return tensor
-
-
-def _is_label(part: Any, first: Any) -> bool:
-    if not isinstance(part, Tensor | np.ndarray):
-        return True
-    return part.ndim < 2 or (values.as_array(part).dtype.kind != "f" and values.as_array(first).dtype.kind == "f")
-
-
-def _inputs_of(batch: Any, model: nn.Module) -> Sequence[Any]:
-    """What is beyond the arguments that `forward` needs, or looks like labels, is labels."""
-    parameters = list(inspect.signature(model.forward).parameters.values())
-    named = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    needed = max(sum(p.default is p.empty for p in named), 1)
-    if isinstance(batch, Mapping):
-        wanted = [p.name for p in named[:needed]]
-        if not wanted or any(name not in batch for name in wanted):
-            raise InputError(f"it is a dict without forward's arguments {wanted} as keys. Give a tuple of the inputs.")
-        return [batch[name] for name in wanted]
-    has_parts = isinstance(batch, tuple | list) and batch and isinstance(batch[0], Tensor | np.ndarray)
-    if isinstance(batch, tuple | list) and batch and isinstance(batch[0], tuple | list) and needed > 1:
-        return _inputs_of(batch[0], model)  # ((x, y), label)
-    parts = list(batch) if has_parts else [batch]
-    if len(parts) < needed:
-        raise InputError(f"it has {len(parts)} input(s), and the model takes {needed}. Give a tuple of them.")
-    takes_any = any(p.kind is p.VAR_POSITIONAL for p in parameters)
-    optional = [p for p in named[needed:] if p.default is None]
-    count = needed
-    while (
-        count < len(parts) and (takes_any or count < needed + len(optional)) and not _is_label(parts[count], parts[0])
-    ):
-        count += 1
-    return parts[:count]
 
 
 def _batches(calibration: Any, model: nn.Module) -> Iterator[Samples]:
@@ -72,7 +41,7 @@ def _batches(calibration: Any, model: nn.Module) -> Iterator[Samples]:
     shapes = None
     for index, given in enumerate(calibration):
         with place(f"calibration batch {index}"):
-            batch = tuple(map(as_floats, _inputs_of(given, model)))
+            batch = tuple(map(as_floats, inputs_of(given, model)))
             found = [tuple(x.shape) for x in batch]
             if any(len(shape) < 2 or shape[0] != found[0][0] for shape in found):
                 raise InputError(f"it has shapes {found}. Each input needs a batch axis, of the same size.")
