@@ -49,14 +49,13 @@ def drop_folded_batchnorm(model: nn.Module, checkpoint: Checkpoint) -> None:
 def disagreements(model: nn.Module, checkpoint: Checkpoint) -> list[str]:
     """Each way in which the checkpoint does not fit the model."""
     own, state = model.state_dict(), _own_state(model, checkpoint)
+    has_shifts = any(key.endswith("output_shift") for key in state)  # the oldest files have none
     problems = []
     for key, wanted in own.items():
         if key not in state:
             layer, _, name = key.rpartition(".")
-            has_shifts = any(other.endswith("output_shift") for other in state)  # the oldest files have none
-            if (name == "output_shift" and has_shifts and f"{layer}.op.weight".lstrip(".") in own) or not _is_optional(
-                key
-            ):
+            needs_shift = name == "output_shift" and has_shifts and f"{layer}.op.weight".lstrip(".") in own
+            if needs_shift or not _is_optional(key):
                 problems.append(f"{key} is missing from the checkpoint")
         elif state[key].shape != wanted.shape and not (_is_optional(key) and state[key].numel() == 1):
             problems.append(

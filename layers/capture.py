@@ -72,7 +72,7 @@ class Captured:
 
     @property
     def has_tail(self) -> bool:
-        return None in self.lowered.placement
+        return any(self.lowered.hosted)
 
     @property
     def float_outputs(self) -> list[bool]:

@@ -13,7 +13,7 @@ from bittrue.layers.base import ChipLayer
 from bittrue.layers.buffers import BLANKS, Buffer
 from bittrue.layers.linear import FusedSoftwareLinearReLU
 from bittrue.layers.parameters import per_axis
-from bittrue.layers.tracing import Ref, Step, Trace
+from bittrue.layers.tracing import Ref, Step, Trace, leaves
 
 Operations = Mapping[ChipLayer, Mapping[str, ops.Op]]
 
@@ -25,8 +25,7 @@ class Lowered:
     graph: Graph | None
     obstacle: Step | None
     tail: tuple[Step, ...]
-    # For each of the module's outputs, its index among the graph's; None if the host computes it.
-    placement: tuple[int | None, ...]
+    hosted: tuple[bool, ...]  # for each of the module's outputs, whether the host computes it
 
 
 class _Lowering:
@@ -63,23 +62,27 @@ class _Lowering:
             self.known[ref] = self.chain([*[ops.Pad(((0, 1),))] * gaps, *gather], Output(joined, flat[0].exponent))
         return ref in self.known
 
-    def fill(self, step: Step) -> bool:
-        (result,), target = step.outputs, step.args[0]
-        if result.shape[:1] != (self.batch,):
-            return False
-        after: Buffer | None = Buffer.blank(result.shape)
-        if after and step.name == "__setitem__":
-            if isinstance(target, Ref):
-                after = self.buffers.get(target) or (Buffer.holding(target) if target in self.known else None)
-            plain_index = len(step.inputs) == isinstance(target, Ref) + 1
-            fits = plain_index and (isinstance(target, Ref) or not target.any()) and isinstance(step.args[2], Ref)
-            after = after.assigned(step) if after and fits and self.resolve(step.args[2]) else None
-        self.buffers.update({result: after} if after else {})
-        return after is not None
+    def filled(self, step: Step) -> Buffer | None:
+        """What a step that makes a blank tensor, or assigns to part of one, leaves in it."""
+        shape = step.outputs[0].shape
+        if shape[:1] != (self.batch,):
+            return None
+        if step.name in BLANKS:
+            return Buffer.blank(shape)
+        target, index, part = step.args
+        if not isinstance(part, Ref) or any(isinstance(leaf, Ref) for leaf in leaves(index)):
+            return None
+        if isinstance(target, Ref):
+            before = self.buffers.get(target) or (Buffer.holding(target) if target in self.known else None)
+        else:
+            before = None if target.any() else Buffer.blank(shape)
+        return before.assigned(step) if before and self.resolve(part) else None
 
     def lower(self, step: Step) -> bool:
         if step.layer is None and (step.name in BLANKS or step.name == "__setitem__"):
-            return self.fill(step)
+            if buffer := self.filled(step):
+                self.buffers[step.outputs[0]] = buffer
+            return buffer is not None
         if not all(map(self.resolve, step.inputs)):
             return False
         results: Sequence[Output] | None
@@ -185,18 +188,16 @@ def lower(trace: Trace, operations: Operations, device: Device) -> Lowered:
         hosted = [
             ref is None or bool({*trace.upstream([ref], through_layers=False)} & {*computed}) for ref in trace.outputs
         ]
-        return Lowered(None, obstacle, tuple(computed), tuple(None if host else i for i, host in enumerate(hosted)))
+        return Lowered(None, obstacle, tuple(computed), tuple(hosted))
 
     outputs: list[Output] = []
-    placement: list[int | None] = []
     for ref in trace.outputs:
-        placement.append(len(outputs) if lowering.resolve(ref) else None)
-        if ref in lowering.known:
+        if ref and lowering.resolve(ref):
             outputs.append(lowering.known[ref])
         else:
             outputs += [x for x in _frontier(trace, ref, lowering.known) if x not in outputs]
     graph = Graph(device, lowering.inputs, tuple(lowering.nodes), tuple(outputs))
-    return Lowered(graph, None, tail, tuple(placement))
+    return Lowered(graph, None, tail, tuple(ref not in lowering.known for ref in trace.outputs))
 
 
 def _frontier(trace: Trace, ref: Ref | None, known: Mapping[Ref, Output]) -> list[Output]:

@@ -89,7 +89,7 @@ def record(captured: Captured, vectors: Vectors, sources: dict[str, Any] | None,
         raise UnsupportedError("an output has no entry for each input of the batch, so it cannot be recorded by input.")
     else:
         outputs = run.outputs
-        described = [{"final_scale": 0, "host": place is None} for place in captured.lowered.placement]
+        described = [{"final_scale": 0, "host": hosted} for hosted in captured.lowered.hosted]
     layers = io.BytesIO()
     arrays.write_npz(layers, [{f"layer/{name}": values for name, values in run.layers.items()}], compress=True)
     manifest = {
