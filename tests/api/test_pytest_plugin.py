@@ -20,7 +20,9 @@ def test_digits(golden):
 
 
 def run_pytest(*options):
-    return subprocess.run([sys.executable, "-m", "pytest", "-q", *options], capture_output=True, text=True).stdout
+    # No short summary: where CI is set, it repeats each failure's whole message.
+    command = [sys.executable, "-m", "pytest", "-q", "-rN", "--color=no", *options]
+    return subprocess.run(command, capture_output=True, text=True).stdout
 
 
 def test_sets_and_the_fixture_are_tests(cli, demo):
