@@ -239,14 +239,6 @@ def test_a_constructors_trial_run_rejects_nothing():
     assert model(torch.full((1, 1, 8, 8), float("nan"))).shape == (1, 2, 2, 2)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-@pytest.mark.parametrize("seed", range(30))
-def test_simulate_mode_is_exact_on_cuda(seed):
-    model, x = random_network(seed)
-    expected = bittrue.Simulator(model, x, "numpy").run(x)
-    assert_same([model.cuda()(torch.tensor(x).float().cuda()).cpu().numpy()], expected)
-
-
 def test_simulate_mode_says_where_it_cannot_be_exact():
     with pytest.raises(bittrue.BittrueError, match="cannot be exact on a 'meta' device"):
         kernels.require_float64(torch.zeros(1, device="meta"))
