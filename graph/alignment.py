@@ -52,6 +52,13 @@ def _light_order(weight: NDArray[np.int8]) -> list[int]:
     return order
 
 
+def _with_middle_shared(weight: NDArray[np.int8]) -> NDArray[np.int8]:
+    """Weights for three channels read as 0, 1, 1, 2: the first pair takes as much of the middle one as it can."""
+    first, middle, last = np.moveaxis(weight, 1, 0).astype(np.int16)
+    part = np.clip(middle, -_LIGHT - first, _LIGHT - first)
+    return np.stack([first, part, middle - part, last], 1).astype(np.int8)
+
+
 def _used_channels(graph: Graph, nodes: list[Node]) -> dict[str, NDArray[np.bool_]]:
     """For each tensor, the channels that any output can depend on."""
     used = {name: np.zeros(value.shape[:1] or 1, bool) for name, value in graph.values.items()}
@@ -92,19 +99,20 @@ class _Aligner:
 
     def convolution(self, node: Node, op: ops.Convolution, used: NDArray[np.bool_]) -> None:
         (x,), wanted = node.inputs, self.preferences
-        outputs, picks = np.flatnonzero(used).tolist(), list(range(len(self.holds(x))))
-        weight = _with_filler(op.weight)[:, self.holds(x)]
+        outputs, channels = np.flatnonzero(used).tolist(), list(range(len(self.holds(x))))
+        weight, picks = _with_filler(op.weight)[:, self.holds(x)], channels  # the channel that each column reads
         fits = not (wanted.pair_channels and self.values[x].low < 0) or pairs_are_light(weight)
         # Only in an input is each channel one run of memory, and cheap to move if that run is long.
         if not fits and x in self.inputs and math.prod(self.values[x].shape[1:]) >= _LONG_RUN:
-            order = _light_order(weight)
-            if fits := len(order) <= max(1.25 * len(picks), 2 * wanted.input_multiple):
-                picks = order
+            if len(channels) == 3 and pairs_are_light(shared := _with_middle_shared(weight)):
+                fits, weight, picks = True, shared, [0, 1, 1, 2]
+            elif len(order := _light_order(weight)) <= max(1.25 * len(channels), 2 * wanted.input_multiple):
+                fits, weight, picks = True, _with_filler(weight)[:, order], order
         if fits and op.requantize is not None:  # so it is for the fast kernel
-            picks += [_FILLER] * (-len(picks) % wanted.input_multiple)
+            fillers = [_FILLER] * (-len(picks) % wanted.input_multiple)
+            weight, picks = _with_filler(weight)[:, [*range(len(picks)), *fillers]], picks + fillers
             outputs += [_FILLER] * (0 if isinstance(op, ops.ConvTranspose) else -len(outputs) % wanted.output_multiple)
-        if picks != list(range(weight.shape[1])):
-            weight = _with_filler(weight)[:, picks]
+        if picks != channels:
             x = self.add(f"{node.name}/arranged", ops.Take(0, tuple(max(pick, 0) for pick in picks)), x)
         self.add(node.name, replace(op, weight=weight[outputs], bias=np.append(op.offsets, 0)[outputs]), x)
         if outputs != list(range(len(used))):

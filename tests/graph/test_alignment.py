@@ -33,13 +33,25 @@ def test_alignment_changes_no_output(seed):
     assert_same(bittrue.Simulator(model, x).run(x), forward(model, x))
 
 
-@pytest.mark.parametrize(("largest", "channels"), [(64, 4), (65, 8), (127, 8), (-64, 4), (-65, 8), (-128, 8)])
-def test_a_first_layer_is_spread_only_past_the_pair_bound(largest, channels):
+@pytest.mark.parametrize(
+    ("weights", "channels"),
+    [
+        *[((sign * 64,) * 3, 4) for sign in (1, -1)],
+        *[((sign * 85, sign * 86, sign * 85), 4) for sign in (1, -1)],
+        *[((sign * 86, sign * 86, sign * 85), 8) for sign in (1, -1)],
+        ((127, 127, -128), 4),
+        ((-128, -128, 0), 4),
+        ((-128, -128, -1), 8),
+        ((-128, -128, -128), 8),
+        ((127, 127, 127), 8),
+    ],
+)
+def test_a_first_layer_is_spread_only_past_the_pair_bound(weights, channels):
     use()
     layer = ai8x.Conv2d(3, 5, 3, bias=False, **bits())
-    layer.op.weight.data.fill_(largest)
+    layer.op.weight.data[:] = torch.tensor(weights).float()[:, None, None]
     layer.output_shift.data.fill_(-6)
-    x = np.stack([np.full((3, 4, 4), 127), np.full((3, 4, 4), -128)])
+    x = np.stack([np.full((3, 4, 4), 127), np.full((3, 4, 4), -128), *noise(8, 3, 4, 4)])
     (conv,) = convolutions(align(capture(layer, [(3, 4, 4)]).graph, Preferences(4, 8, True)))
     assert conv.weight.shape[:2] == (8, channels)
     assert np.abs(conv.weight[:, ::2].astype(int) + conv.weight[:, 1::2]).max() <= 128
