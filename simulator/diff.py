@@ -19,8 +19,8 @@ from bittrue.importer.values import Batch
 from bittrue.layers import setting
 from bittrue.simulator import module_runner
 from bittrue.simulator.differences import Difference
+from bittrue.simulator.folding import with_glue_folded
 from bittrue.simulator.matching import Matching
-from bittrue.simulator.terms import with_glue_folded
 
 _WORKING_VALUES = 2**22
 _PLACEMENT = "Placement in memory (processors, offsets, gaps, streaming) is taken to be right."

@@ -88,31 +88,3 @@ class Terms:
             joined = replace(graph.by_name[first.node], value=node.value)
             return self._applied(joined, (self._applied(node, [part], shape[1:]) for part in first.parts), None)
         return self._applied(node, operands, shape[1:])
-
-
-def _only_reader(graph: Graph, node: Node) -> Node | None:
-    readers = graph.readers(node.name)
-    return readers[0] if len(readers) == 1 and all(x.tensor != node.name for x in graph.outputs) else None
-
-
-def with_glue_folded(graph: Graph) -> Graph:
-    """A model may pad ahead of a layer, or apply a ReLU after it, where a description has the layer do so."""
-    changed: dict[str, Node] = {}
-    for node in graph.nodes:
-        op, reader = changed.get(node.name, node).op, _only_reader(graph, node)
-        if isinstance(op, ops.Clip) and op.low <= graph.operand(node).low and op.high >= graph.operand(node).high:
-            changed[node.name] = replace(node, op=ops.Reshape(node.value.shape))
-        if reader is None:
-            continue
-        if isinstance(op, ops.Pad) and isinstance(reader.op, ops.Conv) and op.widths[0] == (0, 0):
-            padding = tuple((a + c, b + d) for (a, b), (c, d) in zip(op.widths[1:], reader.op.padding))
-            shape = graph.operand(node).shape
-            changed[node.name] = replace(node, op=ops.Reshape(shape), value=graph.operand(node))
-            changed[reader.name] = replace(reader, op=replace(reader.op, padding=padding))
-        elif isinstance(op, ops.Weighted) and isinstance(reader.op, ops.Clip):
-            is_relu = reader.op.low == max(0, node.value.low) and reader.op.high >= node.value.high
-            if is_relu and op.requantize and op.requantize.activation is None:
-                activated = replace(op, requantize=replace(op.requantize, activation="relu"))
-                changed[node.name] = replace(node, op=activated)
-                changed[reader.name] = replace(reader, op=ops.Reshape(reader.value.shape))
-    return replace(graph, nodes=tuple(changed.get(node.name, node) for node in graph.nodes))

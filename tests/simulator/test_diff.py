@@ -364,3 +364,51 @@ def test_the_fix_for_a_pooled_operand_lists_all_operands(against, kind):
     assert against(function, [{}, {}, {"in_sequences": [0, 1], **last}], **children)
     (found,) = against(function, [{}, {}, {"in_sequences": [-1, 1], **last}], **children).differences
     assert found.fix == "Set in_sequences: [0, 1]."
+
+
+@pytest.mark.parametrize("pooling", ["max", "avg"])
+def test_a_relu_may_follow_max_pooling_but_not_an_average(against, pooling):
+    def function(s, x):
+        return s.b(functional.relu(s.pool(s.a(x))))
+
+    def run(activation):
+        pool = (ai8x.MaxPool2d if pooling == "max" else ai8x.AvgPool2d)(2, 2)
+        layers = [{"activate": activation}, {f"{pooling}_pool": 2, "pool_stride": 2}]
+        return against(function, layers, a=conv(), pool=pool, b=conv())
+
+    assert bool(run("relu")) == (pooling == "max")
+    assert not run("none")
+
+
+def test_a_relu_after_pooling_is_not_moved_past_another_reader(against):
+    def function(s, x):
+        y = functional.max_pool2d(s.a(x), 2)
+        return s.b(functional.relu(y)), s.c(y)
+
+    pooled = {"in_sequences": 0, "max_pool": 2, "pool_stride": 2, "output": True}
+    assert not against(function, [{"activate": "relu"}, pooled, pooled], a=conv(), b=conv(), c=conv())
+
+
+@pytest.mark.parametrize(
+    ("step", "window", "stride"),
+    [
+        (lambda y: y[:, :, ::2, ::2], 1, 2),
+        (lambda y: y[..., ::3, ::3], 1, 3),
+        (lambda y: functional.max_pool2d(y, 2, 1)[..., ::2, ::2], 2, 2),
+        (lambda y: y[..., 1::2, 1::2], None, 2),
+        (lambda y: y[..., :5:2, :5:2], None, 2),
+    ],
+)
+def test_a_strided_slice_is_pooling_with_a_window_of_one(against, step, window, stride):
+    def run(stride):
+        layers = [{}, {"max_pool": window or 1, "pool_stride": stride}]
+        return against(lambda s, x: s.b(step(s.a(x))), layers, a=conv(), b=conv())
+
+    assert bool(run(stride)) == (window is not None)
+    wrong = run(stride + 1)
+    assert kinds(wrong)[0] == ("pooling", "1")
+    assert window is None or [x.fix for x in wrong.differences] == [f"Set pool_stride: {stride}."]
+
+
+def test_a_strided_slice_of_an_output_is_the_hosts(against):
+    assert against(lambda s, x: s.a(x)[..., ::2, ::2], [{}], a=conv())
