@@ -40,8 +40,8 @@ def _record(
     vectors: int,
     c_header: PathLike | None,
 ) -> Recording:
-    store.require_apart(folder, c_header)
     sources = None if source is None else recording.describe_source(source, folder)
+    store.require_apart(folder, c_header, sources=sources)
     recording.record(captured, choosing.choose(captured, given, vectors), sources, folder)
     golden = store.read(folder)
     if c_header is not None:

@@ -9,6 +9,8 @@ from typing import Any
 
 import pytest
 
+from bittrue.simulator.golden.seal import seal
+
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.getgroup("bittrue").addoption("--golden-update", action="store_true", help="Record golden sets again.")
@@ -19,7 +21,9 @@ def _names_sources(path: Path) -> bool:
     beside = any((path.parent / name).exists() for name in ("layers.npz", "test_data_set_0"))
     try:
         manifest = json.loads(path.read_bytes())
-        return manifest["sources"] is not None if manifest["format"] == "bittrue-golden" else beside
+        if manifest["format"] != "bittrue-golden":
+            return beside
+        return manifest["sources"] is not None or manifest["checksum"] != seal(manifest)
     except (OSError, ValueError, KeyError, TypeError, RecursionError):
         return beside
 

@@ -78,7 +78,7 @@ def _each_set(folders: list[Path], action: Callable[[Path], "Comparison"], *writ
 
     found, results = store.find(folders), {}
     for folder in found:
-        store.require_apart(folder, *written)
+        store.require_apart(folder, *written, sources=store.named_sources(folder))
     for folder in found:
         out.say(folder, "bold")
         try:

@@ -65,7 +65,7 @@ def source_of(golden: store.GoldenSet) -> Source | None:
     sources, options = golden.manifest["sources"], golden.manifest["options"]
     if sources is None:
         return None
-    model, checkpoint = (os.path.normpath(golden.folder.resolve() / sources[key]) for key in ("model", "checkpoint"))
+    model, checkpoint = map(str, store.source_files(golden.folder, sources))
     arguments = {name: ast.literal_eval(text) for name, text in sources["args"].items()}
     setting = Setting(find_device(options["device"]), True, options["avg_pool_rounding"])
     return Source(f"{model}:{sources['factory']}" if sources["factory"] else model, checkpoint, setting, arguments)

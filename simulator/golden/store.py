@@ -18,6 +18,7 @@ from bittrue.importer import arrays
 from bittrue.importer.files import MAX_FILE_BYTES, MAX_TEXT_BYTES, PathLike, existing, inside, reading, write_folder
 from bittrue.importer.values import Batch, shapes_of, to_chip
 from bittrue.simulator import test_data
+from bittrue.simulator.golden.seal import seal
 from bittrue.simulator.module_runner import Run
 from bittrue.simulator.onnx_file import read_onnx
 
@@ -70,16 +71,9 @@ def sha256(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
 
 
-def _seal(manifest: dict[str, Any]) -> str:
-    """Of the content rather than the bytes, so that line endings and a formatter's white space do not matter."""
-    return sha256(
-        json.dumps({key: value for key, value in manifest.items() if key != "checksum"}, sort_keys=True).encode()
-    )
-
-
 def write(folder: PathLike, manifest: dict[str, Any], files: dict[str, bytes]) -> None:
     whole = {"format": FORMAT, "version": VERSION, **manifest, "files": {name: sha256(x) for name, x in files.items()}}
-    text = json.dumps({**whole, "checksum": _seal(whole)}, indent=1) + "\n"
+    text = json.dumps({**whole, "checksum": seal(whole)}, indent=1) + "\n"
     write_folder(folder, {**files, MANIFEST: text.encode()}, drop=(test_data.VECTOR_FOLDERS,))
 
 
@@ -91,10 +85,17 @@ def require_vacant(folder: Path) -> None:
         )
 
 
-def require_apart(folder: Path, *written: PathLike | None) -> None:
-    """A report or a header may lie in a set's folder, but not in the place of one of its files."""
+def source_files(folder: Path, sources: dict[str, Any] | None) -> list[Path]:
+    """The model file and the checkpoint, if there are sources."""
+    return [Path(os.path.normpath(folder.resolve() / sources[key])) for key in ("model", "checkpoint") if sources]
+
+
+def require_apart(folder: Path, *written: PathLike | None, sources: dict[str, Any] | None = None) -> None:
+    """A report or a header may lie in a set's folder, but not in the place of one of its files or of a source."""
     for path in filter(None, written):
         target = Path(path).resolve()
+        if target in (x.resolve() for x in source_files(folder, sources)):
+            raise InputError(f"{path}: is a source of {folder}, and would be overwritten. Write to another file.")
         if any(x.parent == folder.resolve() and x.match(own) for x in (target, target.parent) for own in _OWN):
             raise InputError(f"{path}: is a file of the golden set, and would be overwritten. Write to another file.")
 
@@ -150,12 +151,21 @@ def read_manifest(folder: Path) -> dict[str, Any]:
             )
         for name in manifest["files"]:
             inside(folder, name, f"{path}: its file")
-        if manifest["checksum"] != _seal(manifest):
+        if manifest["checksum"] != seal(manifest):
             raise InputError(f"{path}: was edited: its checksum is wrong. {_RESTORE}")
         schema = _SCHEMA if manifest["sources"] is None else {**_SCHEMA, "sources": _SOURCES}
         if wrong := [key for key, form in schema.items() if not _conforms(manifest[key], form)]:
             raise ValueError(f"{listing(wrong)} is malformed")
     return manifest
+
+
+def named_sources(folder: Path) -> dict[str, Any] | None:
+    """Even those of a set that was edited or is of a later format, as far as they can be made out."""
+    try:
+        sources = json.loads(existing(folder / MANIFEST, "manifest", MAX_TEXT_BYTES).read_bytes())["sources"]
+        return sources if all(path.resolve() for path in source_files(folder, sources)) else None
+    except (InputError, OSError, ValueError, KeyError, TypeError, RecursionError):
+        return None
 
 
 def read(folder: Path) -> GoldenSet:

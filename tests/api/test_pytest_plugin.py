@@ -1,3 +1,4 @@
+import json
 import shutil
 import subprocess
 import sys
@@ -34,12 +35,14 @@ def test_sets_and_the_fixture_are_tests(cli, demo):
     assert "--golden-update" in printed
     assert "2 passed" in run_pytest("--golden-update")
     edit_checkpoint("quantized.pth.tar", lambda state: state["conv2.output_shift"].sub_(1))
-    for damaged in ("cut", "lost"):
+    for damaged in ("cut", "lost", "edited"):
         shutil.copytree("sets/digits", f"sets/{damaged}")
     Path("sets/cut/golden.json").write_text('{"for')
     Path("sets/lost/golden.json").unlink()
+    manifest = json.loads(Path("sets/edited/golden.json").read_text())
+    Path("sets/edited/golden.json").write_text(json.dumps({**manifest, "sources": None}))
     printed = run_pytest()
-    assert "4 failed" in printed
+    assert "5 failed" in printed
     assert printed.count("\nSince the recording, conv2: shift changed") == 2
 
 

@@ -14,6 +14,7 @@ import bittrue
 from bittrue.importer.policy import read_policy
 from bittrue.importer.samples import InputFiles
 from bittrue.simulator.golden import dumps, store
+from bittrue.simulator.golden.seal import seal
 
 from support import noise, small_net
 
@@ -115,7 +116,7 @@ def test_manifests_with_a_matching_checksum(demo):
             node = node[key]
             key = generator.choice(list(node) if isinstance(node, dict) else range(len(node)))
         node[key] = generator.choice([None, -1, 10**9, "x", [], {}, [None], {"x": 1}])
-        manifest["checksum"] = store._seal(manifest)
+        manifest["checksum"] = seal(manifest)
         return json.dumps(manifest).encode()
 
     assert (

@@ -15,6 +15,7 @@ from bittrue import ai8x
 from bittrue.importer import files
 from bittrue.layers.capture import capture
 from bittrue.simulator.golden import faults, store
+from bittrue.simulator.golden.seal import seal
 
 from support import (
     NETWORKS,
@@ -178,7 +179,7 @@ def test_damage_is_never_a_pass(cli, recorded):
 )
 def test_manifests_that_are_refused(change, words, cli, recorded):
     manifest = json.loads((recorded / "golden.json").read_text()) | change
-    (recorded / "golden.json").write_text(json.dumps({**manifest, "checksum": store._seal(manifest)}))
+    (recorded / "golden.json").write_text(json.dumps({**manifest, "checksum": seal(manifest)}))
     assert words in cli("golden", "check", recorded, status=2).err
 
 
@@ -368,3 +369,15 @@ def test_names_stay_text_in_reports(cli, demo):
     assert "<script" not in page
     assert "&lt;script&gt;&amp;" in page
     assert page.count("<svg") == 3
+
+
+@pytest.mark.parametrize("source", ["model.py", "quantized.pth.tar"])
+def test_no_report_or_header_replaces_a_source(cli, demo, source):
+    cli("golden", "record", *demo, "--vectors", "1", "-o", "set")
+    before = Path(source).read_bytes()
+    for command, option in (("check", "--json"), ("check", "--junit"), ("check", "--html"), ("update", "--json")):
+        assert "would be overwritten" in " ".join(cli("golden", command, "set", option, source, status=2).err.split())
+    with pytest.raises(bittrue.BittrueError, match="is a source"):
+        example = np.load("sample.npy")[None]
+        bittrue.golden.record("model.py", example, "other", checkpoint="quantized.pth.tar", c_header=source)
+    assert Path(source).read_bytes() == before
