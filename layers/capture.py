@@ -112,6 +112,7 @@ def settle(model: nn.Module, shapes: Sequence[Shape], strict: bool = False) -> T
     deploy.setting_of(model)
     deploy.keep_setting(model)
     first = trace_shapes(model, shapes)
+    checks.check_registered(first)
     if not first.layer_steps:
         raise InputError(f"{type(model).__name__}.forward calls none of its chip layers, so there is nothing to check.")
     checks.check_plain_layers(first, strict)

@@ -86,6 +86,14 @@ def check_plain_layers(trace: Trace, strict: bool) -> None:
         )
 
 
+def check_registered(trace: Trace) -> None:
+    if trace.strays:
+        raise InputError(
+            f"{listing(dict.fromkeys(trace.strays))}: a chip layer that is no submodule of the model, so it is neither "
+            "saved, quantized nor put in simulate mode. Create it in __init__, as an attribute or in an nn.ModuleList."
+        )
+
+
 def check_dropout(trace: Trace) -> None:
     for step in trace.steps:
         if step.name in movement.DROPOUTS and step.argument(2, "training", True) and step.argument(1, "p", 0.5):

@@ -4,6 +4,7 @@ Running the model, rather than reading its code, takes any Python in `forward` i
 """
 
 import functools
+import threading
 from collections import Counter
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -12,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 
 from bittrue.graph.errors import BittrueError, InputError, brief, place
@@ -124,6 +126,7 @@ class Trace:
     steps: list[Step] = field(default_factory=list)
     outputs: list[Ref | None] = field(default_factory=list)  # None for one that does not depend on the inputs
     escapes: list[Step] = field(default_factory=list)  # calls that read values into Python
+    strays: list[str] = field(default_factory=list)  # calls of chip layers that are no submodules of the model
 
     @property
     def layer_steps(self) -> list[Step]:
@@ -152,6 +155,7 @@ class _Recorder(TorchFunctionMode):
         self._running: list[tuple[str, nn.Module]] = [("", model)]
         self._writes: Counter[int] = Counter()  # by storage, since `.data` counts its versions apart
         self._paused = False
+        self._layers, self._thread = set(chip_layers(model).values()), threading.get_ident()
         self.trace = Trace([self._bind(x, None) for x in inputs])
 
     def _stamp(self, tensor: Tensor) -> object:
@@ -209,6 +213,11 @@ class _Recorder(TorchFunctionMode):
         finally:
             self._paused = False
 
+    def note_stray(self, module: nn.Module, *_: object) -> None:
+        """Meets every module that is called in the process."""
+        if threading.get_ident() == self._thread and isinstance(module, ChipLayer) and module not in self._layers:
+            self.trace.strays.append(f"ai8x.{type(module).__name__} in {self.position}")
+
     def enter(self, path: str, module: nn.Module, *_: object) -> None:
         self._running.append((path, module))
 
@@ -234,6 +243,7 @@ def trace(model: nn.Module, inputs: Sequence[Tensor], stand_in: Interceptor = _r
             if path:
                 stack.enter_context(module.register_forward_pre_hook(functools.partial(recorder.enter, path)))
                 stack.enter_context(module.register_forward_hook(recorder.leave))
+        stack.enter_context(register_module_forward_pre_hook(recorder.note_stray))
         stack.enter_context(intercepted(model, functools.partial(recorder.layer_call, stand_in)))
         try:
             with recorder:

@@ -265,3 +265,19 @@ def test_constants_in_training_units_are_noticed():
     model = nn.Sequential(ai8x.Conv2d(3, 3, 1, **bits()), ai8x.Clamp(-1, 1), ai8x.Conv2d(3, 3, 1, **bits()))
     with pytest.warns(bittrue.BittrueWarning, match="2: the chip does not compute here what training does"):
         bittrue.Simulator(model, X)
+
+
+@pytest.mark.parametrize("simulate", [True, False])
+@pytest.mark.parametrize("kept", ["made in forward", "in a plain list"])
+def test_a_chip_layer_that_is_no_submodule_is_refused(kept, simulate):
+    """Left in training mode, it would clamp the chip's integers to -1..1."""
+
+    def function(self, x):
+        y = self.a(x)
+        return self.b((ai8x.Add() if kept == "made in forward" else self.listed[0])(y, y))
+
+    use(simulate=simulate)
+    model = Net(function, a=ai8x.Conv2d(3, 4, 3, **bits()), b=ai8x.Conv2d(4, 4, 1, **bits()))
+    model.listed = [ai8x.Add()]
+    with pytest.raises(bittrue.BittrueError, match=r"ai8x.Add in Net.forward: .* no submodule .* nn.ModuleList"):
+        capture(model, [(3, 8, 8)])
