@@ -41,7 +41,7 @@ def _record(
     c_header: PathLike | None,
 ) -> Recording:
     sources = None if source is None else recording.describe_source(source, folder)
-    store.require_apart(folder, c_header, sources=sources)
+    store.require_apart(folder, c_header, sources=store.source_files(folder, sources))
     recording.record(captured, choosing.choose(captured, given, vectors), sources, folder)
     golden = store.read(folder)
     if c_header is not None:

@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -90,11 +90,11 @@ def source_files(folder: Path, sources: dict[str, Any] | None) -> list[Path]:
     return [Path(os.path.normpath(folder.resolve() / sources[key])) for key in ("model", "checkpoint") if sources]
 
 
-def require_apart(folder: Path, *written: PathLike | None, sources: dict[str, Any] | None = None) -> None:
+def require_apart(folder: Path, *written: PathLike | None, sources: Sequence[Path] = ()) -> None:
     """A report or a header may lie in a set's folder, but not in the place of one of its files or of a source."""
     for path in filter(None, written):
         target = Path(path).resolve()
-        if target in (x.resolve() for x in source_files(folder, sources)):
+        if target in (x.resolve() for x in sources):
             raise InputError(f"{path}: is a source of {folder}, and would be overwritten. Write to another file.")
         if any(x.parent == folder.resolve() and x.match(own) for x in (target, target.parent) for own in _OWN):
             raise InputError(f"{path}: is a file of the golden set, and would be overwritten. Write to another file.")
@@ -159,13 +159,13 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     return manifest
 
 
-def named_sources(folder: Path) -> dict[str, Any] | None:
+def named_sources(folder: Path) -> list[Path]:
     """Even those of a set that was edited or is of a later format, as far as they can be made out."""
     try:
         sources = json.loads(existing(folder / MANIFEST, "manifest", MAX_TEXT_BYTES).read_bytes())["sources"]
-        return sources if all(path.resolve() for path in source_files(folder, sources)) else None
+        return [path.resolve() for path in source_files(folder, sources)]  # fails here for an impossible name
     except (InputError, OSError, ValueError, KeyError, TypeError, RecursionError):
-        return None
+        return []
 
 
 def read(folder: Path) -> GoldenSet:
