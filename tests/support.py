@@ -136,11 +136,11 @@ def noise(*shape, seed=0):
     return np.random.default_rng(seed).integers(-128, 128, shape).astype(np.int8)
 
 
-def forward(model, x):
+def forward(model, x, device="cpu"):
     """The module's own outputs, as a list of arrays."""
     with torch.no_grad():
-        y = model(*(torch.tensor(part).float() for part in (x if isinstance(x, tuple) else (x,))))
-    return [part.numpy() for part in (y if isinstance(y, tuple | list) else (y,))]
+        y = model(*(torch.tensor(part).float().to(device) for part in (x if isinstance(x, tuple) else (x,))))
+    return [part.cpu().numpy() for part in (y if isinstance(y, tuple | list) else (y,))]
 
 
 def randomize(model, seed=0, extreme=False):

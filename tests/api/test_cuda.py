@@ -16,6 +16,7 @@ from support import (
     NETWORKS,
     Net,
     assert_same,
+    forward,
     known_layer,
     needs_shared,
     network,
@@ -42,9 +43,7 @@ def _fastest_kernels():
 
 
 def on_gpu(model, *inputs):
-    with torch.no_grad():
-        y = copy.deepcopy(model).to(GPU)(*(torch.as_tensor(x).float().to(GPU) for x in inputs))
-    return [part.cpu().numpy() for part in (y if isinstance(y, tuple | list) else (y,))]
+    return forward(copy.deepcopy(model).to(GPU), tuple(map(np.asarray, inputs)), GPU)
 
 
 def is_on_gpu(model):
