@@ -59,6 +59,19 @@ def leaves(tree: Any) -> Iterator[Any]:
         yield tree
 
 
+def paths(tree: Any, prefix: str = "") -> Iterator[str]:
+    """Where each tensor lies in nested containers, in the order of `tensors_in`: `['boxes'][0]`, or `.scores`."""
+    if isinstance(tree, Mapping):
+        for key, branch in tree.items():
+            yield from paths(branch, f"{prefix}[{key!r}]")
+    elif isinstance(tree, tuple | list):
+        fields = getattr(tree, "_fields", None)
+        for index, branch in enumerate(tree):
+            yield from paths(branch, f"{prefix}.{fields[index]}" if fields else f"{prefix}[{index}]")
+    elif isinstance(tree, Tensor):
+        yield prefix
+
+
 def tensors_in(tree: Any) -> list[Tensor]:
     return [leaf for leaf in leaves(tree) if isinstance(leaf, Tensor)]
 
@@ -125,6 +138,7 @@ class Trace:
     inputs: list[Ref]
     steps: list[Step] = field(default_factory=list)
     outputs: list[Ref | None] = field(default_factory=list)  # None for one that does not depend on the inputs
+    output_names: list[str] = field(default_factory=list)  # as `paths` gives them
     escapes: list[Step] = field(default_factory=list)  # calls that read values into Python
     strays: list[str] = field(default_factory=list)  # calls of chip layers that are no submodules of the model
 
@@ -247,7 +261,7 @@ def trace(model: nn.Module, inputs: Sequence[Tensor], stand_in: Interceptor = _r
         stack.enter_context(intercepted(model, functools.partial(recorder.layer_call, stand_in)))
         try:
             with recorder:
-                results = tensors_in(model(*inputs))
+                returned = model(*inputs)
         except BittrueError:
             raise
         except Exception as error:
@@ -256,10 +270,11 @@ def trace(model: nn.Module, inputs: Sequence[Tensor], stand_in: Interceptor = _r
                 f"{recorder.position} fails on a batch of shape {shapes}: {brief(error)}\n"
                 "Check the example's shape, and that the model takes any batch size."
             ) from error
-        refs = [recorder.refer(result) for result in results]
+        refs = [recorder.refer(result) for result in tensors_in(returned)]
     if not refs:
         raise InputError(
             f"{type(model).__name__}.forward returns no tensor. Return a tensor, or a tuple or list of them."
         )
     recorder.trace.outputs = [ref if isinstance(ref, Ref) else None for ref in refs]
+    recorder.trace.output_names = list(paths(returned))
     return recorder.trace
