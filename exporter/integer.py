@@ -8,8 +8,9 @@ import onnx
 from numpy.typing import DTypeLike
 
 from bittrue.exporter import metadata
-from bittrue.exporter.integer_kernels import Kernels, Saturating, Stored, natural_offset
+from bittrue.exporter.integer_kernels import Kernels, Stored, natural_offset
 from bittrue.exporter.onnx_builder import declare
+from bittrue.exporter.pairs import Saturating
 from bittrue.graph import ops
 from bittrue.graph.errors import place
 from bittrue.graph.network import Graph, Output
@@ -86,8 +87,7 @@ def build(graph: Graph, *, saturating: Saturating = "any") -> onnx.ModelProto:
     for index, (name, value) in enumerate(graph.inputs.items()):
         kernels.scope = f"input{index}"
         inputs.append(declare(kernels.scope, np.int8, value.shape))
-        unsigned = kernels.node("Add", kernels.cast(kernels.scope, np.uint8), kernels.constant(128, np.uint8))
-        stored[name] = Stored(unsigned, value, 128)
+        stored[name] = kernels.from_int8(kernels.scope, value)
     layers = {}
     for node in graph.nodes:
         kernels.scope, start = node.name, len(kernels)

@@ -1,17 +1,18 @@
 """The chip's arithmetic on ONNX's 8-bit operators. Each fast form is chosen by a bound that holds for every input.
 
-Activations are uint8: as they are where they cannot be negative, and with 128 added otherwise. Wider values are int32.
+Activations are uint8, with 128 added where they can be negative and 1 otherwise. Wider values are int32.
+No operator's result leaves its type, since runtimes disagree on whether it then wraps or saturates.
 """
 
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from bittrue.exporter.onnx_builder import Builder
+from bittrue.exporter.pairs import SAFE_OFFSET, Saturating, can_overflow
 from bittrue.graph import ops, rewrites
-from bittrue.graph.alignment import pairs_are_light
 from bittrue.graph.errors import UnsupportedError
 from bittrue.graph.ops import Value
 
@@ -19,9 +20,6 @@ from bittrue.graph.ops import Value
 # below 256 by at most 2**-15, which reaches no other boundary while they are 2**-14 apart or more.
 _NUDGE = 1 + 2.0**-23
 MOST_DROPPED_BITS = 14
-
-# Which pairs of uint8 * int8 products a CPU adds in 16 bits. A file must assume any; an engine can try its own CPU.
-Saturating = Literal["any", "adjacent channels", "none"]
 
 
 @dataclass(frozen=True)
@@ -38,13 +36,7 @@ class Stored:
 
 
 def natural_offset(value: Value) -> int:
-    return 128 if value.is_byte and value.low < 0 else 0
-
-
-def pairs_fit_int16(x: Stored, weight: np.ndarray) -> bool:
-    """Without VNNI, x86 adds uint8 * int8 products in pairs, saturating at 16 bits."""
-    largest = max(x.value.high, 0) + x.offset
-    return 2 * largest * int(weight.max()) <= 32767 and 2 * largest * int(weight.min()) >= -32768
+    return 0 if not value.is_byte else 128 if value.low < 0 else SAFE_OFFSET
 
 
 class Kernels(Builder):
@@ -55,18 +47,19 @@ class Kernels(Builder):
 
     def convert(self, x: Stored, dtype: DTypeLike, offset: int = 0) -> str:
         """The values of `x` plus `offset`, in another type that holds them."""
-        name, held = x.name, x.dtype
-        if x.offset != offset:
-            held = np.uint8 if x.value.is_byte and np.dtype(dtype).itemsize == 1 else dtype
-            held = np.int32 if not x.value.is_byte and np.dtype(dtype).itemsize == 1 else held
-            if held == np.float32 and x.value.is_byte:
-                return self.node(
-                    "DequantizeLinear", name, self.constant(1, held), self.constant(x.offset - offset, np.uint8)
-                )
-            name = name if held == x.dtype else self.cast(name, held)
-            # In uint8 the sum wraps, as does the cast to int8 that may follow.
-            name = self.node("Add", name, self.constant(np.array(offset - x.offset).astype(held), held))
-        return name if held == dtype else self.cast(name, dtype)
+        change = offset - x.offset
+        if not change:
+            return x.name if dtype == x.dtype else self.cast(x.name, dtype)
+        if x.dtype == np.uint8 and dtype == np.uint8:
+            return self.node("Add" if change > 0 else "Sub", x.name, self.constant(abs(change), np.uint8))
+        if x.dtype == np.uint8 and dtype == np.float32 and not offset:
+            return self.node("DequantizeLinear", x.name, self.constant(1, dtype), self.constant(x.offset, np.uint8))
+        wide = np.int16 if x.dtype == np.uint8 and dtype == np.int8 else np.int32
+        moved = self.node("Add", self.convert(x, wide, x.offset), self.constant(change, wide))
+        return moved if dtype == wide else self.cast(moved, dtype)
+
+    def from_int8(self, name: str, value: Value) -> Stored:
+        return self.store(self.cast(name, np.int16), np.int16, value)
 
     def store(self, name: str, dtype: DTypeLike, value: Value) -> Stored:
         """Take a tensor of plain values in a wide type to the form that its range calls for."""
@@ -75,12 +68,12 @@ class Kernels(Builder):
             name = self.node("Add", name, self.constant(result.offset, dtype))
         return replace(result, name=name if result.dtype == dtype else self.cast(name, result.dtype))
 
-    def _weights(self, x: Stored, weight: np.ndarray, dense: bool = False) -> tuple[str, str]:
+    def _weights(self, x: Stored, weight: np.ndarray, dense: bool = False, transpose: bool = False) -> tuple[str, str]:
         """The weights and their zero point: signed where that kernel is exact, as it is the faster."""
-        paired = self._saturating == "adjacent channels" and dense and weight.shape[1] % 4 == 0
-        if self._saturating == "none" or pairs_fit_int16(x, weight) or (paired and pairs_are_light(weight)):
-            return self.constant(weight, np.int8, "weight"), self.constant(0, np.int8)
-        return self._unsigned(weight)
+        laid_out = weight.T if transpose else weight
+        if can_overflow(self._saturating, weight, x.offset, max(x.value.high, 0) + x.offset, dense):
+            return self._unsigned(laid_out)
+        return self.constant(laid_out, np.int8, "weight"), self.constant(0, np.int8)
 
     def _unsigned(self, weight: np.ndarray) -> tuple[str, str]:
         return self.constant(weight.astype(np.int16) + 128, np.uint8, "weight"), self.constant(128, np.uint8)
@@ -105,10 +98,16 @@ class Kernels(Builder):
         else:
             y = self._qlinear_conv(x, op, op.offsets, 2.0**-step.dropped_bits, offset)
         if step.activation == "abs":
-            return Stored(self.node("Sub", self.clip(y, 128, 255, np.uint8), self.clip(y, 1, 128, np.uint8)), result, 0)
-        if not offset and step.unsaturated(op.accumulator_range(x.value)[1]) > 127:
-            y = self.clip(y, 0, 127, np.uint8)
-        return Stored(y, result, offset)
+            magnitude = self.node("Sub", self.clip(y, 128, 255, np.uint8), self.clip(y, 1, 128, np.uint8))
+            return Stored(self.convert(Stored(magnitude, result, 0), np.uint8, SAFE_OFFSET), result, SAFE_OFFSET)
+        low, high = map(step.unsaturated, op.accumulator_range(x.value))
+        return self._saturated(Stored(y, result, offset), low, high)
+
+    def _saturated(self, y: Stored, low: int, high: int) -> Stored:
+        """`y` was in `low..high` and is saturated to uint8, which is all that signed activations need."""
+        if y.offset == 128 or (low >= 0 and high <= 127):
+            return y
+        return replace(y, name=self.clip(y.name, y.offset, y.offset + 127, np.uint8))
 
     def _finish_sums(self, sums: str, dtype: DTypeLike, op: ops.Weighted, result: Value) -> Stored:
         """The slower form: add the bias and requantize in float64, which holds any accumulator."""
@@ -147,7 +146,7 @@ class Kernels(Builder):
             return self._finish_sums(self.node("MatMul", self.convert(x, np.float64), weight), np.float64, op, result)
         _require_int32(op, x)
         if not _requantizes_in_kernel(op):
-            weight, weight_zero = self._weights(x, op.weight.T)
+            weight, weight_zero = self._weights(x, op.weight, transpose=True)
             sums = self.node("MatMulInteger", x.name, weight, self.constant(x.offset, np.uint8), weight_zero)
             return self._finish_sums(sums, np.int32, op, result)
         # QLinearMatMul has no bias. As a convolution along the batch, it is still one matrix product.
@@ -198,8 +197,7 @@ class Kernels(Builder):
         for operand in rest:
             total = self.node(op.kind.title(), total, operand)
         y = self.node("QuantizeLinear", total, one, self.constant(offset, np.uint8))
-        saturates = not offset and op.unsaturated(*(x.value for x in operands))[1] > 127
-        return Stored(self.clip(y, 0, 127, np.uint8) if saturates else y, result, offset)
+        return self._saturated(Stored(y, result, offset), *op.unsaturated(*(x.value for x in operands)))
 
     def _bitwise(self, op: ops.Eltwise, result: Value, operands: tuple[Stored, ...]) -> Stored:
         table = self.constant(rewrites.bitwise_table(op).astype(np.int16) + 128, np.uint8)

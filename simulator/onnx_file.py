@@ -10,7 +10,7 @@ import onnx
 import torch
 from onnx import external_data_helper
 
-from bittrue.exporter import metadata
+from bittrue.exporter import hazards, metadata
 from bittrue.graph.errors import InputError, brief, place
 from bittrue.graph.ops import Shape
 from bittrue.importer.files import MAX_FILE_BYTES, MAX_TENSOR_VALUES, PathLike, existing, inside, reading
@@ -92,6 +92,7 @@ class OnnxFile:
             self._whole = runtime.session(model, threads, optimize)
             self._opened = runtime.session(self._with_layers(), threads, optimize) if self._layers else None
         self.properties = metadata.properties(model)
+        self.hazards = hazards.find(model)  # sentences to show where the file fails
         integral = all("int" in output.type for output in self._whole.get_outputs())
         self.stops_before_tail = self.properties.get("mode") == "integer" or (integral and not self.properties)
 
