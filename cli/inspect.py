@@ -54,8 +54,8 @@ def inspect(model: ModelOptions, json: Json = None) -> None:
     from bittrue.layers.capture import capture
     from bittrue.simulator.inspection import inspect_captured
 
-    loaded = model.load(model.source(enforce_limits=False), model.files(model.sample))
-    result = inspect_captured(capture(loaded.module, loaded.shapes), trained=model.checkpoint is not None)
+    loaded = model.load(model.source(enforce_limits=False))
+    result = inspect_captured(capture(loaded.module, loaded.shapes, to_run=False), trained=model.checkpoint is not None)
     show(result)
     out.write_json(json, result.to_json())
     if result.violations:

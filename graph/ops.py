@@ -17,6 +17,7 @@ Int64Array = NDArray[np.int64]
 
 LOWEST, HIGHEST = -128, 127
 FLOAT32_EXACT = 2**24  # float32 holds every integer up to here
+MAX_TENSOR_VALUES = 2**26  # of one weight, or of one input's tensor
 
 
 @dataclass(frozen=True)
@@ -142,6 +143,11 @@ class Weighted(Op):
     def fits_float32(self, magnitude: int = -LOWEST) -> bool:
         """Whether float32 holds every partial sum, with the half that rounding adds."""
         return self.accumulator_bound(magnitude) + (self.requantize.half if self.requantize else 0) <= FLOAT32_EXACT
+
+    @property
+    def needs_float64(self) -> bool:
+        """Whether it is wide, and float32 might not hold its result."""
+        return self.requantize is None and not self.fits_float32()
 
     def output_shape(self, x: Value) -> Shape:
         raise NotImplementedError

@@ -99,6 +99,15 @@ def _after_loading(layer: ChipLayer, _incompatible_keys: object) -> None:
     layer.refresh()
 
 
+def is_narrow(values: Tensor) -> bool:
+    """Whether it has a float type below float32, such as bfloat16, which rounds the chip's larger integers."""
+    return values.is_floating_point() and values.element_size() < 4
+
+
+def widened(x: Tensor) -> Tensor:
+    return x.float() if is_narrow(x) or not x.is_floating_point() else x
+
+
 def chip_layers(model: nn.Module) -> dict[str, ChipLayer]:
     return {name: module for name, module in model.named_modules() if isinstance(module, ChipLayer)}
 

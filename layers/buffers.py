@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from bittrue.graph.ops import Int64Array
+from bittrue.layers.movement import indexes_every_input
 from bittrue.layers.tracing import Ref, Step
 
 BLANKS = frozenset(["zeros_like", "new_zeros"])
@@ -30,11 +31,11 @@ class Buffer:
     def assigned(self, step: Step) -> "Buffer | None":
         """After a `__setitem__`. None unless each input's values go to the same places of its own tensor."""
         _, index, part = step.args
-        batch = step.outputs[0].shape[0]
-        if not isinstance(part, Ref) or part.shape[:1] != (batch,) or step.outputs[0].dtype != part.dtype:
+        batch, *_ = shape = step.outputs[0].shape
+        if not isinstance(part, Ref) or part.shape[:1] != (batch,) or not indexes_every_input(index, shape):
             return None
         size, start = math.prod(part.shape[1:]), sum(math.prod(ref.shape[1:]) for ref in self.parts)
-        written = torch.full(step.outputs[0].shape, _ZERO)
+        written = torch.full(shape, _ZERO)
         written[index] = torch.arange(batch * size).reshape(part.shape)
         rows = written.numpy()
         own = np.where(rows == _ZERO, _ZERO, rows - size * np.arange(batch).reshape(-1, *[1] * (rows.ndim - 1)))

@@ -1,9 +1,11 @@
 """Capturing a module of chip layers: the one way in for the exporters and the engines."""
 
 import functools
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -14,7 +16,11 @@ from bittrue.graph.network import Graph
 from bittrue.graph.ops import Shape
 from bittrue.layers import checks, deploy, lowering, movement
 from bittrue.layers.base import ChipLayer
-from bittrue.layers.tracing import Compute, Trace, trace
+from bittrue.layers.recorder import Observations, observe
+from bittrue.layers.tracing import Compute, Escape, Step, Trace
+
+MAX_NETWORK_VALUES = 2**29  # of all the tensors for one input
+_LARGE_BATCH = 1021
 
 
 @dataclass(frozen=True)
@@ -42,8 +48,8 @@ class Captured:
     def require_static(self) -> None:
         if self.trace.escapes:
             raise UnsupportedError(
-                f"{self.trace.escapes[0]} reads a tensor's values into Python, so the model may take another path "
-                "for another input and no file can stand for it. Remove that, or use engine 'torch'."
+                f"{self.trace.escapes[0]}, so the model may take another path for another batch, and no file can "
+                "stand for it. Remove that, or use engine 'torch'."
             )
 
     def warn_if_unproven(self) -> None:
@@ -53,12 +59,6 @@ class Captured:
                 f"{self.lowered.obstacle} is not an operation of the chip's, so no bound proves the ONNX form exact "
                 "for every input. It is labelled 'unproven'."
             )
-
-    @property
-    def keeps_inputs_apart(self) -> bool:
-        """Whether every output has an entry for each input of the batch, as far as shapes tell."""
-        batch = self.trace.inputs[0].shape[:1]
-        return all(ref is not None and ref.shape[:1] == batch for ref in self.trace.outputs) and self.has_graph
 
     @property
     def output_shapes(self) -> set[Shape]:
@@ -85,26 +85,43 @@ class Captured:
         return listing(dict.fromkeys(step.name for step in self.lowered.tail)) or "a constant"
 
 
-def _zeros_like_result(
-    batch: int, name: str, layer: ChipLayer, compute: Compute, operands: tuple[Tensor, ...]
-) -> Tensor:
-    values = [ops.Value(tuple(x.shape[1:])) for x in operands]
-    try:
-        for op in layer.operations().values():
-            values = [op.infer(*values)]
-    except InputError as error:
-        if len(operands[0]) == 1 < batch:
-            raise InputError(
-                "gets a whole batch as one input. Write x.view(x.size(0), -1), not x.view(1, -1)."
-            ) from error
-        raise
-    return torch.zeros(len(operands[0]), *values[0].shape, dtype=torch.float32)
+def _blank(batch: int, shape: Shape, dtype: torch.dtype = torch.float32) -> Tensor:
+    """Zeros that take no memory until they are written to. What is too large to run has no values at all."""
+    if math.prod(shape) > ops.MAX_TENSOR_VALUES:
+        return torch.empty(batch, *shape, dtype=dtype, device="meta")
+    with torch.inference_mode(False):
+        return torch.from_numpy(np.zeros((batch, *shape), np.float64 if dtype is torch.float64 else np.float32))
 
 
-def trace_shapes(model: nn.Module, shapes: Sequence[Shape], batch: int = 2) -> Trace:
+class _Shapes:
+    """Stands in for the chip layers of a model, and gives zeros of the right shape and type."""
+
+    def __init__(self, model: nn.Module, shapes: Sequence[Shape]) -> None:
+        self.model, self._shapes = model, shapes
+        self.operations = functools.cache(lambda layer: layer.operations())
+
+    def _result(self, batch: int, name: str, layer: ChipLayer, _: Compute, operands: tuple[Tensor, ...]) -> Tensor:
+        values, dtype = [ops.Value(tuple(x.shape[1:])) for x in operands], torch.float32
+        try:
+            for op in self.operations(layer).values():
+                values = [op.infer(*values)]
+                dtype = torch.float64 if isinstance(op, ops.Weighted) and op.needs_float64 else dtype
+        except InputError as error:
+            if len(operands[0]) == 1 < batch:
+                raise InputError(
+                    "gets a whole batch as one input. Write x.view(x.size(0), -1), not x.view(1, -1)."
+                ) from error
+            raise
+        return _blank(len(operands[0]), values[0].shape, dtype)
+
+    def observe(self, batch: int, earlier: Observations | None = None) -> tuple[Trace, Observations]:
+        inputs = [_blank(batch, shape) for shape in self._shapes]
+        return observe(self.model, inputs, functools.partial(self._result, batch), earlier)
+
+
+def trace_shapes(model: nn.Module, shapes: Sequence[Shape]) -> Trace:
     """Trace without computing any chip layer. A batch of 1 would hide which axis is the batch's."""
-    inputs = [torch.zeros(batch, *shape, dtype=torch.float32) for shape in shapes]
-    return trace(model, inputs, functools.partial(_zeros_like_result, batch))
+    return _Shapes(model, shapes).observe(2)[0]
 
 
 def settle(model: nn.Module, shapes: Sequence[Shape], strict: bool = False) -> Trace:
@@ -123,25 +140,48 @@ def settle(model: nn.Module, shapes: Sequence[Shape], strict: bool = False) -> T
     return first
 
 
-def capture(model: nn.Module, shapes: Sequence[Shape]) -> Captured:
+def capture(model: nn.Module, shapes: Sequence[Shape], to_run: bool = True) -> Captured:
     """`shapes` are those of one input each, without the batch axis. The model is left as it is."""
+    checks.check_types(model)
     module = deploy.private_copy(model)
     first = settle(module, shapes)
-    operations = {step.layer: step.layer.operations() for step in first.steps if step.layer}
-    device = deploy.setting_of(module).chip
-    lower = functools.partial(lowering.lower, operations=operations, device=device)
-    traced = trace_shapes(module, shapes)  # again, since model code may read `ai8x.dev.simulate`
+    sizes = [math.prod(ref.shape[1:]) for step in first.steps for ref in step.outputs]
+    if to_run and (max(sizes) > ops.MAX_TENSOR_VALUES or sum(sizes) > MAX_NETWORK_VALUES):
+        raise InputError(
+            f"for an input of shape {listing(shapes)}, the network's tensors hold {sum(sizes):,} values, and the "
+            f"largest {max(sizes):,}. The limits for running it are {MAX_NETWORK_VALUES:,} and "
+            f"{ops.MAX_TENSOR_VALUES:,}. Use a smaller input."
+        )
+    device, stand_in = deploy.setting_of(module).chip, _Shapes(module, shapes)
+    lower = functools.partial(lowering.lower, operations=stand_in.operations, device=device)
+    traced, seen = stand_in.observe(2)  # again, since model code may read `ai8x.dev.simulate`
     lowered = lower(traced)
-    # At batch size 1, `squeeze` drops the batch axis; the engines and the exporters see to that.
-    for batch in (3,) if any(step.name.startswith("squeeze") for step in traced.steps) else (3, 1):
-        if lowered.graph and _outline(lowered.graph, batch) != _outline(
-            lower(trace_shapes(module, shapes, batch)).graph, batch
-        ):
-            raise UnsupportedError(
-                f"{type(module).__name__}.forward does something else at batch size {batch} than at 2. "
-                "Make it treat each input of a batch alone."
-            )
+    if lowered.graph is not None and (escape := _at_other_sizes(stand_in, traced, seen, lower, sum(sizes))):
+        traced.escapes.append(escape)
+        lowered = lower(traced)
     return Captured(module, device, tuple(shapes), traced, lowered)
+
+
+def _at_other_sizes(
+    stand_in: _Shapes, traced: Trace, seen: Observations, lower: Callable[[Trace], lowering.Lowered], values: int
+) -> Escape | None:
+    """What keeps a graph that was traced at batch size 2 from standing for every batch. An input has `values`."""
+    # The batch size is followed while it is an int. A large batch shows what NumPy, say, has made of it.
+    large = min(_LARGE_BATCH, 2**22 // max(values, 1)) if seen.sizes else 0
+    graph = lower(traced).graph
+    for batch in (3, *([] if traced.squeezes_batch_axis else [1]), *([large] if large > 3 else [])):
+        try:
+            other = stand_in.observe(batch, seen if batch == 3 else None)[0]
+        except InputError:
+            if batch <= 3:
+                raise
+            continue  # where the model fails, there is nothing to differ from
+        if other.escapes:
+            return other.escapes[0]
+        if _outline(graph, batch) != _outline(lower(other).graph, batch):
+            whole = Step("the code", None, (), {}, "", stand_in.model)
+            return Escape(whole, f"does something else at batch size {batch} than at 2")
+    return None
 
 
 def _outline(graph: Graph | None, batch: int) -> object:

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from bittrue.graph.errors import InputError, UnsupportedError, listing
 from bittrue.layers import movement
-from bittrue.layers.base import ChipLayer
+from bittrue.layers.base import ChipLayer, chip_layers, is_narrow, label
 from bittrue.layers.constraints import WIDTHS
 from bittrue.layers.quantizer import is_whole
 from bittrue.layers.small import Abs, Empty
@@ -13,6 +13,15 @@ from bittrue.layers.tracing import Step, Trace
 from bittrue.layers.weighted import FOLD_FIRST, QuantizationAwareModule, WeightedLayer
 
 _WEIGHTED = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.Linear, nn.RNNBase)
+
+
+def check_types(model: nn.Module) -> None:
+    for name, layer in chip_layers(model).items() if isinstance(model, nn.Module) else ():
+        if isinstance(layer, WeightedLayer) and layer.op is not None and is_narrow(layer.op.weight):
+            raise InputError(
+                f"{label(name)}: its parameters are {layer.op.weight.dtype}, which may have rounded them. "
+                "Call model.float(), and then load the checkpoint again."
+            )
 
 
 def check_parameters(layer: ChipLayer) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from bittrue.graph.errors import ConstraintError
+from bittrue.graph.ops import MAX_TENSOR_VALUES
 from bittrue.layers.setting import for_new_layer
 
 Size = int | tuple[int, ...]
@@ -62,6 +63,14 @@ class Limits:
         self.square("pool_stride", stride, self.chip.pool_strides[kind], axes)
         most = self.chip.pool_dilation if kind == "Max" else 1
         self.sizes("pool_dilation", dilation, range(1, most + 1), axes, "The MAX78002 can dilate max pooling.")
+
+    def weights(self, count: int) -> None:
+        """Holds even where the device's limits are not enforced, so that nothing huge is allocated."""
+        if count > MAX_TENSOR_VALUES:
+            raise ConstraintError(
+                f"{self._layer} would have {count:,} weights, past the limit of {MAX_TENSOR_VALUES:,}. "
+                "Use a smaller input, or fewer channels."
+            )
 
     def groups(self, groups: int, in_channels: int, out_channels: int) -> None:
         if groups < 1 or in_channels % groups or out_channels % groups:

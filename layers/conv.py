@@ -72,6 +72,7 @@ class Conv2d(QuantizationAwareModule):
         if kernel_size is not None:
             limits.square("kernel_size", kernel_size, limits.chip.conv2d_kernels, 2, "Two 3x3 layers see 5x5.")
             limits.groups(groups, in_channels, out_channels)
+            limits.weights(in_channels * out_channels // groups)
             shape = (in_channels, out_channels, kernel_size, stride, padding)
             if op == "ConvTranspose2d":
                 conv = nn.ConvTranspose2d(*shape, output_padding=1, groups=groups, bias=bias)
@@ -121,6 +122,7 @@ class Conv1d(QuantizationAwareModule):
             most = chip.padded_conv1d_channels or in_channels
             limits.require(not pad or in_channels <= most, "padding", padding, f"padding 0 past {most} in_channels")
             limits.groups(groups, in_channels, out_channels)
+            limits.weights(in_channels * out_channels // groups)
             conv = nn.Conv1d(in_channels, out_channels, kernel, stride, pad, dilation, groups, bias)
         bn = _batchnorm(batchnorm, out_channels, eps, momentum, 1)
         super().__init__(pooling, activation, wide, weight_bits, bias_bits, quantize_activation, pool, conv, bn)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from bittrue.graph import ops
 from bittrue.layers import simulate, traceable
-from bittrue.layers.base import TOP, ChipLayer
+from bittrue.layers.base import TOP, ChipLayer, widened
 from bittrue.layers.constraints import Limits
 from bittrue.layers.weighted import constant
 
@@ -70,12 +70,11 @@ class Eltwise(ChipLayer):
         return {"op": ops.Eltwise(self.kind)}
 
     def integer(self, *operands: Tensor) -> Tensor:
-        floats = tuple(x if x.is_floating_point() else x.float() for x in operands)
-        return simulate.combine(ops.Eltwise(self.kind), floats).contiguous()
+        return simulate.combine(ops.Eltwise(self.kind), tuple(map(widened, operands))).contiguous()
 
     def real(self, *operands: Tensor) -> Tensor:
         if self.kind in ("xor", "or"):
-            y = self.integer(*(operand * 128 for operand in operands)) / 128
+            y = self.integer(*(operand * 128 for operand in operands)).to(operands[0].dtype) / 128
         else:
             y = functools.reduce(torch.add if self.kind == "add" else torch.sub, operands)
         if self.clamps:

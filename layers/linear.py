@@ -34,6 +34,7 @@ class Linear(QuantizationAwareModule):
             limits.sizes("out_features", out_features, range(1, capacity.linear_features + 1), 1)
         limits.one_of("pooling", pooling, (None,), "Pool in a layer of its own.")
         limits.one_of("batchnorm", batchnorm, (None,))
+        limits.weights(in_features * out_features)
         op = nn.Linear(in_features, out_features, bias=bias is True)
         super().__init__(None, activation, wide, weight_bits, bias_bits, quantize_activation, op=op)
 
@@ -53,8 +54,10 @@ class FusedSoftwareLinearReLU(WeightedLayer):
 
     def __init__(self, in_features: int, out_features: int, bias: bool | None = None, relu: bool = True) -> None:
         super().__init__()
+        Limits(self).weights(in_features * out_features)
         self.op = nn.Linear(in_features, out_features, bias=bias is True)
         self.activate = ACTIVATIONS["ReLU" if relu else None]()  # type: ignore[operator]
+        self._widen()
 
     def requantize(self) -> ops.Requantize:
         return ops.Requantize(0, self.activation, self.setting.FC_ACTIVATION_BITS)

@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+import torch
+
 from bittrue.graph import ops
 from bittrue.graph.devices import Device
 from bittrue.graph.errors import UnsupportedError
@@ -13,9 +15,9 @@ from bittrue.layers.base import ChipLayer
 from bittrue.layers.buffers import BLANKS, Buffer
 from bittrue.layers.linear import FusedSoftwareLinearReLU
 from bittrue.layers.parameters import per_axis
-from bittrue.layers.tracing import Ref, Step, Trace, leaves
+from bittrue.layers.tracing import Escape, Ref, Step, Trace, leaves
 
-Operations = Mapping[ChipLayer, Mapping[str, ops.Op]]
+Operations = Callable[[ChipLayer], Mapping[str, ops.Op]]
 
 
 @dataclass(frozen=True)
@@ -23,7 +25,7 @@ class Lowered:
     """The graph, which stops before any host tail; or None, and the step that it cannot express."""
 
     graph: Graph | None
-    obstacle: Step | None
+    obstacle: Step | Escape | None
     tail: tuple[Step, ...]
     hosted: tuple[bool, ...]  # for each of the module's outputs, whether the host computes it
 
@@ -62,6 +64,11 @@ class _Lowering:
             self.known[ref] = self.chain([*[ops.Pad(((0, 1),))] * gaps, *gather], Output(joined, flat[0].exponent))
         return ref in self.known
 
+    def holds(self, ref: Ref, result: Output) -> bool:
+        """Whether the type of the model's tensor holds every value that the graph's can have."""
+        fits = self.values[result.tensor].magnitude <= ops.FLOAT32_EXACT
+        return ref.dtype is torch.float64 or (ref.dtype is torch.float32 and fits)
+
     def filled(self, step: Step) -> Buffer | None:
         """What a step that makes a blank tensor, or assigns to part of one, leaves in it."""
         shape = step.outputs[0].shape
@@ -76,7 +83,8 @@ class _Lowering:
             before = self.buffers.get(target) or (Buffer.holding(target) if target in self.known else None)
         else:
             before = None if target.any() else Buffer.blank(shape)
-        return before.assigned(step) if before and self.resolve(part) else None
+        fits = self.resolve(part) and self.holds(step.outputs[0], self.known[part])
+        return before.assigned(step) if before and fits else None
 
     def lower(self, step: Step) -> bool:
         if step.layer is None and (step.name in BLANKS or step.name == "__setitem__"):
@@ -94,6 +102,8 @@ class _Lowering:
             rule = _RULES.get(step.name.strip("_"))
             result = rule(self, step) if rule else None
             results = [result] if result else None
+        if results and step.name not in _JOINS and not all(map(self.holds, step.outputs, results)):
+            return False
         self.known.update(zip(step.outputs, results or ()))
         return results is not None
 
@@ -106,7 +116,7 @@ class _Lowering:
             raise UnsupportedError(
                 f"{step.name}: its input can be wider than 8 bits. Only a network's last layers can have wide=True."
             )
-        steps = self.operations[layer] or {"copy": ops.Reshape(self.values[tensors[0]].shape)}
+        steps = self.operations(layer) or {"copy": ops.Reshape(self.values[tensors[0]].shape)}
         for index, (part, op) in enumerate(steps.items(), 1):
             tensors = [self.add(op, tensors, step.name if index == len(steps) else f"{step.name}/{part}", step.name)]
         return [Output(tensors[0], int(layer.exponent))]
@@ -125,13 +135,15 @@ class _Lowering:
             if extra := self.known[ref].exponent - exponent:
                 chain.append(ops.ShiftLeft(extra))
             tensors.append(self.chain(chain, self.known[ref]).tensor)
-        if any(self.values[tensor].magnitude >= 2**31 for tensor in tensors):
+        fits = all(self.holds(step.outputs[0], self.known[ref]) for ref in parts)
+        if not fits or any(self.values[tensor].magnitude >= 2**31 for tensor in tensors):
             return None
         return Output(self.add(ops.Concat(axis), tensors), exponent)
 
     def pad(self, step: Step) -> Output | None:
         amounts, rank = list(step.argument(1, "pad")), len(step.outputs[0].shape) - 1
-        if step.argument(3, "value") or min(amounts, default=0) < 0 or len(amounts) > 2 * rank:
+        zeros = step.argument(2, "mode", "constant") == "constant" and not step.argument(3, "value")
+        if not zeros or min(amounts, default=0) < 0 or len(amounts) > 2 * rank:
             return None
         amounts += [0] * (2 * rank - len(amounts))
         return self.chain([ops.Pad(tuple(zip(amounts[-2::-2], amounts[::-2])))], self.known[step.inputs[0]])
@@ -161,13 +173,18 @@ class _Lowering:
             return None
         return self.chain([ops.Clip(int(low), int(high))], source)
 
+    def cast(self, step: Step) -> Output | None:
+        return self.known[step.inputs[0]] if isinstance(step.args[0], Ref) else None
+
     def rounding(self, step: Step) -> Output | None:
         source = self.known[step.inputs[0]]
         return source if source.exponent >= 0 and len(step.args) == 1 and not step.kwargs else None
 
 
+_JOINS = ("cat", "concat", "concatenate", "stack")
 _RULES: dict[str, Callable[[_Lowering, Step], Output | None]] = {
-    **dict.fromkeys(("cat", "concat", "concatenate", "stack"), _Lowering.concat),
+    **dict.fromkeys(_JOINS, _Lowering.concat),
+    **dict.fromkeys(movement.COPIES, _Lowering.cast),
     **dict.fromkeys(("max_pool1d", "max_pool2d"), _Lowering.max_pool),
     **dict.fromkeys(("relu", "clamp", "clip"), _Lowering.clip),
     **dict.fromkeys(("floor", "ceil", "round", "trunc"), _Lowering.rounding),
@@ -180,7 +197,7 @@ def lower(trace: Trace, operations: Operations, device: Device) -> Lowered:
     live = trace.upstream([*trace.outputs, *(step.outputs[0] for step in trace.layer_steps)])
     foreign = [step for step in live if not lowering.lower(step)]
     on_chip = {*trace.feeding_layers, *trace.layer_steps}
-    obstacle = next((step for step in (*trace.escapes, *foreign) if step in on_chip or step in trace.escapes), None)
+    obstacle = trace.escapes[0] if trace.escapes else next((step for step in foreign if step in on_chip), None)
     tail = tuple(step for step in foreign if step not in on_chip)
     if obstacle:
         # With glue of unknown meaning, whatever follows a layer and is no mere movement counts as the host's.

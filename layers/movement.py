@@ -12,8 +12,9 @@ import numpy as np
 import torch
 
 from bittrue.graph import ops
-from bittrue.graph.ops import Int64Array, Shape
-from bittrue.layers.tracing import Ref, Step, map_leaves, tensors_in
+from bittrue.graph.errors import InputError
+from bittrue.graph.ops import MAX_TENSOR_VALUES, Int64Array, Shape
+from bittrue.layers.tracing import Ref, Step, leaves, map_leaves, tensors_in
 
 RESHAPES = frozenset(["view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze"])
 MOVES = RESHAPES | {
@@ -58,6 +59,78 @@ _EXACT = {
 }
 
 
+# Their results' shapes follow from their operands'. The list only saves time: torch can tell that of any call.
+_PLAINLY_SHAPED = {
+    *("cat", "concat", "concatenate", "stack", "setitem", "zeros_like", "new_zeros", "pad", "interpolate", "normalize"),
+    *(
+        "add",
+        "sub",
+        "mul",
+        "div",
+        "neg",
+        "abs",
+        "relu",
+        "clamp",
+        "clip",
+        "floor",
+        "round",
+        "sigmoid",
+        "tanh",
+        "softmax",
+    ),
+    *(
+        "log_softmax",
+        "mean",
+        "sum",
+        "linear",
+        "batch_norm",
+        "conv1d",
+        "conv2d",
+        "conv_transpose2d",
+        "hardtanh",
+        "relu6",
+    ),
+    *(f"{kind}_pool{axes}d" for kind in ("max", "avg", "adaptive_avg") for axes in (1, 2)),
+}
+_AXIS_ARGUMENT = {"split": "dim", "split_with_sizes": "dim", "tensor_split": "dim", "roll": "dims"}  # the third
+
+
+def has_fixed_shape(step: Step) -> bool:
+    """Whether the shapes of the step's results are known to be the same for any values of its operands."""
+    if step.layer or step.target is None:
+        return True
+    listed = step.name in MOVES | COPIES | DROPOUTS or step.name.strip("_") in _PLAINLY_SHAPED
+    if listed and all(ref.dtype.is_floating_point and ref.shape for ref in step.inputs):  # so none is a mask or a size
+        return True
+
+    def without_values(leaf: Any) -> Any:
+        is_tensor = isinstance(leaf, Ref | torch.Tensor)
+        return torch.empty(leaf.shape, dtype=leaf.dtype, device="meta") if is_tensor else leaf
+
+    try:
+        step.target(*map_leaves(without_values, step.args), **map_leaves(without_values, step.kwargs))
+    except Exception:
+        return step.name in COPIES | {"__setitem__"}
+    return True
+
+
+def indexes_every_input(index: Any, shape: Shape) -> bool:
+    """`x[:16]` keeps a batch of two whole, and not one of any size."""
+    first, *rest = index or (None,) if isinstance(index, tuple) else (index,)
+    if first is Ellipsis:
+        return sum(part is not None for part in rest) < len(shape)
+    return isinstance(first, slice) and not first.start and first.stop in (None, shape[0]) and first.step in (None, 1)
+
+
+def _spares_batch_axis(step: Step) -> bool:
+    """For the calls that can leave a small batch as it is, and not a large one."""
+    shape = step.inputs[0].shape
+    if step.name == "__getitem__":
+        return indexes_every_input(step.args[1], shape)
+    axes = step.argument(2, _AXIS_ARGUMENT[step.name]) if step.name in _AXIS_ARGUMENT else 1
+    return all(axis not in (None, 0, -len(shape)) for axis in leaves(axes))
+
+
 def is_copy(step: Step) -> bool:
     """Whether the result holds the same numbers as the first argument."""
     if not isinstance(step.argument(0, "input"), Ref):
@@ -80,7 +153,11 @@ def _only_moves(step: Step) -> bool:
         return step.argument(3, "mode", "nearest") in ("nearest", "nearest-exact")
     if step.name == "pad":
         return step.argument(2, "mode", "constant") != "constant"
-    return step.name in MOVES and all(ref.dtype == step.inputs[0].dtype for ref in step.outputs)
+    return (
+        step.name in MOVES
+        and "out" not in step.kwargs
+        and all(ref.dtype == step.inputs[0].dtype for ref in step.outputs)
+    )
 
 
 def moves(step: Step) -> list[list[ops.Op]] | None:
@@ -90,10 +167,14 @@ def moves(step: Step) -> list[list[ops.Op]] | None:
     """
     if is_copy(step):
         return [[]]
-    if not _only_moves(step):
+    if not (_only_moves(step) and step.inputs[0].shape and _spares_batch_axis(step)):
         return None
     batch, *shape = step.inputs[0].shape
-    size = math.prod(shape)
+    size, target = math.prod(shape), step.outputs[0].shape
+    if step.name in RESHAPES:
+        return None if target[:1] != (batch,) else [[] if list(target[1:]) == shape else [ops.Reshape(target[1:])]]
+    if max(size, math.prod(target[1:])) > MAX_TENSOR_VALUES:
+        raise InputError(f"{step} moves more than the limit of {MAX_TENSOR_VALUES} values. Use a smaller input.")
 
     def positions(leaf: Any) -> Any:
         return (

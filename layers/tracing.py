@@ -1,32 +1,21 @@
-"""Watching a model run: which layers and torch functions it calls, and on which tensors.
-
-Running the model, rather than reading its code, takes any Python in `forward` in its stride.
-"""
+"""What a forward pass did: its calls of chip layers and of torch functions, and the tensors between them."""
 
 import functools
-import threading
 from collections import Counter
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_forward_pre_hook
-from torch.overrides import TorchFunctionMode
 
-from bittrue.graph.errors import BittrueError, InputError, brief, place
+from bittrue.graph.errors import place
 from bittrue.layers.base import ChipLayer, chip_layers, label
 
 Compute = Callable[..., Tensor]
 # Receives the name of the call, the layer, the layer's own computation, and the operands.
 Interceptor = Callable[[str, ChipLayer, Compute, tuple[Tensor, ...]], Tensor]
-
-# These hand a tensor's values to Python, where nothing can follow them.
-_ESCAPES = frozenset(
-    ["item", "tolist", "numpy", "equal", "allclose", "__array__", "__bool__", "__int__", "__float__", "__index__"]
-)
 
 
 @contextmanager
@@ -51,8 +40,10 @@ def intercepted(model: nn.Module, interceptor: Interceptor) -> Iterator[None]:
 
 
 def leaves(tree: Any) -> Iterator[Any]:
-    """What is inside nested tuples, lists and dicts, in order."""
-    if isinstance(tree, Mapping | tuple | list):
+    """What is inside nested tuples, lists, dicts and slices, in order."""
+    if isinstance(tree, slice):
+        yield from (tree.start, tree.stop, tree.step)
+    elif isinstance(tree, Mapping | tuple | list):
         for branch in tree.values() if isinstance(tree, Mapping) else tree:
             yield from leaves(branch)
     else:
@@ -79,8 +70,10 @@ def tensors_in(tree: Any) -> list[Tensor]:
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     if type(tree) is dict:
         return {key: map_leaves(function, branch) for key, branch in tree.items()}
-    if type(tree) in (tuple, list):
-        return type(tree)(map_leaves(function, branch) for branch in tree)
+    if isinstance(tree, tuple | list):
+        return (tuple if isinstance(tree, tuple) else list)(map_leaves(function, branch) for branch in tree)
+    if isinstance(tree, slice):
+        return slice(*map(function, leaves(tree)))
     return function(tree)
 
 
@@ -130,7 +123,19 @@ class Step:
             return self.name
         if self.in_plain_layer:
             return f"{label(self.path)} (nn.{type(self.module).__name__})"
-        return f"'{self.name}' in {self.path or type(self.module).__name__}.forward"
+        what = self.name if self.target is None and " " in self.name else f"'{self.name}'"
+        return f"{what} in {self.path or type(self.module).__name__}.forward"
+
+
+@dataclass(frozen=True)
+class Escape:
+    """Something that may make `forward` take another path for another batch."""
+
+    step: Step
+    cause: str  # follows the step's name in a sentence
+
+    def __str__(self) -> str:
+        return f"{self.step} {self.cause}"
 
 
 @dataclass
@@ -139,12 +144,18 @@ class Trace:
     steps: list[Step] = field(default_factory=list)
     outputs: list[Ref | None] = field(default_factory=list)  # None for one that does not depend on the inputs
     output_names: list[str] = field(default_factory=list)  # as `paths` gives them
-    escapes: list[Step] = field(default_factory=list)  # calls that read values into Python
+    escapes: list[Escape] = field(default_factory=list)
     strays: list[str] = field(default_factory=list)  # calls of chip layers that are no submodules of the model
 
     @property
     def layer_steps(self) -> list[Step]:
         return [step for step in self.steps if step.layer is not None]
+
+    @property
+    def squeezes_batch_axis(self) -> bool:
+        """Whether a batch of one would lose that axis. The engines and the exporters see to that."""
+        squeezes = (step for step in self.steps if step.name.startswith("squeeze"))
+        return any({None, 0, -len(x.inputs[0].shape)} & {*leaves(x.argument(1, "dim"))} for x in squeezes)
 
     def upstream(
         self, refs: Sequence[Ref | None], through_layers: bool = True, stop: Container[Ref] = ()
@@ -160,121 +171,3 @@ class Trace:
     def feeding_layers(self) -> list[Step]:
         """The steps in mid-network: those whose result reaches a chip layer."""
         return self.upstream([ref for step in self.layer_steps for ref in step.inputs])
-
-
-class _Recorder(TorchFunctionMode):
-    def __init__(self, model: nn.Module, inputs: Sequence[Tensor]) -> None:
-        super().__init__()
-        self._known: dict[int, tuple[Tensor, object, Ref]] = {}  # holds each tensor, so that its id is not reused
-        self._running: list[tuple[str, nn.Module]] = [("", model)]
-        self._writes: Counter[int] = Counter()  # by storage, since `.data` counts its versions apart
-        self._paused = False
-        self._layers, self._thread = set(chip_layers(model).values()), threading.get_ident()
-        self.trace = Trace([self._bind(x, None) for x in inputs])
-
-    def _stamp(self, tensor: Tensor) -> object:
-        storage = tensor.untyped_storage().data_ptr()
-        return tensor._version, storage, self._writes[storage]
-
-    def _bind(self, tensor: Tensor, step: Step | None) -> Ref:
-        ref = Ref(tuple(tensor.shape), tensor.dtype, step)
-        self._known[id(tensor)] = (tensor, self._stamp(tensor), ref)
-        return ref
-
-    def refer(self, leaf: Any) -> Any:
-        if not isinstance(leaf, Tensor) or id(leaf) not in self._known:
-            return leaf
-        _, stamp, ref = self._known[id(leaf)]
-        if self._stamp(leaf) == stamp:
-            return ref
-        writers = [step.outputs for step in self.trace.steps if step.name.endswith("_")]
-        self._record(self._step("a write through a view", None, (ref, writers), {}), [leaf])
-        return self._known[id(leaf)][2]
-
-    def _step(self, name: str, target: Any, args: Any, kwargs: Any) -> Step:
-        return Step(name, target, map_leaves(self.refer, args), map_leaves(self.refer, kwargs), *self._running[-1])
-
-    def _record(self, step: Step, results: list[Tensor]) -> None:
-        step.outputs = [self._bind(result, step) for result in results]
-        self.trace.steps.append(step)
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if self._paused:
-            return func(*args, **kwargs)
-        name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
-        step = self._step(name, func, args, kwargs)
-        if step.inputs and name == "__setitem__" and isinstance(step.args[0], Tensor):
-            step.args = (step.args[0].clone(), *step.args[1:])  # as it was before this write
-        versions = [(x, x._version) for x in args[:1] if isinstance(x, Tensor) and id(x) in self._known]
-        result = func(*args, **kwargs)
-        self._writes.update(x.untyped_storage().data_ptr() for x, version in versions if x._version != version)
-        if step.inputs:
-            if name in _ESCAPES:
-                self.trace.escapes.append(step)
-            elif results := tensors_in(args[0] if name == "__setitem__" else result):
-                self._record(step, results)
-        return result
-
-    def layer_call(self, stand_in: Interceptor, *call: Any) -> Tensor:
-        name, layer, _, operands = call
-        self._paused = True
-        try:
-            step = self._step(name, layer, operands, {})
-            result = stand_in(*call)
-            self._record(step, [result])
-            return result
-        finally:
-            self._paused = False
-
-    def note_stray(self, module: nn.Module, *_: object) -> None:
-        """Meets every module that is called in the process."""
-        if threading.get_ident() == self._thread and isinstance(module, ChipLayer) and module not in self._layers:
-            self.trace.strays.append(f"ai8x.{type(module).__name__} in {self.position}")
-
-    def enter(self, path: str, module: nn.Module, *_: object) -> None:
-        self._running.append((path, module))
-
-    def leave(self, *_: object) -> None:
-        self._running.pop()
-
-    @property
-    def position(self) -> str:
-        path, module = self._running[-1]
-        return path or f"{type(module).__name__}.forward"
-
-
-def _run_layer(name: str, layer: ChipLayer, compute: Compute, operands: tuple[Tensor, ...]) -> Tensor:
-    return compute(*operands)
-
-
-def trace(model: nn.Module, inputs: Sequence[Tensor], stand_in: Interceptor = _run_layer) -> Trace:
-    """Run the model once. `stand_in` supplies each chip layer's result, of which only the shape matters."""
-    with torch.inference_mode(False), torch.no_grad(), ExitStack() as stack:
-        inputs = [x.clone() for x in inputs]
-        recorder = _Recorder(model, inputs)
-        for path, module in model.named_modules():
-            if path:
-                stack.enter_context(module.register_forward_pre_hook(functools.partial(recorder.enter, path)))
-                stack.enter_context(module.register_forward_hook(recorder.leave))
-        stack.enter_context(register_module_forward_pre_hook(recorder.note_stray))
-        stack.enter_context(intercepted(model, functools.partial(recorder.layer_call, stand_in)))
-        try:
-            with recorder:
-                returned = model(*inputs)
-        except BittrueError:
-            raise
-        except Exception as error:
-            shapes = " and ".join(str(tuple(x.shape)) for x in inputs)
-            raise InputError(
-                f"{recorder.position} fails on a batch of shape {shapes}: {brief(error)}\n"
-                "Check the example's shape, and that the model takes any batch size."
-            ) from error
-        refs = [recorder.refer(result) for result in tensors_in(returned)]
-    if not refs:
-        raise InputError(
-            f"{type(model).__name__}.forward returns no tensor. Return a tensor, or a tuple or list of them."
-        )
-    recorder.trace.outputs = [ref if isinstance(ref, Ref) else None for ref in refs]
-    recorder.trace.output_names = list(paths(returned))
-    return recorder.trace

@@ -1,7 +1,8 @@
 """Layers with a stage of weights, and the module that pooling, convolution and linear layers are made from."""
 
 import functools
-from typing import Any, Literal
+from collections.abc import Callable
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +11,7 @@ from torch.nn.utils import parametrize
 from bittrue.graph import ops
 from bittrue.graph.errors import InputError, warn
 from bittrue.layers import parameters, quantizer, real, simulate, traceable
-from bittrue.layers.base import ChipLayer
+from bittrue.layers.base import ChipLayer, is_narrow, widened
 from bittrue.layers.constraints import Limits, named
 from bittrue.layers.small import Abs, Empty
 
@@ -33,6 +34,20 @@ class WeightedLayer(ChipLayer):
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_prepared": None}
 
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """In simulate mode, `half()` and `bfloat16()` leave the layer as it is: they cannot hold a stored bias."""
+
+        def keeping_integers(values: Tensor) -> Tensor:
+            result = fn(values)
+            return values.to(result.device) if self.setting.simulate and is_narrow(result) else result
+
+        return super()._apply(keeping_integers, recurse)
+
+    def _widen(self) -> None:
+        """After construction, for a process whose default type is a narrow one."""
+        if self.setting.simulate and self.op is not None and is_narrow(self.op.weight):
+            self.float()
+
     @property
     def activation(self) -> Literal["relu", "abs"] | None:
         return "relu" if isinstance(self.activate, nn.ReLU) else "abs" if isinstance(self.activate, Abs) else None
@@ -49,7 +64,7 @@ class WeightedLayer(ChipLayer):
 
     @property
     def needs_float64(self) -> bool:
-        return self.op is not None and self.requantize() is None and not self.weighted_op().fits_float32()
+        return self.op is not None and self.requantize() is None and self.weighted_op().needs_float64
 
     def holds_integers(self) -> bool:
         return quantizer.looks_quantized(self.op.weight, still_adjusting=not self.setting.simulate)
@@ -89,7 +104,8 @@ class WeightedLayer(ChipLayer):
 
 
 def constant(value: Any) -> nn.Parameter:
-    return nn.Parameter(torch.tensor(value), requires_grad=False)
+    values = torch.tensor(value)
+    return nn.Parameter(values.float() if is_narrow(values) else values, requires_grad=False)
 
 
 class QuantizationAwareModule(WeightedLayer):
@@ -121,6 +137,7 @@ class QuantizationAwareModule(WeightedLayer):
         self.weight_bits, self.bias_bits = constant([0]), constant([0])
         self.quantize_activation, self.clamp_activation = constant([False]), constant([False])
         self.adjust_output_shift, self.shift_quantile = constant([False]), constant([1.0])
+        self._widen()
         self.init_module(weight_bits, bias_bits, quantize_activation, clamp_activation, shift_quantile)
 
     def init_module(
@@ -230,10 +247,10 @@ class QuantizationAwareModule(WeightedLayer):
         (x,) = operands
         if self.bn is not None:
             warn(f"{type(self).__name__}: simulate mode ignores batch normalization that is not folded. {FOLD_FIRST}")
-        x, pooling = x if x.is_floating_point() else x.float(), None if self.pool is None else self._pool_op()
+        x, pooling = widened(x), None if self.pool is None else self._pool_op()
         if self.op is not None:
             return self._apply_integers(x, pooling)
-        return (simulate.pool(pooling, x) if pooling else x).contiguous()
+        return (simulate.pool(pooling, x) if pooling else x.clone()).contiguous()
 
     def traceable(self, form: traceable.Form) -> traceable.Frozen | None:
         if not (self.setting.simulate or self._flags.quantize):
@@ -253,7 +270,7 @@ class QuantizationAwareModule(WeightedLayer):
     def _real_weights(self, x: Tensor) -> Tensor:
         flags, dtype = self._flags, x.dtype
         weight, bias, shift = real.fitted_parameters(self.op, self.output_shift.detach(), flags)
-        if widened := self.bn is None and real.outgrows_float32(self.op, weight, flags):
+        if doubled := self.bn is None and real.outgrows_float32(self.op, weight, flags):
             x, weight, bias = x.double(), weight.double(), None if bias is None else bias.double()
         y = real.sums(self.op, x, weight, bias, exactly=flags.quantize and not self.training)
         if self.bn is not None:
@@ -263,4 +280,4 @@ class QuantizationAwareModule(WeightedLayer):
         else:
             shift = quantizer.limit_shift(shift - self.activation_threshold, flags.weight_bits or 8)
             y = real.narrow_output(y * shift.exp2(), self.activate, flags)
-        return y.to(dtype) if widened and (self.training or not self.wide) else y
+        return y.to(dtype) if doubled and (self.training or not self.wide) else y

@@ -9,7 +9,8 @@ from torch import Tensor, fx, nn
 from bittrue.graph.errors import InputError, brief
 from bittrue.layers import movement
 from bittrue.layers.base import ChipLayer
-from bittrue.layers.tracing import tensors_in, trace
+from bittrue.layers.recorder import trace
+from bittrue.layers.tracing import tensors_in
 
 Source = ChipLayer | None  # None stands for the network's inputs and for constants: their scale is given
 

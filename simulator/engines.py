@@ -93,10 +93,11 @@ class Engine:
             self._file = OnnxFile(traced.build(captured, rounds=True, tidy=False), "full", captured, threads)
             self._try_file()
         elif name is None and not captured.has_graph:
-            warn(
-                f"{captured.lowered.obstacle} is not an operation of the chip's, so this is what torch computes and no "
-                "chip will. Use an ai8x layer in its place, such as ai8x.Add or ai8x.AvgPool2d."
+            remedy = "Use an ai8x layer in its place, such as ai8x.Add or ai8x.AvgPool2d."
+            cause, remedy = (
+                ("", "Remove that.") if captured.trace.escapes else (" is no operation of the chip's", remedy)
             )
+            warn(f"{captured.lowered.obstacle}{cause}, so this is what torch computes and no chip will. {remedy}")
         elif self._make_backend:
             self._runner(layers=False)  # refuses now what it cannot run
 
@@ -129,12 +130,14 @@ class Engine:
 
     def _simulate(self, batch: Batch, layers: bool) -> Run:
         captured = self._captured
-        # Where the model's own code may mix the inputs of a batch, it cannot be cut.
-        rows = module_runner.rows_within(captured, _WORKING_VALUES) if captured.keeps_inputs_apart else len(batch[0])
-        pieces = module_runner.split(batch, rows)
-        run = module_runner.join([module_runner.simulate(captured, x, layers, self._threads) for x in pieces])
-        if not captured.has_graph or captured.has_tail:
-            return run
+        # The model's own code may mix the inputs of a batch, so it gets the batch whole.
+        if not captured.has_graph:
+            return module_runner.simulate(captured, batch, layers, self._threads)
+        pieces = module_runner.split(batch, module_runner.rows_within(captured, _WORKING_VALUES))
+        kept = self._exposed(layers)
+        run = module_runner.join([module_runner.simulate_some(captured, x, kept, self._threads) for x in pieces])
+        if captured.has_tail:
+            return Run(module_runner.finish_on_host(captured, batch, run.layers), run.layers if layers else {})
         return replace(run, outputs=[y.astype(dtype, copy=False) for y, dtype in zip(run.outputs, self._dtypes)])
 
     def run(self, inputs: Sequence[NDArray[Any]], layers: bool = False) -> Run:

@@ -1,8 +1,9 @@
 """Running a captured module in torch: as simulate mode, or as the host that takes over from another engine."""
 
 import math
+import os
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -22,6 +23,17 @@ from bittrue.layers.tracing import Compute, Interceptor, intercepted, tensors_in
 
 Arrays = list[NDArray[Any]]
 _ONE_AT_A_TIME = threading.RLock()  # interception patches the module, and torch's thread count is process-wide
+_FIRST_PROCESS = os.getpid()
+
+
+def _new_lock() -> None:
+    """A fork copies the lock, and not the thread that may hold it."""
+    global _ONE_AT_A_TIME
+    _ONE_AT_A_TIME = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_new_lock)
 
 
 @dataclass(frozen=True)
@@ -69,7 +81,8 @@ def layer_dtype(captured: Captured, name: str) -> type[np.generic]:
 
 @contextmanager
 def torch_threads(count: int | None) -> Iterator[None]:
-    before = torch.get_num_threads()
+    """In a forked process there is one thread: OpenMP would wait for ever for those of the parent."""
+    before, count = torch.get_num_threads(), count if os.getpid() == _FIRST_PROCESS else 1
     if count in (None, before):
         yield
         return
@@ -82,11 +95,17 @@ def torch_threads(count: int | None) -> Iterator[None]:
 
 def _call(captured: Captured, batch: Batch, interceptor: Interceptor) -> Arrays:
     """A lone input is run twice over if the model squeezes: at batch size 1 that may drop the batch axis."""
-    doubled = len(batch[0]) == 1 and any(step.name.startswith("squeeze") for step in captured.trace.steps)
+    doubled = len(batch[0]) == 1 and captured.trace.squeezes_batch_axis
     inputs = [torch.from_numpy((np.repeat(x, 2, 0) if doubled else x).astype(np.float32)) for x in batch]
     with torch.no_grad(), intercepted(captured.module, interceptor):
         outputs = [y.detach().numpy() for y in tensors_in(captured.module(*inputs))]
     return [y[:1] if doubled and y.shape[:1] == (2,) else y for y in outputs]
+
+
+def simulate_some(captured: Captured, batch: Batch, layers: Sequence[str], threads: int) -> Run:
+    """For a piece of a batch: these layers, and the outputs unless the host has a part in them."""
+    run = simulate(captured, batch, bool(layers), threads)
+    return Run([] if captured.has_tail else run.outputs, {name: run.layers[name] for name in layers})
 
 
 def simulate(captured: Captured, batch: Batch, layers: bool = False, threads: int | None = None) -> Run:
@@ -121,7 +140,7 @@ def finish_on_host(captured: Captured, batch: Batch, layers: Mapping[str, NDArra
         dtype = np.float64 if layer.needs_float64 else np.float32
         return torch.from_numpy(np.broadcast_to(layers[name], shape).astype(dtype, order="C")) * 2.0**layer.exponent
 
-    with _ONE_AT_A_TIME:
+    with _ONE_AT_A_TIME, torch_threads(None):
         return _call(captured, batch, look_up)
 
 

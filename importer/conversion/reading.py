@@ -16,7 +16,8 @@ from bittrue.importer.conversion.builder import Builder, Refusal, is_layer, orig
 from bittrue.importer.conversion.nodes import Input, Network, Node, Output, Refused, Weighted
 from bittrue.importer.conversion.program import Call, glue_call
 from bittrue.layers import movement
-from bittrue.layers.tracing import Ref, Step, Trace, leaves, trace
+from bittrue.layers.recorder import trace
+from bittrue.layers.tracing import Ref, Step, Trace, leaves
 
 _SPELLINGS: dict[Callable[[Builder], Node], str] = {
     convolutions.linear: "linear",
@@ -86,7 +87,7 @@ class _Reader:
         self.network = Network(inputs, [*inputs])
         self.known: dict[Ref, Node] = dict(zip(traced.inputs, inputs))
         self.hosted: dict[Ref, _Hosted] = {}
-        self.problems = {origin(step): refusals.ESCAPES for step in traced.escapes}
+        self.problems = {origin(x.step): f"{x.cause}, {refusals.ESCAPES}" for x in traced.escapes}
         self.weights_seen: set[int] = set()
 
     def blame(self, step: Step, text: str) -> None:

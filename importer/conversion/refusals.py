@@ -29,7 +29,7 @@ _ADVICE = {
     r"throughaview|setitem": "writes into part of a tensor. Compute a new one, with torch.cat or with inplace=False.",
 }
 MIXES_BATCH = "moves values along the batch axis. Keep that axis first, and treat each input alone."
-ESCAPES = "reads a tensor's values into Python, and the chip takes one path for every input. Remove that."
+ESCAPES = "and the chip takes one path for every input. Remove that."
 
 
 def _advice(name: str) -> str | None:

@@ -106,7 +106,7 @@ def write_through_view(y):
         (lambda y: F.dropout(y, 0.5), "dropout"),
         (lambda y: y.to(torch.uint8).float(), "'to'"),
         (lambda y: y if y.sum() >= 0 else -y, "reads a tensor's values"),
-        (lambda y: y if len(y) < 3 else y.flip(1), "batch size 3"),
+        (lambda y: y if len(y) < 3 else y.flip(1), "batch size"),
     ],
 )
 def test_what_a_graph_cannot_stand_for_is_refused(glue, words):
