@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import nn
 
-from bittrue.graph.errors import InputError, choose
-from bittrue.importer import values
+from bittrue.graph.errors import InputError, choose, listing, warn
+from bittrue.importer import suffixes, values
 from bittrue.importer.files import PathLike, write_file
-from bittrue.layers.capture import capture
-from bittrue.simulator import tflite_file, verified
+from bittrue.layers.capture import Captured, capture
+from bittrue.simulator import inspection, tflite_file, verified
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,20 @@ def _mode_for(path: Path, mode: str | None) -> str:
     proper = tflite_file.SUFFIX if mode == "tflite" else ".onnx"
     if suffix in (".onnx", tflite_file.SUFFIX) and suffix != proper:
         raise InputError(f"{path}: mode '{mode}' writes a {proper} file. Change the suffix or the mode.")
+    if kind := suffixes.foreign_kind(path, proper):
+        raise InputError(
+            f"{path}: is the name of {kind}, and export writes ONNX or TFLite. Name it {path.stem}{proper}."
+        )
     return mode
+
+
+def _warn_unless_it_fits(captured: Captured) -> None:
+    if captured.has_graph and (found := inspection.inspect_captured(captured, trained=True)).violations:
+        more = listing(dict.fromkeys(x.layer for x in found.violations[1:]))
+        warn(
+            f"the {captured.device.name} cannot run this network. {found.words(found.violations[0])}"
+            + (f" There is more in {more}: bittrue inspect lists it." if more else "")
+        )
 
 
 def export(
@@ -54,6 +67,8 @@ def export(
     mode = _mode_for(Path(path), mode)
     batch = values.as_example(example)
     options = verified.Options(simplify, remove_clamp, channels_last)
-    file = verified.build(capture(model, values.shapes_of(batch)), batch, mode, options)
+    captured = capture(model, values.shapes_of(batch))
+    file = verified.build(captured, batch, mode, options)
+    _warn_unless_it_fits(captured)
     write_file(path, file.content)
     return Export(Path(path), mode, file.exactness, file.compared, len(file.content))

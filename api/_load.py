@@ -11,9 +11,13 @@ from bittrue.importer import loader, samples, values
 from bittrue.importer.files import PathLike
 from bittrue.layers.setting import Setting
 
+PROVIDED = {"ai8x": ai8x, "ai8x_blocks": ai8x_blocks}  # what a model file imports
 
-def load_source(source: loader.Source, possible: Sequence[loader.Shapes]) -> loader.Loaded:
-    return loader.load(source, possible, {"ai8x": ai8x, "ai8x_blocks": ai8x_blocks})
+
+def load_source(
+    source: loader.Source, possible: Sequence[loader.Shapes], belief: loader.Belief = "likely"
+) -> loader.Loaded:
+    return loader.load(source, possible, PROVIDED, belief)
 
 
 def named(
@@ -48,5 +52,4 @@ def load(
     readings = samples.joint_readings([array.shape for array in values.as_arrays(example)])
     if not readings:
         raise InputError("the example has no axes. Give a batch of inputs.")
-    possible = [tuple(x.shape for x in option) for option in sorted(readings, key=lambda option: not option[0].batched)]
-    return load_source(source, possible).module
+    return load_source(source, samples.shapes_of(readings, batched_first=True)).module

@@ -44,6 +44,7 @@ def convert(
 ) -> None:
     """Turn a plain float torch model into chip layers: a model file, a quantized checkpoint and a sample."""
     import bittrue
+    from bittrue._load import PROVIDED
     from bittrue.graph.devices import MAX78000, find_device
     from bittrue.importer.conversion import folder
     from bittrue.importer.model_file import split_source
@@ -52,7 +53,7 @@ def convert(
     refuse_overwriting(model=model, checkpoint=checkpoint, calibration=calibration, output=output, json=json)
     folder.require_free(output, [split_source(model)[0], checkpoint, *calibration, *([json] if json else [])])
     example = next(folder.calibration_batches(calibration))
-    with folder.float_model(model, checkpoint, parse_arguments(arg)) as plain:
+    with folder.float_model(model, checkpoint, parse_arguments(arg), PROVIDED, chip) as plain:
         folder.require_inputs(plain, len(example), calibration[0])
         result = bittrue.convert(plain, folder.calibration_batches(calibration), chip.name, weight_bits)
     code, weights, *samples = result.save(output, example[: len(result.inputs)])

@@ -77,7 +77,9 @@ class ModelOptions:
     input_range: Annotated[
         str | None,
         _option(
-            "--input-range", metavar="RANGE", help="Of input files: chip (-128..127), unit (-1..1), uint8 (0..255)."
+            "--input-range",
+            metavar="RANGE",
+            help="Of input files: chip (-128..127), unit (-1..1), uint8 (0..255), normalize (0..1, as ai8x.normalize).",
         ),
     ] = None
     layout: Annotated[str, _option("--layout", metavar="chw|hwc", help="Where input files have their channels.")] = (
@@ -96,28 +98,29 @@ class ModelOptions:
 
         return InputFiles(paths, self.input_range, self.layout) if paths else None
 
-    def load(self, source: "Source", files: "InputFiles | None") -> "Loaded":
+    def load(self, source: "Source", inputs: "InputFiles | None" = None) -> "Loaded":
         from bittrue._load import load_source
+        from bittrue.importer import samples
 
+        sample = self.files(self.sample)
         if self.input_shape:
-            from bittrue.importer.samples import joint_readings
-
-            readings = joint_readings([_parse_shape(text) for text in self.input_shape])
-            return load_source(source, [tuple(reading.shape for reading in option) for option in readings])
-        if files is None:
+            readings = samples.joint_readings([_parse_shape(text) for text in self.input_shape])
+            return load_source(source, samples.shapes_of(readings), "named")
+        if inputs is not None:
+            return load_source(source, inputs.shapes_beside(sample) if sample else inputs.possible_shapes(True))
+        if sample is None:
             raise InputError("the input's shape is not known. Give --sample X.npy, or --input-shape such as 3,32,32.")
-        return load_source(source, files.possible_shapes())
+        return load_source(source, sample.possible_shapes(), "open")
 
     def open(self, inputs: list[Path] | None = None) -> Subject:
         import numpy as np
 
         if self.checkpoint is None:
             raise InputError(f"{self.model}: no checkpoint is given, and its weights would be random. Add -c FILE.")
-        sample, given = self.files(self.sample), self.files(inputs)
-        first = sample or given
-        loaded = self.load(self.source(), first)
+        given = self.files(inputs)
+        loaded, files = self.load(self.source(), given), given or self.files(self.sample)
         zeros = tuple(np.zeros((1, *shape), np.int8) for shape in loaded.shapes)
-        return Subject(loaded, given or sample, next(first.batches(loaded.shapes, 16)) if first else zeros)
+        return Subject(loaded, files, next(files.batches(loaded.shapes, 16)) if files else zeros)
 
 
 def _parse_shape(text: str) -> tuple[int, ...]:

@@ -47,21 +47,21 @@ def quantize(
     json: Json = None,
 ) -> None:
     """Make the checkpoint that goes to the chip, or check one."""
-    from bittrue.importer import provenance, quantizing, unpickle
+    from bittrue.importer import provenance, quantizing, suffixes, unpickle
     from bittrue.importer.checkpoint import as_checkpoint, read_checkpoint
     from bittrue.importer.files import write_file
 
     if (output is None) == (check is None):
         raise InputError("give either -o QUANTIZED, to write it, or --check QUANTIZED.")
+    if output is not None:
+        suffixes.warn_if_foreign(output, "a checkpoint", ".pth.tar")
     how, checkpoint, model = (
         quantizing.Options(clip_method, scale, stddev, weight_bits, bn_eps),
         read_checkpoint(trained),
         None,
     )
     if options.model and not checkpoint.is_quantized:
-        model = options.load(
-            replace(options.source(simulate=False), checkpoint=trained), options.files(options.sample)
-        ).module
+        model = options.load(replace(options.source(simulate=False), checkpoint=trained)).module
     if check is not None:
         actual = read_checkpoint(check)
         expected = quantizing.quantize(checkpoint, quantizing.as_made(how, actual), model)

@@ -20,10 +20,12 @@ def run(
     json: Json = None,
 ) -> None:
     """Compute what the chip does, and write it as output0, output1, ..."""
+    from bittrue.importer import suffixes
     from bittrue.importer.arrays import save_npz
     from bittrue.simulator.engines import Engine
     from bittrue.simulator.module_runner import rows_within
 
+    suffixes.warn_if_foreign(output, "NumPy arrays", ".npz")
     subject = model.open(inputs)
     files, shapes, simulator = subject.require_files(), subject.loaded.shapes, Engine(subject.captured, engine)
     count, rows = files.count(shapes), min(64, rows_within(subject.captured, 2**23, every_layer=layers))

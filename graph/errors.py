@@ -4,6 +4,7 @@ import difflib
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -33,8 +34,22 @@ class BittrueWarning(UserWarning):
     """bittrue went on, but did something that the user should know about."""
 
 
+_MUTED = ContextVar("muted", default=False)
+
+
 def warn(message: str) -> None:
-    warnings.warn(message, BittrueWarning, stacklevel=2)
+    if not _MUTED.get():
+        warnings.warn(message, BittrueWarning, stacklevel=2)
+
+
+@contextmanager
+def muted() -> Iterator[None]:
+    """Give no warnings in this thread. `warnings.catch_warnings` would change the filters of every thread."""
+    token = _MUTED.set(True)
+    try:
+        yield
+    finally:
+        _MUTED.reset(token)
 
 
 @contextmanager

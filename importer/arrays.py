@@ -117,6 +117,8 @@ def write_npz(
         shapes: dict[str, Shape] = {}
         dtypes = {}
         for piece in pieces:
+            if spools and spools.keys() != piece.keys():
+                raise InputError(f"only some inputs give {listing(spools.keys() ^ piece.keys())}. Run one at a time.")
             for name, array in piece.items():
                 if name not in spools:
                     spools[name] = stack.enter_context(tempfile.TemporaryFile())

@@ -12,12 +12,14 @@ from torch import Tensor
 from bittrue.graph.errors import InputError, listing, place, warn
 from bittrue.importer import unpickle
 from bittrue.importer.files import PathLike, existing, reading
+from bittrue.layers.base import label
 from bittrue.layers.quantizer import is_whole, looks_quantized
 
 _WHAT = "a PyTorch checkpoint"
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)*")
 _OLD_OP = re.compile(r"(?<=\.)(conv2d|conv1d|linear)(?=\.(weight|bias)$)")
 _CHIP_WEIGHT = re.compile(r"(.*\.|)op\.weight")
+_PLAIN_WEIGHT = re.compile(r"(.*)\.(weight|weight_[ih]h\w*|running_mean)")
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,19 @@ class Checkpoint:
     def layers(self) -> list[str]:
         """The key prefix of each chip layer with weights, in the file's order."""
         return [found[1] for key in self.state if (found := _CHIP_WEIGHT.fullmatch(key))]
+
+    @property
+    def plain_layers(self) -> list[str]:
+        """The modules with weights that are no part of a chip layer."""
+        own = tuple(layer + part for layer in self.layers for part in ("op.", "bn."))
+        keys = (key for key in self.state if not key.startswith(own))
+        return list(dict.fromkeys(found[1] for key in keys if (found := _PLAIN_WEIGHT.fullmatch(key))))
+
+    @property
+    def layers_without_qat(self) -> list[str]:
+        """A layer in software has no flags, and no such training either."""
+        flagged = [layer for layer in self.layers if layer + "output_shift" in self.state] or self.layers
+        return [label(layer[:-1]) for layer in flagged if not self.flag(layer, "quantize_activation")]
 
     def flag(self, layer: str, name: str, default: float = 0.0) -> float:
         value = self.state.get(layer + name)
@@ -83,7 +98,7 @@ def _as_tensor(value: Any) -> Tensor | None:
             else value
         )
     if isinstance(value, bool | int | float):
-        return torch.tensor(value)
+        return torch.tensor(value, dtype=torch.float32 if isinstance(value, float) else None)
     if not isinstance(value, unpickle.Record) or not value.maker.module.startswith("numpy"):
         return None
     shape, dtype, fortran, data = ((), value.args[0], False, value.args[1]) if value.state is None else value.state[1:]

@@ -1,28 +1,33 @@
 """From a model file or a description, and a checkpoint, to a module of chip layers."""
 
 import itertools
-import warnings
+import math
+import threading
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, Literal
 
 from torch import nn
+from torch.nn.modules.module import register_module_forward_pre_hook
 
 from bittrue.graph.devices import DEVICES, MAX78000, Device, find_device
-from bittrue.graph.errors import BittrueError, BittrueWarning, InputError, listing, place, warn
-from bittrue.graph.ops import Shape
-from bittrue.importer import model_file, values, weights
+from bittrue.graph.errors import BittrueError, InputError, listing, muted, place, warn
+from bittrue.graph.ops import MAX_TENSOR_VALUES, Shape
+from bittrue.importer import model_file, pickling, values, weights
 from bittrue.importer.checkpoint import Checkpoint, read_checkpoint
 from bittrue.importer.description import network, reader, supply
 from bittrue.importer.files import PathLike
 from bittrue.layers import capture, deploy, modes, setting
 from bittrue.layers.parameters import pool_op
-from bittrue.layers.tracing import Trace
+from bittrue.layers.tracing import Trace, tensors_in
 from bittrue.layers.weighted import QuantizationAwareModule
 
 Shapes = tuple[Shape, ...]  # one for each input
+# How far the first of several possible shapes is to be believed: the user named it, it is the usual reading, or neither
+Belief = Literal["named", "likely", "open"]
 _PLAIN_POOLS = {nn.MaxPool1d: "Max", nn.MaxPool2d: "Max", nn.AvgPool1d: "Avg", nn.AvgPool2d: "Avg"}
 
 
@@ -46,13 +51,14 @@ def device_for(name: str | int | None, checkpoint: PathLike | None) -> Device:
     """The device that is asked for, or else the one that a conversion noted in the checkpoint, or the MAX78000."""
     if name is not None or checkpoint is None:
         return MAX78000 if name is None else find_device(name)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", BittrueWarning)  # loading gives them
+    with muted():  # loading gives them
         noted = read_checkpoint(checkpoint).extra("device")
     return next((device for device in DEVICES if isinstance(noted, str) and noted == device.name), MAX78000)
 
 
-def load(source: Source, possible: Sequence[Shapes], provided: Mapping[str, ModuleType]) -> Loaded:
+def load(
+    source: Source, possible: Sequence[Shapes], provided: Mapping[str, ModuleType], belief: Belief = "likely"
+) -> Loaded:
     """`possible` are the shapes that the sample may stand for. Without a checkpoint, the weights are arbitrary."""
     path, name = model_file.split_source(source.model)
     checkpoint = None if source.checkpoint is None else read_checkpoint(source.checkpoint)
@@ -66,21 +72,53 @@ def load(source: Source, possible: Sequence[Shapes], provided: Mapping[str, Modu
         raise InputError(f"{path}: is not a model file. Name the .py file that defines the model, or its .yaml.")
     with setting.using(source.setting), model_file.imported(path, provided) as module:
         factory = model_file.find_factory(module, path, name, checkpoint.arch if checkpoint else None)
-        errors = []
+        errors, working = [], []
         for shapes in _likeliest_first(possible, checkpoint):
             try:
                 for shape in shapes:
                     values.check_size(shape)
                 model = _construct(factory, path, source, shapes[0], checkpoint)
                 with place(path):
-                    trace = capture.trace_shapes(model, shapes)
+                    working.append((model, shapes, capture.trace_shapes(model, shapes)))
             except BittrueError as error:
                 errors.append((error, shapes[0]))
                 continue
-            _adopt_plain_pools(model, trace)
-            _finish(model, shapes, source, checkpoint)
-            return Loaded(model, shapes)
-    raise _explained(*errors[0], checkpoint)
+            if belief == "named" or _suits_chip(working[-1][2]):
+                break
+        if not working:
+            raise _explained(*errors[0], checkpoint)
+        model, shapes, trace = working[-1] if _suits_chip(working[-1][2]) else working[0]
+        if belief == "open" and _suits_chip(trace):
+            _require_one_reading(model, shapes, possible)
+        _adopt_plain_pools(model, trace)
+        _finish(model, shapes, source, checkpoint)
+    pickling.enable(model)
+    return Loaded(model, shapes)
+
+
+def _suits_chip(trace: Trace) -> bool:
+    """Whether each layer gets one tensor for each input, and a linear layer one vector."""
+    return all(
+        ref.shape[0] == trace.inputs[0].shape[0]
+        and not (isinstance(getattr(step.layer, "op", None), nn.Linear) and math.prod(ref.shape[1:-1]) > 1)
+        for step in trace.layer_steps
+        for ref in step.inputs
+    )
+
+
+def _require_one_reading(model: nn.Module, shapes: Shapes, possible: Sequence[Shapes]) -> None:
+    for other in (other for other in possible if math.prod(other[0]) != math.prod(shapes[0])):
+        try:
+            if not _suits_chip(capture.trace_shapes(model, other)):
+                continue
+        except BittrueError:
+            continue
+        batched, single = sorted((shapes, other), key=lambda option: math.prod(option[0]))
+        one, each = (" ".join(f"--input-shape {','.join(map(str, x))}" for x in option) for option in (single, batched))
+        raise InputError(
+            f"the sample can be one input of shape {listing(single)} or a batch of {listing(batched)}, and the model "
+            f"takes both. Add {one} for the first, or {each} for the second."
+        )
 
 
 def _load_description(source: Source, possible: Sequence[Shapes], checkpoint: Checkpoint | None) -> Loaded:
@@ -144,6 +182,25 @@ def _guesses(source: Source, shape: Shape, checkpoint: Checkpoint | None) -> Ite
         yield {**base, **count, **bias}
 
 
+@contextmanager
+def _bounded_trial_runs() -> Iterator[None]:
+    """A constructor may run its layers to find their sizes, which for a huge input would fill the memory."""
+    thread = threading.get_ident()
+
+    def check(layer: nn.Module, operands: tuple[Any, ...]) -> None:
+        op = layer.op if isinstance(layer, QuantizationAwareModule) else layer
+        if threading.get_ident() == thread and isinstance(op, nn.Conv1d | nn.Conv2d | nn.ConvTranspose2d):
+            size = max((op.out_channels * math.prod(x.shape[2:]) for x in tensors_in(operands)), default=0)
+            if size > MAX_TENSOR_VALUES:
+                raise InputError(
+                    f"the constructor runs a layer that gives {size:,} values, past the limit of "
+                    f"{MAX_TENSOR_VALUES:,}. Use a smaller input."
+                )
+
+    with register_module_forward_pre_hook(check):
+        yield
+
+
 def _construct(
     factory: model_file.Factory, path: Path, source: Source, shape: Shape, checkpoint: Checkpoint | None
 ) -> nn.Module:
@@ -152,9 +209,8 @@ def _construct(
     nearest: list[str] = []
     for guess in _guesses(source, shape, checkpoint):
         try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore", BittrueWarning)  # about a constructor's trial run
-                model = model_file.build(factory, path, guess, source.args).eval()
+            with muted(), _bounded_trial_runs():
+                model = model_file.build(factory, path, guess, source.args).float().eval()
         except BittrueError as error:
             failure = failure or error
             continue

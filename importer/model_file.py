@@ -1,12 +1,11 @@
 """Running a model file, and calling its factory as the vendor's trainer would."""
 
-import importlib
+import ast
 import inspect
 import re
-import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -15,6 +14,7 @@ import torch
 from torch import nn
 
 from bittrue.graph.errors import BittrueError, InputError, brief, listing, suggest, warn
+from bittrue.importer import imports
 from bittrue.importer.files import MAX_TEXT_BYTES, PathLike, existing
 
 Factory = Callable[..., Any]
@@ -44,43 +44,20 @@ def blamed(path: Path, doing: str) -> Iterator[None]:
         raise InputError(f"{where}: {doing} raised {type(error).__name__}: {brief(error)}.{hint}") from error
 
 
-def _lies_in(name: str, module: ModuleType, folders: list[str]) -> bool:
-    """Whether the module was found through one of these entries of the import path."""
-    top = name.partition(".")[0]
-    places = [vars(module).get("__file__"), *vars(module).get("__path__", ())] if isinstance(module, ModuleType) else []
-    roots = [Path(folder, top + suffix) for folder in folders for suffix in ("", ".py")]
-    return any(Path(place).is_relative_to(root) for place in places if place for root in roots)
-
-
 @contextmanager
 def imported(path: Path, provided: Mapping[str, ModuleType]) -> Iterator[ModuleType]:
-    """Run a model file, with `provided` importable and its neighbours too, and leave no trace in the process.
-
-    Its neighbours are forgotten afterwards, so that the next model's may have the same names, or have been edited.
-    """
-    source = existing(path, "model file", MAX_TEXT_BYTES)
-    folders = [str(source.resolve().parent), str(Path.cwd())]
+    """Run a model file, with `provided` importable and its neighbours too, and leave no trace in the process."""
+    source = existing(path, "model file", MAX_TEXT_BYTES).resolve()
     module = ModuleType("bittrue_model_" + re.sub(r"\W", "_", source.stem))
-    module.__file__ = str(source.resolve())
-    if (source.parent / "__init__.py").is_file():  # so that its relative imports work
-        module.__package__ = source.resolve().parent.name
-        folders.append(str(source.resolve().parent.parent))
-    added = {**provided, module.__name__: module}
-    before, saved = dict(sys.modules), (sys.path[:], sys.dont_write_bytecode)
-    sys.modules.update(added)
-    sys.path[:0], sys.dont_write_bytecode = folders, True
-    importlib.invalidate_caches()
-    try:
-        with redirect_stdout(sys.stderr), torch.random.fork_rng(devices=[]):
-            with blamed(path, "running it"):
-                exec(compile(source.read_bytes(), module.__file__, "exec", dont_inherit=True), vars(module))
-            yield module
-    finally:
-        new = [name for name in sys.modules if name not in before]
-        for name in {*added, *(name for name in new if _lies_in(name, sys.modules[name], folders))}:
-            sys.modules.pop(name, None)
-        sys.modules.update({name: before[name] for name in added if name in before})
-        sys.path[:], sys.dont_write_bytecode = saved
+    with blamed(path, "running it"):
+        tree = ast.parse(source.read_bytes(), str(source))
+    packages = imports.packages_around(source, tree)
+    module.__file__, module.__package__ = str(source), ".".join(folder.name for folder in packages)
+    folders = [source.parent, Path.cwd(), *(folder.parent for folder in packages[:1])]
+    with imports.apart(folders, {**provided, module.__name__: module}), torch.random.fork_rng(devices=[]):
+        with blamed(path, "running it"):
+            exec(compile(tree, module.__file__, "exec", dont_inherit=True), vars(module))
+        yield module
 
 
 def _offered(module: ModuleType) -> list[str]:
@@ -136,9 +113,7 @@ def build(factory: Factory, path: Path, inferred: Mapping[str, Any], given: Mapp
     with blamed(path, f"calling {name}"):
         while True:
             try:
-                torch.default_generator.manual_seed(
-                    0
-                )  # whatever the checkpoint does not replace is at least the same each time
+                torch.default_generator.manual_seed(0)  # what the checkpoint does not replace is the same each time
                 model = factory(**arguments)
                 break
             except TypeError as error:

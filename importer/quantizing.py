@@ -175,6 +175,14 @@ class _Quantizer:
 
 def _warn_of_losses(trained: Checkpoint, options: Options, guessed: list[str]) -> None:
     layers, flag = trained.layers, trained.flag
+    if plain := trained.plain_layers:
+        warn(
+            f"{trained.path}: {listing(plain)}: a plain torch layer, which the chip does not run, so its weights are "
+            "left as they are. If the deployed network needs it, use the ai8x layer in its place and train again, "
+            "or give the model to bittrue convert."
+        )
+    if options.method == DEFAULT_METHOD and (unaware := trained.layers_without_qat):
+        warn(f"{trained.path}: {listing(unaware)} had no quantization-aware training. {weights.UNCALIBRATED}")
     if guessed:
         warn(f"{listing(guessed)}: taken not to be transposed, which square weights hide. If one is, pass --model.")
     if options.weight_bits and (
@@ -200,7 +208,7 @@ def quantize(trained: Checkpoint, options: Options, model: nn.Module | None = No
     if trained.is_quantized:
         raise InputError(f"{trained.path}: is quantized already, and quantizing twice would ruin it. Use it as it is.")
     if model is None and options.bn_eps is None:
-        weights.require_folded(trained, "Give --model with a sample, or --bn-eps (usually 1e-5), to fold it now.")
+        weights.require_folded(trained, "To fold it now, give --model MODEL.py --sample X.npy, or --bn-eps 1e-5.")
     if model is not None and (strangers := [x[:-1] for x in trained.layers if x[:-1] not in chip_layers(model)]):
         raise InputError(
             f"{trained.path}: has {listing(strangers)}, which the model lacks. Is it of this architecture?"

@@ -49,6 +49,11 @@ def joint_readings(shapes: Sequence[Shape], channels_last: bool = False) -> list
     ]
 
 
+def shapes_of(options: Sequence[tuple[Reading, ...]], batched_first: bool = False) -> list[tuple[Shape, ...]]:
+    ordered = sorted(options, key=lambda option: batched_first and not option[0].batched)
+    return [tuple(reading.shape for reading in option) for option in ordered]
+
+
 class InputFiles:
     """A file for each of the model's inputs, or one `.npz` that holds them all."""
 
@@ -60,9 +65,15 @@ class InputFiles:
             if not array.shape or not math.prod(array.shape):
                 raise InputError(f"{array}: has shape {array.shape}, and so holds no input.")
 
-    def possible_shapes(self) -> list[tuple[Shape, ...]]:
-        joint = joint_readings([array.shape for array in self.arrays], self._channels_last)
-        return [tuple(reading.shape for reading in option) for option in joint]
+    def possible_shapes(self, batched_first: bool = False) -> list[tuple[Shape, ...]]:
+        return shapes_of(joint_readings([array.shape for array in self.arrays], self._channels_last), batched_first)
+
+    def shapes_beside(self, sample: "InputFiles") -> list[tuple[Shape, ...]]:
+        """The sample only gives the shape, and may be in the chip's layout whatever that of these files is."""
+        stored = shapes_of(joint_readings([array.shape for array in sample.arrays]))
+        offered = [*sample.possible_shapes(), *stored]
+        common = [shapes for shapes in self.possible_shapes(batched_first=True) if shapes in offered]
+        return list(dict.fromkeys([*common, *offered]))
 
     def _readings(self, shapes: Sequence[Shape]) -> list[Reading]:
         if len(shapes) != len(self.arrays):

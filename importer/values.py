@@ -15,7 +15,7 @@ from bittrue.importer.files import MAX_TENSOR_VALUES
 Int8Array = NDArray[np.int8]
 Batch = tuple[Int8Array, ...]  # an array for each input of the model
 
-RANGES = {"chip": (-128, 127), "unit": (-1, 1), "uint8": (0, 255)}
+RANGES = {"chip": (-128, 127), "unit": (-1, 1), "uint8": (0, 255), "normalize": (0, 1)}
 
 
 def as_array(values: Any) -> NDArray[Any]:
@@ -39,6 +39,11 @@ def as_arrays(inputs: Any) -> list[NDArray[Any]]:
 
 
 def _diagnose(low: float, high: float, whole: bool) -> str:
+    if low >= 0 and high <= 1 and not whole:
+        return (
+            "It looks like an image in 0..1: pass --input-range normalize, which maps it as ai8x.normalize does, to "
+            "round(256 * (x - 0.5)), clipped. If it went through that already, its range is unit."
+        )
     if low >= -1 and high <= 1 and not whole:
         return "It looks like the training range -1..1: pass --input-range unit, or multiply by 128, round and clip."
     if low >= 0 and high <= 255 and whole:
@@ -61,15 +66,18 @@ def to_chip(values: NDArray[Any], input_range: str | None = None) -> Int8Array:
     input_range = (input_range or "chip").lower()
     bottom, top = choose("input range", input_range, RANGES)
     shifted = values.astype(np.float64) - 128 if input_range == "uint8" else values
-    if (input_range != "unit" or not values.size) and (integers := _as_bytes(shifted)) is not None:
+    is_real = input_range in ("unit", "normalize")
+    if (not is_real or not values.size) and (integers := _as_bytes(shifted)) is not None:
         return integers
     low, high = float(values.min()), float(values.max())
     if not math.isfinite(low + high):
         raise InputError("the input holds NaN or infinity. Check how it was prepared.")
-    if input_range == "unit" and bottom <= low and high <= top:
-        return np.clip(np.round(values.astype(np.float64) * 128), -128, 127).astype(np.int8)
+    if is_real and bottom <= low and high <= top:
+        # The difference is taken in the array's own type, as in training.
+        centred = values if input_range == "unit" else (values - 0.5) * 2
+        return np.clip(np.round(centred.astype(np.float64) * 128), -128, 127).astype(np.int8)
     whole = values.dtype.kind != "f" or np.array_equal(values, np.round(values))
-    wanted = f"{'values' if input_range == 'unit' else 'whole numbers'} in {bottom}..{top}"
+    wanted = f"{'values' if is_real else 'whole numbers'} in {bottom}..{top}"
     found = f"{'whole numbers' if whole else 'fractions'} in {low:g}..{high:g}"
     raise InputError(f"the input holds {found}, where {wanted} belong. {_diagnose(low, high, whole)}")
 

@@ -16,10 +16,14 @@ FLAGS = (
     *("output_shift", "activation_threshold", "final_scale", "weight_bits", "bias_bits", "quantize_activation"),
     *("clamp_activation", "adjust_output_shift", "shift_quantile"),
 )
+UNCALIBRATED = (
+    "Its activations were never calibrated to the chip's range, which can cost most of the accuracy. "
+    "Calibrate the float model with bittrue.prepare_qat, and quantize that."
+)
 _DEPLOYED = re.compile(r"(^|\.)(op|bn)\.(weight|bias|running_mean|running_var)$")
 
 
-def _is_optional(key: str) -> bool:
+def is_optional(key: str) -> bool:
     return key.rpartition(".")[2] in (*FLAGS, "num_batches_tracked")
 
 
@@ -55,9 +59,9 @@ def disagreements(model: nn.Module, checkpoint: Checkpoint) -> list[str]:
         if key not in state:
             layer, _, name = key.rpartition(".")
             needs_shift = name == "output_shift" and has_shifts and f"{layer}.op.weight".lstrip(".") in own
-            if needs_shift or not _is_optional(key):
+            if needs_shift or not is_optional(key):
                 problems.append(f"{key} is missing from the checkpoint")
-        elif state[key].shape != wanted.shape and not (_is_optional(key) and state[key].numel() == 1):
+        elif state[key].shape != wanted.shape and not (is_optional(key) and state[key].numel() == 1):
             problems.append(
                 f"{key} is {tuple(state[key].shape)} in the checkpoint and {tuple(wanted.shape)} in the model"
             )
@@ -68,9 +72,9 @@ def disagreements(model: nn.Module, checkpoint: Checkpoint) -> list[str]:
 def fill(model: nn.Module, checkpoint: Checkpoint) -> None:
     """Load a checkpoint that has no disagreements with the model."""
     state = _own_state(model, checkpoint)
-    for key in filter(_is_optional, checkpoint.state):
+    for key in filter(is_optional, checkpoint.state):
         checkpoint.flag("", key)
-    unused = [key for key in model.load_state_dict(state, strict=False).unexpected_keys if not _is_optional(key)]
+    unused = [key for key in model.load_state_dict(state, strict=False).unexpected_keys if not is_optional(key)]
     if unused:
         warn(f"{checkpoint.path}: the model has no place for {listing(unused)}, which is left out.")
 
@@ -83,7 +87,7 @@ def require_folded(checkpoint: Checkpoint, remedy: str) -> None:
 
 
 def check_quantized(checkpoint: Checkpoint) -> None:
-    require_folded(checkpoint, "Quantize the trained checkpoint again: bittrue quantize --model folds it first.")
+    require_folded(checkpoint, "Quantize the trained checkpoint again, with --model MODEL.py --sample X.npy.")
     layers = checkpoint.layers
     if layers and not any(layer + "output_shift" in checkpoint.state for layer in layers):
         warn(f"{checkpoint.path}: has no output shifts, so they are taken to be 0, as in the oldest checkpoints.")
@@ -99,8 +103,7 @@ def check_quantized(checkpoint: Checkpoint) -> None:
 
 
 def announce_quantizing(checkpoint: Checkpoint) -> None:
-    aware = all(checkpoint.flag(layer, "quantize_activation") for layer in checkpoint.layers)
-    caveat = "" if aware else " It had no quantization-aware training, so expect to lose accuracy."
+    caveat = f" It had no quantization-aware training. {UNCALIBRATED}" if checkpoint.layers_without_qat else ""
     warn(f"{checkpoint.path}: is a trained checkpoint, so it is quantized on the way in.{caveat}")
 
 

@@ -10,13 +10,23 @@ from torch import Tensor, nn
 from bittrue.graph import fit, stages
 from bittrue.graph.devices import Device
 from bittrue.graph.errors import InputError, UnsupportedError, brief, listing, warn
-from bittrue.importer.conversion import assembly, calibration, endings, fusing, reading, refusals, statistics, tuning
+from bittrue.importer.conversion import (
+    assembly,
+    calibration,
+    endings,
+    fusing,
+    mixed,
+    reading,
+    refusals,
+    statistics,
+    tuning,
+)
 from bittrue.importer.conversion.calibration import Samples
 from bittrue.importer.conversion.nodes import Glue, Input, Network, Node, Output, Weighted, rows
 from bittrue.importer.conversion.result import Conversion, Decoding, Encoding, Numbers
 from bittrue.importer.conversion.scaling import Scaler
 from bittrue.layers import deploy
-from bittrue.layers.base import chip_layers, label
+from bittrue.layers.base import label
 from bittrue.layers.capture import capture
 from bittrue.layers.constraints import WIDTHS, in_words
 from bittrue.layers.tracing import tensors_in
@@ -30,8 +40,6 @@ def _float_copy(model: Any) -> nn.Module:
         raise InputError(f"the model is a {type(model).__name__}, not a torch module. Give the float model itself.")
     if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
         raise InputError("the model is TorchScript, whose calls cannot be followed. Give the torch.nn model instead.")
-    if layers := chip_layers(model):
-        raise InputError(f"{listing(map(label, layers))}: a chip layer already, so there is nothing to convert.")
     if packed := [label(name) for name, module in model.named_modules() if hasattr(module, "_packed_params")]:
         raise InputError(f"{listing(packed)}: quantized by torch already. Give the float model that it was made from.")
     if lazy := [name for name, x in model.state_dict(keep_vars=True).items() if nn.parameter.is_lazy(x)]:
@@ -41,7 +49,7 @@ def _float_copy(model: Any) -> nn.Module:
         for name, child in parent._modules.items():
             if _OBSERVERS & {kind.__name__ for kind in type(child).__mro__}:
                 parent._modules[name] = nn.Identity()
-    return copy
+    return mixed.with_plain_layers(copy)
 
 
 def _read(model: nn.Module, batches: Any, device: Device) -> tuple[Network, Samples]:

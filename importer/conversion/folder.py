@@ -2,22 +2,25 @@
 
 import inspect
 import io
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
 
-from bittrue.graph.errors import BittrueWarning, InputError, brief, listing
+from bittrue.graph.devices import Device
+from bittrue.graph.errors import InputError, brief, listing, muted
 from bittrue.importer import model_file, unpickle
 from bittrue.importer.checkpoint import Checkpoint, read_checkpoint
 from bittrue.importer.conversion import source
 from bittrue.importer.conversion.result import Conversion
 from bittrue.importer.files import PathLike, write_folder
 from bittrue.importer.samples import InputFiles
+from bittrue.importer.weights import drop_folded_batchnorm, is_optional
+from bittrue.layers import setting
 from bittrue.layers.capture import capture
 
 MODEL, CHECKPOINT = "model.py", "quantized.pth.tar"
@@ -32,7 +35,7 @@ def _fill(model: nn.Module, checkpoint: Checkpoint, path: Path) -> None:
         bare = key.replace("_orig_mod.", "")
         name = next((x for x in (key, bare, bare.removeprefix("module.")) if x in own), key)
         state[name] = value if isinstance(value, Tensor) else converted.get(key, value)
-    missing = [key for key in own if key not in state and not key.endswith("num_batches_tracked")]
+    missing = [key for key in own if key not in state and not is_optional(key)]
     problems = [f"it lacks {listing(missing, 4)}"] if missing else []
     if extra := [key for key in state if key not in own]:
         problems.append(f"the model has no place for {listing(extra, 4)}")
@@ -49,19 +52,26 @@ def _fill(model: nn.Module, checkpoint: Checkpoint, path: Path) -> None:
 
 
 @contextmanager
-def float_model(name: str, weights: PathLike, args: Mapping[str, Any]) -> Iterator[nn.Module]:
+def float_model(
+    name: str, weights: PathLike, args: Mapping[str, Any], provided: Mapping[str, ModuleType], device: Device
+) -> Iterator[nn.Module]:
     """The model of `MODEL.py[:factory]`, with its neighbours importable for as long as it is used."""
     path, factory = model_file.split_source(name)
     if path.suffix.lower() != ".py":
         raise InputError(f"{path}: is not a model file. Name the .py file that defines the float model.")
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", BittrueWarning)  # of keys that clash once they are renamed for chip layers
+    with muted():  # of keys that clash once they are renamed for chip layers
         checkpoint = read_checkpoint(weights)
     checkpoint.require_finite()
     if any(key.endswith(".output_shift") for key in checkpoint.state):
-        raise InputError(f"{weights}: is of chip layers already, so there is nothing to convert. Use bittrue export.")
-    with model_file.imported(path, {}) as module:
+        if not checkpoint.plain_layers:
+            raise InputError(
+                f"{weights}: is of chip layers already, so there is nothing to convert. Use bittrue export."
+            )
+        if checkpoint.is_quantized:
+            raise InputError(f"{weights}: is quantized, and conversion needs the float weights. Give the trained one.")
+    with setting.using(setting.Setting(device, enforce_limits=False)), model_file.imported(path, provided) as module:
         model = model_file.build(model_file.find_factory(module, path, factory, checkpoint.arch), path, {}, args)
+        drop_folded_batchnorm(model, checkpoint)
         _fill(model, checkpoint, path)
         yield model
 

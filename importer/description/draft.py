@@ -73,7 +73,8 @@ class Draft:
     def _node(self, op: ops.Op, inputs: Sequence[str], name: str, call: str | None) -> str:
         try:
             value = op.infer(*(self._values[x] for x in inputs))
-            values.check_size(value.shape)
+            if setting.for_new_layer().enforce_limits:  # or else it is only inspected
+                values.check_size(value.shape)
         except InputError as error:
             key, first = "in_sequences", self._shape(inputs[0])
             cause, remedy = str(error).partition(". ")[0].removesuffix("."), _CHECK_SIZES
