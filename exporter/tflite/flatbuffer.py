@@ -7,37 +7,27 @@ from typing import Any
 import numpy as np
 
 from bittrue.exporter.tflite.builder import Builder, Operator, Tensor
+from bittrue.exporter.tflite.versions import version_of
 from bittrue.graph.errors import UnsupportedError, brief
 
 IDENTIFIER = b"TFL3"  # bytes 4 to 8 of every file
 SIGNATURE = "serving_default"
 _ALIGNMENT = 16  # kernels read constants in place
 
-# For each operator: its options table, and the version that added each type, so that an older runtime refuses it.
-_OPERATORS: dict[str, tuple[str | None, Mapping[str, int]]] = {
-    "ABS": (None, {"int8": 2}),
-    "ADD": ("AddOptions", {"int8": 2, "int16": 3, "int64": 4}),
-    "BITCAST": (None, {}),
-    "CAST": (None, {}),
-    "CONCATENATION": ("ConcatenationOptions", {"int8": 2}),
-    "CONV_2D": ("Conv2DOptions", {"int8": 3, "int16": 4}),
-    "DEPTH_TO_SPACE": ("DepthToSpaceOptions", {"int8": 2}),
-    "DEPTHWISE_CONV_2D": ("DepthwiseConv2DOptions", {"float32": 2, "int8": 3, "int16": 5}),
-    "DEQUANTIZE": (None, {"int8": 2}),
-    "FLOOR": (None, {}),
-    "FLOOR_DIV": (None, {}),
-    "FULLY_CONNECTED": ("FullyConnectedOptions", {"float32": 5, "int8": 5, "int16": 7}),
-    "GATHER": ("GatherOptions", {"int8": 2}),
-    "MAX_POOL_2D": ("Pool2DOptions", {"int8": 2}),
-    "MAXIMUM": (None, {"int8": 2}),
-    "MINIMUM": (None, {"int8": 2}),
-    "MUL": ("MulOptions", {"int64": 5}),
-    "PAD": (None, {"int8": 2}),
-    "QUANTIZE": (None, {}),
-    "RESHAPE": ("ReshapeOptions", {}),
-    "STRIDED_SLICE": ("StridedSliceOptions", {"int8": 2}),
-    "SUB": ("SubOptions", {"int8": 2, "int16": 3}),
-    "TRANSPOSE": (None, {"int8": 2}),
+# The options table of each operator that has one.
+_OPTIONS = {
+    "ADD": "AddOptions",
+    "CONCATENATION": "ConcatenationOptions",
+    "CONV_2D": "Conv2DOptions",
+    "DEPTH_TO_SPACE": "DepthToSpaceOptions",
+    "DEPTHWISE_CONV_2D": "DepthwiseConv2DOptions",
+    "FULLY_CONNECTED": "FullyConnectedOptions",
+    "GATHER": "GatherOptions",
+    "MAX_POOL_2D": "Pool2DOptions",
+    "MUL": "MulOptions",
+    "RESHAPE": "ReshapeOptions",
+    "STRIDED_SLICE": "StridedSliceOptions",
+    "SUB": "SubOptions",
 }
 # Options that the builder gives by name, and the enumeration of each.
 _ENUMERATIONS = {"padding": "Padding", "fusedActivationFunction": "ActivationFunctionType"}
@@ -94,10 +84,9 @@ def _code(kind: str, version: int) -> Any:
 
 
 def _operator(op: Operator, numbers: Mapping[Tensor, int], codes: dict[tuple[str, int], int]) -> Any:
-    options, versions = _OPERATORS[op.kind]
-    code = codes.setdefault((op.kind, versions.get(op.inputs[0].dtype.name, 1)), len(codes))
+    code = codes.setdefault((op.kind, version_of(op)), len(codes))
     table = _table("Operator", opcodeIndex=code, inputs=[numbers[x] for x in op.inputs], outputs=[numbers[op.output]])
-    if options:
+    if options := _OPTIONS.get(op.kind):
         fields = {key: _member(_ENUMERATIONS[key], x) if key in _ENUMERATIONS else x for key, x in op.options.items()}
         table.builtinOptionsType, table.builtinOptions = _member("BuiltinOptions", options), _table(options, **fields)
     return table

@@ -1,0 +1,35 @@
+"""The version that each operator needs, by TensorFlow's rules, so that a runtime that is too old says so."""
+
+from collections.abc import Mapping
+
+from bittrue.exporter.tflite.builder import Operator
+
+# The version that added each trait: a type of the first input, a type of the result ("to ..."), or a number of axes.
+_ADDED: dict[str, Mapping[str, int]] = {
+    "ABS": {"int8": 2, "int16": 3, "int32": 5},
+    "ADD": {"int8": 2, "int16": 3, "int64": 4},
+    "CAST": {"int8": 3, "to int8": 3, "float64": 5, "to float64": 5},
+    "CONCATENATION": {"int8": 2, "int16": 3},
+    "CONV_2D": {"int8": 3, "int16": 4},
+    "DEPTH_TO_SPACE": {"int8": 2},
+    "DEPTHWISE_CONV_2D": {"float32": 2, "int8": 3, "int16": 5},  # 2 is for dilation
+    "DEQUANTIZE": {"int8": 2, "int16": 3},
+    "FLOOR_DIV": {"float32": 2, "int8": 3, "int16": 3},
+    "FULLY_CONNECTED": {"float32": 5, "int8": 5, "int16": 7},  # 5 is for keepNumDims
+    "GATHER": {"int8": 2, "int16": 4},
+    "MAX_POOL_2D": {"int8": 2, "int16": 3},
+    "MAXIMUM": {"int8": 2, "5 axes": 3, "int16": 4},
+    "MINIMUM": {"int8": 2, "5 axes": 3, "int16": 4},
+    "MUL": {"int8": 3, "int16": 4, "int64": 5},
+    "PAD": {"int8": 2, "int16": 3, "5 axes": 4},
+    "QUANTIZE": {"to int16": 2},
+    "STRIDED_SLICE": {"int8": 2, "5 axes": 4},
+    "SUB": {"int8": 2, "5 axes": 3, "int64": 4, "int16": 5},
+    "TRANSPOSE": {"int8": 2, "5 axes": 4, "int16": 5, "6 axes": 6},
+}
+
+
+def version_of(op: Operator) -> int:
+    first, axes = op.inputs[0], len(op.inputs[0].shape) + 1  # with the batch's
+    traits = [first.dtype.name, f"to {op.output.dtype.name}", *(f"{count} axes" for count in range(axes + 1))]
+    return max(_ADDED.get(op.kind, {}).get(trait, 1) for trait in traits)
