@@ -4,6 +4,7 @@ Names are imported on first use, so that the command line starts without torch.
 """
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
     from bittrue.simulator.engines import Simulator
 
 __version__ = "0.1.0"
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # ONNX Runtime reads it once, so it must precede any import of that
 
 _HOMES = {
     "BittrueError": "graph.errors",

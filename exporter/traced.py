@@ -1,7 +1,6 @@
 """ONNX modes `full` and `simplified`: the module itself, traced with its autograd functions swapped out."""
 
 import io
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from bittrue.exporter import metadata
+from bittrue.exporter import metadata, torch_export
 from bittrue.exporter.onnx_builder import declare
 from bittrue.graph.errors import UnsupportedError, brief
 from bittrue.layers import deploy, movement
@@ -46,6 +45,7 @@ class _WithLayers(nn.Module):
         self.model, self._restate_reshapes = model, restate_reshapes
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        torch_export.stop_log()
         layers = []
 
         def keep(name: str, layer: ChipLayer, compute: Compute, operands: tuple[Tensor, ...]) -> Tensor:
@@ -60,8 +60,7 @@ class _WithLayers(nn.Module):
 def _trace(module: nn.Module, captured: Captured, outputs: list[str]) -> onnx.ModelProto:
     inputs = [f"input{index}" for index in range(len(captured.input_shapes))]
     stream = io.BytesIO()
-    with warnings.catch_warnings(), torch.inference_mode(False), torch.no_grad():
-        warnings.simplefilter("ignore")  # whatever they warn of, the check against simulate mode decides
+    with torch_export.alone(), torch.inference_mode(False), torch.no_grad():
         try:
             # The TorchScript exporter: the default one takes seconds, and needs onnxscript.
             torch.onnx.export(

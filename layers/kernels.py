@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
@@ -13,6 +14,7 @@ from bittrue.graph import ops
 from bittrue.graph.errors import UnsupportedError
 
 Operation = nn.Conv1d | nn.Conv2d | nn.ConvTranspose2d | nn.Linear
+_NNPACK_FLAG = threading.RLock()  # it is process-wide, so one thread must not restore it under another
 
 
 def apply_weights(op: Operation, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -31,6 +33,7 @@ def plain_sums(x: Tensor) -> Iterator[None]:
     """Keep torch from NNPACK, whose Winograd transform is inexact, and from autocast."""
     with ExitStack() as stack:
         if not (torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled):
+            stack.enter_context(_NNPACK_FLAG)
             stack.enter_context(torch.backends.nnpack.flags(enabled=False))
         if torch.is_autocast_enabled(x.device.type):
             stack.enter_context(torch.autocast(x.device.type, enabled=False))

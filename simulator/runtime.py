@@ -1,9 +1,14 @@
 """ONNX Runtime sessions, set up for exact and orderly work."""
 
+import os
 from typing import Any
 
 import onnx
 import onnxruntime
+
+# `import bittrue` sets the variable. That is too late for a running runtime, and some Windows builds ignore it.
+if os.environ.get("ORT_DISABLE_TELEMETRY") == "1":
+    onnxruntime.disable_telemetry_events()
 
 
 def session(model: onnx.ModelProto, threads: int, optimize: bool = True) -> Any:
