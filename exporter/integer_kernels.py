@@ -16,10 +16,11 @@ from bittrue.graph import ops, rewrites
 from bittrue.graph.errors import UnsupportedError
 from bittrue.graph.ops import Value
 
-# QLinearConv rounds half to even. A scale one float32 step too large moves each tie up, and moves any value
-# below 256 by at most 2**-15, which reaches no other boundary while they are 2**-14 apart or more.
-_NUDGE = 1 + 2.0**-23
-MOST_DROPPED_BITS = 14
+# QLinearConv rounds half to even. Taking this off a whole divisor moves each tie away from zero, and moves no
+# quotient below 256 by more than half of the way to the next.
+_NUDGE = 2.0**-9
+MOST_DROPPED_BITS = 14  # past this, the nudge is too small for float32
+_MOST_NUDGED_AREA = 16  # past this, a runtime that adds the zero point before it rounds could lose the nudge
 
 
 @dataclass(frozen=True)
@@ -78,14 +79,17 @@ class Kernels(Builder):
     def _unsigned(self, weight: np.ndarray) -> tuple[str, str]:
         return self.constant(weight.astype(np.int16) + 128, np.uint8, "weight"), self.constant(128, np.uint8)
 
-    def _qlinear_conv(self, x: Stored, op: ops.Conv, bias: ops.Int64Array, scale: float, zero: int) -> str:
-        """`(sums + bias) * scale`, rounded half to even, plus `zero`, saturated to uint8."""
+    def _qlinear_conv(self, x: Stored, op: ops.Conv, bias: ops.Int64Array, divisor: float, zero: int) -> str:
+        """`(sums + bias) / divisor`, rounded half to even, plus `zero`, saturated to uint8.
+
+        The other scales are 1, so that the sums are whole numbers in a runtime that dequantizes first, too.
+        """
         one, (weight, weight_zero) = self.constant(1, np.float32), self._weights(x, op.weight, op.groups == 1)
         return self.node(
             "QLinearConv",
             *(x.name, one, self.constant(x.offset, np.uint8)),
-            *(weight, self.constant(scale, np.float32), weight_zero),
-            *(one, self.constant(zero, np.uint8), self.constant(bias, np.int32, "bias")),
+            *(weight, one, weight_zero),
+            *(self.constant(divisor, np.float32), self.constant(zero, np.uint8), self.constant(bias, np.int32, "bias")),
             **_geometry(op),
         )
 
@@ -93,10 +97,11 @@ class Kernels(Builder):
         step = op.requantize
         assert step is not None
         offset = 128 if step.activation == "abs" else natural_offset(result)
-        if step.dropped_bits > 0:  # the offset goes in ahead of the scale, since only positive ties are nudged up
-            y = self._qlinear_conv(x, op, op.offsets + (offset << step.dropped_bits), _NUDGE / 2**step.dropped_bits, 0)
+        divisor = 2.0**step.dropped_bits
+        if step.dropped_bits > 0:  # the offset goes in ahead of the division, since only positive ties are nudged up
+            y = self._qlinear_conv(x, op, op.offsets + (offset << step.dropped_bits), divisor - _NUDGE, 0)
         else:
-            y = self._qlinear_conv(x, op, op.offsets, 2.0**-step.dropped_bits, offset)
+            y = self._qlinear_conv(x, op, op.offsets, divisor, offset)
         if step.activation == "abs":
             magnitude = self.node("Sub", self.clip(y, 128, 255, np.uint8), self.clip(y, 1, 128, np.uint8))
             return Stored(self.convert(Stored(magnitude, result, 0), np.uint8, SAFE_OFFSET), result, SAFE_OFFSET)
@@ -166,7 +171,7 @@ class Kernels(Builder):
             return Stored(y, result, x.offset)
         channels, area = result.shape[0], op.area
 
-        def scaled_sums(factor: int, bias: int, scale: float, zero: int) -> str:
+        def scaled_sums(factor: int, bias: int, divisor: float, zero: int) -> str:
             summing = ops.Conv(
                 weight=np.full((channels, 1, *op.window), factor, np.int8),
                 bias=None,
@@ -177,15 +182,16 @@ class Kernels(Builder):
                 padding=((0, 0),) * len(op.window),
                 dilation=op.dilation,
             )
-            return self._qlinear_conv(x, summing, np.full(channels, bias), scale, zero)
+            return self._qlinear_conv(x, summing, np.full(channels, bias), divisor, zero)
 
-        if op.rounding:  # 2**-18 outweighs float32's error, and is too little to reach the next multiple of 1 / area
-            return Stored(scaled_sums(1, 0, (1 + 2.0**-18) / area, x.offset), result, x.offset)
-        # (2 * sum - (area - 1)) / (2 * area) is never a tie, and is nearest to the floor of the mean.
+        if op.rounding and area <= _MOST_NUDGED_AREA:
+            return Stored(scaled_sums(1, 0, area - _NUDGE, x.offset), result, x.offset)
+        # (4 * sum + bias) / (4 * area) is never a tie, and is nearest to the chip's mean if that is positive.
+        bias = 1 if op.rounding else 2 * (1 - area)
         if x.value.low >= 0:
-            return Stored(scaled_sums(2, 1 - area, 0.5 / area, x.offset), result, x.offset)
+            return Stored(scaled_sums(4, bias, 4 * area, x.offset), result, x.offset)
         # With no offset, what is negative saturates to 0: these are the positive means and the negative ones.
-        above, below = (scaled_sums(factor, 1 - area, 0.5 / area, 0) for factor in (2, -2))
+        above, below = (scaled_sums(factor, bias, 4 * area, 0) for factor in (4, -4))
         return Stored(self.node("Sub", self.node("Add", above, self.constant(128, np.uint8)), below), result, 128)
 
     def eltwise(self, op: ops.Eltwise, result: Value, *operands: Stored) -> Stored:
@@ -193,9 +199,12 @@ class Kernels(Builder):
             return self._bitwise(op, result, operands)
         # Every value is whole and every scale is 1, so nothing is rounded, whether or not these are fused.
         one, offset = self.constant(1, np.float32), natural_offset(result)
-        total, *rest = (self.node("DequantizeLinear", x.name, one, self.constant(x.offset, np.uint8)) for x in operands)
+        terms = [(x.name, x.offset) for x in operands]
+        if op.kind == "sub":  # as a sum, since OpenCV gets a Sub of dequantized values wrong
+            terms[1:] = [(self.node("Sub", self.constant(255, np.uint8), x), 255 - zero) for x, zero in terms[1:]]
+        total, *rest = (self.node("DequantizeLinear", x, one, self.constant(zero, np.uint8)) for x, zero in terms)
         for operand in rest:
-            total = self.node(op.kind.title(), total, operand)
+            total = self.node("Add", total, operand)
         y = self.node("QuantizeLinear", total, one, self.constant(offset, np.uint8))
         return self._saturated(Stored(y, result, offset), *op.unsaturated(*(x.value for x in operands)))
 

@@ -108,7 +108,8 @@ class Eltwise(_Step):
             self.keep("table", rewrites.bitwise_table(op))
 
     def _look_up(self, a: Tensor, b: Tensor) -> Tensor:
-        row, column = ((operand + 128.5).clamp(0.0, 255.0).long() for operand in (a, b))
+        # ONNX does not say how a cast rounds, so it gets whole numbers.
+        row, column = ((operand + 128.5).floor().clamp(0.0, 255.0).long() for operand in (a, b))
         return self.table[row * 256 + column].float()
 
     def forward(self, *operands: Tensor) -> Tensor:

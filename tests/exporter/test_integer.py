@@ -1,5 +1,6 @@
 """Each fast form at the edge of the bound that chooses it, and on a CPU without VNNI."""
 
+import itertools
 import platform
 import shutil
 import subprocess
@@ -8,15 +9,15 @@ import sys
 import numpy as np
 import onnx
 import pytest
-import torch
-from torch import nn
+from support_onnx import ACTIVATIONS, DROPPED_BITS, PAIR_LAYERS, PAIR_WEIGHTS, WINDOWS, averages, heavy_pairs, ties
 
 import bittrue
 from bittrue import ai8x
 from bittrue.exporter import integer
 from bittrue.layers.capture import capture
+from bittrue.simulator import cpu
 
-from support import NETWORKS, SHARED, assert_same, bits, network, noise, outputs_of, random_network, run_onnx, use
+from support import NETWORKS, SHARED, Net, assert_same, bits, network, noise, outputs_of, random_network, run_onnx, use
 
 
 def built(model, x):
@@ -27,56 +28,53 @@ def operators(file):
     return [node.op_type for node in file.graph.node]
 
 
-@pytest.mark.parametrize("activation", [None, "ReLU", "Abs"])
-@pytest.mark.parametrize("dropped", [-8, 0, 1, 7, 13, 14, 15, 16])
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("dropped", DROPPED_BITS)
 def test_every_tie_and_its_neighbours_round_as_the_chip_does(dropped, activation):
-    step = 2 ** max(dropped, 0)
-    sums = (np.arange(-131, 131)[:, None] * step + step // 2 + np.array([-1, 0, 1])).ravel()
-    coarse, fine = np.divmod(sums, 127)
-    width = int(np.abs(coarse).max()) // 127 + 1
-    spread = (coarse[:, None] + np.arange(width)) // width
-    x = np.column_stack([fine, spread]).astype(np.int8)
-    use()
-    layer = ai8x.Linear(width + 1, 1, activation=activation, **bits())
-    layer.op.weight.data = torch.tensor([[1.0] + [127.0] * width])
-    layer.output_shift.data.fill_(7 - dropped)
-    rounded = np.floor(sums / 2.0**dropped + 0.5).clip(-128, 127)
-    expected = {None: rounded, "ReLU": rounded.clip(0), "Abs": np.abs(rounded).clip(max=127)}[activation]
+    layer, (x,), expected = ties(dropped, activation)
     file = built(layer, x)
     assert ("QLinearConv" in operators(file)) == (dropped <= 14)
-    assert_same(run_onnx(file, x), [expected[:, None]])
+    assert_same(run_onnx(file, x), expected)
 
 
 @pytest.mark.parametrize("rounding", [False, True])
-@pytest.mark.parametrize("window", [(1, 1), (1, 2), (1, 7), (1, 13), (2, 7), (3, 5), (15, 15), (15, 16), (16, 16)])
-def test_every_sum_of_an_average(window, rounding, tmp_path):
-    area = window[0] * window[1]
-    sums = np.arange(-128 * area, 127 * area + 1)
-    x = ((sums[:, None] + np.arange(area)) // area).astype(np.int8).reshape(1, 1, -1, window[1])
-    x = x.reshape(-1, *window).transpose(1, 0, 2).reshape(1, 1, window[0], -1)
-    use(85, True, rounding)
-    layer = ai8x.QuantizationAwareModule("Avg", pool=nn.AvgPool2d(window))
-    expected = (np.sign(sums) * ((2 * np.abs(sums) + area * rounding) // (2 * area))).reshape(1, 1, 1, -1)
-    assert_same(run_onnx(built(layer, x), x), [expected])
-    assert_same(bittrue.Simulator(layer, x, "torch").run(x), [expected])
+@pytest.mark.parametrize("window", WINDOWS)
+def test_every_sum_of_an_average(window, rounding):
+    layer, (x,), expected = averages(window, rounding)
+    assert_same(run_onnx(built(layer, x), x), expected)
+    assert_same(bittrue.Simulator(layer, x, "torch").run(x), expected)
 
 
 def saturating_cases():
     """Weights on both sides of the 16-bit pair bound, under the inputs that load a pair most."""
-    use(87)
-    for weight in (64, 65, -64, -65, 127, -128):
-        for wide in (False, True):
-            for layer, shape in (
-                (ai8x.Conv2d(3, 16, 3, wide=wide, **bits()), (3, 6, 6)),
-                (ai8x.Conv2d(16, 16, 3, wide=wide, **bits()), (16, 6, 6)),
-                (ai8x.DepthwiseConv2d(16, 16, 3, wide=wide, **bits()), (16, 6, 6)),
-                (ai8x.Linear(16, 16, wide=wide, **bits()), (16,)),
-            ):
-                layer.op.weight.data.fill_(weight)
-                if layer.op.bias is not None:
-                    layer.op.bias.data.zero_()
-                layer.output_shift.data.fill_(-7)
-                yield layer, np.stack([np.full(shape, 127), np.full(shape, -128), noise(*shape)]).astype(np.int8)
+    for weight in PAIR_WEIGHTS:
+        for wide, relu, kind in itertools.product((False, True), (False, True), PAIR_LAYERS):
+            model, (x,), _ = heavy_pairs(kind, weight, wide, relu)
+            yield model, x
+
+
+@pytest.mark.parametrize(
+    ("relu", "weight", "signed"), [(True, -128, True), (True, 127, True), (False, -64, True), (False, -65, False)]
+)
+def test_weights_stay_int8_where_the_bound_allows(relu, weight, signed):
+    for kind in PAIR_LAYERS:
+        model, (x,), _ = heavy_pairs(kind, weight, False, relu)
+        (stored,) = (tensor for tensor in built(model, x).graph.initializer if tensor.name == "layer.weight")
+        assert (stored.data_type == onnx.TensorProto.INT8) == signed
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_two_lowest_weights_need_uint8_even_where_x86_is_safe(count):
+    use()
+    model = Net(lambda self, x: self.layer(x.clamp(max=0)), layer=ai8x.Linear(16, 2, **bits()))
+    model.layer.op.weight.data.zero_()[:, :count] = -128
+    (stored,) = (tensor for tensor in built(model, noise(1, 16)).graph.initializer if tensor.name == "layer.weight")
+    assert (stored.data_type == onnx.TensorProto.INT8) == (count == 1)
+
+
+def test_an_unknown_cpu_gets_the_form_of_a_file(monkeypatch):
+    monkeypatch.setattr(platform, "machine", lambda: "riscv64")
+    assert cpu.saturating_here.__wrapped__() == "any"
 
 
 def test_pairs_of_products_do_not_saturate():
@@ -104,7 +102,7 @@ def test_exact_without_vnni(tmp_path):
         expected.append([y[1:2] for y in outputs_of(answers)])
     files = [built(model, x) for model, x in cases]
     # A file that leans on VNNI must fail here, or this test shows nothing.
-    layer, x = cases[4 * 8 + 1]
+    layer, (x,), right = heavy_pairs("dense", 127, False, False)
     files.append(integer.build(capture(layer, [x.shape[1:]]).graph, saturating="none"))
     for index, (file, (_, inputs)) in enumerate(zip(files, [*cases, (layer, x)])):
         onnx.save(file, tmp_path / f"{index}.onnx")
@@ -113,4 +111,11 @@ def test_exact_without_vnni(tmp_path):
     results = [list(np.load(tmp_path / f"{index}.npz").values()) for index in range(len(files))]
     for found, wanted in zip(results, expected):
         assert_same(found, wanted)
-    assert not np.array_equal(results[-1][0], expected[4 * 8 + 1][0])
+    assert not np.array_equal(results[-1][0], right[0])
+
+
+@pytest.mark.skipif(not shutil.which("valgrind") or platform.machine() != "x86_64", reason="needs valgrind on x86-64")
+def test_the_engine_notices_a_cpu_without_vnni():
+    script = "from bittrue.simulator import cpu; print(cpu.saturating_here())"
+    done = subprocess.run(["valgrind", "-q", "--tool=none", sys.executable, "-c", script], capture_output=True)
+    assert done.stdout == b"adjacent channels\n", done.stderr

@@ -1,0 +1,94 @@
+"""Exported files and the default engine on two emulated Arm64 cores. Only `make test-arm` runs this."""
+
+import pickle
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from support_onnx import GROUPS, are_equal, exported, heavy_pairs, interpreted
+
+import bittrue
+from bittrue.exporter import integer, pairs
+from bittrue.layers.capture import capture
+
+from support import DATA, ROOT, noise
+
+CORES = ["cortex-a72", "neoverse-n1"]  # without and with the dot-product instructions
+# The layers that each core gets wrong without the cure.
+HIT = {"cortex-a72": ["dense", "deep", "depthwise", "linear"], "neoverse-n1": ["depthwise"]}
+
+
+@pytest.fixture(scope="module")
+def on_arm(tmp_path_factory):
+    """Runs jobs on both cores at once. A job is the name of a function in on_arm.py, and its arguments."""
+    folder = tmp_path_factory.mktemp("arm")
+    (folder / "bittrue").mkdir()
+    for source in (ROOT / "api").iterdir():
+        (folder / "bittrue" / source.name).symlink_to(source)
+    for marker in ROOT.glob("*/__init__.py"):
+        (folder / "bittrue" / marker.parent.name).symlink_to(marker.parent)
+    python = ["env", f"PYTHONPATH={folder}", ROOT / "tools" / "arm-python"]
+    subprocess.run([*python, CORES[0], "-c", ""], check=True)  # the first call installs it
+
+    def on_core(core):
+        subprocess.run([*python, core, ROOT / "tests/arm/on_arm.py", folder / "jobs", folder / core], check=True)
+        return pickle.loads((folder / core).read_bytes())
+
+    def run(jobs):
+        (folder / "jobs").write_bytes(pickle.dumps(jobs))
+        with ThreadPoolExecutor() as pool:
+            return dict(zip(CORES, pool.map(on_core, CORES)))
+
+    return run
+
+
+def graph_of(model, inputs):
+    return capture(model, [x.shape[1:] for x in inputs]).graph
+
+
+@pytest.mark.parametrize("group", GROUPS)
+def test_files_and_the_engine_are_exact(group, on_arm, tmp_path):
+    if not GROUPS[group]:
+        pytest.skip("the shared material is absent")
+    jobs, expected = {}, {}
+    for name, make in GROUPS[group].items():
+        model, inputs, expected[name] = make()
+        jobs[name, "engine"] = ("engine", graph_of(model, inputs), [x.astype(np.int8) for x in inputs])
+        jobs[name, "full"] = ("file", *exported(model, inputs, "full", tmp_path))
+        jobs[name, "integer"] = ("file", *exported(model, inputs, "integer", tmp_path))
+        jobs[name, "integer, unoptimized"] = (*jobs[name, "integer"], False)
+    results = on_arm(jobs)
+    assert not [(core, *key) for core in CORES for key in jobs if not are_equal(results[core][key], expected[key[0]])]
+
+
+def test_without_the_cure_the_cores_are_wrong_and_the_trial_notices(on_arm, monkeypatch):
+    jobs, expected = {"trial": ("trial",)}, {}
+    for kind in HIT["cortex-a72"]:
+        model, (x,), expected[kind] = heavy_pairs(kind, -128, wide=kind == "linear", relu=False)
+        jobs[kind, "engine"] = ("engine", graph_of(model, [x]), [x], "none")
+        # Files are safe on x86 with these weights only after a ReLU, which release 0.1 stored with no offset.
+        model, (x,), expected[f"{kind} after a ReLU"] = heavy_pairs(kind, -128, wide=kind == "linear", relu=True)
+        with monkeypatch.context() as patch:
+            patch.setattr("bittrue.exporter.integer_kernels.SAFE_OFFSET", 0)
+            patch.setattr(pairs, "SAFE_OFFSET", 0)
+            content = integer.build(graph_of(model, [x])).SerializeToString()
+        jobs[f"{kind} after a ReLU", "file"] = ("file", content, {"input0": x})
+    for core, results in on_arm(jobs).items():
+        assert results.pop("trial") == ("aarch64", "weights of -128")
+        wrong = {key for key, found in results.items() if not are_equal(found, expected[key[0]])}
+        assert wrong == {key for key in results if key[0].split()[0] in HIT[core]}, core
+
+
+def test_a_file_of_the_first_release_is_wrong_until_it_is_exported_again(on_arm, tmp_path):
+    folder, x = DATA / "earlier-exports", noise(16, 2, 3, 3)
+    model, inputs, expected = interpreted(
+        bittrue.load(folder / "model.py", folder / "quantized.pth.tar", x, device="MAX78002"), x
+    )
+    jobs = {
+        "earlier": ("file", (folder / "set" / "model.onnx").read_bytes(), {"input0": x}),
+        "again": ("file", *exported(model, inputs, "integer", tmp_path)),
+    }
+    for core, results in on_arm(jobs).items():
+        assert not are_equal(results["earlier"], expected), core
+        assert are_equal(results["again"], expected), core
