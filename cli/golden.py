@@ -9,6 +9,7 @@ from bittrue.cli import output as out
 from bittrue.cli import reports
 from bittrue.cli.options import Inputs, Json, ModelOptions, refuse_overwriting, takes_model
 from bittrue.graph.errors import BittrueError
+from bittrue.simulator.golden.limits import MOST_VECTORS, require_count
 
 if TYPE_CHECKING:
     from bittrue.simulator.golden.checking import GoldenReport
@@ -40,18 +41,20 @@ def record(
     model: ModelOptions,
     output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="The folder of the set.")],
     inputs: Inputs = None,
-    vectors: Annotated[int, typer.Option(metavar="N", help="How many inputs to keep.")] = 16,
+    vectors: Annotated[int, typer.Option(metavar="N", help=f"How many inputs to keep, at most {MOST_VECTORS:,}.")] = 16,
     force: Annotated[bool, typer.Option("--force", help="Replace a set that is there.")] = False,
     c_header: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the vectors as C arrays.")] = None,
     json: Json = None,
 ) -> None:
     """Record a model's results, layer by layer, on inputs that are chosen to find faults."""
+    require_count(vectors)
+
     from bittrue import golden
     from bittrue.simulator.golden import store
 
     if not force:
         store.require_vacant(output)
-    store.require_apart(output, json)
+    store.require_apart(output, json, c_header)
     subject = model.open(inputs)
     given = (
         next(subject.files.batches(subject.loaded.shapes, max(vectors + 1, 64)))
@@ -72,11 +75,11 @@ def record(
 
 def _each_set(folders: list[Path], action: Callable[[Path], "Comparison"], *written: Path | None) -> "GoldenReport":
     """One damaged set does not keep the others from their turn."""
-    from bittrue.simulator.golden import store
+    from bittrue.simulator.golden import finding, store
     from bittrue.simulator.golden.checking import GoldenReport
     from bittrue.simulator.results import Comparison
 
-    found, results = store.find(folders), {}
+    found, results = finding.find(folders), {}
     for folder in found:
         store.require_apart(folder, *written, sources=store.named_sources(folder))
     for folder in found:
@@ -115,7 +118,7 @@ def check(
 
 @app.command()
 def update(folders: Folders, json: Json = None) -> None:
-    """Record the same inputs again, and say what changed."""
+    """Record the same inputs again, write their C header again, and say what changed."""
     from bittrue import golden
 
     report = _each_set(folders, lambda folder: golden._update(folder, None), json)

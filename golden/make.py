@@ -1,4 +1,4 @@
-"""Record any of the project's golden sets that is missing: python golden/make.py"""
+"""Record the project's golden sets that are missing, and update the others: python golden/make.py"""
 
 import importlib
 import math
@@ -31,9 +31,14 @@ def seed_parameters(model: torch.nn.Module, generator: np.random.Generator, bina
             op.bias.data = torch.tensor(generator.integers(0, 16 * top, op.bias.shape)).float()
         if hasattr(layer, "output_shift"):
             layer.output_shift.data.fill_(1 - math.ceil(math.log2(op.weight[0].numel()) / 2))
+            if top == 1 and op.bias is not None:  # here a bias counts 128 times, and would saturate every value
+                op.bias.data %= 2
+                layer.output_shift.data -= 2
 
 
 def main() -> None:
+    for manifest in sorted(HERE.glob("*/golden.json")):
+        print(bittrue.golden.update(manifest.parent))
     ai8x.install()
     for seed, (factory, (shape, device, rounding)) in enumerate(NETWORKS.items()):
         folder, generator = HERE / factory.lower(), np.random.default_rng(seed)

@@ -1,12 +1,11 @@
 """Opening users' files within limits, and writing files so that a failure loses nothing."""
 
-import ctypes
+import glob
 import os
 import secrets
 import shutil
-import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -19,9 +18,23 @@ MAX_FILE_BYTES = 2048 * MIB  # of anything that is read whole, also after unpack
 MAX_TEXT_BYTES = 8 * MIB
 MAX_TENSOR_VALUES = 2**26  # of one weight, or of one input's tensor
 
+# While a folder is being written, this one inside it holds the new files twice: to be read, and to be moved into place.
+_COMMITTED, _WHOLE, _MOVING = ".bittrue-committed", "whole", "moving"
+
+
+def whole_copy(folder: Path) -> Path:
+    """Where the files that `write_folder` last put in a folder are complete: in it, unless the writer was killed."""
+    committed = folder / _COMMITTED
+    with suppress(OSError):
+        if (committed / _WHOLE).is_dir() and not any((committed / x).is_symlink() for x in ("", _WHOLE, _MOVING)):
+            return committed / _WHOLE
+    return folder
+
 
 def existing(path: PathLike, what: str, limit: int | None = MAX_FILE_BYTES) -> Path:
     file = Path(path)
+    if (copy := whole_copy(file.parent)) != file.parent and (copy / file.name).is_file():
+        raise InputError(f"{file}: writing its folder was interrupted. Run the command that wrote it again.")
     if not file.is_file():
         found = "is a folder" if file.is_dir() else "is no regular file" if file.exists() else "does not exist"
         raise InputError(f"{file}: the {what} {found}. Check the path.")
@@ -54,8 +67,21 @@ def inside(folder: Path, relative: str, what: str) -> Path:
     return target
 
 
-def _beside(path: Path, suffix: str) -> Path:
-    return path.with_name(f".{path.name[:100]}.{secrets.token_hex(4)}.{suffix}")
+def _partial(path: Path) -> Path:
+    return path.with_name(f".{path.name[:100]}.{secrets.token_hex(4)}.partial")
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def remove_partials(path: Path) -> None:
+    """What writers of `path` left beside it when they were killed."""
+    for partial in list(path.parent.glob(f".{glob.escape(path.name[:100])}.{'[0-9a-f]' * 8}.partial")):
+        _remove(partial)
 
 
 @contextmanager
@@ -84,7 +110,7 @@ def atomic_file(path: PathLike) -> Iterator[BinaryIO]:
     with _writing(path) as target:
         if target.exists() and not target.is_file():
             raise InputError(f"{path}: is a folder or a device. Name a file to write.")
-        partial = _beside(target, "partial")
+        partial = _partial(target)
         try:
             with _durable(partial) as stream:
                 yield stream
@@ -98,41 +124,73 @@ def write_file(path: PathLike, content: bytes | str) -> None:
         stream.write(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
 
 
-def _exchange(one: Path, other: Path) -> bool:
-    """Swap two folders in one step, where the system can: not even a kill can come between."""
-    rename = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
-    at_cwd, exchange = -100, 2
-    return rename is not None and rename(at_cwd, os.fsencode(one), at_cwd, os.fsencode(other), exchange) == 0
+def _drop(folder: Path, pattern: str, kept: Path) -> None:
+    """Remove what matches, or lies in a folder that does, unless `kept` has it too. No link is followed."""
+    top = Path(pattern).parts[0]
+    for entry in sorted({*folder.glob(pattern), *folder.glob(f"{pattern}/*")}):
+        relative = entry.relative_to(folder)
+        if not os.path.lexists(kept / relative):
+            _remove(next((folder / x for x in relative.parents if (folder / x).is_symlink()), entry))
+    for entry in list(folder.glob(top)):
+        with suppress(OSError):
+            entry.rmdir()  # if that has left it empty
+
+
+def _install(folder: Path, drop: tuple[str, ...]) -> None:
+    """Move a committed copy's files into place. Wherever this is stopped, it can be run again."""
+    committed, whole = folder / _COMMITTED, whole_copy(folder)
+    if whole != folder:
+        for source in sorted((committed / _MOVING).rglob("*")):  # each folder comes before its files
+            place = folder / source.relative_to(committed / _MOVING)
+            if source.is_dir() != (place.is_dir() and not place.is_symlink()):
+                _remove(place)
+            if source.is_dir():
+                place.mkdir(exist_ok=True)
+            else:
+                source.replace(place)
+        for pattern in drop:
+            _drop(folder, pattern, whole)
+    if os.path.lexists(committed):
+        committed.replace(_partial(committed))  # so that no reader meets half of it
+    remove_partials(committed)
+
+
+def _commit(folder: Path, files: dict[str, bytes]) -> None:
+    staging = _partial(folder / _COMMITTED)
+    try:
+        for name, content in files.items():
+            for path in (staging / _WHOLE / name, staging / _MOVING / name):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                with _durable(path) as stream:
+                    stream.write(content)
+        staging.replace(folder / _COMMITTED)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
 
 
 def write_folder(path: PathLike, files: dict[str, bytes], drop: tuple[str, ...] = ()) -> None:
-    """Put these files in a folder, all or none. What else it holds stays, but for names that match `drop`."""
+    """Put these files in a folder, all or none. What else it holds stays, but for paths that match `drop`.
+
+    One rename commits a complete copy inside the folder. Its files then replace the old ones, which takes no more
+    space. If the process is killed meanwhile, `whole_copy` leads readers to the copy, and the next write finishes it.
+    """
     with _writing(path) as target:
         if target.exists() and not target.is_dir():
             raise InputError(f"{path}: is a file. Name a folder to write.")
-        staging, tops = _beside(target, "partial"), list(dict.fromkeys(Path(name).parts[0] for name in files))
-        new, old = staging / "new", staging / "old"
-        moves: list[tuple[Path, Path]] = []
+        is_new = not target.exists()
+        target.mkdir(exist_ok=True)
+        _install(target, drop)
         try:
-            for name, content in files.items():
-                (new / name).parent.mkdir(parents=True, exist_ok=True)
-                with _durable(new / name) as stream:
-                    stream.write(content)
-            if not target.exists():
-                new.replace(target)
-                return
-            outdated = {*(target / top for top in tops), *(entry for pattern in drop for entry in target.glob(pattern))}
-            if {*target.iterdir()} <= outdated and not Path.cwd().is_relative_to(target) and _exchange(new, target):
-                return
-            # The folder holds other files, or is a shell's working directory: swap its entries one by one.
-            old.mkdir()
-            plan = [(entry, old / entry.name) for entry in sorted(outdated) if os.path.lexists(entry)]
-            for move in (*plan, *((new / top, target / top) for top in tops)):
-                moves.append(move)
-                move[0].replace(move[1])
-            moves.clear()
-        finally:
-            for source, destination in reversed(moves):
-                if os.path.lexists(destination) and not os.path.lexists(source):
-                    destination.rename(source)
-            shutil.rmtree(staging, ignore_errors=True)
+            _commit(target, files)
+            _install(target, drop)
+        except BaseException as cause:
+            is_committed = whole_copy(target) != target
+            with suppress(OSError):
+                _install(target, drop)  # after Ctrl-C, there is time to finish
+                if is_new:
+                    target.rmdir()  # if nothing was committed
+            if is_committed and isinstance(cause, OSError):
+                raise InputError(
+                    f"{path}: not all of its files could be replaced ({cause}). Put that right, and write it again."
+                ) from cause
+            raise

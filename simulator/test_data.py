@@ -1,6 +1,6 @@
 """ONNX's test-data convention: `model.onnx`, `data.json`, and a `test_data_set_N` folder for each input."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -38,3 +38,11 @@ def read_tensor(content: bytes) -> NDArray[Any]:
     if array.dtype.kind not in "biuf" or array.shape[:1] != (1,):
         raise ValueError("it is not one input's numbers")
     return np.asarray(array)
+
+
+def stacked(read: Callable[[str], bytes], side: str, tensors: int, vectors: int) -> list[NDArray[Any]]:
+    """The inputs or the outputs of all data sets, as batches. `read` gives the content of a file."""
+    return [
+        np.concatenate([read_tensor(read(tensor_file(vector, side, index))) for vector in range(vectors)])
+        for index in range(tensors)
+    ]

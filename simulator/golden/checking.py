@@ -5,18 +5,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from bittrue.exporter import integer, traced
 from bittrue.graph.errors import InputError
-from bittrue.importer.files import PathLike
+from bittrue.importer.files import PathLike, whole_copy
 from bittrue.importer.loader import Source
 from bittrue.layers.capture import Captured
 from bittrue.simulator import comparison, module_runner, test_data
 from bittrue.simulator.comparison import Tally
-from bittrue.simulator.golden import dumps, fingerprint, recording
-from bittrue.simulator.golden.store import GoldenSet
-from bittrue.simulator.module_runner import Run
+from bittrue.simulator.golden import dumps, fingerprint, header, recording
+from bittrue.simulator.golden.store import GoldenSet, update_advice
+from bittrue.simulator.module_runner import Arrays, Run
 from bittrue.simulator.onnx_file import OnnxFile
-from bittrue.simulator.results import Change, Check, Comparison
+from bittrue.simulator.results import Change, Check, Comparison, TensorResult
+
+_STORED = f"stored {test_data.MODEL}"
 
 
 @dataclass
@@ -46,17 +50,43 @@ def _tally(golden: GoldenSet, name: str, actual: Run, notes: tuple[str, ...] = (
     return tally.check
 
 
-def _changes(golden: GoldenSet, captured: Captured, outputs: int) -> Iterator[Change]:
+def _add_tail(check: Check, golden: GoldenSet, outputs: Arrays) -> Check:
+    """Compare the host's integers and truth values, which a stored model of mode `integer` stops before."""
+    for index, expected in golden.tail_results.items():
+        check.tensors.append(TensorResult(f"the host's output{index}", "output"))
+        check.tensors[-1].add(expected, np.atleast_1d(outputs[index] if index < len(outputs) else []), 0)
+    return check
+
+
+def _changed_returns(recorded: list[dict[str, str]], current: list[dict[str, str]]) -> Iterator[Change]:
+    before, now = ([f"result{x['name']}" for x in side] for side in (recorded, current))
+    if before != now:
+        text = f"the outputs' names changed from {', '.join(before)} to {', '.join(now)}"
+        yield Change("parameter", "output_names", text)
+    for index, (old, new) in enumerate(zip(recorded, current)):
+        if old["value"] != new["value"]:
+            yield Change("parameter", f"output{index}", f"output{index} changed from {old['value']} to {new['value']}")
+
+
+def _changes(golden: GoldenSet, captured: Captured, results: Arrays, outputs: int) -> Iterator[Change]:
+    """`results` are the model's outputs, and `outputs` the number that a file of the set's mode has."""
     recorded = golden.manifest
-    for layer, parameter, text in fingerprint.changes(recorded["layers"], fingerprint.fingerprint(captured)):
+    if is_format_1 := recorded["version"] == 1:
+        layers, returns = fingerprint.fingerprint_of_format_1(captured), []
+    else:
+        layers = fingerprint.fingerprint(captured)
+        returns = list(_changed_returns(recorded["returns"], fingerprint.returns(captured, results)))
+    for layer, parameter, text in fingerprint.changes(recorded["layers"], layers):
         yield Change("parameter", parameter, text, layer)
     if outputs != len(recorded["outputs"]):
         yield Change(
             "parameter", "outputs", f"the number of outputs changed from {len(recorded['outputs'])} to {outputs}"
         )
-    if (tail := fingerprint.tail(captured)) != recorded["tail"]:
+    # The calls' names depend on their spelling, so from format 2 on they only sum up a change that is known.
+    if (is_format_1 or returns) and (tail := fingerprint.tail(captured)) != recorded["tail"]:
         before, now = (", ".join(calls) or "nothing" for calls in (recorded["tail"], tail))
         yield Change("parameter", "tail", f"the host's tail changed from {before} to {now}")
+    yield from returns
     for name, value in recording.options_of(captured).items():
         if recorded["options"].get(name) != value:
             yield Change("option", name, f"option {name} changed from {recorded['options'].get(name)} to {value}")
@@ -73,6 +103,22 @@ def _circumstances(golden: GoldenSet, source: Source | None) -> Iterator[Change]
                 yield Change("file", key, f"the {key} file, {sources[key]}, has other bytes")
 
 
+def advise(golden: GoldenSet, result: Comparison) -> None:
+    """Add to a check's result what is amiss with the set itself, which an update puts right."""
+    update = update_advice(golden)
+    if [check.name for check in result.checks if not check] == [_STORED]:
+        result.checks[-1].notes.append(f"{update} to export the stored model again.")
+    if golden.manifest["version"] == 1:
+        result.notes.append(
+            "The set has format 1, which does not cover the arguments and results of the host's tail, the outputs' "
+            f"names, or glue that no vector shows. {update} to cover them."
+        )
+    if (copy := whole_copy(golden.folder)) != golden.folder:
+        result.notes.append(f"Writing the set was interrupted, so its copy in {copy} is checked. {update} to finish.")
+    else:
+        result.notes += [f"{path} holds other vectors. {update} to write it again." for path in header.outdated(golden)]
+
+
 def check_model(golden: GoldenSet, captured: Captured | None, source: Source | None) -> Comparison:
     """Simulate mode, a fresh export and the stored file. Without a model, only the last."""
     checks, notes = [], []
@@ -82,19 +128,24 @@ def check_model(golden: GoldenSet, captured: Captured | None, source: Source | N
             "The set names no sources, so only its stored model is run. The test that recorded it checks the rest."
         )
     else:
-        run = module_runner.simulate(captured, golden.inputs, layers=True)
+        whole = run = module_runner.simulate(captured, golden.inputs, layers=True)
         as_integer = golden.manifest["mode"] == "integer" and captured.has_graph
         if as_integer:
             run = Run(module_runner.before_tail(captured, golden.inputs, run), run.layers)
         fresh = integer.build(captured.graph) if as_integer else traced.build(captured, rounds=True)
-        checks.append(_tally(golden, "simulate mode", run))
+        checks.append(_add_tail(_tally(golden, "simulate mode", run), golden, whole.outputs))
         checks.append(_tally(golden, "fresh export", OnnxFile(fresh, "fresh export", captured)(golden.inputs)))
-        changes += _changes(golden, captured, len(run.outputs))
-        if as_integer and captured.has_tail and golden.manifest["tail"] == fingerprint.tail(captured):
-            notes.append(f"The host's tail ({captured.tail_names}) makes the same calls; what it gives is not checked.")
-    stored = OnnxFile(golden.model, str(golden.folder / test_data.MODEL), golden)
-    checks.append(_tally(golden, f"stored {test_data.MODEL}", stored(golden.inputs)))
-    return Comparison(checks, len(golden.inputs[0]), notes, [*changes, *_circumstances(golden, source)])
+        changes += _changes(golden, captured, whole.outputs, len(run.outputs))
+        if as_integer and sum(captured.lowered.hosted) > len(golden.tail_results) and not changes:
+            gives = "gives" if golden.manifest["version"] == 1 else "gives in floating point"
+            notes.append(
+                f"The host's tail ({captured.tail_names}) makes the same calls; what it {gives} is not checked."
+            )
+    file = OnnxFile(golden.model, str(golden.folder / test_data.MODEL), golden)
+    stored = _tally(golden, _STORED, file(golden.inputs))
+    if not stored and all(checks):
+        stored.notes += file.hazards
+    return Comparison([*checks, stored], len(golden.inputs[0]), notes, [*changes, *_circumstances(golden, source)])
 
 
 def check_files(golden: GoldenSet, against: PathLike | None, outputs: PathLike | None) -> Comparison:
@@ -103,18 +154,18 @@ def check_files(golden: GoldenSet, against: PathLike | None, outputs: PathLike |
     if against is not None:
         candidate = comparison.open_file(against, golden)
         run, notes = candidate.run(golden.inputs), candidate.notes
-        if golden.has_tail and candidate.stops_before_tail != golden.manifest["stops_before_tail"]:
-            if not run.layers:
-                raise InputError(
-                    f"{against}: ends elsewhere than the recording, and shows no layers. Export it as an integer file."
-                )
-            run, notes = (
-                Run([], run.layers),
-                (*notes, "Only one of the two includes the host's tail, so only layers are compared."),
-            )
-        else:
+        if not golden.has_tail or candidate.stops_before_tail == golden.manifest["stops_before_tail"]:
             comparison.require_same_outputs(candidate.name, golden.expected, run)
-        checks.append(_tally(golden, candidate.name, run, notes))
+            checks.append(_tally(golden, candidate.name, run, notes))
+        elif run.layers or golden.tail_results:
+            compared = "layers and the tail's integers" if golden.tail_results else "layers"
+            notes = (*notes, f"Only one of the two includes the host's tail, so only {compared} are compared.")
+            checks.append(_add_tail(_tally(golden, candidate.name, Run([], run.layers), notes), golden, run.outputs))
+        else:
+            raise InputError(
+                f"{against}: ends elsewhere than the recording, and shows no layers. "
+                f"Export it with --mode {golden.manifest['mode']}."
+            )
     if outputs is not None:
         checks.append(_tally(golden, str(outputs), dumps.read_dump(outputs, golden)))
     return Comparison(checks, len(golden.inputs[0]), changes=list(_circumstances(golden, None)))

@@ -1,7 +1,8 @@
-"""To a board and back: the vectors as C arrays, and the outputs that it dumps."""
+"""The outputs that a board dumps."""
 
+import csv
 import re
-import textwrap
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,65 +12,51 @@ from numpy.typing import NDArray
 from bittrue.graph.errors import InputError
 from bittrue.importer import arrays
 from bittrue.importer.files import PathLike, existing, reading
+from bittrue.simulator.golden.header import chip_outputs
 from bittrue.simulator.golden.store import GoldenSet
 from bittrue.simulator.module_runner import Run
 
 
-def chip_outputs(golden: GoldenSet) -> list[NDArray[Any]]:
-    """The outputs ahead of their final scale, in the narrowest of the chip's types that the model allows."""
-    found = []
-    narrow = all(layer.get("output_bits", 8) == 8 for layer in golden.manifest["layers"].values())
-    for y, described in zip(golden.expected.outputs, golden.manifest["outputs"]):
-        values = y.astype(np.float64) / 2.0 ** described["final_scale"]
-        if y.dtype.kind == "i":
-            found.append(y)
-        elif described["host"] or (values % 1).any() or np.abs(values).max() >= 2**31:
-            found.append(values)
-        else:
-            found.append(values.astype(np.int8 if narrow and -128 <= values.min() <= values.max() <= 127 else np.int32))
-    return found
-
-
-def c_header(golden: GoldenSet, name: str) -> str:
-    guard = "BITTRUE_" + re.sub(r"[^A-Z0-9]", "_", name.upper())
-    lines = [
-        "/* Golden vectors, written by bittrue. Each row is one vector, in the order (channel, row, column).",
-        " * Outputs are the chip's integers: firmware multiplies them by 2^FINAL_SCALE. */",
-        f"#ifndef {guard}\n#define {guard}\n\n#include <stdint.h>\n",
-        f"#define GOLDEN_VECTORS {len(golden.inputs[0])}",
-    ]
-    tensors = {f"input{index}": (x, None) for index, x in enumerate(golden.inputs)}
-    scales = [described["final_scale"] for described in golden.manifest["outputs"]]
-    tensors |= {f"output{index}": pair for index, pair in enumerate(zip(chip_outputs(golden), scales))}
-    for tensor, (values, scale) in tensors.items():
-        macro, kind = f"GOLDEN_{tensor.upper()}", "double" if values.dtype.kind == "f" else f"{values.dtype}_t"
-        lines.append(f"\n#define {macro}_SIZE {values[0].size} /* {' x '.join(map(str, values.shape[1:]))} */")
-        lines += [] if scale is None else [f"#define {macro}_FINAL_SCALE ({scale})"]
-        lines.append(f"static const {kind} golden_{tensor}[GOLDEN_VECTORS][{macro}_SIZE] = {{")
-        for row in values:
-            numbers = ", ".join(map(repr, row.ravel().tolist()))
-            lines.append(
-                textwrap.fill(
-                    f"{{{numbers}}},", 116, initial_indent="  ", subsequent_indent="   ", break_on_hyphens=False
-                )
-            )
-        lines.append("};")
-    return "\n".join([*lines, "\n#endif\n"])
-
-
-def _numbers(path: Path, widths: NDArray[Any]) -> NDArray[np.float64]:
-    """Decimal numbers, or hexadecimal ones in two's complement. `widths` gives the bits of each one of a vector."""
+def _words(path: Path) -> Iterator[tuple[int, str]]:
+    """Each with the number of its line."""
     raw = path.read_bytes()
-    text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    words = re.sub(r"#.*|//.*|[,;{}\[\]]", " ", text).split()
-    values = []
-    for word, width in zip(words, np.resize(widths, len(words)).tolist()):
-        value = int(word, 16) if word.lower().startswith("0x") else float(word)
-        if isinstance(value, int):
-            width = 32 if value >> width else width  # a byte, printed as an int
-            value -= (value >> (width - 1) == 1) << width
-        values.append(value)
-    return np.array(values, np.float64)
+    text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace")
+    for number, line in enumerate(re.split(r"\r*\n|\r", text), 1):
+        spaced = re.sub(r"#.*|//.*|[\s,;{}\[\]]", " ", line)
+        try:
+            fields = next(csv.reader([spaced], delimiter=" ", strict=True))
+        except csv.Error as error:
+            raise InputError(f"{path}, line {number}: cannot be split into numbers ({error}). Mend it.") from error
+        yield from ((number, field.strip()) for field in fields if field.strip())
+
+
+def _number(word: str, width: int) -> float:
+    """A decimal one, or a hexadecimal one of so many bits in two's complement."""
+    if not word.lower().startswith("0x"):
+        return float(word)
+    value = int(word, 16)
+    width = 32 if value >> width else width  # a byte, printed as an int
+    return float(value - ((value >> (width - 1) == 1) << width))
+
+
+def _numbers(path: Path, count: int, widths: list[int]) -> NDArray[np.float64]:
+    """A row for each of `count` vectors. `widths` gives the bits of each number of a vector."""
+    values: list[float] = []
+    lines: list[int] = []
+    for line, word in _words(path):
+        try:
+            values.append(_number(word, widths[len(values) % len(widths)]))
+        except (ValueError, OverflowError) as error:
+            raise InputError(
+                f"{path}, line {line}: {word[:40]!r} is no number. Remove it, or start a comment with # before it."
+            ) from error
+        lines.append(line)
+    if len(values) != (wanted := count * len(widths)):
+        found = f"has {len(values)} numbers, where {count} vectors of {len(widths)} belong."
+        if len(values) > wanted:
+            raise InputError(f"{path}: {found} They are complete in line {lines[wanted - 1]}. Dump nothing else.")
+        raise InputError(f"{path}: {found} It ends in line {max(lines, default=1)}. Dump them all.")
+    return np.array(values).reshape(count, -1)
 
 
 def _from_sequence(path: Path, expected: list[NDArray[Any]]) -> list[NDArray[Any]]:
@@ -82,12 +69,8 @@ def _from_sequence(path: Path, expected: list[NDArray[Any]]) -> list[NDArray[Any
             )
         rows = np.fromfile(path, layout)
         return [rows[name] for name in layout.names or ()]
-    numbers = _numbers(path, np.repeat([8 * y.itemsize for y in expected], sizes))
-    if len(numbers) != count * sum(sizes):
-        raise InputError(
-            f"{path}: has {len(numbers)} numbers, where {count} vectors of {sum(sizes)} belong. Dump them all."
-        )
-    return np.split(numbers.reshape(count, -1), np.cumsum(sizes)[:-1], 1)
+    numbers = _numbers(path, count, np.repeat([8 * y.itemsize for y in expected], sizes).tolist())
+    return np.split(numbers, np.cumsum(sizes)[:-1], 1)
 
 
 def read_dump(path: PathLike, golden: GoldenSet) -> Run:

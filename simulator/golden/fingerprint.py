@@ -1,49 +1,40 @@
-"""Each layer's parameters as the chip sees them, so that a change fails even where no vector shows it.
+"""Each layer's parameters as the chip sees them, and what lies between and after the layers, so that a change fails
+even where no vector shows it.
 
 Golden sets store these, so a field's meaning is fixed for a format version.
 """
 
-import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
-
-import numpy as np
 
 from bittrue.graph import ops
 from bittrue.layers import movement
 from bittrue.layers.capture import Captured
-from bittrue.layers.tracing import Step
+from bittrue.simulator.golden.arrangement import digest, sizes
+from bittrue.simulator.golden.dataflow import FromGraph, FromTrace
 
 Fingerprint = dict[str, dict[str, Any]]  # by layer, then by parameter
 _HASHED = ("weight", "bias")
 
 
-def _digest(values: np.ndarray, dtype: str) -> str:
-    return hashlib.sha256(values.astype(dtype).tobytes()).hexdigest()
-
-
-def _sizes(sizes: Any) -> str:
-    return "x".join(map(str, sizes))
-
-
 def _describe(op: ops.Op) -> dict[str, Any]:
     if isinstance(op, ops.Pool):
         kind = op.kind if op.kind == "max" or op.area == 1 else f"{'rounded' if op.rounding else 'truncated'} average"
-        return {"pooling": f"{kind} {_sizes(op.window)}, stride {_sizes(op.stride)}, dilation {_sizes(op.dilation)}"}
+        return {"pooling": f"{kind} {sizes(op.window)}, stride {sizes(op.stride)}, dilation {sizes(op.dilation)}"}
     if isinstance(op, ops.Eltwise):
         return {"operation": op.kind}
     assert isinstance(op, ops.Weighted)
-    operation = f"linear {_sizes(op.weight.shape)}"
+    operation = f"linear {sizes(op.weight.shape)}"
     if isinstance(op, ops.ConvTranspose):
-        operation = f"transposed convolution {_sizes(op.weight.shape)}, padding {_sizes(op.padding)}"
+        operation = f"transposed convolution {sizes(op.weight.shape)}, padding {sizes(op.padding)}"
     elif isinstance(op, ops.Conv):
-        padding = _sizes(before for before, _ in op.padding)
-        operation = f"convolution {_sizes(op.weight.shape)}, padding {padding}"
-        operation += f", stride {_sizes(op.stride)}, dilation {_sizes(op.dilation)}"
+        padding = sizes(before for before, _ in op.padding)
+        operation = f"convolution {sizes(op.weight.shape)}, padding {padding}"
+        operation += f", stride {sizes(op.stride)}, dilation {sizes(op.dilation)}"
     return {
         "operation": operation,
-        "weight": _digest(op.weight, "i1"),
-        "bias": _digest(op.offsets, "<i4"),  # none is the same as zeros
+        "weight": digest(op.weight, "i1"),
+        "bias": digest(op.offsets, "<i4"),  # none is the same as zeros
         "weight_bits": op.weight_bits,
         "shift": op.requantize and op.requantize.shift,  # a wide layer has none
         "activation": op.requantize and op.requantize.activation,
@@ -51,21 +42,44 @@ def _describe(op: ops.Op) -> dict[str, Any]:
     }
 
 
-def _feeders(captured: Captured, step: Step) -> list[str]:
-    return sorted(x.name for x in captured.trace.upstream(step.inputs, through_layers=False) if x.layer)
-
-
-def fingerprint(captured: Captured) -> Fingerprint:
+def _parameters(captured: Captured) -> Fingerprint:
     layers: Fingerprint = {}
     for step in captured.trace.layer_steps:
-        layers[step.name] = {"inputs": _feeders(captured, step), "final_scale": int(step.target.exponent)}
+        layers[step.name] = {"final_scale": int(step.target.exponent)}
         for op in step.target.operations().values():
             layers[step.name] |= _describe(op)
     return layers
 
 
+def fingerprint(captured: Captured) -> Fingerprint:
+    layers = _parameters(captured)
+    operands = (FromGraph(captured.graph) if captured.has_graph else FromTrace(captured.trace)).operands()
+    for name, layer in layers.items():
+        fixed = int(layer.get("operation") == "sub")  # of an element-wise layer, the others may come in any order
+        layer["operands"] = [*operands[name][:fixed], *sorted(operands[name][fixed:])]
+    return layers
+
+
+def fingerprint_of_format_1(captured: Captured) -> Fingerprint:
+    """It names the layers that feed each layer, but neither their order nor the glue."""
+    layers = _parameters(captured)
+    for step in captured.trace.layer_steps:
+        feeders = captured.trace.upstream(step.inputs, through_layers=False)
+        layers[step.name]["inputs"] = sorted(x.name for x in feeders if x.layer)
+    return layers
+
+
+def returns(captured: Captured, results: Sequence[Any]) -> list[dict[str, str]]:
+    """Each output's name, and how it is made from the layers. `results` are the outputs of a run."""
+    if captured.has_graph and not captured.has_tail:
+        values = FromGraph(captured.graph).outputs()
+    else:
+        values = FromTrace(captured.trace).outputs(results)
+    return [{"name": name, "value": value} for name, value in zip(captured.trace.output_names, values, strict=True)]
+
+
 def tail(captured: Captured) -> list[str]:
-    """The host's calls after the last layers, but for those that only reshape, which have many spellings."""
+    """The names of the host's calls, but for those that only reshape. Format 1 knows no more of the tail."""
     return [x.name.strip("_") for x in captured.lowered.tail if x.name not in movement.RESHAPES | movement.COPIES]
 
 

@@ -2,25 +2,30 @@
 
 import ast
 import io
-import os
+from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
+from numpy.typing import NDArray
 
 from bittrue.graph.devices import find_device
-from bittrue.graph.errors import InputError, UnsupportedError
+from bittrue.graph.errors import InputError, UnsupportedError, listing, warn
 from bittrue.importer import arrays
+from bittrue.importer.files import remove_partials, write_file
 from bittrue.importer.loader import Source
 from bittrue.importer.model_file import split_source
 from bittrue.layers.capture import Captured
 from bittrue.layers.deploy import setting_of
 from bittrue.layers.setting import Setting
 from bittrue.simulator import module_runner, test_data, verified
-from bittrue.simulator.golden import store
-from bittrue.simulator.golden.fingerprint import fingerprint, tail
+from bittrue.simulator.golden import header, store
+from bittrue.simulator.golden.finding import LAYERS
+from bittrue.simulator.golden.fingerprint import fingerprint, returns, tail
 from bittrue.simulator.golden.vectors import Vectors
+from bittrue.simulator.module_runner import Run
 
 _LIBRARIES = ("bittrue", "torch", "onnx", "onnxruntime", "onnxsim", "numpy")
 
@@ -52,10 +57,7 @@ def describe_source(source: Source, folder: Path) -> dict[str, Any]:
     path, factory = split_source(source.model)
     assert source.checkpoint is not None
     files = {"model": path, "checkpoint": Path(source.checkpoint)}
-    # A link to a file stays a link; the folders are resolved, as `..` follows the real ones.
-    relative = {
-        key: Path(os.path.relpath(x.parent.resolve() / x.name, folder.resolve())).as_posix() for key, x in files.items()
-    }
+    relative = {key: store.path_from(folder, file) for key, file in files.items()}
     arguments = {name: _literal(name, value) for name, value in sorted(source.args.items())}
     checksums = {key: store.sha256(file.read_bytes()) for key, file in files.items()}
     return {**relative, "factory": factory, "args": arguments, "checksums": checksums}
@@ -79,7 +81,40 @@ def _export(captured: Captured, vectors: Vectors) -> tuple[str, onnx.ModelProto]
     return mode, onnx.load_from_string(file.content)
 
 
-def record(captured: Captured, vectors: Vectors, sources: dict[str, Any] | None, folder: Path) -> None:
+def _warn_if_constant(folder: Path, outputs: dict[str, NDArray[Any]], run: Run) -> None:
+    count = len(next(iter(run.layers.values())))
+
+    def is_constant(values: NDArray[Any]) -> bool:
+        return count > 1 and values.shape[:1] == (count,) and bool((values == values[0]).all())
+
+    if constant := [name for name, values in outputs.items() if is_constant(values)]:
+        dead = next((f" The first constant layer is {name}." for name, y in run.layers.items() if is_constant(y)), "")
+        warn(
+            f"{folder}: {listing(constant)}: constant over all {count} vectors, which hides most faults.{dead} "
+            "Check the weights and shifts, or record inputs that the model tells apart (--inputs)."
+        )
+
+
+def _write(golden: store.GoldenSet, files: dict[str, bytes], headers: Sequence[Path]) -> None:
+    """A header in the set's folder is replaced together with the set, any other right after it."""
+    home = golden.folder.resolve()
+    texts = {path.resolve(): header.c_header(golden, path.name).encode() for path in headers}
+    within = {x.relative_to(home).as_posix(): texts.pop(x) for x in list(texts) if home in x.parents and not x.is_dir()}
+    store.write(golden.folder, golden.manifest, files, within)
+    for path, text in texts.items():
+        remove_partials(path)
+        write_file(path, text)
+
+
+def record(
+    captured: Captured,
+    vectors: Vectors,
+    sources: dict[str, Any] | None,
+    folder: Path,
+    c_header: Path | None,
+    write_header: bool = True,
+) -> None:
+    """The set names `c_header` even if it is not to be written. Any other header of bittrue's in the folder is."""
     mode, model = _export(captured, vectors)
     run = module_runner.simulate(captured, vectors.inputs, layers=True)
     if mode == "integer":
@@ -90,8 +125,18 @@ def record(captured: Captured, vectors: Vectors, sources: dict[str, Any] | None,
     else:
         outputs = run.outputs
         described = [{"final_scale": 0, "host": hosted} for hosted in captured.lowered.hosted]
+    stops_before_tail = mode == "integer" and captured.has_tail
+    tail_results = {
+        index: y
+        for index, (y, hosted) in enumerate(zip(run.outputs, captured.lowered.hosted))
+        if stops_before_tail and hosted and y.dtype.kind in "biu"
+    }
+    named = {f"output{index}": y for index, y in enumerate(outputs)}
+    _warn_if_constant(folder, named | {f"the host's output{index}": y for index, y in tail_results.items()}, run)
+    stored = {f"layer/{name}": values for name, values in run.layers.items()}
+    stored |= {f"tail/output{index}": np.atleast_1d(values) for index, values in tail_results.items()}
     layers = io.BytesIO()
-    arrays.write_npz(layers, [{f"layer/{name}": values for name, values in run.layers.items()}], compress=True)
+    arrays.write_npz(layers, [stored], compress=True)
     manifest = {
         "sources": sources,
         "options": options_of(captured),
@@ -99,12 +144,15 @@ def record(captured: Captured, vectors: Vectors, sources: dict[str, Any] | None,
         "mode": mode,
         "inputs": len(vectors.inputs),
         "outputs": described,
-        "stops_before_tail": mode == "integer" and captured.has_tail,
+        "stops_before_tail": stops_before_tail,
         "tail": tail(captured),
+        "returns": returns(captured, run.outputs),
+        "c_header": c_header and store.path_from(folder, c_header),
         "vectors": vectors.origins,
         "coverage": vectors.coverage,
         "layers": fingerprint(captured),
     }
-    store.write(
-        folder, manifest, {**test_data.as_files(model, vectors.inputs, outputs), store.LAYERS: layers.getvalue()}
-    )
+    files = {**test_data.as_files(model, vectors.inputs, outputs), LAYERS: layers.getvalue()}
+    expected = Run(test_data.stacked(files.__getitem__, "output", len(outputs), len(vectors.origins)), run.layers)
+    headers = [*header.lying_in(folder), *([c_header] if c_header and write_header else [])]
+    _write(store.GoldenSet(folder, manifest, model, vectors.inputs, expected, tail_results), files, headers)

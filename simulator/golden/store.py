@@ -4,28 +4,39 @@ import hashlib
 import json
 import math
 import os
-from collections.abc import Iterable, Sequence
+import shlex
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import onnx
+from numpy.typing import NDArray
 
 from bittrue.graph.errors import InputError, listing
 from bittrue.graph.ops import Shape
 from bittrue.importer import arrays
-from bittrue.importer.files import MAX_FILE_BYTES, MAX_TEXT_BYTES, PathLike, existing, inside, reading, write_folder
+from bittrue.importer.files import (
+    MAX_FILE_BYTES,
+    MAX_TEXT_BYTES,
+    PathLike,
+    existing,
+    inside,
+    reading,
+    whole_copy,
+    write_folder,
+)
 from bittrue.importer.values import Batch, shapes_of, to_chip
 from bittrue.simulator import test_data
+from bittrue.simulator.golden.finding import FORMAT, LAYERS, MANIFEST, OWN_FILES, holds_a_set
 from bittrue.simulator.golden.seal import seal
 from bittrue.simulator.module_runner import Run
 from bittrue.simulator.onnx_file import read_onnx
 
-MANIFEST, LAYERS = "golden.json", "layers.npz"
-_OWN = (MANIFEST, LAYERS, test_data.MODEL, test_data.TOLERANCES, test_data.VECTOR_FOLDERS)
-FORMAT, VERSION = "bittrue-golden", 1
-_RESTORE = "Restore the set from version control, or record it again with --force."
+VERSION = 2
+_VECTOR_FILES = f"{test_data.VECTOR_FOLDERS}/*.pb"
+_RESTORE = "Restore the set from version control, or record it again with `bittrue golden record --force`."
 # A type stands for itself, a list for its elements, a dict for these keys, and the key `...` for any key.
 _SCHEMA: dict[Any, Any] = {
     "options": {"device": str, "avg_pool_rounding": bool},
@@ -39,6 +50,7 @@ _SCHEMA: dict[Any, Any] = {
     "layers": {...: {...: str | int | list | None}},
     "files": {...: str},
 }
+_SCHEMAS = {1: _SCHEMA, 2: {**_SCHEMA, "returns": [{"name": str, "value": str}], "c_header": str | None}}
 _SOURCES = {"model": str, "checkpoint": str, "factory": str | None, "args": {...: str}, "checksums": {...: str}}
 
 
@@ -49,6 +61,7 @@ class GoldenSet:
     model: onnx.ModelProto
     inputs: Batch
     expected: Run
+    tail_results: dict[int, NDArray[Any]]  # by output: the integers and truth values that the stored model stops before
 
     @property
     def input_shapes(self) -> tuple[Shape, ...]:
@@ -71,23 +84,53 @@ def sha256(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
 
 
-def write(folder: PathLike, manifest: dict[str, Any], files: dict[str, bytes]) -> None:
+def write(folder: PathLike, manifest: dict[str, Any], files: dict[str, bytes], headers: dict[str, bytes]) -> None:
+    """`headers` are written together with the set, but are no part of it."""
     whole = {"format": FORMAT, "version": VERSION, **manifest, "files": {name: sha256(x) for name, x in files.items()}}
     text = json.dumps({**whole, "checksum": seal(whole)}, indent=1) + "\n"
-    write_folder(folder, {**files, MANIFEST: text.encode()}, drop=(test_data.VECTOR_FOLDERS,))
+    if len(text) > MAX_TEXT_BYTES:
+        raise InputError(f"{folder}: its {MANIFEST} would be past the limit of {MAX_TEXT_BYTES // 2**20} MiB.")
+    write_folder(folder, {**headers, **files, MANIFEST: text.encode()}, drop=(_VECTOR_FILES,))
 
 
 def require_vacant(folder: Path) -> None:
-    if taken := [path.name for pattern in _OWN for path in folder.glob(pattern)]:
-        raise InputError(
-            f"{folder}: holds {taken[0]} already. Use `golden update` to record the same inputs again, "
-            "or --force (force=True) to start afresh."
+    taken = [path.relative_to(whole_copy(folder)) for own in OWN_FILES for path in whole_copy(folder).glob(own)]
+    if not taken:
+        return
+    remedy = "Name another folder, or use --force (force=True) to replace that."
+    if holds_a_set(folder):
+        remedy = "Use --force (force=True) to start afresh."
+        with suppress(InputError):
+            remedy += f" {update_advice(read(folder))} to record the same inputs again."
+    raise InputError(f"{folder}: holds {taken[0]} already. {remedy}")
+
+
+def update_advice(golden: GoldenSet) -> str:
+    """The start of a sentence. Without sources, the command has nothing to load."""
+    if golden.manifest["sources"] is None:
+        return (
+            "With no sources for `bittrue golden update` to load, run `pytest --golden-update` "
+            "or pass the model to `bittrue.golden.update`"
         )
+    return f"Run `bittrue golden update {shlex.quote(golden.folder.as_posix())}`"
+
+
+def path_from(folder: Path, file: Path) -> str:
+    """How a set names a file. A link to a file stays a link; the folders are resolved, as `..` follows real ones."""
+    path = file.parent.resolve() / file.name
+    with suppress(ValueError):  # on Windows, no relative path leads to another drive
+        path = Path(os.path.relpath(path, folder.resolve()))
+    return path.as_posix()
+
+
+def path_in(folder: Path, stored: str) -> Path:
+    """The file that a set names so."""
+    return Path(os.path.normpath(folder.resolve() / stored))
 
 
 def source_files(folder: Path, sources: dict[str, Any] | None) -> list[Path]:
     """The model file and the checkpoint, if there are sources."""
-    return [Path(os.path.normpath(folder.resolve() / sources[key])) for key in ("model", "checkpoint") if sources]
+    return [path_in(folder, sources[key]) for key in ("model", "checkpoint") if sources]
 
 
 def require_apart(folder: Path, *written: PathLike | None, sources: Sequence[Path] = ()) -> None:
@@ -96,38 +139,9 @@ def require_apart(folder: Path, *written: PathLike | None, sources: Sequence[Pat
         target = Path(path).resolve()
         if target in (x.resolve() for x in sources):
             raise InputError(f"{path}: is a source of {folder}, and would be overwritten. Write to another file.")
-        if any(x.parent == folder.resolve() and x.match(own) for x in (target, target.parent) for own in _OWN):
+        own = (*OWN_FILES, test_data.VECTOR_FOLDERS)
+        if any(x.parent == folder.resolve() and x.match(name) for x in (target, target.parent) for name in own):
             raise InputError(f"{path}: is a file of the golden set, and would be overwritten. Write to another file.")
-
-
-def holds_a_set(folder: Path) -> bool:
-    """Also one that has lost files; not another tool's `golden.json`."""
-    present = [(folder / name).exists() for name in (MANIFEST, LAYERS, test_data.MODEL, "test_data_set_0")]
-    if present[0] and (any(present[1:]) or not (folder / MANIFEST).is_file()):
-        return True
-    if present[0]:
-        with (folder / MANIFEST).open("rb") as stream:
-            return FORMAT.encode() in stream.read(200)
-    return present[1] and any(present[2:])
-
-
-def find(paths: Iterable[PathLike]) -> list[Path]:
-    """The sets in and below these folders. Each path must lead to at least one."""
-    found: list[Path] = []
-    for path in map(Path, paths):
-        top = path.parent if path.name == MANIFEST else path
-        if not top.is_dir():
-            raise InputError(f"{path}: is no folder. Name one that holds golden sets.")
-        below = []
-        for folder, children, _ in os.walk(top):
-            children[:] = sorted(child for child in children if not child.startswith("."))
-            below += [Path(folder)] if holds_a_set(Path(folder)) else []
-        if not below:
-            raise InputError(f"{path}: holds no golden set. Record one with: bittrue golden record MODEL ... -o {path}")
-        found += below
-    if not found:
-        raise InputError("no folder is named, so there is no golden set to check.")
-    return list({folder.resolve(): folder for folder in found}.values())
 
 
 def _conforms(value: Any, form: Any) -> bool:
@@ -139,21 +153,29 @@ def _conforms(value: Any, form: Any) -> bool:
     return value in form if isinstance(form, range) else isinstance(value, form)
 
 
+def _present(path: Path, limit: int = MAX_FILE_BYTES) -> Path:
+    if not path.is_file() or not path.stat().st_size:
+        raise InputError(f"{path}: is {'empty' if path.is_file() else 'missing'}. {_RESTORE}")
+    return existing(path, "golden file", limit)
+
+
 def read_manifest(folder: Path) -> dict[str, Any]:
-    path = existing(folder / MANIFEST, "golden set's manifest", MAX_TEXT_BYTES)
+    folder = whole_copy(folder)
+    path = _present(folder / MANIFEST, MAX_TEXT_BYTES)
     with reading(path, "a golden set's manifest"):
         manifest = json.loads(path.read_bytes())
         if manifest["format"] != FORMAT:
             raise ValueError("bittrue did not write it")
-        if manifest["version"] != VERSION:
+        if manifest["version"] not in _SCHEMAS:
             raise InputError(
-                f"{path}: has format version {manifest['version']}, and this bittrue reads {VERSION}. Upgrade bittrue."
+                f"{path}: has format version {manifest['version']}, and this bittrue reads 1 to {VERSION}. "
+                "Upgrade bittrue."
             )
         for name in manifest["files"]:
             inside(folder, name, f"{path}: its file")
         if manifest["checksum"] != seal(manifest):
             raise InputError(f"{path}: was edited: its checksum is wrong. {_RESTORE}")
-        schema = _SCHEMA if manifest["sources"] is None else {**_SCHEMA, "sources": _SOURCES}
+        schema = _SCHEMAS[manifest["version"]] | ({} if manifest["sources"] is None else {"sources": _SOURCES})
         if wrong := [key for key, form in schema.items() if not _conforms(manifest[key], form)]:
             raise ValueError(f"{listing(wrong)} is malformed")
     return manifest
@@ -162,19 +184,19 @@ def read_manifest(folder: Path) -> dict[str, Any]:
 def named_sources(folder: Path) -> list[Path]:
     """Even those of a set that was edited or is of a later format, as far as they can be made out."""
     try:
-        sources = json.loads(existing(folder / MANIFEST, "manifest", MAX_TEXT_BYTES).read_bytes())["sources"]
+        sources = json.loads(_present(whole_copy(folder) / MANIFEST, MAX_TEXT_BYTES).read_bytes())["sources"]
         return [path.resolve() for path in source_files(folder, sources)]  # fails here for an impossible name
     except (InputError, OSError, ValueError, KeyError, TypeError, RecursionError):
         return []
 
 
-def read(folder: Path) -> GoldenSet:
-    manifest = read_manifest(folder)
+def read(home: Path) -> GoldenSet:
+    manifest, folder = read_manifest(home), whole_copy(home)
     count, listed = len(manifest["vectors"]), manifest["files"]
     for name, checksum in listed.items():
-        if sha256(existing(folder / name, "golden file").read_bytes()) != checksum:
+        if sha256(_present(folder / name).read_bytes()) != checksum:
             raise InputError(f"{folder / name}: was edited or cut short: its checksum is wrong. {_RESTORE}")
-    present = (path.relative_to(folder).as_posix() for path in sorted(folder.glob(f"{test_data.VECTOR_FOLDERS}/*.pb")))
+    present = (path.relative_to(folder).as_posix() for path in sorted(folder.glob(_VECTOR_FILES)))
     if strangers := [name for name in present if name not in listed]:
         raise InputError(f"{folder}: {listing(strangers)} is not part of the recording. {_RESTORE}")
 
@@ -183,21 +205,22 @@ def read(folder: Path) -> GoldenSet:
             raise ValueError(f"it has no checksum for {name}")
         return folder / name
 
-    def stacked(side: str, index: int) -> np.ndarray:
-        paths = (vouched(test_data.tensor_file(vector, side, index)) for vector in range(count))
-        return np.concatenate([test_data.read_tensor(path.read_bytes()) for path in paths])
+    def stacked(side: str, tensors: int) -> list[NDArray[Any]]:
+        return test_data.stacked(lambda name: vouched(name).read_bytes(), side, tensors, count)
 
     with reading(folder / MANIFEST, "a golden set"):
-        inputs = tuple(to_chip(stacked("input", index)) for index in range(manifest["inputs"]))
-        outputs = [stacked("output", index) for index in range(len(manifest["outputs"]))]
+        inputs = tuple(map(to_chip, stacked("input", manifest["inputs"])))
+        outputs = stacked("output", len(manifest["outputs"]))
         stored = arrays.stored_arrays(vouched(LAYERS))
         if sum(math.prod(x.shape) * x.dtype.itemsize for x in stored.values()) > MAX_FILE_BYTES:
             raise InputError(f"{folder / LAYERS}: unpacks to more than the limit of {MAX_FILE_BYTES // 2**20} MiB.")
-        layers = {name.removeprefix("layer/"): array.whole() for name, array in stored.items()}
+        layers = {name.removeprefix("layer/"): x.whole() for name, x in stored.items() if name.startswith("layer/")}
+        tail = {int(name.removeprefix("tail/output")): x.whole() for name, x in stored.items() if name[:5] == "tail/"}
         if (
             not (inputs and outputs)
             or layers.keys() != manifest["layers"].keys()
             or {len(x) for x in layers.values()} != {count}
+            or not tail.keys() <= set(range(len(manifest.get("returns", ()))))
         ):
             raise ValueError("its layers and vectors do not agree")
-        return GoldenSet(folder, manifest, read_onnx(vouched(test_data.MODEL)), inputs, Run(outputs, layers))
+        return GoldenSet(home, manifest, read_onnx(vouched(test_data.MODEL)), inputs, Run(outputs, layers), tail)

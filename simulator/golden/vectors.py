@@ -5,16 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from bittrue.graph.errors import InputError, warn
+from bittrue.graph.errors import warn
 from bittrue.graph.network import Graph
 from bittrue.importer.values import Batch, shapes_of
 from bittrue.layers.capture import Captured
 from bittrue.simulator import probes
 from bittrue.simulator.golden import faults
 from bittrue.simulator.golden.faults import Findings
+from bittrue.simulator.golden.limits import MOST_VECTORS
 from bittrue.simulator.golden.search import search
 
-MOST_VECTORS = 1024
 _MOST_CANDIDATES = 64  # of the user's, where not all can be kept
 _BASELINE_SEED = 1
 
@@ -50,13 +50,10 @@ def _filled(chosen: list[int], spare: list[int], count: int) -> list[int]:
 
 def choose(captured: Captured, given: Batch, count: int) -> Vectors:
     """All of `given` are kept if they fit in `count`; otherwise half of the vectors are theirs."""
-    if not 1 <= count <= MOST_VECTORS:
-        raise InputError(f"vectors is {count}, and a golden set holds 1 to {MOST_VECTORS}.")
     kept = len(given[0]) if len(given[0]) <= count else (count + 1) // 2
     if kept < len(given[0]):
-        warn(
-            f"more inputs are given than the {count} vectors to keep, so {kept} of them are kept. --vectors keeps more."
-        )
+        remedy = f" --vectors keeps more, up to {MOST_VECTORS:,}." if count < MOST_VECTORS else ""
+        warn(f"more inputs are given than the {count} vectors to keep, so {kept} of them are kept.{remedy}")
     shapes = captured.input_shapes
     parts = {
         "user": tuple(x[: max(kept, _MOST_CANDIDATES)] for x in given),

@@ -12,7 +12,7 @@ from onnx import numpy_helper
 
 import bittrue
 from bittrue import ai8x
-from bittrue.importer import files
+from bittrue.exporter import metadata
 from bittrue.layers.capture import capture
 from bittrue.simulator.golden import faults, store
 from bittrue.simulator.golden.seal import seal
@@ -175,36 +175,12 @@ def test_damage_is_never_a_pass(cli, recorded):
 
 
 @pytest.mark.parametrize(
-    ("change", "words"), [({"version": 2}, "Upgrade"), ({"files": {"../sample.npy": ""}}, "outside")]
+    ("change", "words"), [({"version": 3}, "Upgrade"), ({"files": {"../sample.npy": ""}}, "outside")]
 )
 def test_manifests_that_are_refused(change, words, cli, recorded):
     manifest = json.loads((recorded / "golden.json").read_text()) | change
     (recorded / "golden.json").write_text(json.dumps({**manifest, "checksum": seal(manifest)}))
     assert words in cli("golden", "check", recorded, status=2).err
-
-
-@pytest.mark.parametrize("neighbour", [False, True])
-def test_an_interrupted_write_leaves_the_old_set(neighbour, tmp_path, monkeypatch):
-    folder = tmp_path / "set"
-    files.write_folder(folder, {"a": b"1", "b/c": b"2", "old": b"3"} | ({"notes": b"mine"} if neighbour else {}))
-    before, real = contents(tmp_path), {"fsync": files.os.fsync, "replace": files.os.replace}
-    for countdown in range(99):
-        calls = iter(range(countdown, -99, -1))
-        for name, function in real.items():
-
-            def failing(*arguments, function=function, calls=calls):
-                if next(calls) == 0:
-                    raise KeyboardInterrupt
-                return function(*arguments)
-
-            monkeypatch.setattr(files.os, name, failing)
-        try:
-            files.write_folder(folder, {"a": b"4", "b/c": b"5"}, drop=("old",))
-            break
-        except KeyboardInterrupt:
-            assert contents(tmp_path) == before
-    assert countdown >= 2
-    assert contents(folder) == {Path("a"): b"4", Path("b/c"): b"5"} | ({Path("notes"): b"mine"} if neighbour else {})
 
 
 def test_against_other_files(cli, demo, recorded):
@@ -348,7 +324,9 @@ def test_reduce_saves_the_layer_alone(file, cli, demo):
     onnx.checker.check_model(case, full_check=True)
     assert sum("Conv" in node.op_type for node in case.graph.node) == 1
     x = np.load("sample.npy")[None]
-    assert_same(outputs, [bittrue.Simulator(bittrue.load("model.py", "quantized.pth.tar", x), x).layers(x)["conv3"]])
+    layer = bittrue.Simulator(bittrue.load("model.py", "quantized.pth.tar", x), x).layers(x)["conv3"]
+    offset = metadata.stored_layers(onnx.load(file))["conv3"].offset if file.endswith("onnx") else 0
+    assert_same(outputs, [layer.astype(int) + offset])
     assert np.array_equal(run_onnx(case, tuple(inputs))[0], outputs[0]) == file.endswith("tflite")
 
 

@@ -1,0 +1,82 @@
+"""Telling which folders are golden sets. The pytest plugin does so while collecting, so nothing heavy is imported."""
+
+import os
+import zipfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from bittrue.graph.errors import InputError, warn
+from bittrue.importer.files import MAX_FILE_BYTES, PathLike, whole_copy
+
+MANIFEST, LAYERS, FORMAT = "golden.json", "layers.npz", "bittrue-golden"
+OWN_FILES = (MANIFEST, LAYERS, "model.onnx", "data.json", "test_data_set_*/*.pb")
+
+
+def _start(path: Path, size: int = 200) -> bytes:
+    if not path.is_file():
+        return b""
+    with path.open("rb") as stream:
+        return stream.read(min(size, path.stat().st_size))
+
+
+def _holds_only_layers(path: Path) -> bool:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return {name.partition("/")[0] for name in archive.namelist()} - {"tail"} == {"layer"}
+    except (OSError, ValueError, NotImplementedError, zipfile.BadZipFile):
+        return False
+
+
+def holds_a_set(folder: Path) -> bool:
+    """Also one that has lost files; not another tool's `golden.json` or test data, nor a case of `--reduce`."""
+    folder = whole_copy(folder)
+    manifest, layers, model, tolerances = (folder / name for name in OWN_FILES[:4])
+    vectors = sorted(folder.glob("test_data_set_*/"))
+    has_test_data = bool(vectors) or _start(tolerances) == b'{"atol": 0, "rtol": 0}'
+    if os.path.lexists(manifest) and (FORMAT.encode() in _start(manifest) or not manifest.is_file()):
+        return True
+    if sum(map(os.path.lexists, (manifest, layers))) + (has_test_data or os.path.lexists(model)) > 1:
+        return True
+    if layers.is_file():
+        return _holds_only_layers(layers)
+    if has_test_data and _start(model):
+        return b"bittrue" in _start(model) and b"reduced layer" not in _start(model, MAX_FILE_BYTES)
+    tensors = (_start(path) for vector in vectors for path in vector.glob("*.pb"))
+    return any(b"input0" in x or b"output0" in x for x in tensors) if vectors else has_test_data
+
+
+def _folders(top: Path) -> Iterator[Path]:
+    """Each folder once, however many links lead to it."""
+
+    def unreadable(error: OSError) -> None:
+        warn(f"{error.filename}: cannot be searched for golden sets ({error.strerror}).")
+
+    seen = set()
+    for name, children, files in os.walk(top, onerror=unreadable, followlinks=True):
+        folder = Path(name)
+        real = folder.resolve()
+        if real in seen:
+            children.clear()
+            continue
+        seen.add(real)
+        children[:] = sorted(x for x in children if x[0] != "." and not real.is_relative_to((folder / x).resolve()))
+        for path in (folder / x for x in sorted(files) if x[0] != "."):
+            if path.is_symlink() and not path.exists():
+                warn(f"{path}: is a link that leads nowhere. If it led to a golden set, that set is not checked.")
+        yield folder
+
+
+def find(paths: Iterable[PathLike]) -> list[Path]:
+    """The sets in and below these folders. Each path must lead to at least one."""
+    found: dict[Path, Path] = {}
+    for path in map(Path, paths):
+        top = path.parent if path.name == MANIFEST else path
+        if not top.is_dir():
+            raise InputError(f"{path}: is no folder. Name one that holds golden sets.")
+        below = list(filter(holds_a_set, _folders(top)))
+        if not below:
+            raise InputError(f"{path}: holds no golden set. Record one with: bittrue golden record MODEL ... -o {top}")
+        found |= {folder.resolve(): folder for folder in below}
+    if not found:
+        raise InputError("no folder is named, so there is no golden set to check.")
+    return list(found.values())

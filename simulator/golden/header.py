@@ -1,0 +1,99 @@
+"""A set's vectors as C arrays, for a board, and the files that hold them."""
+
+import re
+import textwrap
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bittrue.graph.errors import warn
+from bittrue.importer.files import MAX_FILE_BYTES
+from bittrue.simulator.golden import store
+from bittrue.simulator.golden.store import GoldenSet
+
+_MARK = "/* Golden vectors, written by bittrue."
+
+
+def chip_outputs(golden: GoldenSet) -> list[NDArray[Any]]:
+    """The outputs ahead of their final scale, in the narrowest of the chip's types that the model allows."""
+    found = []
+    narrow = all(layer.get("output_bits", 8) == 8 for layer in golden.manifest["layers"].values())
+    for y, described in zip(golden.expected.outputs, golden.manifest["outputs"]):
+        values = y.astype(np.float64) / 2.0 ** described["final_scale"]
+        if y.dtype.kind == "i":
+            found.append(y)
+        elif described["host"] or (values % 1).any() or np.abs(values).max() >= 2**31:
+            found.append(values)
+        else:
+            found.append(values.astype(np.int8 if narrow and -128 <= values.min() <= values.max() <= 127 else np.int32))
+    return found
+
+
+def c_header(golden: GoldenSet, name: str) -> str:
+    guard = "BITTRUE_" + re.sub(r"[^A-Z0-9]", "_", name.upper())
+    lines = [
+        f"{_MARK} Each row is one vector, in the order (channel, row, column).",
+        " * Outputs are the chip's integers: firmware multiplies them by 2^FINAL_SCALE. */",
+        f"#ifndef {guard}\n#define {guard}\n\n#include <stdint.h>\n",
+        f"#define GOLDEN_VECTORS {len(golden.inputs[0])}",
+    ]
+    tensors = {f"input{index}": (x, None) for index, x in enumerate(golden.inputs)}
+    scales = [described["final_scale"] for described in golden.manifest["outputs"]]
+    tensors |= {f"output{index}": pair for index, pair in enumerate(zip(chip_outputs(golden), scales))}
+    for tensor, (values, scale) in tensors.items():
+        macro, kind = f"GOLDEN_{tensor.upper()}", "double" if values.dtype.kind == "f" else f"{values.dtype}_t"
+        lines.append(f"\n#define {macro}_SIZE {values[0].size} /* {' x '.join(map(str, values.shape[1:]))} */")
+        lines += [] if scale is None else [f"#define {macro}_FINAL_SCALE ({scale})"]
+        lines.append(f"static const {kind} golden_{tensor}[GOLDEN_VECTORS][{macro}_SIZE] = {{")
+        for row in values:
+            numbers = ", ".join(map(repr, row.ravel().tolist()))
+            lines.append(
+                textwrap.fill(
+                    f"{{{numbers}}},", 116, initial_indent="  ", subsequent_indent="   ", break_on_hyphens=False
+                )
+            )
+        lines.append("};")
+    return "\n".join([*lines, "\n#endif\n"])
+
+
+def is_header(path: Path) -> bool:
+    """Whether the file is one that `c_header` made."""
+    try:
+        if not path.is_file():
+            return False
+        with path.open("rb") as stream:
+            return stream.read(len(_MARK)) == _MARK.encode()
+    except (OSError, ValueError):
+        return False
+
+
+def recorded_with(folder: Path, manifest: dict[str, Any]) -> Path | None:
+    return store.path_in(folder, manifest["c_header"]) if manifest.get("c_header") else None
+
+
+def lying_in(folder: Path) -> list[Path]:
+    """Format 1 does not name its header, so this is the only way to find it."""
+    return [x for x in sorted(folder.glob("[!.]*")) if not x.is_symlink() and is_header(x)]
+
+
+def may_rewrite(path: Path) -> bool:
+    """A set's word alone is no reason to replace someone's file, or to make folders."""
+    if is_header(path) or (path.parent.is_dir() and not path.exists() and not path.is_symlink()):
+        return True
+    found = "is no longer bittrue's" if path.parent.is_dir() else "has lost its folder"
+    warn(f"{path}: the set's C header {found}, so it is not written.")
+    return False
+
+
+def outdated(golden: GoldenSet) -> list[Path]:
+    """The set's headers that hold other vectors. White space does not count."""
+    paths = [recorded_with(golden.folder, golden.manifest), *lying_in(golden.folder.resolve())]
+    return [
+        path
+        for path in dict.fromkeys(filter(None, paths))
+        if is_header(path)
+        and path.stat().st_size <= MAX_FILE_BYTES
+        and b"".join(path.read_bytes().split()) != b"".join(c_header(golden, path.name).encode().split())
+    ]
