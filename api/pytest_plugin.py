@@ -1,65 +1,122 @@
 """Golden sets as tests. Nothing heavy is imported until one is run."""
 
 import hashlib
+import inspect
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import pytest
 
+from bittrue.graph.errors import BittrueError
+from bittrue.importer.files import whole_copy
+from bittrue.simulator.golden.finding import MANIFEST, OWN_FILES, holds_a_set
 from bittrue.simulator.golden.seal import seal
 
+_SHORT_FLAG, _LONG_FLAG = "--golden-update", "--bittrue-golden-update"
+_OWNS_SHORT_FLAG = pytest.StashKey[bool]()
 
-def pytest_addoption(parser: pytest.Parser) -> None:
-    parser.getgroup("bittrue").addoption("--golden-update", action="store_true", help="Record golden sets again.")
+
+def _has_fixture(plugin: object, name: str) -> bool:
+    for attribute, value in inspect.getmembers_static(plugin):
+        for key in ("_fixture_function_marker", "_pytestfixturefunction"):  # the latter before pytest 8.4
+            marker = inspect.getattr_static(value, key, None) if callable(value) else None
+            if marker is not None and (marker.name or attribute) == name:
+                return True
+    return False
 
 
-def _names_sources(path: Path) -> bool:
-    """A damaged set counts too, so that it fails rather than vanishes. Another tool's golden.json does not."""
-    beside = any((path.parent / name).exists() for name in ("layers.npz", "test_data_set_0"))
+def _add_short_flag(parser: pytest.Parser, config: pytest.Config) -> None:
+    """Unless a plugin or a conftest.py has it: pytest does not start if two do."""
+    with suppress(pytest.UsageError):  # they have it, and take other values
+        if _SHORT_FLAG in parser.parse_known_and_unknown_args([_SHORT_FLAG])[1]:
+            parser.getgroup("bittrue").addoption(_SHORT_FLAG, action="store_true", help=f"The same as {_LONG_FLAG}.")
+            config.stash[_OWNS_SHORT_FLAG] = True
+
+
+def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginManager) -> None:
+    parser.getgroup("bittrue").addoption(_LONG_FLAG, action="store_true", help="Record golden sets again.")
+    # A plugin that is loaded later overrides the fixture by itself.
+    if not any(_has_fixture(plugin, "golden") for plugin in pluginmanager.get_plugins()):
+        pluginmanager.register(_ShortName(), "bittrue-golden-fixture")
+    if any(name.endswith("conftest.py") for name, _ in pluginmanager.list_name_plugin()):
+        config: Any = pluginmanager.get_plugin("pytestconfig")
+        _add_short_flag(parser, config)  # a conftest.py is loading this plugin, too late for the next hook
+
+
+@pytest.hookimpl(hookwrapper=True)
+def pytest_load_initial_conftests(early_config: pytest.Config, parser: pytest.Parser) -> Generator[None, Any, None]:
+    yield
+    _add_short_flag(parser, early_config)
+
+
+def _flag(config: pytest.Config) -> str:
+    return _SHORT_FLAG if _OWNS_SHORT_FLAG in config.stash else _LONG_FLAG
+
+
+def _is_updating(config: pytest.Config) -> bool:
+    return bool(config.getoption(_LONG_FLAG) or config.getoption(_flag(config)))
+
+
+def _is_left_to_its_test(folder: Path) -> bool:
+    """Whether the set names no sources. A damaged one is collected, so that it fails rather than vanishes."""
     try:
-        manifest = json.loads(path.read_bytes())
-        if manifest["format"] != "bittrue-golden":
-            return beside
-        return manifest["sources"] is not None or manifest["checksum"] != seal(manifest)
+        manifest = json.loads((whole_copy(folder) / MANIFEST).read_bytes())
+        return manifest["sources"] is None and manifest["checksum"] == seal(manifest)
     except (OSError, ValueError, KeyError, TypeError, RecursionError):
-        return beside
+        return False
+
+
+def _set_folder(file: Path) -> Path:
+    return file.parent.parent if file.suffix == ".pb" else file.parent
 
 
 def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Collector | None:
-    if file_path.name == "layers.npz" and (file_path.parent / "test_data_set_0").is_dir():
-        wanted = not (file_path.parent / "golden.json").exists()  # the set has lost its manifest
-    else:
-        wanted = file_path.name == "golden.json" and _names_sources(file_path)
+    """A set is collected by its manifest, or if it has lost that, by the first file that it still has."""
+    if not any(map(file_path.match, OWN_FILES)):
+        return None
+    folder = _set_folder(file_path)
+    first = next((path for own in OWN_FILES for path in sorted(folder.glob(own)) if path.is_file()), None)
+    wanted = file_path == first and holds_a_set(folder) and not _is_left_to_its_test(folder)
     return GoldenFile.from_parent(parent, path=file_path) if wanted else None
+
+
+def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+    """Keep each set once, by its shortest path, however many links lead to it."""
+    sets = sorted((item for item in items if isinstance(item, GoldenItem)), key=lambda item: -len(item.path.parts))
+    kept = set({_set_folder(item.path).resolve(): item for item in sets}.values())
+    items[:] = [item for item in items if item in kept or not isinstance(item, GoldenItem)]
 
 
 def _check_or_update(config: pytest.Config, folder: Path, model: Any = None) -> None:
     __tracebackhide__ = True
-    from bittrue import BittrueError, golden
+    from bittrue import golden
 
     try:
-        if config.getoption("--golden-update"):
+        if _is_updating(config):
             print(golden._update(folder, model))
             return
         result = golden._check(folder, model, None, None)
-        failure = None if result else f"{folder}:\n{result}\nIf the change is intended, run pytest --golden-update."
+        if result:
+            print(result)
+            return
+        failure = f"{folder}:\n{result}\nIf the change is intended, run pytest {_SHORT_FLAG}."
     except BittrueError as error:
         failure = str(error)
-    if failure:
-        pytest.fail(failure, pytrace=False)
+    pytest.fail(failure.replace(f"pytest {_SHORT_FLAG}", f"pytest {_flag(config)}"), pytrace=False)
 
 
 class GoldenFile(pytest.File):
     def collect(self) -> Iterator[pytest.Item]:
-        yield GoldenItem.from_parent(self, name=self.path.parent.name)
+        yield GoldenItem.from_parent(self, name=_set_folder(self.path).name)
 
 
 class GoldenItem(pytest.Item):
     def runtest(self) -> None:
-        _check_or_update(self.config, self.path.parent)
+        _check_or_update(self.config, _set_folder(self.path))
 
     def reportinfo(self) -> tuple[Path, int, str]:
         return self.path, 0, f"golden set {self.name}"
@@ -74,8 +131,8 @@ def _folder_name(text: str) -> str:
 
 
 @pytest.fixture
-def golden(request: pytest.FixtureRequest) -> Callable[..., None]:
-    """`golden(model, example)` checks a model against golden/<file>/<test> beside the test, or against `folder`."""
+def bittrue_golden(request: pytest.FixtureRequest) -> Callable[..., None]:
+    """Called with (model, example), checks the model against golden/<file>/<test> beside the test, or `folder`."""
     calls = 0
 
     def check(model: Any, example: Any, folder: str | Path | None = None, *, vectors: int = 16) -> None:
@@ -89,13 +146,23 @@ def golden(request: pytest.FixtureRequest) -> Callable[..., None]:
         name = _folder_name(request.node.nodeid.partition("::")[2]) + (f".{calls}" if calls > 1 else "")
         path = request.path.parent / (folder or Path("golden", request.path.stem, name))
         shapes = values.shapes_of(values.as_example(example))
-        if store.holds_a_set(path) and store.read(path).input_shapes == shapes:
+        lack = f"{path}: holds no golden set for inputs of {shapes}."
+        try:
+            fits = holds_a_set(path) and store.read(path).input_shapes == shapes
+        except BittrueError as error:
+            fits, lack = False, f"{error}\nThe set is this test's."
+        if fits:
             _check_or_update(request.config, path, model)
-        elif request.config.getoption("--golden-update"):
-            golden.record(model, example, path, vectors=vectors, force=store.holds_a_set(path))
+        elif _is_updating(request.config):
+            golden.record(model, example, path, vectors=vectors, force=holds_a_set(path))
         else:
-            pytest.fail(
-                f"{path}: holds no golden set for inputs of {shapes}. Record it with pytest --golden-update.", False
-            )
+            pytest.fail(f"{lack} Record it with pytest {_flag(request.config)}.", pytrace=False)
 
     return check
+
+
+class _ShortName:
+    @pytest.fixture
+    def golden(self, bittrue_golden: Callable[..., None]) -> Callable[..., None]:
+        """The same as `bittrue_golden`."""
+        return bittrue_golden

@@ -9,7 +9,7 @@ import pytest
 import bittrue
 from bittrue.testing import assert_bit_exact, assert_nodes
 
-from support import edit_checkpoint, noise, small_net
+from support import DATA, edit_checkpoint, noise, small_net
 
 USERS_TEST = """
 import numpy, bittrue
@@ -76,3 +76,70 @@ def test_assertions(tmp_path):
     for meaningless in ({}, {"absent": ["Rond"]}):
         with pytest.raises(bittrue.BittrueError):
             assert_nodes(path, **meaningless)
+
+
+def test_the_advice_mends_a_changed_or_damaged_set_of_a_test(demo):
+    Path("test_user.py").write_text(USERS_TEST.replace("golden", "bittrue_golden"))
+    assert "1 passed" in run_pytest("--golden-update")
+    Path("golden/test_user/test_digits/data.json").unlink()
+    assert "Record it with pytest --golden-update" in run_pytest()
+    assert "1 passed" in run_pytest("--golden-update")
+    assert bittrue.golden.check("golden")
+
+
+def test_sets_behind_links_and_what_is_left_of_sets_are_collected(tmp_path, monkeypatch):
+    (tmp_path / "project").mkdir()
+    monkeypatch.chdir(tmp_path / "project")
+    shutil.copytree(DATA / "format-1" / "set", tmp_path / "elsewhere")
+    for name, lost in (("bare", ["golden.json", "layers.npz"]), ("vectors", ["*.json", "*.npz", "*.onnx"])):
+        shutil.copytree(tmp_path / "elsewhere", name, ignore=shutil.ignore_patterns(*lost))
+    for name, target in (("linked", "../elsewhere"), ("loop", "."), ("gone", "nowhere")):
+        Path(name).symlink_to(target)
+    collected = [line for line in run_pytest("--collect-only").splitlines() if "::" in line]
+    assert [line.rpartition("::")[2] for line in collected] == ["bare", "linked", "vectors"]
+    assert not any("loop" in line for line in collected)
+
+
+THEIR_PLUGIN = """
+import pytest
+
+def pytest_addoption(parser):
+    parser.addoption("--golden-update", choices=["all"])
+
+@pytest.fixture(name="golden")
+def theirs():
+    return "theirs"
+"""
+BOTH_FIXTURES = """
+def test_both(golden, bittrue_golden, pytestconfig):
+    assert golden is not bittrue_golden and bittrue_golden.__module__ == "bittrue.pytest_plugin"
+    assert pytestconfig.getoption("--bittrue-golden-update")
+"""
+
+
+@pytest.mark.parametrize("theirs", ["their_plugin", "pytest_golden.plugin"])
+@pytest.mark.parametrize("order", [1, -1])
+def test_another_plugin_keeps_its_fixture_and_its_option(theirs, order, tmp_path, monkeypatch):
+    if theirs != "their_plugin":
+        pytest.importorskip(theirs)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+    Path("their_plugin.py").write_text(THEIR_PLUGIN)
+    Path("test_both.py").write_text(BOTH_FIXTURES)
+    plugins = [x for name in ["bittrue.pytest_plugin", theirs][::order] for x in ("-p", name)]
+    assert "1 passed" in run_pytest(*plugins, "--bittrue-golden-update")
+
+
+def test_the_advice_names_the_option_that_is_bittrues(demo):
+    Path("conftest.py").write_text(THEIR_PLUGIN)
+    Path("test_user.py").write_text(USERS_TEST.replace("golden", "bittrue_golden"))
+    assert "Record it with pytest --bittrue-golden-update" in run_pytest("--golden-update=all")
+    assert "1 passed" in run_pytest("--bittrue-golden-update")
+
+
+def test_a_conftest_can_load_the_plugin(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+    Path("conftest.py").write_text("pytest_plugins = ['bittrue.pytest_plugin']")
+    Path("test_user.py").write_text("def test_same(golden, bittrue_golden):\n    assert golden is bittrue_golden")
+    assert "1 passed" in run_pytest("--golden-update")
