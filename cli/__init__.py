@@ -1,5 +1,18 @@
 """The commands: parse, call the library, print. Each imports the library only once it runs."""
 
-from bittrue.cli.app import main
+from collections.abc import Sequence
 
 __all__ = ["main"]
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    # Even typer is imported only here, where Ctrl-C is handled.
+    try:
+        from bittrue.cli import process
+
+        with process.interruptible(is_program=arguments is None), process.ignoring_closed_pipes():
+            from bittrue.cli.app import run_command
+
+            return run_command(arguments)
+    except KeyboardInterrupt:
+        return 130

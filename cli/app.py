@@ -1,8 +1,6 @@
 """The program: its commands, its exit status, and what it says when something goes wrong."""
 
 import os
-import signal
-import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -67,27 +65,12 @@ def _warnings_as_lines() -> Iterator[None]:
         yield
 
 
-@contextmanager
-def _tidy_termination() -> Iterator[None]:
-    """Treat SIGTERM as Ctrl-C, so that partial files are removed."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+def run_command(arguments: Sequence[str] | None = None) -> int:
     try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, before)
-
-
-def main(arguments: Sequence[str] | None = None) -> int:
-    try:
-        with _warnings_as_lines(), _tidy_termination():
+        with _warnings_as_lines():
             app(arguments, prog_name="bittrue")
     except SystemExit as end:
         return end.code if isinstance(end.code, int) else 2
-    except KeyboardInterrupt:
-        return 130
     except Exception as error:
         if os.environ.get("BITTRUE_DEBUG"):
             raise
