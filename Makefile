@@ -20,12 +20,12 @@ test: $(INSTALLED)
 
 # The first run installs QEMU and an Arm64 Python under ~/.cache, with apt-get and pip. It needs Debian 12 on x86-64.
 test-arm: $(INSTALLED)
-	$(BIN)/pytest --quiet tests/arm/check_arm.py
+	OMP_NUM_THREADS=1 $(BIN)/pytest --quiet tests/arm/check_arm.py
 
 # --no-deps leaves out OpenVINO's telemetry package. Both need only NumPy.
 test-runtimes: $(INSTALLED)
 	$(BIN)/python -m pip install --quiet --no-deps openvino==2026.5.1 opencv-python-headless==5.1.0.95
-	$(BIN)/pytest --quiet tests/exporter/check_runtimes.py
+	OMP_NUM_THREADS=1 $(BIN)/pytest --quiet tests/exporter/check_runtimes.py
 
 bench: $(INSTALLED)
 	$(BIN)/python benchmarks/simulation.py

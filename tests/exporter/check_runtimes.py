@@ -15,6 +15,7 @@ from bittrue.layers.capture import capture
 CASES = {name: make for group in GROUPS.values() for name, make in group.items()}
 OPENVINO_SETTINGS = {"INFERENCE_PRECISION_HINT": "f32", "LP_TRANSFORMS_MODE": "NO"}
 core = functools.cache(openvino.Core)
+cv2.setNumThreads(1)  # the cases are too small to gain from more
 
 
 def in_reference(content, feed):
@@ -22,7 +23,7 @@ def in_reference(content, feed):
 
 
 def in_openvino(content, feed):
-    compiled = core().compile_model(core().read_model(content), "CPU", OPENVINO_SETTINGS)
+    compiled = core().compile_model(core().read_model(content), "CPU", {**OPENVINO_SETTINGS, "INFERENCE_NUM_THREADS": 1})
     results = compiled(feed)
     return [results[port] for port in compiled.outputs]
 
