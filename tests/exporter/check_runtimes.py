@@ -13,7 +13,7 @@ from bittrue.graph import ops
 from bittrue.layers.capture import capture
 
 CASES = {name: make for group in GROUPS.values() for name, make in group.items()}
-OPENVINO_SETTINGS = {"INFERENCE_PRECISION_HINT": "f32", "LP_TRANSFORMS_MODE": "NO"}
+OPENVINO_SETTINGS = {"INFERENCE_PRECISION_HINT": "f32", "LP_TRANSFORMS_MODE": "NO", "INFERENCE_NUM_THREADS": 1}
 core = functools.cache(openvino.Core)
 cv2.setNumThreads(1)  # the cases are too small to gain from more
 
@@ -23,7 +23,7 @@ def in_reference(content, feed):
 
 
 def in_openvino(content, feed):
-    compiled = core().compile_model(core().read_model(content), "CPU", {**OPENVINO_SETTINGS, "INFERENCE_NUM_THREADS": 1})
+    compiled = core().compile_model(core().read_model(content), "CPU", OPENVINO_SETTINGS)
     results = compiled(feed)
     return [results[port] for port in compiled.outputs]
 
