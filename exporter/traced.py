@@ -150,6 +150,6 @@ def build(captured: Captured, *, rounds: bool, remove_clamp: bool = False, tidy:
     layers = {s.name: metadata.StoredLayer(metadata.tensor_name(s.name), 0, int(s.target.exponent)) for s in steps}
     names = {old: layer.tensor for old, layer in zip(exposed, layers.values())}
     _rename(model.graph, _parameter_names(model.graph, names) | names)
-    exactness: metadata.Exactness = "inexact" if not rounds else "exact" if captured.has_graph else "unproven"
+    exactness: metadata.Exactness = "inexact" if not rounds else "unproven" if captured.doubt else "exact"
     metadata.stamp(model, captured.device.name, "full" if rounds else "simplified", exactness, layers)
     return model

@@ -16,7 +16,6 @@ PathLike = str | os.PathLike[str]
 MIB = 2**20
 MAX_FILE_BYTES = 2048 * MIB  # of anything that is read whole, also after unpacking
 MAX_TEXT_BYTES = 8 * MIB
-MAX_TENSOR_VALUES = 2**26  # of one weight, or of one input's tensor
 
 # While a folder is being written, this one inside it holds the new files twice: to be read, and to be moved into place.
 _COMMITTED, _WHOLE, _MOVING = ".bittrue-committed", "whole", "moving"

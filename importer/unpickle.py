@@ -20,7 +20,8 @@ import torch
 from torch import Tensor
 
 from bittrue.graph.errors import InputError, warn
-from bittrue.importer.files import MAX_FILE_BYTES, MAX_TENSOR_VALUES
+from bittrue.graph.ops import MAX_TENSOR_VALUES
+from bittrue.importer.files import MAX_FILE_BYTES
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _STORAGES = {

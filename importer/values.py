@@ -9,8 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from bittrue.graph.errors import InputError, choose
-from bittrue.graph.ops import Shape
-from bittrue.importer.files import MAX_TENSOR_VALUES
+from bittrue.graph.ops import MAX_TENSOR_VALUES, Shape
 
 Int8Array = NDArray[np.int8]
 Batch = tuple[Int8Array, ...]  # an array for each input of the model

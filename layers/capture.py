@@ -52,13 +52,18 @@ class Captured:
                 "stand for it. Remove that, or use engine 'torch'."
             )
 
-    def warn_if_unproven(self) -> None:
+    @property
+    def doubt(self) -> str | None:
+        """Why an export of the whole module, tail included, cannot be called exact."""
         if not self.has_graph:
-            self.require_static()
-            warn(
-                f"{self.lowered.obstacle} is not an operation of the chip's, so no bound proves the ONNX form exact "
-                "for every input. It is labelled 'unproven'."
-            )
+            return f"{self.lowered.obstacle} is not an operation of the chip's"
+        varying = next((step for step in self.lowered.tail if not movement.has_fixed_shape(step)), None)
+        return varying and f"{varying} gives a shape that may depend on a tensor's values"
+
+    def warn_if_unproven(self) -> None:
+        self.require_static()
+        if doubt := self.doubt:
+            warn(f"{doubt}, so no bound proves the ONNX form exact for every input. It is labelled 'unproven'.")
 
     @property
     def output_shapes(self) -> set[Shape]:

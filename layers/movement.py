@@ -90,6 +90,7 @@ _PLAINLY_SHAPED = {
         "hardtanh",
         "relu6",
     ),
+    *("argmax", "argmin", "max", "min", "amax", "topk", "gt", "ge", "lt", "le", "eq", "exp", "log", "truediv", "rsub"),
     *(f"{kind}_pool{axes}d" for kind in ("max", "avg", "adaptive_avg") for axes in (1, 2)),
 }
 _AXIS_ARGUMENT = {"split": "dim", "split_with_sizes": "dim", "tensor_split": "dim", "roll": "dims"}  # the third

@@ -31,13 +31,14 @@ class Candidate:
     run: Callable[[Batch], Run]
     stops_before_tail: bool = False
     notes: tuple[str, ...] = ()
+    hazards: tuple[str, ...] = ()  # notes that matter only if it differs
 
 
 def onnx_candidate(file: OnnxFile) -> Candidate:
     notes = []
     if file.properties.get("exactness") == "inexact":
         notes.append("The file is labelled inexact: mode 'simplified' leaves out the rounding. Mode 'full' keeps it.")
-    return Candidate(file.name, file, file.stops_before_tail, tuple(notes))
+    return Candidate(file.name, file, file.stops_before_tail, tuple(notes), file.hazards)
 
 
 def tflite_candidate(file: TFLiteFile) -> Candidate:
@@ -121,5 +122,7 @@ def compare(captured: Captured, batches: Iterable[Batch], candidates: Sequence[C
             require_same_outputs(candidate.name, expected, actual)
             tally.add(expected, actual, len(batch[0]), () if stops else hosted)
         count += len(batch[0])
+    for candidate, tally in zip(candidates, tallies):
+        tally.check.notes += candidate.hazards if tally.check.first else ()
     notes = [f"The host computes {captured.tail_names} in floating point; the comparison is exact up to there."]
     return Comparison([tally.check for tally in tallies], count, notes if any(hosted) else [])

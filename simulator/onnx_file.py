@@ -12,8 +12,8 @@ from onnx import external_data_helper
 
 from bittrue.exporter import hazards, metadata
 from bittrue.graph.errors import InputError, brief, place
-from bittrue.graph.ops import Shape
-from bittrue.importer.files import MAX_FILE_BYTES, MAX_TENSOR_VALUES, PathLike, existing, inside, reading
+from bittrue.graph.ops import MAX_TENSOR_VALUES, Shape
+from bittrue.importer.files import MAX_FILE_BYTES, PathLike, existing, inside, reading
 from bittrue.importer.values import Batch
 from bittrue.simulator import module_runner, runtime
 from bittrue.simulator.module_runner import Interface, Run

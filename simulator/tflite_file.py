@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from bittrue.exporter.tflite import labels
 from bittrue.exporter.tflite.flatbuffer import IDENTIFIER, litert
 from bittrue.graph.errors import InputError, brief, place
-from bittrue.graph.ops import Shape
-from bittrue.importer.files import MAX_TENSOR_VALUES, PathLike, existing, reading
+from bittrue.graph.ops import MAX_TENSOR_VALUES, Shape
+from bittrue.importer.files import PathLike, existing, reading
 from bittrue.importer.values import Batch
 from bittrue.simulator import module_runner
 from bittrue.simulator.litert_session import IsolatedSession, Session

@@ -71,7 +71,7 @@ def _checked_onnx(model: onnx.ModelProto, captured: Captured, example: Batch) ->
         return Verified(content, "inexact", 0)
     files = [OnnxFile(model, name, captured), OnnxFile(model, f"{name}, unoptimized", captured, optimize=False)]
     compared = _require_equal(captured, example, [comparison.onnx_candidate(file) for file in files])
-    return Verified(content, "exact" if captured.has_graph else "unproven", compared)
+    return Verified(content, "exact" if labels["exactness"] == "exact" else "unproven", compared)
 
 
 def _traced(rounds: bool, captured: Captured, example: Batch, options: Options) -> Verified:

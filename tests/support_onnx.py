@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import warnings
 
 import numpy as np
 import torch
@@ -144,9 +143,7 @@ GROUPS = {
 
 def exported(model, inputs, mode, folder):
     """The bytes of a file, and the inputs as it takes them."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", r"the MAX\d+ cannot run")  # the arithmetic is tried past the device's limits
-        path = bittrue.export(model, tuple(x[:1] for x in inputs), folder / "net.onnx", mode).path
+    path = bittrue.export(model, tuple(x[:1] for x in inputs), folder / "net.onnx", mode).path
     dtype = np.int8 if mode == "integer" else np.float32
     return path.read_bytes(), {f"input{index}": x.astype(dtype) for index, x in enumerate(inputs)}
 

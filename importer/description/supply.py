@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from bittrue.graph.errors import InputError, listing, warn
-from bittrue.graph.ops import Shape
+from bittrue.graph.ops import MAX_TENSOR_VALUES, Shape
 from bittrue.importer import weights
 from bittrue.importer.checkpoint import Checkpoint
 from bittrue.importer.description.misfits import Misfit, MisfitError
 from bittrue.importer.description.reader import Description, Layer
-from bittrue.importer.files import MAX_TENSOR_VALUES, reading
+from bittrue.importer.files import reading
 from bittrue.layers import quantizer
 from bittrue.layers.constraints import WIDTHS
 

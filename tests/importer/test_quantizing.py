@@ -77,6 +77,7 @@ def net(**_):
 """
 
 
+@pytest.mark.filterwarnings("ignore:.* had no quantization-aware training")
 def test_batch_normalization_is_folded_as_the_model_would(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("model.py").write_text(MODEL)
@@ -122,6 +123,7 @@ def test_check_names_thresholds_that_were_left_out(cli, demo):
     assert found["fc"] == ["1 of 1280 weight values differ"]
 
 
+@pytest.mark.filterwarnings("ignore:.* had no quantization-aware training")
 def test_the_result_does_not_follow_the_module():
     use(85, False)
     layer = ai8x.Conv2d(3, 4, 1)

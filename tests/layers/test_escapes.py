@@ -242,3 +242,9 @@ def test_a_narrow_model_in_training_is_refused():
     with pytest.raises(bittrue.BittrueError, match=r"0: .*bfloat16.*model.float\(\)"):
         bittrue.Simulator(model, X)
     assert bittrue.compare(model.float(), X)
+
+
+def test_a_tail_whose_shape_depends_on_values_is_unproven(tmp_path):
+    model, x = small_net(lambda y: y[y > 0]), noise(3, 3, 8, 8)
+    with pytest.warns(bittrue.BittrueWarning, match="__getitem__.*unproven"):
+        assert bittrue.export(model, x, tmp_path / "net.onnx").exactness == "unproven"
