@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 SOURCES := graph precision layers importer exporter simulator cli
 
-.PHONY: install demo test test-arm test-runtimes bench lint types
+.PHONY: install demo test test-oldest test-arm test-runtimes bench lint types
 
 install: $(INSTALLED)
 
@@ -17,6 +17,14 @@ demo: $(INSTALLED)
 
 test: $(INSTALLED)
 	$(BIN)/pytest --quiet --numprocesses auto
+
+# Every floor in pyproject.toml as a pin. That torch comes with CUDA: about 5 GB.
+OLDEST ?= .venv-oldest
+test-oldest:
+	$(PYTHON) -m venv $(OLDEST)
+	grep -oE '"[a-z-]+>=[0-9.]+' pyproject.toml | grep -v setuptools | sed 's/"//; s/>=/==/' > $(OLDEST)/floors.txt
+	$(OLDEST)/bin/python -m pip install --quiet --constraint $(OLDEST)/floors.txt --editable '.[dev,tflite]'
+	$(OLDEST)/bin/pytest --quiet --numprocesses auto
 
 # The first run installs QEMU and an Arm64 Python under ~/.cache, with apt-get and pip. It needs Debian 12 on x86-64.
 test-arm: $(INSTALLED)

@@ -67,6 +67,8 @@ def prepare_qat(
 
     modes.fuse_bn_layers(inner)
     inner.load_state_dict(trial.state_dict())
+    for name, layer in calibration.calibrated_layers(trial).items():
+        vars(inner.get_submodule(name))["calibrated"] = getattr(layer, "calibrated", False)
     modes.initiate_qat(inner, settings)
     if statistics and isinstance(model, nn.parallel.DistributedDataParallel):
         warn(

@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+from types import ModuleType
 
 from bittrue.layers import setting as _setting
 from bittrue.layers.calibration import (
@@ -83,16 +84,52 @@ from bittrue.layers.fused import (
 )
 from bittrue.layers.linear import FusedLinearAbs, FusedLinearReLU, FusedSoftwareLinearReLU, Linear, SoftwareLinear
 from bittrue.layers.modes import fuse_bn_layers, initiate_qat, onnx_export_prep, update_model
-from bittrue.layers.setting import set_device
-from bittrue.layers.small import Abs, Clamp, Empty, Floor, Quantize, Round
+from bittrue.layers.parts import (
+    ID3,
+    AvgPoolFloorFunction,
+    FloorFunction,
+    FloorONNX,
+    FloorQatONNX,
+    One,
+    OutputScale,
+    OutputScaleONNX,
+    OutputShiftLimit,
+    OutputShiftONNX,
+    OutputShiftPassthrough,
+    QuantizationFunction,
+    QuantizeONNX,
+    RoundFunction,
+    RoundQatONNX,
+    Scaler,
+    ScalerONNX,
+    WeightScale,
+    WeightScaleONNX,
+    quantize_clamp,
+    quantize_clamp_parameters,
+    quantize_clamp_pool,
+)
+from bittrue.layers.quantizer import quantile
+from bittrue.layers.setting import DevAI84, DevAI85, DevAI87, Device, set_device
+from bittrue.layers.small import Abs, AvgPoolFloor, Clamp, Empty, Floor, FloorQat, Quantize, Round, RoundQat
+from bittrue.layers.thresholds import (
+    calc_q_error,
+    calc_threshold,
+    histogram,
+    init_threshold_module,
+    register_hist_hooks,
+    release_hist_hooks,
+)
 from bittrue.layers.transforms import bayer_filter, fold, normalize, unfold_batch
-from bittrue.layers.weighted import QuantizationAwareModule
+from bittrue.layers.weighted import QuantizationAwareModule, get_activation
 
 __all__ = [
+    "ID3",
     "Abs",
     "Add",
     "AvgPool1d",
     "AvgPool2d",
+    "AvgPoolFloor",
+    "AvgPoolFloorFunction",
     "BitwiseOr",
     "BitwiseXor",
     "Clamp",
@@ -101,9 +138,17 @@ __all__ = [
     "ConvTranspose2d",
     "DepthwiseConv2d",
     "DepthwiseConvTranspose2d",
+    "DevAI84",
+    "DevAI85",
+    "DevAI87",
+    "Device",
     "Eltwise",
     "Empty",
     "Floor",
+    "FloorFunction",
+    "FloorONNX",
+    "FloorQat",
+    "FloorQatONNX",
     "FusedAvgPoolConv1d",
     "FusedAvgPoolConv1dAbs",
     "FusedAvgPoolConv1dBNAbs",
@@ -167,23 +212,49 @@ __all__ = [
     "Linear",
     "MaxPool1d",
     "MaxPool2d",
+    "One",
+    "OutputScale",
+    "OutputScaleONNX",
+    "OutputShiftLimit",
+    "OutputShiftONNX",
+    "OutputShiftPassthrough",
     "QuantizationAwareModule",
+    "QuantizationFunction",
     "Quantize",
+    "QuantizeONNX",
     "Round",
+    "RoundFunction",
+    "RoundQat",
+    "RoundQatONNX",
+    "Scaler",
+    "ScalerONNX",
     "SoftwareLinear",
     "Sub",
+    "WeightScale",
+    "WeightScaleONNX",
     "apply_scales",
     "bayer_filter",
+    "calc_q_error",
+    "calc_threshold",
     "fold",
     "fuse_bn_layers",
+    "get_activation",
+    "histogram",
     "init_hist",
     "init_threshold",
+    "init_threshold_module",
     "initiate_qat",
     "install",
     "normalize",
     "onnx_export_prep",
     "pre_qat",
+    "quantile",
+    "quantize_clamp",
+    "quantize_clamp_parameters",
+    "quantize_clamp_pool",
+    "register_hist_hooks",
     "release_hist",
+    "release_hist_hooks",
     "set_device",
     "stat_collect",
     "unfold_batch",
@@ -194,10 +265,14 @@ __all__ = [
 dev: _setting.Setting | None  # what `set_device` chose; None before it is called
 
 
-def __getattr__(name: str) -> object:
-    if name == "dev":
-        return _setting.current()
-    raise AttributeError(f"module 'ai8x' has no attribute '{name}'")
+class _Module(ModuleType):
+    dev = property(lambda _: _setting.current(), lambda _, setting: _setting.make_current(setting))
+
+    def __reduce__(self) -> tuple[object, ...]:  # a model file's globals are pickled with its classes
+        return importlib.import_module, (__name__,)
+
+
+sys.modules[__name__].__class__ = _Module
 
 
 def install() -> None:

@@ -18,6 +18,7 @@ from bittrue.layers.base import ChipLayer
 from bittrue.layers.capture import Captured
 from bittrue.layers.modes import onnx_export_prep
 from bittrue.layers.tracing import Compute, intercepted, tensors_in
+from bittrue.precision.torch_versions import torchscript_options
 
 _BATCH = 2  # at 1, the batch axis could not be told from others
 
@@ -67,11 +68,11 @@ def _trace(module: nn.Module, captured: Captured, outputs: list[str]) -> onnx.Mo
                 _WithLayers(module, captured.has_graph).eval(),
                 tuple(torch.zeros(_BATCH, *shape, dtype=torch.float32) for shape in captured.input_shapes),
                 stream,  # type: ignore[arg-type]
-                dynamo=False,
                 opset_version=metadata.OPSET,
                 input_names=inputs,
                 output_names=outputs,
                 dynamic_axes={name: {0: "batch"} for name in inputs},
+                **torchscript_options(),
             )
         except Exception as error:
             raise UnsupportedError(

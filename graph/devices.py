@@ -58,6 +58,11 @@ class Device:
     binary_weights: bool = False
     rounded_average: bool = True
 
+    @property
+    def wide_limit(self) -> float:
+        """Where a wide output saturates in training."""
+        return 2.0 ** (self.accumulator_bits - 15)
+
 
 MAX78000 = Device(
     "MAX78000",

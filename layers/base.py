@@ -48,7 +48,7 @@ class ChipLayer(nn.Module):
     def compute(self, *operands: Tensor) -> Tensor:
         """The layer's result, final scale included. Capture and the engines intercept this method."""
         if self.frozen is not None:
-            y = self.frozen(*operands)
+            y = self.frozen.forward(*operands)
             return y * 2.0**self.frozen.exponent if self.frozen.exponent else y
         if not self.setting.simulate:
             return self.real(*operands)
@@ -89,14 +89,17 @@ class ChipLayer(nn.Module):
     def set_exponent(self, exponent: float) -> None:
         raise NotImplementedError
 
+    def after_loading(self, missing_keys: list[str]) -> None:
+        self.refresh()
+
     def refresh(self) -> None:
         """Take up changes to the layer's flags and parameters."""
         if self.frozen is not None:
             self.frozen = self.traceable(self.frozen.form)
 
 
-def _after_loading(layer: ChipLayer, _incompatible_keys: object) -> None:
-    layer.refresh()
+def _after_loading(layer: ChipLayer, incompatible_keys: Any) -> None:
+    layer.after_loading(incompatible_keys.missing_keys)
 
 
 def is_narrow(values: Tensor) -> bool:

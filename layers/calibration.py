@@ -1,6 +1,5 @@
 """The ai8x interface's steps from a float model to the start of quantization-aware training."""
 
-import functools
 import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -9,12 +8,12 @@ from typing import Any
 import torch
 from rich.console import Console
 from rich.progress import track
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from bittrue.graph.errors import InputError, listing, place
-from bittrue.layers import distributed, scales, wiring
+from bittrue.graph.errors import InputError, listing
+from bittrue.layers import distributed, scales, thresholds, wiring
 from bittrue.layers.base import ChipLayer, chip_layers, label
 from bittrue.layers.eltwise import Eltwise
 from bittrue.layers.histogram import Histogram
@@ -30,16 +29,11 @@ DEFAULT_Z_SCORE = 8.0
 class _State:
     """What a model carries from `init_hist` to `apply_scales`."""
 
-    histograms: dict[str, Histogram] = field(default_factory=dict)
-    hooks: list[RemovableHandle] = field(default_factory=list)
+    hook: RemovableHandle | None = None
     inputs: list[tuple[torch.Size, torch.dtype]] = field(default_factory=list)
 
     def note_inputs(self, _: nn.Module, inputs: tuple[Any, ...]) -> None:
         self.inputs = [(x.shape[1:], x.dtype) for x in tensors_in(inputs)]
-
-    def note_output(self, name: str, _: nn.Module, __: object, output: Tensor) -> None:
-        with place(label(name)):
-            self.histograms.setdefault(name, Histogram()).add(output)
 
 
 def _state(model: nn.Module) -> _State | None:
@@ -73,10 +67,11 @@ def init_hist(model: nn.Module) -> None:
         raise _already_calibrated()
     release_hist(model)
     vars(model)[_ATTRIBUTE] = state = _State()
-    state.hooks.append(model.register_forward_pre_hook(state.note_inputs))
+    state.hook = model.register_forward_pre_hook(state.note_inputs)
     for name, layer in layers.items():
         layer.activation_threshold.data.zero_()
-        state.hooks.append(layer.register_forward_hook(functools.partial(state.note_output, name)))
+        thresholds.register_hist_hooks(layer)
+        vars(layer)["_bittrue_name"] = label(name)
 
 
 def stat_collect(train_loader: Iterable[Any], model: nn.Module, args: Any) -> None:
@@ -92,26 +87,29 @@ def stat_collect(train_loader: Iterable[Any], model: nn.Module, args: Any) -> No
 def init_threshold(model: nn.Module, outlier_removal_z_score: float = DEFAULT_Z_SCORE) -> None:
     """Set each layer's threshold from its histogram. Under `torch.distributed`, from those of all processes."""
     model = unwrap(model)
-    state = _state(model)
-    if state is None:
+    state, layers = _state(model) or _State(), calibrated_layers(model)
+    own = {name: found for name, layer in layers.items() if (found := thresholds.collected(layer))}
+    if not own:
         raise InputError("there are no histograms. Call init_hist, and run some batches, first.")
-    merged: dict[str, Histogram] = {}
-    for histograms, inputs in distributed.from_every_rank((state.histograms, state.inputs)):
+    merged = {name: Histogram() for name in own}
+    for histograms, inputs in distributed.from_every_rank((own, state.inputs)):
         state.inputs = state.inputs or inputs  # this process may have had no data
         for name, histogram in histograms.items():
-            merged.setdefault(name, Histogram()).merge(histogram)
+            merged[name].merge(histogram)
     if not any(histogram.counts.any() for histogram in merged.values()):
         raise InputError("no data has passed through a chip layer since init_hist. Give at least one batch.")
-    for name, layer in calibrated_layers(model).items():
-        if name in merged and merged[name].counts.any():
-            layer.activation_threshold.data.fill_(merged[name].threshold(outlier_removal_z_score))
+    for name in (name for name in own if merged[name].counts.any()):
+        thresholds.start_from(layers[name], merged[name], outlier_removal_z_score)
+        thresholds.calc_threshold(layers[name])
 
 
 def release_hist(model: nn.Module) -> None:
     """Stop collecting."""
-    if state := _state(unwrap(model)):
-        while state.hooks:
-            state.hooks.pop().remove()
+    if (state := _state(unwrap(model))) and state.hook:
+        state.hook.remove()
+        state.hook = None
+    for layer in calibrated_layers(model).values():
+        thresholds.release_hist_hooks(layer)
 
 
 def apply_scales(model: nn.Module) -> None:
@@ -134,6 +132,8 @@ def apply_scales(model: nn.Module) -> None:
             module.training = training
     scales.apply(model, found)
     vars(model).pop(_ATTRIBUTE, None)
+    for layer in calibrated_layers(model).values():
+        thresholds.forget(layer)
 
 
 def pre_qat(model: nn.Module, train_loader: Iterable[Any], args: Any, qat_policy: Mapping[str, Any]) -> None:

@@ -58,7 +58,7 @@ class Captured:
         if not self.has_graph:
             return f"{self.lowered.obstacle} is not an operation of the chip's"
         varying = next((step for step in self.lowered.tail if not movement.has_fixed_shape(step)), None)
-        return varying and f"{varying} gives a shape that may depend on a tensor's values"
+        return f"{varying} gives a shape that may depend on a tensor's values" if varying else None
 
     def warn_if_unproven(self) -> None:
         self.require_static()

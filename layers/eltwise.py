@@ -5,21 +5,35 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from bittrue.graph import ops
-from bittrue.layers import simulate, traceable
+from bittrue.layers import parts, simulate, traceable
 from bittrue.layers.base import TOP, ChipLayer, widened
 from bittrue.layers.constraints import Limits
+from bittrue.layers.setting import using
 from bittrue.layers.weighted import constant
 
 Kind = Literal["add", "sub", "xor", "or"]
-_KINDS: dict[Callable[..., Tensor], Kind] = {
-    torch.add: "add",
-    torch.sub: "sub",
-    torch.bitwise_xor: "xor",
-    torch.bitwise_or: "or",
-}
+
+
+def _bitwise(kind: Kind, *operands: Tensor) -> Tensor:
+    """On the chip's bytes, of values as training has them."""
+    integers = simulate.combine(ops.Eltwise(kind), tuple(widened(operand) * 128 for operand in operands))
+    return integers.to(operands[0].dtype) / 128
+
+
+def _xor(a: Tensor, b: Tensor) -> Tensor:
+    return _bitwise("xor", a, b)
+
+
+def _or(a: Tensor, b: Tensor) -> Tensor:
+    return _bitwise("or", a, b)
+
+
+_FUNCTIONS: dict[Kind, Callable[..., Tensor]] = {"add": torch.add, "sub": torch.sub, "xor": _xor, "or": _or}
+_KINDS: dict[Callable[..., Tensor], Kind] = {torch.bitwise_xor: "xor", torch.bitwise_or: "or"}
+_KINDS |= {function: kind for kind, function in _FUNCTIONS.items()}
 
 
 class Eltwise(ChipLayer):
@@ -40,6 +54,15 @@ class Eltwise(ChipLayer):
         """Whether the result saturates while training. In simulate mode it always does."""
         self.clamps = bool(clamp_activation)
         self.refresh()
+
+    @property
+    def f(self) -> Callable[..., Tensor]:
+        return _FUNCTIONS[self.kind]
+
+    @property
+    def clamp(self) -> nn.Module:
+        with using(self.setting):
+            return parts.quantize_clamp(False, clamp_activation=self.clamps)[1]
 
     @property
     def exponent(self) -> float:
@@ -73,16 +96,15 @@ class Eltwise(ChipLayer):
         return simulate.combine(ops.Eltwise(self.kind), tuple(map(widened, operands))).contiguous()
 
     def real(self, *operands: Tensor) -> Tensor:
-        if self.kind in ("xor", "or"):
-            y = self.integer(*(operand * 128 for operand in operands)).to(operands[0].dtype) / 128
-        else:
-            y = functools.reduce(torch.add if self.kind == "add" else torch.sub, operands)
+        y = functools.reduce(self.f, operands)
         if self.clamps:
-            y = y.clamp(-1, TOP)
+            y = y.clamp(-1.0, TOP)
         return y * 2.0**self._exponent if self._exponent else y
 
-    def traceable(self, form: traceable.Form) -> traceable.Frozen:
+    def traceable(self, form: traceable.Form) -> traceable.Frozen | None:
         simulating = self.setting.simulate
+        if not simulating and self.kind in ("add", "sub") and form.saturates:
+            return None
         own = traceable.Form(form.rounds, form.saturates and (simulating or self.clamps))
         step = traceable.Eltwise(ops.Eltwise(self.kind), own)
         frozen = traceable.Frozen({"op": step}, form, (1, 1) if simulating else (128, 1 / 128), self._exponent)
@@ -98,6 +120,7 @@ class Add(Eltwise):
 
 class Sub(Eltwise):
     kind = "sub"
+    sub = staticmethod(torch.sub)
 
     def __init__(self) -> None:
         super().__init__(torch.sub)
@@ -105,6 +128,7 @@ class Sub(Eltwise):
 
 class BitwiseXor(Eltwise):
     kind = "xor"
+    bitwise_xor = staticmethod(_xor)
 
     def __init__(self) -> None:
         super().__init__(torch.bitwise_xor)
@@ -112,6 +136,7 @@ class BitwiseXor(Eltwise):
 
 class BitwiseOr(Eltwise):
     kind = "or"
+    bitwise_or = staticmethod(_or)
 
     def __init__(self) -> None:
         super().__init__(torch.bitwise_or)

@@ -1,4 +1,4 @@
-"""A histogram of constant size, and the activation threshold that it calls for."""
+"""A histogram of constant size."""
 
 import math
 
@@ -10,7 +10,6 @@ from bittrue.graph.errors import InputError
 
 _HALF = 2**14  # bins on each side of zero
 _COARSE_BINS = 2048  # over the values' own range, as the ai8x interface chooses thresholds
-_CANDIDATES = 5
 
 
 class Histogram:
@@ -49,8 +48,8 @@ class Histogram:
             self._reach(other.low, other.high)
             self.counts = self.counts + other._widened(self.exponent)
 
-    def threshold(self, z_score: float) -> int:
-        """The power of two at which saturation and rounding together lose least, once outliers are set aside."""
+    def without_outliers(self, z_score: float) -> tuple[np.ndarray, np.ndarray]:
+        """The count and the level of each bin that is within so many deviations of the mean."""
         edges = np.linspace(self.low, self.high, _COARSE_BINS + 1)
         fine_edges = np.arange(-_HALF, _HALF + 1) * (2.0**self.exponent / _HALF)
         below = np.interp(edges, fine_edges, np.concatenate([[0], self.counts.cumsum()]))
@@ -60,13 +59,4 @@ class Histogram:
         deviation = math.sqrt(np.average((centres - mean) ** 2, weights=counts))
         kept = (counts > 0) & (np.abs(centres - mean) <= z_score * deviation + 1e-9)
         kept = kept if kept.any() else counts > 0
-        counts, levels = counts[kept], edges[1:][kept]  # a bin stands for its upper edge
-        if not levels.any():
-            return 0
-
-        def loss(exponent: int) -> float:
-            step = 2.0**exponent / 128
-            return float(counts @ (np.clip(np.round(levels / step), -128, 127) * step - levels) ** 2)
-
-        widest = math.ceil(math.log2(np.abs(levels).max()))
-        return min(range(widest, widest - _CANDIDATES, -1), key=loss)
+        return counts[kept], edges[1:][kept]  # a bin stands for its upper edge

@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from bittrue.graph import ops
 from bittrue.graph.errors import UnsupportedError
+from bittrue.precision.torch_versions import is_autocast_enabled
 
 Operation = nn.Conv1d | nn.Conv2d | nn.ConvTranspose2d | nn.Linear
 _NNPACK_FLAG = threading.RLock()  # it is process-wide, so one thread must not restore it under another
@@ -35,7 +36,7 @@ def plain_sums(x: Tensor) -> Iterator[None]:
         if not (torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled):
             stack.enter_context(_NNPACK_FLAG)
             stack.enter_context(torch.backends.nnpack.flags(enabled=False))
-        if torch.is_autocast_enabled(x.device.type):
+        if is_autocast_enabled(x.device.type):
             stack.enter_context(torch.autocast(x.device.type, enabled=False))
         yield
 

@@ -8,7 +8,7 @@ from bittrue.graph import ops
 from bittrue.layers import parameters, quantizer, traceable
 from bittrue.layers.base import TOP
 from bittrue.layers.constraints import Limits
-from bittrue.layers.weighted import ACTIVATIONS, QuantizationAwareModule, WeightedLayer
+from bittrue.layers.weighted import QuantizationAwareModule, WeightedLayer, get_activation
 
 
 class Linear(QuantizationAwareModule):
@@ -56,7 +56,7 @@ class FusedSoftwareLinearReLU(WeightedLayer):
         super().__init__()
         Limits(self).weights(in_features * out_features)
         self.op = nn.Linear(in_features, out_features, bias=bias is True)
-        self.activate = ACTIVATIONS["ReLU" if relu else None]()  # type: ignore[operator]
+        self.activate = get_activation("ReLU" if relu else None)
         self._widen()
 
     def requantize(self) -> ops.Requantize:
@@ -76,7 +76,7 @@ class FusedSoftwareLinearReLU(WeightedLayer):
         return self._apply_integers(operands[0])
 
     def real(self, *operands: Tensor) -> Tensor:
-        return self.activate(self.op(*operands)).clamp(-1, TOP)
+        return self.activate(self.op(*operands)).clamp(-1.0, TOP)
 
     def traceable(self, form: traceable.Form) -> traceable.Frozen | None:
         return self._freeze(form, (1, 1)) if self.setting.simulate else None

@@ -1,7 +1,6 @@
 """Moving a whole model from one mode to another, in place."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -32,7 +31,7 @@ def update_model(m: nn.Module) -> None:
     aware = []
     for module in m.modules():
         if now is not None and isinstance(module, ChipLayer | Rounding):
-            module.setting = replace(now)
+            module.setting = setting.for_new_layer()
         if isinstance(module, ChipLayer):
             module.refresh()
         if isinstance(module, QuantizationAwareModule) and module.op is not None:
@@ -47,6 +46,12 @@ def _saturate_eltwise(model: nn.Module) -> None:
             module.set_clamp(True)
 
 
+def _is_ready_for_qat(layer: QuantizationAwareModule) -> bool:
+    """Whether its outputs were fitted to the chip's range: by calibration, or by training with saturation."""
+    signs = (layer.activation_threshold, layer.final_scale, layer.clamp_activation, layer.quantize_activation)
+    return layer.calibrated or layer.setting.simulate or any(map(bool, signs))
+
+
 def initiate_qat(m: nn.Module, qat_policy: Mapping[str, Any], export: bool = False) -> None:
     """Start quantization-aware training with the policy's weight bits and shift quantile."""
     overrides = qat_policy.get("overrides") or {}
@@ -54,6 +59,13 @@ def initiate_qat(m: nn.Module, qat_policy: Mapping[str, Any], export: bool = Fal
     for name in overrides:
         if name not in layers:
             warn(f"the policy's override '{name}' matches no layer, and is ignored. {suggest(name, layers)}")
+    weighted = [x for x in layers.values() if isinstance(x, QuantizationAwareModule) and x.op is not None]
+    if weighted and not export and not any(map(_is_ready_for_qat, weighted)):
+        warn(
+            "initiate_qat: the model was never calibrated, so every activation past ±1 will saturate from now on, "
+            "which can cost most of the accuracy. Call ai8x.pre_qat(model, train_loader, args, qat_policy) first, "
+            "or bittrue.prepare_qat in place of both."
+        )
     for name, layer in layers.items():
         if isinstance(layer, QuantizationAwareModule):
             own = {"shift_quantile": 1.0, **qat_policy, **(overrides.get(name) or {})}

@@ -3,30 +3,45 @@
 import math
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from bittrue.graph.errors import InputError
+from bittrue.precision.powers import exporting
 
-def largest(weight: Tensor, bias: Tensor | None, quantile: float) -> Tensor:
-    """`torch.quantile` of the magnitudes, without sorting them all."""
+
+def quantile(x: Tensor, q: float, method: str = "linear") -> Tensor:
+    """`torch.quantile` of all values, with its interpolation "linear" or "lower". It does not sort them all."""
+    if method not in ("linear", "lower") or not 0 <= q <= 1:
+        raise InputError(f"quantile takes a q within 0..1 and method 'linear' or 'lower', not {q} and {method!r}.")
+    if q == 1:
+        return x.max()
+    count = int(x.numel())
+    rank = float(np.float32(q) * np.float32(count - 1)) if x.element_size() < 8 else float(q) * (count - 1)
+    below = min(math.floor(rank), count - 1)
+    top = x.flatten().topk(count - below).values
+    return top[-1] if method == "lower" else torch.lerp(top[-1], top[max(count - below - 2, 0)], rank - below)
+
+
+def largest(weight: Tensor, bias: Tensor | None, share: float) -> Tensor:
     parts = [part.detach().float().flatten() for part in (weight, bias) if part is not None]
-    magnitudes = torch.cat(parts).abs_()
-    if quantile >= 1:
-        return magnitudes.max()
-    rank = float(torch.tensor(quantile, dtype=torch.float32) * (len(magnitudes) - 1))
-    below = math.floor(rank)
-    top = magnitudes.topk(len(magnitudes) - below).values
-    return torch.lerp(top[-1], top[max(len(top) - 2, 0)], rank - below)
+    return quantile(torch.cat(parts).abs_(), share)
+
+
+def power_of_two(exponent: Tensor) -> Tensor:
+    """ONNX has no `exp2`."""
+    return 2.0**exponent if exporting() else exponent.exp2()
 
 
 def weight_exponent(weight: Tensor, bias: Tensor | None, bits: int, quantile: float) -> Tensor:
     """The power of two that stretches the weights and the bias over -1..1."""
-    return torch.log2(1 / largest(weight, bias, quantile)).floor().clamp(-7 - bits, 23 - bits)
+    return torch.log2(1 / largest(weight, bias, quantile)).floor().clamp(-7.0 - bits, 23.0 - bits)
 
 
 def limit_shift(shift: Tensor, bits: int) -> Tensor:
     """Keep the total shift, `shift + 8 - bits`, within the chip's -15..15."""
-    return shift.clamp(bits - 23, bits + 7)
+    return shift.clamp(bits - 23.0, bits + 7.0)
 
 
 @dataclass(frozen=True)

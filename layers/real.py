@@ -9,7 +9,7 @@ from bittrue.graph import ops
 from bittrue.graph.devices import Device
 from bittrue.layers import kernels, quantizer
 from bittrue.layers.base import TOP
-from bittrue.layers.small import Abs
+from bittrue.layers.small import Abs, round_average
 from bittrue.precision.straight_through import round_half_up, straight_through
 
 
@@ -29,13 +29,10 @@ def pool(op: ops.Pool, x: Tensor, flags: Flags) -> Tensor:
     if op.kind == "max":
         return kernels.max_pool(op, x)
 
-    def to_grid(mean: Tensor) -> Tensor:
-        return (mean * 128 + (mean.sign() / 2 if op.rounding else 0)).trunc() / 128
-
     x = kernels.mean_pool(op, x)
     if flags.quantize:
-        x = straight_through(x, to_grid)
-    return x.clamp(-1, TOP) if flags.clamp else x
+        x = straight_through(x, lambda mean: round_average(mean * 128, op.rounding) / 128)
+    return x.clamp(-1.0, TOP) if flags.clamp else x
 
 
 def fitted_parameters(op: kernels.Operation, shift: Tensor, flags: Flags) -> tuple[Tensor, Tensor | None, Tensor]:
@@ -46,9 +43,9 @@ def fitted_parameters(op: kernels.Operation, shift: Tensor, flags: Flags) -> tup
 
     def fit(values: Tensor, width: int) -> Tensor:
         if flags.adjust:
-            values = values * (-shift).exp2()
+            values = values * quantizer.power_of_two(-shift)
         steps = 2.0 ** (width - 1)
-        return round_half_up(values, steps).clamp(-1, 1 - 1 / steps) if flags.weight_bits else values
+        return round_half_up(values, steps).clamp(-1.0, 1 - 1 / steps) if flags.weight_bits else values
 
     return fit(op.weight, bits), None if op.bias is None else fit(op.bias, flags.bias_bits or bits), shift
 
@@ -71,8 +68,7 @@ def wide_output(y: Tensor, chip: Device, flags: Flags) -> Tensor:
         # Exact sums lie on this grid already; adding a half to a large one would round it in float32.
         steps = 2.0 ** (chip.wide_resolution_bits - 1)
         y = straight_through(y, lambda sums: round_half_up(sums if sums.is_mps else sums.double(), steps).to(y.dtype))
-    limit = 2.0 ** (chip.accumulator_bits - 15)
-    return y.clamp(-limit, limit) if flags.clamp else y
+    return y.clamp(-chip.wide_limit, chip.wide_limit) if flags.clamp else y
 
 
 def narrow_output(y: Tensor, activate: nn.Module, flags: Flags) -> Tensor:
@@ -83,4 +79,4 @@ def narrow_output(y: Tensor, activate: nn.Module, flags: Flags) -> Tensor:
         y = straight_through(y.abs(), lambda _: rounded)
     else:
         y = round_half_up(activate(y), 128)
-    return y.clamp(-1, TOP) if flags.clamp else y
+    return y.clamp(-1.0, TOP) if flags.clamp else y

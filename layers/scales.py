@@ -62,6 +62,7 @@ def apply(model: nn.Module, wiring: Wiring) -> None:
             layer.activation_threshold.data.fill_(after)
         elif isinstance(layer, QuantizationAwareModule) and layer.op is not None:
             layer.assign(activation_threshold=after - before)
+            layer.calibrated = True
             if layer.op.bias is not None:
                 layer.op.bias.data.mul_(2.0**-before)
             after = before if layer.wide else after  # a wide layer has no shift to change the scale with

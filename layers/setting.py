@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from threading import local
 
-from bittrue.graph.devices import MAX78000, Device, find_device
+from bittrue.graph import devices
 from bittrue.graph.errors import ConstraintError
 
 
@@ -13,7 +13,7 @@ from bittrue.graph.errors import ConstraintError
 class Setting:
     """A device and the way to compute for it. Model code sees this as `ai8x.dev`."""
 
-    chip: Device
+    chip: devices.Device
     simulate: bool = False
     round_avg: bool = False
     enforce_limits: bool = True  # off where the limits are reported all together instead
@@ -35,6 +35,27 @@ class Setting:
         return f"DevAI{self.chip.number}"
 
 
+class Device(Setting):
+    """The ai8x interface's way to make one."""
+
+    def __init__(self, device: int | str, simulate: bool, round_avg: bool) -> None:
+        super().__init__(devices.find_device(device), bool(simulate), bool(round_avg))
+
+
+class _Numbered(Device):
+    def __init__(self, simulate: bool, round_avg: bool) -> None:
+        super().__init__(type(self).__name__.removeprefix("Dev"), simulate, round_avg)
+
+
+class DevAI84(_Numbered): ...
+
+
+class DevAI85(_Numbered): ...
+
+
+class DevAI87(_Numbered): ...
+
+
 class _Overrides(local):
     def __init__(self) -> None:
         self.stack: list[Setting] = []
@@ -46,13 +67,16 @@ _overrides = _Overrides()
 
 def set_device(device: int | str, simulate: bool, round_avg: bool, verbose: bool = True) -> None:
     """Choose the device (84, 85 or 87) and the mode of the layers that are built from now on."""
-    global _process_wide
-    setting = Setting(find_device(device), bool(simulate), bool(round_avg))
-    if _overrides.stack:
-        return  # a model file that bittrue is running does not get to overrule its caller
-    _process_wide = setting
-    if verbose:
+    kind = {84: DevAI84, 85: DevAI85, 87: DevAI87}[devices.find_device(device).number]
+    make_current(setting := kind(simulate, round_avg))
+    if verbose and current() is setting:
         print(f"Device: {setting.chip.name}, simulate={simulate}.")
+
+
+def make_current(setting: Setting | None) -> None:
+    global _process_wide
+    if not _overrides.stack:  # a model file that bittrue is running does not get to overrule its caller
+        _process_wide = setting
 
 
 def current() -> Setting | None:
@@ -60,7 +84,8 @@ def current() -> Setting | None:
 
 
 def for_new_layer() -> Setting:
-    return replace(current() or Setting(MAX78000))
+    now = current() or Setting(devices.MAX78000)
+    return Setting(now.chip, now.simulate, now.round_avg, now.enforce_limits)
 
 
 def push(setting: Setting) -> None:

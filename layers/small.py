@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from bittrue.layers.setting import for_new_layer
+from bittrue.precision.powers import exporting
 from bittrue.precision.straight_through import straight_through
 
 
@@ -31,11 +32,11 @@ class Clamp(nn.Module):
 class Rounding(nn.Module):
     """Rounds, with a straight-through gradient until it is prepared for export."""
 
+    traceable = simplified = False
+
     def __init__(self) -> None:
         super().__init__()
         self.setting = for_new_layer()
-        self.traceable = False
-        self.simplified = False
 
     def round(self, x: Tensor) -> Tensor:
         raise NotImplementedError
@@ -59,6 +60,35 @@ class Round(Rounding):
 
     def round(self, x: Tensor) -> Tensor:
         return torch.round(x)
+
+
+def round_average(mean: Tensor, to_nearest: bool) -> Tensor:
+    """As the chip does: toward zero, or to nearest with halves away from zero. ONNX has no `trunc`."""
+    moved = mean + mean.sign() / 2 if to_nearest else mean
+    return torch.where(moved < 0, moved.ceil(), moved.floor()) if exporting() else moved.trunc()
+
+
+class AvgPoolFloor(Rounding):
+    """Toward zero."""
+
+    to_nearest, steps = False, 1
+
+    def round(self, x: Tensor) -> Tensor:
+        return round_average(x * self.steps, self.to_nearest) / self.steps
+
+
+class AvgPoolRound(AvgPoolFloor):
+    to_nearest = True
+
+
+class FloorQat(AvgPoolFloor):
+    """An average in training, where the chip's step is 1 / 128."""
+
+    steps = 128
+
+
+class RoundQat(FloorQat):
+    to_nearest = True
 
 
 class Quantize(Rounding):

@@ -17,6 +17,18 @@ class Form:
 
     rounds: bool = True
     saturates: bool = True
+    # For a model in training, whose export the vendor's YAML writer reads: it takes every Add, Abs, Relu and bias for a
+    # step of the network's, and a Clip at this limit for a wide output.
+    wide_limit: float | None = None
+
+    @property
+    def is_read(self) -> bool:
+        return self.wide_limit is not None
+
+
+def _half_up(x: Tensor) -> Tensor:
+    """Without an addition."""
+    return torch.ceil(torch.floor(x * 2) * 0.5)
 
 
 class _Step(nn.Module):
@@ -34,7 +46,10 @@ class Pool(_Step):
         if self.op.kind == "max":
             return kernels.max_pool(self.op, x)
         mean = kernels.mean_pool(self.op, x)
-        return kernels.round_mean(self.op, mean) if self.form.rounds else mean
+        if not (self.form.rounds and self.form.is_read):
+            return kernels.round_mean(self.op, mean) if self.form.rounds else mean
+        sign = torch.sign(mean)  # 2**-18 outweighs float32's error, and reaches no other multiple of 1 / (2 * area)
+        return sign * (_half_up if self.op.rounding else torch.floor)(mean * sign * (1 + 2.0**-18))
 
 
 class Weighted(_Step):
@@ -50,13 +65,13 @@ class Weighted(_Step):
         self.apply_weights = functools.partial(kernels.apply_weights, module)
         self.scale = 2.0**-self.step.dropped_bits if self.step else 1.0
         self.in_float64 = form.rounds and not op.fits_float32(input_magnitude)
-        self.parts = 0
+        self.parts, self.has_bias = 0, op.bias is not None or not form.is_read
         if not form.rounds:
             self.keep("weight", (weight * self.scale).astype(np.float32))
             self.keep("bias", (op.offsets * self.scale).astype(np.float32))
             return
         dtype = np.float64 if self.in_float64 else np.float32
-        self.keep("bias", (op.offsets + (self.step.half if self.step else 0)).astype(dtype))
+        self.keep("bias", (op.offsets + (self.step.half if self.step and not form.is_read else 0)).astype(dtype))
         if self.in_float64 and isinstance(op, ops.Convolution):
             self._split(op, weight)
         else:
@@ -75,7 +90,8 @@ class Weighted(_Step):
 
     def _accumulate(self, x: Tensor) -> Tensor:
         if not self.parts:
-            return self.apply_weights(x.double() if self.in_float64 else x, self.weight, self.bias)
+            bias = self.bias if self.has_bias else None
+            return self.apply_weights(x.double() if self.in_float64 else x, self.weight, bias)
         total = self.bias
         for index in range(self.parts):
             chosen = x.index_select(1, self.get_buffer(f"channels{index}"))
@@ -88,12 +104,12 @@ class Weighted(_Step):
         if self.step is None:
             return y.contiguous()
         if self.form.rounds:
-            y = torch.floor(y * self.scale)
+            y = (_half_up if self.form.is_read else torch.floor)(y * self.scale)
         if self.in_float64:
             y = y.float()  # only values that saturate are too large for it
         if self.form.saturates:
             y = y.clamp(*map(float, self.step.limits))
-        elif self.step.activation == "relu":
+        if self.step.activation == "relu" and (self.form.is_read or not self.form.saturates):
             y = y.relu()
         return (y.abs() if self.step.activation == "abs" else y).contiguous()
 
@@ -125,6 +141,7 @@ class Frozen(nn.Module):
     def __init__(self, steps: dict[str, nn.Module], form: Form, gains: tuple[float, float], exponent: float) -> None:
         super().__init__()
         self.form, self.gains, self.exponent = form, gains, exponent
+        self.is_wide = any(isinstance(step, Weighted) and step.step is None for step in steps.values())
         for name, step in steps.items():
             self.add_module(name, step)
 
@@ -133,5 +150,7 @@ class Frozen(nn.Module):
         if before != 1:
             operands = tuple(operand * before for operand in operands)
         for step in self.children():
-            operands = (step(*operands),)
-        return operands[0] if after == 1 else operands[0] * after
+            operands = (step.forward(*operands),)  # not a call, so that the nodes are named after the layer
+        y = operands[0] if after == 1 else operands[0] * after
+        limit = self.form.wide_limit
+        return y.clamp(-limit, limit) if limit and self.form.saturates and self.is_wide else y

@@ -1,7 +1,7 @@
 """Layers with a stage of weights, and the module that pooling, convolution and linear layers are made from."""
 
-import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, Literal, Self
 
 import torch
@@ -10,13 +10,27 @@ from torch.nn.utils import parametrize
 
 from bittrue.graph import ops
 from bittrue.graph.errors import InputError, warn
-from bittrue.layers import parameters, quantizer, real, simulate, traceable
+from bittrue.layers import kernels, parameters, parts, quantizer, real, simulate, traceable
 from bittrue.layers.base import ChipLayer, is_narrow, widened
 from bittrue.layers.constraints import Limits, named
+from bittrue.layers.setting import using
 from bittrue.layers.small import Abs, Empty
 
-ACTIVATIONS = {None: Empty, "ReLU": functools.partial(nn.ReLU, inplace=True), "Abs": Abs}
 FOLD_FIRST = "Call ai8x.fuse_bn_layers(model) before quantization-aware training, or before loading its checkpoint."
+_FOLDED = "the checkpoint's batch normalization is folded in. Call ai8x.fuse_bn_layers(model) before loading it."
+
+
+def get_activation(activation: str | None = None) -> nn.Module:
+    if activation == "Abs":
+        Limits(Abs()).output(activation, wide=False)
+    return nn.ReLU(inplace=True) if activation == "ReLU" else Abs() if activation == "Abs" else Empty()
+
+
+class _FoldedKey(str):
+    """A missing key that says why in torch's error, which takes no message unless it is to raise in any case."""
+
+    def __format__(self, _: str) -> str:
+        return f"{self!s}: {_FOLDED}"
 
 
 class WeightedLayer(ChipLayer):
@@ -111,6 +125,8 @@ def constant(value: Any) -> nn.Parameter:
 class QuantizationAwareModule(WeightedLayer):
     """Optional pooling, then an optional convolution or linear map with its scaling and activation."""
 
+    calibrated = False  # thresholds of 0 do not tell
+
     def __init__(
         self,
         pooling: str | None = None,
@@ -129,7 +145,7 @@ class QuantizationAwareModule(WeightedLayer):
         pooling, activation = named(pooling), named(activation)
         Limits(self).output(activation, wide)
         self.pooling, self.wide = pooling, wide
-        self.activate = ACTIVATIONS[activation]()  # type: ignore[operator]
+        self.activate = get_activation(activation)
         self.pool, self.op, self.bn = pool, op, bn
         # The order of these is the order of a checkpoint's keys.
         self.output_shift = constant([0.0])
@@ -152,7 +168,7 @@ class QuantizationAwareModule(WeightedLayer):
         """Set the widths and the training mode. With `export`, set only the weight bits."""
         Limits(self).quantization(weight_bits, bias_bits, quantize_activation)
         if export:
-            self.assign(weight_bits=weight_bits or int(self.weight_bits))
+            self.weight_bits.data.fill_(weight_bits or int(self.weight_bits))  # what it computes stays as it is
             return
         self.assign(
             weight_bits=weight_bits or 0,
@@ -162,6 +178,15 @@ class QuantizationAwareModule(WeightedLayer):
             adjust_output_shift=bool(quantize_activation) and not self.setting.simulate,
             shift_quantile=shift_quantile,
         )
+
+    def __getattr__(self, name: str) -> Any:
+        if name in parts.OF_A_LAYER and name not in self._modules:
+            with using(self.setting):
+                return parts.of_layer(self)[name]
+        return super().__getattr__(name)
+
+    def _conv_forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return kernels.apply_weights(self.op, x, weight, bias)
 
     def assign(self, **values: float) -> None:
         """Change flag parameters in place, so that optimizers and wrappers that hold them stay valid."""
@@ -190,6 +215,15 @@ class QuantizationAwareModule(WeightedLayer):
             stored = torch.as_tensor(state_dict.get(prefix + name, own.data))
             state_dict[prefix + name] = stored.reshape(own.shape).to(own.dtype) if stored.numel() == 1 else stored
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+        has_norm = any(key.startswith(prefix + "bn.") for key in state_dict)
+        if self.bn is not None and prefix + "op.weight" in state_dict and not has_norm:
+            warn(_FOLDED)  # for strict=False, which raises nothing
+            vars(self)["_lacks_norm"] = True
+
+    def after_loading(self, missing_keys: list[str]) -> None:
+        if vars(self).pop("_lacks_norm", False) and missing_keys and _FoldedKey not in map(type, missing_keys):
+            missing_keys[-1] = _FoldedKey(missing_keys[-1])
+        super().after_loading(missing_keys)
 
     @property
     def bits(self) -> int:
@@ -249,15 +283,19 @@ class QuantizationAwareModule(WeightedLayer):
             warn(f"{type(self).__name__}: simulate mode ignores batch normalization that is not folded. {FOLD_FIRST}")
         x, pooling = widened(x), None if self.pool is None else self._pool_op()
         if self.op is not None:
-            return self._apply_integers(x, pooling)
+            y = self._apply_integers(x, pooling)
+            # A loss takes float32, so in training a wide output has that type whenever it holds the values.
+            return y.float() if self.training and y.dtype is torch.float64 and y.float().double().equal(y) else y
         return (simulate.pool(pooling, x) if pooling else x.clone()).contiguous()
 
     def traceable(self, form: traceable.Form) -> traceable.Frozen | None:
-        if not (self.setting.simulate or self._flags.quantize):
+        if not (self.setting.simulate or (self._flags.quantize and self.bn is None)):
             return None
         if self.bn is not None:
             raise InputError(f"its batch normalization is not folded. {FOLD_FIRST}")
-        return self._freeze(form, (1, 1) if self.setting.simulate else (128, self.training_unit))
+        if self.setting.simulate:
+            return self._freeze(replace(form, wide_limit=None), (1, 1))
+        return self._freeze(replace(form, wide_limit=self.setting.chip.wide_limit), (128, self.training_unit))
 
     def real(self, *operands: Tensor) -> Tensor:
         (x,) = operands
@@ -265,7 +303,7 @@ class QuantizationAwareModule(WeightedLayer):
             x = real.pool(self._pool_op(), x, self._flags)
         if self.op is not None:
             x = self._real_weights(x)
-        return x * self.final_scale.exp2()
+        return x * quantizer.power_of_two(self.final_scale)
 
     def _real_weights(self, x: Tensor) -> Tensor:
         flags, dtype = self._flags, x.dtype
@@ -279,5 +317,5 @@ class QuantizationAwareModule(WeightedLayer):
             y = real.wide_output(y, self.setting.chip, flags)
         else:
             shift = quantizer.limit_shift(shift - self.activation_threshold, flags.weight_bits or 8)
-            y = real.narrow_output(y * shift.exp2(), self.activate, flags)
+            y = real.narrow_output(y * quantizer.power_of_two(shift), self.activate, flags)
         return y.to(dtype) if doubled and (self.training or not self.wide) else y

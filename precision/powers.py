@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from bittrue.precision.torch_versions import is_exporting
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -42,17 +44,17 @@ LAYOUTS = {
 
 
 def exporting() -> bool:
-    return torch.compiler.is_exporting() or torch.onnx.is_in_onnx_export()
+    return is_exporting() or torch.onnx.is_in_onnx_export()
 
 
 def tracing() -> bool:
     """Whether operations are being recorded, and so must suit ONNX and any shape."""
-    return torch.compiler.is_exporting() or torch.jit.is_tracing()
+    return is_exporting() or torch.jit.is_tracing()
 
 
 def constant(value: float, like: Tensor) -> Tensor:
     """A tensor with an axis, because on the way to ONNX a Python number or a scalar may pass through float32."""
-    if torch.compiler.is_exporting():
+    if is_exporting():
         return torch.tensor([value], dtype=like.dtype, device=like.device)
     return torch.full((1,), value, dtype=like.dtype, device=like.device)  # the tracer warns of torch.tensor
 

@@ -19,7 +19,8 @@ class _StraightThrough(torch.autograd.Function):
 
 def straight_through(x: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
     """`function(x)`, with the gradient of `x` itself."""
-    if x.requires_grad and torch.is_grad_enabled():
+    to_onnx = torch.jit.is_tracing() and torch.onnx.is_in_onnx_export()  # the second alone holds for every thread
+    if x.requires_grad and torch.is_grad_enabled() and not to_onnx:
         return _StraightThrough.apply(x, function)
     return function(x)
 

@@ -18,12 +18,16 @@ import bittrue
 from bittrue import ai8x
 from bittrue.importer import unpickle
 from bittrue.importer.checkpoint import read_checkpoint
+from bittrue.precision.torch_versions import torchscript_options
 
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"
 SHARED = Path(os.environ.get("BITTRUE_SHARED", ROOT.parent / "shared")).resolve()
 NETWORKS = ["autoencoder", "catsdogs", "cifar10", "kws20", "mnist", "mobile", "ssd", "unet"]
 needs_shared = pytest.mark.skipif(not (SHARED / "networks").is_dir(), reason="the shared material is absent")
+
+needs_dynamo = pytest.mark.skipif(not torchscript_options(), reason="this torch has one exporter")
+exporters = pytest.mark.parametrize("dynamo", [False, pytest.param(True, marks=needs_dynamo)], ids=["script", "dynamo"])
 
 KNOWN = json.loads((DATA / "layers.json").read_text())
 
@@ -123,6 +127,11 @@ def run_onnx(model, inputs, optimize=True):
     return session.run(
         None, {port.name: np.asarray(x).astype(dtypes[port.type]) for port, x in zip(session.get_inputs(), inputs)}
     )
+
+
+def torch_export(model, x, path, dynamo, **options):
+    exporter = {"dynamo": True} if dynamo else torchscript_options()
+    torch.onnx.export(model, (x,), str(path) if isinstance(path, Path) else path, verbose=False, **exporter, **options)
 
 
 def assert_same(actual, expected):

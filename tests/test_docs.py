@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from bittrue.precision.torch_versions import torchscript_options
+
 from support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -27,6 +29,7 @@ def test_snippets(page, cli, demo, monkeypatch):
             if named := re.match(r"# file: (\S+)", text):
                 Path(named[1]).write_text(text)
             elif kind == "python":
+                text = text if torchscript_options() else text.replace(", dynamo=False", "")
                 exec(compile(text, page.name, "exec"), scope)
             for line in re.findall(r"^\$ (.*)", text.replace("\\\n", ""), re.MULTILINE) if kind == "console" else ():
                 program, *arguments = shlex.split(line, comments=True)

@@ -1,6 +1,7 @@
 """The interface and the training arithmetic, beside the vendor's library."""
 
 import inspect
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -12,7 +13,7 @@ from bittrue import ai8x
 from support import bits, needs_shared, reference, use
 
 pytestmark = needs_shared
-LAYERS = [name for name in ai8x.__all__ if any(part in name for part in ("Conv", "Linear", "Pool"))]
+LAYERS = [name for name in ai8x.__all__ if re.search("Conv|Linear|Pool.d", name)]
 
 
 def both(device=87, simulate=False, round_avg=False):

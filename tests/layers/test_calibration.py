@@ -69,9 +69,12 @@ def test_histograms_keep_their_size_and_ignore_order():
 
 @pytest.mark.parametrize(("value", "threshold"), [(0.0, 0), (0.3, -1), (-3.0, 2), (100.0, 7)])
 def test_the_threshold_of_a_constant(value, threshold):
-    histogram = Histogram()
-    histogram.add(torch.full((10,), value))
-    assert histogram.threshold(8.0) == threshold
+    module = nn.Identity()
+    ai8x.register_hist_hooks(module)
+    module(torch.full((10,), value))
+    ai8x.init_threshold_module(module, 8.0)
+    ai8x.calc_threshold(module)
+    assert module.activation_threshold == threshold
 
 
 SHAPES = {

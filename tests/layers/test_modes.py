@@ -18,6 +18,7 @@ from support import (
     Net,
     assert_same,
     bits,
+    exporters,
     forward,
     known_layer,
     noise,
@@ -25,6 +26,7 @@ from support import (
     randomize,
     run_onnx,
     small_net,
+    torch_export,
     use,
 )
 
@@ -218,7 +220,7 @@ def test_blocks(block, children, shape):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning", "ignore::UserWarning")
-@pytest.mark.parametrize("dynamo", [False, True])
+@exporters
 @pytest.mark.parametrize("case", [0, 3, 5, 6, "large-sum-314", "large-sum-317", "qat"])
 def test_users_own_export_is_exact_after_prep(case, dynamo, tmp_path):
     if case == "qat":
@@ -229,7 +231,7 @@ def test_users_own_export_is_exact_after_prep(case, dynamo, tmp_path):
     expected, keys = forward(model, x), list(model.state_dict())
     ai8x.onnx_export_prep(model)
     assert list(model.state_dict()) == keys
-    torch.onnx.export(model.eval(), (torch.tensor(x).float(),), tmp_path / "own.onnx", dynamo=dynamo, verbose=False)
+    torch_export(model.eval(), torch.tensor(x).float(), tmp_path / "own.onnx", dynamo)
     assert_same(run_onnx(onnx.load(tmp_path / "own.onnx"), x), expected)
 
 

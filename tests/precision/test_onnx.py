@@ -10,8 +10,9 @@ from torch import nn
 
 from bittrue.precision import BlockFloatingPoint, FixedPoint, FloatingPoint, Quantizer, lower, sequential_lower
 
+from support import exporters, torch_export
+
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
-exporters = pytest.mark.parametrize("dynamo", [False, True], ids=["torchscript", "dynamo"])
 
 NUMBERS = [
     *(FixedPoint(*x) for x in [(8, 4), (1, 0), (21, 20), (300, 140), (4, 2, False), (8, 200)]),
@@ -31,7 +32,7 @@ class Every(nn.Module):
 
 def export(model, x, path, dynamo):
     batch = {"dynamic_shapes": ({0: "batch"},)} if dynamo else {"dynamic_axes": {"x": {0: "batch"}}}
-    torch.onnx.export(model.eval(), (x,), path, input_names=["x"], dynamo=dynamo, verbose=False, **batch)
+    torch_export(model.eval(), x, path, dynamo, input_names=["x"], **batch)
 
 
 def assert_exact(model, path, *batches):
@@ -87,7 +88,7 @@ def test_a_lowered_model_exports(how, dynamo, tmp_path):
 @exporters
 def test_a_scalar_exports(dynamo, tmp_path):
     model, x = Every([FixedPoint(60, 40), BlockFloatingPoint(30)]).eval(), torch.tensor(0.1, dtype=torch.float64)
-    torch.onnx.export(model, (x,), tmp_path / "net.onnx", input_names=["x"], dynamo=dynamo, verbose=False)
+    torch_export(model, x, tmp_path / "net.onnx", dynamo, input_names=["x"])
     assert_exact(model, tmp_path / "net.onnx", x, x * 1e200)
 
 

@@ -1,0 +1,22 @@
+"""Everything that differs among the versions of torch that bittrue runs on."""
+
+import inspect
+from typing import Any
+
+import torch
+
+
+def is_exporting() -> bool:
+    """Whether `torch.export` is at work. Before 2.6, nothing tells."""
+    return hasattr(torch.compiler, "is_exporting") and torch.compiler.is_exporting()
+
+
+def is_autocast_enabled(device_type: str) -> bool:
+    if torch.__version__ >= "2.4":
+        return torch.is_autocast_enabled(device_type)
+    return torch.is_autocast_cpu_enabled() if device_type == "cpu" else torch.is_autocast_enabled()
+
+
+def torchscript_options() -> dict[str, Any]:
+    """What makes `torch.onnx.export` take its TorchScript exporter, which before 2.5 is its only one."""
+    return {"dynamo": False} if "dynamo" in inspect.signature(torch.onnx.export).parameters else {}
