@@ -24,13 +24,15 @@ def quantize(
     weight_bits: int | None = None,
     model: nn.Module | None = None,
     bn_eps: float | None = None,
+    arch: str | None = None,
 ) -> quantizing.Quantization:
     """The checkpoint that goes to the chip, from a trained one's file or dict, or from the module itself.
 
     It is written to `output`, if that is given. Batch normalization that is still to be folded needs the float
     `model`, or `bn_eps`. `clip_method` picks an older method: "SCALE", "MAX", "AVGMAX" or "STDDEV".
+    `arch` is the name that the vendor's code generator compares with the description's, if the checkpoint has none.
     """
-    options = quantizing.Options(clip_method, scale, stddev, weight_bits, bn_eps)
+    options = quantizing.Options(clip_method, scale, stddev, weight_bits, bn_eps, arch)
     if isinstance(trained, nn.Module):
         model = unwrap(trained)
         trained = {"state_dict": copy.deepcopy(model.state_dict())}  # or training on would change the result

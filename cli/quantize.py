@@ -44,6 +44,9 @@ def quantize(
     stddev: Annotated[float | None, typer.Option(metavar="N", help="The deviations of STDDEV. Default: 2.")] = None,
     weight_bits: Annotated[int | None, typer.Option(metavar="N", help="For every layer, in place of its own.")] = None,
     bn_eps: Annotated[float | None, typer.Option(metavar="X", help="Fold batch normalization with this eps.")] = None,
+    arch: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The description's arch. Default: the checkpoint's.")
+    ] = None,
     json: Json = None,
 ) -> None:
     """Make the checkpoint that goes to the chip, or check one."""
@@ -56,7 +59,7 @@ def quantize(
     if output is not None:
         suffixes.warn_if_foreign(output, "a checkpoint", ".pth.tar")
     how, checkpoint, model = (
-        quantizing.Options(clip_method, scale, stddev, weight_bits, bn_eps),
+        quantizing.Options(clip_method, scale, stddev, weight_bits, bn_eps, arch),
         read_checkpoint(trained),
         None,
     )
@@ -73,5 +76,5 @@ def quantize(
             ["layer", ">bits", ">shift", ">clipped"],
             [(x.name, x.bits, x.shift, f"{x.clipped:.2%}") for x in result.layers],
         )
-        out.say(f"Wrote {output}, by method {result.method}.")
+        out.say(f"Wrote {output}, by method {result.method}. Its arch is {result.checkpoint['arch']}.")
         out.write_json(json, {"path": str(output), **result.to_json()})

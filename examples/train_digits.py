@@ -57,7 +57,7 @@ def main() -> None:
     images, labels = np.minimum(data.images[order, None] * 16 - 128, 127).astype(np.int8), data.target[order]
     inputs, answers = images[:HELD_OUT], labels[:HELD_OUT].astype(np.int8)
     x, y = torch.tensor(images[HELD_OUT:]) / 128, torch.tensor(labels[HELD_OUT:])
-    for name, array in {"inputs": inputs, "labels": answers, "sample": inputs[0]}.items():
+    for name, array in {"inputs": inputs, "labels": answers, "sample": inputs[0].astype(np.int64)}.items():
         np.save(folder / f"{name}.npy", array)
 
     ai8x.install()  # the model file says `import ai8x`

@@ -16,6 +16,7 @@ from bittrue.layers.base import label
 from bittrue.layers.quantizer import is_whole, looks_quantized
 
 _WHAT = "a PyTorch checkpoint"
+MADE_UP_ARCH = "made_up_arch"  # the key that marks an arch that is there only for the code generator
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)*")
 _OLD_OP = re.compile(r"(?<=\.)(conv2d|conv1d|linear)(?=\.(weight|bias)$)")
 _CHIP_WEIGHT = re.compile(r"(.*\.|)op\.weight")
@@ -32,8 +33,9 @@ class Checkpoint:
 
     @property
     def arch(self) -> str | None:
+        """The name of the model's factory."""
         arch = self.content.get("arch")
-        return arch if isinstance(arch, str) else None
+        return arch if isinstance(arch, str) and arch != self.content.get(MADE_UP_ARCH) else None
 
     def extra(self, key: str) -> Any:
         extras = self.content.get("extras")
@@ -117,6 +119,16 @@ def _state_dict(content: Any) -> dict[str, Any]:
     raise InputError("holds no state dict. Save {'state_dict': model.state_dict()} with torch.save.")
 
 
+def _first_set(stored: dict[str, Any]) -> list[str]:
+    """If one name comes with two prefixes, the keys that have the first. The other set may be of another network."""
+    prefixes: dict[str, str] = {}
+    for key in stored:
+        name = _WRAPPERS.sub("", key)
+        if (first := prefixes.setdefault(name, key.removesuffix(name))) + name != key:
+            return [key for key in stored if key == first + _WRAPPERS.sub("", key)]
+    return list(stored)
+
+
 def read_checkpoint(path: PathLike) -> Checkpoint:
     file = existing(path, "checkpoint")
     with reading(file, _WHAT), place(file):
@@ -129,8 +141,9 @@ def as_checkpoint(content: Any, file: Path) -> Checkpoint:
     stored_keys: dict[str, str] = {}
     with reading(file, _WHAT), place(file):
         stored = _state_dict(content)
-        old_names = not any(_CHIP_WEIGHT.fullmatch(key) for key in stored)
-        for key, value in stored.items():
+        keys = _first_set(stored)
+        old_names = not any(_CHIP_WEIGHT.fullmatch(key) for key in keys)
+        for key, value in ((key, stored[key]) for key in keys):
             name = _WRAPPERS.sub("", key).replace("._orig_mod.", ".")
             if old_names or _OLD_OP.sub("op", name).rpartition("op.")[0] + "output_shift" in state:
                 name = _OLD_OP.sub("op", name)

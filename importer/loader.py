@@ -3,7 +3,7 @@
 import itertools
 import math
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -16,7 +16,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from bittrue.graph.devices import DEVICES, MAX78000, Device, find_device
 from bittrue.graph.errors import BittrueError, InputError, listing, muted, place, warn
 from bittrue.graph.ops import MAX_TENSOR_VALUES, Shape
-from bittrue.importer import model_file, pickling, values, weights
+from bittrue.importer import arguments, model_file, pickling, values, weights
 from bittrue.importer.checkpoint import Checkpoint, read_checkpoint
 from bittrue.importer.description import network, reader, supply
 from bittrue.importer.files import PathLike
@@ -205,31 +205,72 @@ def _construct(
     factory: model_file.Factory, path: Path, source: Source, shape: Shape, checkpoint: Checkpoint | None
 ) -> nn.Module:
     """The model that the checkpoint fits."""
+
+    def build(guess: Mapping[str, Any]) -> nn.Module:
+        with muted(), _bounded_trial_runs():
+            model = model_file.build(factory, path, guess, source.args).float().eval()
+        if checkpoint is not None:
+            weights.drop_folded_batchnorm(model, checkpoint)
+        return model
+
     failure: BittrueError | None = None
-    nearest: list[str] = []
+    attempts = []
     for guess in _guesses(source, shape, checkpoint):
-        try:
-            with muted(), _bounded_trial_runs():
-                model = model_file.build(factory, path, guess, source.args).float().eval()
-        except BittrueError as error:
-            failure = failure or error
-            continue
-        if checkpoint is None:
-            return model
-        weights.drop_folded_batchnorm(model, checkpoint)
-        problems = weights.disagreements(model, checkpoint)
-        if not problems:
-            return model
-        nearest = min(nearest or problems, problems, key=len)
-    if not nearest and failure:
+        unknown = [name for name in arguments.required(factory) if name not in {*guess, *source.args}]
+        for trial in (guess, *([guess | dict.fromkeys(unknown, arguments.TRIAL)] if unknown and checkpoint else [])):
+            try:
+                model = build(trial)
+            except BittrueError as error:
+                failure = failure or error
+                continue
+            if checkpoint is None or not ((problems := weights.disagreements(model, checkpoint)) or unknown):
+                return model
+            attempts.append((problems, trial, unknown))
+    attempts.sort(key=lambda attempt: len(attempt[0]))
+    for _, trial, unknown in attempts[:1]:
+        assert checkpoint is not None
+        if solved := _solved(factory, build, trial, unknown, source.args, checkpoint):
+            return solved
+    if failure and (not attempts or attempts[0][2]):
         raise failure
     assert checkpoint is not None
+    nearest = attempts[0][0]
     more = f"\n  and {len(nearest) - 5} more" if len(nearest) > 5 else ""
     raise InputError(
         f"{checkpoint.path}: does not fit the model in {path}:\n  " + "\n  ".join(nearest[:5]) + f"{more}\n"
         "Check that it is of this architecture, and give the factory the arguments that it was trained with, "
         "such as --arg num_classes=N (args= in Python)."
     )
+
+
+def _solved(
+    factory: model_file.Factory,
+    build: Callable[[Mapping[str, Any]], nn.Module],
+    guess: dict[str, Any],
+    unknown: list[str],
+    given: Mapping[str, Any],
+    checkpoint: Checkpoint,
+) -> nn.Module | None:
+    """The model with the arguments that the checkpoint's shapes decide. They must decide all that are `unknown`."""
+
+    def shapes_with(changes: Mapping[str, Any]) -> dict[str, Shape] | None:
+        try:
+            return {key: tuple(x.shape) for key, x in build({**guess, **changes}).state_dict().items()}
+        except BittrueError:
+            return None
+
+    model = build(guess)
+    sizes = arguments.whole_numbers(factory, model, guess)
+    free = {name: x for name, x in sizes.items() if name not in {*given, "num_channels", "weight_bits", "bias_bits"}}
+    wanted = {key: tuple(x.shape) for key, x in weights.own_state(model, checkpoint).items()}
+    found = {name: guess[name] for name in unknown} | arguments.solve(free, wanted, shapes_with)
+    if any(shapes_with(found) == shapes_with({**found, name: 2 * found[name]}) for name in unknown):
+        return None
+    if not found or weights.disagreements(model := build({**guess, **found}), checkpoint):
+        return None
+    if others := [f"{name}={value}" for name, value in found.items() if name != "num_classes"]:
+        warn(f"{checkpoint.path}: its shapes need {listing(others)}, so the factory gets that. --arg says it for sure.")
+    return model
 
 
 def _adopt_plain_pools(model: nn.Module, trace: Trace) -> None:

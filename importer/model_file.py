@@ -3,9 +3,11 @@
 import ast
 import inspect
 import re
+import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from importlib.machinery import PathFinder
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -14,10 +16,12 @@ import torch
 from torch import nn
 
 from bittrue.graph.errors import BittrueError, InputError, brief, listing, suggest, warn
-from bittrue.importer import imports
+from bittrue.importer import imports, missing_imports
 from bittrue.importer.files import MAX_TEXT_BYTES, PathLike, existing
 
 Factory = Callable[..., Any]
+_INSTALL = "Install it, or run from the folder that holds it."
+FACTORY_NAME = "_bittrue_factory"  # the attribute of a model that holds it
 _REJECTED = re.compile(r"(?:unexpected keyword|multiple values for(?: keyword)?) argument '(\w+)'")
 
 
@@ -40,8 +44,32 @@ def blamed(path: Path, doing: str) -> Iterator[None]:
         where = f"{path}:{line}" if line else path
         if isinstance(error, BittrueError):
             raise type(error)(f"{where}: {error}") from error
-        hint = " Install it, or run from the folder that holds it." if isinstance(error, ModuleNotFoundError) else ""
+        hint = f" {_INSTALL}" if isinstance(error, ModuleNotFoundError) else ""
         raise InputError(f"{where}: {doing} raised {type(error).__name__}: {brief(error)}.{hint}") from error
+
+
+@contextmanager
+def _lenient(folders: list[Path]) -> Iterator[None]:
+    """An import that fails is a warning, unless what it was to give is used."""
+    missing: dict[str, str] = {}
+    token, finder = missing_imports.MISSING.set(missing), missing_imports.Neighbours(folders)
+    sys.meta_path.insert(sys.meta_path.index(PathFinder), finder)
+    try:
+        yield
+    except BittrueError as error:
+        cause: BaseException | None = error
+        while isinstance(cause, BittrueError):
+            cause = cause.__cause__
+        own = missing.get(str(getattr(cause, "name", None))) if isinstance(cause, NameError) else None
+        if not (own or (missing and (cause is not None or "*" in missing))):
+            raise
+        failed = own or "; ".join(dict.fromkeys(missing.values()))
+        raise InputError(f"{error}\nAn import failed before that: {failed}. {_INSTALL}") from error
+    finally:
+        sys.meta_path.remove(finder)
+        missing_imports.MISSING.reset(token)
+    if missing:
+        warn(f"{'; '.join(dict.fromkeys(missing.values()))}. The model does not use that, so it is loaded without.")
 
 
 @contextmanager
@@ -54,9 +82,10 @@ def imported(path: Path, provided: Mapping[str, ModuleType]) -> Iterator[ModuleT
     packages = imports.packages_around(source, tree)
     module.__file__, module.__package__ = str(source), ".".join(folder.name for folder in packages)
     folders = [source.parent, Path.cwd(), *(folder.parent for folder in packages[:1])]
-    with imports.apart(folders, {**provided, module.__name__: module}), torch.random.fork_rng(devices=[]):
+    added = {**provided, module.__name__: module}
+    with imports.apart(folders, added), torch.random.fork_rng(devices=[]), _lenient(folders):
         with blamed(path, "running it"):
-            exec(compile(tree, module.__file__, "exec", dont_inherit=True), vars(module))
+            exec(missing_imports.compiled(tree, module.__file__), vars(module))
         yield module
 
 
@@ -123,4 +152,5 @@ def build(factory: Factory, path: Path, inferred: Mapping[str, Any], given: Mapp
                 del arguments[rejected[1]]  # it was passed down to something that does not take it
     if not isinstance(model, nn.Module):
         raise InputError(f"{path}: {name} returns a {type(model).__name__}, not a torch module. Name another factory.")
+    vars(model)[FACTORY_NAME] = getattr(factory, "__name__", None)
     return model

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from bittrue.graph.errors import InputError, choose, listing, warn
 from bittrue.importer import weights
-from bittrue.importer.checkpoint import Checkpoint
+from bittrue.importer.checkpoint import MADE_UP_ARCH, Checkpoint
+from bittrue.importer.model_file import FACTORY_NAME
 from bittrue.layers import quantizer
 from bittrue.layers.base import chip_layers, label
 from bittrue.layers.constraints import WIDTHS
@@ -28,6 +29,7 @@ class Options:
     stddev: float | None = None
     weight_bits: int | None = None
     bn_eps: float | None = None
+    arch: str | None = None
 
     @property
     def method(self) -> str:
@@ -198,6 +200,15 @@ def _warn_of_losses(trained: Checkpoint, options: Options, guessed: list[str]) -
         )
 
 
+def _name_for_generator(content: dict[str, Any], arch: str | None, model: nn.Module | None) -> None:
+    """The vendor's code generator needs an epoch, and an arch that is the description's."""
+    content.setdefault("epoch", 0)
+    if arch := arch or content.get("arch") or (model is not None and vars(model).get(FACTORY_NAME)) or None:
+        content["arch"] = arch
+    else:
+        content["arch"] = content[MADE_UP_ARCH] = "network" if model is None else type(model).__name__.lower()
+
+
 def quantize(trained: Checkpoint, options: Options, model: nn.Module | None = None) -> Quantization:
     """`model` is needed only for what a checkpoint does not record: each `eps`, and which weights are transposed."""
     trained.require_finite()
@@ -227,6 +238,7 @@ def quantize(trained: Checkpoint, options: Options, model: nn.Module | None = No
     content = {"state_dict": state} if trained.content is trained.stored else content
     extras = content.get("extras")
     content["extras"] = {**(extras if isinstance(extras, dict) else {}), "clipping_method": options.method}
+    _name_for_generator(content, options.arch, model)
     return Quantization(content, options.method, reports)
 
 

@@ -27,7 +27,7 @@ def is_optional(key: str) -> bool:
     return key.rpartition(".")[2] in (*FLAGS, "num_batches_tracked")
 
 
-def _own_state(model: nn.Module, checkpoint: Checkpoint) -> dict[str, Tensor]:
+def own_state(model: nn.Module, checkpoint: Checkpoint) -> dict[str, Tensor]:
     """The checkpoint's state, under the model's names for modules that are really called `module` or `linear`."""
     own = model.state_dict()
     state = {}
@@ -39,7 +39,7 @@ def _own_state(model: nn.Module, checkpoint: Checkpoint) -> dict[str, Tensor]:
 
 
 def drop_folded_batchnorm(model: nn.Module, checkpoint: Checkpoint) -> None:
-    state = _own_state(model, checkpoint)
+    state = own_state(model, checkpoint)
     aliases: dict[nn.Module, list[str]] = {}
     for name, module in model.named_modules(remove_duplicate=False):
         aliases.setdefault(module, []).append(f"{name}." if name else "")
@@ -52,7 +52,7 @@ def drop_folded_batchnorm(model: nn.Module, checkpoint: Checkpoint) -> None:
 
 def disagreements(model: nn.Module, checkpoint: Checkpoint) -> list[str]:
     """Each way in which the checkpoint does not fit the model."""
-    own, state = model.state_dict(), _own_state(model, checkpoint)
+    own, state = model.state_dict(), own_state(model, checkpoint)
     has_shifts = any(key.endswith("output_shift") for key in state)  # the oldest files have none
     problems = []
     for key, wanted in own.items():
@@ -71,7 +71,7 @@ def disagreements(model: nn.Module, checkpoint: Checkpoint) -> list[str]:
 
 def fill(model: nn.Module, checkpoint: Checkpoint) -> None:
     """Load a checkpoint that has no disagreements with the model."""
-    state = _own_state(model, checkpoint)
+    state = own_state(model, checkpoint)
     for key in filter(is_optional, checkpoint.state):
         checkpoint.flag("", key)
     unused = [key for key in model.load_state_dict(state, strict=False).unexpected_keys if not is_optional(key)]

@@ -7,7 +7,7 @@ import torch
 from bittrue.cli import main
 from bittrue.layers import setting
 
-from support import ROOT
+from support import DATA, ROOT
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)  # the workers have a core each
@@ -41,3 +41,13 @@ def demo(tmp_path, monkeypatch):
     shutil.copytree(ROOT / "api" / "demo_data", folder, ignore=shutil.ignore_patterns("__pycache__"))
     monkeypatch.chdir(folder)
     return ["model.py", "-c", "quantized.pth.tar", "--sample", "sample.npy"]
+
+
+@pytest.fixture
+def case(tmp_path, monkeypatch):
+    """Gives a function that enters a copy of one of the folders in data/cases."""
+
+    def enter(name):
+        monkeypatch.chdir(shutil.copytree(DATA / "cases" / name, tmp_path / name))
+
+    return enter

@@ -2,7 +2,6 @@
 
 import re
 import shlex
-import shutil
 from pathlib import Path
 
 import numpy as np
@@ -13,17 +12,9 @@ from torch import nn
 import bittrue
 from bittrue import ai8x
 
-from support import DATA, SHARED, Net, assert_same, bits, forward, needs_shared, noise, randomize, use
+from support import SHARED, Net, assert_same, bits, forward, needs_shared, noise, randomize, use
 
 CASE = ["model.py", "-c", "q.pth.tar", "--sample", "sample.npy"]
-
-
-@pytest.fixture
-def case(tmp_path, monkeypatch):
-    def enter(name):
-        monkeypatch.chdir(shutil.copytree(DATA / "cases" / name, tmp_path / name))
-
-    return enter
 
 
 def advice(message, pattern):
