@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
-SOURCES := graph precision layers importer exporter simulator cli
+SOURCES := files graph targets precision layers importer exporter simulator cli
 
 .PHONY: install demo test test-oldest test-arm test-runtimes bench lint types
 
@@ -33,7 +33,7 @@ test-arm: $(INSTALLED)
 # --no-deps leaves out OpenVINO's telemetry package. Both need only NumPy.
 test-runtimes: $(INSTALLED)
 	$(BIN)/python -m pip install --quiet --no-deps openvino==2026.5.1 opencv-python-headless==5.1.0.95
-	OMP_NUM_THREADS=1 $(BIN)/pytest --quiet tests/exporter/check_runtimes.py
+	OMP_NUM_THREADS=1 $(BIN)/pytest --quiet tests/exporter/onnx/check_runtimes.py
 
 bench: $(INSTALLED)
 	$(BIN)/python benchmarks/simulation.py

@@ -17,17 +17,17 @@ if TYPE_CHECKING:
     from bittrue._prepare_qat import prepare_qat
     from bittrue._quantize import quantize
     from bittrue._sensitivity import sensitivity
-    from bittrue.graph.errors import BittrueError, BittrueWarning
-    from bittrue.simulator.engines import Simulator
+    from bittrue.files.errors import BittrueError, BittrueWarning
+    from bittrue.simulator.engines.registry import Simulator
 
 __version__ = "0.1.0"
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # ONNX Runtime reads it once, so it must precede any import of that
 
 _HOMES = {
-    "BittrueError": "graph.errors",
-    "BittrueWarning": "graph.errors",
-    "Simulator": "simulator.engines",
+    "BittrueError": "files.errors",
+    "BittrueWarning": "files.errors",
+    "Simulator": "simulator.engines.registry",
     "compare": "_compare",
     "convert": "_convert",
     "evaluate": "_evaluate",

@@ -5,11 +5,12 @@ from typing import Any
 
 from torch import nn
 
-from bittrue.importer import values
-from bittrue.importer.files import PathLike
-from bittrue.layers.capture import Captured, capture
-from bittrue.simulator import comparison, probes
-from bittrue.simulator.results import Comparison
+from bittrue.files import values
+from bittrue.files.paths import PathLike
+from bittrue.layers.capture.captured import Captured, capture
+from bittrue.simulator import probes
+from bittrue.simulator.compare import comparison
+from bittrue.simulator.compare.results import Comparison
 
 
 def compare_captured(captured: Captured, batches: Iterable[values.Batch], against: PathLike | None) -> Comparison:

@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import nn
 
-from bittrue.graph.devices import find_device
-from bittrue.importer.conversion import converter
-from bittrue.importer.conversion.result import Conversion
+from bittrue.importer.convert import converter
+from bittrue.importer.convert.result import Conversion
+from bittrue.targets.max7800x.devices import find_device
 
 
 def convert(model: nn.Module, calibration: Any, device: str | int = "MAX78000", weight_bits: int = 8) -> Conversion:

@@ -8,10 +8,10 @@ from rich.console import Console
 from rich.progress import track
 from torch import nn
 
-from bittrue.importer import values
-from bittrue.layers.capture import capture
-from bittrue.simulator import evaluation
-from bittrue.simulator.engines import Engine
+from bittrue.files import values
+from bittrue.layers.capture.captured import capture
+from bittrue.simulator.analysis import evaluation
+from bittrue.simulator.engines.registry import Engine
 
 
 def evaluate(

@@ -6,11 +6,13 @@ from typing import Any
 
 from torch import nn
 
-from bittrue.graph.errors import InputError, choose, listing, warn
-from bittrue.importer import suffixes, values
-from bittrue.importer.files import PathLike, write_file
-from bittrue.layers.capture import Captured, capture
-from bittrue.simulator import inspection, tflite_file, verified
+from bittrue.files import suffixes, values
+from bittrue.files.errors import InputError, choose, listing, warn
+from bittrue.files.paths import PathLike, write_file
+from bittrue.layers.capture.captured import Captured, capture
+from bittrue.simulator.analysis import inspection
+from bittrue.simulator.compare import verified
+from bittrue.simulator.engines.litert import tflite_file
 
 
 @dataclass(frozen=True)

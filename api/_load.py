@@ -6,18 +6,19 @@ from typing import Any
 from torch import nn
 
 from bittrue import ai8x, ai8x_blocks
-from bittrue.graph.errors import InputError
-from bittrue.importer import loader, samples, values
-from bittrue.importer.files import PathLike
+from bittrue.files import samples, values
+from bittrue.files.errors import InputError
+from bittrue.files.paths import PathLike
+from bittrue.importer.model_file import model_loader
 from bittrue.layers.setting import Setting
 
 PROVIDED = {"ai8x": ai8x, "ai8x_blocks": ai8x_blocks}  # what a model file imports
 
 
 def load_source(
-    source: loader.Source, possible: Sequence[loader.Shapes], belief: loader.Belief = "likely"
-) -> loader.Loaded:
-    return loader.load(source, possible, PROVIDED, belief)
+    source: model_loader.Source, possible: Sequence[model_loader.Shapes], belief: model_loader.Belief = "likely"
+) -> model_loader.Loaded:
+    return model_loader.load(source, possible, PROVIDED, belief)
 
 
 def named(
@@ -26,11 +27,11 @@ def named(
     device: str | int | None,
     args: Mapping[str, Any] | None,
     rounding: bool,
-) -> loader.Source:
+) -> model_loader.Source:
     if checkpoint is None:
         raise InputError(f"{model}: no checkpoint is given, and its weights would be random. Name one.")
-    setting = Setting(loader.device_for(device, checkpoint), simulate=True, round_avg=rounding)
-    return loader.Source(model, checkpoint, setting, args or {})
+    setting = Setting(model_loader.device_for(device, checkpoint), simulate=True, round_avg=rounding)
+    return model_loader.Source(model, checkpoint, setting, args or {})
 
 
 def load(

@@ -9,11 +9,13 @@ from numpy.typing import NDArray
 from torch import nn
 from torch.optim import Optimizer
 
-from bittrue.graph.errors import BittrueError, InputError, brief, warn
+from bittrue.files.errors import BittrueError, InputError, brief, warn
+from bittrue.files.paths import PathLike
 from bittrue.importer.batches import inputs_in
-from bittrue.importer.files import PathLike
 from bittrue.importer.policy import read_policy
-from bittrue.layers import calibration, deploy, distributed, modes
+from bittrue.layers import modes
+from bittrue.layers.capture import deploy
+from bittrue.layers.training import calibration, distributed
 
 
 def _require_training_range(x: NDArray[Any]) -> None:

@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import nn
 
-from bittrue.graph.errors import InputError
-from bittrue.importer import quantizing, unpickle
-from bittrue.importer.checkpoint import as_checkpoint, read_checkpoint
-from bittrue.importer.files import PathLike, write_file
+from bittrue.files.errors import InputError
+from bittrue.files.paths import PathLike, write_file
+from bittrue.importer.checkpoint import quantizing, unpickle
+from bittrue.importer.checkpoint.reader import as_checkpoint, read_checkpoint
 from bittrue.layers.modes import unwrap
 
 

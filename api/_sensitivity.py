@@ -7,7 +7,7 @@ from torch import nn
 
 from bittrue.importer.batches import inputs_in
 from bittrue.layers.modes import unwrap
-from bittrue.simulator import sensitivity as noise
+from bittrue.simulator.analysis import sensitivity as noise
 
 
 def sensitivity(float_model: nn.Module, chip_model: nn.Module, batches: Iterable[Any]) -> noise.Sensitivity:

@@ -5,16 +5,9 @@ import sys
 from types import ModuleType
 
 from bittrue.layers import setting as _setting
-from bittrue.layers.calibration import (
-    apply_scales,
-    init_hist,
-    init_threshold,
-    pre_qat,
-    release_hist,
-    stat_collect,
-    update_optimizer,
-)
+from bittrue.layers.arithmetic.quantizer import quantile
 from bittrue.layers.conv import Conv1d, Conv2d
+from bittrue.layers.elementary import Abs, AvgPoolFloor, Clamp, Empty, Floor, FloorQat, Quantize, Round, RoundQat
 from bittrue.layers.eltwise import Add, BitwiseOr, BitwiseXor, Eltwise, Sub
 from bittrue.layers.fused import (
     AvgPool1d,
@@ -108,10 +101,17 @@ from bittrue.layers.parts import (
     quantize_clamp_parameters,
     quantize_clamp_pool,
 )
-from bittrue.layers.quantizer import quantile
 from bittrue.layers.setting import DevAI84, DevAI85, DevAI87, Device, set_device
-from bittrue.layers.small import Abs, AvgPoolFloor, Clamp, Empty, Floor, FloorQat, Quantize, Round, RoundQat
-from bittrue.layers.thresholds import (
+from bittrue.layers.training.calibration import (
+    apply_scales,
+    init_hist,
+    init_threshold,
+    pre_qat,
+    release_hist,
+    stat_collect,
+    update_optimizer,
+)
+from bittrue.layers.training.thresholds import (
     calc_q_error,
     calc_threshold,
     histogram,

@@ -9,17 +9,17 @@ from typing import Any
 from torch import nn
 
 from bittrue import _load
-from bittrue.graph.devices import find_device
-from bittrue.graph.errors import InputError, place
-from bittrue.importer import values
-from bittrue.importer.files import PathLike, reading
-from bittrue.importer.loader import Source
-from bittrue.layers.capture import Captured, capture
-from bittrue.layers.deploy import setting_of
+from bittrue.files import values
+from bittrue.files.errors import InputError, place
+from bittrue.files.paths import PathLike, reading
+from bittrue.importer.model_file.model_loader import Source
+from bittrue.layers.capture.captured import Captured, capture
+from bittrue.layers.capture.deploy import setting_of
+from bittrue.simulator.compare.results import Comparison
 from bittrue.simulator.golden import checking, finding, header, limits, recording, store
-from bittrue.simulator.golden import vectors as choosing
 from bittrue.simulator.golden.checking import GoldenReport
-from bittrue.simulator.results import Comparison
+from bittrue.simulator.golden.vectors import choosing
+from bittrue.targets.max7800x.devices import find_device
 
 __all__ = ["check", "record", "update"]
 

@@ -11,8 +11,8 @@ from typing import Any
 
 import pytest
 
-from bittrue.graph.errors import BittrueError
-from bittrue.importer.files import whole_copy
+from bittrue.files.errors import BittrueError
+from bittrue.files.paths import whole_copy
 from bittrue.simulator.golden.finding import MANIFEST, OWN_FILES, holds_a_set
 from bittrue.simulator.golden.seal import seal
 
@@ -139,7 +139,7 @@ def bittrue_golden(request: pytest.FixtureRequest) -> Callable[..., None]:
         __tracebackhide__ = True
         nonlocal calls
         from bittrue import golden
-        from bittrue.importer import values
+        from bittrue.files import values
         from bittrue.simulator.golden import store
 
         calls += 1

@@ -8,9 +8,9 @@ import onnx
 from torch import nn
 
 from bittrue._compare import compare
-from bittrue.graph.errors import InputError, suggest
-from bittrue.importer.files import PathLike
-from bittrue.simulator.onnx_file import read_onnx
+from bittrue.files.errors import InputError, suggest
+from bittrue.files.paths import PathLike
+from bittrue.simulator.engines.onnxruntime.onnx_file import read_onnx
 
 __all__ = ["assert_bit_exact", "assert_nodes"]
 

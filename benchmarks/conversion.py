@@ -19,7 +19,7 @@ import torch
 from torch import nn
 
 import bittrue
-from bittrue.graph.errors import UnsupportedError
+from bittrue.files.errors import UnsupportedError
 
 CALIBRATION, HELD_OUT = 64, 256
 # The shapes of one input, for the models that offer no example. The rest take 5 features.

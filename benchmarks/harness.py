@@ -20,8 +20,8 @@ import torch
 from torch import nn
 
 import bittrue
-from bittrue.importer import model_file
-from bittrue.importer.checkpoint import read_checkpoint
+from bittrue.importer.checkpoint.reader import read_checkpoint
+from bittrue.importer.model_file import factories
 
 SHARED = Path(os.environ.get("BITTRUE_SHARED", Path(__file__).parents[2] / "shared"))
 DEMO = Path(bittrue.__file__).parent / "demo_data"
@@ -109,8 +109,8 @@ class Network:
             "dimensions": (*shape[2:], 1)[:2],
             "bias": checkpoint.layers[0] + "op.bias" in checkpoint.state,
         }
-        with model_file.imported(path, {"ai8x": library}) as module:
-            model = model_file.build(
+        with factories.imported(path, {"ai8x": library}) as module:
+            model = factories.build(
                 getattr(module, checkpoint.arch or ""), path, inferred, self.options.get("args", {})
             )
         library.fuse_bn_layers(model)

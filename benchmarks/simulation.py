@@ -17,9 +17,9 @@ import torch
 from harness import Network, cpu, interleaved, networks, peak_memory, reference, show
 
 import bittrue
-from bittrue.layers.capture import capture
-from bittrue.layers.tracing import tensors_in
-from bittrue.simulator import runtime
+from bittrue.layers.capture.captured import capture
+from bittrue.layers.capture.tracing import tensors_in
+from bittrue.simulator.engines.onnxruntime import runtime
 
 HAS_LITERT = importlib.util.find_spec("ai_edge_litert") is not None
 RATIOS = {  # name: (the slower, the faster)

@@ -8,7 +8,7 @@ import torch
 from harness import Network, cpu, interleaved, networks, reference, show
 
 from bittrue import ai8x
-from bittrue.layers.tracing import tensors_in
+from bittrue.layers.capture.tracing import tensors_in
 
 BATCH = 32
 

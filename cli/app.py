@@ -10,7 +10,7 @@ import typer
 
 import bittrue
 from bittrue.cli import compare, convert, demo, diff, evaluate, export, golden, inspect, output, quantize, run
-from bittrue.graph.errors import BittrueError, BittrueWarning, MismatchError, brief
+from bittrue.files.errors import BittrueError, BittrueWarning, MismatchError, brief
 
 app = typer.Typer(
     help="Will the deployed network compute exactly what you evaluated?",

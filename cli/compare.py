@@ -7,23 +7,23 @@ import typer
 from bittrue.cli import output as out
 from bittrue.cli import reports
 from bittrue.cli.options import Inputs, Json, ModelOptions, Subject, takes_model
-from bittrue.graph.errors import warn
+from bittrue.files.errors import warn
 
 if TYPE_CHECKING:
-    from bittrue.importer.values import Batch
-    from bittrue.simulator.results import Comparison
+    from bittrue.files.values import Batch
+    from bittrue.simulator.compare.results import Comparison
 
 
 def _save_reduced(
     folder: Path, subject: Subject, result: "Comparison", batches: Callable[[], Iterator["Batch"]], against: Path | None
 ) -> None:
-    from bittrue.exporter import traced
-    from bittrue.importer.files import write_folder
-    from bittrue.simulator import test_data
-    from bittrue.simulator.module_runner import split
-    from bittrue.simulator.onnx_file import read_onnx
-    from bittrue.simulator.reduce import reduce
-    from bittrue.simulator.tflite_file import is_tflite
+    from bittrue.exporter.onnx import traced
+    from bittrue.files import onnx_cases
+    from bittrue.files.paths import write_folder
+    from bittrue.layers.capture.running import split
+    from bittrue.simulator.compare.reduce import reduce
+    from bittrue.simulator.engines.litert.tflite_file import is_tflite
+    from bittrue.simulator.engines.onnxruntime.onnx_file import read_onnx
 
     first, failed = result.first, next((check.name for check in result.checks if check.first), None)
     if first is None or first.kind != "layer" or first.element is None:
@@ -34,7 +34,7 @@ def _save_reduced(
     file = traced.build(subject.captured, rounds=True) if failed == "mode full" else file
     rows = (row for batch in batches() for row in split(batch, 1))
     culprit = next(row for index, row in enumerate(rows) if index == first.element.index[0])
-    write_folder(folder, reduce(subject.captured, first.name, culprit, file), drop=(test_data.VECTOR_FOLDERS,))
+    write_folder(folder, reduce(subject.captured, first.name, culprit, file), drop=(onnx_cases.VECTOR_FOLDERS,))
     out.say(f"Saved {first.name} alone in {folder}, with its input and the output that is expected.")
 
 
@@ -59,7 +59,7 @@ def compare(
     from bittrue._compare import compare_captured
     from bittrue.cli import sensitivity
     from bittrue.simulator import probes
-    from bittrue.simulator.reduce import require_harmless
+    from bittrue.simulator.compare.reduce import require_harmless
 
     if reduce is not None:
         require_harmless(reduce, against)

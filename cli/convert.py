@@ -8,7 +8,7 @@ from bittrue.cli import output as out
 from bittrue.cli.options import Json, parse_arguments, refuse_overwriting
 
 if TYPE_CHECKING:
-    from bittrue.importer.conversion.result import Conversion, Numbers
+    from bittrue.importer.convert.result import Conversion, Numbers
 
 
 def _numbers(numbers: "Numbers") -> str:
@@ -45,9 +45,9 @@ def convert(
     """Turn a plain float torch model into chip layers: a model file, a quantized checkpoint and a sample."""
     import bittrue
     from bittrue._load import PROVIDED
-    from bittrue.graph.devices import MAX78000, find_device
-    from bittrue.importer.conversion import folder
-    from bittrue.importer.model_file import split_source
+    from bittrue.importer.convert import folder
+    from bittrue.importer.model_file.factories import split_source
+    from bittrue.targets.max7800x.devices import MAX78000, find_device
 
     chip = find_device(device)
     refuse_overwriting(model=model, checkpoint=checkpoint, calibration=calibration, output=output, json=json)

@@ -8,8 +8,8 @@ from bittrue.cli import output as out
 from bittrue.cli.options import Inputs, Json, ModelOptions, takes_model
 
 if TYPE_CHECKING:
-    from bittrue.importer.values import Batch
-    from bittrue.simulator.diff import Diff
+    from bittrue.files.values import Batch
+    from bittrue.simulator.diff.report import Diff
 
 
 def show(result: "Diff") -> None:
@@ -41,10 +41,10 @@ def diff(
     json: Json = None,
 ) -> None:
     """Tell where a network description and its model disagree, with the line and the fix."""
-    from bittrue.importer.checkpoint import read_checkpoint
-    from bittrue.importer.description.reader import read_description
+    from bittrue.importer.checkpoint.reader import read_checkpoint
     from bittrue.simulator import probes
-    from bittrue.simulator.diff import diff as diff_graph
+    from bittrue.simulator.diff.report import diff as diff_graph
+    from bittrue.targets.max7800x.description import read_description
 
     described, subject = read_description(description), model.open(inputs)
     files, shapes = subject.files, subject.loaded.shapes

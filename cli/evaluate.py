@@ -5,10 +5,10 @@ import typer
 
 from bittrue.cli import output as out
 from bittrue.cli.options import EngineName, Inputs, Json, ModelOptions, takes_model
-from bittrue.graph.errors import InputError
+from bittrue.files.errors import InputError
 
 if TYPE_CHECKING:
-    from bittrue.simulator.evaluation import Evaluation
+    from bittrue.simulator.analysis.evaluation import Evaluation
 
 _WIDEST_MATRIX = 24
 
@@ -37,10 +37,10 @@ def evaluate(
     json: Json = None,
 ) -> None:
     """Measure accuracy as the chip will have it. Under torchrun, the processes share the work."""
-    from bittrue.importer.arrays import pick
-    from bittrue.layers import distributed
-    from bittrue.simulator import evaluation
-    from bittrue.simulator.engines import Engine
+    from bittrue.files.arrays import pick
+    from bittrue.layers.training import distributed
+    from bittrue.simulator.analysis import evaluation
+    from bittrue.simulator.engines.registry import Engine
 
     subject = model.open(inputs)
     files, shapes, stored = (

@@ -8,12 +8,12 @@ import typer
 from bittrue.cli import output as out
 from bittrue.cli import reports
 from bittrue.cli.options import Inputs, Json, ModelOptions, refuse_overwriting, takes_model
-from bittrue.graph.errors import BittrueError
+from bittrue.files.errors import BittrueError
 from bittrue.simulator.golden.limits import MOST_VECTORS, require_count
 
 if TYPE_CHECKING:
+    from bittrue.simulator.compare.results import Comparison
     from bittrue.simulator.golden.checking import GoldenReport
-    from bittrue.simulator.results import Comparison
 
 app = typer.Typer(
     help="Golden vectors: record what a network computes, and fail when that changes.", no_args_is_help=True
@@ -75,9 +75,9 @@ def record(
 
 def _each_set(folders: list[Path], action: Callable[[Path], "Comparison"], *written: Path | None) -> "GoldenReport":
     """One damaged set does not keep the others from their turn."""
+    from bittrue.simulator.compare.results import Comparison
     from bittrue.simulator.golden import finding, store
     from bittrue.simulator.golden.checking import GoldenReport
-    from bittrue.simulator.results import Comparison
 
     found, results = finding.find(folders), {}
     for folder in found:

@@ -6,7 +6,7 @@ from bittrue.cli import output as out
 from bittrue.cli.options import Json, ModelOptions, takes_model
 
 if TYPE_CHECKING:
-    from bittrue.simulator.inspection import Inspection, Row
+    from bittrue.simulator.analysis.inspection import Inspection, Row
 
 _HEADINGS = ("layer", "operation", "input", "output", ">bits", ">shift", ">MACs", ">weight bytes", ">accumulator bound")
 _TOTALS = {
@@ -51,8 +51,8 @@ def show(result: "Inspection") -> None:
 @takes_model
 def inspect(model: ModelOptions, json: Json = None) -> None:
     """List the layers and their cost, and check them against the device's limits. Needs no checkpoint."""
-    from bittrue.layers.capture import capture
-    from bittrue.simulator.inspection import inspect_captured
+    from bittrue.layers.capture.captured import capture
+    from bittrue.simulator.analysis.inspection import inspect_captured
 
     loaded = model.load(model.source(enforce_limits=False))
     result = inspect_captured(capture(loaded.module, loaded.shapes, to_run=False), trained=model.checkpoint is not None)

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from bittrue.graph.errors import InputError
+from bittrue.files.errors import InputError
 
 if TYPE_CHECKING:
-    from bittrue.importer.loader import Loaded, Source
-    from bittrue.importer.samples import InputFiles
-    from bittrue.importer.values import Batch
-    from bittrue.layers.capture import Captured
+    from bittrue.files.samples import InputFiles
+    from bittrue.files.values import Batch
+    from bittrue.importer.model_file.model_loader import Loaded, Source
+    from bittrue.layers.capture.captured import Captured
 
 
 def _option(*names: str, help: str, metavar: str | None = None) -> Any:
@@ -44,7 +44,7 @@ class Subject:
 
     @functools.cached_property
     def captured(self) -> "Captured":
-        from bittrue.layers.capture import capture
+        from bittrue.layers.capture.captured import capture
 
         return capture(self.loaded.module, self.loaded.shapes)
 
@@ -87,20 +87,20 @@ class ModelOptions:
     )
 
     def source(self, simulate: bool = True, enforce_limits: bool = True) -> "Source":
-        from bittrue.importer.loader import Source, device_for
+        from bittrue.importer.model_file.model_loader import Source, device_for
         from bittrue.layers.setting import Setting
 
         setting = Setting(device_for(self.device, self.checkpoint), simulate, self.avg_pool_rounding, enforce_limits)
         return Source(self.model, self.checkpoint, setting, parse_arguments(self.arg))
 
     def files(self, paths: list[Path] | None) -> "InputFiles | None":
-        from bittrue.importer.samples import InputFiles
+        from bittrue.files.samples import InputFiles
 
         return InputFiles(paths, self.input_range, self.layout) if paths else None
 
     def load(self, source: "Source", inputs: "InputFiles | None" = None) -> "Loaded":
         from bittrue._load import load_source
-        from bittrue.importer import samples
+        from bittrue.files import samples
 
         sample = self.files(self.sample)
         if self.input_shape:

@@ -69,7 +69,7 @@ def with_progress(batches: Iterable[T], total: int, title: str) -> Iterator[T]:
 
 
 def write_json(path: Path | None, data: object) -> None:
-    from bittrue.importer.files import write_file
+    from bittrue.files.paths import write_file
 
     if path is not None:
         write_file(path, json.dumps(data, indent=2, allow_nan=False) + "\n")

@@ -6,7 +6,7 @@ import typer
 
 from bittrue.cli import output as out
 from bittrue.cli.options import Json, ModelOptions, takes_model_as
-from bittrue.graph.errors import InputError
+from bittrue.files.errors import InputError
 
 ModelFile = Annotated[
     str, typer.Option("--model", metavar="MODEL.py", help="Only to fold batch normalization.", rich_help_panel="Model")
@@ -50,9 +50,10 @@ def quantize(
     json: Json = None,
 ) -> None:
     """Make the checkpoint that goes to the chip, or check one."""
-    from bittrue.importer import provenance, quantizing, suffixes, unpickle
-    from bittrue.importer.checkpoint import as_checkpoint, read_checkpoint
-    from bittrue.importer.files import write_file
+    from bittrue.files import suffixes
+    from bittrue.files.paths import write_file
+    from bittrue.importer.checkpoint import provenance, quantizing, unpickle
+    from bittrue.importer.checkpoint.reader import as_checkpoint, read_checkpoint
 
     if (output is None) == (check is None):
         raise InputError("give either -o QUANTIZED, to write it, or --check QUANTIZED.")

@@ -8,10 +8,10 @@ from xml.etree.ElementTree import Element
 import typer
 
 from bittrue.cli import output as out
-from bittrue.graph.errors import InputError
+from bittrue.files.errors import InputError
 
 if TYPE_CHECKING:
-    from bittrue.simulator.results import Comparison
+    from bittrue.simulator.compare.results import Comparison
 
 Junit = Annotated[Path | None, typer.Option("--junit", metavar="FILE", help="Also write JUnit XML.")]
 Html = Annotated[Path | None, typer.Option("--html", metavar="FILE", help="Also write a self-contained page.")]
@@ -38,7 +38,7 @@ def write(
     html: Path | None,
     more: Sequence[Element] = (),
 ) -> None:
-    from bittrue.importer.files import write_file
+    from bittrue.files.paths import write_file
     from bittrue.simulator.reports import html as page
     from bittrue.simulator.reports import junit as xml
 

@@ -20,10 +20,10 @@ def run(
     json: Json = None,
 ) -> None:
     """Compute what the chip does, and write it as output0, output1, ..."""
-    from bittrue.importer import suffixes
-    from bittrue.importer.arrays import save_npz
-    from bittrue.simulator.engines import Engine
-    from bittrue.simulator.module_runner import rows_within
+    from bittrue.files import suffixes
+    from bittrue.files.arrays import save_npz
+    from bittrue.layers.capture.running import rows_within
+    from bittrue.simulator.engines.registry import Engine
 
     suffixes.warn_if_foreign(output, "NumPy arrays", ".npz")
     subject = model.open(inputs)

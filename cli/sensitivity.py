@@ -9,7 +9,7 @@ from bittrue.cli import output as out
 from bittrue.cli.options import ModelOptions, Subject
 
 if TYPE_CHECKING:
-    from bittrue.simulator.sensitivity import Sensitivity
+    from bittrue.simulator.analysis.sensitivity import Sensitivity
 
 _TITLE = (
     "Signal to quantization noise, worst first. 'Alone' is a layer's output when it is fed the float model's input."
@@ -18,7 +18,7 @@ _TITLE = (
 
 def measure(model: ModelOptions, subject: Subject, checkpoint: Path) -> "Sensitivity":
     from bittrue._load import load_source
-    from bittrue.simulator.sensitivity import sensitivity
+    from bittrue.simulator.analysis.sensitivity import sensitivity
 
     shapes = subject.loaded.shapes
     trained = load_source(replace(model.source(simulate=False), checkpoint=checkpoint), [shapes])
@@ -26,15 +26,15 @@ def measure(model: ModelOptions, subject: Subject, checkpoint: Path) -> "Sensiti
 
 
 def show(result: "Sensitivity") -> None:
-    from bittrue.simulator.sensitivity import HEADINGS
+    from bittrue.simulator.analysis.sensitivity import HEADINGS
 
     out.say(f"\n{_TITLE}")
     out.table([HEADINGS[0], *(f">{heading}" for heading in HEADINGS[1:])], result.rows())
 
 
 def figures(result: "Sensitivity") -> list[Element]:
+    from bittrue.simulator.analysis.sensitivity import HEADINGS
     from bittrue.simulator.reports import html, plots
-    from bittrue.simulator.sensitivity import HEADINGS
 
     ratios = {x.name: (x.weight_sqnr, x.output_sqnr, x.isolated_sqnr) for x in result.layers}
     heading = plots.tag("h2", "Where accuracy is lost")

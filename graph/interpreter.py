@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bittrue.graph import ops
-from bittrue.graph.network import Graph
+from bittrue.graph.graph import Graph
 from bittrue.graph.ops import Int64Array, Shape
 
 

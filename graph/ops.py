@@ -10,7 +10,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from bittrue.graph.errors import InputError
+from bittrue.files.errors import InputError
 
 Shape = tuple[int, ...]
 Int64Array = NDArray[np.int64]

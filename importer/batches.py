@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from bittrue.graph.errors import InputError, place
-from bittrue.importer.values import as_array
+from bittrue.files.errors import InputError, place
+from bittrue.files.values import as_array
 
 
 def _is_label(part: Any, first: Any) -> bool:

@@ -5,12 +5,12 @@ from typing import Any
 
 from torch import nn
 
-from bittrue.graph.errors import InputError, place, suggest
-from bittrue.importer.files import PathLike
-from bittrue.importer.yaml_file import read_yaml
+from bittrue.files.errors import InputError, place, suggest
+from bittrue.files.paths import PathLike
+from bittrue.files.yaml_file import read_yaml
 from bittrue.layers.base import chip_layers
-from bittrue.layers.calibration import DEFAULT_Z_SCORE
 from bittrue.layers.constraints import WIDTHS
+from bittrue.layers.training.calibration import DEFAULT_Z_SCORE
 from bittrue.layers.weighted import QuantizationAwareModule
 
 Rules = Mapping[str, tuple[Callable[[Any], bool], str]]

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from bittrue.graph import ops
 from bittrue.layers import setting
+from bittrue.layers.arithmetic.traceable import Form, Frozen
 from bittrue.layers.constraints import Limits
-from bittrue.layers.traceable import Form, Frozen
 
 TOP = 127 / 128  # the largest activation, as training sees it
 

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from bittrue.layers import fused
 from bittrue.layers.conv import Conv2d
+from bittrue.layers.elementary import Empty
 from bittrue.layers.eltwise import Add
-from bittrue.layers.small import Empty
 
 
 class Fire(nn.Module):

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from bittrue.graph.errors import ConstraintError
+from bittrue.files.errors import ConstraintError
 from bittrue.graph.ops import MAX_TENSOR_VALUES
 from bittrue.layers.setting import for_new_layer
 

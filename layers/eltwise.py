@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from bittrue.graph import ops
-from bittrue.layers import parts, simulate, traceable
+from bittrue.layers import parts
+from bittrue.layers.arithmetic import simulate, traceable
 from bittrue.layers.base import TOP, ChipLayer, widened
 from bittrue.layers.constraints import Limits
 from bittrue.layers.setting import using

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from bittrue.graph import ops
-from bittrue.layers import parameters, quantizer, traceable
+from bittrue.layers.arithmetic import parameters, quantizer, traceable
 from bittrue.layers.base import TOP
 from bittrue.layers.constraints import Limits
 from bittrue.layers.weighted import QuantizationAwareModule, WeightedLayer, get_activation

@@ -5,12 +5,13 @@ from typing import Any
 
 from torch import nn
 
-from bittrue.graph.errors import place, suggest, warn
-from bittrue.layers import quantizer, setting
+from bittrue.files.errors import place, suggest, warn
+from bittrue.layers import setting
+from bittrue.layers.arithmetic import quantizer
+from bittrue.layers.arithmetic.traceable import Form
 from bittrue.layers.base import ChipLayer, chip_layers, label
+from bittrue.layers.elementary import Rounding
 from bittrue.layers.eltwise import Eltwise
-from bittrue.layers.small import Rounding
-from bittrue.layers.traceable import Form
 from bittrue.layers.weighted import QuantizationAwareModule
 
 

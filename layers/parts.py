@@ -8,10 +8,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bittrue.layers import quantizer
+from bittrue.layers.arithmetic import quantizer
 from bittrue.layers.base import TOP
+from bittrue.layers.elementary import (
+    AvgPoolFloor,
+    AvgPoolRound,
+    Clamp,
+    Empty,
+    Floor,
+    FloorQat,
+    Quantize,
+    Round,
+    RoundQat,
+)
 from bittrue.layers.setting import for_new_layer
-from bittrue.layers.small import AvgPoolFloor, AvgPoolRound, Clamp, Empty, Floor, FloorQat, Quantize, Round, RoundQat
 
 
 class _PassesGradient(torch.autograd.Function):

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from threading import local
 
-from bittrue.graph import devices
-from bittrue.graph.errors import ConstraintError
+from bittrue.files.errors import ConstraintError
+from bittrue.targets.max7800x import devices
 
 
 @dataclass

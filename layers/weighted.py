@@ -8,13 +8,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from bittrue.files.errors import InputError, warn
 from bittrue.graph import ops
-from bittrue.graph.errors import InputError, warn
-from bittrue.layers import kernels, parameters, parts, quantizer, real, simulate, traceable
+from bittrue.layers import parts
+from bittrue.layers.arithmetic import kernels, parameters, quantizer, simulate, traceable, training_mode
 from bittrue.layers.base import ChipLayer, is_narrow, widened
 from bittrue.layers.constraints import Limits, named
+from bittrue.layers.elementary import Abs, Empty
 from bittrue.layers.setting import using
-from bittrue.layers.small import Abs, Empty
 
 FOLD_FIRST = "Call ai8x.fuse_bn_layers(model) before quantization-aware training, or before loading its checkpoint."
 _FOLDED = "the checkpoint's batch normalization is folded in. Call ai8x.fuse_bn_layers(model) before loading it."
@@ -195,7 +196,7 @@ class QuantizationAwareModule(WeightedLayer):
         self.refresh()
 
     def refresh(self) -> None:
-        self._flags = real.Flags(
+        self._flags = training_mode.Flags(
             int(self.weight_bits),
             int(self.bias_bits),
             bool(self.quantize_activation),
@@ -300,22 +301,22 @@ class QuantizationAwareModule(WeightedLayer):
     def real(self, *operands: Tensor) -> Tensor:
         (x,) = operands
         if self.pool is not None:
-            x = real.pool(self._pool_op(), x, self._flags)
+            x = training_mode.pool(self._pool_op(), x, self._flags)
         if self.op is not None:
             x = self._real_weights(x)
         return x * quantizer.power_of_two(self.final_scale)
 
     def _real_weights(self, x: Tensor) -> Tensor:
         flags, dtype = self._flags, x.dtype
-        weight, bias, shift = real.fitted_parameters(self.op, self.output_shift.detach(), flags)
-        if doubled := self.bn is None and real.outgrows_float32(self.op, weight, flags):
+        weight, bias, shift = training_mode.fitted_parameters(self.op, self.output_shift.detach(), flags)
+        if doubled := self.bn is None and training_mode.outgrows_float32(self.op, weight, flags):
             x, weight, bias = x.double(), weight.double(), None if bias is None else bias.double()
-        y = real.sums(self.op, x, weight, bias, exactly=flags.quantize and not self.training)
+        y = training_mode.sums(self.op, x, weight, bias, exactly=flags.quantize and not self.training)
         if self.bn is not None:
             y = self.bn(y)
         if self.wide:
-            y = real.wide_output(y, self.setting.chip, flags)
+            y = training_mode.wide_output(y, self.setting.chip, flags)
         else:
             shift = quantizer.limit_shift(shift - self.activation_threshold, flags.weight_bits or 8)
-            y = real.narrow_output(y * quantizer.power_of_two(shift), self.activate, flags)
+            y = training_mode.narrow_output(y * quantizer.power_of_two(shift), self.activate, flags)
         return y.to(dtype) if doubled and (self.training or not self.wide) else y

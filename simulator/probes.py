@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from bittrue.files.values import Batch
 from bittrue.graph.ops import Shape
-from bittrue.importer.values import Batch
 
 
 def extremes(shapes: Sequence[Shape]) -> Batch:

@@ -16,8 +16,8 @@ from torch import nn
 
 import bittrue
 from bittrue import ai8x
-from bittrue.importer import unpickle
-from bittrue.importer.checkpoint import read_checkpoint
+from bittrue.importer.checkpoint import unpickle
+from bittrue.importer.checkpoint.reader import read_checkpoint
 from bittrue.precision.torch_versions import torchscript_options
 
 ROOT = Path(__file__).parent.parent

@@ -17,7 +17,7 @@ from bittrue.cli.app import app
 
 from support import DATA, ROOT
 
-FOLDERS = ["graph", "precision", "layers", "importer", "exporter", "simulator", "api", "cli"]
+FOLDERS = ["files", "graph", "targets", "precision", "layers", "importer", "exporter", "simulator", "api", "cli"]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 
 
@@ -35,7 +35,7 @@ def test_folders_import_only_from_those_above(folder):
     for path in (ROOT / folder).rglob("*.py"):
         for name in imports(path):
             top, inner, *_ = [*name.split("."), ""]
-            assert (folder, top) != ("graph", "torch"), path
+            assert top != "torch" or folder not in FOLDERS[:3], path
             if top == "bittrue" and (path.name, name) != ("__main__.py", "bittrue.cli.main"):
                 assert FOLDERS.index(inner if inner in FOLDERS else "api") <= FOLDERS.index(folder), (path, name)
 

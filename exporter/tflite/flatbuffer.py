@@ -8,7 +8,7 @@ import numpy as np
 
 from bittrue.exporter.tflite.builder import Builder, Operator, Tensor
 from bittrue.exporter.tflite.versions import version_of
-from bittrue.graph.errors import UnsupportedError, brief
+from bittrue.files.errors import UnsupportedError, brief
 
 IDENTIFIER = b"TFL3"  # bytes 4 to 8 of every file
 SIGNATURE = "serving_default"

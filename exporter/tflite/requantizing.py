@@ -14,9 +14,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bittrue.exporter.tflite.builder import Builder, Tensor, held_as
-from bittrue.graph import ops, rewrites
-from bittrue.graph.errors import UnsupportedError
+from bittrue.files.errors import UnsupportedError
+from bittrue.graph import ops
 from bittrue.graph.ops import Shape, Value
+from bittrue.graph.passes import rewrites
 
 # 2 * acc + 1 is odd, and ties are even. A power of two would make the fraction 1/2, whose rounding moves odd numbers
 # onto ties; one float32 step less makes it 1 - 2**-24, which leaves numbers below 2**23 as they are. float32 errs by

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from bittrue.graph.errors import BittrueError
+from bittrue.files.errors import BittrueError
 from bittrue.graph.ops import Shape
-from bittrue.importer.description.reader import Layer
+from bittrue.targets.max7800x.description import Layer
 
 
 @dataclass(frozen=True)

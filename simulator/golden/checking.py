@@ -7,20 +7,23 @@ from typing import Any
 
 import numpy as np
 
-from bittrue.exporter import integer, traced
-from bittrue.graph.errors import InputError
-from bittrue.importer.files import PathLike, whole_copy
-from bittrue.importer.loader import Source
-from bittrue.layers.capture import Captured
-from bittrue.simulator import comparison, module_runner, test_data
-from bittrue.simulator.comparison import Tally
-from bittrue.simulator.golden import dumps, fingerprint, header, recording
+from bittrue.exporter.onnx import integer, traced
+from bittrue.files import onnx_cases
+from bittrue.files.errors import InputError
+from bittrue.files.paths import PathLike, whole_copy
+from bittrue.importer.model_file.model_loader import Source
+from bittrue.layers.capture import running
+from bittrue.layers.capture.captured import Captured
+from bittrue.layers.capture.running import Arrays, Run
+from bittrue.simulator.compare import comparison
+from bittrue.simulator.compare.comparison import Tally
+from bittrue.simulator.compare.results import Change, Check, Comparison, TensorResult
+from bittrue.simulator.engines.onnxruntime.onnx_file import OnnxFile
+from bittrue.simulator.golden import dumps, header, recording
+from bittrue.simulator.golden.fingerprint import parameters
 from bittrue.simulator.golden.store import GoldenSet, update_advice
-from bittrue.simulator.module_runner import Arrays, Run
-from bittrue.simulator.onnx_file import OnnxFile
-from bittrue.simulator.results import Change, Check, Comparison, TensorResult
 
-_STORED = f"stored {test_data.MODEL}"
+_STORED = f"stored {onnx_cases.MODEL}"
 
 
 @dataclass
@@ -72,18 +75,18 @@ def _changes(golden: GoldenSet, captured: Captured, results: Arrays, outputs: in
     """`results` are the model's outputs, and `outputs` the number that a file of the set's mode has."""
     recorded = golden.manifest
     if is_format_1 := recorded["version"] == 1:
-        layers, returns = fingerprint.fingerprint_of_format_1(captured), []
+        layers, returns = parameters.fingerprint_of_format_1(captured), []
     else:
-        layers = fingerprint.fingerprint(captured)
-        returns = list(_changed_returns(recorded["returns"], fingerprint.returns(captured, results)))
-    for layer, parameter, text in fingerprint.changes(recorded["layers"], layers):
+        layers = parameters.fingerprint(captured)
+        returns = list(_changed_returns(recorded["returns"], parameters.returns(captured, results)))
+    for layer, parameter, text in parameters.changes(recorded["layers"], layers):
         yield Change("parameter", parameter, text, layer)
     if outputs != len(recorded["outputs"]):
         yield Change(
             "parameter", "outputs", f"the number of outputs changed from {len(recorded['outputs'])} to {outputs}"
         )
     # The calls' names depend on their spelling, so from format 2 on they only sum up a change that is known.
-    if (is_format_1 or returns) and (tail := fingerprint.tail(captured)) != recorded["tail"]:
+    if (is_format_1 or returns) and (tail := parameters.tail(captured)) != recorded["tail"]:
         before, now = (", ".join(calls) or "nothing" for calls in (recorded["tail"], tail))
         yield Change("parameter", "tail", f"the host's tail changed from {before} to {now}")
     yield from returns
@@ -128,10 +131,10 @@ def check_model(golden: GoldenSet, captured: Captured | None, source: Source | N
             "The set names no sources, so only its stored model is run. The test that recorded it checks the rest."
         )
     else:
-        whole = run = module_runner.simulate(captured, golden.inputs, layers=True)
+        whole = run = running.simulate(captured, golden.inputs, layers=True)
         as_integer = golden.manifest["mode"] == "integer" and captured.has_graph
         if as_integer:
-            run = Run(module_runner.before_tail(captured, golden.inputs, run), run.layers)
+            run = Run(running.before_tail(captured, golden.inputs, run), run.layers)
         fresh = integer.build(captured.graph) if as_integer else traced.build(captured, rounds=True)
         checks.append(_add_tail(_tally(golden, "simulate mode", run), golden, whole.outputs))
         checks.append(_tally(golden, "fresh export", OnnxFile(fresh, "fresh export", captured)(golden.inputs)))
@@ -141,7 +144,7 @@ def check_model(golden: GoldenSet, captured: Captured | None, source: Source | N
             notes.append(
                 f"The host's tail ({captured.tail_names}) makes the same calls; what it {gives} is not checked."
             )
-    file = OnnxFile(golden.model, str(golden.folder / test_data.MODEL), golden)
+    file = OnnxFile(golden.model, str(golden.folder / onnx_cases.MODEL), golden)
     stored = _tally(golden, _STORED, file(golden.inputs))
     if not stored and all(checks):
         stored.notes += file.hazards

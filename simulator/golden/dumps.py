@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bittrue.graph.errors import InputError
-from bittrue.importer import arrays
-from bittrue.importer.files import PathLike, existing, reading
+from bittrue.files import arrays
+from bittrue.files.errors import InputError
+from bittrue.files.paths import PathLike, existing, reading
+from bittrue.layers.capture.running import Run
 from bittrue.simulator.golden.header import chip_outputs
 from bittrue.simulator.golden.store import GoldenSet
-from bittrue.simulator.module_runner import Run
 
 
 def _words(path: Path) -> Iterator[tuple[int, str]]:

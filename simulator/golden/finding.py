@@ -5,8 +5,8 @@ import zipfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from bittrue.graph.errors import InputError, warn
-from bittrue.importer.files import MAX_FILE_BYTES, PathLike, whole_copy
+from bittrue.files.errors import InputError, warn
+from bittrue.files.paths import MAX_FILE_BYTES, PathLike, whole_copy
 
 MANIFEST, LAYERS, FORMAT = "golden.json", "layers.npz", "bittrue-golden"
 OWN_FILES = (MANIFEST, LAYERS, "model.onnx", "data.json", "test_data_set_*/*.pb")

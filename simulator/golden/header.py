@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bittrue.graph.errors import warn
-from bittrue.importer.files import MAX_FILE_BYTES
+from bittrue.files.errors import warn
+from bittrue.files.paths import MAX_FILE_BYTES
 from bittrue.simulator.golden import store
 from bittrue.simulator.golden.store import GoldenSet
 

@@ -2,7 +2,7 @@
 
 from numbers import Integral
 
-from bittrue.graph.errors import InputError
+from bittrue.files.errors import InputError
 
 MOST_VECTORS = 1024
 

@@ -11,21 +11,22 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from bittrue.graph.devices import find_device
-from bittrue.graph.errors import InputError, UnsupportedError, listing, warn
-from bittrue.importer import arrays
-from bittrue.importer.files import remove_partials, write_file
-from bittrue.importer.loader import Source
-from bittrue.importer.model_file import split_source
-from bittrue.layers.capture import Captured
-from bittrue.layers.deploy import setting_of
+from bittrue.files import arrays, onnx_cases
+from bittrue.files.errors import InputError, UnsupportedError, listing, warn
+from bittrue.files.paths import remove_partials, write_file
+from bittrue.importer.model_file.factories import split_source
+from bittrue.importer.model_file.model_loader import Source
+from bittrue.layers.capture import running
+from bittrue.layers.capture.captured import Captured
+from bittrue.layers.capture.deploy import setting_of
+from bittrue.layers.capture.running import Run
 from bittrue.layers.setting import Setting
-from bittrue.simulator import module_runner, test_data, verified
+from bittrue.simulator.compare import verified
 from bittrue.simulator.golden import header, store
 from bittrue.simulator.golden.finding import LAYERS
-from bittrue.simulator.golden.fingerprint import fingerprint, returns, tail
-from bittrue.simulator.golden.vectors import Vectors
-from bittrue.simulator.module_runner import Run
+from bittrue.simulator.golden.fingerprint.parameters import fingerprint, returns, tail
+from bittrue.simulator.golden.vectors.choosing import Vectors
+from bittrue.targets.max7800x.devices import find_device
 
 _LIBRARIES = ("bittrue", "torch", "onnx", "onnxruntime", "onnxsim", "numpy")
 
@@ -116,9 +117,9 @@ def record(
 ) -> None:
     """The set names `c_header` even if it is not to be written. Any other header of bittrue's in the folder is."""
     mode, model = _export(captured, vectors)
-    run = module_runner.simulate(captured, vectors.inputs, layers=True)
+    run = running.simulate(captured, vectors.inputs, layers=True)
     if mode == "integer":
-        outputs = module_runner.before_tail(captured, vectors.inputs, run)
+        outputs = running.before_tail(captured, vectors.inputs, run)
         described = [{"final_scale": output.exponent, "host": False} for output in captured.graph.outputs]
     elif any(y.shape[:1] != (len(vectors.origins),) for y in run.outputs):
         raise UnsupportedError("an output has no entry for each input of the batch, so it cannot be recorded by input.")
@@ -152,7 +153,7 @@ def record(
         "coverage": vectors.coverage,
         "layers": fingerprint(captured),
     }
-    files = {**test_data.as_files(model, vectors.inputs, outputs), LAYERS: layers.getvalue()}
-    expected = Run(test_data.stacked(files.__getitem__, "output", len(outputs), len(vectors.origins)), run.layers)
+    files = {**onnx_cases.as_files(model, vectors.inputs, outputs), LAYERS: layers.getvalue()}
+    expected = Run(onnx_cases.stacked(files.__getitem__, "output", len(outputs), len(vectors.origins)), run.layers)
     headers = [*header.lying_in(folder), *([c_header] if c_header and write_header else [])]
     _write(store.GoldenSet(folder, manifest, model, vectors.inputs, expected, tail_results), files, headers)

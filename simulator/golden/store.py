@@ -14,10 +14,9 @@ from typing import Any
 import onnx
 from numpy.typing import NDArray
 
-from bittrue.graph.errors import InputError, listing
-from bittrue.graph.ops import Shape
-from bittrue.importer import arrays
-from bittrue.importer.files import (
+from bittrue.files import arrays, onnx_cases
+from bittrue.files.errors import InputError, listing
+from bittrue.files.paths import (
     MAX_FILE_BYTES,
     MAX_TEXT_BYTES,
     PathLike,
@@ -27,15 +26,15 @@ from bittrue.importer.files import (
     whole_copy,
     write_folder,
 )
-from bittrue.importer.values import Batch, shapes_of, to_chip
-from bittrue.simulator import test_data
+from bittrue.files.values import Batch, shapes_of, to_chip
+from bittrue.graph.ops import Shape
+from bittrue.layers.capture.running import Run
+from bittrue.simulator.engines.onnxruntime.onnx_file import read_onnx
 from bittrue.simulator.golden.finding import FORMAT, LAYERS, MANIFEST, OWN_FILES, holds_a_set
 from bittrue.simulator.golden.seal import seal
-from bittrue.simulator.module_runner import Run
-from bittrue.simulator.onnx_file import read_onnx
 
 VERSION = 2
-_VECTOR_FILES = f"{test_data.VECTOR_FOLDERS}/*.pb"
+_VECTOR_FILES = f"{onnx_cases.VECTOR_FOLDERS}/*.pb"
 _RESTORE = "Restore the set from version control, or record it again with `bittrue golden record --force`."
 # A type stands for itself, a list for its elements, a dict for these keys, and the key `...` for any key.
 _SCHEMA: dict[Any, Any] = {
@@ -139,7 +138,7 @@ def require_apart(folder: Path, *written: PathLike | None, sources: Sequence[Pat
         target = Path(path).resolve()
         if target in (x.resolve() for x in sources):
             raise InputError(f"{path}: is a source of {folder}, and would be overwritten. Write to another file.")
-        own = (*OWN_FILES, test_data.VECTOR_FOLDERS)
+        own = (*OWN_FILES, onnx_cases.VECTOR_FOLDERS)
         if any(x.parent == folder.resolve() and x.match(name) for x in (target, target.parent) for name in own):
             raise InputError(f"{path}: is a file of the golden set, and would be overwritten. Write to another file.")
 
@@ -206,7 +205,7 @@ def read(home: Path) -> GoldenSet:
         return folder / name
 
     def stacked(side: str, tensors: int) -> list[NDArray[Any]]:
-        return test_data.stacked(lambda name: vouched(name).read_bytes(), side, tensors, count)
+        return onnx_cases.stacked(lambda name: vouched(name).read_bytes(), side, tensors, count)
 
     with reading(folder / MANIFEST, "a golden set"):
         inputs = tuple(map(to_chip, stacked("input", manifest["inputs"])))
@@ -223,4 +222,4 @@ def read(home: Path) -> GoldenSet:
             or not tail.keys() <= set(range(len(manifest.get("returns", ()))))
         ):
             raise ValueError("its layers and vectors do not agree")
-        return GoldenSet(home, manifest, read_onnx(vouched(test_data.MODEL)), inputs, Run(outputs, layers), tail)
+        return GoldenSet(home, manifest, read_onnx(vouched(onnx_cases.MODEL)), inputs, Run(outputs, layers), tail)

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
+from bittrue.simulator.compare.results import HISTOGRAM_REACH, Check, Comparison
 from bittrue.simulator.reports import plots
 from bittrue.simulator.reports.plots import tag
-from bittrue.simulator.results import HISTOGRAM_REACH, Check, Comparison
 
 _STYLE = """
 :root { color-scheme: light dark; --good: #1a7f37; --bad: #cf222e; --line: #8884 }

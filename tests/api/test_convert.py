@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import bittrue
 from bittrue import ai8x
-from bittrue.graph.errors import InputError, UnsupportedError
+from bittrue.files.errors import InputError, UnsupportedError
 from bittrue.layers.base import chip_layers
 
 from support import ROOT, Net, assert_same

@@ -9,8 +9,8 @@ import pytest
 from support_onnx import GROUPS, are_equal, exported, heavy_pairs, interpreted
 
 import bittrue
-from bittrue.exporter import integer, pairs
-from bittrue.layers.capture import capture
+from bittrue.exporter.onnx import integer, pairs
+from bittrue.layers.capture.captured import capture
 
 from support import DATA, ROOT, noise
 
@@ -70,7 +70,7 @@ def test_without_the_cure_the_cores_are_wrong_and_the_trial_notices(on_arm, monk
         # Files are safe on x86 with these weights only after a ReLU, which release 0.1 stored with no offset.
         model, (x,), expected[f"{kind} after a ReLU"] = heavy_pairs(kind, -128, wide=kind == "linear", relu=True)
         with monkeypatch.context() as patch:
-            patch.setattr("bittrue.exporter.integer_kernels.SAFE_OFFSET", 0)
+            patch.setattr("bittrue.exporter.onnx.integer_kernels.SAFE_OFFSET", 0)
             patch.setattr(pairs, "SAFE_OFFSET", 0)
             content = integer.build(graph_of(model, [x])).SerializeToString()
         jobs[f"{kind} after a ReLU", "file"] = ("file", content, {"input0": x})

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import onnxruntime
 
-from bittrue.simulator import cpu, onnx_engine
+from bittrue.simulator.engines.onnxruntime import backend, cpu
 
 
 def file(content, feed, optimize=True):
@@ -21,8 +21,8 @@ def file(content, feed, optimize=True):
 
 def engine(graph, inputs, assumption=None):
     """An assumption takes the place of the engine's own trial of the CPU."""
-    onnx_engine.saturating_here = (lambda: assumption) if assumption else cpu.saturating_here
-    return onnx_engine.OnnxRuntimeBackend(graph, 1)(inputs)
+    backend.saturating_here = (lambda: assumption) if assumption else cpu.saturating_here
+    return backend.OnnxRuntimeBackend(graph, 1)(inputs)
 
 
 def trial():

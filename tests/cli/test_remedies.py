@@ -48,7 +48,7 @@ def test_an_image_in_0_to_1(cli, case):
 
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
 def test_the_range_normalize_is_the_training_transform(dtype):
-    from bittrue.importer.values import to_chip
+    from bittrue.files.values import to_chip
 
     edges = np.arange(513) / 512
     x = np.concatenate([np.arange(256) / 255, edges, edges + 1e-8, edges - 1e-8]).clip(0, 1).astype(dtype)

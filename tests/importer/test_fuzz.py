@@ -11,8 +11,8 @@ import pytest
 import torch
 
 import bittrue
+from bittrue.files.samples import InputFiles
 from bittrue.importer.policy import read_policy
-from bittrue.importer.samples import InputFiles
 from bittrue.simulator.golden import dumps, store
 from bittrue.simulator.golden.seal import seal
 

@@ -16,8 +16,9 @@ import torch
 
 import bittrue
 from bittrue import ai8x
-from bittrue.importer import files, unpickle
-from bittrue.importer.checkpoint import read_checkpoint
+from bittrue.files import paths
+from bittrue.importer.checkpoint import unpickle
+from bittrue.importer.checkpoint.reader import read_checkpoint
 
 from support import assert_same, edit_checkpoint, forward, noise, randomize, use
 
@@ -330,7 +331,7 @@ def test_sizes_are_refused_before_they_are_allocated(cli, demo, monkeypatch):
     with Path("huge.npy").open("wb") as stream:
         np.lib.format.write_array_header_1_0(stream, {"descr": "<i8", "fortran_order": False, "shape": (10**6,) * 3})
     assert "too short" in cli("run", *demo, "--inputs", "huge.npy", "-o", "x.npz", status=2).err
-    os.truncate("trained.pth.tar", files.MAX_FILE_BYTES + 1)  # a sparse file
+    os.truncate("trained.pth.tar", paths.MAX_FILE_BYTES + 1)  # a sparse file
     assert "limit" in cli("quantize", "trained.pth.tar", "-o", "q.pt", status=2).err
     monkeypatch.setattr(unpickle, "MAX_FILE_BYTES", 10**6)
     with zipfile.ZipFile("quantized.pth.tar", "a", zipfile.ZIP_DEFLATED) as archive:

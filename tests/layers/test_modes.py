@@ -12,7 +12,7 @@ from torch import nn
 
 import bittrue
 from bittrue import ai8x, ai8x_blocks
-from bittrue.layers import kernels, quantizer
+from bittrue.layers.arithmetic import kernels, quantizer
 
 from support import (
     Net,

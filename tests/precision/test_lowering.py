@@ -11,7 +11,7 @@ from torch.nn.utils import parametrize
 from torch.utils.hooks import RemovableHandle
 
 from bittrue import precision
-from bittrue.graph.errors import InputError, UnsupportedError
+from bittrue.files.errors import InputError, UnsupportedError
 from bittrue.precision import BlockFloatingPoint, FixedPoint, FloatingPoint, Quantizer, lower, sequential_lower
 
 both = pytest.mark.parametrize("how", [lower, sequential_lower])

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from bittrue import precision
-from bittrue.graph.errors import InputError
+from bittrue.files.errors import InputError
 from bittrue.precision import BlockFloatingPoint, FixedPoint, FloatingPoint, Quantizer, rounding
 
 from support import DATA

@@ -1,0 +1,1 @@
+"""ONNX modes `integer`, `full` and `simplified`."""

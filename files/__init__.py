@@ -1,0 +1,1 @@
+"""Errors, atomic writes, arrays and batches, and what ONNX files hold. No torch."""

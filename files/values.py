@@ -1,0 +1,131 @@
+"""Users' input values, checked or converted to the chip's bytes."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from bittrue.files.errors import InputError, choose
+from bittrue.graph.ops import MAX_TENSOR_VALUES, Shape
+
+Int8Array = NDArray[np.int8]
+Batch = tuple[Int8Array, ...]  # an array for each input of the model
+
+RANGES = {"chip": (-128, 127), "unit": (-1, 1), "uint8": (0, 255), "normalize": (0, 1)}
+
+
+def as_array(values: Any) -> NDArray[Any]:
+    if isinstance(values, torch.Tensor):
+        values = values.detach().cpu()
+        values = values.float() if values.dtype == torch.bfloat16 else values
+    try:
+        array = np.asarray(values)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"the input is no array ({error}). Give a tensor or an array, or a tuple of them.") from error
+    if array.dtype.kind not in "biuf":
+        raise InputError(f"the input holds {array.dtype} rather than real numbers. Give a tensor or an array.")
+    return array
+
+
+def as_arrays(inputs: Any) -> list[NDArray[Any]]:
+    """A tuple stands for several inputs."""
+    if isinstance(inputs, tuple) and not inputs:
+        raise InputError("the input is an empty tuple. Give a batch for each of the model's inputs.")
+    return [as_array(part) for part in (inputs if isinstance(inputs, tuple) else (inputs,))]
+
+
+def _diagnose(low: float, high: float, whole: bool) -> str:
+    if low >= 0 and high <= 1 and not whole:
+        return (
+            "It looks like an image in 0..1: pass --input-range normalize, which maps it as ai8x.normalize does, to "
+            "round(256 * (x - 0.5)), clipped. If it went through that already, its range is unit."
+        )
+    if low >= -1 and high <= 1 and not whole:
+        return "It looks like the training range -1..1: pass --input-range unit, or multiply by 128, round and clip."
+    if low >= 0 and high <= 255 and whole:
+        return "It looks like an 8-bit image in 0..255: pass --input-range uint8, or subtract 128."
+    if low >= -128 and high <= 127 and whole:
+        return "It looks like the chip's range already: pass --input-range chip."
+    return "Scale, round and clip it as the firmware will."
+
+
+@np.errstate(invalid="ignore")
+def _as_bytes(values: NDArray[Any]) -> Int8Array | None:
+    integers = values.astype(np.int8, copy=False)
+    return None if integers is not values and np.count_nonzero(integers != values) else integers
+
+
+def to_chip(values: NDArray[Any], input_range: str | None = None) -> Int8Array:
+    """Never wraps, clips or rounds, but for the conversion that `input_range` asks for."""
+    if input_range is None and (integers := _as_bytes(values)) is not None:
+        return integers
+    input_range = (input_range or "chip").lower()
+    bottom, top = choose("input range", input_range, RANGES)
+    shifted = values.astype(np.float64) - 128 if input_range == "uint8" else values
+    is_real = input_range in ("unit", "normalize")
+    if (not is_real or not values.size) and (integers := _as_bytes(shifted)) is not None:
+        return integers
+    low, high = float(values.min()), float(values.max())
+    if not math.isfinite(low + high):
+        raise InputError("the input holds NaN or infinity. Check how it was prepared.")
+    if is_real and bottom <= low and high <= top:
+        # The difference is taken in the array's own type, as in training.
+        centred = values if input_range == "unit" else (values - 0.5) * 2
+        return np.clip(np.round(centred.astype(np.float64) * 128), -128, 127).astype(np.int8)
+    whole = values.dtype.kind != "f" or np.array_equal(values, np.round(values))
+    wanted = f"{'values' if is_real else 'whole numbers'} in {bottom}..{top}"
+    found = f"{'whole numbers' if whole else 'fractions'} in {low:g}..{high:g}"
+    raise InputError(f"the input holds {found}, where {wanted} belong. {_diagnose(low, high, whole)}")
+
+
+def check_size(shape: Shape) -> None:
+    if min(shape, default=0) < 1 or math.prod(shape) > MAX_TENSOR_VALUES:
+        raise InputError(f"an input of shape {shape} is empty or past the limit of {MAX_TENSOR_VALUES} values.")
+
+
+def as_example(inputs: Any) -> Batch:
+    """A batch that fixes the shapes of the inputs."""
+    arrays = as_arrays(inputs)
+    for array in arrays:
+        if array.ndim < 2 or not len(array):
+            raise InputError(
+                f"the example has shape {array.shape}. Give a batch of at least one input, such as x[None]."
+            )
+        check_size(array.shape[1:])
+    return as_batch(tuple(arrays), [array.shape[1:] for array in arrays])
+
+
+def shape_hint(found: Shape, wanted: Shape) -> str:
+    if len(wanted) > 1 and found[-len(wanted) :] == (*wanted[1:], wanted[0]):
+        return "It looks channels-last: pass --layout hwc, or move the channels first."
+    return "Add the batch axis, as in x[None]." if found == wanted else "Give inputs of the example's shape."
+
+
+def as_shaped(inputs: Any, shapes: Sequence[Shape]) -> list[NDArray[Any]]:
+    """Batches of these shapes, whose values are still to be checked."""
+    if type(inputs) is np.ndarray and len(shapes) == 1 and inputs.shape[1:] == shapes[0] and inputs.dtype.kind in "fi":
+        return [inputs]  # the usual case; for a small network, the checks below would be a tenth of its time
+    arrays = as_arrays(inputs)
+    if len(arrays) != len(shapes):
+        raise InputError(
+            f"the model has {len(shapes)} input(s), and {len(arrays)} were given. A tuple stands for several."
+        )
+    for array, shape in zip(arrays, shapes):
+        if array.shape[1:] != shape:
+            raise InputError(
+                f"the input has shape {array.shape}, not that of a batch of {shape}. {shape_hint(array.shape, shape)}"
+            )
+    if len({len(array) for array in arrays}) > 1:
+        raise InputError(f"the inputs have batch sizes {[len(array) for array in arrays]}. Give as many of each.")
+    return arrays
+
+
+def as_batch(inputs: Any, shapes: Sequence[Shape]) -> Batch:
+    return tuple(map(to_chip, as_shaped(inputs, shapes)))
+
+
+def shapes_of(batch: Batch) -> tuple[Shape, ...]:
+    return tuple(part.shape[1:] for part in batch)

@@ -1,0 +1,161 @@
+"""YAML files as plain values, whose mappings remember their lines."""
+
+import codecs
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from bittrue.files.errors import InputError, brief
+from bittrue.files.paths import MAX_TEXT_BYTES, PathLike, existing, reading
+
+MAX_VALUES = 200_000  # with aliases expanded; the largest published description has 3,000
+MAX_DEPTH = 32
+_MAX_NUMBER_LENGTH = 400
+
+# UTF-32's little-endian mark begins with UTF-16's.
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+_TAG = "tag:yaml.org,2002:"
+_Parser = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+
+
+class LinedDict(dict[Any, Any]):
+    """A mapping, with the line where it starts and that of each key."""
+
+    def __init__(self, line: int = 1) -> None:
+        super().__init__()
+        self.line = line
+        self.lines: dict[Any, int] = {}
+
+
+def _decode(raw: bytes) -> str:
+    marked = next((encoding for mark, encoding in _MARKS.items() if raw.startswith(mark)), None)
+    if marked or b"\0" in raw[:2]:
+        return raw.decode(marked or ("utf-16-le" if raw[0] else "utf-16-be"))
+    try:
+        return raw.decode("utf-8-sig")
+    except UnicodeDecodeError:  # an accent in a comment, saved by a Windows editor
+        return raw.decode("cp1252")
+
+
+class _Builder:
+    """Builds values from the parser's events. PyYAML's own composer would expand and recurse without limit."""
+
+    def __init__(self, file: Path, what: str, events: Iterator[Any]) -> None:
+        self._file, self._what, self._events = file, what, events
+        self._anchors: dict[str, tuple[Any, int, int]] = {}  # each value, with its expanded size and its depth
+        self._count = self._deepest = 0
+        self._scalars = yaml.SafeLoader("")
+
+    def _error(self, event: Any, message: str) -> InputError:
+        return InputError(f"{self._file}:{event.start_mark.line + 1}: {message}")
+
+    def document(self) -> Any:
+        found = None
+        for event in self._events:
+            if isinstance(event, yaml.DocumentStartEvent):
+                value = self._value(next(self._events), 0)
+                if found is not None and value is not None:
+                    raise self._error(event, f"a second document starts here, and a {self._what} is one. Remove '---'.")
+                found = value if found is None else found
+        return found
+
+    def _grow(self, event: Any, values: int, depth: int) -> None:
+        self._count, self._deepest = self._count + values, max(self._deepest, depth)
+        if self._count > MAX_VALUES:
+            raise self._error(
+                event, f"the {self._what} has over {MAX_VALUES:,} values once its aliases are expanded. Write less."
+            )
+        if depth > MAX_DEPTH:
+            raise self._error(event, f"the {self._what} is nested more than {MAX_DEPTH} deep. Check the brackets.")
+
+    def _value(self, event: Any, depth: int) -> Any:
+        if isinstance(event, yaml.AliasEvent):
+            if event.anchor not in self._anchors:
+                raise self._error(
+                    event, f"the alias *{event.anchor} names no anchor that is complete before it. Write the value out."
+                )
+            value, size, height = self._anchors[event.anchor]
+            self._grow(event, size, depth + height)
+            return value
+        before, deepest, self._deepest = self._count, self._deepest, depth
+        self._grow(event, 1, depth)
+        if event.tag not in (
+            None,
+            "!",
+            *(_TAG + kind for kind in ("str", "int", "float", "bool", "null", "seq", "map")),
+        ):
+            raise self._error(event, f"the tag {event.tag} is not plain data. Remove it.")
+        if isinstance(event, yaml.ScalarEvent):
+            value = self._scalar(event)
+        elif isinstance(event, yaml.SequenceStartEvent):
+            value = [self._value(item, depth + 1) for item in self._until(yaml.SequenceEndEvent)]
+        else:
+            value = self._mapping(event, depth)
+        if event.anchor:
+            self._anchors[event.anchor] = (value, self._count - before, self._deepest - depth)
+        self._deepest = max(self._deepest, deepest)
+        return value
+
+    def _until(self, end: type) -> Iterator[Any]:
+        while not isinstance(event := next(self._events), end):
+            yield event
+
+    def _scalar(self, event: Any) -> Any:
+        text, tag = event.value, event.tag
+        if tag in (None, "!"):
+            if not event.implicit[0] or len(text) > _MAX_NUMBER_LENGTH:
+                return text
+            if re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+", text):  # PyYAML takes 1e-3 for text
+                return float(text)
+            tag = self._scalars.resolve(yaml.ScalarNode, text.lower(), (True, False))
+        if tag.removeprefix(_TAG) not in ("int", "float", "bool", "null"):
+            return text  # dates too
+        try:
+            node = yaml.ScalarNode(tag, text[:_MAX_NUMBER_LENGTH].lower())
+            return self._scalars.yaml_constructors[tag](self._scalars, node)
+        except (ValueError, KeyError, IndexError, OverflowError):
+            return text
+
+    def _mapping(self, start: Any, depth: int) -> LinedDict:
+        mapping, merged = LinedDict(start.start_mark.line + 1), []
+        for event in self._until(yaml.MappingEndEvent):
+            key, value = self._value(event, depth + 1), self._value(next(self._events), depth + 1)
+            if isinstance(key, list | dict):
+                raise self._error(event, "a key must be a word or a number. Check the colons and the indentation.")
+            if key == "<<":
+                merged += value if isinstance(value, list) else [value]
+                continue
+            if key in mapping:
+                raise self._error(
+                    event, f"duplicate key '{key}', which line {mapping.lines[key]} has already. Keep one of the two."
+                )
+            mapping[key], mapping.lines[key] = value, event.start_mark.line + 1
+        for part in merged:
+            if not isinstance(part, LinedDict):
+                raise self._error(start, "'<<' merges mappings only. Give it an alias of one.")
+            for key in (key for key in part if key not in mapping):
+                mapping[key], mapping.lines[key] = part[key], part.lines[key]
+        return mapping
+
+
+def read_yaml(path: PathLike, what: str) -> Any:
+    """The file's one document, or None if it has only comments. Its mappings are `LinedDict`s."""
+    file = existing(path, what, MAX_TEXT_BYTES)
+    with reading(file, "YAML text"):
+        text = _decode(file.read_bytes())
+        try:
+            return _Builder(file, what, yaml.parse(text, _Parser)).document()
+        except yaml.MarkedYAMLError as error:
+            line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
+            raise InputError(
+                f"{file}{line}: the {what} is not valid YAML ({error.problem or brief(error)}). "
+                "Check the indentation, which takes spaces only, and the colons and brackets."
+            ) from error

@@ -1,0 +1,1 @@
+"""Exact rewrites of a graph or of one operation."""

@@ -1,0 +1,160 @@
+"""Checkpoints as users have them, brought to one form."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bittrue.files.errors import InputError, listing, place, warn
+from bittrue.files.paths import PathLike, existing, reading
+from bittrue.importer.checkpoint import unpickle
+from bittrue.layers.arithmetic.quantizer import is_whole, looks_quantized
+from bittrue.layers.base import label
+
+_WHAT = "a PyTorch checkpoint"
+MADE_UP_ARCH = "made_up_arch"  # the key that marks an arch that is there only for the code generator
+_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)*")
+_OLD_OP = re.compile(r"(?<=\.)(conv2d|conv1d|linear)(?=\.(weight|bias)$)")
+_CHIP_WEIGHT = re.compile(r"(.*\.|)op\.weight")
+_PLAIN_WEIGHT = re.compile(r"(.*)\.(weight|weight_[ih]h\w*|running_mean)")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    content: dict[str, Any]  # the whole file
+    stored: dict[str, Any]  # its state dict, as it is there
+    state: dict[str, Tensor]  # the same under today's names, without wrappers' prefixes
+    stored_keys: dict[str, str]  # from the one to the other
+
+    @property
+    def arch(self) -> str | None:
+        """The name of the model's factory."""
+        arch = self.content.get("arch")
+        return arch if isinstance(arch, str) and arch != self.content.get(MADE_UP_ARCH) else None
+
+    def extra(self, key: str) -> Any:
+        extras = self.content.get("extras")
+        return extras.get(key) if isinstance(extras, dict) else None
+
+    @property
+    def layers(self) -> list[str]:
+        """The key prefix of each chip layer with weights, in the file's order."""
+        return [found[1] for key in self.state if (found := _CHIP_WEIGHT.fullmatch(key))]
+
+    @property
+    def plain_layers(self) -> list[str]:
+        """The modules with weights that are no part of a chip layer."""
+        own = tuple(layer + part for layer in self.layers for part in ("op.", "bn."))
+        keys = (key for key in self.state if not key.startswith(own))
+        return list(dict.fromkeys(found[1] for key in keys if (found := _PLAIN_WEIGHT.fullmatch(key))))
+
+    @property
+    def layers_without_qat(self) -> list[str]:
+        """A layer in software has no flags, and no such training either."""
+        flagged = [layer for layer in self.layers if layer + "output_shift" in self.state] or self.layers
+        return [label(layer[:-1]) for layer in flagged if not self.flag(layer, "quantize_activation")]
+
+    def flag(self, layer: str, name: str, default: float = 0.0) -> float:
+        value = self.state.get(layer + name)
+        if value is not None and (value.numel() != 1 or not torch.isfinite(value).all()):
+            raise InputError(f"{self.path}: {layer}{name} must be one finite number, not NaN, infinity or several.")
+        return default if value is None else float(value)
+
+    def require_finite(self) -> None:
+        """Infinity is in order outside the chip's layers, as in a mask."""
+        own = tuple(self.layers)
+        if broken := [k for k, x in self.state.items() if x.isnan().any() or (k.startswith(own) and x.isinf().any())]:
+            raise InputError(
+                f"{self.path}: {listing(broken)} holds NaN or infinity. Training diverged: use an earlier checkpoint."
+            )
+
+    @property
+    def is_quantized(self) -> bool:
+        """Told by the weights, since names and notes get mixed up."""
+        weights = {layer: self.state[layer + "op.weight"] for layer in self.layers}
+        whole = [
+            x for x, weight in weights.items() if looks_quantized(weight, bool(self.flag(x, "adjust_output_shift")))
+        ]
+        real = [layer + "op.weight" for layer, weight in weights.items() if not is_whole(weight)]
+        if real and any(weights[layer].abs().max() > 1 for layer in whole):
+            raise InputError(
+                f"{self.path}: its weights are quantized, but {listing(real)} holds fractions. "
+                "Quantize the trained checkpoint again."
+            )
+        return bool(whole) and not real
+
+
+def _as_tensor(value: Any) -> Tensor | None:
+    if isinstance(value, Tensor):
+        value = value.detach().cpu()
+        return (
+            None
+            if value.is_complex()
+            else value.float()
+            if value.dtype.is_floating_point and value.itemsize < 4
+            else value
+        )
+    if isinstance(value, bool | int | float):
+        return torch.tensor(value, dtype=torch.float32 if isinstance(value, float) else None)
+    if not isinstance(value, unpickle.Record) or not value.maker.module.startswith("numpy"):
+        return None
+    shape, dtype, fortran, data = ((), value.args[0], False, value.args[1]) if value.state is None else value.state[1:]
+    raw = data if isinstance(data, bytes) else (data if isinstance(data, str) else data.args[0]).encode("latin1")
+    array = np.frombuffer(raw, np.dtype(dtype.args[0]).newbyteorder(dtype.state[1]))
+    return torch.tensor(array.reshape(shape, order="F" if fortran else "C"))
+
+
+def _state_dict(content: Any) -> dict[str, Any]:
+    if isinstance(content, unpickle.Record):
+        raise InputError(f"holds a whole pickled {content.maker}, which is code. Save its state_dict() instead.")
+    if isinstance(content, dict):
+        for state in (*(content.get(key) for key in ("state_dict", "model_state_dict", "model")), content):
+            if isinstance(state, dict) and any(isinstance(value, Tensor) for value in state.values()):
+                return state
+    raise InputError("holds no state dict. Save {'state_dict': model.state_dict()} with torch.save.")
+
+
+def _first_set(stored: dict[str, Any]) -> list[str]:
+    """If one name comes with two prefixes, the keys that have the first. The other set may be of another network."""
+    prefixes: dict[str, str] = {}
+    for key in stored:
+        name = _WRAPPERS.sub("", key)
+        if (first := prefixes.setdefault(name, key.removesuffix(name))) + name != key:
+            return [key for key in stored if key == first + _WRAPPERS.sub("", key)]
+    return list(stored)
+
+
+def read_checkpoint(path: PathLike) -> Checkpoint:
+    file = existing(path, "checkpoint")
+    with reading(file, _WHAT), place(file):
+        content = unpickle.read(file)
+    return as_checkpoint(content, file)
+
+
+def as_checkpoint(content: Any, file: Path) -> Checkpoint:
+    state: dict[str, Tensor] = {}
+    stored_keys: dict[str, str] = {}
+    with reading(file, _WHAT), place(file):
+        stored = _state_dict(content)
+        keys = _first_set(stored)
+        old_names = not any(_CHIP_WEIGHT.fullmatch(key) for key in keys)
+        for key, value in ((key, stored[key]) for key in keys):
+            name = _WRAPPERS.sub("", key).replace("._orig_mod.", ".")
+            if old_names or _OLD_OP.sub("op", name).rpartition("op.")[0] + "output_shift" in state:
+                name = _OLD_OP.sub("op", name)
+            if (tensor := _as_tensor(value)) is None:
+                found = value.maker if isinstance(value, unpickle.Record) else type(value).__name__
+                raise InputError(f"its state dict holds a {found} under '{key}', where a real tensor belongs.")
+            if _CHIP_WEIGHT.fullmatch(name) and (tensor.ndim < 2 or not tensor.numel()):
+                raise InputError(f"{key} has shape {tuple(tensor.shape)}, which no layer's weight has.")
+            if name not in state:
+                state[name], stored_keys[name] = tensor, key
+    if len(state) < len(stored):
+        first = next(iter(stored_keys.values()))
+        warn(f"{file}: holds two sets of weights. The first ('{first}', ...) is used, as the code generator does.")
+    return Checkpoint(file, content, stored, state, stored_keys)

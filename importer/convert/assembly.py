@@ -1,0 +1,162 @@
+"""From nodes and their scales to a program, and to the module of chip layers that runs it."""
+
+import keyword
+import math
+import re
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import nn
+
+from bittrue.files.errors import ConstraintError
+from bittrue.graph import ops
+from bittrue.importer.convert import final_layers
+from bittrue.importer.convert.float_graph import Glue, Input, Network, Node, Pool, Sum, Weighted
+from bittrue.importer.convert.program import Call, Converted, Program, Statement
+from bittrue.importer.convert.scaling import weights
+from bittrue.importer.convert.scaling.ranges import Scaler
+from bittrue.importer.convert.scaling.tuning import Plan
+from bittrue.layers import conv, eltwise, fused, linear, setting
+from bittrue.layers.arithmetic import quantizer
+from bittrue.layers.weighted import QuantizationAwareModule
+from bittrue.targets.max7800x.devices import Device
+
+_CLASSES = {name: kind for home in (conv, eltwise, fused, linear) for name, kind in vars(home).items()}
+# Beside a module's own attributes, these: a checkpoint's reader gives them a meaning.
+_RESERVED = frozenset([*dir(nn.Module()), "program", "module", "op", "bn"])
+
+
+@dataclass(frozen=True)
+class Assembled:
+    model: Converted
+    names: dict[Node, str]  # of the layers
+    gains: dict[Node, float]  # the float value of 1 in a layer's result, apart from its range, while it trains
+    oversized: list[str]  # what the layers' constructors had against the device
+
+
+def _identifier(wish: str, taken: set[str]) -> str:
+    """Users' names go into source text, so only plain letters and digits are kept."""
+    stem = re.sub(r"[^A-Za-z0-9]+", "_", wish).strip("_")[:60]
+    if not stem[:1].isalpha() or keyword.iskeyword(stem) or stem in _RESERVED:
+        stem = f"layer{'_' if stem[:1].isalpha() else ''}{stem}"
+    name = next(x for x in (stem, *(f"{stem}_{n}" for n in range(2, len(taken) + 3))) if x not in taken)
+    taken.add(name)
+    return name
+
+
+def width(bits: int) -> dict[str, Any]:
+    return {"weight_bits": bits, "bias_bits": bits, "quantize_activation": True}
+
+
+def _pooling(op: ops.Pool) -> tuple[Any, Any, Any]:
+    size, stride, dilation = (
+        sizes[0] if len(set(sizes)) == 1 else sizes for sizes in (op.window, op.stride, op.dilation)
+    )
+    return size, stride, dilation
+
+
+def _constructor(node: Node, pool: Pool | None, weight_bits: int, wide: bool) -> Call:
+    if isinstance(node, Sum):
+        return Call("ai8x.Sub" if node.subtracts else "ai8x.Add")
+    if isinstance(node, Pool):
+        size, stride, dilation = _pooling(node.op)
+        options = {"stride": stride, **({"dilation": dilation} if dilation != 1 else {}), **width(weight_bits)}
+        return Call(f"ai8x.{node.op.kind.title()}Pool{len(node.op.window)}d", (size,), options)
+    assert isinstance(node, Weighted)
+    size, stride, dilation = _pooling(pool.op) if pool else (None, None, 1)
+    outputs, inputs, *kernel = node.weight.shape
+    given = {  # each with the value that goes without saying
+        "pool_size": (size, None),
+        "pool_stride": (stride, None),
+        "pool_dilation": (dilation, 1),
+        "stride": (2 if node.kind == "ConvTranspose2d" else 1, 1),
+        "padding": (node.padding, 0),
+        "dilation": (node.dilation, 1),
+        "groups": (outputs if node.depthwise else 1, 1),
+        "bias": (node.bias is not None, None),
+        "wide": (wide, False),
+    }
+    options = {key: value for key, (value, default) in given.items() if value != default}
+    name = f"{pool.op.kind.title() + 'Pool' if pool else ''}{node.kind}{node.function or ''}"
+    return Call(
+        f"ai8x.{name if name == node.kind else 'Fused' + name}",
+        (outputs if node.depthwise else inputs, outputs, *kernel[:1]),
+        {**options, **width(weights.bits_of(node, weight_bits))},
+    )
+
+
+def _is_fused(network: Network, node: Node) -> bool:
+    """Pooling is free in front of a convolution, also if several have to do the same."""
+    return isinstance(node, Pool) and all(isinstance(x, Weighted) and x.kind != "Linear" for x in network.readers(node))
+
+
+def _program(network: Network, weight_bits: int, wide: set[Node]) -> tuple[Program, dict[Node, str]]:
+    pools = {node for node in network.nodes if _is_fused(network, node)}
+    steps = [node for node in network.nodes if node not in pools and not isinstance(node, Input)]
+    operands = {node: [x.inputs[0] if x in pools else x for x in node.inputs] for node in steps}
+    last_use: dict[Node, object] = {source: node for node in steps for source in operands[node]}
+    last_use.update({output.node: None for output in network.outputs})
+    variables: dict[Node, str] = {node: node.name for node in network.inputs}
+    inputs, taken = tuple(variables.values()), set[str]()
+    names, layers, statements = dict[Node, str](), dict[str, Call](), list[Statement]()
+    for node in steps:
+        if isinstance(node, Glue):
+            call = node.call
+        else:
+            name = names[node] = _identifier(node.name, taken)
+            pool = next((x for x in node.inputs if isinstance(x, Pool) and x in pools), None)
+            layers[name], call = _constructor(node, pool, weight_bits, node in wide), Call(f"self.{name}")
+        arguments = tuple(variables[source] for source in operands[node])
+        variables = {source: name for source, name in variables.items() if last_use.get(source) is not node}
+        spare = ("x", "y", "z", *(f"y{n}" for n in range(len(variables))))
+        variables[node] = next(name for name in spare if name not in variables.values())
+        statements.append(Statement(variables[node], call, arguments))
+    return Program(layers, inputs, tuple(statements), tuple(variables[x.node] for x in network.outputs)), names
+
+
+def _construct(program: Program, device: Device) -> tuple[Converted, list[str]]:
+    model, oversized = Converted(program), []
+    for name, call in program.layers.items():
+        kind = _CLASSES[call.function.removeprefix("ai8x.")]
+        try:
+            with setting.using(setting.Setting(device)):
+                layer = kind(*call.args, **call.kwargs)
+        except ConstraintError as error:  # only sizes are left to be at fault
+            oversized.append(f"{name}: {error}")
+            with setting.using(setting.Setting(device, enforce_limits=False)):
+                layer = kind(*call.args, **call.kwargs)
+        if isinstance(layer, eltwise.Eltwise):
+            layer.set_clamp(True)
+        model.add_module(name, layer)
+    return model.eval(), oversized
+
+
+def _fill(layer: QuantizationAwareModule, node: Weighted, scaled: weights.Scaled) -> int:
+    """Returns the power of two by which a wide layer's results are too large, as it has no shift to undo it."""
+    stretch = scaled.exponent if layer.wide else 0
+    if stretch:
+        bias = None if scaled.bias is None else scaled.bias * 2.0**stretch
+        scaled = replace(scaled, weight=scaled.weight * 2.0**stretch, bias=bias, exponent=0)
+    weight, bias, quantile = weights.trainable(scaled, layer.bits)
+    layer.op.weight.data.copy_(weight.transpose(0, 1) if node.kind == "ConvTranspose2d" else weight)
+    if bias is not None:
+        layer.op.bias.data.copy_(bias)
+    layer.assign(shift_quantile=quantile)
+    return stretch + int(quantizer.weight_exponent(weight, bias, layer.bits, quantile)) if layer.wide else 0
+
+
+def assemble(scaler: Scaler, plan: Plan, device: Device) -> Assembled:
+    network = scaler.network
+    program, names = _program(network, scaler.weight_bits, scaler.wide)
+    model, oversized = _construct(program, device)
+    final, gains = final_layers.final_layers(network), dict.fromkeys(network.nodes, 1.0)
+    for node, name in names.items():
+        layer: Any = model.get_submodule(name)
+        excess = 0
+        if isinstance(node, Weighted):
+            excess = _fill(layer, node, plan.layers.get(node) or weights.identity(node, layer.bits))
+        if node in final:  # outputs near the float model's keep a loss such as cross-entropy at its temperature
+            exponent = min(max(round(math.log2(plan.ranges[scaler.ties.values[node]].max())), -16), 16)
+            layer.set_exponent(float(exponent - excess))
+            gains[node] = 2.0**-exponent
+    return Assembled(model, names, gains, oversized)

@@ -1,0 +1,133 @@
+"""The files of `bittrue convert`: a float model's, in, and a converted model's, out."""
+
+import inspect
+import io
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from bittrue.files.errors import InputError, brief, listing, muted
+from bittrue.files.paths import PathLike, write_folder
+from bittrue.files.samples import InputFiles
+from bittrue.importer.checkpoint import unpickle
+from bittrue.importer.checkpoint.reader import Checkpoint, read_checkpoint
+from bittrue.importer.checkpoint.weights import drop_folded_batchnorm, is_optional
+from bittrue.importer.convert import source
+from bittrue.importer.convert.result import Conversion
+from bittrue.importer.model_file import factories
+from bittrue.layers import setting
+from bittrue.layers.capture.captured import capture
+from bittrue.targets.max7800x.devices import Device
+
+MODEL, CHECKPOINT = "model.py", "quantized.pth.tar"
+
+
+def _fill(model: nn.Module, checkpoint: Checkpoint, path: Path) -> None:
+    """Under the keys as they are stored: the reader's names are those of chip layers."""
+    own = model.state_dict()
+    converted = {stored: checkpoint.state[name] for name, stored in checkpoint.stored_keys.items()}
+    state = {}
+    for key, value in checkpoint.stored.items():
+        bare = key.replace("_orig_mod.", "")
+        name = next((x for x in (key, bare, bare.removeprefix("module.")) if x in own), key)
+        state[name] = value if isinstance(value, Tensor) else converted.get(key, value)
+    missing = [key for key in own if key not in state and not is_optional(key)]
+    problems = [f"it lacks {listing(missing, 4)}"] if missing else []
+    if extra := [key for key in state if key not in own]:
+        problems.append(f"the model has no place for {listing(extra, 4)}")
+    if not problems:
+        try:
+            model.load_state_dict(state, strict=False)
+        except RuntimeError as error:
+            problems = [line.strip() for line in str(error).splitlines()[1:4]] or [brief(error)]
+    if problems:
+        raise InputError(
+            f"{checkpoint.path}: does not fit the model in {path}:\n  " + "\n  ".join(problems) + "\n"
+            "Give the float model's own weights, and the factory's arguments as --arg NAME=VALUE."
+        )
+
+
+@contextmanager
+def float_model(
+    name: str, weights: PathLike, args: Mapping[str, Any], provided: Mapping[str, ModuleType], device: Device
+) -> Iterator[nn.Module]:
+    """The model of `MODEL.py[:factory]`, with its neighbours importable for as long as it is used."""
+    path, factory = factories.split_source(name)
+    if path.suffix.lower() != ".py":
+        raise InputError(f"{path}: is not a model file. Name the .py file that defines the float model.")
+    with muted():  # of keys that clash once they are renamed for chip layers
+        checkpoint = read_checkpoint(weights)
+    checkpoint.require_finite()
+    if any(key.endswith(".output_shift") for key in checkpoint.state):
+        if not checkpoint.plain_layers:
+            raise InputError(
+                f"{weights}: is of chip layers already, so there is nothing to convert. Use bittrue export."
+            )
+        if checkpoint.is_quantized:
+            raise InputError(f"{weights}: is quantized, and conversion needs the float weights. Give the trained one.")
+    with setting.using(setting.Setting(device, enforce_limits=False)), factories.imported(path, provided) as module:
+        model = factories.build(factories.find_factory(module, path, factory, checkpoint.arch), path, {}, args)
+        drop_folded_batchnorm(model, checkpoint)
+        _fill(model, checkpoint, path)
+        yield model
+
+
+def calibration_batches(paths: Sequence[PathLike]) -> Iterator[tuple[Any, ...]]:
+    files = InputFiles(paths)
+    for array in files.arrays:
+        if len(array.shape) < 2:
+            raise InputError(f"{array}: has shape {array.shape}. Give a batch of inputs, along the first axis.")
+    return files.raw_batches([array.shape[1:] for array in files.arrays])
+
+
+def require_inputs(model: nn.Module, count: int, path: PathLike) -> None:
+    """Each file is an input. In Python, what `forward` has no use for is taken for labels."""
+    try:
+        inspect.signature(model.forward).bind(*range(count))
+    except TypeError as error:
+        raise InputError(
+            f"{path}: the calibration has {count} input(s), which forward does not take ({error}). "
+            "Give --calibration once for each input."
+        ) from error
+
+
+def sample_names(count: int) -> list[str]:
+    return [f"sample{index or ''}.npy" for index in range(count)]
+
+
+def require_free(folder: Path, sources: Sequence[Path]) -> None:
+    """Only an earlier conversion's files may be replaced."""
+    ours = [folder / name for name in (MODEL, CHECKPOINT, *sample_names(16))]
+    present, header = [path for path in ours if path.exists()], source.HEADER.encode()
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"{folder}: is a file. Name a folder to write.")
+    if used := [path for path in ours if path.resolve() in {other.resolve() for other in sources}]:
+        raise InputError(
+            f"{used[0]}: is named in this command, and would be overwritten. Choose another folder or name."
+        )
+    if present and not (ours[0].is_file() and ours[0].read_bytes().startswith(header)):
+        raise InputError(
+            f"{present[0]}: is no earlier conversion's, and would be overwritten. Write to another folder."
+        )
+
+
+def write(result: Conversion, encoded: Sequence[Tensor], folder: Path) -> list[Path]:
+    """`encoded` has a batch for each input, whose first is the sample. Returns the files."""
+    require_free(folder, ())
+    if not all(map(len, encoded)):
+        raise InputError("the example is an empty batch. Give at least one input.")
+    state = capture(result.model, [x.shape for x in result.inputs]).module.state_dict()
+    extras = {"clipping_method": "MAX_BIT_SHIFT", "device": result.device}
+    content = {"arch": source.FACTORY, "epoch": 0, "extras": extras, "state_dict": state}
+    files = {MODEL: source.model_file(result).encode(), CHECKPOINT: unpickle.to_bytes(content)}
+    for name, x in zip(sample_names(len(encoded)), encoded):
+        stream = io.BytesIO()
+        np.save(stream, x[0].numpy().astype(np.int64))  # the type that the vendor's code generator reads
+        files[name] = stream.getvalue()
+    write_folder(folder, files)
+    return [folder / name for name in files]

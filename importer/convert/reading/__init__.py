@@ -1,0 +1,1 @@
+"""From the float model's torch calls to the float graph."""

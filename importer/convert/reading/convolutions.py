@@ -1,0 +1,226 @@
+"""Convolutions and linear maps, in the sizes that the chip has."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bittrue.graph import ops
+from bittrue.graph.ops import Shape
+from bittrue.importer.convert.float_graph import KINDS, Glue, Node, Weighted
+from bittrue.importer.convert.reading.call_builder import MOST_PADDING, Builder, Refusal, Widths
+from bittrue.layers.arithmetic.parameters import per_axis
+
+_CONV1D_SPAN = 9  # of a dilated kernel, unless it has at most 3 taps and no padding
+
+
+def _size(sizes: Sequence[int]) -> str:
+    return "x".join(map(str, sizes))
+
+
+def _parameters(build: Builder) -> tuple[Node, Tensor, Tensor | None]:
+    x, weight = build.source, build.constant(1, "weight")
+    assert weight is not None
+    return x, weight, build.constant(2, "bias")
+
+
+def linear(build: Builder) -> Node:
+    x, weight, bias = _parameters(build)
+    if weight.ndim != 2 or not x.shape:
+        raise Refusal("is no linear map of each input's features. Use nn.Linear on a batch.")
+    bias = None if bias is None else bias.expand(len(weight))
+    return build.add(Weighted, [x], build.shape, kind="Linear", weight=weight, bias=bias)
+
+
+def matmul(build: Builder) -> Node:
+    if len(build.step.inputs) > 1:
+        raise Refusal(
+            "multiplies two tensors that depend on the input, and the chip's weights are fixed. Use nn.Linear."
+        )
+    x, weight = build.source, build.constant(1, "other")
+    if weight is None or weight.ndim != 2 or not x.shape:
+        raise Refusal("is no linear map of each input's features. Use nn.Linear on a batch.")
+    return build.add(Weighted, [x], build.shape, kind="Linear", weight=weight.T.contiguous())
+
+
+def _dense(build: Builder, weight: Tensor, groups: int) -> Tensor:
+    if groups == 1:
+        return weight
+    build.note(f"its {groups} groups become one dense convolution, with zeros between them")
+    dense = weight.new_zeros(groups, len(weight) // groups, groups, *weight.shape[1:])
+    for group, block in enumerate(weight.chunk(groups)):
+        dense[group, :, group] = block
+    return dense.flatten(2, 3).flatten(0, 1)
+
+
+def _spans(weight: Tensor, dilation: Shape) -> Shape:
+    return tuple((taps - 1) * gap + 1 for taps, gap in zip(weight.shape[2:], dilation))
+
+
+def _kernel_side(build: Builder, weight: Tensor, dilation: Shape, least: int = 1) -> int:
+    """The smallest of the chip's square kernels that holds this one."""
+    span, kernel = max(_spans(weight, dilation)), weight.shape[2:]
+    side = min((side for side in build.device.conv2d_kernels if side >= max(span, least)), default=None)
+    if side is None and max(kernel) <= max(build.device.conv2d_kernels):
+        lacking = f"the {build.device.name} has none in 2D"
+        if build.device.capacity and build.device.capacity.conv2d_dilation > 1 and least == 1:
+            lacking = (
+                f"the layers that can be trained have none in 2D: on the {build.device.name}, only descriptions do"
+            )
+        raise Refusal(f"has dilation {_size(dilation)}, and {lacking}. Pool first instead, and train again.")
+    if side is None:
+        raise Refusal(
+            f"has a {_size(kernel)} kernel, and the {build.device.name} has 1x1 and 3x3. "
+            f"Use 3x3 kernels and train again: a stack of {span // 2} sees as far."
+        )
+    if kernel != (side, side):
+        build.note(f"its {_size(kernel)} kernel is filled up to {side}x{side} with zeros")
+    return side
+
+
+def _embedded(weight: Tensor, dilation: Shape, side: int, leads: Sequence[int]) -> Tensor:
+    """The kernel within a square of zeros, so many taps from its start on each axis."""
+    square = weight.new_zeros(*weight.shape[:2], *[side] * len(leads))
+    square[:, :, *(slice(at, at + span, gap) for at, span, gap in zip(leads, _spans(weight, dilation), dilation))] = (
+        weight
+    )
+    return square
+
+
+def _unpadded(build: Builder, x: Node, widths: Widths) -> tuple[Node, Widths]:
+    """Take over the zeros that a call just before has added."""
+    if not (isinstance(x, Glue) and isinstance(x.op, ops.Pad) and x.op.widths[0] == (0, 0)):
+        return x, widths
+    return x.inputs[0], [(a + c, b + d) for (a, b), (c, d) in zip(widths, x.op.widths[1:])]
+
+
+def _placed(
+    sizes: Shape, widths: Widths, slack: Shape, reach: int, wanted: Sequence[range], paddings: Sequence[int]
+) -> tuple[int, list[int], list[range]] | None:
+    """The chip's padding, the zero taps to lead each axis with, and where the wanted results then lie."""
+    for padding in paddings:
+        leads = [min(spare, padding - before) for spare, (before, _) in zip(slack, widths)]
+        starts = [padding - before - lead for lead, (before, _) in zip(leads, widths)]
+        kept = [range(start, start + each.stop, each.step) for start, each in zip(starts, wanted)]
+        if min(leads) >= 0 and all(each[-1] < size + 2 * padding - reach for each, size in zip(kept, sizes)):
+            return padding, leads, kept
+    return None
+
+
+def _convolve(
+    build: Builder, x: Node, weight: Tensor, widths: Widths, stride: Shape, dilation: Shape, shape: Shape, **fields: Any
+) -> Node:
+    axes, device, spans = len(stride), build.device, _spans(weight, dilation)
+    paddings: Sequence[int] = range(MOST_PADDING + 1)
+    if axes == 2:
+        span, gap = _kernel_side(build, weight, dilation), 1
+    else:
+        (span,), taps = spans, weight.shape[2]
+        gap = dilation[0] if taps > 1 else 1
+        if taps not in device.conv1d_kernels or (span > _CONV1D_SPAN and taps > 3):
+            raise Refusal(
+                f"has a kernel of {taps} that spans {span}, and the {device.name} spans at most {_CONV1D_SPAN}, "
+                "or more with 3 taps. Stack shorter convolutions, and train again."
+            )
+        if taps > 3 and gap > 1:
+            build.note(f"its dilation is written out, as a kernel of {span} with zeros")
+            weight, gap = _embedded(weight, dilation, span, [0]), 1
+        if span > _CONV1D_SPAN or x.shape[0] > (device.padded_conv1d_channels or x.shape[0]):
+            paddings = (0,)
+    x, widths = _unpadded(build, x, widths)
+    wanted = [range(0, size * step, step) for size, step in zip(shape[1:], stride)]
+    if max(stride) > 1 and span == 1 and not any(map(any, widths)):
+        build.note(f"stride {_size(stride)} becomes subsampling, then a convolution")
+        x, wanted = build.subsample(x, wanted), [range(size) for size in shape[1:]]
+    elif max(stride) > 1:
+        build.note(f"stride {_size(stride)} becomes a convolution, then subsampling")
+
+    slack = tuple(span - own for own in spans)
+    placed = _placed(x.shape[1:], widths, slack, span - 1, wanted, paddings)
+    if placed is None:  # more padding than the layer has
+        own = min(max(paddings), *(side for width in widths for side in width))
+        x = build.pad(x, [(before - own, after + spare - own) for (before, after), spare in zip(widths, slack)])
+        placed = own, [0] * axes, wanted
+    padding, leads, kept = placed
+    full = (len(weight), *(size + 2 * padding - span + 1 for size in x.shape[1:]))
+    weight = _embedded(weight, dilation, span, leads) if axes == 2 else weight
+    y = build.add(Weighted, [x], full, kind=KINDS[axes], weight=weight, padding=padding, dilation=gap, **fields)
+    return build.subsample(y, kept)
+
+
+def _require_batch(x: Node, axes: int) -> None:
+    if len(x.shape) != axes + 1:
+        raise Refusal("takes the batch axis for its channels. Give batches of inputs with a channel axis.")
+
+
+def convolution(build: Builder) -> Node:
+    (x, weight, bias), argument = _parameters(build), build.step.argument
+    axes, groups, padding = weight.ndim - 2, argument(6, "groups", 1), argument(4, "padding", 0)
+    _require_batch(x, axes)
+    stride, dilation = per_axis(argument(3, "stride", 1), axes), per_axis(argument(5, "dilation", 1), axes)
+    if padding == "same":
+        widths = [((span - 1) // 2, span // 2) for span in _spans(weight, dilation)]
+        build.note('padding "same" is written out')
+    else:
+        widths = [(side, side) for side in per_axis(0 if padding == "valid" else padding, axes)]
+    depthwise = build.device.depthwise and 1 < groups == x.shape[0] == len(weight)
+    weight = weight if depthwise else _dense(build, weight, groups)
+    return _convolve(build, x, weight, widths, stride, dilation, build.shape, bias=bias, depthwise=depthwise)
+
+
+def transposed(build: Builder) -> Node:
+    (x, weight, bias), argument = _parameters(build), build.step.argument
+    axes, groups = weight.ndim - 2, argument(6, "groups", 1)
+    _require_batch(x, axes)
+    stride, padding, extra, dilation = (
+        per_axis(argument(position, name, default), axes)
+        for position, name, default in (
+            (3, "stride", 1),
+            (4, "padding", 0),
+            (5, "output_padding", 0),
+            (7, "dilation", 1),
+        )
+    )
+    weight = _dense(build, weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1), groups)
+    if set(stride) == {1}:
+        build.note("with stride 1, it is a convolution with the kernel reversed")
+        sides = [span - 1 - side for span, side in zip(_spans(weight, dilation), padding)]
+        widths = [(side, side + more) for side, more in zip(sides, extra)]
+        return _convolve(
+            build, x, weight.flip(list(range(2, axes + 2))), widths, stride, dilation, build.shape, bias=bias
+        )
+    if set(stride) != {2}:
+        raise Refusal(f"has stride {_size(stride)}, and the chip's has stride 2. Use one for each doubling.")
+    sizes = build.shape[1:]
+    if axes == 1:
+        build.note("it becomes a transposed convolution in 2D, of which one row is kept")
+        x, weight = build.reshape(x, (x.shape[0], 1, x.shape[1])), weight.unsqueeze(2)
+        padding, dilation, sizes = (0, *padding), (1, *dilation), (1, *sizes)
+    side = _kernel_side(build, weight, dilation, least=3)
+    slack = [side - span for span in _spans(weight, dilation)]
+    for own in range(MOST_PADDING, -1, -1):  # its padding crops the result, so the most is the best
+        full = [2 * (size - own) + side - 1 for size in x.shape[1:]]
+        leads = [max(own - crop, 0) for crop in padding]
+        kept = [range(max(crop - own, 0), max(crop - own, 0) + size) for crop, size in zip(padding, sizes)]
+        if all(lead <= spare and each.stop <= size for lead, spare, each, size in zip(leads, slack, kept, full)):
+            break
+    else:
+        raise Refusal("its output_padding reaches past what the chip computes. Use kernel 3, padding 1 and 1 of it.")
+    weight = _embedded(weight, dilation, side, leads)
+    y = build.add(Weighted, [x], (len(weight), *full), kind="ConvTranspose2d", weight=weight, bias=bias, padding=own)
+    return build.reshape(build.take(y, kept), build.shape)
+
+
+def batch_norm(build: Builder) -> Node:
+    x, argument = build.source, build.step.argument
+    if build.step.target is torch.batch_norm:
+        raise Refusal("is torch's internal form. Use nn.BatchNorm2d or F.batch_norm.")
+    mean, variance = build.constant(1, "running_mean"), build.constant(2, "running_var")
+    if argument(5, "training", False) or mean is None or variance is None:
+        raise Refusal("normalizes by each batch's own statistics. Train it with track_running_stats=True.")
+    weight, bias = build.constant(3, "weight"), build.constant(4, "bias")
+    gain = torch.rsqrt(variance + argument(7, "eps", 1e-5)) * (1.0 if weight is None else weight)
+    offset = (0.0 if bias is None else bias) - mean * gain
+    shape = (-1, *[1] * (len(x.shape) - 1))
+    return build.affine(x, gain.reshape(shape), offset.reshape(shape), normalizes=True)

@@ -1,0 +1,59 @@
+"""What to say about the parts of a model that the chip cannot compute."""
+
+import re
+from collections.abc import Mapping
+
+from torch import nn
+
+from bittrue.files.errors import UnsupportedError
+from bittrue.layers.base import label
+from bittrue.targets.max7800x.devices import Device
+
+ACTIVATION = (
+    "is no activation of the chip's, which has ReLU and Abs. Use ReLU and train again, or make it the last step."
+)
+# Matched against the name of a function or of a module's class, in lower case and without underscores
+_ADVICE = {
+    r"lstm|gru|rnn": "is recurrent, and the chip keeps no state. Use Conv1d layers with dilation, and train again.",
+    r"attention|transformer": "is attention, which multiplies activations together. Use convolutions, and train again.",
+    r"embedding": "looks values up in a table. Do that on the host, and give the model the vectors as its input.",
+    r"(layer|group|instance|rms|localresponse)norm": (
+        "normalizes by each input's own statistics. Use batch normalization, which is folded, and train again."
+    ),
+    r"3d": "works in three dimensions, and the chip has one or two. Take the depth as channels.",
+    r"interpolate|upsample|gridsample": "interpolates. Use mode='nearest', or ConvTranspose2d with stride 2.",
+    r"dropout": "drops values in evaluation mode too. Pass training=self.training.",
+    r"softmax|normalize": "is left to the host only at the very end. Make it the last step, or drop it.",
+    r"sigmoid|tanh|[eu]lu|silu|glu|swish|mish|softplus|softsign|shrink": ACTIVATION,
+    r"^(bmm|einsum|bilinear)": "multiplies activations together, and the chip's weights are fixed. Use nn.Linear.",
+    r"throughaview|setitem": "writes into part of a tensor. Compute a new one, with torch.cat or with inplace=False.",
+}
+MIXES_BATCH = "moves values along the batch axis. Keep that axis first, and treat each input alone."
+ESCAPES = "and the chip takes one path for every input. Remove that."
+
+
+def _advice(name: str) -> str | None:
+    word = name.lower().replace("_", "").replace(" ", "")
+    return next((text for pattern, text in _ADVICE.items() if re.search(pattern, word)), None)
+
+
+def advice_for(function: str) -> str:
+    fallback = f"calls '{function}', which has no exact form on the chip. Do it on the host, before or after the model."
+    return _advice(function) or fallback
+
+
+def by_class(model: nn.Module) -> dict[str, str]:
+    """The modules that are refused whatever their input, for a model that cannot be run on a batch of floats."""
+    kinds = (nn.RNNBase, nn.RNNCellBase, nn.MultiheadAttention, nn.Embedding, nn.EmbeddingBag)
+    return {
+        f"{label(path)} (nn.{type(module).__name__})": advice_for(
+            next(k.__name__ for k in kinds if isinstance(module, k))
+        )
+        for path, module in model.named_modules()
+        if isinstance(module, kinds)
+    }
+
+
+def refuse(model: nn.Module, device: Device, problems: Mapping[str, str]) -> UnsupportedError:
+    lines = "".join(f"\n  {origin}: {text}" for origin, text in problems.items())
+    return UnsupportedError(f"{type(model).__name__} cannot be converted for the {device.name}:{lines}")

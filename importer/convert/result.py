@@ -1,0 +1,122 @@
+"""What a conversion returns."""
+
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bittrue.files import values
+from bittrue.files.errors import InputError
+from bittrue.files.paths import PathLike
+from bittrue.graph.ops import Shape
+from bittrue.importer.convert.program import Call, Converted
+from bittrue.importer.convert.scaling.calibration import as_floats
+from bittrue.layers.capture.tracing import tensors_in
+
+Numbers = float | list[float]  # one for the tensor, or one for each channel
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """The chip's input is `(x - offset) / scale`, rounded and clipped to -128..127."""
+
+    shape: Shape
+    scale: Numbers
+    offset: Numbers
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if x.shape[1:] != self.shape:
+            raise InputError(
+                f"the input has shape {tuple(x.shape)}, not that of a batch of {self.shape}. "
+                f"{values.shape_hint(tuple(x.shape), self.shape)}"
+            )
+        scale, offset = (torch.tensor(part).reshape(-1, *[1] * (x.ndim - 2)) for part in (self.scale, self.offset))
+        return torch.round((x - offset) / scale).clamp(-128, 127).to(torch.int8)
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """The float model's output is the simulator's times `scale`, with the host's calls applied to that."""
+
+    scale: float
+    unit: int  # what 1 in training is in simulate mode
+    host: tuple[Call, ...]
+
+    def __call__(self, y: Tensor) -> Tensor:
+        y = y * self.scale
+        for call in self.host:
+            y = call(y)
+        return y
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """A float model as chip layers, and the way between its numbers and the chip's."""
+
+    model: Converted = field(repr=False)  # in quantization-aware mode
+    device: str
+    inputs: tuple[Encoding, ...]
+    outputs: tuple[Decoding, ...]
+    rewrites: list[str]
+    noise: dict[str, float]  # each layer's signal-to-noise ratio in dB, with the noise of all before it
+    snr: list[float]  # each output's, before the host's part
+
+    def encode(self, *inputs: Any) -> Any:
+        """A batch of the float model's input as an int8 tensor. A tuple stands for several, and gives a tuple."""
+        parts = inputs[0] if len(inputs) == 1 and isinstance(inputs[0], tuple) else inputs
+        if len(parts) != len(self.inputs):
+            raise InputError(
+                f"the model has {len(self.inputs)} input(s), and {len(parts)} were given. A tuple stands for several."
+            )
+        encoded = tuple(encoding(as_floats(x)) for encoding, x in zip(self.inputs, parts))
+        return encoded[0] if len(encoded) == 1 else encoded
+
+    def decode(self, outputs: Any) -> list[Any]:
+        """The list that `Simulator.run` returns, as the float model's outputs: arrays, or tensors for tensors."""
+        outputs = outputs if isinstance(outputs, list | tuple) else [outputs]
+        if len(outputs) != len(self.outputs):
+            raise InputError(
+                f"the model has {len(self.outputs)} output(s), and {len(outputs)} were given. "
+                "Give the list that Simulator.run returns."
+            )
+        return [
+            decoding(y.float()) if isinstance(y, Tensor) else decoding(as_floats(y)).numpy()
+            for decoding, y in zip(self.outputs, outputs)
+        ]
+
+    def predict(self, *inputs: Any) -> list[Tensor]:
+        """`encode`, the model and `decode` in one, with gradients: fine-tune on this with the float model's loss."""
+        where = next(self.model.parameters()).device
+        outputs = tensors_in(self.model(*(x.to(where) / 128 for x in tensors_in(self.encode(*inputs)))))
+        return self.decode([y * decoding.unit for y, decoding in zip(outputs, self.outputs)])
+
+    def save(self, folder: PathLike, example: Any) -> list[Path]:
+        """Write the model as it now is: `model.py`, `quantized.pth.tar`, and the example's first input as a sample."""
+        from bittrue.importer.convert.folder import write
+
+        return write(self, tensors_in(self.encode(example)), Path(folder))
+
+    def to_json(self) -> dict[str, Any]:
+        def finite(ratio: float) -> float | None:
+            return ratio if math.isfinite(ratio) else None
+
+        return {
+            "device": self.device,
+            "inputs": [{"shape": list(x.shape), "scale": x.scale, "offset": x.offset} for x in self.inputs],
+            "outputs": [
+                {
+                    "scale": y.scale,
+                    "host": [call.function.partition(".")[2] for call in y.host],
+                    "snr_db": finite(ratio),
+                }
+                for y, ratio in zip(self.outputs, self.snr)
+            ],
+            "layers": [
+                {"name": name, "type": type(self.model.get_submodule(name)).__name__, "snr_db": finite(ratio)}
+                for name, ratio in self.noise.items()
+            ],
+            "rewrites": self.rewrites,
+        }

@@ -1,0 +1,1 @@
+"""Choosing each tensor's range and each layer's weight scale."""

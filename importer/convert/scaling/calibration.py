@@ -1,0 +1,80 @@
+"""Calibration batches as users have them, brought to one set of float inputs of bounded size."""
+
+import inspect
+import math
+import random
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from bittrue.files import values
+from bittrue.files.errors import InputError, place
+from bittrue.importer.batches import inputs_of
+
+Samples = tuple[Tensor, ...]  # for each input of the model, all that are kept
+_FEWEST, _MOST, _MOST_VALUES = 64, 2048, 2**25
+
+
+def as_floats(inputs: Any) -> Tensor:
+    array = values.as_array(inputs)
+    tensor = torch.from_numpy(np.array(array, np.float32, order="C"))
+    if not torch.isfinite(tensor).all():
+        raise InputError("the input holds NaN or infinity. Check how it was prepared.")
+    return tensor
+
+
+def _batches(calibration: Any, model: nn.Module) -> Iterator[Samples]:
+    if isinstance(calibration, Tensor | np.ndarray):
+        calibration = [calibration]  # iterating over it would drop the batch axis
+    elif isinstance(calibration, tuple) and all(isinstance(part, Tensor | np.ndarray) for part in calibration):
+        needs = [p for p in inspect.signature(model.forward).parameters.values() if p.default is p.empty]
+        calibration = [calibration] if len(needs) == len(calibration) > 1 else calibration
+    if isinstance(calibration, str | bytes) or not (
+        hasattr(calibration, "__iter__") or hasattr(calibration, "__len__")
+    ):
+        raise InputError(
+            f"the calibration is a {type(calibration).__name__}. Give an iterable of batches, such as [x]."
+        )
+    shapes = None
+    for index, given in enumerate(calibration):
+        with place(f"calibration batch {index}"):
+            batch = tuple(map(as_floats, inputs_of(given, model)))
+            found = [tuple(x.shape) for x in batch]
+            if any(len(shape) < 2 or shape[0] != found[0][0] for shape in found):
+                raise InputError(f"it has shapes {found}. Each input needs a batch axis, of the same size.")
+            for shape in found:
+                values.check_size(shape[1:])
+            shapes = shapes or [shape[1:] for shape in found]
+            if [shape[1:] for shape in found] != shapes:
+                raise InputError(
+                    f"it has shapes {found}, and the first had inputs of {shapes}. The chip takes one size."
+                )
+        yield batch
+
+
+def gather(calibration: Any, model: nn.Module) -> Samples:
+    """Read the batches once. Of many inputs, an even random choice is kept, which is the same each time."""
+    kept: list[Samples] = []
+    chooser, seen = random.Random(0), 0
+    for batch in _batches(calibration, model):
+        room = min(max(_MOST_VALUES // sum(math.prod(x.shape[1:]) for x in batch), _FEWEST), _MOST)
+        for one in zip(*batch):
+            seen += 1
+            at = len(kept) if len(kept) < room else chooser.randrange(seen)
+            if at < room:
+                kept[at : at + 1] = [tuple(x.clone() for x in one)]
+    if not kept:
+        raise InputError("the calibration holds no input. Give some batches of real data, 64 inputs or more in all.")
+    return tuple(torch.stack(column) for column in zip(*kept))
+
+
+def pieces(samples: Samples, rows: int) -> Iterator[Samples]:
+    return zip(*(x.split(rows) for x in samples))
+
+
+def some(samples: Samples, count: int) -> Samples:
+    """So many, evenly spread, and repeated if there are fewer."""
+    return tuple(x[torch.linspace(0, len(x) - 1, count).round().long()] for x in samples)

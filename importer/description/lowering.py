@@ -1,0 +1,196 @@
+"""Working through a description: each layer as steps of chip layers and glue, with their shapes.
+
+A misfit is noted and the work goes on where it can, so that `diff` finds the cause of a shape that breaks later.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from bittrue.files import values
+from bittrue.files.errors import ConstraintError, InputError
+from bittrue.graph import ops
+from bittrue.graph.graph import Graph, Node, Output, input_name
+from bittrue.graph.ops import Shape, Value
+from bittrue.importer.description import operations
+from bittrue.importer.description.misfits import Misfit, MisfitError, contradictions
+from bittrue.importer.description.weight_sources import Parameters, Supply, overridden
+from bittrue.layers import setting
+from bittrue.layers.base import ChipLayer
+from bittrue.targets.max7800x.description import INPUT, Description, Layer
+
+_CHECK_SIZES = "Check the input's shape, and the pad, pooling and in_sequences up to here."
+
+
+@dataclass(frozen=True)
+class Step:
+    name: str
+    glue: ops.Op | None  # None for a call of the module of this name
+    inputs: tuple[str, ...]
+
+
+class Draft:
+    """Builds for the current device."""
+
+    def __init__(self, description: Description, supply: Supply, shape: Shape) -> None:
+        self.description, self.supply, self.shape = description, supply, shape
+        self.steps: list[Step] = []
+        self.modules: dict[str, ChipLayer] = {}
+        self.origins: dict[str, Layer] = {}  # of each node
+        self.keys: dict[str, str] = {}  # each weighted layer's name in the checkpoint
+        self.misfits: list[Misfit] = []
+        self.is_complete = False
+        self._nodes: list[Node] = []
+        self._values = {input_name(0): Value(shape)}
+        self._taken: dict[int, Parameters] = {}
+        self._shapes_hold = True
+        try:
+            for layer in description.layers:
+                self._layer = layer  # at which misfits are noted
+                self._build(layer)
+            self.is_complete = True
+        except MisfitError as error:
+            # Weights of another kind than the operation explain why its input did not suit it.
+            self.misfits = [*(x for x in self.misfits if x.layer is not error.misfit.layer), error.misfit]
+        except ConstraintError as error:
+            self._note("activate", str(error), "")
+        outputs = [Output(x.label) for x in description.layers if x.output and x.label in self._values]
+        inputs = {input_name(0): Value(shape)}
+        self.graph = Graph(setting.for_new_layer().chip, inputs, tuple(self._nodes), tuple(outputs))
+
+    def _note(self, key: str, cause: str, remedy: str) -> None:
+        self.misfits.append(Misfit(self._layer, self._layer.line_of(key), cause, remedy))
+
+    def _break(self, key: str, cause: str, remedy: str = _CHECK_SIZES) -> None:
+        """Note a shape that does not fit. Later ones follow from the first."""
+        if self._shapes_hold:
+            self._note(key, cause, remedy)
+        self._shapes_hold = False
+
+    def _shape(self, tensor: str) -> Shape:
+        return self._values[tensor].shape
+
+    def _node(self, op: ops.Op, inputs: Sequence[str], name: str, call: str | None) -> str:
+        try:
+            value = op.infer(*(self._values[x] for x in inputs))
+            if setting.for_new_layer().enforce_limits:  # or else it is only inspected
+                values.check_size(value.shape)
+        except InputError as error:
+            key, first = "in_sequences", self._shape(inputs[0])
+            cause, remedy = str(error).partition(". ")[0].removesuffix("."), _CHECK_SIZES
+            if isinstance(op, ops.Weighted):
+                key, first = "groups" if self._layer.groups > 1 else key, (len(op.weight), *first[1:])
+                if cause.startswith("takes"):
+                    cause = f"with the weights of {self.keys[self._layer.label]}, it {cause}"
+                    remedy = f"{remedy} {operations.IN_ORDER}."
+            self._break(key, f"{cause}.", remedy)
+            value = Value(first)
+        self._values[name], self.origins[name] = value, self._layer
+        self._nodes.append(Node(name, op, tuple(inputs), value, call))
+        return name
+
+    def _glue(self, op: ops.Op, *inputs: str) -> str:
+        self.steps.append(Step(f"/{len(self.steps)}", op, inputs))
+        return self._node(op, inputs, self.steps[-1].name, None)
+
+    def _call(self, step: str | None, module: ChipLayer, *inputs: str) -> str:
+        name = self._layer.label + (f"/{step}" if step else "")
+        self.modules[name] = module
+        self.steps.append(Step(name, None, inputs))
+        operations = module.operations() or {"copy": ops.Reshape(self._shape(inputs[0]))}
+        for number, (part, op) in enumerate(operations.items(), 1):
+            inputs = (self._node(op, inputs, name if number == len(operations) else f"{name}/{part}", name),)
+        return name
+
+    def _reshaped(self, x: str, shape: Shape) -> str:
+        return x if shape == self._shape(x) else self._glue(ops.Reshape(shape), x)
+
+    def _with_axes(self, x: str, axes: int) -> str:
+        """To the chip, (C,) is (C, 1, 1), and (C, L) is (C, L, 1)."""
+        channels, *sizes = shape = self._shape(x)
+        if math.prod(sizes[axes:]) > 1:
+            remedy = "Add flatten: true." if not axes else "Reshape it with in_dim."
+            self._break("flatten", f"a {self._layer.operation} layer cannot take its input of shape {shape}.", remedy)
+        return self._reshaped(x, (channels, *sizes, 1, 1)[: axes + 1])
+
+    def _operands(self, layer: Layer) -> list[str]:
+        sources = [input_name(0) if i == INPUT else self.description.layers[i].label for i in layer.in_sequences]
+        for source in (self.description.layers[i] for i in layer.in_sequences if i != INPUT):
+            if source.has_weights and source.output_width == 32:
+                cause = f"its output is 32 bits wide, and layer {layer.label} reads it. Layers read only 8."
+                self.misfits.append(Misfit(source, source.line_of("output_width"), cause, "Set output_width: 8."))
+        axes = max(len(self._shape(x)) for x in sources) - 1
+        parts = [self._with_axes(x, axes) for x in sources]
+        shapes = [self._shape(x) for x in parts]
+        if not layer.eltwise:
+            if len({shape[1:] for shape in shapes}) > 1:
+                self._break("in_sequences", f"it concatenates shapes {shapes}, which differ in more than channels.")
+            return parts if len(parts) == 1 else [self._glue(ops.Concat(0), *parts)]
+        if layer.in_sequences == (INPUT,) and not shapes[0][0] % layer.operands:  # the operands come stacked
+            size = shapes[0][0] // layer.operands
+            return [self._glue(ops.Take(0, tuple(range(at, at + size))), *parts) for at in range(0, shapes[0][0], size)]
+        if len(parts) != layer.operands:
+            cause = f"its {layer.eltwise} has {layer.operands} operands, and it reads {len(parts)} layer(s)."
+            remedy = f"Set operands: {len(parts)}." if 1 < len(parts) <= 16 else "List them in in_sequences."
+            self._note("operands" if "operands" in layer.lines else "in_sequences", cause, remedy)
+        return parts
+
+    def _prepared(self, layer: Layer, x: str) -> str:
+        """One operand, cropped and reshaped."""
+        shape, (first, last) = self._shape(x), layer.in_crop
+        if first + last >= (rows := (*shape, 1)[1]):
+            self._break("in_crop", f"in_crop drops {first + last} rows of {rows}.", "Drop fewer.")
+        elif first or last:
+            x = self._glue(ops.Take(1, tuple(range(first, rows - last))), x)
+        count, channels = math.prod(self._shape(x)), shape[0]
+        if layer.in_dim and count % math.prod(layer.in_dim):
+            self._break("in_dim", f"in_dim is {list(layer.in_dim)}, and its input has shape {self._shape(x)}.")
+        elif layer.in_dim:
+            channels = count // math.prod(layer.in_dim)
+            x = self._reshaped(x, (channels, *layer.in_dim))
+        if layer.in_channels not in (None, channels) and not layer.flatten:
+            cause = f"in_channels is {layer.in_channels}, and its input has shape {self._shape(x)}."
+            self._break("in_channels", cause, f"Set in_channels: {channels}, or reshape the input with in_dim.")
+        axes = operations.AXES.get(layer.operation)
+        return self._with_axes(x, axes) if axes and not layer.flatten else x
+
+    def _pooled(self, step: str | None, layer: Layer, x: str) -> str:
+        axes = min(len(self._shape(x)) - 1, 2) or 2
+        return self._call(step, operations.weightless(layer, axes), self._with_axes(x, axes))
+
+    def _parameters(self, layer: Layer, x: str) -> Parameters:
+        *_, owner = chain = self.description.sharing(layer)
+        if owner.index not in self._taken:
+            self._taken[owner.index] = self.supply.take(owner, self._shape(x)[0], operations.kernel_of(owner))
+        parameters = self._taken[owner.index]
+        for link in reversed(chain):
+            parameters = overridden(parameters, link)
+        self.keys[layer.label] = parameters.key
+        return parameters
+
+    def _build(self, layer: Layer) -> None:
+        self.misfits += contradictions(layer)
+        x, *others = (self._prepared(layer, operand) for operand in self._operands(layer))
+        pending = operations.pools(layer)
+        if layer.eltwise and others:
+            if pending and layer.pool_first:
+                x, *others = (self._pooled(f"pool{i}", layer, operand) for i, operand in enumerate((x, *others)))
+                pending = False
+            step = layer.eltwise if pending or layer.has_weights else None
+            x = self._call(step, operations.ELTWISE[layer.eltwise](), x, *others)  # type: ignore[index]
+        if not layer.has_weights:
+            if pending:
+                self._pooled(None, layer, x)
+            elif x != layer.label:
+                self._call(None, operations.weightless(layer, None), x)
+            if layer.out_channels not in (None, channels := self._shape(layer.label)[0]):
+                self._break("out_channels", f"out_channels is {layer.out_channels}, and it puts out {channels}.")
+            return
+        if layer.flatten or layer.operation == "linear":
+            x, pending = self._pooled("pooled", layer, x) if pending else x, False
+            shape = self._shape(x)
+            if layer.flatten and layer.in_channels not in (None, shape[0], math.prod(shape)):
+                self._break("in_channels", f"in_channels is {layer.in_channels}, and it flattens a shape of {shape}.")
+            x = self._reshaped(x, (math.prod(shape),)) if layer.flatten else x
+            x = self._with_axes(x, operations.AXES[layer.operation])
+        self._call(None, operations.weighted(layer, self._parameters(layer, x), not pending, self.misfits), x)

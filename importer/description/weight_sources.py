@@ -1,0 +1,183 @@
+"""Where a description's layers get their weights: from a checkpoint, or blank where only shapes are wanted."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bittrue.files.errors import InputError, listing, warn
+from bittrue.files.paths import reading
+from bittrue.graph.ops import MAX_TENSOR_VALUES, Shape
+from bittrue.importer.checkpoint import weights
+from bittrue.importer.checkpoint.reader import Checkpoint
+from bittrue.importer.description.misfits import Misfit, MisfitError
+from bittrue.layers.arithmetic import quantizer
+from bittrue.layers.constraints import WIDTHS
+from bittrue.targets.max7800x.description import Description, Layer
+
+_USUAL_EPS = 1e-5
+
+
+@dataclass(frozen=True)
+class Parameters:
+    """A layer's, as a quantized checkpoint holds them."""
+
+    key: str  # the layer's name in the checkpoint
+    weight: Tensor
+    bias: Tensor | None = None
+    bits: int = 8
+    output_shift: float = 0.0
+    final_scale: float = 0.0
+
+
+def _bits(layer: Layer) -> int | None:
+    return 1 if layer.quantization == "binary" else layer.quantization
+
+
+class Supply:
+    def __init__(self, description: Description) -> None:
+        self.description = description
+        self.owners = [layer for layer in description.layers if layer.has_weights and layer.weight_source is None]
+
+    def take(self, layer: Layer, channels: int, kernel: Shape) -> Parameters:
+        """For a layer that takes its own. `channels` and `kernel` are what the description leads one to expect."""
+        raise NotImplementedError
+
+    def miscount(self) -> Misfit | None:
+        return None
+
+    def weightless_scales(self) -> list[float]:
+        """The final scales of pooling and element-wise layers, where they have one."""
+        return []
+
+    def announce(self) -> None:
+        """Warn of what was assumed."""
+
+
+class FromCheckpoint(Supply):
+    def __init__(self, description: Description, checkpoint: Checkpoint) -> None:
+        super().__init__(description)
+        self._checkpoint, self._quantized = checkpoint, checkpoint.is_quantized
+        self._prefixes = dict(zip((layer.index for layer in self.owners), checkpoint.layers))
+        if self._quantized:
+            weights.require_folded(checkpoint, "Quantize the trained checkpoint again, or give that one.")
+
+    def miscount(self) -> Misfit | None:
+        names, count = [prefix[:-1] for prefix in self._checkpoint.layers], len(self.owners)
+        if count == len(names):
+            return None
+        layer = self.owners[len(names)] if count > len(names) else self.description.layers[-1]
+        cause = f"the description has {count} layer(s) with weights, and {self._checkpoint.path} has {len(names)}"
+        if count > len(names):
+            remedy = "Remove a layer, or mark one that has no weights with operation: none or weight_source."
+            return Misfit(layer, layer.line, f"{cause}, so none are left for this one.", remedy)
+        remedy = "Add the missing layer, or give the checkpoint of this network."
+        return Misfit(layer, layer.line, f"{cause}, so {listing(names[count:])} would be left over.", remedy)
+
+    def weightless_scales(self) -> list[float]:
+        checkpoint, weighted = self._checkpoint, set(self._checkpoint.layers)
+        prefixes = [key.removesuffix("final_scale") for key in checkpoint.state if key.endswith(".final_scale")]
+        return [scale for x in prefixes if x not in weighted and (scale := checkpoint.flag(x, "final_scale"))]
+
+    def _stored(self, layer: Layer, prefix: str) -> tuple[Tensor, Tensor | None]:
+        state, path = self._checkpoint.state, self._checkpoint.path
+        weight, bias = state[prefix + "op.weight"].detach().float().clone(), state.get(prefix + "op.bias")
+        bias = None if bias is None else bias.detach().float().clone()
+        if prefix + "output_shift" not in state and any(key.endswith(".output_shift") for key in state):
+            raise InputError(f"{path}: {prefix}output_shift is missing. Save or quantize the checkpoint again.")
+        if prefix + "bn.running_var" not in state:
+            return weight, bias
+        statistics = {key.rpartition(".")[2]: x.float() for key, x in state.items() if key.startswith(prefix + "bn.")}
+        groups = layer.groups if layer.operation == "convtranspose2d" else None
+        with reading(path, f"a checkpoint with batch normalization in {prefix[:-1]}"):
+            return quantizer.fold_batchnorm(weight, bias, statistics, _USUAL_EPS, groups)
+
+    def take(self, layer: Layer, channels: int, kernel: Shape) -> Parameters:
+        if layer.index not in self._prefixes:
+            raise MisfitError(layer, "", "the checkpoint has no weights left for it.", "Remove a layer.")
+        prefix, flag, path = self._prefixes[layer.index], self._checkpoint.flag, self._checkpoint.path
+        (weight, bias), stored_bits = self._stored(layer, prefix), flag(prefix, "weight_bits") or 8
+        bits, shift = int(stored_bits), flag(prefix, "output_shift")
+        if stored_bits not in WIDTHS:
+            raise InputError(f"{path}: {prefix}weight_bits is {stored_bits:g}, and the chip has 1, 2, 4 or 8.")
+        if not self._quantized:
+            if layer.quantization == "binary":
+                cause = f"it has binary weights, and {path} is a trained checkpoint, for which no rule makes any."
+                raise MisfitError(layer, "quantization", cause, "Give a quantized one whose weights are -1 and +1.")
+            bits, quantile = _bits(layer) or bits, flag(prefix, "shift_quantile", 1.0)
+            if not 0 <= quantile <= 1:
+                raise InputError(f"{path}: {prefix}shift_quantile is {quantile:g}, and it must be within 0..1.")
+            found, shift = quantizer.quantize_layer(weight, bias, bits, quantile, flag(prefix, "activation_threshold"))
+            weight, bias = found.weight, found.bias
+        return Parameters(prefix[:-1], weight, bias, bits, shift, flag(prefix, "final_scale"))
+
+    def announce(self) -> None:
+        checkpoint, arch = self._checkpoint, self.description.arch
+        if arch and checkpoint.arch and arch.lower() != checkpoint.arch.lower():
+            warn(
+                f"{self.description.path}: its arch is '{arch}', and that of {checkpoint.path} is "
+                f"'{checkpoint.arch}'. The code generator refuses that."
+            )
+        if checkpoint.layers:
+            (weights.check_quantized if self._quantized else weights.announce_quantizing)(checkpoint)
+        if unfolded := [x[:-1] for x in checkpoint.layers if x + "bn.running_var" in checkpoint.state]:
+            warn(
+                f"{checkpoint.path}: the batch normalization of {listing(unfolded)} is folded with eps "
+                f"{_USUAL_EPS:g}. If the model has another, use bittrue quantize --model first."
+            )
+
+
+class Blank(Supply):
+    """Zeros, in the shapes that the description states or suggests."""
+
+    def __init__(self, description: Description, num_classes: Any = None) -> None:
+        super().__init__(description)
+        if num_classes is not None and (type(num_classes) is not int or num_classes < 1):
+            raise InputError(f"num_classes is {num_classes!r}. Give a positive whole number.")
+        self._num_classes, self._estimated = num_classes, dict[str, None]()
+
+    def _outputs(self, layer: Layer, channels: int) -> int:
+        readers = [x for x in self.description.layers if layer.index in x.in_sequences]
+        readers = [x for x in readers if (len(x.in_sequences) == 1 or x.eltwise) and not x.in_dim]
+        stated = [
+            layer.out_channels,
+            channels if layer.groups == channels > 1 else None,
+            *(x.in_channels or (x.groups if x.groups > 1 else None) for x in readers if not x.flatten),
+            self._num_classes if layer is self.description.layers[-1] else None,
+        ]
+        if found := next(filter(None, stated), None):
+            return found
+        if mask := next(filter(None, (layer.output_processors, *(x.processors for x in readers))), None):
+            self._estimated[layer.label] = None
+            return mask.bit_count()
+        classes = "give --arg num_classes=N, " if layer is self.description.layers[-1] else ""
+        cause = "without a checkpoint, nothing tells how many channels it puts out."
+        raise MisfitError(layer, "", cause, f"Add out_channels: N to it, {classes}or give a checkpoint with -c.")
+
+    def take(self, layer: Layer, channels: int, kernel: Shape) -> Parameters:
+        outputs = self._outputs(layer, channels)
+        first, second = (channels, outputs) if layer.operation == "convtranspose2d" else (outputs, channels)
+        shape = (first, max(second // layer.groups, 1), *kernel)
+        if math.prod(shape) > MAX_TENSOR_VALUES:
+            cause = f"its weights would have shape {shape}, past the limit of {MAX_TENSOR_VALUES} values."
+            raise MisfitError(layer, "", cause, "Check its channels and the input's shape.")
+        return Parameters(layer.label, torch.full(shape, float(layer.quantization == "binary")))
+
+    def announce(self) -> None:
+        if self._estimated:
+            warn(
+                f"{self.description.path}: the channels of layer(s) {listing(self._estimated)} are counted from "
+                "processor masks, which is too few for a layer with more than 64. Add out_channels to such layers, "
+                "or give a checkpoint with -c."
+            )
+
+
+def overridden(parameters: Parameters, layer: Layer) -> Parameters:
+    """With the layer's `quantization` and `output_shift`. The bias keeps its bytes, as in the code generator."""
+    bits, bias = _bits(layer) or parameters.bits, parameters.bias
+    if bias is not None and bits != parameters.bits:
+        bias = torch.floor(bias / 2 ** (parameters.bits - 1)) * 2 ** (bits - 1)
+    shift = parameters.output_shift if layer.output_shift is None else layer.output_shift
+    return Parameters(parameters.key, parameters.weight, bias, bits, shift, parameters.final_scale)

@@ -1,0 +1,1 @@
+"""Running a user's model file, and finding the arguments of its factory."""

@@ -1,0 +1,1 @@
+"""What a chip layer computes in each mode."""

@@ -1,0 +1,60 @@
+"""A layer's torch modules and stored parameters, read as graph operations."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from bittrue.graph import ops
+from bittrue.layers.arithmetic.kernels import Operation
+
+
+def per_axis(size: Any, axes: int) -> ops.Shape:
+    sizes = tuple(map(int, size)) if isinstance(size, tuple | list) else (int(size),)
+    return sizes * axes if len(sizes) == 1 else sizes
+
+
+def pool_op(pool: Any, rounding: bool) -> ops.Pool:
+    axes = 1 if isinstance(pool, nn.MaxPool1d | nn.AvgPool1d) else 2
+    is_max = isinstance(pool, nn.MaxPool1d | nn.MaxPool2d)
+    window, stride, dilation = (
+        per_axis(size, axes) for size in (pool.kernel_size, pool.stride, getattr(pool, "dilation", 1))
+    )
+    return ops.Pool("max" if is_max else "avg", window, stride, dilation, rounding and not is_max)
+
+
+def whole(values: Tensor) -> ops.Int64Array:
+    """Never fails: model constructors run their layers before any weights are loaded."""
+    return torch.floor(values.detach().cpu().double().nan_to_num(0, 0, 0) + 0.5).numpy().astype(np.int64)
+
+
+def swap_channels(weight: np.ndarray, groups: int) -> np.ndarray:
+    """Between torch's layout of a transposed convolution's weight and the graph's."""
+    grouped = weight.reshape(groups, -1, *weight.shape[1:]).swapaxes(1, 2)
+    return grouped.reshape(-1, *grouped.shape[2:])
+
+
+def torch_weight(op: ops.Weighted) -> np.ndarray:
+    return swap_channels(op.weight, op.groups) if isinstance(op, ops.ConvTranspose) else op.weight
+
+
+def weighted_op(
+    module: Operation, weight: Tensor, bias: ops.Int64Array | None, bits: int, step: ops.Requantize | None
+) -> ops.Weighted:
+    integers = whole(weight).clip(-128, 127).astype(np.int8)
+    common: dict[str, Any] = {"bias": bias, "weight_bits": bits, "requantize": step}
+    if isinstance(module, nn.Linear):
+        return ops.Linear(weight=integers, **common)
+    padding = per_axis(module.padding, weight.ndim - 2)
+    if isinstance(module, nn.ConvTranspose2d):
+        swapped = swap_channels(integers, module.groups)
+        return ops.ConvTranspose(weight=swapped, groups=module.groups, padding=padding, **common)
+    return ops.Conv(
+        weight=integers,
+        groups=module.groups,
+        stride=module.stride,
+        padding=tuple(zip(padding, padding)),
+        dilation=module.dilation,
+        **common,
+    )

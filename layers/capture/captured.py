@@ -1,0 +1,199 @@
+"""Capturing a module of chip layers: the one way in for the exporters and the engines."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from bittrue.files.errors import InputError, UnsupportedError, listing, warn
+from bittrue.graph import ops
+from bittrue.graph.graph import Graph
+from bittrue.graph.ops import Shape
+from bittrue.layers.base import ChipLayer
+from bittrue.layers.capture import checks, deploy, lowering, movement
+from bittrue.layers.capture.recorder import Observations, observe
+from bittrue.layers.capture.tracing import Compute, Escape, Step, Trace
+from bittrue.targets.max7800x.devices import Device
+
+MAX_NETWORK_VALUES = 2**29  # of all the tensors for one input
+_LARGE_BATCH = 1021
+
+
+@dataclass(frozen=True)
+class Captured:
+    module: nn.Module  # a private copy, in simulate mode
+    device: Device
+    input_shapes: tuple[Shape, ...]
+    trace: Trace
+    lowered: lowering.Lowered
+
+    @property
+    def has_graph(self) -> bool:
+        return self.lowered.graph is not None
+
+    @property
+    def graph(self) -> Graph:
+        if self.lowered.graph is None:
+            self.require_static()
+            raise UnsupportedError(
+                f"{self.lowered.obstacle} is not an integer operation on each input alone, and no chip layer can "
+                "be fed by it here. Replace it by an ai8x layer, or use mode 'full' or engine 'torch', which keep it."
+            )
+        return self.lowered.graph
+
+    def require_static(self) -> None:
+        if self.trace.escapes:
+            raise UnsupportedError(
+                f"{self.trace.escapes[0]}, so the model may take another path for another batch, and no file can "
+                "stand for it. Remove that, or use engine 'torch'."
+            )
+
+    @property
+    def doubt(self) -> str | None:
+        """Why an export of the whole module, tail included, cannot be called exact."""
+        if not self.has_graph:
+            return f"{self.lowered.obstacle} is not an operation of the chip's"
+        varying = next((step for step in self.lowered.tail if not movement.has_fixed_shape(step)), None)
+        return f"{varying} gives a shape that may depend on a tensor's values" if varying else None
+
+    def warn_if_unproven(self) -> None:
+        self.require_static()
+        if doubt := self.doubt:
+            warn(f"{doubt}, so no bound proves the ONNX form exact for every input. It is labelled 'unproven'.")
+
+    @property
+    def output_shapes(self) -> set[Shape]:
+        """With the host's tail, and without."""
+        shapes = {ref.shape[1:] for ref in self.trace.outputs if ref is not None}
+        return shapes | ({self.graph.values[x.tensor].shape for x in self.graph.outputs} if self.has_graph else set())
+
+    @property
+    def layer_names(self) -> list[str]:
+        return [step.name for step in self.trace.layer_steps]
+
+    @property
+    def has_tail(self) -> bool:
+        return any(self.lowered.hosted)
+
+    @property
+    def float_outputs(self) -> list[bool]:
+        """For each output, whether the host's floating point has a part in it, so that runtimes may differ."""
+        inexact = {step for step in self.lowered.tail if not movement.is_exact(step)}
+        return [not inexact.isdisjoint(self.trace.upstream([ref])) for ref in self.trace.outputs]
+
+    @property
+    def tail_names(self) -> str:
+        return listing(dict.fromkeys(step.name for step in self.lowered.tail)) or "a constant"
+
+
+def _blank(batch: int, shape: Shape, dtype: torch.dtype = torch.float32) -> Tensor:
+    """Zeros that take no memory until they are written to. What is too large to run has no values at all."""
+    if math.prod(shape) > ops.MAX_TENSOR_VALUES:
+        return torch.empty(batch, *shape, dtype=dtype, device="meta")
+    with torch.inference_mode(False):
+        return torch.from_numpy(np.zeros((batch, *shape), np.float64 if dtype is torch.float64 else np.float32))
+
+
+class _Shapes:
+    """Stands in for the chip layers of a model, and gives zeros of the right shape and type."""
+
+    def __init__(self, model: nn.Module, shapes: Sequence[Shape]) -> None:
+        self.model, self._shapes = model, shapes
+        self.operations = functools.cache(lambda layer: layer.operations())
+
+    def _result(self, batch: int, name: str, layer: ChipLayer, _: Compute, operands: tuple[Tensor, ...]) -> Tensor:
+        values, dtype = [ops.Value(tuple(x.shape[1:])) for x in operands], torch.float32
+        try:
+            for op in self.operations(layer).values():
+                values = [op.infer(*values)]
+                dtype = torch.float64 if isinstance(op, ops.Weighted) and op.needs_float64 else dtype
+        except InputError as error:
+            if len(operands[0]) == 1 < batch:
+                raise InputError(
+                    "gets a whole batch as one input. Write x.view(x.size(0), -1), not x.view(1, -1)."
+                ) from error
+            raise
+        return _blank(len(operands[0]), values[0].shape, dtype)
+
+    def observe(self, batch: int, earlier: Observations | None = None) -> tuple[Trace, Observations]:
+        inputs = [_blank(batch, shape) for shape in self._shapes]
+        return observe(self.model, inputs, functools.partial(self._result, batch), earlier)
+
+
+def trace_shapes(model: nn.Module, shapes: Sequence[Shape]) -> Trace:
+    """Trace without computing any chip layer. A batch of 1 would hide which axis is the batch's."""
+    return _Shapes(model, shapes).observe(2)[0]
+
+
+def settle(model: nn.Module, shapes: Sequence[Shape], strict: bool = False) -> Trace:
+    """Put a model in simulate mode, in place, as the chip will have it."""
+    deploy.setting_of(model)
+    deploy.keep_setting(model)
+    first = trace_shapes(model, shapes)
+    checks.check_registered(first)
+    if not first.layer_steps:
+        raise InputError(f"{type(model).__name__}.forward calls none of its chip layers, so there is nothing to check.")
+    checks.check_plain_layers(first, strict)
+    checks.check_dropout(first)
+    deploy.drop_inner_scales(first)
+    with deploy.same_as_trained(model, first):
+        deploy.to_simulate_mode(model, {step.layer for step in first.steps if step.layer})
+    return first
+
+
+def capture(model: nn.Module, shapes: Sequence[Shape], to_run: bool = True) -> Captured:
+    """`shapes` are those of one input each, without the batch axis. The model is left as it is."""
+    checks.check_types(model)
+    module = deploy.private_copy(model)
+    first = settle(module, shapes)
+    sizes = [math.prod(ref.shape[1:]) for step in first.steps for ref in step.outputs]
+    if to_run and (max(sizes) > ops.MAX_TENSOR_VALUES or sum(sizes) > MAX_NETWORK_VALUES):
+        raise InputError(
+            f"for an input of shape {listing(shapes)}, the network's tensors hold {sum(sizes):,} values, and the "
+            f"largest {max(sizes):,}. The limits for running it are {MAX_NETWORK_VALUES:,} and "
+            f"{ops.MAX_TENSOR_VALUES:,}. Use a smaller input."
+        )
+    device, stand_in = deploy.setting_of(module).chip, _Shapes(module, shapes)
+    lower = functools.partial(lowering.lower, operations=stand_in.operations, device=device)
+    traced, seen = stand_in.observe(2)  # again, since model code may read `ai8x.dev.simulate`
+    lowered = lower(traced)
+    if lowered.graph is not None and (escape := _at_other_sizes(stand_in, traced, seen, lower, sum(sizes))):
+        traced.escapes.append(escape)
+        lowered = lower(traced)
+    return Captured(module, device, tuple(shapes), traced, lowered)
+
+
+def _at_other_sizes(
+    stand_in: _Shapes, traced: Trace, seen: Observations, lower: Callable[[Trace], lowering.Lowered], values: int
+) -> Escape | None:
+    """What keeps a graph that was traced at batch size 2 from standing for every batch. An input has `values`."""
+    # The batch size is followed while it is an int. A large batch shows what NumPy, say, has made of it.
+    large = min(_LARGE_BATCH, 2**22 // max(values, 1)) if seen.sizes else 0
+    graph = lower(traced).graph
+    for batch in (3, *([] if traced.squeezes_batch_axis else [1]), *([large] if large > 3 else [])):
+        try:
+            other = stand_in.observe(batch, seen if batch == 3 else None)[0]
+        except InputError:
+            if batch <= 3:
+                raise
+            continue  # where the model fails, there is nothing to differ from
+        if other.escapes:
+            return other.escapes[0]
+        if _outline(graph, batch) != _outline(lower(other).graph, batch):
+            whole = Step("the code", None, (), {}, "", stand_in.model)
+            return Escape(whole, f"does something else at batch size {batch} than at 2")
+    return None
+
+
+def _outline(graph: Graph | None, batch: int) -> object:
+    """What follows the layers is left out for a batch of 1, where code that mixes inputs looks harmless."""
+    if graph is None:
+        return None
+    nodes = graph.nodes if batch > 1 else graph.needed_for(node.name for node in graph.layers)
+    numbers = {name: index for index, name in enumerate((*graph.inputs, *(node.name for node in nodes)))}
+    steps = [([numbers[name] for name in node.inputs], node.value, node.layer or node.op) for node in nodes]
+    return steps, graph.outputs if batch > 1 else ()

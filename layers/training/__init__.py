@@ -1,0 +1,1 @@
+"""Calibration ahead of quantization-aware training."""

@@ -1,0 +1,133 @@
+"""A network's layers and their cost, set against its device."""
+
+import math
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from bittrue.graph import ops
+from bittrue.graph.graph import Graph
+from bittrue.graph.ops import Shape
+from bittrue.importer.description.description_loader import DescribedNetwork
+from bittrue.layers.capture.captured import Captured
+from bittrue.targets.max7800x import fit, stages
+from bittrue.targets.max7800x.devices import Device
+from bittrue.targets.max7800x.layer_limits import sizes_text
+from bittrue.targets.max7800x.stages import Stage
+
+NOT_CHECKED = (
+    "Not checked: the placement of weights and data in the memory of the 64 processors, which is the code "
+    "generator's question."
+)
+
+
+@dataclass(frozen=True)
+class Row:
+    """One layer of the chip's. What it lacks, or what only training will tell, is None."""
+
+    name: str
+    includes: tuple[str, ...]  # the model's pooling and element-wise layers that ride along in it
+    operation: str
+    input_shapes: tuple[Shape, ...]
+    output_shape: Shape
+    weight_bits: int | None = None
+    shift: int | None = None  # the total: output_shift + 8 - weight_bits
+    macs: int = 0
+    weight_bytes: int = 0  # 0 where an earlier layer has the same weights
+    accumulator_bound: int | None = None
+
+
+@dataclass(frozen=True)
+class Inspection:
+    device: Device
+    rows: tuple[Row, ...]
+    totals: dict[str, int]
+    violations: tuple[fit.Violation, ...]
+    notes: tuple[str, ...]
+
+    def limit(self, total: str) -> int | None:
+        return getattr(self.device.capacity, total, None)
+
+    def words(self, violation: fit.Violation) -> str:
+        breach = violation.breach
+        figure, limit = (f"{x:,}" if isinstance(x, int) else x for x in (breach.figure, breach.limit))
+        return f"{violation.layer}: {breach.what}: {figure}, and the {self.device.name} allows {limit}. {breach.remedy}"
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "device": self.device.name,
+            "fits": not self.violations,
+            "layers": [asdict(row) for row in self.rows],
+            "totals": self.totals,
+            "limits": {total: self.limit(total) for total in self.totals},
+            "violations": [{"layer": x.layer, **asdict(x.breach), "message": self.words(x)} for x in self.violations],
+            "notes": list(self.notes),
+        }
+
+
+def _described_stages(graph: Graph, network: DescribedNetwork) -> list[Stage]:
+    """A description says itself which steps make a layer, and its passthrough layers count."""
+    found = []
+    for layer in network.description.layers:
+        nodes = tuple(node for node in graph.nodes if node.layer and network.origins[node.layer].index == layer.index)
+        owner = network.description.sharing(layer)[-1]
+        found.append(Stage(layer.label, nodes, owner.index, layer.flatten, layer.streaming))
+    return found
+
+
+def _operation_text(op: ops.Op) -> str:
+    if isinstance(op, ops.Pool):
+        return f"{op.kind} pool {sizes_text(op.window)}"
+    if isinstance(op, ops.Eltwise):
+        return op.kind
+    if not isinstance(op, ops.Weighted):
+        return "passthrough"
+    text = "linear"
+    if isinstance(op, ops.Convolution):
+        kind = "transposed" if isinstance(op, ops.ConvTranspose) else "grouped" if op.groups > 1 else "conv"
+        text = f"{'depthwise' if len(op.weight) == op.groups > 1 else kind} {sizes_text(op.kernel)}"
+    return f"{text} {(op.requantize.activation or '') if op.requantize else 'wide'}".strip()
+
+
+def _any_weights_bound(op: ops.Weighted) -> int:
+    return 128 * (op.weight[0].size * 2 ** (op.weight_bits - 1) + (0 if op.bias is None else 128))
+
+
+def _row(graph: Graph, stage: Stage, trained: bool, shared: bool, described: bool) -> Row:
+    last = stage.nodes[-1]
+    includes = () if described else tuple({x.layer: 0 for x in stage.nodes if x.layer and x.layer != last.layer})
+    operation = ", ".join(dict.fromkeys(_operation_text(node.op) for node in stage.nodes))
+    shapes = tuple(graph.values[x].shape for x in stage.inputs(graph))
+    if (op := stage.weighted) is None:
+        return Row(stage.name, includes, operation, shapes, last.value.shape)
+    return Row(
+        stage.name,
+        includes,
+        operation,
+        shapes,
+        last.value.shape,
+        op.weight_bits,
+        op.requantize.shift if trained and op.requantize else None,
+        op.multiplications(graph.operand(last)),
+        0 if shared else math.ceil(fit.weight_bytes(op)),
+        op.accumulator_bound() if trained else _any_weights_bound(op),
+    )
+
+
+def inspect_captured(captured: Captured, trained: bool) -> Inspection:
+    """Without `trained`, the values of the weights mean nothing, and no figure rests on them."""
+    graph, module = captured.graph, captured.module
+    described = isinstance(module, DescribedNetwork)
+    layers = _described_stages(graph, module) if isinstance(module, DescribedNetwork) else stages.fewest_stages(graph)
+    firsts = {stage.weights: stage for stage in reversed(layers)}
+    rows = tuple(_row(graph, stage, trained, firsts[stage.weights] is not stage, described) for stage in layers)
+    result = fit.check(graph, layers)
+    notes = list(dict.fromkeys(result.notes))
+    if captured.has_tail:
+        notes.append(f"The host computes {captured.tail_names}, which is not counted.")
+    if not trained:
+        biases = " A description does not tell which layers have a bias, so none is counted." if described else ""
+        notes.append(f"Without a checkpoint, shifts are not known, and accumulator bounds are for any weights.{biases}")
+    if not described:
+        notes.append("The count of layers is the least that a description needs: passthrough layers may add to it.")
+    totals = {**result.totals, "macs": sum(row.macs for row in rows)}
+    return Inspection(graph.device, rows, totals, tuple(result.violations), (*notes, NOT_CHECKED))

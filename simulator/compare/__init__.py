@@ -1,0 +1,1 @@
+"""Engines and files against simulate mode."""

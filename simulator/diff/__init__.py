@@ -1,0 +1,1 @@
+"""A model against its network description."""

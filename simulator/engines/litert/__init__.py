@@ -1,0 +1,1 @@
+"""LiteRT, as an engine and for files."""

@@ -1,0 +1,1 @@
+"""What a golden set records of a model beside its values."""

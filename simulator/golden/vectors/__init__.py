@@ -1,0 +1,1 @@
+"""Choosing the inputs that expose the most faults."""

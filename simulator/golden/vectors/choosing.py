@@ -1,0 +1,80 @@
+"""Choosing the few inputs that expose the most."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from bittrue.files.errors import warn
+from bittrue.files.values import Batch, shapes_of
+from bittrue.graph.graph import Graph
+from bittrue.layers.capture.captured import Captured
+from bittrue.simulator import probes
+from bittrue.simulator.golden.limits import MOST_VECTORS
+from bittrue.simulator.golden.vectors import faults
+from bittrue.simulator.golden.vectors.faults import Findings
+from bittrue.simulator.golden.vectors.search import search
+
+_MOST_CANDIDATES = 64  # of the user's, where not all can be kept
+_BASELINE_SEED = 1
+
+
+@dataclass(frozen=True)
+class Vectors:
+    inputs: Batch
+    origins: list[str]  # of each: "user", "extreme", "random" or "search"
+    coverage: dict[str, Any] | None  # None for a model that has no graph
+
+
+def measure(graph: Graph, inputs: Batch, findings: Findings | None = None) -> dict[str, Any]:
+    baseline = probes.uniform(shapes_of(inputs), len(inputs[0]), _BASELINE_SEED)
+    return faults.summarize(findings or faults.examine(graph, inputs), faults.examine(graph, baseline))
+
+
+def _cover(findings: Findings, chosen: list[int], candidates: range, count: int) -> list[int]:
+    """Add candidates while any shows something new: faults before corners, and corners before channels."""
+    columns = [*findings.faults.values(), *findings.corners.values(), *findings.channels.values()]
+    shows = np.column_stack(columns)
+    worth = np.ones(shows.shape[1])
+    worth[: len(findings.faults) + len(findings.corners)] = 1e5
+    worth[: len(findings.faults)] = 1e9
+    chosen = list(chosen)
+    while candidates and len(chosen) < count and (gains := shows[candidates] @ (worth * ~shows[chosen].any(0))).any():
+        chosen.append(candidates[int(gains.argmax())])
+    return chosen
+
+
+def _filled(chosen: list[int], spare: list[int], count: int) -> list[int]:
+    return list(dict.fromkeys([*chosen, *spare]))[:count]
+
+
+def choose(captured: Captured, given: Batch, count: int) -> Vectors:
+    """All of `given` are kept if they fit in `count`; otherwise half of the vectors are theirs."""
+    kept = len(given[0]) if len(given[0]) <= count else (count + 1) // 2
+    if kept < len(given[0]):
+        remedy = f" --vectors keeps more, up to {MOST_VECTORS:,}." if count < MOST_VECTORS else ""
+        warn(f"more inputs are given than the {count} vectors to keep, so {kept} of them are kept.{remedy}")
+    shapes = captured.input_shapes
+    parts = {
+        "user": tuple(x[: max(kept, _MOST_CANDIDATES)] for x in given),
+        "extreme": probes.extremes(shapes),
+        "random": probes.join(probes.noise(shapes), probes.uniform(shapes, count, _BASELINE_SEED)),
+    }
+    pool, users = probes.join(*parts.values()), range(len(parts["user"][0]))
+    spare = list(range(len(users), len(pool[0])))
+    if not captured.has_graph:
+        rows, coverage = _filled(list(users[:kept]), spare, count), None
+    else:
+        graph = captured.graph
+        findings = faults.examine(graph, pool)
+        if kept < count and len((found := search(graph, pool, findings))[0]):
+            parts["search"], pool = found, probes.join(pool, found)
+            findings = faults.join([findings, faults.examine(graph, found)])
+        rows = _filled(_cover(findings, [], users, kept), list(users), kept)
+        others = range(len(users), len(pool[0]))
+        # Where there is room, the inputs that are all lowest and all highest are kept whatever they show.
+        rows = _filled(_cover(findings, rows, others, max(kept, count - 2 * (count >= kept + 8))), spare, count)
+        rows.sort()
+        coverage = measure(graph, tuple(x[rows] for x in pool), findings.select(rows))
+    origins = [origin for origin, batch in parts.items() for _ in batch[0]]
+    return Vectors(tuple(x[rows] for x in pool), [origins[row] for row in rows], coverage)

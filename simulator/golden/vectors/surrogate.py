@@ -1,0 +1,90 @@
+"""A graph in torch, with gradients that pass through rounding and leak through saturation. It only guides a search."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from bittrue.graph import ops
+from bittrue.graph.graph import Graph, Node
+from bittrue.layers.arithmetic import kernels, simulate
+from bittrue.layers.arithmetic.parameters import torch_weight
+from bittrue.precision.straight_through import straight_through
+
+
+class _Saturate(torch.autograd.Function):
+    """Floors and clips. A little gradient gets past the limits, or a silent channel could never be woken."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, low: int, high: int, leak: float) -> Tensor:
+        floored = x.floor()
+        y = floored.clamp(low, high)
+        ctx.slope = floored.eq_(y).clamp_(min=leak)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return gradient * ctx.slope, None, None, None
+
+
+def _padded(x: Tensor, widths: Sequence[tuple[int, int]]) -> Tensor:
+    return functional.pad(x, [amount for pair in reversed(widths) for amount in pair])
+
+
+_GLUE: dict[type[ops.Op], Any] = {
+    ops.Reshape: lambda op, x: x.reshape(len(x), *op.shape),
+    ops.Transpose: lambda op, x: x.permute(0, *(axis + 1 for axis in op.order)),
+    ops.Take: lambda op, x: x.index_select(op.axis + 1, torch.tensor(op.indices)),
+    ops.Concat: lambda op, *parts: torch.cat(parts, op.axis + 1),
+    ops.Pad: lambda op, x: _padded(x, op.widths),
+    ops.Clip: lambda op, x: x.clamp(op.low, op.high),
+    ops.ShiftLeft: lambda op, x: x * 2**op.bits,
+}
+
+
+class Surrogate:
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._parameters = {}
+        for node in graph.nodes:
+            if isinstance(op := node.op, ops.Weighted):
+                step = op.requantize or ops.Requantize(7)
+                scaled = (torch_weight(op), op.offsets + step.half)
+                self._parameters[node.name] = [torch.tensor(x * 2.0**-step.dropped_bits).float() for x in scaled]
+
+    def _sums(self, node: Node, op: ops.Weighted, x: Tensor) -> Tensor:
+        weight, bias = self._parameters[node.name]
+        if isinstance(op, ops.ConvTranspose):
+            return functional.conv_transpose2d(x, weight, bias, 2, op.padding, 1, op.groups)
+        if isinstance(op, ops.Conv):
+            convolve = functional.conv1d if x.ndim == 3 else functional.conv2d
+            return convolve(x, weight, bias, op.stride, [before for before, _ in op.padding], op.dilation, op.groups)
+        return functional.linear(x, weight, bias)
+
+    def levels(self, inputs: Sequence[Tensor], wanted: Sequence[str], leak: float) -> dict[str, Tensor]:
+        """For the wanted nodes and those before them, what is about to be floored and saturated."""
+        tensors, levels = dict(zip(self._graph.inputs, inputs)), {}
+        for node in self._graph.needed_for(wanted):
+            op, operands = node.op, [tensors[name] for name in node.inputs]
+            if isinstance(op, ops.Weighted):
+                y = levels[node.name] = self._sums(node, op, *operands)
+                if op.requantize:
+                    y = _Saturate.apply(y, *op.requantize.limits, leak)
+                    y = y.abs() if op.requantize.activation == "abs" else y
+            elif isinstance(op, ops.Eltwise):
+                levels[node.name] = functools.reduce(torch.sub if op.kind == "sub" else torch.add, operands)
+                y = _Saturate.apply(levels[node.name], -128, 127, leak)
+                if op.kind in ("xor", "or"):
+                    y = y - y.detach() + simulate.combine(op, tuple(x.detach() for x in operands))
+            elif isinstance(op, ops.Pool) and op.kind == "avg":
+                levels[node.name] = kernels.mean_pool(op, *operands)
+                y = straight_through(levels[node.name], functools.partial(kernels.round_mean, op))
+            elif isinstance(op, ops.Pool):
+                y = levels[node.name] = kernels.max_pool(op, *operands)
+            else:
+                y = _GLUE[type(op)](op, *operands)
+            tensors[node.name] = y
+        return levels

@@ -1,0 +1,1 @@
+"""What each target computes and holds. No torch."""

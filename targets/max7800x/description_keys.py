@@ -1,0 +1,140 @@
+"""The keys of a description, and how each one's value is read."""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from bittrue.files.errors import InputError, choose
+
+Reader = Callable[[Any], Any]
+_LARGEST = 2**16  # of any size, far past what a chip takes
+
+_ELTWISE = {
+    **{kind: kind for kind in ("add", "sub", "xor", "or")},
+    **{f"bitwise{gap}{kind}": kind for kind in ("xor", "or") for gap in ("", "_")},
+}
+_OPERATIONS = {
+    **{kind: kind for kind in ("conv2d", "conv1d", "convtranspose2d")},
+    **dict.fromkeys(("linear", "fc", "mlp"), "linear"),
+    **dict.fromkeys(("none", "passthrough"), "none"),
+    **_ELTWISE,
+}
+ELTWISE_KINDS = frozenset(_ELTWISE.values())
+
+
+def _wrong(value: Any, wanted: str) -> InputError:
+    found = "empty" if value is None else f"{value!r:.60}"
+    return InputError(f"is {found}. Give {wanted}.")
+
+
+def _word(table: Mapping[str, Any]) -> Reader:
+    def read(value: Any) -> Any:
+        if isinstance(value, list | dict):
+            raise _wrong(value, f"one of {', '.join(table)}")
+        return choose("value", str(value).strip(), table)
+
+    return read
+
+
+def _whole(low: int, high: int = _LARGEST) -> Reader:
+    def read(value: Any) -> int:
+        number = int(value) if isinstance(value, str) and re.fullmatch(r"-?[0-9]{1,12}", value) else value
+        if type(number) is not int or not low <= number <= high:
+            raise _wrong(value, f"a whole number from {low} to {high}")
+        return number
+
+    return read
+
+
+def _sizes(low: int) -> Reader:
+    def read(value: Any) -> tuple[int, ...]:
+        sizes = value if isinstance(value, list) else re.split("[xX]", value) if isinstance(value, str) else [value]
+        if len(sizes) not in (1, 2):
+            raise _wrong(value, "a number, or one for each of two axes")
+        return tuple(map(_whole(low), sizes))
+
+    return read
+
+
+def _crop(value: Any) -> tuple[int, ...]:
+    if not isinstance(value, list) or len(value) != 2:
+        raise _wrong(value, "the rows to drop at each end, as [first, last]")
+    return tuple(map(_whole(0), value))
+
+
+def _flag(value: Any) -> bool:
+    if str(value).lower() not in ("true", "false", "1", "0"):
+        raise _wrong(value, "true or false")
+    return str(value).lower() in ("true", "1")
+
+
+def _mask(value: Any) -> int:
+    digits = re.sub(r"^0[xX]|[._]", "", value) if isinstance(value, str) else ""
+    mask = int(digits, 16) if re.fullmatch(r"[0-9a-fA-F]{1,32}", digits) else value
+    if type(mask) is not int or not 0 < mask < 2**64:
+        raise _wrong(value, "a mask of 1 to 64 processors, such as 0x0000.0000.0000.000f")
+    return mask
+
+
+def _reference(value: Any) -> int | str:
+    if type(value) not in (int, float, str) or not str(value).strip() or not str(value).isprintable():
+        raise _wrong(value, "a layer's name or index, in quotes if YAML takes it for something else")
+    return value if type(value) is int else str(value)
+
+
+def _references(value: Any) -> tuple[int | str, ...]:
+    return tuple(map(_reference, value if isinstance(value, list) and value else [value]))
+
+
+def _taken_as_right(value: Any) -> None:
+    return None
+
+
+LAYER_KEYS: dict[str, Reader] = {
+    "operation": _word(_OPERATIONS),
+    **dict.fromkeys(("kernel_size", "stride", "dilation", "in_dim"), _sizes(1)),
+    **dict.fromkeys(("max_pool", "avg_pool", "pool_stride", "pool_dilation"), _sizes(1)),
+    **dict.fromkeys(("pad", "output_pad"), _sizes(0)),
+    **dict.fromkeys(("groups", "in_channels", "out_channels"), _whole(1)),
+    **dict.fromkeys(("pool_first", "flatten", "output", "streaming"), _flag),
+    "activate": _word({"relu": "ReLU", "abs": "Abs", "none": None}),
+    "eltwise": _word({**_ELTWISE, "none": None}),
+    "operands": _whole(2, 16),
+    "in_sequences": _references,
+    "in_crop": _crop,
+    "output_width": _word({"8": 8, "32": 32}),
+    "output_shift": _whole(-64, 64),
+    "quantization": _word({"1": 1, "2": 2, "4": 4, "8": 8, "binary": "binary", "bin": "binary"}),
+    "weight_source": _reference,
+    "name": lambda value: str(_reference(value)),
+    "sequence": _whole(0),
+    **dict.fromkeys(("processors", "output_processors"), _mask),
+    "data_format": _word({"hwc": "HWC", "chw": "CHW", "little": "HWC", "big": "CHW"}),
+}
+# Placement that nothing here reads.
+UNREAD = ("in_offset", "out_offset", "write_gap", "read_gap", "bias_group", "calcx4", "readahead", "tcalc")
+LAYER_KEYS |= dict.fromkeys(UNREAD, _taken_as_right)
+
+ALIASES = {
+    **dict.fromkeys(("op", "operator", "convolution"), "operation"),
+    "activation": "activate",
+    "conv_groups": "groups",
+    "in_skip": "read_gap",
+    "bias_quadrant": "bias_group",
+}
+
+TOP_KEYS: dict[str, Reader] = {
+    "arch": lambda value: None if value is None else str(value),
+    "layers": lambda value: value,
+    **dict.fromkeys(("dataset", "output_map", "unload"), _taken_as_right),
+}
+
+_BUFFER = "a rolling buffer, which carries values from one inference to the next"
+_JUMP = "a jump between layers"
+_TEST = "a hardware test"
+REFUSED_LAYER_KEYS = {
+    **dict.fromkeys(("buffer_shift", "buffer_insert"), _BUFFER),
+    **dict.fromkeys(("next_sequence", "simulated_sequence", "snoop_sequence"), _JUMP),
+    **dict.fromkeys(("bypass", "in_channel_skip"), _TEST),
+}
+REFUSED_TOP_KEYS = {"data_buffer": _BUFFER, **dict.fromkeys(("snoop", "bias", "weights"), _TEST)}

@@ -1,0 +1,130 @@
+"""Everything that differs from one chip to the next."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from bittrue.files.errors import choose
+
+KIB = 1024
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """What a whole network may ask of a chip."""
+
+    layers: int
+    channels: int
+    biased_channels: int
+    side: int
+    weight_bytes: int
+    bias_values: int
+    tensor_words: int
+    input_words: int
+    conv2d_dilation: int
+    conv1d_dilation: int
+    streaming_layers: int = 8
+    flatten_pixels: int = 256
+    flatten_values: int = 16384
+    linear_features: int = 1024
+    concat_multiple: int = 4
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+    number: int
+    capacity: Capacity | None
+    weight_inputs: int = 256
+    weight_depth: int = 768
+    accumulator_bits: int = 30
+    wide_resolution_bits: int = 15
+    # Sizes by kind of pooling
+    pool_windows: Mapping[str, Sequence[int]] = field(
+        default_factory=lambda: {"Max": range(1, 17), "Avg": range(1, 17)}
+    )
+    pool_strides: Mapping[str, Sequence[int]] = field(
+        default_factory=lambda: {"Max": range(1, 17), "Avg": range(1, 17)}
+    )
+    pool_dilation: int = 1
+    conv2d_kernels: Sequence[int] = (1, 3)
+    conv1d_kernels: Sequence[int] = range(1, 10)
+    conv1d_paddings: Sequence[int] = range(3)
+    conv1d_stride: int = 1
+    padded_conv1d_channels: int | None = None
+    activations: Sequence[str | None] = (None, "ReLU", "Abs")
+    linear: bool = True
+    transposed: bool = True
+    depthwise: bool = False
+    binary_weights: bool = False
+    rounded_average: bool = True
+
+    @property
+    def wide_limit(self) -> float:
+        """Where a wide output saturates in training."""
+        return 2.0 ** (self.accumulator_bits - 15)
+
+
+MAX78000 = Device(
+    "MAX78000",
+    85,
+    Capacity(
+        layers=32,
+        channels=1024,
+        biased_channels=512,
+        side=1023,
+        weight_bytes=432 * KIB,
+        bias_values=2048,
+        tensor_words=8192,
+        input_words=32768,
+        conv2d_dilation=1,
+        conv1d_dilation=1023,
+    ),
+)
+MAX78002 = replace(
+    MAX78000,
+    name="MAX78002",
+    number=87,
+    capacity=Capacity(
+        layers=128,
+        channels=2048,
+        biased_channels=2048,
+        side=2047,
+        weight_bytes=2340 * KIB,
+        bias_values=8192,
+        tensor_words=20480,
+        input_words=81920,
+        conv2d_dilation=16,
+        conv1d_dilation=2047,
+    ),
+    weight_depth=5120,
+    pool_dilation=16,
+    padded_conv1d_channels=64,
+    depthwise=True,
+    binary_weights=True,
+)
+AI84 = Device(
+    "AI84",
+    84,
+    capacity=None,
+    weight_inputs=64,
+    weight_depth=128,
+    accumulator_bits=8,
+    wide_resolution_bits=8,
+    pool_windows={"Max": range(2, 17, 2), "Avg": (2, 4)},
+    pool_strides={"Max": range(1, 17), "Avg": range(1, 5)},
+    conv2d_kernels=(3,),
+    conv1d_kernels=(9,),
+    conv1d_paddings=(0, 3, 6),
+    conv1d_stride=3,
+    activations=(None, "ReLU"),
+    linear=False,
+    transposed=False,
+    rounded_average=False,
+)
+DEVICES = (MAX78000, MAX78002, AI84)
+
+
+def find_device(name: str | int) -> Device:
+    """The device with this part number (`MAX78000`) or die number (`85`, `AI85`)."""
+    by_die = {f"{prefix}{device.number}": device for device in DEVICES for prefix in ("", "AI")}
+    return by_die.get(str(name).upper()) or choose("device", name, {device.name: device for device in DEVICES})

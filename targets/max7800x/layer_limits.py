@@ -1,0 +1,127 @@
+"""What a device allows of one operation."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from bittrue.graph import ops
+from bittrue.graph.ops import Shape
+from bittrue.targets.max7800x.devices import DEVICES, Device
+
+_LONGEST_DILATED_KERNEL = 3
+_PADDINGS = range(3)
+_POOL_TO_DOWNSAMPLE = "Downsample by pooling ahead of the convolution, such as with pool_size=1, pool_stride=2."
+
+
+@dataclass(frozen=True)
+class Breach:
+    """A limit that is broken."""
+
+    what: str
+    figure: int | str
+    limit: int | str
+    remedy: str
+
+
+def sizes_text(sizes: Sequence[int]) -> str:
+    return "x".join(map(str, sizes))
+
+
+def _allowed_text(allowed: Sequence[int]) -> int | str:
+    if len(allowed) == 1:
+        return allowed[0]
+    if isinstance(allowed, range) and allowed.step == 1:
+        return f"{allowed[0]} to {allowed[-1]}"
+    return f"{', '.join(map(str, allowed[:-1]))} or {allowed[-1]}"
+
+
+def _among(what: str, sizes: Shape, allowed: Sequence[int], remedy: str, square: bool = True) -> Iterator[Breach]:
+    figure = sizes[0] if len(set(sizes)) == 1 else sizes_text(sizes)
+    if any(size not in allowed for size in sizes):
+        yield Breach(what, figure, _allowed_text(allowed), remedy)
+    elif square and len(set(sizes)) > 1:
+        yield Breach(what, figure, "the same on both axes", "Use one size for both.")
+
+
+def at_most(what: str, figure: int, limit: int, remedy: str) -> Iterator[Breach]:
+    if figure > limit:
+        yield Breach(what, figure, limit, remedy)
+
+
+def _pool(op: ops.Pool, device: Device) -> Iterator[Breach]:
+    kind, remedy = op.kind.title(), "Pool in two steps."
+    yield from _among("pooling window", op.window, device.pool_windows[kind], remedy, square=False)
+    yield from _among("pooling stride", op.stride, device.pool_strides[kind], remedy)
+    yield from at_most("pooling dilation", max(op.dilation), device.pool_dilation, "Pool with less dilation.")
+
+
+def _groups(op: ops.Convolution, device: Device) -> Iterator[Breach]:
+    if op.groups == 1:
+        return
+    if op.weight.shape[:2] != (op.groups, 1):
+        limit = "1, or one for each input and output channel" if device.depthwise else 1
+        yield Breach("groups", op.groups, limit, "Use a full convolution, or a layer for each group.")
+    elif not device.depthwise:
+        able = " or ".join(other.name for other in DEVICES if other.depthwise)
+        yield Breach("depthwise groups", op.groups, 1, f"Use a full convolution, or the {able}.")
+
+
+def _conv2d(op: ops.Conv, device: Device) -> Iterator[Breach]:
+    yield from _among("kernel size", op.kernel, device.conv2d_kernels, "Use 3x3 layers: two in a row see 5x5.")
+    yield from _among("padding", tuple(map(max, op.padding)), _PADDINGS, "Pad less.")
+    yield from _among("stride", op.stride, (1,), _POOL_TO_DOWNSAMPLE)
+    most = device.capacity.conv2d_dilation if device.capacity else 1
+    yield from at_most("dilation", max(op.dilation), most, "Dilate less, and pool or stack layers to see further.")
+
+
+def _conv1d(op: ops.Conv, device: Device) -> Iterator[Breach]:
+    (dilation,), padding, channels = op.dilation, max(op.padding[0]), op.weight.shape[1] * op.groups
+    yield from _among("kernel size", op.kernel, device.conv1d_kernels, "Stack layers with shorter kernels.")
+    yield from _among("padding", (padding,), device.conv1d_paddings, "Pad less.")
+    yield from _among("stride", op.stride, sorted({1, device.conv1d_stride}), _POOL_TO_DOWNSAMPLE)
+    if op.kernel[0] > _LONGEST_DILATED_KERNEL:
+        remedy = f"Use a kernel of {_LONGEST_DILATED_KERNEL} at most, or no dilation."
+        yield from at_most(f"dilation of a kernel of {op.kernel[0]}", dilation, 1, remedy)
+    else:
+        yield from at_most(
+            "dilation", dilation, device.capacity.conv1d_dilation if device.capacity else 1, "Dilate less."
+        )
+    if padding and (most := device.padded_conv1d_channels):
+        yield from at_most("input channels with padding", channels, most, "Use padding 0, or fewer channels.")
+
+
+def _transposed(op: ops.ConvTranspose, device: Device) -> Iterator[Breach]:
+    if not device.transposed:
+        yield Breach("operation", "transposed convolution", "plain convolutions", "Upsample on the host.")
+    yield from _among("kernel size", op.kernel, (3,), "Use a 3x3 kernel.")
+    yield from _among("padding", op.padding, _PADDINGS, "Pad less.")
+
+
+def _linear(op: ops.Linear, device: Device, operand: Shape, flattens: bool) -> Iterator[Breach]:
+    if not device.linear:
+        yield Breach("operation", "linear", "convolutions", "Use SoftwareLinear, which the processor computes.")
+    yield from at_most("vectors in its input", math.prod(operand[:-1]), 1, "Flatten first, or use a 1x1 convolution.")
+    if (capacity := device.capacity) is None:
+        return
+    outputs, features = op.weight.shape
+    yield from at_most("output features", outputs, capacity.linear_features, "Split the layer, or narrow it.")
+    if not flattens:
+        yield from at_most("input features", features, capacity.linear_features, "Narrow the layer before it.")
+
+
+def breaches(op: ops.Op, device: Device, operand: Shape, flattens: bool) -> Iterator[Breach]:
+    """A linear layer that `flattens` may have more inputs than one that does not."""
+    if isinstance(op, ops.Pool):
+        yield from _pool(op, device)
+    elif isinstance(op, ops.Linear):
+        yield from _linear(op, device, operand, flattens)
+    elif isinstance(op, ops.ConvTranspose):
+        yield from _transposed(op, device)
+    elif isinstance(op, ops.Conv):
+        yield from (_conv1d if len(op.kernel) == 1 else _conv2d)(op, device)
+    if isinstance(op, ops.Convolution):
+        yield from _groups(op, device)
+    if isinstance(op, ops.Weighted) and op.bias is not None and device.capacity:
+        most = device.capacity.biased_channels
+        if most < device.capacity.channels:
+            yield from at_most("output channels with a bias", len(op.bias), most, "Drop the bias, or narrow the layer.")
