@@ -17,8 +17,8 @@ if TYPE_CHECKING:
     from bittrue._prepare_qat import prepare_qat
     from bittrue._quantize import quantize
     from bittrue._sensitivity import sensitivity
+    from bittrue._simulator import Simulator
     from bittrue.files.errors import BittrueError, BittrueWarning
-    from bittrue.simulator.engines.registry import Simulator
 
 __version__ = "0.1.0"
 
@@ -27,7 +27,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # ONNX Runtime reads it onc
 _HOMES = {
     "BittrueError": "files.errors",
     "BittrueWarning": "files.errors",
-    "Simulator": "simulator.engines.registry",
+    "Simulator": "_simulator",
     "compare": "_compare",
     "convert": "_convert",
     "evaluate": "_evaluate",

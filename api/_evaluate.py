@@ -6,16 +6,14 @@ from typing import Any
 
 from rich.console import Console
 from rich.progress import track
-from torch import nn
 
-from bittrue.files import values
-from bittrue.layers.capture.captured import capture
+from bittrue._load import AnyModel, as_model
 from bittrue.simulator.analysis import evaluation
-from bittrue.simulator.engines.registry import Engine
+from bittrue.simulator.engines.registry import open_engine
 
 
 def evaluate(
-    model: nn.Module,
+    model: AnyModel,
     example: Any,
     batches: Iterable[Any],
     *,
@@ -28,7 +26,7 @@ def evaluate(
     `progress` shows a bar, by default on a terminal. Under `torch.distributed`, every process calls this with the
     same batches and gets the totals; with `split=False`, each brings its own part of the data instead.
     """
-    captured = capture(model, values.shapes_of(values.as_example(example)))
+    opened = as_model(model, example)
     if sys.stderr.isatty() if progress is None else progress:
         batches = track(batches, "Evaluating", console=Console(stderr=True), transient=True)
-    return evaluation.evaluate(captured, Engine(captured, engine), batches, split)
+    return evaluation.evaluate(opened, open_engine(opened, engine), batches, split)

@@ -1,56 +1,139 @@
-"""`bittrue.load`."""
+"""`bittrue.load`, and the one way from what a user gives to a model. Only code and checkpoints need torch."""
 
+import importlib
 from collections.abc import Mapping, Sequence
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, TypeAlias
 
-from torch import nn
+import numpy as np
 
-from bittrue import ai8x, ai8x_blocks
 from bittrue.files import samples, values
-from bittrue.files.errors import InputError
+from bittrue.files.errors import InputError, listing
 from bittrue.files.paths import PathLike
-from bittrue.importer.model_file import model_loader
-from bittrue.layers.setting import Setting
+from bittrue.files.values import Shape
+from bittrue.graph.model import Model, require_runnable
+from bittrue.importer.source import Source, kind_of, split_source
+from bittrue.simulator.engines import exported
+from bittrue.targets.max7800x.devices import find_device
 
-PROVIDED = {"ai8x": ai8x, "ai8x_blocks": ai8x_blocks}  # what a model file imports
+if TYPE_CHECKING:
+    from torch import nn
+
+    from bittrue.importer.model_file.model_loader import Loaded
+
+AnyModel: TypeAlias = "nn.Module | Model"
+Possible = Sequence[tuple[Shape, ...]]  # the shapes that the inputs may have, the likeliest first
 
 
-def load_source(
-    source: model_loader.Source, possible: Sequence[model_loader.Shapes], belief: model_loader.Belief = "likely"
-) -> model_loader.Loaded:
-    return model_loader.load(source, possible, PROVIDED, belief)
+def provided() -> dict[str, ModuleType]:
+    """What a model file imports."""
+    return {name: importlib.import_module(f"bittrue.{name}") for name in ("ai8x", "ai8x_blocks")}
 
 
-def named(
-    model: PathLike,
-    checkpoint: PathLike | None,
-    device: str | int | None,
-    args: Mapping[str, Any] | None,
-    rounding: bool,
-) -> model_loader.Source:
-    if checkpoint is None:
-        raise InputError(f"{model}: no checkpoint is given, and its weights would be random. Name one.")
-    setting = Setting(model_loader.device_for(device, checkpoint), simulate=True, round_avg=rounding)
-    return model_loader.Source(model, checkpoint, setting, args or {})
+def require_weights(source: Source) -> None:
+    if source.checkpoint is None and kind_of(source.model) != "export":
+        raise InputError(
+            f"{source.model}: no checkpoint is given, and its weights would be random. Add -c FILE (checkpoint= in "
+            "Python)."
+        )
+
+
+def _open_export(source: Source, named: Possible) -> Model:
+    path, factory = split_source(source.model)
+    if source.checkpoint is not None or source.args or factory:
+        raise InputError(
+            f"{path}: holds its own weights and has no factory. Give it without a checkpoint or arguments."
+        )
+    model = exported.open_model(path)
+    if source.device is not None and (wanted := find_device(source.device).name) != model.target.name:
+        raise InputError(f"{path}: was exported for the {model.target.name}, not the {wanted}. Leave the device out.")
+    truncates = model.has_graph and any(getattr(x.op, "kind", "") == "avg" for x in model.graph.nodes)
+    if source.round_avg and not model.round_avg and (truncates or not model.has_graph):
+        raise InputError(f"{path}: its averages are as it was exported. Leave out avg-pool-rounding, or export again.")
+    if named and model.input_shapes not in named:
+        raise InputError(f"{path}: takes inputs of shape {listing(model.input_shapes)}, not {listing(named[0])}.")
+    return model
+
+
+def _known(possible: Possible) -> Possible:
+    if not possible:
+        raise InputError("the input's shape is not known. Give --sample X.npy, or --input-shape such as 3,32,32.")
+    return possible
+
+
+def load_module(source: Source, possible: Possible, belief: samples.Belief = "likely") -> "Loaded":
+    from bittrue.importer.model_file import model_loader
+
+    if kind_of(source.model) != "code":
+        raise InputError(f"{source.model}: does not tell how it was trained. Name the .py file.")
+    return model_loader.load(source, _known(possible), provided(), belief)
+
+
+def open_source(source: Source, possible: Possible, belief: samples.Belief = "likely") -> Model:
+    """With `enforce_limits` off, it is only to be inspected, and may be too large to run."""
+    if (kind := kind_of(source.model)) == "export":
+        model = _open_export(source, possible if belief == "named" else ())
+    elif kind == "description":
+        from bittrue.importer.description import loading
+
+        model = loading.load(source, _known(possible))
+    else:
+        from bittrue.layers.capture.captured import capture
+
+        loaded = load_module(source, possible, belief)
+        return capture(loaded.module, loaded.shapes, to_run=source.enforce_limits)
+    if source.enforce_limits and model.has_graph:
+        require_runnable(model.input_shapes, (node.value.shape for node in model.graph.nodes))
+    return model
+
+
+def example_for(model: AnyModel, example: Any) -> values.Batch:
+    """A model that has its own shapes needs none, and then gets zeros."""
+    if not isinstance(model, Model):
+        if example is None:
+            raise InputError("there is no example, and a module does not tell its inputs' shapes. Give a batch.")
+        return values.as_example(example)
+    if example is None:
+        return tuple(np.zeros((1, *shape), np.int8) for shape in model.input_shapes)
+    return values.as_batch(values.as_example(example), model.input_shapes)
+
+
+def as_model(model: AnyModel, example: Any) -> Model:
+    shapes = values.shapes_of(example_for(model, example))
+    if isinstance(model, Model):
+        return model
+    from bittrue.layers.capture.captured import capture
+
+    return capture(model, shapes)
 
 
 def load(
     model: PathLike,
-    checkpoint: PathLike,
-    example: Any,
+    checkpoint: PathLike | None = None,
+    example: Any = None,
     *,
     device: str | int | None = None,
     args: Mapping[str, Any] | None = None,
     avg_pool_rounding: bool = False,
-) -> nn.Module:
-    """A model file (`model.py`, `model.py:factory`) or a description (`network.yaml`), in simulate mode.
+) -> Any:
+    """A model file (`model.py`, `model.py:factory`) or a description (`network.yaml`), as chip layers in simulate mode.
 
     A model file is code, and is run. `example` is a batch, of which only the shape matters. `args` go to the
     factory, beside what the example and the checkpoint tell. A trained checkpoint is quantized, with a warning.
     `device` is "MAX78000" by default, unless the checkpoint is one that `convert` made for another.
+
+    An ONNX or TFLite file that bittrue exported needs nothing else. It gives no torch module, but a model that
+    `Simulator`, `evaluate`, `export`, `compare` and `golden` take.
     """
-    source = named(model, checkpoint, device, args, avg_pool_rounding)
-    readings = samples.joint_readings([array.shape for array in values.as_arrays(example)])
-    if not readings:
-        raise InputError("the example has no axes. Give a batch of inputs.")
-    return load_source(source, samples.shapes_of(readings, batched_first=True)).module
+    require_weights(source := Source(model, checkpoint, device, args or {}, avg_pool_rounding))
+    readings = [] if example is None else samples.joint_readings([array.shape for array in values.as_arrays(example)])
+    possible, kind = samples.shapes_of(readings, batched_first=True), kind_of(model)
+    if kind == "export":
+        return open_source(source, possible, "named")
+    if not possible:
+        raise InputError("the example is missing or has no axes. Give a batch of inputs.")
+    if kind == "code":
+        return load_module(source, possible).module
+    from bittrue.layers.capture.graph_module import as_module
+
+    return as_module(open_source(source, possible))

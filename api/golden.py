@@ -1,24 +1,23 @@
 """Golden vectors: record what a network computes, and fail when one bit of that changes."""
 
+import os
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from torch import nn
-
 from bittrue import _load
+from bittrue._load import AnyModel
 from bittrue.files import values
 from bittrue.files.errors import InputError, place
 from bittrue.files.paths import PathLike, reading
-from bittrue.importer.model_file.model_loader import Source
-from bittrue.layers.capture.captured import Captured, capture
-from bittrue.layers.capture.deploy import setting_of
-from bittrue.simulator.compare.results import Comparison
-from bittrue.simulator.golden import checking, finding, header, limits, recording, store
+from bittrue.graph.model import Model
+from bittrue.importer.source import Source
+from bittrue.simulator.compare.results import Change, Comparison
+from bittrue.simulator.golden import checking, finding, header, limits, store
 from bittrue.simulator.golden.checking import GoldenReport
-from bittrue.simulator.golden.vectors import choosing
+from bittrue.simulator.golden.sources import circumstances, describe_source, source_of
 from bittrue.targets.max7800x.devices import find_device
 
 __all__ = ["check", "record", "update"]
@@ -45,13 +44,12 @@ class _Unstated(int):
 _UNSTATED: Any = _Unstated()
 
 
-def _require_agreement(module: nn.Module, device: str | int | None, rounding: bool) -> None:
-    setting = setting_of(module)
+def _require_agreement(model: Model, device: str | int | None, rounding: bool) -> None:
     remedy = "Leave it out, or call ai8x.set_device and ai8x.update_model first."
-    if device is not None and find_device(device).name != setting.chip.name:
-        raise InputError(f"device is {device!r}, and the module is built for the {setting.chip.name}. {remedy}")
-    if rounding is not _UNSTATED and rounding != setting.round_avg:
-        does = "rounds" if setting.round_avg else "truncates"
+    if device is not None and find_device(device).name != model.target.name:
+        raise InputError(f"device is {device!r}, and the module is built for the {model.target.name}. {remedy}")
+    if rounding is not _UNSTATED and rounding != model.round_avg:
+        does = "rounds" if model.round_avg else "truncates"
         raise InputError(f"avg_pool_rounding is {rounding}, and the module {does} its averages. {remedy}")
 
 
@@ -64,14 +62,19 @@ def _earlier_header(folder: Path) -> Path | None:
 
 
 def _record(
-    captured: Captured,
+    model: Model,
     given: values.Batch,
     source: Source | None,
     folder: Path,
     vectors: int,
     c_header: PathLike | None,
 ) -> Recording:
-    sources = None if source is None else recording.describe_source(source, folder)
+    from bittrue.layers.capture.captured import with_module
+    from bittrue.simulator.golden import recording
+    from bittrue.simulator.golden.vectors import choosing
+
+    captured, sources = with_module(model), None if source is None else describe_source(source, folder)
+    store.require_apart(folder, *store.source_files(folder, sources))
     store.require_apart(folder, c_header, sources=store.source_files(folder, sources))
     path = _earlier_header(folder) if c_header is None else Path(c_header)
     recording.record(captured, choosing.choose(captured, given, vectors), sources, folder, path)
@@ -80,7 +83,7 @@ def _record(
 
 
 def record(
-    model: nn.Module | PathLike,
+    model: "AnyModel | PathLike",
     example: Any,
     folder: PathLike,
     *,
@@ -103,34 +106,48 @@ def record(
         raise InputError(f"avg_pool_rounding is {avg_pool_rounding!r}. Give True or False.")
     if not force:
         store.require_vacant(Path(folder))
-    given, source = values.as_example(example), None
-    if isinstance(model, nn.Module):
-        if checkpoint is not None or args:
-            raise InputError("checkpoint and args go with a model file. For a module, load the weights into it first.")
-        _require_agreement(model, device, avg_pool_rounding)
-        module = model
-    else:
-        source = _load.named(model, checkpoint, device, args, bool(avg_pool_rounding))
-        module = _load.load_source(source, [values.shapes_of(given)]).module
-    return _record(capture(module, values.shapes_of(given)), given, source, Path(folder), vectors, c_header)
+    if isinstance(model, str | os.PathLike):
+        _load.require_weights(source := Source(model, checkpoint, device, args or {}, bool(avg_pool_rounding)))
+        opened = _load.open_source(source, [] if example is None else [values.shapes_of(values.as_example(example))])
+        return _record(opened, _given(opened, example), source, Path(folder), vectors, c_header)
+    if checkpoint is not None or args:
+        raise InputError("checkpoint and args go with a model file. For a module, load the weights into it first.")
+    _require_agreement(opened := _load.as_model(model, example), device, avg_pool_rounding)
+    return _record(opened, _given(opened, example), None, Path(folder), vectors, c_header)
 
 
-def _current(golden: store.GoldenSet, model: nn.Module | None) -> tuple[Captured | None, Source | None]:
-    source = None
+def _given(model: Model, example: Any) -> values.Batch:
+    return tuple(x[: 0 if example is None else None] for x in _load.example_for(model, example))
+
+
+def _current(golden: store.GoldenSet, model: "AnyModel | None") -> tuple[Model | None, Source | None]:
+    if model is not None:
+        return _load.as_model(model, golden.inputs), None
+    with reading(golden.folder / finding.MANIFEST, "a golden set's manifest"):
+        source = source_of(golden)
+    with place(f"{golden.folder}, loading its sources"):
+        return _load.open_source(source, [golden.input_shapes], "named") if source else None, source
+
+
+def _check_current(golden: store.GoldenSet, model: Model | None, source: Source | None) -> Comparison:
     if model is None:
-        with reading(golden.folder / finding.MANIFEST, "a golden set's manifest"):
-            source = recording.source_of(golden)
-        if source is None:
-            return None, None
-        with place(f"{golden.folder}, loading its sources"):
-            model = _load.load_source(source, [golden.input_shapes]).module
-    return capture(model, golden.input_shapes), source
+        note = "The set names no sources, so only its stored model is run. The test that recorded it checks the rest."
+        return Comparison(
+            [checking.check_stored(golden, [])], len(golden.inputs[0]), [note], [*circumstances(golden, None)]
+        )
+    if model.file is not None and not model.has_graph:
+        result = checking.check_files(golden, model.file.name, None)
+        result.changes.append(Change("parameter", "model", model.refusal.removesuffix(".")))
+        return result
+    from bittrue.simulator.golden.model_check import check_model
+
+    return check_model(golden, model, source)
 
 
-def _check(folder: Path, model: nn.Module | None, against: PathLike | None, outputs: PathLike | None) -> Comparison:
+def _check(folder: Path, model: "AnyModel | None", against: PathLike | None, outputs: PathLike | None) -> Comparison:
     golden = store.read(folder)
     if against is None and outputs is None:
-        result = checking.check_model(golden, *_current(golden, model))
+        result = _check_current(golden, *_current(golden, model))
     elif model is None:
         result = checking.check_files(golden, against, outputs)
     else:
@@ -141,7 +158,7 @@ def _check(folder: Path, model: nn.Module | None, against: PathLike | None, outp
 
 def check(
     *folders: PathLike,
-    model: nn.Module | None = None,
+    model: "AnyModel | None" = None,
     against: PathLike | None = None,
     outputs: PathLike | None = None,
 ) -> GoldenReport:
@@ -152,17 +169,21 @@ def check(
     return GoldenReport({folder: _check(folder, model, against, outputs) for folder in finding.find(folders)})
 
 
-def _update(folder: Path, model: nn.Module | None) -> Comparison:
+def _update(folder: Path, model: "AnyModel | None") -> Comparison:
+    from bittrue.layers.capture.captured import with_module
+    from bittrue.simulator.golden import recording
+    from bittrue.simulator.golden.vectors import choosing
+
     golden = store.read(folder)
-    captured, source = _current(golden, model)
-    if captured is None:
+    current, source = _current(golden, model)
+    if current is None:
         raise InputError(
             f"{folder}: names no sources. Update it from its test (pytest --golden-update), or pass the model."
         )
-    change = checking.check_model(golden, captured, source)
+    change = _check_current(golden, captured := with_module(current), source)
     coverage = choosing.measure(captured.graph, golden.inputs) if captured.has_graph else None
     # Updated from a module, a set keeps its sources: without them, `check` would pass whatever became of them.
-    sources = golden.manifest["sources"] if source is None else recording.describe_source(source, folder)
+    sources = golden.manifest["sources"] if source is None else describe_source(source, folder)
     vectors = choosing.Vectors(golden.inputs, golden.manifest["vectors"], coverage)
     path = header.recorded_with(folder, golden.manifest)
     store.require_apart(folder, path)
@@ -170,7 +191,7 @@ def _update(folder: Path, model: nn.Module | None) -> Comparison:
     return change
 
 
-def update(*folders: PathLike, model: nn.Module | None = None) -> GoldenReport:
+def update(*folders: PathLike, model: "AnyModel | None" = None) -> GoldenReport:
     """Record the same inputs again, and write their C header again.
 
     The result is the check against the old recording: it tells what changed.

@@ -5,17 +5,17 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import onnx
-from torch import nn
 
 from bittrue._compare import compare
+from bittrue._load import AnyModel
 from bittrue.files.errors import InputError, suggest
+from bittrue.files.onnx_reading import read_onnx
 from bittrue.files.paths import PathLike
-from bittrue.simulator.engines.onnxruntime.onnx_file import read_onnx
 
 __all__ = ["assert_bit_exact", "assert_nodes"]
 
 
-def assert_bit_exact(model: nn.Module, example: Any, against: PathLike | None = None, *, inputs: Any = None) -> None:
+def assert_bit_exact(model: AnyModel, example: Any, against: PathLike | None = None, *, inputs: Any = None) -> None:
     """Fail, naming the first layer that differs, unless `bittrue.compare` finds every value equal."""
     __tracebackhide__ = True
     if not (result := compare(model, example, against, inputs=inputs)):

@@ -8,7 +8,8 @@ from bittrue.cli import output as out
 from bittrue.cli.options import Json, parse_arguments, refuse_overwriting
 
 if TYPE_CHECKING:
-    from bittrue.importer.convert.result import Conversion, Numbers
+    from bittrue.importer.convert.encoding import Numbers
+    from bittrue.importer.convert.result import Conversion
 
 
 def _numbers(numbers: "Numbers") -> str:
@@ -44,16 +45,16 @@ def convert(
 ) -> None:
     """Turn a plain float torch model into chip layers: a model file, a quantized checkpoint and a sample."""
     import bittrue
-    from bittrue._load import PROVIDED
+    from bittrue._load import provided
     from bittrue.importer.convert import folder
-    from bittrue.importer.model_file.factories import split_source
+    from bittrue.importer.source import split_source
     from bittrue.targets.max7800x.devices import MAX78000, find_device
 
     chip = find_device(device)
     refuse_overwriting(model=model, checkpoint=checkpoint, calibration=calibration, output=output, json=json)
     folder.require_free(output, [split_source(model)[0], checkpoint, *calibration, *([json] if json else [])])
     example = next(folder.calibration_batches(calibration))
-    with folder.float_model(model, checkpoint, parse_arguments(arg), PROVIDED, chip) as plain:
+    with folder.float_model(model, checkpoint, parse_arguments(arg), provided(), chip) as plain:
         folder.require_inputs(plain, len(example), calibration[0])
         result = bittrue.convert(plain, folder.calibration_batches(calibration), chip.name, weight_bits)
     code, weights, *samples = result.save(output, example[: len(result.inputs)])

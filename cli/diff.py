@@ -1,4 +1,3 @@
-from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -6,9 +5,9 @@ import typer
 
 from bittrue.cli import output as out
 from bittrue.cli.options import Inputs, Json, ModelOptions, takes_model
+from bittrue.files.errors import InputError
 
 if TYPE_CHECKING:
-    from bittrue.files.values import Batch
     from bittrue.simulator.diff.report import Diff
 
 
@@ -17,8 +16,8 @@ def show(result: "Diff") -> None:
         theirs = f" ({found.model_layer} in the model)" if found.model_layer else ""
         out.say(f"{result.path}:{found.line}: layer {found.layer}{theirs}: {found.kind}: {found.message}")
         out.say(f"  fix: {found.fix}")
-    if result.parting:
-        out.say(result.parting)
+    if result.first:
+        out.say(result.first)
     elif not result.inputs:
         out.say("The description cannot be built as it is, so no values were compared.")
     elif not result:
@@ -42,23 +41,13 @@ def diff(
 ) -> None:
     """Tell where a network description and its model disagree, with the line and the fix."""
     from bittrue.importer.checkpoint.reader import read_checkpoint
-    from bittrue.simulator import probes
     from bittrue.simulator.diff.report import diff as diff_graph
     from bittrue.targets.max7800x.description import read_description
 
     described, subject = read_description(description), model.open(inputs)
-    files, shapes = subject.files, subject.loaded.shapes
-
-    def batches() -> "Iterator[Batch]":
-        if files is not None:
-            yield from out.with_progress(files.batches(shapes), files.count(shapes), "Comparing")
-        if not inputs:
-            yield probes.standard(shapes)
-
-    assert model.checkpoint is not None
-    captured, checkpoint = subject.captured, read_checkpoint(model.checkpoint)
-    tail = captured.tail_names if captured.has_tail else None
-    result = diff_graph(captured.graph, described, checkpoint, model.avg_pool_rounding, batches(), tail)
+    if model.checkpoint is None:
+        raise InputError(f"{description}: needs its weights. Name the model file, with -c CHECKPOINT.")
+    result = diff_graph(subject.model, described, read_checkpoint(model.checkpoint), subject.batches())
     show(result)
     out.write_json(json, result.to_json())
     if not result:

@@ -40,20 +40,17 @@ def evaluate(
     from bittrue.files.arrays import pick
     from bittrue.layers.training import distributed
     from bittrue.simulator.analysis import evaluation
-    from bittrue.simulator.engines.registry import Engine
+    from bittrue.simulator.engines.registry import open_engine
 
     subject = model.open(inputs)
-    files, shapes, stored = (
-        subject.require_files(),
-        subject.loaded.shapes,
-        pick(labels, "label", "y", "target", "targets")[0],
-    )
+    files, shapes = subject.require_files(), subject.model.input_shapes
+    stored = pick(labels, "label", "y", "target", "targets")[0]
     count, rows = files.count(shapes), files.rows(shapes)
     if (stored.shape or (1,))[0] != count:
         raise InputError(f"{labels}: has shape {stored.shape}, and there are {count} inputs. Give a label for each.")
     pieces = stored.pieces(rows) if stored.shape else [stored.whole()]
     batches = zip(out.with_progress(files.batches(shapes, rows), count, "Evaluating"), pieces, strict=True)
-    result = evaluation.evaluate(subject.captured, Engine(subject.captured, engine), batches)
+    result = evaluation.evaluate(subject.model, open_engine(subject.model, engine), batches)
     if distributed.position()[0] == 0:
         _show(result)
         out.write_json(json, result.to_json())

@@ -41,6 +41,6 @@ def export(
 
     subject = model.open()
     options = {"simplify": simplify, "remove_clamp": remove_clamp, "channels_last": channels_last}
-    result = bittrue.export(subject.loaded.module, subject.example, output, mode, **options)
+    result = bittrue.export(subject.model, subject.example(), output, mode, **options)
     out.say(f"Wrote {output}, {describe(result)}.")
     out.write_json(json, result.to_json())

@@ -56,12 +56,8 @@ def record(
         store.require_vacant(output)
     store.require_apart(output, json, c_header)
     subject = model.open(inputs)
-    given = (
-        next(subject.files.batches(subject.loaded.shapes, max(vectors + 1, 64)))
-        if subject.files
-        else tuple(x[:0] for x in subject.example)
-    )
-    result = golden._record(subject.captured, given, model.source(), output, vectors, c_header)
+    given = golden._given(subject.model, subject.example(max(vectors + 1, 64)))
+    result = golden._record(subject.model, given, model.source(), output, vectors, c_header)
     if result.coverage:
         _show_coverage(result.coverage)
     else:

@@ -51,11 +51,11 @@ def show(result: "Inspection") -> None:
 @takes_model
 def inspect(model: ModelOptions, json: Json = None) -> None:
     """List the layers and their cost, and check them against the device's limits. Needs no checkpoint."""
-    from bittrue.layers.capture.captured import capture
-    from bittrue.simulator.analysis.inspection import inspect_captured
+    from bittrue._load import open_source
+    from bittrue.simulator.analysis.inspection import inspect_model
 
-    loaded = model.load(model.source(enforce_limits=False))
-    result = inspect_captured(capture(loaded.module, loaded.shapes, to_run=False), trained=model.checkpoint is not None)
+    opened = open_source(model.source(enforce_limits=False), *model.shapes())
+    result = inspect_model(opened, trained=model.checkpoint is not None or opened.file is not None)
     show(result)
     out.write_json(json, result.to_json())
     if result.violations:

@@ -1,22 +1,22 @@
 """The options by which every command names a model, and those that several commands share."""
 
 import ast
-import functools
 import inspect
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from bittrue.cli import output
 from bittrue.files.errors import InputError
 
 if TYPE_CHECKING:
-    from bittrue.files.samples import InputFiles
-    from bittrue.files.values import Batch
-    from bittrue.importer.model_file.model_loader import Loaded, Source
-    from bittrue.layers.capture.captured import Captured
+    from bittrue.files.samples import Belief, InputFiles
+    from bittrue.files.values import Batch, Shape
+    from bittrue.graph.model import Model
+    from bittrue.importer.source import Source
 
 
 def _option(*names: str, help: str, metavar: str | None = None) -> Any:
@@ -38,15 +38,22 @@ EngineName = Annotated[
 class Subject:
     """A loaded model, and what is known about its inputs."""
 
-    loaded: "Loaded"
+    model: "Model"
     files: "InputFiles | None"  # --inputs, or else --sample
-    example: "Batch"
+    has_inputs: bool
 
-    @functools.cached_property
-    def captured(self) -> "Captured":
-        from bittrue.layers.capture.captured import capture
+    def example(self, rows: int = 16) -> "Batch | None":
+        return next(self.files.batches(self.model.input_shapes, rows)) if self.files else None
 
-        return capture(self.loaded.module, self.loaded.shapes)
+    def batches(self) -> "Iterator[Batch]":
+        """To compare on: the inputs, or else any sample and the standard ones."""
+        from bittrue.simulator import probes
+
+        shapes = self.model.input_shapes
+        if self.files is not None:
+            yield from output.with_progress(self.files.batches(shapes), self.files.count(shapes), "Comparing")
+        if not self.has_inputs:
+            yield probes.standard(shapes)
 
     def require_files(self) -> "InputFiles":
         if self.files is None:
@@ -57,7 +64,10 @@ class Subject:
 @dataclass(frozen=True)
 class ModelOptions:
     model: Annotated[
-        str, typer.Argument(metavar="MODEL", help="MODEL.py[:factory], which is run as code, or network.yaml.")
+        str,
+        typer.Argument(
+            metavar="MODEL", help="MODEL.py[:factory], which is run as code, network.yaml, or an exported file."
+        ),
     ]
     checkpoint: Annotated[Path | None, _option("--checkpoint", "-c", metavar="FILE", help="Quantized or trained.")] = (
         None
@@ -86,48 +96,30 @@ class ModelOptions:
         "chw"
     )
 
-    def source(self, simulate: bool = True, enforce_limits: bool = True) -> "Source":
-        from bittrue.importer.model_file.model_loader import Source, device_for
-        from bittrue.layers.setting import Setting
+    def source(self, **changed: Any) -> "Source":
+        from bittrue.importer.source import Source
 
-        setting = Setting(device_for(self.device, self.checkpoint), simulate, self.avg_pool_rounding, enforce_limits)
-        return Source(self.model, self.checkpoint, setting, parse_arguments(self.arg))
+        arguments = parse_arguments(self.arg)
+        return replace(Source(self.model, self.checkpoint, self.device, arguments, self.avg_pool_rounding), **changed)
 
     def files(self, paths: list[Path] | None) -> "InputFiles | None":
         from bittrue.files.samples import InputFiles
 
         return InputFiles(paths, self.input_range, self.layout) if paths else None
 
-    def load(self, source: "Source", inputs: "InputFiles | None" = None) -> "Loaded":
-        from bittrue._load import load_source
-        from bittrue.files import samples
+    def shapes(self, inputs: "InputFiles | None" = None) -> "tuple[list[tuple[Shape, ...]], Belief]":
+        from bittrue.files.samples import possible_shapes
 
-        sample = self.files(self.sample)
-        if self.input_shape:
-            readings = samples.joint_readings([_parse_shape(text) for text in self.input_shape])
-            return load_source(source, samples.shapes_of(readings), "named")
-        if inputs is not None:
-            return load_source(source, inputs.shapes_beside(sample) if sample else inputs.possible_shapes(True))
-        if sample is None:
-            raise InputError("the input's shape is not known. Give --sample X.npy, or --input-shape such as 3,32,32.")
-        return load_source(source, sample.possible_shapes(), "open")
+        return possible_shapes(self.input_shape or (), inputs, self.files(self.sample))
 
     def open(self, inputs: list[Path] | None = None) -> Subject:
-        import numpy as np
+        from bittrue import _load
 
-        if self.checkpoint is None:
-            raise InputError(f"{self.model}: no checkpoint is given, and its weights would be random. Add -c FILE.")
+        _load.require_weights(source := self.source())
         given = self.files(inputs)
-        loaded, files = self.load(self.source(), given), given or self.files(self.sample)
-        zeros = tuple(np.zeros((1, *shape), np.int8) for shape in loaded.shapes)
-        return Subject(loaded, files, next(files.batches(loaded.shapes, 16)) if files else zeros)
-
-
-def _parse_shape(text: str) -> tuple[int, ...]:
-    sizes = text.strip("()[] ").lower().replace("x", ",").removesuffix(",").split(",")
-    if not all(size.strip().isdecimal() and len(size) < 12 and int(size) for size in sizes):
-        raise InputError(f"--input-shape {text}: is not a list of positive sizes. Write it as 3,32,32.")
-    return tuple(map(int, sizes))
+        subject = Subject(_load.open_source(source, *self.shapes(given)), given or self.files(self.sample), bool(given))
+        subject.example()  # so that bad inputs are reported before any slow work
+        return subject
 
 
 def parse_arguments(pairs: list[str] | None) -> dict[str, Any]:

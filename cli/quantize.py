@@ -1,4 +1,3 @@
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -50,6 +49,7 @@ def quantize(
     json: Json = None,
 ) -> None:
     """Make the checkpoint that goes to the chip, or check one."""
+    from bittrue._load import load_module
     from bittrue.files import suffixes
     from bittrue.files.paths import write_file
     from bittrue.importer.checkpoint import provenance, quantizing, unpickle
@@ -65,7 +65,7 @@ def quantize(
         None,
     )
     if options.model and not checkpoint.is_quantized:
-        model = options.load(replace(options.source(simulate=False), checkpoint=trained)).module
+        model = load_module(options.source(simulate=False, checkpoint=trained), *options.shapes()).module
     if check is not None:
         actual = read_checkpoint(check)
         expected = quantizing.quantize(checkpoint, quantizing.as_made(how, actual), model)

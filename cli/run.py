@@ -22,13 +22,12 @@ def run(
     """Compute what the chip does, and write it as output0, output1, ..."""
     from bittrue.files import suffixes
     from bittrue.files.arrays import save_npz
-    from bittrue.layers.capture.running import rows_within
-    from bittrue.simulator.engines.registry import Engine
+    from bittrue.simulator.engines.registry import open_engine
 
     suffixes.warn_if_foreign(output, "NumPy arrays", ".npz")
     subject = model.open(inputs)
-    files, shapes, simulator = subject.require_files(), subject.loaded.shapes, Engine(subject.captured, engine)
-    count, rows = files.count(shapes), min(64, rows_within(subject.captured, 2**23, every_layer=layers))
+    files, shapes, simulator = subject.require_files(), subject.model.input_shapes, open_engine(subject.model, engine)
+    count, rows = files.count(shapes), min(64, subject.model.rows_within(2**23, every_layer=layers))
 
     def pieces() -> Iterator[dict[str, Any]]:
         for batch in out.with_progress(files.batches(shapes, rows), count, "Running"):

@@ -1,6 +1,5 @@
 """`compare --float`."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 from xml.etree.ElementTree import Element
@@ -17,12 +16,15 @@ _TITLE = (
 
 
 def measure(model: ModelOptions, subject: Subject, checkpoint: Path) -> "Sensitivity":
-    from bittrue._load import load_source
+    from bittrue._load import load_module
+    from bittrue.layers.capture.captured import with_module
     from bittrue.simulator.analysis.sensitivity import sensitivity
 
-    shapes = subject.loaded.shapes
-    trained = load_source(replace(model.source(simulate=False), checkpoint=checkpoint), [shapes])
-    return sensitivity(trained.module, subject.loaded.module, map(list, subject.require_files().batches(shapes)))
+    shapes = subject.model.input_shapes
+    trained = load_module(model.source(simulate=False, checkpoint=checkpoint), [shapes])
+    return sensitivity(
+        trained.module, with_module(subject.model).module, map(list, subject.require_files().batches(shapes))
+    )
 
 
 def show(result: "Sensitivity") -> None:

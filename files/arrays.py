@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from bittrue.files.errors import InputError, listing
 from bittrue.files.paths import MAX_FILE_BYTES, PathLike, atomic_file, existing, reading
-from bittrue.graph.ops import Shape
+from bittrue.files.values import Shape
 
 _WHAT = "a NumPy array file"
 

@@ -11,7 +11,11 @@ T = TypeVar("T")
 
 
 class BittrueError(Exception):
-    """Something the user can put right."""
+    """Something the user can put right. Code that rewords it reads the fields: `subject` is what is at fault."""
+
+    def __init__(self, cause: object = "", remedy: str = "", subject: str = "") -> None:
+        super().__init__(f"{cause} {remedy}".strip())
+        self.cause, self.remedy, self.subject = str(cause), remedy, subject
 
 
 class InputError(BittrueError, ValueError):

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,10 +12,13 @@ from bittrue.files import values
 from bittrue.files.arrays import StoredArray, pick
 from bittrue.files.errors import InputError, choose, place, warn
 from bittrue.files.paths import PathLike
-from bittrue.files.values import Batch
-from bittrue.graph.ops import Shape
+from bittrue.files.values import Batch, Shape
 
 LAYOUTS = {"chw": False, "hwc": True}  # whether the channels come last
+
+
+# How far the first of several possible shapes is to be believed: the user named it, it is the usual reading, or neither
+Belief = Literal["named", "likely", "open"]
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,13 @@ def joint_readings(shapes: Sequence[Shape], channels_last: bool = False) -> list
 def shapes_of(options: Sequence[tuple[Reading, ...]], batched_first: bool = False) -> list[tuple[Shape, ...]]:
     ordered = sorted(options, key=lambda option: batched_first and not option[0].batched)
     return [tuple(reading.shape for reading in option) for option in ordered]
+
+
+def parse_shape(text: str) -> Shape:
+    sizes = text.strip("()[] ").lower().replace("x", ",").removesuffix(",").split(",")
+    if not all(size.strip().isdecimal() and len(size) < 12 and int(size) for size in sizes):
+        raise InputError(f"--input-shape {text}: is not a list of positive sizes. Write it as 3,32,32.")
+    return tuple(map(int, sizes))
 
 
 class InputFiles:
@@ -123,3 +133,14 @@ class InputFiles:
                 if not index and self._range is None and array.dtype == np.uint8:
                     warn(f"{array}: is uint8, and is taken as it is. For an image in 0..255, pass --input-range uint8.")
             yield tuple(batch)
+
+
+def possible_shapes(
+    named: Sequence[str], inputs: InputFiles | None, sample: InputFiles | None
+) -> tuple[list[tuple[Shape, ...]], Belief]:
+    """What a model's inputs may look like, the likeliest first."""
+    if named:
+        return shapes_of(joint_readings([parse_shape(text) for text in named])), "named"
+    if inputs is not None:
+        return inputs.shapes_beside(sample) if sample else inputs.possible_shapes(True), "likely"
+    return sample.possible_shapes() if sample else [], "open"

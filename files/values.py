@@ -1,24 +1,28 @@
 """Users' input values, checked or converted to the chip's bytes."""
 
 import math
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from bittrue.files.errors import InputError, choose
-from bittrue.graph.ops import MAX_TENSOR_VALUES, Shape
+
+Shape = tuple[int, ...]
+LOWEST: int = -128  # of a byte
+HIGHEST: int = 127
+MAX_TENSOR_VALUES = 2**26  # of one weight, or of one input's tensor
 
 Int8Array = NDArray[np.int8]
 Batch = tuple[Int8Array, ...]  # an array for each input of the model
 
-RANGES = {"chip": (-128, 127), "unit": (-1, 1), "uint8": (0, 255), "normalize": (0, 1)}
+RANGES = {"chip": (LOWEST, HIGHEST), "unit": (-1, 1), "uint8": (0, 255), "normalize": (0, 1)}
 
 
 def as_array(values: Any) -> NDArray[Any]:
-    if isinstance(values, torch.Tensor):
+    if (torch := sys.modules.get("torch")) and isinstance(values, torch.Tensor):
         values = values.detach().cpu()
         values = values.float() if values.dtype == torch.bfloat16 else values
     try:
@@ -47,7 +51,7 @@ def _diagnose(low: float, high: float, whole: bool) -> str:
         return "It looks like the training range -1..1: pass --input-range unit, or multiply by 128, round and clip."
     if low >= 0 and high <= 255 and whole:
         return "It looks like an 8-bit image in 0..255: pass --input-range uint8, or subtract 128."
-    if low >= -128 and high <= 127 and whole:
+    if low >= LOWEST and high <= HIGHEST and whole:
         return "It looks like the chip's range already: pass --input-range chip."
     return "Scale, round and clip it as the firmware will."
 
@@ -74,7 +78,7 @@ def to_chip(values: NDArray[Any], input_range: str | None = None) -> Int8Array:
     if is_real and bottom <= low and high <= top:
         # The difference is taken in the array's own type, as in training.
         centred = values if input_range == "unit" else (values - 0.5) * 2
-        return np.clip(np.round(centred.astype(np.float64) * 128), -128, 127).astype(np.int8)
+        return np.clip(np.round(centred.astype(np.float64) * 128), LOWEST, HIGHEST).astype(np.int8)
     whole = values.dtype.kind != "f" or np.array_equal(values, np.round(values))
     wanted = f"{'values' if is_real else 'whole numbers'} in {bottom}..{top}"
     found = f"{'whole numbers' if whole else 'fractions'} in {low:g}..{high:g}"
@@ -129,3 +133,7 @@ def as_batch(inputs: Any, shapes: Sequence[Shape]) -> Batch:
 
 def shapes_of(batch: Batch) -> tuple[Shape, ...]:
     return tuple(part.shape[1:] for part in batch)
+
+
+def split(batch: Batch, rows: int) -> Iterator[Batch]:
+    return (tuple(x[at : at + rows] for x in batch) for at in range(0, len(batch[0]), rows))

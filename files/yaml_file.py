@@ -1,6 +1,5 @@
 """YAML files as plain values, whose mappings remember their lines."""
 
-import codecs
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,13 +14,6 @@ MAX_VALUES = 200_000  # with aliases expanded; the largest published description
 MAX_DEPTH = 32
 _MAX_NUMBER_LENGTH = 400
 
-# UTF-32's little-endian mark begins with UTF-16's.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 _TAG = "tag:yaml.org,2002:"
 _Parser = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
@@ -33,16 +25,6 @@ class LinedDict(dict[Any, Any]):
         super().__init__()
         self.line = line
         self.lines: dict[Any, int] = {}
-
-
-def _decode(raw: bytes) -> str:
-    marked = next((encoding for mark, encoding in _MARKS.items() if raw.startswith(mark)), None)
-    if marked or b"\0" in raw[:2]:
-        return raw.decode(marked or ("utf-16-le" if raw[0] else "utf-16-be"))
-    try:
-        return raw.decode("utf-8-sig")
-    except UnicodeDecodeError:  # an accent in a comment, saved by a Windows editor
-        return raw.decode("cp1252")
 
 
 class _Builder:
@@ -150,9 +132,12 @@ def read_yaml(path: PathLike, what: str) -> Any:
     """The file's one document, or None if it has only comments. Its mappings are `LinedDict`s."""
     file = existing(path, what, MAX_TEXT_BYTES)
     with reading(file, "YAML text"):
-        text = _decode(file.read_bytes())
         try:
-            return _Builder(file, what, yaml.parse(text, _Parser)).document()
+            return _Builder(file, what, yaml.parse(file.read_bytes(), _Parser)).document()
+        except yaml.reader.ReaderError as error:
+            raise InputError(
+                f"{file}: byte {error.position} of the {what} is no text in UTF-8 ({error.reason}). Save it as UTF-8."
+            ) from error
         except yaml.MarkedYAMLError as error:
             line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
             raise InputError(

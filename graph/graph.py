@@ -1,11 +1,26 @@
 """A network as a list of operations on named tensors."""
 
-from collections.abc import Iterable, Mapping
+import itertools
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any, TypeVar
 
+from bittrue.files.errors import UnsupportedError
 from bittrue.graph.ops import Op, Value, Weighted
-from bittrue.targets.max7800x.devices import Device
+
+T = TypeVar("T")
+
+HALF_UP = "a shift that rounds half up"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Target:
+    """What a network is computed on. A family of targets adds its limits as further fields."""
+
+    name: str
+    rounding: str  # how an accumulator is scaled
+    operations: frozenset[type[Op]]
 
 
 @dataclass(frozen=True)
@@ -15,6 +30,7 @@ class Node:
     inputs: tuple[str, ...]
     value: Value
     layer: str | None = None  # the call of a chip layer that it is part of; None for glue
+    exponent: int = 0  # of the final scale that the model gives the layer's result
 
     @property
     def ends_layer(self) -> bool:
@@ -31,10 +47,13 @@ class Output:
 
 @dataclass(frozen=True)
 class Graph:
-    device: Device
+    target: Target
     inputs: Mapping[str, Value]
     nodes: tuple[Node, ...]  # each after those that it reads
     outputs: tuple[Output, ...]
+
+    def __deepcopy__(self, _: object) -> "Graph":
+        return self
 
     @cached_property
     def values(self) -> dict[str, Value]:
@@ -49,6 +68,11 @@ class Graph:
         return [node for node in self.nodes if node.ends_layer]
 
     @property
+    def calls(self) -> list[list[Node]]:
+        """The nodes of each call of a layer, and each node of glue alone."""
+        return [list(nodes) for _, nodes in itertools.groupby(self.nodes, lambda node: node.layer or node.name)]
+
+    @property
     def multiplications(self) -> int:
         """Multiply-accumulates for one input."""
         return sum(n.op.multiplications(self.operand(n)) for n in self.nodes if isinstance(n.op, Weighted))
@@ -61,11 +85,33 @@ class Graph:
 
     def needed_for(self, tensors: Iterable[str]) -> list[Node]:
         """The nodes that these tensors depend on, in order."""
-        needed = set(tensors)
-        for node in reversed(self.nodes):
-            if node.name in needed:
-                needed.update(node.inputs)
-        return [node for node in self.nodes if node.name in needed]
+        return upstream(self.nodes, tensors, lambda node: node.name, lambda node: node.inputs)
+
+    @property
+    def mid_network_glue(self) -> list[Node]:
+        """The glue whose result reaches a layer. The rest is the host's."""
+        feeding = self.needed_for(x for node in self.nodes if node.layer for x in node.inputs)
+        return [node for node in feeding if node.layer is None]
+
+    def require_supported(
+        self, back_end: str, operations: Container[type[Op]], roundings: Container[str] = (HALF_UP,)
+    ) -> None:
+        if self.target.rounding not in roundings:
+            raise UnsupportedError(f"{back_end} lacks the rounding of {self.target.name}: {self.target.rounding}.")
+        for node in self.nodes:
+            if type(node.op) not in operations:
+                raise UnsupportedError(f"{node.name}: {back_end} lacks the operation {type(node.op).__name__}.")
+
+
+def upstream(
+    steps: Sequence[T], wanted: Iterable[Any], name: Callable[[T], Any], reads: Callable[[T], Iterable[Any]]
+) -> list[T]:
+    """The steps that the wanted ones depend on, and those themselves. Each step comes after those that it reads."""
+    needed = set(wanted)
+    for step in reversed(steps):
+        if name(step) in needed:
+            needed.update(reads(step))
+    return [step for step in steps if name(step) in needed]
 
 
 def input_name(index: int) -> str:

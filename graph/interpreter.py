@@ -1,23 +1,38 @@
 """The chip's arithmetic in NumPy int64. It shares none with the torch layers or the exporters."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from bittrue.files.values import HIGHEST, LOWEST, Batch, Shape
 from bittrue.graph import ops
 from bittrue.graph.graph import Graph
-from bittrue.graph.ops import Int64Array, Shape
+from bittrue.graph.ops import Int64Array
 
 
 def run(graph: Graph, inputs: Sequence[NDArray[Any]]) -> dict[str, Int64Array]:
     """Every tensor of the graph, by name, for one batch."""
+    graph.require_supported("the NumPy interpreter", _RULES)
     tensors = {name: np.asarray(x, np.int64) for name, x in zip(graph.inputs, inputs, strict=True)}
     for node in graph.nodes:
         tensors[node.name] = evaluate(node.op, *(tensors[name] for name in node.inputs))
     return tensors
+
+
+def with_glue(graph: Graph, batch: Batch, layers: Mapping[str, NDArray[Any]]) -> dict[str, Int64Array]:
+    """The inputs, the layers as they are given, and what the graph's glue makes of them."""
+    tensors = {name: x.astype(np.int64) for name, x in (*zip(graph.inputs, batch), *layers.items())}
+    for node in (node for node in graph.nodes if node.layer is None):
+        tensors[node.name] = evaluate(node.op, *(tensors[name] for name in node.inputs))
+    return tensors
+
+
+def outputs(graph: Graph, tensors: Mapping[str, Int64Array]) -> list[NDArray[Any]]:
+    """With their final scale. This is what a file that stops before the host's tail returns."""
+    return [tensors[output.tensor] * 2.0**output.exponent for output in graph.outputs]
 
 
 def evaluate(op: ops.Op, *inputs: Int64Array) -> Int64Array:
@@ -110,7 +125,7 @@ _RULES: dict[type[ops.Op], Callable[..., Int64Array]] = {
     ops.ConvTranspose: _weighted,
     ops.Linear: _weighted,
     ops.Pool: _pool,
-    ops.Eltwise: lambda op, *xs: np.clip(combine(op, *xs), -128, 127),
+    ops.Eltwise: lambda op, *xs: np.clip(combine(op, *xs), LOWEST, HIGHEST),
     ops.Reshape: lambda op, x: x.reshape(len(x), *op.shape),
     ops.Transpose: lambda op, x: x.transpose(0, *(axis + 1 for axis in op.order)),
     ops.Take: lambda op, x: x.take(op.indices, op.axis + 1),

@@ -4,29 +4,32 @@ Shapes leave out the batch axis, and axes count from the first one after it. A r
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from bittrue.files.errors import InputError
+from bittrue.files.values import HIGHEST, LOWEST
+from bittrue.files.values import Shape as Shape
 
-Shape = tuple[int, ...]
 Int64Array = NDArray[np.int64]
 
-LOWEST, HIGHEST = -128, 127
 FLOAT32_EXACT = 2**24  # float32 holds every integer up to here
-MAX_TENSOR_VALUES = 2**26  # of one weight, or of one input's tensor
+BIAS_UNIT = 128  # what one step of the chip's bias adds to an accumulator
+MOST_OPERANDS = 16
 
 
 @dataclass(frozen=True)
 class Value:
-    """What is known about a tensor before anything runs."""
+    """What is known about a tensor before anything runs. With a scale, q stands for `scale * (q - zero_point)`."""
 
     shape: Shape
     low: int = LOWEST
     high: int = HIGHEST
+    scale: float | None = None
+    zero_point: int = 0
 
     @property
     def magnitude(self) -> int:
@@ -37,7 +40,7 @@ class Value:
         return self.low >= LOWEST and self.high <= HIGHEST
 
     def reshaped(self, shape: Shape) -> "Value":
-        return Value(shape, self.low, self.high)
+        return replace(self, shape=shape)
 
 
 class Op:
@@ -48,13 +51,15 @@ class Op:
 def _require_rank(value: Value, spatial_axes: int) -> None:
     if len(value.shape) != spatial_axes + 1:
         wanted = "(channels, length)" if spatial_axes == 1 else "(channels, height, width)"
-        raise InputError(f"takes a batch of {wanted}, but each of its inputs has shape {value.shape}.")
+        raise InputError(
+            f"takes a batch of {wanted}, but each of its inputs has shape {value.shape}.", subject="operand"
+        )
 
 
 def _slide(sizes: Shape, window: Shape, stride: Shape, dilation: Shape) -> Shape:
     steps = tuple((n - d * (k - 1) - 1) // s + 1 for n, k, s, d in zip(sizes, window, stride, dilation))
     if min(steps) < 1:
-        raise InputError(f"its window {window} does not fit in its input of size {sizes}. Is the sample too small?")
+        raise InputError(f"its window {window} does not fit in its input of size {sizes}.", "Is the sample too small?")
     return steps
 
 
@@ -114,7 +119,7 @@ class Weighted(Op):
     """Sums of products, which are requantized unless the output is wide."""
 
     weight: NDArray[np.int8]  # (outputs, inputs of one group, *kernel), for a transposed convolution too
-    bias: Int64Array | None  # in the accumulator's units: 128 times the chip's byte
+    bias: Int64Array | None  # in the accumulator's units
     weight_bits: int
     requantize: Requantize | None
 
@@ -169,7 +174,9 @@ class Linear(Weighted):
         outputs, features = self.weight.shape
         if x.shape[-1:] != (features,):
             raise InputError(
-                f"takes {features} features, but its input has shape {x.shape}. Is the sample's size right?"
+                f"takes {features} features, but its input has shape {x.shape}.",
+                "Is the sample's size right?",
+                "operand",
             )
         return (*x.shape[:-1], outputs)
 
@@ -186,7 +193,7 @@ class Convolution(Weighted):
         _require_rank(x, len(self.kernel))
         channels = self.weight.shape[1] * self.groups
         if x.shape[0] != channels:
-            raise InputError(f"takes {channels} channels, but its input has shape {x.shape}.")
+            raise InputError(f"takes {channels} channels, but its input has shape {x.shape}.", subject="operand")
         return x.shape[1:]
 
 
@@ -210,7 +217,7 @@ class ConvTranspose(Convolution):
     def output_shape(self, x: Value) -> Shape:
         sizes = tuple(2 * (size - pad) + k - 1 for size, pad, k in zip(self._sizes(x), self.padding, self.kernel))
         if min(sizes) < 1:
-            raise InputError(f"its padding leaves nothing of an input of shape {x.shape}. Is the sample too small?")
+            raise InputError(f"its padding leaves nothing of an input of shape {x.shape}.", "Is the sample too small?")
         return (len(self.weight), *sizes)
 
     def multiplications(self, x: Value) -> int:
@@ -230,8 +237,8 @@ class Eltwise(Op):
         return (0 if all(x.low >= 0 for x in inputs) else LOWEST), HIGHEST
 
     def infer(self, *inputs: Value) -> Value:
-        if not 2 <= len(inputs) <= 16:
-            raise InputError(f"has {len(inputs)} operands, and an element-wise operation takes 2 to 16.")
+        if not 2 <= len(inputs) <= MOST_OPERANDS:
+            raise InputError(f"has {len(inputs)} operands, and an element-wise operation takes 2 to {MOST_OPERANDS}.")
         if len({x.shape for x in inputs}) > 1:
             raise InputError(f"its operands have shapes {[x.shape for x in inputs]}, and the chip does not broadcast.")
         return Value(inputs[0].shape, *(min(max(end, LOWEST), HIGHEST) for end in self.unsaturated(*inputs)))
@@ -282,18 +289,19 @@ class Concat(Op):
 
     def infer(self, *inputs: Value) -> Value:
         shape = _resized(inputs[0].shape, self.axis, sum(x.shape[self.axis] for x in inputs))
-        return Value(shape, min(x.low for x in inputs), max(x.high for x in inputs))
+        return replace(inputs[0], shape=shape, low=min(x.low for x in inputs), high=max(x.high for x in inputs))
 
 
 @dataclass(frozen=True)
 class Pad(Op):
-    """Adds zeros before and after each axis."""
+    """Adds real zeros before and after each axis."""
 
     widths: tuple[tuple[int, int], ...]
 
     def infer(self, *inputs: Value) -> Value:
         (x,) = inputs
-        return Value(tuple(n + sum(width) for n, width in zip(x.shape, self.widths)), min(x.low, 0), max(x.high, 0))
+        shape = tuple(n + sum(width) for n, width in zip(x.shape, self.widths))
+        return replace(x, shape=shape, low=min(x.low, x.zero_point), high=max(x.high, x.zero_point))
 
 
 @dataclass(frozen=True)
@@ -315,3 +323,9 @@ class ShiftLeft(Op):
     def infer(self, *inputs: Value) -> Value:
         (x,) = inputs
         return Value(x.shape, x.low << self.bits, x.high << self.bits)
+
+
+def swap_channels(weight: np.ndarray, groups: int) -> np.ndarray:
+    """Between torch's layout of a transposed convolution's weight and the graph's."""
+    grouped = weight.reshape(groups, -1, *weight.shape[1:]).swapaxes(1, 2)
+    return grouped.reshape(-1, *grouped.shape[2:])

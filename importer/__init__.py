@@ -1,1 +1,1 @@
-"""Checkpoints, samples, model files, descriptions and plain torch models in; chip layers out."""
+"""Users' files in: checkpoints, model files, descriptions and plain torch models."""

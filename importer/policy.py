@@ -9,9 +9,9 @@ from bittrue.files.errors import InputError, place, suggest
 from bittrue.files.paths import PathLike
 from bittrue.files.yaml_file import read_yaml
 from bittrue.layers.base import chip_layers
-from bittrue.layers.constraints import WIDTHS
 from bittrue.layers.training.calibration import DEFAULT_Z_SCORE
 from bittrue.layers.weighted import QuantizationAwareModule
+from bittrue.targets.max7800x.devices import WIDTHS
 
 Rules = Mapping[str, tuple[Callable[[Any], bool], str]]
 

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from bittrue.files.errors import ConstraintError
-from bittrue.graph.ops import MAX_TENSOR_VALUES
+from bittrue.files.values import MAX_TENSOR_VALUES
 from bittrue.layers.setting import for_new_layer
+from bittrue.targets.max7800x.devices import WIDTHS
 
 Size = int | tuple[int, ...]
-WIDTHS = (1, 2, 4, 8)
 
 
 def named(choice: Any) -> Any:

@@ -64,9 +64,9 @@ class Conv2d(QuantizationAwareModule):
             limits.one_of("dilation", dilation, (1,))
         else:
             remedy = "Use FusedMaxPoolConv2d(..., pool_size=1, pool_stride=2) to downsample."
-            limits.square("stride", stride, (1,) if pooling else (1, 2, 3), 2, remedy)
+            limits.square("stride", stride, (1,) if pooling else limits.chip.constructor_strides, 2, remedy)
             limits.square("dilation", dilation, (1,), 2)
-        limits.square("padding", padding, range(3), 2)
+        limits.square("padding", padding, limits.chip.conv2d_paddings, 2)
         limits.batchnorm(batchnorm, bias)
         conv: nn.Module | None = None
         if kernel_size is not None:
@@ -117,7 +117,7 @@ class Conv1d(QuantizationAwareModule):
         if kernel_size is not None:
             (kernel,) = limits.sizes("kernel_size", kernel_size, chip.conv1d_kernels, 1)
             (pad,) = limits.sizes("padding", padding, chip.conv1d_paddings, 1)
-            fits = dilation >= 1 and ((kernel - 1) * dilation < 9 or (kernel <= 3 and not pad))
+            fits = dilation >= 1 and chip.dilates(kernel, dilation, pad)
             limits.require(fits, "dilation", dilation, "a span of up to 9, unless kernel_size <= 3 and padding is 0")
             most = chip.padded_conv1d_channels or in_channels
             limits.require(not pad or in_channels <= most, "padding", padding, f"padding 0 past {most} in_channels")

@@ -74,7 +74,7 @@ class Eltwise(ChipLayer):
         self.refresh()
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        """The ai8x interface has no key for either of these, so one rides in the metadata and one is rare."""
+        """The ai8x interface has no key for either of these, so one is kept in the metadata and one is rare."""
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if hasattr(destination, "_metadata"):
             destination._metadata[prefix[:-1]]["clamps"] = self.clamps

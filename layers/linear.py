@@ -63,7 +63,7 @@ class FusedSoftwareLinearReLU(WeightedLayer):
         return ops.Requantize(0, self.activation, self.setting.FC_ACTIVATION_BITS)
 
     def quantize_parameters(self) -> None:
-        self._store(quantizer.quantize_values(self.op.weight, self.op.bias, 8, 1.0))
+        self.store(quantizer.quantize_values(self.op.weight, self.op.bias, 8, 1.0))
 
     def weighted_op(self) -> ops.Weighted:
         bias = None if self.op.bias is None else parameters.whole(self.op.bias)

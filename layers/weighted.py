@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from bittrue.files.errors import InputError, warn
+from bittrue.files.values import LOWEST
 from bittrue.graph import ops
 from bittrue.layers import parts
 from bittrue.layers.arithmetic import kernels, parameters, quantizer, simulate, traceable, training_mode
@@ -16,6 +17,7 @@ from bittrue.layers.base import ChipLayer, is_narrow, widened
 from bittrue.layers.constraints import Limits, named
 from bittrue.layers.elementary import Abs, Empty
 from bittrue.layers.setting import using
+from bittrue.targets.max7800x import stored_weights
 
 FOLD_FIRST = "Call ai8x.fuse_bn_layers(model) before quantization-aware training, or before loading its checkpoint."
 _FOLDED = "the checkpoint's batch normalization is folded in. Call ai8x.fuse_bn_layers(model) before loading it."
@@ -37,7 +39,7 @@ class _FoldedKey(str):
 class WeightedLayer(ChipLayer):
     op: Any  # a kernels.Operation, or None in a layer that only pools
     activate: nn.Module
-    input_magnitude = 128
+    input_magnitude = -LOWEST
 
     def __init__(self) -> None:
         super().__init__()
@@ -88,7 +90,7 @@ class WeightedLayer(ChipLayer):
         """Replace the real parameters by the chip's."""
         raise NotImplementedError
 
-    def _store(self, values: quantizer.Quantized) -> None:
+    def store(self, values: quantizer.Quantized) -> None:
         """In a new module: another layer may share the old one, or a parametrization compute its weight."""
         plain: Any = object.__new__(parametrize.type_before_parametrizations(self.op))
         vars(plain).update({key: x for key, x in vars(self.op).items() if key not in ("weight", "bias")})
@@ -255,7 +257,7 @@ class QuantizationAwareModule(WeightedLayer):
 
     def quantize_parameters(self) -> None:
         values, shift = self._quantized()
-        self._store(values)
+        self.store(values)
         bits = self.bits
         self.assign(output_shift=shift, weight_bits=bits, bias_bits=bits, adjust_output_shift=0, quantize_activation=1)
 
@@ -268,7 +270,7 @@ class QuantizationAwareModule(WeightedLayer):
         if not self.setting.simulate:
             values, shift = self._quantized()
             weight, stored = values.weight, values.bias
-        bias = None if stored is None else 128 * (parameters.whole(stored) >> (self.bits - 1))
+        bias = None if stored is None else stored_weights.accumulator_bias(parameters.whole(stored), self.bits)
         return parameters.weighted_op(self.op, weight, bias, self.bits, self.requantize(shift))
 
     def _pool_op(self) -> ops.Pool:

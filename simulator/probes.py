@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from bittrue.files.values import Batch
-from bittrue.graph.ops import Shape
+from bittrue.files.values import HIGHEST, LOWEST, Batch, Shape
 
 
 def extremes(shapes: Sequence[Shape]) -> Batch:
@@ -13,16 +12,16 @@ def extremes(shapes: Sequence[Shape]) -> Batch:
 
     def stack(shape: Shape) -> np.ndarray:
         odd = sum(np.indices(shape, sparse=True)) % 2
-        return np.stack([*(np.full(shape, level) for level in (-128, 127, 0)), np.where(odd, 127, -128)]).astype(
-            np.int8
-        )
+        return np.stack(
+            [*(np.full(shape, level) for level in (LOWEST, HIGHEST, 0)), np.where(odd, HIGHEST, LOWEST)]
+        ).astype(np.int8)
 
     return tuple(map(stack, shapes))
 
 
 def uniform(shapes: Sequence[Shape], count: int, seed: int = 0) -> Batch:
     generator = np.random.default_rng(seed)
-    return tuple(generator.integers(-128, 128, (count, *shape), np.int8) for shape in shapes)
+    return tuple(generator.integers(LOWEST, HIGHEST + 1, (count, *shape), np.int8) for shape in shapes)
 
 
 def join(*batches: Batch) -> Batch:
@@ -33,7 +32,7 @@ def noise(shapes: Sequence[Shape]) -> Batch:
     """Uniform, at the limits, and faint enough not to saturate."""
     batch = uniform(shapes, 5)
     for x in batch:
-        x[3], x[4] = np.where(x[3] < 0, -128, 127), x[4] >> 4
+        x[3], x[4] = np.where(x[3] < 0, LOWEST, HIGHEST), x[4] >> 4
     return batch
 
 

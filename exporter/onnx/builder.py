@@ -9,7 +9,8 @@ from numpy.typing import DTypeLike
 from onnx import helper, numpy_helper
 
 from bittrue.files.onnx_metadata import OPSET
-from bittrue.graph.ops import Shape
+from bittrue.files.values import Shape
+from bittrue.graph.graph import upstream
 
 
 def declare(name: str, dtype: DTypeLike, shape: Shape) -> onnx.ValueInfoProto:
@@ -65,11 +66,8 @@ class Builder:
 
     def finish(self, inputs: list[onnx.ValueInfoProto], outputs: list[onnx.ValueInfoProto]) -> onnx.ModelProto:
         """Without the nodes that no named tensor depends on."""
-        needed, nodes = set(self._named), []
-        for node in reversed(self._nodes):
-            if node.output[0] in needed:
-                needed.update(node.input)
-                nodes.append(node)
+        nodes = upstream(self._nodes, self._named, lambda node: node.output[0], lambda node: node.input)
+        needed = {name for node in nodes for name in node.input}
         constants = [tensor for name, tensor in self._initializers.items() if name in needed]
-        graph = helper.make_graph(nodes[::-1], "network", inputs, outputs, constants)
+        graph = helper.make_graph(nodes, "network", inputs, outputs, constants)
         return helper.make_model(graph, opset_imports=[helper.make_opsetid("", OPSET)])

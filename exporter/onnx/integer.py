@@ -81,6 +81,7 @@ def _emit_output(kernels: Kernels, x: Stored, output: Output, name: str) -> onnx
 
 
 def build(graph: Graph, *, saturating: Saturating = "any") -> onnx.ModelProto:
+    graph.require_supported("mode 'integer'", _CONVERTERS)
     kernels = Kernels(saturating)
     stored: dict[str, Stored] = {}
     inputs = []
@@ -99,5 +100,5 @@ def build(graph: Graph, *, saturating: Saturating = "any") -> onnx.ModelProto:
         stored[node.name] = y
     outputs = [_emit_output(kernels, stored[x.tensor], x, f"output{index}") for index, x in enumerate(graph.outputs)]
     model = kernels.finish(inputs, outputs)
-    onnx_metadata.stamp(model, graph.device.name, "integer", "exact", layers)
+    onnx_metadata.stamp(model, graph.target.name, "integer", "exact", layers)
     return model

@@ -1,6 +1,5 @@
 """ONNX modes `full` and `simplified`: the module itself, traced with its autograd functions swapped out."""
 
-import io
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,15 +12,19 @@ from torch.overrides import TorchFunctionMode
 from bittrue.exporter.onnx import torch_export
 from bittrue.exporter.onnx.builder import declare
 from bittrue.files import onnx_metadata
-from bittrue.files.errors import UnsupportedError, brief
+from bittrue.files.errors import UnsupportedError
 from bittrue.layers.base import ChipLayer
 from bittrue.layers.capture import deploy, movement
 from bittrue.layers.capture.captured import Captured
 from bittrue.layers.capture.tracing import Compute, intercepted, tensors_in
 from bittrue.layers.modes import onnx_export_prep
-from bittrue.precision.torch_versions import torchscript_options
 
 _BATCH = 2  # at 1, the batch axis could not be told from others
+
+
+def _traced(size: Any) -> int:
+    """`int` would freeze a symbolic size."""
+    return size.node.hint if isinstance(size, torch.SymInt) else int(size)
 
 
 class _FreeBatch(TorchFunctionMode):
@@ -33,7 +36,7 @@ class _FreeBatch(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if func.__name__ in movement.RESHAPES and args and result.dtype == args[0].dtype:
-            before, after = ([int(size) for size in x.shape] for x in (args[0], result))
+            before, after = ([_traced(size) for size in x.shape] for x in (args[0], result))
             if before[:1] == after[:1] == [_BATCH]:
                 return args[0].reshape(-1, *after[1:])
         return result
@@ -60,27 +63,15 @@ class _WithLayers(nn.Module):
 
 
 def _trace(module: nn.Module, captured: Captured, outputs: list[str]) -> onnx.ModelProto:
-    inputs = [f"input{index}" for index in range(len(captured.input_shapes))]
-    stream = io.BytesIO()
-    with torch_export.alone(), torch.inference_mode(False), torch.no_grad():
-        try:
-            # The TorchScript exporter: the default one takes seconds, and needs onnxscript.
-            torch.onnx.export(
-                _WithLayers(module, captured.has_graph).eval(),
-                tuple(torch.zeros(_BATCH, *shape, dtype=torch.float32) for shape in captured.input_shapes),
-                stream,  # type: ignore[arg-type]
-                opset_version=onnx_metadata.OPSET,
-                input_names=inputs,
-                output_names=outputs,
-                dynamic_axes={name: {0: "batch"} for name in inputs},
-                **torchscript_options(),
-            )
-        except Exception as error:
-            raise UnsupportedError(
-                f"torch cannot export {type(module).__name__}.forward to ONNX: {brief(error)} "
-                "Rewrite that operation, or try mode 'integer'."
-            ) from error
-    return onnx.load_from_string(stream.getvalue())
+    with torch.inference_mode(False):
+        inputs = tuple(torch.zeros(_BATCH, *shape, dtype=torch.float32) for shape in captured.input_shapes)
+    try:
+        return torch_export.export(_WithLayers(module, captured.has_graph).eval(), inputs, outputs)
+    except UnsupportedError as error:
+        if own := captured.obstacle or captured.tail:  # the rest is known to export
+            cause = f"{error.cause} If the cause is {own} in {type(module).__name__}.forward, rewrite that."
+            raise UnsupportedError(cause, error.remedy, error.subject) from error
+        raise
 
 
 def _declare(output: onnx.ValueInfoProto, shape: Sequence[int | str | None]) -> None:
@@ -93,6 +84,7 @@ def _rename(graph: onnx.GraphProto, names: dict[str, str]) -> None:
     for node in graph.node:
         node.input[:], node.output[:] = ([moved.get(name, name) for name in side] for side in (node.input, node.output))
         node.doc_string = ""
+        del node.metadata_props[:]  # paths of the exporting machine
     for tensor in graph.initializer:
         tensor.name = moved.get(tensor.name, tensor.name)
 
@@ -155,5 +147,5 @@ def build(captured: Captured, *, rounds: bool, remove_clamp: bool = False, tidy:
     names = {old: layer.tensor for old, layer in zip(exposed, layers.values())}
     _rename(model.graph, _parameter_names(model.graph, names) | names)
     exactness: onnx_metadata.Exactness = "inexact" if not rounds else "unproven" if captured.doubt else "exact"
-    onnx_metadata.stamp(model, captured.device.name, "full" if rounds else "simplified", exactness, layers)
+    onnx_metadata.stamp(model, captured.target.name, "full" if rounds else "simplified", exactness, layers)
     return model

@@ -11,8 +11,9 @@ from bittrue.exporter.tflite import layout
 from bittrue.exporter.tflite.builder import Builder, Tensor
 from bittrue.exporter.tflite.layout import Stored
 from bittrue.exporter.tflite.requantizing import Kernel, weighted
+from bittrue.files.values import Shape
 from bittrue.graph import ops
-from bittrue.graph.ops import Shape, Value
+from bittrue.graph.ops import Value
 from bittrue.graph.passes import rewrites
 
 

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from bittrue.graph.ops import FLOAT32_EXACT, Shape, Value
+from bittrue.files.values import Shape
+from bittrue.graph.ops import FLOAT32_EXACT, Value
 
 
 @dataclass(eq=False)

@@ -8,8 +8,9 @@ import numpy as np
 from bittrue.exporter.tflite import layout
 from bittrue.exporter.tflite.builder import Builder, Tensor, held_as
 from bittrue.exporter.tflite.layout import Stored
+from bittrue.files.values import Shape
 from bittrue.graph import ops
-from bittrue.graph.ops import Shape, Value
+from bittrue.graph.ops import Value
 
 
 def _along(builder: Builder, x: Stored, order: Shape, axis: int) -> tuple[Tensor, int]:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 
-from bittrue.graph.ops import Shape
+from bittrue.files.values import Shape
 
 ENTRY = "bittrue"
 

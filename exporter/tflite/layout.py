@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bittrue.exporter.tflite.builder import Builder, Tensor
-from bittrue.graph.ops import Shape, Value
+from bittrue.files.values import Shape
+from bittrue.graph.ops import Value
 
 Places = NDArray[np.int32]
 _MOST_TRANSPOSED_AXES = 5  # beside the batch's

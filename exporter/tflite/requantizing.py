@@ -15,8 +15,9 @@ from numpy.typing import NDArray
 
 from bittrue.exporter.tflite.builder import Builder, Tensor, held_as
 from bittrue.files.errors import UnsupportedError
+from bittrue.files.values import Shape
 from bittrue.graph import ops
-from bittrue.graph.ops import Shape, Value
+from bittrue.graph.ops import Value
 from bittrue.graph.passes import rewrites
 
 # 2 * acc + 1 is odd, and ties are even. A power of two would make the fraction 1/2, whose rounding moves odd numbers

@@ -10,9 +10,9 @@ from bittrue.exporter.tflite.builder import Builder, Tensor
 from bittrue.exporter.tflite.layout import Stored
 from bittrue.files import onnx_metadata
 from bittrue.files.errors import place
+from bittrue.files.values import Shape
 from bittrue.graph import ops
 from bittrue.graph.graph import Graph, Node
-from bittrue.graph.ops import Shape
 
 _CONVERTERS: dict[type[ops.Op], Callable[..., Stored]] = {
     ops.Conv: arithmetic.conv,
@@ -86,6 +86,7 @@ def _emit_output(builder: Builder, x: Stored, exponent: int, order: Shape) -> Te
 
 def build(graph: Graph, *, channels_last: bool = False) -> bytes:
     """`channels_last` leaves the inputs and the outputs in the order that the layers use."""
+    graph.require_supported("mode 'tflite'", _CONVERTERS)
     builder = Builder()
     stored: dict[str, Stored] = {}
     inputs, outputs, layers, orders = [], [], {}, {}
@@ -108,5 +109,5 @@ def build(graph: Graph, *, channels_last: bool = False) -> bytes:
         orders[builder.scope] = _output_order(stored[output.tensor], channels_last)
         outputs.append(_emit_output(builder, stored[output.tensor], output.exponent, orders[builder.scope]))
     moved = tuple(name for name, order in orders.items() if list(order) != sorted(order))
-    described = labels.Labels(graph.device.name, moved, layers)
+    described = labels.Labels(graph.target.name, moved, layers)
     return flatbuffer.serialize(builder, inputs, outputs, {labels.ENTRY: described.encode()})

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 from bittrue.graph import ops
 from bittrue.graph.graph import Graph, Node
-from bittrue.targets.max7800x.stages import mid_network_glue
 
 
 def _only_reader(graph: Graph, node: Node) -> Node | None:
@@ -58,7 +57,7 @@ def _slice_as_pooling(graph: Graph, node: Node) -> list[Node]:
     step, ones = op.as_slice.step, (1,) * (len(node.value.shape) - 1)
     if step == 1 or op.indices != tuple(range(0, graph.operand(node).shape[op.axis], step)):
         return []
-    if all(glue.name != node.name for glue in mid_network_glue(graph)):
+    if all(glue.name != node.name for glue in graph.mid_network_glue):
         return []
     stride = tuple(step if axis == op.axis - 1 else 1 for axis in range(len(ones)))
     return [replace(node, op=ops.Pool("max", ones, stride, ones))]

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from bittrue.files.values import HIGHEST, LOWEST
 from bittrue.graph import ops
 from bittrue.graph.ops import FLOAT32_EXACT
 
@@ -37,7 +38,7 @@ def _phase_taps(kernel: int, padding: int) -> tuple[ops.Int64Array, tuple[int, i
     return np.where((taps >= 0) & (taps < kernel), taps, -1), (-first, last + growth)
 
 
-def float32_parts(op: ops.Weighted, magnitude: int = 128) -> list[slice]:
+def float32_parts(op: ops.Weighted, magnitude: int = -LOWEST) -> list[slice]:
     """Runs of a group's input channels whose products float32 sums exactly."""
     channels = op.weight.shape[1]
     loads = np.abs(op.weight.astype(np.int64)).reshape(len(op.weight), channels, -1).sum(2) * magnitude
@@ -53,5 +54,5 @@ def float32_parts(op: ops.Weighted, magnitude: int = 128) -> list[slice]:
 
 def bitwise_table(op: ops.Eltwise) -> np.ndarray:
     """The result for bytes a and b, at index 256 * (a + 128) + (b + 128). Opset 17 has no bitwise operators."""
-    values = np.arange(-128, 128, dtype=np.int8)
+    values = np.arange(LOWEST, HIGHEST + 1, dtype=np.int8)
     return (values[:, None] ^ values if op.kind == "xor" else values[:, None] | values).ravel()

@@ -4,20 +4,22 @@ import math
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from bittrue.files.errors import InputError, choose, listing, warn
+from bittrue.files.paths import reading
+from bittrue.graph.ops import swap_channels
 from bittrue.importer.checkpoint import weights
 from bittrue.importer.checkpoint.reader import MADE_UP_ARCH, Checkpoint
 from bittrue.importer.model_file.factories import FACTORY_NAME
 from bittrue.layers.arithmetic import quantizer
-from bittrue.layers.arithmetic.parameters import swap_channels
-from bittrue.layers.base import chip_layers, label
-from bittrue.layers.constraints import WIDTHS
-from bittrue.layers.weighted import QuantizationAwareModule
+from bittrue.layers.base import ChipLayer, label
+from bittrue.layers.capture.deploy import weighted_layers
+from bittrue.targets.max7800x.devices import WIDTHS
 
 DEFAULT_METHOD = "MAX_BIT_SHIFT"
 
@@ -80,102 +82,119 @@ class Quantization:
         return {"method": self.method, "layers": [vars(layer) for layer in self.layers]}
 
 
-class _Quantizer:
-    def __init__(self, trained: Checkpoint, options: Options, model: nn.Module | None) -> None:
-        self.trained, self.options, self.state = trained, options, trained.state
-        self.modules = {f"{name}." if name else "": x for name, x in chip_layers(model).items()} if model else {}
-        self.changes: dict[str, Tensor | None] = {}  # None removes a key
-        self.guessed: list[str] = []
+@dataclass(frozen=True)
+class Traits:
+    """What a checkpoint does not record of a layer."""
 
-    def transposed_groups(self, layer: str, weight: Tensor, outputs: int | None) -> int | None:
-        if layer in self.modules:
-            op = self.modules[layer].op
-            return op.groups if isinstance(op, nn.ConvTranspose2d) else None
-        return outputs // weight.shape[1] if weight.ndim == 4 and outputs not in (None, len(weight)) else None
+    eps: float | None
+    transposed_groups: int | None = None
+    in_software: bool = False
 
-    def folded(self, layer: str) -> tuple[Tensor, Tensor | None]:
-        weight, bias = self.state[layer + "op.weight"].float(), self.state.get(layer + "op.bias")
-        statistics = {
-            key.removeprefix(layer + "bn."): x for key, x in self.state.items() if key.startswith(layer + "bn.")
-        }
-        if not statistics:
-            return weight, bias
-        eps = getattr(getattr(self.modules.get(layer), "bn", None), "eps", self.options.bn_eps)
-        sizes = {tuple(x.shape) for key, x in statistics.items() if key != "num_batches_tracked"}
-        if (
-            eps is None
-            or bias is None
-            or not {"running_mean", "running_var"} <= statistics.keys()
-            or sizes != {tuple(bias.shape)}
-        ):
-            raise InputError(f"{self.trained.path}: {layer}bn does not fit its layer, or the model has none there.")
-        if layer not in self.modules and weight.ndim == 4 and len(weight) == weight.shape[1] > 1:
-            self.guessed.append(layer[:-1])
-        self.changes |= {f"{layer}bn.{key}": None for key in statistics}
-        groups = self.transposed_groups(layer, weight, len(bias))
-        folded = quantizer.fold_batchnorm(
-            weight, bias.float(), {k: x.float() for k, x in statistics.items()}, eps, groups
+
+def _modules(model: nn.Module | None) -> dict[str, nn.Module]:
+    """The chip layers by each prefix that their keys have."""
+    named = () if model is None else model.named_modules(remove_duplicate=False)
+    return {f"{name}." if name else "": x for name, x in named if isinstance(x, ChipLayer)}
+
+
+def _traits(trained: Checkpoint, layer: str, module: Any, eps: float | None) -> Traits:
+    """From the model's layer, or else as far as the shapes and keys tell."""
+    if module is not None:
+        groups = module.op.groups if isinstance(module.op, nn.ConvTranspose2d) else None
+        return Traits(getattr(getattr(module, "bn", None), "eps", eps), groups, not hasattr(module, "output_shift"))
+    state = trained.state
+    weight, bias = state[layer + "op.weight"], state.get(layer + "op.bias")
+    outputs = len(weight) if bias is None else bias.numel()
+    others_shift = any(other + "output_shift" in state for other in trained.layers)
+    in_software = others_shift and not any(layer + flag in state for flag in weights.FLAGS) and weight.ndim == 2
+    return Traits(eps, outputs // weight.shape[1] if weight.ndim == 4 and outputs != len(weight) else None, in_software)
+
+
+def _folded(trained: Checkpoint, layer: str, traits: Traits) -> tuple[Tensor, Tensor | None]:
+    state, prefix = trained.state, layer + "bn."
+    weight, bias = state[layer + "op.weight"].float(), state.get(layer + "op.bias")
+    statistics = {key.removeprefix(prefix): x.float() for key, x in state.items() if key.startswith(prefix)}
+    if not statistics:
+        return weight, bias
+    sizes = {tuple(x.shape) for key, x in statistics.items() if key != "num_batches_tracked"}
+    is_whole = {"running_mean", "running_var"} <= statistics.keys()
+    if traits.eps is None or bias is None or not is_whole or sizes != {tuple(bias.shape)}:
+        raise InputError(f"{trained.path}: {layer}bn does not fit its layer, or the model has none there.")
+    with reading(trained.path, f"a checkpoint with batch normalization in {layer[:-1]}"):
+        folded = quantizer.fold_batchnorm(weight, bias.float(), statistics, traits.eps, traits.transposed_groups)
+    if not all(torch.isfinite(part).all() for part in folded):
+        raise InputError(f"{trained.path}: folding {layer}bn gives NaN: its running_var is negative.")
+    return folded
+
+
+def quantize_layer(
+    trained: Checkpoint, layer: str, options: Options, traits: Traits
+) -> tuple[quantizer.Quantized, int, float]:
+    """The one way from a trained checkpoint's layer to the chip's integers, their bits and the output shift."""
+    flag, (weight, bias), groups = trained.flag, _folded(trained, layer, traits), traits.transposed_groups
+    bits = 8 if traits.in_software else options.weight_bits or int(flag(layer, "weight_bits")) or 8
+    quantile, shift = flag(layer, "shift_quantile", 1.0), flag(layer, "output_shift")
+    if bits not in WIDTHS or not 0 <= quantile <= 1:
+        raise InputError(
+            f"{trained.path}: {layer[:-1]} has weight_bits {bits} and shift_quantile {quantile:g}, where 1, 2, 4 or 8 "
+            "and a share within 0..1 belong."
         )
-        if not all(torch.isfinite(part).all() for part in folded):
-            raise InputError(f"{self.trained.path}: folding {layer}bn gives NaN: its running_var is negative.")
-        return folded
-
-    def in_software(self, layer: str) -> bool:
-        if layer in self.modules:
-            return not isinstance(self.modules[layer], QuantizationAwareModule)
-        others_shift = any(other + "output_shift" in self.state for other in self.trained.layers)
-        flagged = any(layer + flag in self.state for flag in weights.FLAGS)
-        return others_shift and not flagged and self.state[layer + "op.weight"].ndim == 2
-
-    def layer(self, layer: str) -> LayerReport:
-        flag, (weight, bias), software = self.trained.flag, self.folded(layer), self.in_software(layer)
-        bits = 8 if software else self.options.weight_bits or int(flag(layer, "weight_bits")) or 8
-        quantile, shift = flag(layer, "shift_quantile", 1.0), flag(layer, "output_shift")
-        if bits not in WIDTHS or not 0 <= quantile <= 1 or weight.ndim < 2:
-            raise InputError(
-                f"{self.trained.path}: {layer[:-1]} has weight_bits {bits}, shift_quantile {quantile:g} "
-                f"and weights of shape {tuple(weight.shape)}, which no layer can have."
-            )
-        if factor := _FACTORS[self.options.method]:
-            groups = self.transposed_groups(layer, weight, None if bias is None else len(bias))
-            rows = torch.from_numpy(swap_channels(weight.numpy(), groups)) if groups else weight
-            values = quantizer.quantize_values(weight, bias, bits, factor(rows.flatten(1), self.options))
-        elif software:
-            values = quantizer.quantize_values(weight, bias, bits, 1.0)
-        else:
-            values, shift = quantizer.quantize_layer(weight, bias, bits, quantile, flag(layer, "activation_threshold"))
-        self.changes[layer + "op.weight"] = values.weight
-        self.changes |= {} if values.bias is None else {layer + "op.bias": values.bias}
-        if not software:
-            self.changes[layer + "output_shift"] = torch.tensor([shift])
-            if flag(layer, "weight_bits") != bits:
-                self.changes[layer + "weight_bits"] = torch.tensor([bits])
-            self.changes |= {} if bias is None else {layer + "bias_bits": torch.tensor([float(bits)])}
-            self.freeze(layer)
-        return LayerReport(label(layer[:-1]), bits, int(shift), values.clipped)
-
-    def freeze(self, layer: str) -> None:
-        self.changes[layer + "quantize_activation"] = torch.tensor([1.0])
-        self.changes[layer + "adjust_output_shift"] = torch.tensor([0.0])
-
-    def state_dict(self) -> dict[str, Any]:
-        """The stored keys in their order. A flag that an old file lacks goes in ahead of its layer's weight."""
-        names = {stored: key for key, stored in self.trained.stored_keys.items()}
-        result: dict[str, Any] = OrderedDict()
-        for stored, value in self.trained.stored.items():
-            key = names.get(stored, "")
-            if (layer := key.removesuffix("op.weight")) in self.trained.layers and key.endswith("op.weight"):
-                prefix = stored.removesuffix(".".join(stored.split(".")[-2:]))
-                new = (
-                    flag for flag in weights.FLAGS if layer + flag in self.changes and layer + flag not in self.state
-                )
-                result |= {prefix + flag: self.changes[layer + flag] for flag in new}
-            if (value := self.changes.get(key, value)) is not None:
-                result[stored] = value
-        return result
+    if factor := _FACTORS[options.method]:
+        rows = torch.from_numpy(swap_channels(weight.numpy(), groups)) if groups else weight
+        return quantizer.quantize_values(weight, bias, bits, factor(rows.flatten(1), options)), bits, shift
+    if traits.in_software:
+        return quantizer.quantize_values(weight, bias, bits, 1.0), bits, shift
+    values, shift = quantizer.quantize_layer(weight, bias, bits, quantile, flag(layer, "activation_threshold"))
+    return values, bits, shift
 
 
-def _warn_of_losses(trained: Checkpoint, options: Options, guessed: list[str]) -> None:
+def _quantized_state(
+    trained: Checkpoint, options: Options, model: nn.Module | None
+) -> tuple[dict[str, Any], list[LayerReport]]:
+    """The stored keys in their order. A flag that an old file lacks goes in ahead of its layer's weight."""
+    state, modules, changes, reports = trained.state, _modules(model), dict[str, Tensor | None](), []
+    adjusting = [key.removesuffix("adjust_output_shift") for key in state if key.endswith("adjust_output_shift")]
+    frozen = [layer for layer in adjusting if layer + "quantize_activation" in state]
+    for layer in trained.layers:
+        traits = _traits(trained, layer, modules.get(layer), options.bn_eps)
+        values, bits, shift = quantize_layer(trained, layer, options, traits)
+        reports.append(LayerReport(label(layer[:-1]), bits, int(shift), values.clipped))
+        changes |= {key: None for key in state if key.startswith(layer + "bn.")}  # which removes them
+        changes |= {layer + "op.weight": values.weight, layer + "op.bias": values.bias}
+        if not traits.in_software:
+            changes[layer + "output_shift"] = torch.tensor([shift])
+            if trained.flag(layer, "weight_bits") != bits:
+                changes[layer + "weight_bits"] = torch.tensor([bits])
+            changes |= {} if values.bias is None else {layer + "bias_bits": torch.tensor([float(bits)])}
+            frozen.append(layer)
+    for layer in frozen:
+        changes |= {layer + "quantize_activation": torch.ones(1), layer + "adjust_output_shift": torch.zeros(1)}
+
+    names, result = {stored: key for key, stored in trained.stored_keys.items()}, OrderedDict[str, Any]()
+    for stored, value in trained.stored.items():
+        key = names.get(stored, "")
+        if key.endswith("op.weight") and (layer := key.removesuffix("op.weight")) in trained.layers:
+            prefix = stored.removesuffix(".".join(stored.split(".")[-2:]))
+            new = (flag for flag in weights.FLAGS if layer + flag in changes and layer + flag not in state)
+            result |= {prefix + flag: changes[layer + flag] for flag in new}
+        if (value := changes.get(key, value)) is not None:
+            result[stored] = value
+    return result, reports
+
+
+def quantize_model(model: nn.Module, path: Path) -> None:
+    """Fold and quantize a model that holds a trained checkpoint, in place."""
+    for layer in weighted_layers(model).values():  # layers that share weights may not share their integers
+        weight, bias = layer.op.weight, layer.op.bias
+        layer.store(quantizer.Quantized(weight.detach().clone(), None if bias is None else bias.detach().clone(), 0))
+    own = {prefix + key: x for prefix, layer in _modules(model).items() for key, x in layer.state_dict().items()}
+    state, _ = _quantized_state(Checkpoint(path, own, own, own, {key: key for key in own}), Options(), model)
+    for layer in weighted_layers(model).values():
+        layer._modules.update({"bn": None} if "bn" in layer._modules else {})
+    model.load_state_dict(state, strict=False)
+
+
+def _warn_of_losses(trained: Checkpoint, options: Options, model: nn.Module | None) -> None:
     layers, flag = trained.layers, trained.flag
     if plain := trained.plain_layers:
         warn(
@@ -185,7 +204,9 @@ def _warn_of_losses(trained: Checkpoint, options: Options, guessed: list[str]) -
         )
     if options.method == DEFAULT_METHOD and (unaware := trained.layers_without_qat):
         warn(f"{trained.path}: {listing(unaware)} had no quantization-aware training. {weights.UNCALIBRATED}")
-    if guessed:
+    shapes = {x: trained.state[x + "op.weight"].shape for x in layers if x + "bn.running_var" in trained.state}
+    guessed = [x[:-1] for x, shape in shapes.items() if len(shape) == 4 and shape[0] == shape[1] > 1]
+    if guessed and model is None:
         warn(f"{listing(guessed)}: taken not to be transposed, which square weights hide. If one is, pass --model.")
     if options.weight_bits and (
         other := [x[:-1] for x in layers if flag(x, "weight_bits") not in (0, options.weight_bits)]
@@ -220,20 +241,12 @@ def quantize(trained: Checkpoint, options: Options, model: nn.Module | None = No
         raise InputError(f"{trained.path}: is quantized already, and quantizing twice would ruin it. Use it as it is.")
     if model is None and options.bn_eps is None:
         weights.require_folded(trained, "To fold it now, give --model MODEL.py --sample X.npy, or --bn-eps 1e-5.")
-    if model is not None and (strangers := [x[:-1] for x in trained.layers if x[:-1] not in chip_layers(model)]):
+    if model is not None and (strangers := [x[:-1] for x in trained.layers if x not in _modules(model)]):
         raise InputError(
             f"{trained.path}: has {listing(strangers)}, which the model lacks. Is it of this architecture?"
         )
-    work = _Quantizer(trained, options, model)
-    reports = [work.layer(layer) for layer in trained.layers]
-    for key in trained.state:
-        if (
-            key.endswith("quantize_activation")
-            and key.removesuffix("quantize_activation") + "adjust_output_shift" in trained.state
-        ):
-            work.freeze(key.removesuffix("quantize_activation"))
-    _warn_of_losses(trained, options, work.guessed)
-    state = work.state_dict()
+    state, reports = _quantized_state(trained, options, model)
+    _warn_of_losses(trained, options, model)
     content = {key: state if x is trained.stored else x for key, x in trained.content.items()}
     content = {"state_dict": state} if trained.content is trained.stored else content
     extras = content.get("extras")

@@ -21,7 +21,7 @@ from torch import Tensor
 
 from bittrue.files.errors import InputError, warn
 from bittrue.files.paths import MAX_FILE_BYTES
-from bittrue.graph.ops import MAX_TENSOR_VALUES
+from bittrue.files.values import MAX_TENSOR_VALUES
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _STORAGES = {

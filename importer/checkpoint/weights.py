@@ -4,12 +4,8 @@ import re
 
 from torch import Tensor, nn
 
-from bittrue.files.errors import InputError, listing, place, warn
+from bittrue.files.errors import InputError, listing, warn
 from bittrue.importer.checkpoint.reader import Checkpoint
-from bittrue.layers.base import chip_layers
-from bittrue.layers.capture import checks
-from bittrue.layers.capture.deploy import weighted_layers
-from bittrue.layers.modes import fuse_bn_layers
 from bittrue.layers.weighted import QuantizationAwareModule
 
 FLAGS = (
@@ -105,13 +101,3 @@ def check_quantized(checkpoint: Checkpoint) -> None:
 def announce_quantizing(checkpoint: Checkpoint) -> None:
     caveat = f" It had no quantization-aware training. {UNCALIBRATED}" if checkpoint.layers_without_qat else ""
     warn(f"{checkpoint.path}: is a trained checkpoint, so it is quantized on the way in.{caveat}")
-
-
-def quantize_model(model: nn.Module) -> None:
-    """Fold and quantize a model that holds a trained checkpoint."""
-    fuse_bn_layers(model)
-    for name, layer in chip_layers(model).items():
-        with place(name):
-            checks.check_parameters(layer)
-    for weighted in weighted_layers(model).values():
-        weighted.quantize_parameters()

@@ -1,4 +1,1 @@
-"""Plain float torch models, as chip layers.
-
-trace -> reading -> fusing -> ties, statistics, scaling -> assembly -> a program, which is run or written as source.
-"""
+"""Plain float torch models, as chip layers: trace, reading, fusing, scaling, assembly."""

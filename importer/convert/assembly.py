@@ -1,4 +1,4 @@
-"""From nodes and their scales to a program, and to the module of chip layers that runs it."""
+"""From nodes and their scales to a module of chip layers."""
 
 import keyword
 import math
@@ -10,25 +10,28 @@ from torch import nn
 
 from bittrue.files.errors import ConstraintError
 from bittrue.graph import ops
+from bittrue.graph.builder import GraphBuilder
+from bittrue.graph.graph import Output
 from bittrue.importer.convert import final_layers
 from bittrue.importer.convert.float_graph import Glue, Input, Network, Node, Pool, Sum, Weighted
-from bittrue.importer.convert.program import Call, Converted, Program, Statement
 from bittrue.importer.convert.scaling import weights
 from bittrue.importer.convert.scaling.ranges import Scaler
 from bittrue.importer.convert.scaling.tuning import Plan
 from bittrue.layers import conv, eltwise, fused, linear, setting
 from bittrue.layers.arithmetic import quantizer
+from bittrue.layers.capture.graph_module import Call, GraphModule
 from bittrue.layers.weighted import QuantizationAwareModule
 from bittrue.targets.max7800x.devices import Device
 
 _CLASSES = {name: kind for home in (conv, eltwise, fused, linear) for name, kind in vars(home).items()}
 # Beside a module's own attributes, these: a checkpoint's reader gives them a meaning.
-_RESERVED = frozenset([*dir(nn.Module()), "program", "module", "op", "bn"])
+_RESERVED = frozenset([*dir(nn.Module()), "module", "op", "bn"])
 
 
 @dataclass(frozen=True)
 class Assembled:
-    model: Converted
+    model: GraphModule
+    constructors: dict[str, Call]  # of the layers, in the ai8x interface
     names: dict[Node, str]  # of the layers
     gains: dict[Node, float]  # the float value of 1 in a layer's result, apart from its range, while it trains
     oversized: list[str]  # what the layers' constructors had against the device
@@ -90,45 +93,15 @@ def _is_fused(network: Network, node: Node) -> bool:
     return isinstance(node, Pool) and all(isinstance(x, Weighted) and x.kind != "Linear" for x in network.readers(node))
 
 
-def _program(network: Network, weight_bits: int, wide: set[Node]) -> tuple[Program, dict[Node, str]]:
-    pools = {node for node in network.nodes if _is_fused(network, node)}
-    steps = [node for node in network.nodes if node not in pools and not isinstance(node, Input)]
-    operands = {node: [x.inputs[0] if x in pools else x for x in node.inputs] for node in steps}
-    last_use: dict[Node, object] = {source: node for node in steps for source in operands[node]}
-    last_use.update({output.node: None for output in network.outputs})
-    variables: dict[Node, str] = {node: node.name for node in network.inputs}
-    inputs, taken = tuple(variables.values()), set[str]()
-    names, layers, statements = dict[Node, str](), dict[str, Call](), list[Statement]()
-    for node in steps:
-        if isinstance(node, Glue):
-            call = node.call
-        else:
-            name = names[node] = _identifier(node.name, taken)
-            pool = next((x for x in node.inputs if isinstance(x, Pool) and x in pools), None)
-            layers[name], call = _constructor(node, pool, weight_bits, node in wide), Call(f"self.{name}")
-        arguments = tuple(variables[source] for source in operands[node])
-        variables = {source: name for source, name in variables.items() if last_use.get(source) is not node}
-        spare = ("x", "y", "z", *(f"y{n}" for n in range(len(variables))))
-        variables[node] = next(name for name in spare if name not in variables.values())
-        statements.append(Statement(variables[node], call, arguments))
-    return Program(layers, inputs, tuple(statements), tuple(variables[x.node] for x in network.outputs)), names
-
-
-def _construct(program: Program, device: Device) -> tuple[Converted, list[str]]:
-    model, oversized = Converted(program), []
-    for name, call in program.layers.items():
-        kind = _CLASSES[call.function.removeprefix("ai8x.")]
-        try:
-            with setting.using(setting.Setting(device)):
-                layer = kind(*call.args, **call.kwargs)
-        except ConstraintError as error:  # only sizes are left to be at fault
-            oversized.append(f"{name}: {error}")
-            with setting.using(setting.Setting(device, enforce_limits=False)):
-                layer = kind(*call.args, **call.kwargs)
-        if isinstance(layer, eltwise.Eltwise):
-            layer.set_clamp(True)
-        model.add_module(name, layer)
-    return model.eval(), oversized
+def _construct(call: Call, device: Device, name: str, oversized: list[str]) -> Any:
+    kind = _CLASSES[call.function.removeprefix("ai8x.")]
+    try:
+        with setting.using(setting.Setting(device)):
+            return kind(*call.args, **call.kwargs)
+    except ConstraintError as error:  # only sizes are left to be at fault
+        oversized.append(f"{name}: {error}")
+        with setting.using(setting.Setting(device, enforce_limits=False)):
+            return kind(*call.args, **call.kwargs)
 
 
 def _fill(layer: QuantizationAwareModule, node: Weighted, scaled: weights.Scaled) -> int:
@@ -147,16 +120,28 @@ def _fill(layer: QuantizationAwareModule, node: Weighted, scaled: weights.Scaled
 
 def assemble(scaler: Scaler, plan: Plan, device: Device) -> Assembled:
     network = scaler.network
-    program, names = _program(network, scaler.weight_bits, scaler.wide)
-    model, oversized = _construct(program, device)
+    builder = GraphBuilder(device, [ops.Value(x.shape) for x in network.inputs])
+    tensors: dict[Node, str] = dict(zip(network.inputs, builder.values))
     final, gains = final_layers.final_layers(network), dict.fromkeys(network.nodes, 1.0)
-    for node, name in names.items():
-        layer: Any = model.get_submodule(name)
+    layers, constructors, names, oversized, taken = {}, {}, {}, list[str](), set[str]()
+    for node in (x for x in network.nodes if not isinstance(x, Input) and not _is_fused(network, x)):
+        pool = next((x for x in node.inputs if isinstance(x, Pool) and x not in tensors), None)
+        operands = [tensors[x] for x in (pool or node).inputs]
+        if isinstance(node, Glue):
+            tensors[node] = builder.add(node.op, operands)
+            continue
+        name = names[node] = _identifier(node.name, taken)
+        constructors[name] = _constructor(node, pool, scaler.weight_bits, node in scaler.wide)
+        layer = layers[name] = _construct(constructors[name], device, name, oversized)
         excess = 0
-        if isinstance(node, Weighted):
+        if isinstance(node, Sum):
+            layer.set_clamp(True)
+        elif isinstance(node, Weighted):
             excess = _fill(layer, node, plan.layers.get(node) or weights.identity(node, layer.bits))
         if node in final:  # outputs near the float model's keep a loss such as cross-entropy at its temperature
             exponent = min(max(round(math.log2(plan.ranges[scaler.ties.values[node]].max())), -16), 16)
             layer.set_exponent(float(exponent - excess))
             gains[node] = 2.0**-exponent
-    return Assembled(model, names, gains, oversized)
+        tensors[node] = builder.add_layer(name, layer.operations(), operands)
+    graph = builder.finish(Output(tensors[x.node]) for x in network.outputs)
+    return Assembled(GraphModule(graph, layers).eval(), constructors, names, gains, oversized)

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from bittrue.files.errors import InputError, UnsupportedError, brief, listing, warn
-from bittrue.importer.convert import assembly, final_layers, fusing
+from bittrue.importer.convert import assembly, final_layers, fusing, source
+from bittrue.importer.convert.encoding import Decoding, Encoding, Numbers
 from bittrue.importer.convert.float_graph import Glue, Input, Network, Node, Output, Weighted, rows
 from bittrue.importer.convert.reading import mixed, refusals, trace_reader
-from bittrue.importer.convert.result import Conversion, Decoding, Encoding, Numbers
+from bittrue.importer.convert.result import Conversion
 from bittrue.importer.convert.scaling import calibration, statistics, tuning
 from bittrue.importer.convert.scaling.calibration import Samples
 from bittrue.importer.convert.scaling.ranges import Scaler
@@ -19,9 +20,10 @@ from bittrue.layers.base import label
 from bittrue.layers.capture import deploy
 from bittrue.layers.capture.captured import capture
 from bittrue.layers.capture.tracing import tensors_in
-from bittrue.layers.constraints import WIDTHS, in_words
+from bittrue.layers.constraints import in_words
+from bittrue.precision.noise import decibels, relative_noise
 from bittrue.targets.max7800x import fit, stages
-from bittrue.targets.max7800x.devices import Device
+from bittrue.targets.max7800x.devices import WIDTHS, Device
 
 _OBSERVERS = frozenset(["ObserverBase", "FakeQuantizeBase"])  # by name, as torch.ao.quantization is on its way out
 _MOST_MISREAD = 1e-6  # relative noise between the model and its nodes: far above float32's, far below a byte's
@@ -69,7 +71,7 @@ def _check_reading(model: nn.Module, network: Network, batch: Samples) -> None:
         found, wanted = Decoding(1.0, 1, output.host)(found), expected[index]
         if not wanted.is_floating_point():
             continue  # indices, which a tie may tip
-        if found.shape != wanted.shape or statistics.relative_noise(wanted, found) > _MOST_MISREAD:
+        if found.shape != wanted.shape or relative_noise(wanted, found) > _MOST_MISREAD:
             raise UnsupportedError(
                 f"{type(model).__name__}: output {index} is not what the calls seen in forward compute. Does it keep "
                 "state, draw random numbers, or depend on the batch size? Make it a function of each input alone."
@@ -99,7 +101,7 @@ def _measured(
         hook.remove()
 
     def ratio(exact: Tensor, found: Tensor) -> float:
-        return statistics.decibels(statistics.relative_noise(exact, found))
+        return decibels(relative_noise(exact, found))
 
     noise = {built.names[node]: ratio(y, results[node]) for node, _, y in network.walk(probe) if node in results}
     return replace(result, noise=noise, snr=[ratio(*pair) for pair in zip(network.run(probe), outputs)])
@@ -144,7 +146,8 @@ def _convert(model: nn.Module, batches: Any, device: Device, weight_bits: int) -
         for x in network.inputs
     )
     outputs = tuple(_decoding(output, scaler, plan.ranges, built) for output in network.outputs)
-    result = Conversion(built.model, device.name, inputs, outputs, network.rewrites, {}, [])
+    text = source.model_file(built.model._graph, built.constructors, inputs, outputs)
+    result = Conversion(built.model, device.name, inputs, outputs, network.rewrites, {}, [], text)
     _warn_unless_it_fits(result, built.oversized)
     return _measured(result, scaler, plan.ranges, built, probe)
 

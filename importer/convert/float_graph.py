@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from bittrue.files.values import Shape
 from bittrue.graph import ops
-from bittrue.graph.ops import Shape
-from bittrue.importer.convert.program import Call, glue_call
 from bittrue.layers.arithmetic import kernels
+from bittrue.layers.capture.graph_module import Call, glue_call
 
 Kind = Literal["Linear", "Conv1d", "Conv2d", "ConvTranspose2d"]
 KINDS: tuple[Kind, ...] = ("Linear", "Conv1d", "Conv2d")  # by the number of spatial axes

@@ -18,8 +18,8 @@ from bittrue.importer.checkpoint import unpickle
 from bittrue.importer.checkpoint.reader import Checkpoint, read_checkpoint
 from bittrue.importer.checkpoint.weights import drop_folded_batchnorm, is_optional
 from bittrue.importer.convert import source
-from bittrue.importer.convert.result import Conversion
 from bittrue.importer.model_file import factories
+from bittrue.importer.source import split_source
 from bittrue.layers import setting
 from bittrue.layers.capture.captured import capture
 from bittrue.targets.max7800x.devices import Device
@@ -57,7 +57,7 @@ def float_model(
     name: str, weights: PathLike, args: Mapping[str, Any], provided: Mapping[str, ModuleType], device: Device
 ) -> Iterator[nn.Module]:
     """The model of `MODEL.py[:factory]`, with its neighbours importable for as long as it is used."""
-    path, factory = factories.split_source(name)
+    path, factory = split_source(name)
     if path.suffix.lower() != ".py":
         raise InputError(f"{path}: is not a model file. Name the .py file that defines the float model.")
     with muted():  # of keys that clash once they are renamed for chip layers
@@ -116,15 +116,15 @@ def require_free(folder: Path, sources: Sequence[Path]) -> None:
         )
 
 
-def write(result: Conversion, encoded: Sequence[Tensor], folder: Path) -> list[Path]:
+def write_converted(model: nn.Module, text: str, encoded: Sequence[Tensor], folder: Path) -> list[Path]:
     """`encoded` has a batch for each input, whose first is the sample. Returns the files."""
     require_free(folder, ())
     if not all(map(len, encoded)):
         raise InputError("the example is an empty batch. Give at least one input.")
-    state = capture(result.model, [x.shape for x in result.inputs]).module.state_dict()
-    extras = {"clipping_method": "MAX_BIT_SHIFT", "device": result.device}
-    content = {"arch": source.FACTORY, "epoch": 0, "extras": extras, "state_dict": state}
-    files = {MODEL: source.model_file(result).encode(), CHECKPOINT: unpickle.to_bytes(content)}
+    captured = capture(model, [tuple(x.shape[1:]) for x in encoded])
+    extras = {"clipping_method": "MAX_BIT_SHIFT", "device": captured.target.name}
+    content = {"arch": source.FACTORY, "epoch": 0, "extras": extras, "state_dict": captured.module.state_dict()}
+    files = {MODEL: text.encode(), CHECKPOINT: unpickle.to_bytes(content)}
     for name, x in zip(sample_names(len(encoded)), encoded):
         stream = io.BytesIO()
         np.save(stream, x[0].numpy().astype(np.int64))  # the type that the vendor's code generator reads

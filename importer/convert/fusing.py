@@ -22,7 +22,6 @@ from bittrue.importer.convert.float_graph import (
     per_channel,
 )
 
-_MOST_OPERANDS = 16
 _LAYOUT = {ops.Take: "picking values", ops.Pad: "padding", ops.Transpose: "transposing", ops.Concat: "joining"}
 
 
@@ -172,7 +171,7 @@ def _merge_sums(network: Network, node: Sum) -> None:
     for index in (0,) if node.subtracts else (1, 0):
         inner = node.inputs[index]
         alike = isinstance(inner, Sum) and inner.subtracts == node.subtracts and network.only_reader(inner)
-        if alike and len(inner.inputs) + len(node.inputs) <= _MOST_OPERANDS + 1:
+        if alike and len(inner.inputs) + len(node.inputs) <= ops.MOST_OPERANDS + 1:
             node.inputs[index : index + 1] = inner.inputs
             network.nodes.remove(inner)
 

@@ -5,64 +5,29 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from bittrue.files import values
 from bittrue.files.errors import InputError
 from bittrue.files.paths import PathLike
-from bittrue.graph.ops import Shape
-from bittrue.importer.convert.program import Call, Converted
+from bittrue.importer.convert.encoding import Decoding, Encoding
+from bittrue.importer.convert.folder import write_converted
 from bittrue.importer.convert.scaling.calibration import as_floats
+from bittrue.layers.capture.graph_module import GraphModule
 from bittrue.layers.capture.tracing import tensors_in
-
-Numbers = float | list[float]  # one for the tensor, or one for each channel
-
-
-@dataclass(frozen=True)
-class Encoding:
-    """The chip's input is `(x - offset) / scale`, rounded and clipped to -128..127."""
-
-    shape: Shape
-    scale: Numbers
-    offset: Numbers
-
-    def __call__(self, x: Tensor) -> Tensor:
-        if x.shape[1:] != self.shape:
-            raise InputError(
-                f"the input has shape {tuple(x.shape)}, not that of a batch of {self.shape}. "
-                f"{values.shape_hint(tuple(x.shape), self.shape)}"
-            )
-        scale, offset = (torch.tensor(part).reshape(-1, *[1] * (x.ndim - 2)) for part in (self.scale, self.offset))
-        return torch.round((x - offset) / scale).clamp(-128, 127).to(torch.int8)
-
-
-@dataclass(frozen=True)
-class Decoding:
-    """The float model's output is the simulator's times `scale`, with the host's calls applied to that."""
-
-    scale: float
-    unit: int  # what 1 in training is in simulate mode
-    host: tuple[Call, ...]
-
-    def __call__(self, y: Tensor) -> Tensor:
-        y = y * self.scale
-        for call in self.host:
-            y = call(y)
-        return y
 
 
 @dataclass(frozen=True)
 class Conversion:
     """A float model as chip layers, and the way between its numbers and the chip's."""
 
-    model: Converted = field(repr=False)  # in quantization-aware mode
+    model: GraphModule = field(repr=False)  # in quantization-aware mode
     device: str
     inputs: tuple[Encoding, ...]
     outputs: tuple[Decoding, ...]
     rewrites: list[str]
     noise: dict[str, float]  # each layer's signal-to-noise ratio in dB, with the noise of all before it
     snr: list[float]  # each output's, before the host's part
+    _source: str = field(repr=False)  # of its model file
 
     def encode(self, *inputs: Any) -> Any:
         """A batch of the float model's input as an int8 tensor. A tuple stands for several, and gives a tuple."""
@@ -95,9 +60,7 @@ class Conversion:
 
     def save(self, folder: PathLike, example: Any) -> list[Path]:
         """Write the model as it now is: `model.py`, `quantized.pth.tar`, and the example's first input as a sample."""
-        from bittrue.importer.convert.folder import write
-
-        return write(self, tensors_in(self.encode(example)), Path(folder))
+        return write_converted(self.model, self._source, tensors_in(self.encode(example)), Path(folder))
 
     def to_json(self) -> dict[str, Any]:
         def finite(ratio: float) -> float | None:

@@ -1,10 +1,11 @@
 """A conversion as a model file. Of the user's text it holds only layer names, cut down to letters and digits."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from bittrue.importer.convert.program import Call, Program
-from bittrue.importer.convert.result import Conversion, Encoding, Numbers
+from bittrue.graph.graph import Graph
+from bittrue.importer.convert.encoding import Decoding, Encoding, Numbers
+from bittrue.layers.capture.graph_module import Call, glue_call
 
 HEADER = '"""Written by bittrue convert'
 FACTORY = "converted"
@@ -82,27 +83,43 @@ def _encoding(name: str, encoding: Encoding) -> str:
     return f"{name} = torch.round({shifted} / {constant(encoding.scale)}).clamp(-128, 127).to(torch.int8)"
 
 
-def model_file(result: Conversion) -> str:
-    program: Program = result.model.program
-    decodings = []
-    for index, decoding in enumerate(result.outputs):
+def _forward(graph: Graph, inputs: Sequence[str]) -> tuple[list[str], list[str]]:
+    """The statements, and what is returned. A variable is used again after its tensor's last reader."""
+    last_use: dict[str, object] = {x: nodes[-1].name for nodes in graph.calls for x in nodes[0].inputs}
+    last_use |= {output.tensor: None for output in graph.outputs}
+    variables, statements = dict(zip(graph.inputs, inputs)), []
+    for first, last in ((nodes[0], nodes[-1]) for nodes in graph.calls):
+        call = Call(f"self.{last.name}") if last.layer else glue_call(last.op, graph.operand(last).shape)
+        text = expression(call, [variables[x] for x in first.inputs])
+        variables = {tensor: name for tensor, name in variables.items() if last_use.get(tensor) != last.name}
+        spare = ("x", "y", "z", *(f"y{n}" for n in range(len(variables))))
+        variables[last.name] = next(name for name in spare if name not in variables.values())
+        statements.append(f"{variables[last.name]} = {text}")
+    return statements, [variables[output.tensor] for output in graph.outputs]
+
+
+def model_file(
+    graph: Graph, layers: Mapping[str, Call], encodings: Sequence[Encoding], outputs: Sequence[Decoding]
+) -> str:
+    inputs = ["x"] if len(encodings) == 1 else [f"x{index}" for index in range(len(encodings))]
+    (statements, returned), decodings = _forward(graph, inputs), []
+    for index, decoding in enumerate(outputs):
         decodings.append(f"y{index} = torch.as_tensor(outputs[{index}]).float() * {decoding.scale!r}")
         decodings += [f"y{index} = {expression(call, [f'y{index}'])}" for call in decoding.host]
-    statements = [f"{line.result} = {expression(line.call, line.operands)}" for line in program.statements]
 
     def block(lines: Sequence[str], depth: int) -> str:
         return "\n".join("    " * depth + line for line in lines)
 
     return _TEMPLATE.format(
         header=HEADER,
-        device=result.device,
+        device=graph.target.name,
         factory=FACTORY,
         functional="import torch.nn.functional as F\n" * any("= F." in line for line in (*statements, *decodings)),
-        layers=block([f"self.{name} = {expression(call)}" for name, call in program.layers.items()], 2),
-        inputs=", ".join(program.inputs),
+        layers=block([f"self.{name} = {expression(call)}" for name, call in layers.items()], 2),
+        inputs=", ".join(inputs),
         statements=block(statements, 2),
-        outputs=", ".join(program.outputs),
-        encodings=block([_encoding(*pair) for pair in zip(program.inputs, result.inputs)], 1),
+        outputs=", ".join(returned),
+        encodings=block([_encoding(*pair) for pair in zip(inputs, encodings)], 1),
         decodings=block(decodings, 1),
-        decoded=", ".join(f"y{index}" for index in range(len(result.outputs))),
+        decoded=", ".join(f"y{index}" for index in range(len(outputs))),
     )

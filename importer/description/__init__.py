@@ -1,1 +1,1 @@
-"""Network descriptions: the YAML files that the code generator reads, as modules of chip layers."""
+"""Network descriptions: the YAML files that the code generator reads, as graphs."""

@@ -1,62 +1,52 @@
-"""Working through a description: each layer as steps of chip layers and glue, with their shapes.
+"""Working through a description: each layer as nodes of a graph.
 
 A misfit is noted and the work goes on where it can, so that `diff` finds the cause of a shape that breaks later.
 """
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 
 from bittrue.files import values
-from bittrue.files.errors import ConstraintError, InputError
+from bittrue.files.errors import InputError
+from bittrue.files.values import Shape
 from bittrue.graph import ops
-from bittrue.graph.graph import Graph, Node, Output, input_name
-from bittrue.graph.ops import Shape, Value
+from bittrue.graph.builder import GraphBuilder
+from bittrue.graph.graph import Output, input_name
+from bittrue.graph.ops import Value
 from bittrue.importer.description import operations
 from bittrue.importer.description.misfits import Misfit, MisfitError, contradictions
-from bittrue.importer.description.weight_sources import Parameters, Supply, overridden
-from bittrue.layers import setting
-from bittrue.layers.base import ChipLayer
-from bittrue.targets.max7800x.description import INPUT, Description, Layer
+from bittrue.importer.description.weight_sources import Parameters, WeightSource, overridden
+from bittrue.layers.setting import Setting
+from bittrue.targets.max7800x.description import INPUT, Layer
 
 _CHECK_SIZES = "Check the input's shape, and the pad, pooling and in_sequences up to here."
 
 
-@dataclass(frozen=True)
-class Step:
-    name: str
-    glue: ops.Op | None  # None for a call of the module of this name
-    inputs: tuple[str, ...]
-
-
-class Draft:
-    """Builds for the current device."""
-
-    def __init__(self, description: Description, supply: Supply, shape: Shape) -> None:
-        self.description, self.supply, self.shape = description, supply, shape
-        self.steps: list[Step] = []
-        self.modules: dict[str, ChipLayer] = {}
+class Lowering(GraphBuilder):
+    def __init__(self, weights: WeightSource, shape: Shape, setting: Setting) -> None:
+        super().__init__(setting.chip, [Value(shape)])
+        description = self.description = weights.description
+        self.weights, self.shape, self._setting = weights, shape, setting
         self.origins: dict[str, Layer] = {}  # of each node
         self.keys: dict[str, str] = {}  # each weighted layer's name in the checkpoint
         self.misfits: list[Misfit] = []
         self.is_complete = False
-        self._nodes: list[Node] = []
-        self._values = {input_name(0): Value(shape)}
+        self.final_scales: dict[str, float] = {}  # as the checkpoint has them, by layer
         self._taken: dict[int, Parameters] = {}
         self._shapes_hold = True
         try:
             for layer in description.layers:
                 self._layer = layer  # at which misfits are noted
-                self._build(layer)
+                first = len(self.nodes)
+                try:
+                    self._build(layer)
+                finally:
+                    self.origins |= {node.name: layer for node in self.nodes[first:]}
             self.is_complete = True
         except MisfitError as error:
             # Weights of another kind than the operation explain why its input did not suit it.
             self.misfits = [*(x for x in self.misfits if x.layer is not error.misfit.layer), error.misfit]
-        except ConstraintError as error:
-            self._note("activate", str(error), "")
-        outputs = [Output(x.label) for x in description.layers if x.output and x.label in self._values]
-        inputs = {input_name(0): Value(shape)}
-        self.graph = Graph(setting.for_new_layer().chip, inputs, tuple(self._nodes), tuple(outputs))
+        self.graph = self.finish(Output(x.label) for x in description.layers if x.output and x.label in self.values)
 
     def _note(self, key: str, cause: str, remedy: str) -> None:
         self.misfits.append(Misfit(self._layer, self._layer.line_of(key), cause, remedy))
@@ -68,39 +58,29 @@ class Draft:
         self._shapes_hold = False
 
     def _shape(self, tensor: str) -> Shape:
-        return self._values[tensor].shape
+        return self.values[tensor].shape
 
-    def _node(self, op: ops.Op, inputs: Sequence[str], name: str, call: str | None) -> str:
+    def infer(self, op: ops.Op, inputs: Sequence[str]) -> Value:
         try:
-            value = op.infer(*(self._values[x] for x in inputs))
-            if setting.for_new_layer().enforce_limits:  # or else it is only inspected
+            value = super().infer(op, inputs)
+            if self._setting.enforce_limits:  # or else it is only inspected
                 values.check_size(value.shape)
+            return value
         except InputError as error:
-            key, first = "in_sequences", self._shape(inputs[0])
-            cause, remedy = str(error).partition(". ")[0].removesuffix("."), _CHECK_SIZES
+            key, first, cause, remedy = "in_sequences", self._shape(inputs[0]), error.cause, _CHECK_SIZES
             if isinstance(op, ops.Weighted):
                 key, first = "groups" if self._layer.groups > 1 else key, (len(op.weight), *first[1:])
-                if cause.startswith("takes"):
+                if error.subject == "operand":
                     cause = f"with the weights of {self.keys[self._layer.label]}, it {cause}"
                     remedy = f"{remedy} {operations.IN_ORDER}."
-            self._break(key, f"{cause}.", remedy)
-            value = Value(first)
-        self._values[name], self.origins[name] = value, self._layer
-        self._nodes.append(Node(name, op, tuple(inputs), value, call))
-        return name
+            self._break(key, cause, remedy)
+            return Value(first)
 
     def _glue(self, op: ops.Op, *inputs: str) -> str:
-        self.steps.append(Step(f"/{len(self.steps)}", op, inputs))
-        return self._node(op, inputs, self.steps[-1].name, None)
+        return self.add(op, inputs)
 
-    def _call(self, step: str | None, module: ChipLayer, *inputs: str) -> str:
-        name = self._layer.label + (f"/{step}" if step else "")
-        self.modules[name] = module
-        self.steps.append(Step(name, None, inputs))
-        operations = module.operations() or {"copy": ops.Reshape(self._shape(inputs[0]))}
-        for number, (part, op) in enumerate(operations.items(), 1):
-            inputs = (self._node(op, inputs, name if number == len(operations) else f"{name}/{part}", name),)
-        return name
+    def _call(self, step: str | None, steps: Mapping[str, ops.Op], *inputs: str) -> str:
+        return self.add_layer(self._layer.label + (f"/{step}" if step else ""), steps, inputs)
 
     def _reshaped(self, x: str, shape: Shape) -> str:
         return x if shape == self._shape(x) else self._glue(ops.Reshape(shape), x)
@@ -156,16 +136,18 @@ class Draft:
 
     def _pooled(self, step: str | None, layer: Layer, x: str) -> str:
         axes = min(len(self._shape(x)) - 1, 2) or 2
-        return self._call(step, operations.weightless(layer, axes), self._with_axes(x, axes))
+        return self._call(
+            step, {"pool": operations.pooling(layer, axes, self._setting.round_avg)}, self._with_axes(x, axes)
+        )
 
     def _parameters(self, layer: Layer, x: str) -> Parameters:
         *_, owner = chain = self.description.sharing(layer)
         if owner.index not in self._taken:
-            self._taken[owner.index] = self.supply.take(owner, self._shape(x)[0], operations.kernel_of(owner))
+            self._taken[owner.index] = self.weights.take(owner, self._shape(x)[0], operations.kernel_of(owner))
         parameters = self._taken[owner.index]
         for link in reversed(chain):
             parameters = overridden(parameters, link)
-        self.keys[layer.label] = parameters.key
+        self.keys[layer.label], self.final_scales[layer.label] = parameters.key, parameters.final_scale
         return parameters
 
     def _build(self, layer: Layer) -> None:
@@ -177,12 +159,12 @@ class Draft:
                 x, *others = (self._pooled(f"pool{i}", layer, operand) for i, operand in enumerate((x, *others)))
                 pending = False
             step = layer.eltwise if pending or layer.has_weights else None
-            x = self._call(step, operations.ELTWISE[layer.eltwise](), x, *others)  # type: ignore[index]
+            x = self._call(step, {"op": ops.Eltwise(layer.eltwise)}, x, *others)
         if not layer.has_weights:
             if pending:
                 self._pooled(None, layer, x)
             elif x != layer.label:
-                self._call(None, operations.weightless(layer, None), x)
+                self._call(None, {}, x)
             if layer.out_channels not in (None, channels := self._shape(layer.label)[0]):
                 self._break("out_channels", f"out_channels is {layer.out_channels}, and it puts out {channels}.")
             return
@@ -193,4 +175,10 @@ class Draft:
                 self._break("in_channels", f"in_channels is {layer.in_channels}, and it flattens a shape of {shape}.")
             x = self._reshaped(x, (math.prod(shape),)) if layer.flatten else x
             x = self._with_axes(x, operations.AXES[layer.operation])
-        self._call(None, operations.weighted(layer, self._parameters(layer, x), not pending, self.misfits), x)
+        axes, (chip, round_avg) = operations.AXES[layer.operation], (self._setting.chip, self._setting.round_avg)
+        op = operations.weighted(layer, self._parameters(layer, x), chip, self.misfits)
+        if axes and layer.groups > 1 and not chip.depthwise and self._setting.enforce_limits:
+            remedy = "Depthwise layers need the MAX78002: --device MAX78002."
+            self._note("groups", f"groups is {layer.groups}, and the {chip.name} has none.", remedy)
+        steps: dict[str, ops.Op] = {"pool": operations.pooling(layer, axes, round_avg)} if pending else {}
+        self._call(None, {**steps, "op": op}, x)

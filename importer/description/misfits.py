@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from bittrue.files.errors import BittrueError
-from bittrue.graph.ops import Shape
+from bittrue.files.values import Shape
 from bittrue.targets.max7800x.description import Layer
 
 

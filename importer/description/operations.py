@@ -1,23 +1,22 @@
-"""The chip layers that the steps of a description's layer are made of."""
+"""The graph operations that a description's layer is made of."""
 
 import math
+from typing import Any, Literal
 
-import torch
-from torch import nn
+import numpy as np
+from numpy.typing import NDArray
 
-from bittrue.files.errors import BittrueError
-from bittrue.graph.ops import Shape
+from bittrue.files.errors import InputError
+from bittrue.files.values import HIGHEST, LOWEST, Shape
+from bittrue.graph import ops
+from bittrue.graph.ops import swap_channels
 from bittrue.importer.description.misfits import Misfit, MisfitError, per_axis
 from bittrue.importer.description.weight_sources import Parameters
-from bittrue.layers import eltwise
-from bittrue.layers.capture import checks
-from bittrue.layers.constraints import Limits
-from bittrue.layers.conv import pool_module
-from bittrue.layers.weighted import QuantizationAwareModule
+from bittrue.targets.max7800x import stored_weights
 from bittrue.targets.max7800x.description import Layer
+from bittrue.targets.max7800x.devices import Device
 
 AXES = {"conv1d": 1, "conv2d": 2, "convtranspose2d": 2, "linear": 0}
-ELTWISE = {kind.kind: kind for kind in (eltwise.Add, eltwise.Sub, eltwise.BitwiseXor, eltwise.BitwiseOr)}
 IN_ORDER = "Layers take their weights in the order of the checkpoint's keys"
 
 
@@ -26,19 +25,10 @@ def pools(layer: Layer) -> bool:
     return bool(layer.max_pool or layer.avg_pool) or set(layer.pool_stride) != {1}
 
 
-def _pooling(layer: Layer, axes: int | None) -> tuple[str | None, nn.Module | None]:
-    if axes is None or not pools(layer):
-        return None, None
-    kind = "Avg" if layer.avg_pool else "Max"
-    sizes = (per_axis(layer, key, axes) for key in (f"{kind.lower()}_pool", "pool_stride", "pool_dilation"))
-    window, stride, dilation = sizes
-    return kind, pool_module(kind, window, stride, dilation, axes)
-
-
-def weightless(layer: Layer, axes: int | None) -> QuantizationAwareModule:
-    """The layer's pooling over so many axes; with None, a copy."""
-    kind, pool = _pooling(layer, axes)
-    return QuantizationAwareModule(kind, None, False, 8, 8, True, pool)
+def pooling(layer: Layer, axes: int, round_avg: bool) -> ops.Pool:
+    kind: Literal["max", "avg"] = "avg" if layer.avg_pool else "max"
+    window, stride, dilation = (per_axis(layer, key, axes) for key in (f"{kind}_pool", "pool_stride", "pool_dilation"))
+    return ops.Pool(kind, window, stride, dilation, round_avg and kind == "avg")
 
 
 def kernel_of(layer: Layer) -> Shape:
@@ -50,7 +40,7 @@ def _kernel_text(kernel: Shape) -> str:
     return "x".join(map(str, kernel))
 
 
-def _fitted_weight(layer: Layer, parameters: Parameters, misfits: list[Misfit]) -> torch.Tensor:
+def _fitted_weight(layer: Layer, parameters: Parameters, misfits: list[Misfit]) -> NDArray[Any]:
     """A linear map and a convolution with a kernel of 1 are the same to the chip."""
     weight, kernel = parameters.weight, kernel_of(layer)
     stored = tuple(weight.shape[2:])
@@ -70,53 +60,50 @@ def _fitted_weight(layer: Layer, parameters: Parameters, misfits: list[Misfit]) 
     return weight
 
 
-def _operation(layer: Layer, parameters: Parameters, misfits: list[Misfit]) -> nn.Module:
+def _check(layer: Layer, parameters: Parameters, device: Device) -> None:
+    if layer.quantization == "binary" and not (np.abs(parameters.weight) == 1).all():
+        cause = f"quantization is binary, and not all weights of {parameters.key} are -1 or +1."
+        raise InputError(cause, "Give the checkpoint's bits.", "weights")
+    if layer.activate not in device.activations:
+        raise InputError(f"the {device.name} has no {layer.activate}.", "Use ReLU.", "activate")
+    stored_weights.check_final_scale(parameters.final_scale)
+    stored_weights.check_weights(device, parameters.weight, parameters.bits)
+    shift = None if layer.output_width == 32 else parameters.output_shift
+    stored_weights.check_bias_and_shift(parameters.bias, parameters.bits, shift)
+
+
+def weighted(layer: Layer, parameters: Parameters, device: Device, misfits: list[Misfit]) -> ops.Weighted:
     weight, bias, axes = _fitted_weight(layer, parameters, misfits), parameters.bias, AXES[layer.operation]
-    groups, (rows, columns, *kernel) = layer.groups if axes else 1, weight.shape
+    groups, bits, (rows, columns, *_) = layer.groups if axes else 1, parameters.bits, weight.shape
     if rows % groups:
         cause = f"groups is {groups}, which does not divide the {rows} channels of {parameters.key}."
         raise MisfitError(layer, "groups", cause, "Give the model's groups.")
-    stride, pad, dilation = (per_axis(layer, key, axes) for key in ("stride", "pad", "dilation"))
     outputs = columns * groups if layer.operation == "convtranspose2d" else rows
-    # On the meta device, no weights are drawn only to be replaced.
-    if layer.operation == "linear":
-        op: nn.Module = nn.Linear(columns, rows, False, device="meta")
-    elif layer.operation == "convtranspose2d":
-        op = nn.ConvTranspose2d(rows, outputs, kernel, 2, pad, 1, groups, False, device="meta")  # type: ignore[arg-type]
-    else:
-        kind = nn.Conv1d if axes == 1 else nn.Conv2d
-        op = kind(columns * groups, rows, kernel, stride, pad, dilation, groups, False, device="meta")  # type: ignore[arg-type]
     if bias is not None and bias.shape != (outputs,):
-        cause = f"it puts out {outputs} channels, and the bias of {parameters.key} has shape {tuple(bias.shape)}."
+        cause = f"it puts out {outputs} channels, and the bias of {parameters.key} has shape {bias.shape}."
         raise MisfitError(layer, "operation", cause, "Check its operation and its groups.")
     if layer.out_channels not in (None, outputs):
         cause = f"out_channels is {layer.out_channels}, and its weights, those of {parameters.key}, put out {outputs}."
         misfits.append(Misfit(layer, layer.line_of("out_channels"), cause, f"Set out_channels: {outputs}."))
-    op.weight = nn.Parameter(weight.clone())
-    op.bias = None if bias is None else nn.Parameter(bias.clone())  # type: ignore[assignment]
-    return op
-
-
-def weighted(layer: Layer, parameters: Parameters, pooled: bool, misfits: list[Misfit]) -> QuantizationAwareModule:
-    """The layer's own operation, after its pooling unless that is done already."""
-    kind, pool = _pooling(layer, None if pooled else AXES[layer.operation])
-    wide, bits = layer.output_width == 32, parameters.bits
-    op = _operation(layer, parameters, misfits)
-    module = QuantizationAwareModule(kind, None if wide else layer.activate, wide, bits, bits, True, pool, op)
-    module.assign(output_shift=parameters.output_shift, final_scale=parameters.final_scale)
-    if layer.quantization == "binary" and not bool((parameters.weight.abs() == 1).all()):
-        cause = f"quantization is binary, and not all weights of {parameters.key} are -1 or +1."
-        misfits.append(Misfit(layer, layer.line_of("quantization"), cause, "Give the checkpoint's bits."))
-    key = "groups"
     try:
-        if layer.groups > 1 and not isinstance(op, nn.Linear):  # most likely, the device was not named
-            Limits(op).groups(layer.groups, layer.groups, layer.groups)
-        key = "output_shift"
-        checks.check_parameters(module)
-        checks.check_integers(module)
-    except BittrueError as error:
-        cause, _, remedy = str(error).partition(". ")
-        line = layer.line_of("quantization") if "-bit weights" in cause else layer.line_of(key, "quantization")
-        misfits.append(Misfit(layer, line, f"{cause}.", remedy))
-        module.assign(output_shift=max(-64, min(64, parameters.output_shift)))  # so that its range can be worked out
-    return module
+        _check(layer, parameters, device)
+    except InputError as error:
+        key = {"weights": "quantization", "": "output_shift"}.get(error.subject, error.subject)
+        misfits.append(Misfit(layer, layer.line_of(key, "quantization"), error.cause, error.remedy))
+
+    # What is out of range is a misfit by now. It is clipped, so that the ranges after it can still be worked out.
+    activation: Any = layer.activate and layer.activate.lower()
+    shift = int(np.clip(parameters.output_shift, -64, 64)) + 8 - bits
+    common: dict[str, Any] = {
+        "weight": weight.clip(LOWEST, HIGHEST).astype(np.int8),
+        "bias": None if bias is None else stored_weights.accumulator_bias(bias.clip(-(2**31), 2**31), bits),
+        "weight_bits": bits,
+        "requantize": None if layer.output_width == 32 else ops.Requantize(shift, activation),
+    }
+    stride, pad, dilation = (per_axis(layer, key, axes) for key in ("stride", "pad", "dilation"))
+    if layer.operation == "convtranspose2d":
+        common["weight"] = swap_channels(common["weight"], groups)
+        return ops.ConvTranspose(**common, groups=groups, padding=pad)
+    if not axes:
+        return ops.Linear(**common)
+    return ops.Conv(**common, groups=groups, stride=stride, padding=tuple(zip(pad, pad)), dilation=dilation)

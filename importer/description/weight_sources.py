@@ -4,18 +4,16 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-from torch import Tensor
+import numpy as np
+from numpy.typing import NDArray
 
 from bittrue.files.errors import InputError, listing, warn
-from bittrue.files.paths import reading
-from bittrue.graph.ops import MAX_TENSOR_VALUES, Shape
-from bittrue.importer.checkpoint import weights
+from bittrue.files.values import MAX_TENSOR_VALUES, Shape
+from bittrue.importer.checkpoint import quantizing, weights
 from bittrue.importer.checkpoint.reader import Checkpoint
 from bittrue.importer.description.misfits import Misfit, MisfitError
-from bittrue.layers.arithmetic import quantizer
-from bittrue.layers.constraints import WIDTHS
 from bittrue.targets.max7800x.description import Description, Layer
+from bittrue.targets.max7800x.devices import WIDTHS
 
 _USUAL_EPS = 1e-5
 
@@ -25,8 +23,8 @@ class Parameters:
     """A layer's, as a quantized checkpoint holds them."""
 
     key: str  # the layer's name in the checkpoint
-    weight: Tensor
-    bias: Tensor | None = None
+    weight: NDArray[Any]
+    bias: NDArray[Any] | None = None
     bits: int = 8
     output_shift: float = 0.0
     final_scale: float = 0.0
@@ -36,7 +34,7 @@ def _bits(layer: Layer) -> int | None:
     return 1 if layer.quantization == "binary" else layer.quantization
 
 
-class Supply:
+class WeightSource:
     def __init__(self, description: Description) -> None:
         self.description = description
         self.owners = [layer for layer in description.layers if layer.has_weights and layer.weight_source is None]
@@ -56,9 +54,10 @@ class Supply:
         """Warn of what was assumed."""
 
 
-class FromCheckpoint(Supply):
+class FromCheckpoint(WeightSource):
     def __init__(self, description: Description, checkpoint: Checkpoint) -> None:
         super().__init__(description)
+        checkpoint.require_finite()
         self._checkpoint, self._quantized = checkpoint, checkpoint.is_quantized
         self._prefixes = dict(zip((layer.index for layer in self.owners), checkpoint.layers))
         if self._quantized:
@@ -81,37 +80,27 @@ class FromCheckpoint(Supply):
         prefixes = [key.removesuffix("final_scale") for key in checkpoint.state if key.endswith(".final_scale")]
         return [scale for x in prefixes if x not in weighted and (scale := checkpoint.flag(x, "final_scale"))]
 
-    def _stored(self, layer: Layer, prefix: str) -> tuple[Tensor, Tensor | None]:
-        state, path = self._checkpoint.state, self._checkpoint.path
-        weight, bias = state[prefix + "op.weight"].detach().float().clone(), state.get(prefix + "op.bias")
-        bias = None if bias is None else bias.detach().float().clone()
-        if prefix + "output_shift" not in state and any(key.endswith(".output_shift") for key in state):
-            raise InputError(f"{path}: {prefix}output_shift is missing. Save or quantize the checkpoint again.")
-        if prefix + "bn.running_var" not in state:
-            return weight, bias
-        statistics = {key.rpartition(".")[2]: x.float() for key, x in state.items() if key.startswith(prefix + "bn.")}
-        groups = layer.groups if layer.operation == "convtranspose2d" else None
-        with reading(path, f"a checkpoint with batch normalization in {prefix[:-1]}"):
-            return quantizer.fold_batchnorm(weight, bias, statistics, _USUAL_EPS, groups)
-
     def take(self, layer: Layer, channels: int, kernel: Shape) -> Parameters:
         if layer.index not in self._prefixes:
             raise MisfitError(layer, "", "the checkpoint has no weights left for it.", "Remove a layer.")
-        prefix, flag, path = self._prefixes[layer.index], self._checkpoint.flag, self._checkpoint.path
-        (weight, bias), stored_bits = self._stored(layer, prefix), flag(prefix, "weight_bits") or 8
-        bits, shift = int(stored_bits), flag(prefix, "output_shift")
-        if stored_bits not in WIDTHS:
-            raise InputError(f"{path}: {prefix}weight_bits is {stored_bits:g}, and the chip has 1, 2, 4 or 8.")
+        checkpoint, prefix = self._checkpoint, self._prefixes[layer.index]
+        state, path, bits = checkpoint.state, checkpoint.path, checkpoint.flag(prefix, "weight_bits") or 8
+        weight, bias = state[prefix + "op.weight"], state.get(prefix + "op.bias")
+        shift = checkpoint.flag(prefix, "output_shift")
+        if prefix + "output_shift" not in state and any(key.endswith(".output_shift") for key in state):
+            raise InputError(f"{path}: {prefix}output_shift is missing. Save or quantize the checkpoint again.")
+        if bits not in WIDTHS:
+            raise InputError(f"{path}: {prefix}weight_bits is {bits:g}, and the chip has 1, 2, 4 or 8.")
         if not self._quantized:
             if layer.quantization == "binary":
                 cause = f"it has binary weights, and {path} is a trained checkpoint, for which no rule makes any."
                 raise MisfitError(layer, "quantization", cause, "Give a quantized one whose weights are -1 and +1.")
-            bits, quantile = _bits(layer) or bits, flag(prefix, "shift_quantile", 1.0)
-            if not 0 <= quantile <= 1:
-                raise InputError(f"{path}: {prefix}shift_quantile is {quantile:g}, and it must be within 0..1.")
-            found, shift = quantizer.quantize_layer(weight, bias, bits, quantile, flag(prefix, "activation_threshold"))
+            traits = quantizing.Traits(_USUAL_EPS, layer.groups if layer.operation == "convtranspose2d" else None)
+            options = quantizing.Options(weight_bits=_bits(layer))
+            found, bits, shift = quantizing.quantize_layer(checkpoint, prefix, options, traits)
             weight, bias = found.weight, found.bias
-        return Parameters(prefix[:-1], weight, bias, bits, shift, flag(prefix, "final_scale"))
+        stored = weight.double().numpy(), None if bias is None else bias.double().numpy()
+        return Parameters(prefix[:-1], *stored, int(bits), shift, checkpoint.flag(prefix, "final_scale"))
 
     def announce(self) -> None:
         checkpoint, arch = self._checkpoint, self.description.arch
@@ -129,7 +118,7 @@ class FromCheckpoint(Supply):
             )
 
 
-class Blank(Supply):
+class Blank(WeightSource):
     """Zeros, in the shapes that the description states or suggests."""
 
     def __init__(self, description: Description, num_classes: Any = None) -> None:
@@ -163,7 +152,7 @@ class Blank(Supply):
         if math.prod(shape) > MAX_TENSOR_VALUES:
             cause = f"its weights would have shape {shape}, past the limit of {MAX_TENSOR_VALUES} values."
             raise MisfitError(layer, "", cause, "Check its channels and the input's shape.")
-        return Parameters(layer.label, torch.full(shape, float(layer.quantization == "binary")))
+        return Parameters(layer.label, np.full(shape, layer.quantization == "binary", np.int8))
 
     def announce(self) -> None:
         if self._estimated:
@@ -178,6 +167,6 @@ def overridden(parameters: Parameters, layer: Layer) -> Parameters:
     """With the layer's `quantization` and `output_shift`. The bias keeps its bytes, as in the code generator."""
     bits, bias = _bits(layer) or parameters.bits, parameters.bias
     if bias is not None and bits != parameters.bits:
-        bias = torch.floor(bias / 2 ** (parameters.bits - 1)) * 2 ** (bits - 1)
+        bias = np.floor(bias / 2 ** (parameters.bits - 1)) * 2 ** (bits - 1)
     shift = parameters.output_shift if layer.output_shift is None else layer.output_shift
     return Parameters(parameters.key, parameters.weight, bias, bits, shift, parameters.final_scale)

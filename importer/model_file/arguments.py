@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from bittrue.graph.ops import Shape
+from bittrue.files.values import Shape
 
 Arguments = dict[str, Any]
 Shapes = Mapping[str, Shape]

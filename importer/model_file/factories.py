@@ -16,21 +16,13 @@ import torch
 from torch import nn
 
 from bittrue.files.errors import BittrueError, InputError, brief, listing, suggest, warn
-from bittrue.files.paths import MAX_TEXT_BYTES, PathLike, existing
+from bittrue.files.paths import MAX_TEXT_BYTES, existing
 from bittrue.importer.model_file import imports, missing_imports
 
 Factory = Callable[..., Any]
 _INSTALL = "Install it, or run from the folder that holds it."
 FACTORY_NAME = "_bittrue_factory"  # the attribute of a model that holds it
 _REJECTED = re.compile(r"(?:unexpected keyword|multiple values for(?: keyword)?) argument '(\w+)'")
-
-
-def split_source(source: PathLike) -> tuple[Path, str | None]:
-    """`model.py:name` as the file and the factory's name."""
-    file, _, name = str(source).rpartition(":")
-    if file and name.isidentifier() and not Path(source).exists():
-        return Path(file), name
-    return Path(source), None
 
 
 @contextmanager

@@ -1,48 +1,34 @@
-"""From a model file or a description, and a checkpoint, to a module of chip layers."""
+"""From a model file and a checkpoint to a module of chip layers."""
 
 import itertools
 import math
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
-from typing import Any, Literal
+from typing import Any
 
 from torch import nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from bittrue.files import values
 from bittrue.files.errors import BittrueError, InputError, listing, muted, place, warn
-from bittrue.files.paths import PathLike
-from bittrue.graph.ops import MAX_TENSOR_VALUES, Shape
-from bittrue.importer.checkpoint import weights
+from bittrue.files.samples import Belief
+from bittrue.files.values import MAX_TENSOR_VALUES, Shape
+from bittrue.importer.checkpoint import quantizing, weights
 from bittrue.importer.checkpoint.reader import Checkpoint, read_checkpoint
-from bittrue.importer.description import description_loader, weight_sources
 from bittrue.importer.model_file import arguments, factories, pickling
+from bittrue.importer.source import Source, split_source
 from bittrue.layers import modes, setting
 from bittrue.layers.arithmetic.parameters import pool_op
 from bittrue.layers.capture import captured, deploy
 from bittrue.layers.capture.tracing import Trace, tensors_in
 from bittrue.layers.weighted import QuantizationAwareModule
-from bittrue.targets.max7800x import description
-from bittrue.targets.max7800x.devices import DEVICES, MAX78000, Device, find_device
 
 Shapes = tuple[Shape, ...]  # one for each input
-# How far the first of several possible shapes is to be believed: the user named it, it is the usual reading, or neither
-Belief = Literal["named", "likely", "open"]
 _PLAIN_POOLS = {nn.MaxPool1d: "Max", nn.MaxPool2d: "Max", nn.AvgPool1d: "Avg", nn.AvgPool2d: "Avg"}
-
-
-@dataclass(frozen=True)
-class Source:
-    """How a model is named, on the command line and in a golden set."""
-
-    model: PathLike
-    checkpoint: PathLike | None
-    setting: setting.Setting  # with `simulate` off, the model is loaded as it was trained
-    args: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -51,30 +37,16 @@ class Loaded:
     shapes: Shapes
 
 
-def device_for(name: str | int | None, checkpoint: PathLike | None) -> Device:
-    """The device that is asked for, or else the one that a conversion noted in the checkpoint, or the MAX78000."""
-    if name is not None or checkpoint is None:
-        return MAX78000 if name is None else find_device(name)
-    with muted():  # loading gives them
-        noted = read_checkpoint(checkpoint).extra("device")
-    return next((device for device in DEVICES if isinstance(noted, str) and noted == device.name), MAX78000)
-
-
 def load(
     source: Source, possible: Sequence[Shapes], provided: Mapping[str, ModuleType], belief: Belief = "likely"
 ) -> Loaded:
     """`possible` are the shapes that the sample may stand for. Without a checkpoint, the weights are arbitrary."""
-    path, name = factories.split_source(source.model)
+    path, name = split_source(source.model)
     checkpoint = None if source.checkpoint is None else read_checkpoint(source.checkpoint)
     if checkpoint is not None:
         checkpoint.require_finite()
-    if path.suffix.lower() in description.SUFFIXES:
-        if name:
-            raise InputError(f"{source.model}: a description has no factory. Leave out ':{name}'.")
-        return _load_description(source, possible, checkpoint)
-    if path.suffix.lower() != ".py":
-        raise InputError(f"{path}: is not a model file. Name the .py file that defines the model, or its .yaml.")
-    with setting.using(source.setting), factories.imported(path, provided) as module:
+    own = source.setting(checkpoint and checkpoint.extra("device"))
+    with setting.using(own), factories.imported(path, provided) as module:
         factory = factories.find_factory(module, path, name, checkpoint.arch if checkpoint else None)
         errors, working = [], []
         for shapes in _likeliest_first(possible, checkpoint):
@@ -125,24 +97,6 @@ def _require_one_reading(model: nn.Module, shapes: Shapes, possible: Sequence[Sh
         )
 
 
-def _load_description(source: Source, possible: Sequence[Shapes], checkpoint: Checkpoint | None) -> Loaded:
-    if not source.setting.simulate:
-        raise InputError(f"{source.model}: a description does not tell how it was trained. Name the .py file.")
-    description = description.read_description(source.model)
-    if unused := [key for key in source.args if key != "num_classes"]:
-        warn(f"{source.model}: a description has no factory, so nothing takes the argument {listing(unused)}.")
-    if checkpoint is None:
-        supplied: weight_sources.Supply = weight_sources.Blank(description, source.args.get("num_classes"))
-    else:
-        supplied = weight_sources.FromCheckpoint(description, checkpoint)
-    with setting.using(source.setting):
-        draft = description_loader.best_draft(supplied, possible)
-        module = description_loader.build_network(draft)
-    with place(source.model):
-        captured.settle(module, (draft.shape,), strict=True)
-    return Loaded(module, (draft.shape,))
-
-
 def _first_weight(checkpoint: Checkpoint | None) -> Shape:
     return tuple(checkpoint.state[checkpoint.layers[0] + "op.weight"].shape) if checkpoint and checkpoint.layers else ()
 
@@ -166,7 +120,7 @@ def _explained(error: BittrueError, shape: Shape, checkpoint: Checkpoint | None)
 
 def _guesses(source: Source, shape: Shape, checkpoint: Checkpoint | None) -> Iterator[dict[str, Any]]:
     """The arguments that the trainer may have called the factory with, the likeliest first."""
-    simulate = source.setting.simulate
+    simulate = source.simulate
     known = {
         "pretrained": False,
         "num_channels": shape[0],
@@ -303,16 +257,14 @@ def _finish(model: nn.Module, shapes: Shapes, source: Source, checkpoint: Checkp
     if checkpoint is not None:
         weights.fill(model, checkpoint)
     quantized = checkpoint is not None and (checkpoint.is_quantized or not checkpoint.layers)
-    if not source.setting.simulate:
+    if not source.simulate:
         if checkpoint is not None and checkpoint.is_quantized:
             raise InputError(f"{checkpoint.path}: is quantized already, and a trained checkpoint is needed here.")
-        with setting.using(replace(source.setting)):
-            modes.update_model(model)
+        modes.update_model(model)
         deploy.keep_setting(model.eval())
         return
-    with place(source.checkpoint or source.model):
-        if not quantized:
-            weights.quantize_model(model)
+    if not quantized:
+        quantizing.quantize_model(model, Path(source.checkpoint or source.model))
     if checkpoint is not None:
         (weights.check_quantized if quantized else weights.announce_quantizing)(checkpoint)
     captured.settle(model.eval(), shapes, strict=True)

@@ -6,7 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from bittrue.files.values import HIGHEST, LOWEST
 from bittrue.graph import ops
+from bittrue.graph.ops import swap_channels
 from bittrue.layers.arithmetic.kernels import Operation
 
 
@@ -29,12 +31,6 @@ def whole(values: Tensor) -> ops.Int64Array:
     return torch.floor(values.detach().cpu().double().nan_to_num(0, 0, 0) + 0.5).numpy().astype(np.int64)
 
 
-def swap_channels(weight: np.ndarray, groups: int) -> np.ndarray:
-    """Between torch's layout of a transposed convolution's weight and the graph's."""
-    grouped = weight.reshape(groups, -1, *weight.shape[1:]).swapaxes(1, 2)
-    return grouped.reshape(-1, *grouped.shape[2:])
-
-
 def torch_weight(op: ops.Weighted) -> np.ndarray:
     return swap_channels(op.weight, op.groups) if isinstance(op, ops.ConvTranspose) else op.weight
 
@@ -42,7 +38,7 @@ def torch_weight(op: ops.Weighted) -> np.ndarray:
 def weighted_op(
     module: Operation, weight: Tensor, bias: ops.Int64Array | None, bits: int, step: ops.Requantize | None
 ) -> ops.Weighted:
-    integers = whole(weight).clip(-128, 127).astype(np.int8)
+    integers = whole(weight).clip(LOWEST, HIGHEST).astype(np.int8)
     common: dict[str, Any] = {"bias": bias, "weight_bits": bits, "requantize": step}
     if isinstance(module, nn.Linear):
         return ops.Linear(weight=integers, **common)

@@ -6,6 +6,7 @@ import math
 import torch
 from torch import Tensor
 
+from bittrue.files.values import HIGHEST, LOWEST
 from bittrue.graph import ops
 from bittrue.layers.arithmetic import kernels
 from bittrue.precision.straight_through import straight_through
@@ -91,6 +92,6 @@ class PreparedWeights:
 
 def combine(op: ops.Eltwise, operands: tuple[Tensor, ...]) -> Tensor:
     if op.kind in ("add", "sub"):
-        return functools.reduce(torch.add if op.kind == "add" else torch.sub, operands).clamp(-128, 127)
-    bytes_ = (operand.round().clamp(-128, 127).to(torch.int8) for operand in operands)
+        return functools.reduce(torch.add if op.kind == "add" else torch.sub, operands).clamp(LOWEST, HIGHEST)
+    bytes_ = (operand.round().clamp(LOWEST, HIGHEST).to(torch.int8) for operand in operands)
     return functools.reduce(torch.bitwise_xor if op.kind == "xor" else torch.bitwise_or, bytes_).to(operands[0].dtype)

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from bittrue.files.values import HIGHEST, LOWEST
 from bittrue.graph import ops
 from bittrue.graph.passes import rewrites
 from bittrue.layers.arithmetic import kernels
@@ -133,7 +134,7 @@ class Eltwise(_Step):
         if self.kind in ("xor", "or"):
             return functools.reduce(self._look_up, operands)
         total = functools.reduce(torch.add if self.kind == "add" else torch.sub, operands)
-        return total.clamp(-128.0, 127.0) if self.form.saturates else total
+        return total.clamp(float(LOWEST), float(HIGHEST)) if self.form.saturates else total
 
 
 class Frozen(nn.Module):

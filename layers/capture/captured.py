@@ -1,98 +1,65 @@
-"""Capturing a module of chip layers: the one way in for the exporters and the engines."""
+"""Capturing a module of chip layers: its graph, and the module beside it as the reference."""
 
 import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from bittrue.files.errors import InputError, UnsupportedError, listing, warn
+from bittrue.files.errors import InputError, UnsupportedError, warn
+from bittrue.files.values import MAX_TENSOR_VALUES, Batch, Shape
 from bittrue.graph import ops
 from bittrue.graph.graph import Graph
-from bittrue.graph.ops import Shape
+from bittrue.graph.model import Model, Run, Tail, require_runnable
 from bittrue.layers.base import ChipLayer
-from bittrue.layers.capture import checks, deploy, lowering, movement
+from bittrue.layers.capture import checks, deploy, lowering, movement, running
+from bittrue.layers.capture.graph_module import as_module
 from bittrue.layers.capture.recorder import Observations, observe
 from bittrue.layers.capture.tracing import Compute, Escape, Step, Trace
-from bittrue.targets.max7800x.devices import Device
 
-MAX_NETWORK_VALUES = 2**29  # of all the tensors for one input
 _LARGE_BATCH = 1021
 
 
-@dataclass(frozen=True)
-class Captured:
+@dataclass(frozen=True, kw_only=True)
+class Captured(Model):
+    """A model with a torch module."""
+
     module: nn.Module  # a private copy, in simulate mode
-    device: Device
-    input_shapes: tuple[Shape, ...]
     trace: Trace
-    lowered: lowering.Lowered
-
-    @property
-    def has_graph(self) -> bool:
-        return self.lowered.graph is not None
-
-    @property
-    def graph(self) -> Graph:
-        if self.lowered.graph is None:
-            self.require_static()
-            raise UnsupportedError(
-                f"{self.lowered.obstacle} is not an integer operation on each input alone, and no chip layer can "
-                "be fed by it here. Replace it by an ai8x layer, or use mode 'full' or engine 'torch', which keep it."
-            )
-        return self.lowered.graph
+    obstacle: Step | Escape | None = None  # what keeps it from having a graph
+    doubt: str | None = None  # why an export of the whole module, tail included, cannot be called exact
 
     def require_static(self) -> None:
         if self.trace.escapes:
-            raise UnsupportedError(
-                f"{self.trace.escapes[0]}, so the model may take another path for another batch, and no file can "
-                "stand for it. Remove that, or use engine 'torch'."
-            )
-
-    @property
-    def doubt(self) -> str | None:
-        """Why an export of the whole module, tail included, cannot be called exact."""
-        if not self.has_graph:
-            return f"{self.lowered.obstacle} is not an operation of the chip's"
-        varying = next((step for step in self.lowered.tail if not movement.has_fixed_shape(step)), None)
-        return f"{varying} gives a shape that may depend on a tensor's values" if varying else None
+            raise UnsupportedError(self.refusal)
 
     def warn_if_unproven(self) -> None:
         self.require_static()
-        if doubt := self.doubt:
-            warn(f"{doubt}, so no bound proves the ONNX form exact for every input. It is labelled 'unproven'.")
+        if self.doubt:
+            warn(f"{self.doubt}, so no bound proves the ONNX form exact for every input. It is labelled 'unproven'.")
 
-    @property
-    def output_shapes(self) -> set[Shape]:
-        """With the host's tail, and without."""
-        shapes = {ref.shape[1:] for ref in self.trace.outputs if ref is not None}
-        return shapes | ({self.graph.values[x.tensor].shape for x in self.graph.outputs} if self.has_graph else set())
+    def simulate(self, batch: Batch, layers: bool = False, threads: int | None = None) -> Run:
+        in_file = self.tail is not None and bool(self.tail.file)
+        dtypes = {name: self.layer_dtype(name) for name in self.layer_shapes if layers or in_file}
+        run = running.simulate(self.module, self.trace, batch, dtypes, self.has_graph, threads)
+        return replace(run, outputs=self.tail.finish(batch, run.layers)) if self.tail and in_file else run
 
-    @property
-    def layer_names(self) -> list[str]:
-        return [step.name for step in self.trace.layer_steps]
 
-    @property
-    def has_tail(self) -> bool:
-        return any(self.lowered.hosted)
-
-    @property
-    def float_outputs(self) -> list[bool]:
-        """For each output, whether the host's floating point has a part in it, so that runtimes may differ."""
-        inexact = {step for step in self.lowered.tail if not movement.is_exact(step)}
-        return [not inexact.isdisjoint(self.trace.upstream([ref])) for ref in self.trace.outputs]
-
-    @property
-    def tail_names(self) -> str:
-        return listing(dict.fromkeys(step.name for step in self.lowered.tail)) or "a constant"
+def with_module(model: Model) -> Captured:
+    """A model that came as a graph gets chip layers, which are its simulate-mode reference."""
+    if isinstance(model, Captured):
+        return model
+    module = as_module(model)
+    inherited = {x.name: getattr(model, x.name) for x in fields(Model)}
+    return Captured(**inherited, module=module, trace=trace_shapes(module, model.input_shapes))
 
 
 def _blank(batch: int, shape: Shape, dtype: torch.dtype = torch.float32) -> Tensor:
     """Zeros that take no memory until they are written to. What is too large to run has no values at all."""
-    if math.prod(shape) > ops.MAX_TENSOR_VALUES:
+    if math.prod(shape) > MAX_TENSOR_VALUES:
         return torch.empty(batch, *shape, dtype=dtype, device="meta")
     with torch.inference_mode(False):
         return torch.from_numpy(np.zeros((batch, *shape), np.float64 if dtype is torch.float64 else np.float32))
@@ -150,21 +117,54 @@ def capture(model: nn.Module, shapes: Sequence[Shape], to_run: bool = True) -> C
     checks.check_types(model)
     module = deploy.private_copy(model)
     first = settle(module, shapes)
-    sizes = [math.prod(ref.shape[1:]) for step in first.steps for ref in step.outputs]
-    if to_run and (max(sizes) > ops.MAX_TENSOR_VALUES or sum(sizes) > MAX_NETWORK_VALUES):
-        raise InputError(
-            f"for an input of shape {listing(shapes)}, the network's tensors hold {sum(sizes):,} values, and the "
-            f"largest {max(sizes):,}. The limits for running it are {MAX_NETWORK_VALUES:,} and "
-            f"{ops.MAX_TENSOR_VALUES:,}. Use a smaller input."
-        )
-    device, stand_in = deploy.setting_of(module).chip, _Shapes(module, shapes)
-    lower = functools.partial(lowering.lower, operations=stand_in.operations, device=device)
+    tensors = [ref.shape[1:] for step in first.steps for ref in step.outputs]
+    require_runnable(shapes, tensors if to_run else ())
+    stand_in, size = _Shapes(module, shapes), sum(map(math.prod, tensors))
+    lower = functools.partial(lowering.lower, operations=stand_in.operations, device=deploy.setting_of(module).chip)
     traced, seen = stand_in.observe(2)  # again, since model code may read `ai8x.dev.simulate`
     lowered = lower(traced)
-    if lowered.graph is not None and (escape := _at_other_sizes(stand_in, traced, seen, lower, sum(sizes))):
+    if lowered.graph is not None and (escape := _at_other_sizes(stand_in, traced, seen, lower, size)):
         traced.escapes.append(escape)
         lowered = lower(traced)
-    return Captured(module, device, tuple(shapes), traced, lowered)
+    return _captured(module, traced, lowered)
+
+
+def _captured(module: nn.Module, trace: Trace, lowered: lowering.Lowered) -> Captured:
+    varying = next((step for step in lowered.tail if not movement.has_fixed_shape(step)), None)
+    doubt, refusal = f"{varying} gives a shape that may depend on a tensor's values" if varying else None, ""
+    if trace.escapes:
+        refusal = (
+            f"{trace.escapes[0]}, so the model may take another path for another batch, and no file can "
+            "stand for it. Remove that, or use engine 'torch'."
+        )
+    if lowered.obstacle:
+        doubt = f"{lowered.obstacle} is not an operation of the chip's"
+        refusal = refusal or (
+            f"{lowered.obstacle} is not an integer operation on each input alone, and no chip layer can "
+            "be fed by it here. Replace it by an ai8x layer, or use mode 'full' or engine 'torch', which keep it."
+        )
+    inexact = {step for step in lowered.tail if not movement.is_exact(step)}
+    tail = Tail(
+        [step.name for step in lowered.tail],
+        lowered.hosted,
+        [not inexact.isdisjoint(trace.upstream([ref])) for ref in trace.outputs],
+        [step.name for step in trace.upstream(trace.outputs, through_layers=False) if step.layer],
+        functools.partial(running.finish_on_host, module, trace),
+    )
+    return Captured(
+        tuple(ref.shape[1:] for ref in trace.inputs),
+        tuple(ref.shape[1:] if ref else () for ref in trace.outputs),
+        {step.name: step.outputs[0].shape[1:] for step in trace.layer_steps},
+        target=deploy.setting_of(module).chip,
+        round_avg=deploy.setting_of(module).round_avg,
+        lowered=lowered.graph,
+        refusal=refusal,
+        tail=tail if any(lowered.hosted) else None,
+        module=module,
+        trace=trace,
+        obstacle=lowered.obstacle,
+        doubt=doubt,
+    )
 
 
 def _at_other_sizes(

@@ -1,16 +1,18 @@
 """Checks on a model where it enters bittrue. A layer's `forward` can make none: constructors run it on noise."""
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from bittrue.files.errors import InputError, UnsupportedError, listing
+from bittrue.files.values import as_array
 from bittrue.layers.arithmetic.quantizer import is_whole
 from bittrue.layers.base import ChipLayer, chip_layers, is_narrow, label
 from bittrue.layers.capture import movement
 from bittrue.layers.capture.tracing import Step, Trace
-from bittrue.layers.constraints import WIDTHS
 from bittrue.layers.elementary import Abs, Empty
 from bittrue.layers.weighted import FOLD_FIRST, QuantizationAwareModule, WeightedLayer
+from bittrue.targets.max7800x import stored_weights
+from bittrue.targets.max7800x.devices import WIDTHS
 
 _WEIGHTED = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.Linear, nn.RNNBase)
 
@@ -29,10 +31,7 @@ def check_parameters(layer: ChipLayer) -> None:
     for name, values in layer.named_parameters():
         if not torch.isfinite(values).all():
             raise InputError(f"{name} holds NaN or infinity. Training diverged: go back to an earlier checkpoint.")
-    if layer.exponent % 1 or abs(layer.exponent) > 64:
-        raise InputError(
-            f"final_scale is {layer.exponent:g}, and it must be a whole exponent within ±64. Calibrate again."
-        )
+    stored_weights.check_final_scale(layer.exponent)
     if isinstance(layer, WeightedLayer) and type(layer.activate) not in (nn.ReLU, Abs, Empty, nn.Identity):
         raise InputError(f"its activation is {type(layer.activate).__name__}, and the chip has only ReLU and Abs.")
     if isinstance(layer, QuantizationAwareModule) and layer.op is not None:
@@ -46,34 +45,18 @@ def check_parameters(layer: ChipLayer) -> None:
 
 def check_integers(layer: WeightedLayer) -> None:
     """The parameters must be ones that the chip can hold."""
-    weight, bias, top = layer.op.weight.detach(), layer.op.bias, 2 ** (layer.bits - 1)
+    weight, bias = layer.op.weight, layer.op.bias
     if not layer.holds_integers() or (bias is not None and not is_whole(bias)):
         raise InputError(
             "it is in simulate mode, but its weights or biases are not integers: they were never quantized. "
             "Load the quantized checkpoint (bittrue quantize makes it), or build the model with simulate=False."
         )
-    binary = layer.bits == 1 and bool((weight.abs() == 1).all())
-    if not (binary and layer.setting.chip.binary_weights):
-        hint = "Binary weights need the MAX78002." if binary else "Check weight_bits, or quantize again."
-        _require_within(weight, -top, top - 1, f"{layer.bits}-bit weights", hint)
-    if not isinstance(layer, QuantizationAwareModule):
-        if bias is not None:
-            _require_within(bias.detach(), -(2**15), 2**15 - 1, "stored biases", "Quantize again.")
-        return
-    if bias is not None:
-        _require_within(bias.detach(), -128 * top, 128 * top - 1, "stored biases", "Quantize again.")
-    total = float(layer.output_shift) + 8 - layer.bits
-    if not layer.wide and (total % 1 or abs(total) > 15):
-        raise InputError(
-            f"its total shift, output_shift + 8 - weight_bits, is {total:g}, and the chip shifts by whole steps "
-            "within -15..15. Quantize the trained checkpoint again, or correct output_shift."
-        )
-
-
-def _require_within(values: Tensor, low: int, high: int, what: str, remedy: str) -> None:
-    if values.min() < low or values.max() > high:
-        span = f"{float(values.min()):g}..{float(values.max()):g}"
-        raise InputError(f"its {what} span {span}, which is out of the range {low}..{high}. {remedy}")
+    stored_weights.check_weights(layer.setting.chip, as_array(weight), layer.bits)
+    if isinstance(layer, QuantizationAwareModule):
+        shift = None if layer.wide else float(layer.output_shift)
+        stored_weights.check_bias_and_shift(None if bias is None else as_array(bias), layer.bits, shift)
+    elif bias is not None:
+        stored_weights.require_within(as_array(bias), 2**15, "stored biases")
 
 
 def check_plain_layers(trace: Trace, strict: bool) -> None:

@@ -18,6 +18,7 @@ from bittrue.layers.capture.tracing import Compute, Trace, intercepted, leaves
 from bittrue.layers.elementary import Rounding
 from bittrue.layers.modes import unwrap
 from bittrue.layers.weighted import QuantizationAwareModule, WeightedLayer
+from bittrue.targets.max7800x import stored_weights
 
 
 def copy_of(model: nn.Module) -> nn.Module:
@@ -165,12 +166,7 @@ def same_as_trained(model: nn.Module, trace: Trace) -> Iterator[None]:
 
 
 def drop_inner_scales(trace: Trace) -> None:
-    """Only firmware can apply a final scale, so the chip ignores one in mid-network."""
     scaled = {step.name: step.layer for step in trace.feeding_layers if step.layer and step.layer.exponent}
     for layer in scaled.values():
         layer.set_exponent(0.0)
-    if scaled:
-        warn(
-            f"{listing(scaled)}: the final scale of a layer in mid-network is ignored, as the chip cannot apply it. "
-            "Calibrate with bittrue.prepare_qat and train again to have training match."
-        )
+    stored_weights.warn_of_inner_scales(scaled)

@@ -7,14 +7,15 @@ from dataclasses import dataclass
 import torch
 
 from bittrue.files.errors import UnsupportedError
+from bittrue.files.values import LOWEST
 from bittrue.graph import ops
-from bittrue.graph.graph import Graph, Node, Output, input_name
+from bittrue.graph.builder import GraphBuilder
+from bittrue.graph.graph import Graph, Output
 from bittrue.layers.arithmetic.parameters import per_axis
 from bittrue.layers.base import ChipLayer
 from bittrue.layers.capture import movement
 from bittrue.layers.capture.buffers import BLANKS, Buffer
 from bittrue.layers.capture.tracing import Escape, Ref, Step, Trace, leaves
-from bittrue.layers.linear import FusedSoftwareLinearReLU
 from bittrue.targets.max7800x.devices import Device
 
 Operations = Callable[[ChipLayer], Mapping[str, ops.Op]]
@@ -30,23 +31,14 @@ class Lowered:
     hosted: tuple[bool, ...]  # for each of the module's outputs, whether the host computes it
 
 
-class _Lowering:
-    def __init__(self, trace: Trace, operations: Operations) -> None:
+class _Lowering(GraphBuilder):
+    def __init__(self, trace: Trace, operations: Operations, device: Device) -> None:
+        super().__init__(device, [ops.Value(ref.shape[1:]) for ref in trace.inputs])
         self.operations = operations
-        self.inputs = {input_name(i): ops.Value(ref.shape[1:]) for i, ref in enumerate(trace.inputs)}
-        self.values = dict(self.inputs)
-        self.nodes: list[Node] = []
         # Glue is applied to the chip's integers, and a final scale is carried along to the outputs.
-        self.known = {ref: Output(name) for ref, name in zip(trace.inputs, self.inputs)}
+        self.known = {ref: Output(name) for ref, name in zip(trace.inputs, self.values)}
         self.buffers: dict[Ref, Buffer] = {}  # these become nodes only once something reads them
         self.batch = trace.inputs[0].shape[0]
-
-    def add(self, op: ops.Op, inputs: Iterable[str], name: str | None = None, layer: str | None = None) -> str:
-        inputs = tuple(inputs)
-        name = name or f"/{type(op).__name__.lower()}{len(self.nodes)}"
-        self.values[name] = op.infer(*(self.values[tensor] for tensor in inputs))
-        self.nodes.append(Node(name, op, inputs, self.values[name], layer))
-        return name
 
     def chain(self, chain: Iterable[ops.Op], source: Output) -> Output:
         for op in chain:
@@ -111,15 +103,13 @@ class _Lowering:
         if len(step.inputs) != len(step.args) or any(ref.shape[0] != self.batch for ref in step.inputs):
             return None
         tensors = [self.known[ref].tensor for ref in step.inputs]
-        limit = layer.input_magnitude if isinstance(layer, FusedSoftwareLinearReLU) else 128
+        limit = getattr(layer, "input_magnitude", -LOWEST)
         if not all(-limit <= self.values[x].low and self.values[x].high < limit for x in tensors):
             raise UnsupportedError(
                 f"{step.name}: its input can be wider than 8 bits. Only a network's last layers can have wide=True."
             )
-        steps = self.operations(layer) or {"copy": ops.Reshape(self.values[tensors[0]].shape)}
-        for index, (part, op) in enumerate(steps.items(), 1):
-            tensors = [self.add(op, tensors, step.name if index == len(steps) else f"{step.name}/{part}", step.name)]
-        return [Output(tensors[0], int(layer.exponent))]
+        exponent = int(layer.exponent)
+        return [Output(self.add_layer(step.name, self.operations(layer), tensors, exponent), exponent)]
 
     def concat(self, step: Step) -> Output | None:
         parts, rank = step.argument(0, "tensors"), len(step.outputs[0].shape)
@@ -193,7 +183,7 @@ _RULES: dict[str, Callable[[_Lowering, Step], Output | None]] = {
 
 
 def lower(trace: Trace, operations: Operations, device: Device) -> Lowered:
-    lowering = _Lowering(trace, operations)
+    lowering = _Lowering(trace, operations, device)
     live = trace.upstream([*trace.outputs, *(step.outputs[0] for step in trace.layer_steps)])
     foreign = [step for step in live if not lowering.lower(step)]
     on_chip = {*trace.feeding_layers, *trace.layer_steps}
@@ -213,8 +203,7 @@ def lower(trace: Trace, operations: Operations, device: Device) -> Lowered:
             outputs.append(lowering.known[ref])
         else:
             outputs += [x for x in _frontier(trace, ref, lowering.known) if x not in outputs]
-    graph = Graph(device, lowering.inputs, tuple(lowering.nodes), tuple(outputs))
-    return Lowered(graph, None, tail, tuple(ref not in lowering.known for ref in trace.outputs))
+    return Lowered(lowering.finish(outputs), None, tail, tuple(ref not in lowering.known for ref in trace.outputs))
 
 
 def _frontier(trace: Trace, ref: Ref | None, known: Mapping[Ref, Output]) -> list[Output]:

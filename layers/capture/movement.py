@@ -12,24 +12,16 @@ import numpy as np
 import torch
 
 from bittrue.files.errors import InputError
+from bittrue.files.values import MAX_TENSOR_VALUES, Shape
 from bittrue.graph import ops
-from bittrue.graph.ops import MAX_TENSOR_VALUES, Int64Array, Shape
+from bittrue.graph.ops import Int64Array
 from bittrue.layers.capture.tracing import Ref, Step, leaves, map_leaves, tensors_in
 
 RESHAPES = frozenset(["view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze"])
 MOVES = RESHAPES | {
     *("squeeze_", "unsqueeze_", "permute", "transpose", "swapaxes", "swapdims", "movedim", "moveaxis", "mT"),
-    *(
-        "__getitem__",
-        "narrow",
-        "select",
-        "index_select",
-        "split",
-        "split_with_sizes",
-        "chunk",
-        "unbind",
-        "tensor_split",
-    ),
+    *("__getitem__", "narrow", "select", "index_select"),
+    *("split", "split_with_sizes", "chunk", "unbind", "tensor_split"),
     *("flip", "roll", "repeat", "tile", "expand", "expand_as", "repeat_interleave", "unfold"),
     *("pixel_shuffle", "pixel_unshuffle", "channel_shuffle"),
 }
@@ -37,61 +29,18 @@ COPIES = frozenset(["contiguous", "clone", "detach", "data", "cpu", "to", "type"
 DROPOUTS = frozenset(["dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout"])
 
 
-_EXACT = {
-    *("cat", "concat", "concatenate", "stack", "pad", "setitem", "zeros_like", "new_zeros", "T", "t", "long", "int"),
-    *("add", "sub", "neg", "abs", "relu", "clamp", "clip", "max", "min", "amax", "amin", "maximum", "minimum"),
-    *(
-        "argmax",
-        "argmin",
-        "gt",
-        "ge",
-        "lt",
-        "le",
-        "eq",
-        "ne",
-        "where",
-        "max_pool1d",
-        "max_pool2d",
-        "zero",
-        "fill",
-        "copy",
-    ),
+_PLAIN = {  # both exact and plainly shaped
+    *("cat", "concat", "concatenate", "stack", "pad", "setitem", "zeros_like", "new_zeros", "max_pool1d", "max_pool2d"),
+    *("add", "sub", "neg", "abs", "relu", "clamp", "clip", "max", "min", "amax", "argmax", "argmin"),
+    *("gt", "ge", "lt", "le", "eq"),
 }
-
-
+_EXACT = _PLAIN | {"T", "t", "long", "int", "amin", "maximum", "minimum", "ne", "where", "zero", "fill", "copy"}
 # Their results' shapes follow from their operands'. The list only saves time: torch can tell that of any call.
-_PLAINLY_SHAPED = {
-    *("cat", "concat", "concatenate", "stack", "setitem", "zeros_like", "new_zeros", "pad", "interpolate", "normalize"),
-    *(
-        "add",
-        "sub",
-        "mul",
-        "div",
-        "neg",
-        "abs",
-        "relu",
-        "clamp",
-        "clip",
-        "floor",
-        "round",
-        "sigmoid",
-        "tanh",
-        "softmax",
-    ),
-    *(
-        "log_softmax",
-        "mean",
-        "sum",
-        "linear",
-        "batch_norm",
-        "conv1d",
-        "conv2d",
-        "conv_transpose2d",
-        "hardtanh",
-        "relu6",
-    ),
-    *("argmax", "argmin", "max", "min", "amax", "topk", "gt", "ge", "lt", "le", "eq", "exp", "log", "truediv", "rsub"),
-    *(f"{kind}_pool{axes}d" for kind in ("max", "avg", "adaptive_avg") for axes in (1, 2)),
+_PLAINLY_SHAPED = _PLAIN | {
+    *("mul", "div", "truediv", "rsub", "floor", "round", "exp", "log", "mean", "sum", "topk"),
+    *("sigmoid", "tanh", "softmax", "log_softmax", "hardtanh", "relu6", "interpolate", "normalize"),
+    *("linear", "batch_norm", "conv1d", "conv2d", "conv_transpose2d"),
+    *(f"{kind}_pool{axes}d" for kind in ("avg", "adaptive_avg") for axes in (1, 2)),
 }
 _AXIS_ARGUMENT = {"split": "dim", "split_with_sizes": "dim", "tensor_split": "dim", "roll": "dims"}  # the third
 

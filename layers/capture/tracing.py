@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from bittrue.files.errors import place
+from bittrue.graph.graph import upstream
 from bittrue.layers.base import ChipLayer, chip_layers, label
 
 Compute = Callable[..., Tensor]
@@ -161,11 +162,11 @@ class Trace:
         self, refs: Sequence[Ref | None], through_layers: bool = True, stop: Container[Ref] = ()
     ) -> list[Step]:
         """The steps that these tensors depend on, in order, leaving out what only those in `stop` do."""
-        needed = {ref.step for ref in refs if ref is not None}
-        for step in reversed(self.steps):
-            if step in needed and (through_layers or step.layer is None):
-                needed.update(ref.step for ref in step.inputs if ref not in stop)
-        return [step for step in self.steps if step in needed]
+
+        def reads(step: Step) -> list[Step | None]:
+            return [ref.step for ref in step.inputs if ref not in stop] if through_layers or not step.layer else []
+
+        return upstream(self.steps, (ref.step for ref in refs if ref is not None), lambda step: step, reads)
 
     @property
     def feeding_layers(self) -> list[Step]:

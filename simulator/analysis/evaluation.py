@@ -11,10 +11,9 @@ from numpy.typing import NDArray
 
 from bittrue.files import values
 from bittrue.files.errors import BittrueError, InputError
+from bittrue.graph.model import Model, Runner
 from bittrue.graph.ops import Int64Array
-from bittrue.layers.capture.captured import Captured
 from bittrue.layers.training import distributed
-from bittrue.simulator.engines.registry import Engine
 
 _MOST_CLASSES = 8192  # the confusion matrix has the square of this
 
@@ -70,23 +69,23 @@ class _Totals:
         self.count += len(scores)
 
 
-def evaluate(captured: Captured, engine: Engine, batches: Iterable[Any], split: bool = True) -> Evaluation:
+def evaluate(model: Model, engine: Runner, batches: Iterable[Any], split: bool = True) -> Evaluation:
     """The total of all processes. With `split`, each is given all the data and takes its part."""
-    scores = captured.trace.outputs[0]
-    if scores is None or len(scores.shape) < 2 or scores.shape[1] > _MOST_CLASSES:
+    shape = model.output_shapes[0]
+    if not shape or not 0 < shape[0] <= _MOST_CLASSES:
         raise InputError(
             f"the model's first output is no list of up to {_MOST_CLASSES} class scores. Use `run` instead."
         )
     distributed.join_if_launched()
     rank, ranks = distributed.position() if split else (0, 1)
-    totals, seen, start = _Totals(scores.shape[1]), 0, time.perf_counter()
+    totals, seen, start = _Totals(shape[0]), 0, time.perf_counter()
     try:
         for batch in batches:
             if not isinstance(batch, tuple | list) or len(batch) != 2:
                 raise InputError("a batch is no (inputs, labels) pair. For one batch, give [(inputs, labels)].")
-            several = isinstance(batch[0], list) and len(captured.input_shapes) > 1  # a DataLoader's form of a tuple
-            inputs = values.as_shaped(tuple(batch[0]) if several else batch[0], captured.input_shapes)
-            labels = _class_indices(values.as_array(batch[1]), len(inputs[0]), scores.shape[1:])
+            several = isinstance(batch[0], list) and len(model.input_shapes) > 1  # a DataLoader's form of a tuple
+            inputs = values.as_shaped(tuple(batch[0]) if several else batch[0], model.input_shapes)
+            labels = _class_indices(values.as_array(batch[1]), len(inputs[0]), shape)
             own = slice((rank - seen) % ranks, None, ranks)
             seen += len(labels)
             if len(labels[own]):

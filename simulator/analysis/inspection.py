@@ -4,13 +4,14 @@ import math
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from bittrue.files.errors import listing, warn
+from bittrue.files.values import LOWEST, Shape
 from bittrue.graph import ops
 from bittrue.graph.graph import Graph
-from bittrue.graph.ops import Shape
-from bittrue.importer.description.description_loader import DescribedNetwork
-from bittrue.layers.capture.captured import Captured
+from bittrue.graph.model import Model
 from bittrue.targets.max7800x import fit, stages
-from bittrue.targets.max7800x.devices import Device
+from bittrue.targets.max7800x.described import Described
+from bittrue.targets.max7800x.devices import Device, device_of
 from bittrue.targets.max7800x.layer_limits import sizes_text
 from bittrue.targets.max7800x.stages import Stage
 
@@ -25,7 +26,7 @@ class Row:
     """One layer of the chip's. What it lacks, or what only training will tell, is None."""
 
     name: str
-    includes: tuple[str, ...]  # the model's pooling and element-wise layers that ride along in it
+    includes: tuple[str, ...]  # the model's pooling and element-wise layers that are fused into it
     operation: str
     input_shapes: tuple[Shape, ...]
     output_shape: Shape
@@ -64,16 +65,6 @@ class Inspection:
         }
 
 
-def _described_stages(graph: Graph, network: DescribedNetwork) -> list[Stage]:
-    """A description says itself which steps make a layer, and its passthrough layers count."""
-    found = []
-    for layer in network.description.layers:
-        nodes = tuple(node for node in graph.nodes if node.layer and network.origins[node.layer].index == layer.index)
-        owner = network.description.sharing(layer)[-1]
-        found.append(Stage(layer.label, nodes, owner.index, layer.flatten, layer.streaming))
-    return found
-
-
 def _operation_text(op: ops.Op) -> str:
     if isinstance(op, ops.Pool):
         return f"{op.kind} pool {sizes_text(op.window)}"
@@ -89,7 +80,7 @@ def _operation_text(op: ops.Op) -> str:
 
 
 def _any_weights_bound(op: ops.Weighted) -> int:
-    return 128 * (op.weight[0].size * 2 ** (op.weight_bits - 1) + (0 if op.bias is None else 128))
+    return -LOWEST * (op.weight[0].size * 2 ** (op.weight_bits - 1) + (0 if op.bias is None else ops.BIAS_UNIT))
 
 
 def _row(graph: Graph, stage: Stage, trained: bool, shared: bool, described: bool) -> Row:
@@ -113,21 +104,29 @@ def _row(graph: Graph, stage: Stage, trained: bool, shared: bool, described: boo
     )
 
 
-def inspect_captured(captured: Captured, trained: bool) -> Inspection:
+def inspect_model(model: Model, trained: bool) -> Inspection:
     """Without `trained`, the values of the weights mean nothing, and no figure rests on them."""
-    graph, module = captured.graph, captured.module
-    described = isinstance(module, DescribedNetwork)
-    layers = _described_stages(graph, module) if isinstance(module, DescribedNetwork) else stages.fewest_stages(graph)
+    graph, described = model.graph, isinstance(model, Described)
+    layers = model.stages if isinstance(model, Described) else stages.fewest_stages(graph)
     firsts = {stage.weights: stage for stage in reversed(layers)}
     rows = tuple(_row(graph, stage, trained, firsts[stage.weights] is not stage, described) for stage in layers)
     result = fit.check(graph, layers)
     notes = list(dict.fromkeys(result.notes))
-    if captured.has_tail:
-        notes.append(f"The host computes {captured.tail_names}, which is not counted.")
+    if model.tail:
+        notes.append(f"The host computes {model.tail}, which is not counted.")
     if not trained:
         biases = " A description does not tell which layers have a bias, so none is counted." if described else ""
         notes.append(f"Without a checkpoint, shifts are not known, and accumulator bounds are for any weights.{biases}")
     if not described:
         notes.append("The count of layers is the least that a description needs: passthrough layers may add to it.")
     totals = {**result.totals, "macs": sum(row.macs for row in rows)}
-    return Inspection(graph.device, rows, totals, tuple(result.violations), (*notes, NOT_CHECKED))
+    return Inspection(device_of(graph), rows, totals, tuple(result.violations), (*notes, NOT_CHECKED))
+
+
+def warn_unless_it_fits(model: Model) -> None:
+    if model.has_graph and (found := inspect_model(model, trained=True)).violations:
+        more = listing(dict.fromkeys(x.layer for x in found.violations[1:]))
+        warn(
+            f"the {model.target.name} cannot run this network. {found.words(found.violations[0])}"
+            + (f" There is more in {more}: bittrue inspect lists it." if more else "")
+        )

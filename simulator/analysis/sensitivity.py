@@ -12,14 +12,16 @@ from torch import Tensor, nn
 
 from bittrue.files import values
 from bittrue.files.errors import InputError, listing
+from bittrue.files.values import HIGHEST, LOWEST, split
 from bittrue.layers import modes
 from bittrue.layers.arithmetic import parameters
 from bittrue.layers.base import ChipLayer, chip_layers, label
-from bittrue.layers.capture import deploy, running
+from bittrue.layers.capture import deploy
 from bittrue.layers.capture.captured import Captured, capture
 from bittrue.layers.capture.tracing import Compute, intercepted
 from bittrue.layers.linear import FusedSoftwareLinearReLU
 from bittrue.layers.weighted import QuantizationAwareModule, WeightedLayer
+from bittrue.precision.noise import decibels, energy
 
 
 @dataclass(frozen=True)
@@ -70,14 +72,6 @@ class Sensitivity:
 HEADINGS = ("layer", "weights, dB", "output, dB", "alone, dB", "saturated", "unused range")
 
 
-def _energy(values: Any) -> float:
-    return float(np.square(np.asarray(values, np.float64)).sum())
-
-
-def _decibels(signal: float, noise: float) -> float:
-    return math.inf if not noise else 10 * math.log10(signal / noise) if signal else -math.inf
-
-
 @dataclass
 class _Call:
     """One call of a layer. A unit is what the float model's values are multiplied by to give the chip's."""
@@ -95,10 +89,10 @@ class _Call:
         limit = getattr(self.layer, "input_magnitude", 128)
         alone = self.layer.integer(*((x * self.input_unit).round().clamp(-limit, limit - 1) for x in operands)).numpy()
         signal = real.double().numpy() * self.unit
-        self.energies += [_energy(signal), _energy(chip - signal), _energy(alone - signal)]
+        self.energies += [energy(signal), energy(chip - signal), energy(alone - signal)]
         self.values, self.saturated = (
             self.values + chip.size,
-            self.saturated + int(((chip == 127) | (chip == -128)).sum()),
+            self.saturated + int(((chip == HIGHEST) | (chip == LOWEST)).sum()),
         )
         self.largest = max(self.largest, float(chip.max()) + 1, -float(chip.min()))
 
@@ -106,7 +100,7 @@ class _Call:
         signal, noise, alone = self.energies.tolist()
         is_byte = not (getattr(self.layer, "wide", False) or isinstance(self.layer, FusedSoftwareLinearReLU))
         shares = (self.saturated / self.values, 1 - self.largest / 128) if is_byte else (None, None)
-        return LayerNoise(name, self.weight_sqnr, _decibels(signal, noise), _decibels(signal, alone), *shares)
+        return LayerNoise(name, self.weight_sqnr, decibels(noise, signal), decibels(alone, signal), *shares)
 
 
 def _without_rounding(float_model: nn.Module) -> nn.Module:
@@ -128,12 +122,12 @@ def _weights(real: WeightedLayer, chip: WeightedLayer) -> tuple[float, float]:
     found = parameters.torch_weight(op) * (2.0**-op.requantize.dropped_bits if op.requantize else 1.0)
     wanted, gain = real.op.weight.detach().double().numpy(), 1.0
     if op.requantize is None:  # nothing records the power of two that stretched a wide layer's weights
-        fit = float((found * wanted).sum()) / (_energy(wanted) or 1)
+        fit = float((found * wanted).sum()) / (energy(wanted) or 1)
         gain = 2.0 ** round(math.log2(fit)) if fit > 0 else 1.0
     elif isinstance(real, QuantizationAwareModule) and isinstance(chip, QuantizationAwareModule):
         wanted = wanted * 2.0 ** float(real.output_shift - real.activation_threshold)
         gain = 2.0 ** float(real.activation_threshold - chip.activation_threshold)
-    return gain, _decibels(_energy(wanted * gain), _energy(found - wanted * gain))
+    return gain, decibels(energy(found - wanted * gain), energy(wanted * gain))
 
 
 def _calls(real_model: nn.Module, captured: Captured) -> dict[str, _Call]:
@@ -166,8 +160,8 @@ def sensitivity(float_model: nn.Module, chip_model: nn.Module, batches: Iterable
             in_training_range = all(x.dtype.kind == "f" and np.abs(x).max() <= 1 for x in arrays)
         arrays = values.as_shaped(tuple(arrays), captured.input_shapes)
         whole = tuple(values.to_chip(x, "unit" if in_training_range else None) for x in arrays)
-        for batch in running.split(whole, running.rows_within(captured, 2**23, every_layer=True)):
-            _add_batch(real_model, calls, batch, running.simulate(captured, batch, layers=True).layers)
+        for batch in split(whole, captured.rows_within(2**23, every_layer=True)):
+            _add_batch(real_model, calls, batch, captured.simulate(batch, layers=True).layers)
             count += len(batch[0])
     if not count:
         raise InputError("there are no inputs to measure on. Give at least one batch.")

@@ -1,6 +1,7 @@
 """The first layer that differs, alone, as a test case for a bug report."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,15 +9,18 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from bittrue.exporter.onnx import integer
+from bittrue.exporter.onnx import integer, traced
 from bittrue.files import onnx_cases, onnx_metadata
-from bittrue.files.errors import InputError, UnsupportedError
-from bittrue.files.values import Batch
+from bittrue.files.errors import InputError, UnsupportedError, warn
+from bittrue.files.onnx_reading import cut, read_onnx
+from bittrue.files.paths import write_folder
+from bittrue.files.values import Batch, split
+from bittrue.graph import interpreter
 from bittrue.graph.graph import Graph, Output
-from bittrue.layers.capture import running
-from bittrue.layers.capture.captured import Captured
-from bittrue.layers.capture.running import Run
-from bittrue.simulator.engines.onnxruntime.onnx_file import read_onnx
+from bittrue.graph.model import Model, Run
+from bittrue.layers.capture.captured import with_module
+from bittrue.simulator.compare.results import Comparison
+from bittrue.simulator.engines.exported import open_file
 
 _GRAPH_NAME = "reduced layer"
 
@@ -28,33 +32,15 @@ def _cut(file: onnx.ModelProto, layer: str, batch: Batch, run: Run) -> dict[str,
         x.tensor: run.layers[name] * 2.0**x.exponent + x.offset for name, x in stored.items() if name in run.layers
     }
     known |= {port.name: x for port, x in zip(file.graph.input, batch)}
-    needed = {stored[layer].tensor}
-    nodes: list[onnx.NodeProto] = []
-    for node in reversed(file.graph.node):
-        if any(name in needed and (name == stored[layer].tensor or name not in known) for name in node.output):
-            nodes.insert(0, node)
-            needed.update(node.input)
-    inferred = onnx.shape_inference.infer_shapes(file).graph
-    types = {x.name: x.type.tensor_type.elem_type for x in (*inferred.value_info, *inferred.input, *inferred.output)}
-
-    def ports(names: Sequence[str]) -> list[onnx.ValueInfoProto]:
-        return [
-            onnx.helper.make_tensor_value_info(x, types.get(x, onnx.TensorProto.FLOAT), known[x].shape) for x in names
-        ]
-
-    inputs, outputs = (
-        [name for name in known if name in needed and name != stored[layer].tensor],
-        [stored[layer].tensor],
-    )
-    constants = [tensor for tensor in file.graph.initializer if tensor.name in needed]
-    graph = onnx.helper.make_graph(nodes, _GRAPH_NAME, ports(inputs), ports(outputs), constants)
-    model = onnx.helper.make_model(graph, opset_imports=file.opset_import, ir_version=file.ir_version)
-    return onnx_cases.as_files(model, *([known[name] for name in names] for names in (inputs, outputs)))
+    output = stored[layer].tensor
+    model = cut(file, [name for name in known if name != output], [output])
+    model.graph.name = _GRAPH_NAME
+    return onnx_cases.as_files(model, [known[port.name] for port in model.graph.input], [known[output]])
 
 
 def _rebuild(graph: Graph, layer: str, batch: Batch, run: Run) -> dict[str, bytes]:
     nodes = tuple(node for node in graph.nodes if node.layer == layer)
-    tensors: dict[str, NDArray[np.int64]] = running.with_glue(graph, batch, run)
+    tensors: dict[str, NDArray[np.int64]] = interpreter.with_glue(graph, batch, run.layers)
     inputs = {name: graph.values[name] for name in nodes[0].inputs}
     if not all(value.is_byte for value in inputs.values()):
         raise UnsupportedError(f"{layer}: takes values wider than 8 bits, so it cannot be saved alone.")
@@ -73,7 +59,18 @@ def require_harmless(folder: Path, against: Path | None) -> None:
         raise InputError(f"{folder}: holds a {onnx_cases.MODEL} that --reduce would replace. Name another folder.")
 
 
-def reduce(captured: Captured, layer: str, batch: Batch, file: onnx.ModelProto | None) -> dict[str, bytes]:
-    """The files of the case, for a batch of one. Without an ONNX file to cut it from, the layer is exported afresh."""
-    run = running.simulate(captured, batch, layers=True)
-    return _rebuild(captured.graph, layer, batch, run) if file is None else _cut(file, layer, batch, run)
+def save(model: Model, result: Comparison, batches: Iterable[Batch], against: Path | None, folder: Path) -> str | None:
+    """Returns the layer's name. It is cut from the ONNX file that differs; without one, it is exported afresh."""
+    first, failed = result.first, next((check.name for check in result.checks if check.first), None)
+    if first is None or first.kind != "layer" or first.element is None:
+        cause = "no layer that can be seen differs in its values" if first else "nothing differs"
+        warn(f"--reduce: {cause}, so nothing is saved.")
+        return None
+    captured, rows = with_module(model), (row for batch in batches for row in split(batch, 1))
+    batch = next(itertools.islice(rows, first.element.index[0], None))
+    file = getattr(open_file(against, model), "model", None) if against else None
+    file = traced.build(captured, rounds=True) if failed == "mode full" else file
+    run = captured.simulate(batch, layers=True)
+    files = _rebuild(model.graph, first.name, batch, run) if file is None else _cut(file, first.name, batch, run)
+    write_folder(folder, files, drop=(onnx_cases.VECTOR_FOLDERS,))
+    return first.name

@@ -2,11 +2,15 @@
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
+
+from bittrue.files.errors import InputError
+from bittrue.graph.model import Run
 
 Kind = Literal["layer", "output", "tail"]
 HISTOGRAM_REACH = 16  # larger differences share the outermost bins
@@ -184,3 +188,32 @@ class Comparison:
             "notes": self.notes,
             "error": self.error,
         }
+
+
+class Tally:
+    """Adds up one candidate's agreement, batch by batch."""
+
+    def __init__(self, name: str, notes: Sequence[str] = ()) -> None:
+        self.check, self._count = Check(name, notes=list(notes)), 0
+        self._tensors: dict[tuple[str, Kind], TensorResult] = {}
+
+    def _add(self, name: str, kind: Kind, expected: NDArray[Any], actual: NDArray[Any]) -> None:
+        if (name, kind) not in self._tensors:
+            self._tensors[name, kind] = TensorResult(name, kind)
+            self.check.tensors.append(self._tensors[name, kind])
+        self._tensors[name, kind].add(expected, actual, self._count)
+
+    def add(self, expected: Run, actual: Run, count: int, hosted: Sequence[bool] = ()) -> None:
+        """`hosted` tells which outputs come from the host's float tail."""
+        for name, values in expected.layers.items():
+            if name in actual.layers:
+                self._add(name, "layer", values, actual.layers[name])
+        for index, (wanted, found) in enumerate(zip(expected.outputs, actual.outputs)):
+            self._add(f"output{index}", "tail" if hosted and hosted[index] else "output", wanted, found)
+        self._count += count
+
+
+def require_same_outputs(name: str, expected: Run, actual: Run) -> None:
+    wanted, found = ([y.shape for y in run.outputs] for run in (expected, actual))
+    if wanted != found:
+        raise InputError(f"{name}: gives outputs of shapes {found}, where {wanted} are expected. Is it of this model?")

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from bittrue.files.values import Shape
 from bittrue.graph import ops
 from bittrue.graph.graph import Node
-from bittrue.graph.ops import Shape
 from bittrue.importer.description.misfits import written
 from bittrue.simulator.diff.terms import as_image, effective
 from bittrue.targets.max7800x.description import Layer

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from bittrue.files.errors import listing
 from bittrue.graph import ops
 from bittrue.graph.graph import Graph, Node, input_name
-from bittrue.importer.description.lowering import Draft
+from bittrue.importer.description.lowering import Lowering
 from bittrue.importer.description.operations import IN_ORDER
 from bittrue.simulator.diff import differences
 from bittrue.simulator.diff.differences import Difference, Site
@@ -29,23 +29,23 @@ def _sees_shape(op: ops.Op) -> bool:
 class Matching:
     """With `by_place`, a layer is taken for the one in its place in the model, even if it has another's weights."""
 
-    def __init__(self, model: Graph, draft: Draft, by_place: bool) -> None:
+    def __init__(self, model: Graph, lowered: Lowering, by_place: bool) -> None:
         self.pairs: list[tuple[Node, Node]] = []  # the description's node and the model's, in the description's order
         self.differences: list[Difference] = []
         self.left_to_host: list[ops.Op] = []  # the model's steps after the description's outputs
-        self._model, self._draft, self._by_place = model, draft, by_place
-        self._terms, self._live, self._their_live = Terms(), _live(draft.graph), _live(model)
+        self._model, self._lowered, self._by_place = model, lowered, by_place
+        self._terms, self._live, self._their_live = Terms(), _live(lowered.graph), _live(model)
         self._unpaired = {node.name: node for node in model.nodes if isinstance(node.op, ops.Weighted)}
         self._theirs = {name: self._terms.source(name, name) for name in (*model.inputs, *self._unpaired)}
         for node in (node for node in model.nodes if node.name not in self._unpaired):
             self._theirs[node.name] = self._terms.of(model, node, [self._theirs[x] for x in node.inputs])
         self._ours = {input_name(0): self._theirs[input_name(0)]}
         self._labels = {self._ours[input_name(0)].key: "input"}
-        self._wiring = Wiring(model, draft, self._labels)
+        self._wiring = Wiring(model, lowered, self._labels)
         self._affected: set[str] = set()  # the sources with a difference in or before them
-        for node in draft.graph.nodes:
+        for node in lowered.graph.nodes:
             self._visit(node)
-        if draft.is_complete:
+        if lowered.is_complete:
             self._record(self._outputs())
 
     def _record(self, found: Iterator[Difference]) -> bool:
@@ -54,9 +54,9 @@ class Matching:
         return bool(listed)
 
     def _visit(self, node: Node) -> None:
-        operands, layer = [self._ours[x] for x in node.inputs], self._draft.origins[node.name]
+        operands, layer = [self._ours[x] for x in node.inputs], self._lowered.origins[node.name]
         if not isinstance(node.op, ops.Weighted):
-            term = self._terms.of(self._draft.graph, node, operands)
+            term = self._terms.of(self._lowered.graph, node, operands)
         else:
             partner = self._partner(node, operands[0])
             name = partner.name if partner else f"the description's layer {layer.label}"
@@ -64,7 +64,7 @@ class Matching:
             if partner:
                 self.pairs.append((node, self._unpaired.pop(partner.name)))
             # A layer that reaches no output may be there only to use up weights that the model never calls.
-            if node.name in self._live or name in self._their_live or not self._draft.is_complete:
+            if node.name in self._live or name in self._their_live or not self._lowered.is_complete:
                 affected |= self._record(
                     self._compared(Site(layer, name if partner else None), node, partner, affected)
                 )
@@ -74,14 +74,14 @@ class Matching:
             self._labels[term.key] = layer.label
 
     def _has_weights_of(self, node: Node, theirs: Node) -> bool:
-        named = theirs.name.partition("#")[0] == self._draft.keys[node.name]
+        named = theirs.name.partition("#")[0] == self._lowered.keys[node.name]
         return named or differences.same_parameters(node.op, theirs.op)
 
     def _partner(self, node: Node, operand: Term) -> Node | None:
         def likeness(theirs: Node) -> tuple[bool, ...]:
             other = self._theirs[theirs.inputs[0]]
             placed, own = other.sources == operand.sources, self._has_weights_of(node, theirs)
-            named = theirs.name.partition("#")[0] == self._draft.keys[node.name]
+            named = theirs.name.partition("#")[0] == self._lowered.keys[node.name]
             eligible = own or (self._by_place and placed)
             return (eligible, placed, other.key == operand.key, own, named)
 
@@ -89,7 +89,7 @@ class Matching:
         return best if best and likeness(best)[0] else None
 
     def _compared(self, site: Site, node: Node, partner: Node | None, affected: bool) -> Iterator[Difference]:
-        key = self._draft.keys[node.name]
+        key = self._lowered.keys[node.name]
         if partner is None:
             message = f"it applies the weights of {key}, and the model has no call of that layer left to match it."
             yield site.say("extra layer", "weight_source", message, "Remove the layer, or call it in the model.")
@@ -102,7 +102,7 @@ class Matching:
             yield site.say("order of weights", "weight_source sequence", message, fix)
         ours, theirs = self._ours[node.inputs[0]], self._theirs[partner.inputs[0]]
         found = list(self._wiring.explain(site, ours, theirs))
-        shape, wanted = self._draft.graph.operand(node).shape, self._model.operand(partner).shape
+        shape, wanted = self._lowered.graph.operand(node).shape, self._model.operand(partner).shape
         reshaped = seen_shape(shape) != seen_shape(wanted) and (_sees_shape(node.op) or _sees_shape(partner.op))
         # Any difference further up may change shapes, and has been said.
         if not (found or affected) and (ours.shaped_key != theirs.shaped_key or reshaped):
@@ -126,7 +126,7 @@ class Matching:
                 pending.update(node.inputs)
                 self.left_to_host.append(node.op)
             elif node.name in pending:
-                wanted |= {part.key: part for part in _pieces(term)}
+                wanted |= {part.key: part for part in _joined_parts(term)}
         given = self._theirs[input_name(0)]
         if input_name(0) in pending and given.key in offered:  # otherwise the host has it anyway
             wanted[given.key] = given
@@ -135,7 +135,7 @@ class Matching:
     def _joined_output(self, layer: Layer) -> Iterator[Difference]:
         """The host cannot tell the parts of one output apart, so their order counts if the model joins them too."""
         ours, site = self._ours[layer.label], Site(layer, None)
-        keys = [part.key for part in _pieces(ours)]
+        keys = [part.key for part in _joined_parts(ours)]
         joins = [x for x in self._theirs.values() if x.node in self._their_live and x.op == ops.Concat(0)]
         alike = [x for x in joins if {part.key for part in x.parts} == set(keys)]
         if len(keys) == 1 or any(x.key == ours.key for x in alike):
@@ -147,9 +147,11 @@ class Matching:
             yield site.say("output", "in_sequences", message, "List each layer once in in_sequences.")
 
     def _outputs(self) -> Iterator[Difference]:
-        layers = self._draft.description.layers
+        layers = self._lowered.description.layers
         yield from (found for layer in layers if layer.output for found in self._joined_output(layer))
-        offered = {x.key: (x, layer) for layer in layers if layer.output for x in _pieces(self._ours[layer.label])}
+        offered = {
+            x.key: (x, layer) for layer in layers if layer.output for x in _joined_parts(self._ours[layer.label])
+        }
         wanted = self._wanted_outputs(set(offered))
         missing = [term for term in wanted if term.key not in offered]
         by_key = {term.key: term for term in wanted}
@@ -167,8 +169,8 @@ class Matching:
             if ours.shaped_key != theirs.shaped_key and not (found or ours.sources & self._affected):
                 message = f"the description and the model arrange the data of {spelt(ours)} in different shapes."
                 found.append(site.say("shape", "in_dim", message, "Give in_dim the model's sizes."))
-            if ours.op is not None and len(_pieces(self._ours[layer.label])) == 1 and theirs.op is not None:
-                self.pairs.append((self._draft.graph.by_name[ours.node], self._model.by_name[theirs.node]))
+            if ours.op is not None and len(_joined_parts(self._ours[layer.label])) == 1 and theirs.op is not None:
+                self.pairs.append((self._lowered.graph.by_name[ours.node], self._model.by_name[theirs.node]))
             yield from found
         by_label = {layer.label: layer for layer in layers}
         for term in missing:
@@ -182,6 +184,6 @@ class Matching:
             yield Site(layers[-1], None).say("missing layer", "", message, fix)
 
 
-def _pieces(term: Term) -> tuple[Term, ...]:
+def _joined_parts(term: Term) -> tuple[Term, ...]:
     """It is all the same whether the chip or the host joins outputs."""
     return term.parts if term.op == ops.Concat(0) else (term,)

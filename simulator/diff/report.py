@@ -1,4 +1,4 @@
-"""A model against its description: what differs in their structure, and where their values first part."""
+"""A model against its description: what differs in their structure, and the first layer whose values differ."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -6,50 +6,56 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from bittrue.files.errors import InputError, listing
-from bittrue.files.values import Batch
+from bittrue.files.values import Batch, Shape, split
 from bittrue.graph import interpreter, ops
 from bittrue.graph.graph import Graph, Node
+from bittrue.graph.model import Model, Tail
 from bittrue.graph.passes.glue_folding import with_glue_folded
 from bittrue.importer.checkpoint.reader import Checkpoint
-from bittrue.importer.description.lowering import Draft
+from bittrue.importer.description.lowering import Lowering
 from bittrue.importer.description.weight_sources import FromCheckpoint
-from bittrue.layers import setting
-from bittrue.layers.capture import running
+from bittrue.layers.setting import Setting
+from bittrue.simulator.compare.results import TensorResult
 from bittrue.simulator.diff.differences import Difference
 from bittrue.simulator.diff.matching import Matching
-from bittrue.targets.max7800x.description import Description
+from bittrue.targets.max7800x.description import Description, Layer
+from bittrue.targets.max7800x.devices import device_of
 
 _WORKING_VALUES = 2**22
 _PLACEMENT = "Placement in memory (processors, offsets, gaps, streaming) is taken to be right."
 
 
-@dataclass
-class Parting:
-    """The first layer whose values differ."""
-
-    layer: str
+@dataclass(frozen=True)
+class FirstDifference:
+    layer: Layer
     model_layer: str
-    line: int
-    shape: tuple[int, ...]
-    model_shape: tuple[int, ...]
-    compared: int = 0  # stays 0 if the two differ in size
-    differing: int = 0
-    input: int | None = None  # the first that shows it, with the place and the two values there
-    index: tuple[int, ...] | None = None
-    value: int | None = None
-    model_value: int | None = None
+    shape: Shape
+    model_shape: Shape
+    values: TensorResult  # with the model's as those expected. None are compared if the two differ in size
 
     def __str__(self) -> str:
-        where = f"Values first part at layer {self.layer} ({self.model_layer} in the model)"
-        if not self.compared:
+        where, found = (
+            f"The first layer that differs is {self.layer.label} ({self.model_layer} in the model)",
+            self.values,
+        )
+        if found.element is None:
             return f"{where}: its result has shape {self.shape}, and the model's {self.model_shape}."
         return (
-            f"{where}: {self.differing:,} of {self.compared:,} differ. For input {self.input}, at {self.index}, "
-            f"the description gives {self.value} and the model {self.model_value}."
+            f"{where}: {found.differing:,} of {found.compared:,} values differ. For input {found.element.index[0]}, at "
+            f"{found.element.index[1:]}, the description gives {found.element.actual:.0f} and the model "
+            f"{found.element.expected:.0f}."
         )
+
+    def to_json(self) -> dict[str, Any]:
+        x = self.values.element
+        found = (x.index[0], x.index[1:], int(x.actual), int(x.expected)) if x else (None,) * 4
+        return {
+            **{key: value for key, value in vars(self).items() if key != "values"},
+            **{"layer": self.layer.label, "line": self.layer.line},
+            **{"compared": self.values.compared, "differing": self.values.differing},
+            **dict(zip(("input", "index", "value", "model_value"), found)),
+        }
 
 
 @dataclass(frozen=True)
@@ -58,11 +64,11 @@ class Diff:
     differences: tuple[Difference, ...]
     matched: dict[str, str]  # the model's layer for each of the description's
     inputs: int  # that both were run on
-    parting: Parting | None
+    first: FirstDifference | None
     notes: tuple[str, ...]
 
     def __bool__(self) -> bool:
-        return not self.differences and self.parting is None
+        return not self.differences and self.first is None
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -71,21 +77,21 @@ class Diff:
             "differences": [asdict(difference) for difference in self.differences],
             "matched": self.matched,
             "inputs": self.inputs,
-            "first": asdict(self.parting) if self.parting else None,
+            "first": self.first and self.first.to_json(),
             "notes": list(self.notes),
         }
 
 
-def _best_matching(model: Graph, draft: Draft) -> Matching:
+def _best_matching(model: Graph, lowered: Lowering) -> Matching:
     """Layers in the wrong order look like wrong wiring. The account with fewer faults is the likelier."""
-    by_weights = Matching(model, draft, by_place=False)
+    by_weights = Matching(model, lowered, by_place=False)
     if not by_weights.differences:
         return by_weights
-    return min(Matching(model, draft, by_place=True), by_weights, key=lambda found: len(found.differences))
+    return min(Matching(model, lowered, by_place=True), by_weights, key=lambda found: len(found.differences))
 
 
-def _misfits(draft: Draft, matched: dict[str, str]) -> list[Difference]:
-    miscount, misfits = draft.supply.miscount(), draft.misfits
+def _misfits(lowered: Lowering, matched: dict[str, str]) -> list[Difference]:
+    miscount, misfits = lowered.weights.miscount(), lowered.misfits
     if miscount:  # every later layer has another's weights
         misfits = [miscount, *(x for x in misfits[:1] if x.layer.index < miscount.layer.index)]
     return [
@@ -94,64 +100,44 @@ def _misfits(draft: Draft, matched: dict[str, str]) -> list[Difference]:
     ]
 
 
-def _tally(parting: Parting, start: int, ours: np.ndarray, theirs: np.ndarray) -> None:
-    theirs = theirs.reshape(ours.shape)
-    unequal = ours != theirs
-    parting.compared += unequal.size
-    parting.differing += int(unequal.sum())
-    if parting.index is None and parting.differing:
-        row, *index = at = tuple(map(int, np.unravel_index(unequal.argmax(), unequal.shape)))
-        parting.input, parting.index = start + row, tuple(index)
-        parting.value, parting.model_value = int(ours[at]), int(theirs[at])
-
-
-def _first_parting(
-    model: Graph, draft: Draft, pairs: Sequence[tuple[Node, Node]], batches: Iterable[Batch]
-) -> tuple[int, Parting | None]:
-    partings = []
-    for ours, theirs in pairs:
-        layer = draft.origins[ours.name]
-        name = theirs.layer or theirs.name[1:]
-        partings.append(Parting(layer.label, name, layer.line, ours.value.shape, theirs.value.shape))
-    size = sum(math.prod(value.shape) for graph in (model, draft.graph) for value in graph.values.values())
+def _first_difference(
+    model: Graph, lowered: Lowering, pairs: Sequence[tuple[Node, Node]], batches: Iterable[Batch]
+) -> tuple[int, FirstDifference | None]:
+    tallies = [TensorResult(ours.name, "layer") for ours, _ in pairs]
+    size = sum(math.prod(value.shape) for graph in (model, lowered.graph) for value in graph.values.values())
     count = 0
-    for piece in (x for batch in batches for x in running.split(batch, max(1, _WORKING_VALUES // size))):
-        described, modelled = interpreter.run(draft.graph, piece), interpreter.run(model, piece)
-        for parting, (ours, theirs) in zip(partings, pairs):
-            if described[ours.name].size == modelled[theirs.name].size:
-                _tally(parting, count, described[ours.name], modelled[theirs.name])
+    for piece in (x for batch in batches for x in split(batch, max(1, _WORKING_VALUES // size))):
+        described, modelled = interpreter.run(lowered.graph, piece), interpreter.run(model, piece)
+        for tally, (ours, theirs) in zip(tallies, pairs):
+            if (found := described[ours.name]).size == modelled[theirs.name].size:
+                tally.add(modelled[theirs.name].reshape(found.shape), found, count)
         count += len(piece[0])
-    return count, next((x for x in partings if count and (x.differing or not x.compared)), None)
+    for tally, (ours, theirs) in zip(tallies, pairs):
+        if count and (tally.differing or not tally.compared):
+            name = theirs.layer or theirs.name[1:]
+            return count, FirstDifference(lowered.origins[ours.name], name, ours.value.shape, theirs.value.shape, tally)
+    return count, None
 
 
-def _notes(matching: Matching, tail: str | None) -> tuple[str, ...]:
+def _notes(matching: Matching, tail: Tail | None) -> tuple[str, ...]:
     """What the model computes after the description's outputs is lost unless the firmware does it."""
-    steps = [tail] if tail else []
+    steps = [str(tail)] if tail else []
     if any(isinstance(op, ops.Clip) for op in matching.left_to_host):
         steps.insert(0, "a ReLU or clamp")
     left = f"The model goes on with {listing(steps)}, which the description leaves to the host. That is not compared."
     return (left, _PLACEMENT) if steps else (_PLACEMENT,)
 
 
-def diff(
-    model: Graph,
-    description: Description,
-    checkpoint: Checkpoint,
-    round_avg: bool,
-    batches: Iterable[Batch],
-    tail: str | None = None,
-) -> Diff:
-    """A difference in structure counts even if no input of `batches` shows it. `tail` names the steps past `model`."""
-    if len(model.inputs) != 1:
-        raise InputError(f"{description.path}: a description has one input, and the model has {len(model.inputs)}.")
-    (value,), model, supply = model.inputs.values(), with_glue_folded(model), FromCheckpoint(description, checkpoint)
-    with setting.using(setting.Setting(model.device, True, round_avg, enforce_limits=False)):
-        draft = Draft(description, supply, value.shape)
-    matching = _best_matching(model, draft)
-    matched = {draft.origins[ours.name].label: theirs.layer or theirs.name[1:] for ours, theirs in matching.pairs}
-    found = matching.differences[:1] if supply.miscount() else matching.differences
-    misfits = _misfits(draft, matched)
-    builds = not draft.misfits and not supply.miscount()
-    count, parting = _first_parting(model, draft, matching.pairs, batches) if builds else (0, None)
-    ordered = sorted([*found, *misfits], key=lambda difference: difference.line)
-    return Diff(description.path, tuple(ordered), matched, count, parting, _notes(matching, tail))
+def diff(model: Model, description: Description, checkpoint: Checkpoint, batches: Iterable[Batch]) -> Diff:
+    """A difference in structure counts even if no input of `batches` shows it."""
+    if (count := len(model.input_shapes)) != 1:
+        raise InputError(f"{description.path}: a description has one input, and the model has {count}.")
+    graph, weights = with_glue_folded(model.graph), FromCheckpoint(description, checkpoint)
+    lowered = Lowering(weights, model.input_shapes[0], Setting(device_of(model), True, model.round_avg, False))
+    matching = _best_matching(graph, lowered)
+    matched = {lowered.origins[ours.name].label: theirs.layer or theirs.name[1:] for ours, theirs in matching.pairs}
+    found = matching.differences[:1] if weights.miscount() else matching.differences
+    builds = not lowered.misfits and not weights.miscount()
+    count, first = _first_difference(graph, lowered, matching.pairs, batches) if builds else (0, None)
+    ordered = sorted([*found, *_misfits(lowered, matched)], key=lambda difference: difference.line)
+    return Diff(description.path, tuple(ordered), matched, count, first, _notes(matching, model.tail))

@@ -7,9 +7,9 @@ trace, a concatenation's parts are pooled and cropped one by one, and the order 
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, replace
 
+from bittrue.files.values import Shape
 from bittrue.graph import ops
 from bittrue.graph.graph import Graph, Node
-from bittrue.graph.ops import Shape
 
 
 @dataclass(frozen=True, eq=False)

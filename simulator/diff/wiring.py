@@ -7,7 +7,7 @@ from typing import Any
 from bittrue.files.errors import listing
 from bittrue.graph import ops
 from bittrue.graph.graph import Graph, input_name
-from bittrue.importer.description.lowering import Draft
+from bittrue.importer.description.lowering import Lowering
 from bittrue.simulator.diff import differences
 from bittrue.simulator.diff.differences import Difference, Site
 from bittrue.simulator.diff.terms import Term, unordered
@@ -38,12 +38,12 @@ def spelt(term: Term, depth: int = 3) -> str:
 @dataclass(frozen=True)
 class Wiring:
     model: Graph
-    draft: Draft
+    lowered: Lowering
     labels: Mapping[int, str]  # the description's layer that puts out each term, by its key
 
     def _at(self, site: Site, term: Term) -> Site:
         """The layer that has the term's last step, which may be one without weights."""
-        layer = self.draft.origins[term.node]
+        layer = self.lowered.origins[term.node]
         return site if layer is site.layer else Site(layer, None)
 
     def _inputs_for(self, term: Term) -> list[str] | None:
@@ -64,7 +64,7 @@ class Wiring:
             step = f" and eltwise: {getattr(theirs.op, 'kind', '')}" if joined and not site.layer.eltwise else ""
             step = " and no eltwise" if site.layer.eltwise and theirs.op == ops.Concat(0) else step
             fix = f"Set in_sequences: [{', '.join(labels)}]{step}."
-        copies = [self.draft.origins[x] for part in (ours, *ours.parts) for x in part.copies]
+        copies = [self.lowered.origins[x] for part in (ours, *ours.parts) for x in part.copies]
         passed = {f"layer {x.label} on line {x.line_of('in_sequences')}": 0 for x in copies if x is not site.layer}
         through = f" (by way of {listing(passed)})" if passed else ""
         message = f"the description reads {spelt(ours)}{through}, and the model reads {spelt(theirs)}."

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from bittrue.files import arrays
 from bittrue.files.errors import InputError
 from bittrue.files.paths import PathLike, existing, reading
-from bittrue.layers.capture.running import Run
+from bittrue.graph.model import Run
 from bittrue.simulator.golden.header import chip_outputs
 from bittrue.simulator.golden.store import GoldenSet
 
@@ -79,7 +79,7 @@ def read_dump(path: PathLike, golden: GoldenSet) -> Run:
     if file.suffix.lower() in (".npy", ".npz"):
         outputs = [array.whole() for array in arrays.pick(file, "output")]
         stored = arrays.stored_arrays(file)
-        layers = {name: stored[f"layer/{name}"].whole() for name in golden.layer_names if f"layer/{name}" in stored}
+        layers = {name: stored[f"layer/{name}"].whole() for name in golden.expected.layers if f"layer/{name}" in stored}
     else:
         with reading(file, "a dump of numbers"):
             outputs = _from_sequence(file, unscaled)

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from bittrue.files.errors import warn
 from bittrue.files.paths import MAX_FILE_BYTES
+from bittrue.files.values import HIGHEST, LOWEST
 from bittrue.simulator.golden import store
 from bittrue.simulator.golden.store import GoldenSet
 
@@ -27,7 +28,9 @@ def chip_outputs(golden: GoldenSet) -> list[NDArray[Any]]:
         elif described["host"] or (values % 1).any() or np.abs(values).max() >= 2**31:
             found.append(values)
         else:
-            found.append(values.astype(np.int8 if narrow and -128 <= values.min() <= values.max() <= 127 else np.int32))
+            found.append(
+                values.astype(np.int8 if narrow and LOWEST <= values.min() <= values.max() <= HIGHEST else np.int32)
+            )
     return found
 
 

@@ -1,9 +1,7 @@
 """Recording what a model computes."""
 
-import ast
 import io
 from collections.abc import Sequence
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -11,74 +9,26 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
+from bittrue.exporter.modes import Options
 from bittrue.files import arrays, onnx_cases
-from bittrue.files.errors import InputError, UnsupportedError, listing, warn
+from bittrue.files.errors import UnsupportedError, listing, warn
 from bittrue.files.paths import remove_partials, write_file
-from bittrue.importer.model_file.factories import split_source
-from bittrue.importer.model_file.model_loader import Source
-from bittrue.layers.capture import running
+from bittrue.graph import interpreter
+from bittrue.graph.model import Run
 from bittrue.layers.capture.captured import Captured
-from bittrue.layers.capture.deploy import setting_of
-from bittrue.layers.capture.running import Run
-from bittrue.layers.setting import Setting
 from bittrue.simulator.compare import verified
 from bittrue.simulator.golden import header, store
 from bittrue.simulator.golden.finding import LAYERS
 from bittrue.simulator.golden.fingerprint.parameters import fingerprint, returns, tail
+from bittrue.simulator.golden.sources import libraries, options_of
 from bittrue.simulator.golden.vectors.choosing import Vectors
-from bittrue.targets.max7800x.devices import find_device
-
-_LIBRARIES = ("bittrue", "torch", "onnx", "onnxruntime", "onnxsim", "numpy")
-
-
-def libraries() -> dict[str, str]:
-    def version(name: str) -> str:
-        try:
-            return metadata.version(name)
-        except metadata.PackageNotFoundError:  # installed under another name, as onnxruntime-gpu is
-            return "unknown"
-
-    return {name: version(name) for name in _LIBRARIES}
-
-
-def options_of(captured: Captured) -> dict[str, Any]:
-    return {"device": captured.device.name, "avg_pool_rounding": setting_of(captured.module).round_avg}
-
-
-def _literal(name: str, value: Any) -> str:
-    """JSON would turn a tuple into a list."""
-    try:
-        ast.literal_eval(repr(value))
-    except (ValueError, SyntaxError) as error:
-        raise InputError(f"args: {name}={value!r} is no Python literal, so a golden set cannot store it.") from error
-    return repr(value)
-
-
-def describe_source(source: Source, folder: Path) -> dict[str, Any]:
-    path, factory = split_source(source.model)
-    assert source.checkpoint is not None
-    files = {"model": path, "checkpoint": Path(source.checkpoint)}
-    relative = {key: store.path_from(folder, file) for key, file in files.items()}
-    arguments = {name: _literal(name, value) for name, value in sorted(source.args.items())}
-    checksums = {key: store.sha256(file.read_bytes()) for key, file in files.items()}
-    return {**relative, "factory": factory, "args": arguments, "checksums": checksums}
-
-
-def source_of(golden: store.GoldenSet) -> Source | None:
-    sources, options = golden.manifest["sources"], golden.manifest["options"]
-    if sources is None:
-        return None
-    model, checkpoint = map(str, store.source_files(golden.folder, sources))
-    arguments = {name: ast.literal_eval(text) for name, text in sources["args"].items()}
-    setting = Setting(find_device(options["device"]), True, options["avg_pool_rounding"])
-    return Source(f"{model}:{sources['factory']}" if sources["factory"] else model, checkpoint, setting, arguments)
 
 
 def _export(captured: Captured, vectors: Vectors) -> tuple[str, onnx.ModelProto]:
     try:
-        mode, file = "integer", verified.build(captured, vectors.inputs, "integer", verified.Options())
+        mode, file = "integer", verified.build(captured, vectors.inputs, "integer", Options())
     except UnsupportedError:
-        mode, file = "full", verified.build(captured, vectors.inputs, "full", verified.Options())
+        mode, file = "full", verified.build(captured, vectors.inputs, "full", Options())
     return mode, onnx.load_from_string(file.content)
 
 
@@ -117,19 +67,19 @@ def record(
 ) -> None:
     """The set names `c_header` even if it is not to be written. Any other header of bittrue's in the folder is."""
     mode, model = _export(captured, vectors)
-    run = running.simulate(captured, vectors.inputs, layers=True)
+    run = captured.simulate(vectors.inputs, layers=True)
     if mode == "integer":
-        outputs = running.before_tail(captured, vectors.inputs, run)
+        outputs = interpreter.outputs(captured.graph, interpreter.with_glue(captured.graph, vectors.inputs, run.layers))
         described = [{"final_scale": output.exponent, "host": False} for output in captured.graph.outputs]
     elif any(y.shape[:1] != (len(vectors.origins),) for y in run.outputs):
         raise UnsupportedError("an output has no entry for each input of the batch, so it cannot be recorded by input.")
     else:
         outputs = run.outputs
-        described = [{"final_scale": 0, "host": hosted} for hosted in captured.lowered.hosted]
-    stops_before_tail = mode == "integer" and captured.has_tail
+        described = [{"final_scale": 0, "host": hosted} for hosted in captured.hosted]
+    stops_before_tail = mode == "integer" and captured.tail is not None
     tail_results = {
         index: y
-        for index, (y, hosted) in enumerate(zip(run.outputs, captured.lowered.hosted))
+        for index, (y, hosted) in enumerate(zip(run.outputs, captured.hosted))
         if stops_before_tail and hosted and y.dtype.kind in "biu"
     }
     named = {f"output{index}": y for index, y in enumerate(outputs)}

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from bittrue.files import arrays, onnx_cases
 from bittrue.files.errors import InputError, listing
+from bittrue.files.onnx_reading import read_onnx
 from bittrue.files.paths import (
     MAX_FILE_BYTES,
     MAX_TEXT_BYTES,
@@ -26,31 +27,14 @@ from bittrue.files.paths import (
     whole_copy,
     write_folder,
 )
-from bittrue.files.values import Batch, shapes_of, to_chip
-from bittrue.graph.ops import Shape
-from bittrue.layers.capture.running import Run
-from bittrue.simulator.engines.onnxruntime.onnx_file import read_onnx
+from bittrue.files.values import Batch, Shape, shapes_of, to_chip
+from bittrue.graph.model import Interface, Run
 from bittrue.simulator.golden.finding import FORMAT, LAYERS, MANIFEST, OWN_FILES, holds_a_set
 from bittrue.simulator.golden.seal import seal
 
 VERSION = 2
 _VECTOR_FILES = f"{onnx_cases.VECTOR_FOLDERS}/*.pb"
 _RESTORE = "Restore the set from version control, or record it again with `bittrue golden record --force`."
-# A type stands for itself, a list for its elements, a dict for these keys, and the key `...` for any key.
-_SCHEMA: dict[Any, Any] = {
-    "options": {"device": str, "avg_pool_rounding": bool},
-    "libraries": {...: str},
-    "mode": str,
-    "inputs": int,
-    "outputs": [{"final_scale": range(-64, 65), "host": bool}],
-    "stops_before_tail": bool,
-    "tail": [str],
-    "vectors": [str],
-    "layers": {...: {...: str | int | list | None}},
-    "files": {...: str},
-}
-_SCHEMAS = {1: _SCHEMA, 2: {**_SCHEMA, "returns": [{"name": str, "value": str}], "c_header": str | None}}
-_SOURCES = {"model": str, "checkpoint": str, "factory": str | None, "args": {...: str}, "checksums": {...: str}}
 
 
 @dataclass(frozen=True)
@@ -67,12 +51,9 @@ class GoldenSet:
         return shapes_of(self.inputs)
 
     @property
-    def output_shapes(self) -> set[Shape]:
-        return {y.shape[1:] for y in self.expected.outputs}
-
-    @property
-    def layer_names(self) -> list[str]:
-        return list(self.expected.layers)
+    def interface(self) -> Interface:
+        layers = {name: y.shape[1:] for name, y in self.expected.layers.items()}
+        return Interface(self.input_shapes, tuple(y.shape[1:] for y in self.expected.outputs), layers)
 
     @property
     def has_tail(self) -> bool:
@@ -129,7 +110,7 @@ def path_in(folder: Path, stored: str) -> Path:
 
 def source_files(folder: Path, sources: dict[str, Any] | None) -> list[Path]:
     """The model file and the checkpoint, if there are sources."""
-    return [path_in(folder, sources[key]) for key in ("model", "checkpoint") if sources]
+    return [path_in(folder, sources[key]) for key in ("model", "checkpoint") if sources and sources[key]]
 
 
 def require_apart(folder: Path, *written: PathLike | None, sources: Sequence[Path] = ()) -> None:
@@ -143,13 +124,26 @@ def require_apart(folder: Path, *written: PathLike | None, sources: Sequence[Pat
             raise InputError(f"{path}: is a file of the golden set, and would be overwritten. Write to another file.")
 
 
-def _conforms(value: Any, form: Any) -> bool:
-    if isinstance(form, list):
-        return isinstance(value, list) and all(_conforms(element, form[0]) for element in value)
-    if isinstance(form, dict):
-        wanted = dict.fromkeys(value, form[...]) if ... in form and isinstance(value, dict) else form
-        return isinstance(value, dict) and all(key in value and _conforms(value[key], x) for key, x in wanted.items())
-    return value in form if isinstance(form, range) else isinstance(value, form)
+def _require_types(manifest: dict[str, Any]) -> None:
+    """Past the checksum, only a forged manifest fails here."""
+    options, sources, outputs = manifest["options"], manifest["sources"], manifest["outputs"]
+    texts = [
+        manifest["mode"],
+        options["device"],
+        manifest.get("c_header") or "",
+        *manifest["tail"],
+        *manifest["vectors"],
+    ]
+    texts += [*manifest["libraries"].values(), *manifest["files"].values()]
+    texts += [x[key] for x in (manifest["returns"] if manifest["version"] > 1 else ()) for key in ("name", "value")]
+    if sources is not None:
+        texts += [sources["model"], sources["checkpoint"] or "", sources["factory"] or ""]
+        texts += [*sources["args"].values(), *sources["checksums"].values()]
+    flags = [options["avg_pool_rounding"], manifest["stops_before_tail"], *(x["host"] for x in outputs)]
+    kinds = [(str, texts), (bool, flags), (dict, manifest["layers"].values()), (int, [manifest["inputs"]])]
+    scales_hold = all(x["final_scale"] in range(-64, 65) for x in outputs)
+    if not (scales_hold and all(isinstance(x, kind) for kind, found in kinds for x in found)):
+        raise ValueError("a value is malformed")
 
 
 def _present(path: Path, limit: int = MAX_FILE_BYTES) -> Path:
@@ -165,7 +159,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         manifest = json.loads(path.read_bytes())
         if manifest["format"] != FORMAT:
             raise ValueError("bittrue did not write it")
-        if manifest["version"] not in _SCHEMAS:
+        if manifest["version"] not in range(1, VERSION + 1):
             raise InputError(
                 f"{path}: has format version {manifest['version']}, and this bittrue reads 1 to {VERSION}. "
                 "Upgrade bittrue."
@@ -174,9 +168,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
             inside(folder, name, f"{path}: its file")
         if manifest["checksum"] != seal(manifest):
             raise InputError(f"{path}: was edited: its checksum is wrong. {_RESTORE}")
-        schema = _SCHEMAS[manifest["version"]] | ({} if manifest["sources"] is None else {"sources": _SOURCES})
-        if wrong := [key for key, form in schema.items() if not _conforms(manifest[key], form)]:
-            raise ValueError(f"{listing(wrong)} is malformed")
+        _require_types(manifest)
     return manifest
 
 

@@ -7,12 +7,11 @@ from typing import Any, Literal
 
 from bittrue.files.errors import InputError, UnsupportedError, place, suggest
 from bittrue.files.paths import PathLike
+from bittrue.files.values import Shape
 from bittrue.files.yaml_file import LinedDict, read_yaml
-from bittrue.graph.ops import Shape
 from bittrue.targets.max7800x import description_keys
 
 INPUT = -1  # the network's input, among the layers' indices
-SUFFIXES = (".yaml", ".yml")
 _REFERENCES = ["in_sequences", "weight_source"]
 
 
@@ -37,7 +36,7 @@ class Layer:
     avg_pool: Shape | None = None
     pool_stride: Shape = (1,)
     pool_dilation: Shape = (1,)
-    eltwise: str | None = None
+    eltwise: Literal["add", "sub", "xor", "or"] | None = None
     operands: int = 2
     pool_first: bool = True
     flatten: bool = False

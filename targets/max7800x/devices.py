@@ -3,9 +3,13 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from bittrue.files.errors import choose
+from bittrue.files.errors import UnsupportedError, choose
+from bittrue.graph import ops
+from bittrue.graph.graph import HALF_UP, Graph, Target
+from bittrue.graph.model import Model
 
 KIB = 1024
+WIDTHS = (1, 2, 4, 8)  # of weights
 
 
 @dataclass(frozen=True)
@@ -29,9 +33,15 @@ class Capacity:
     concat_multiple: int = 4
 
 
-@dataclass(frozen=True)
-class Device:
-    name: str
+@dataclass(frozen=True, kw_only=True)
+class Device(Target):
+    """The one table of limits, which the constructors, conversion and `inspect` all read."""
+
+    rounding: str = HALF_UP
+    operations: frozenset[type[ops.Op]] = frozenset(  # with the glue, which is the memory layout's or the host's
+        {ops.Conv, ops.ConvTranspose, ops.Linear, ops.Pool, ops.Eltwise}
+        | {ops.Reshape, ops.Transpose, ops.Take, ops.Concat, ops.Pad, ops.Clip, ops.ShiftLeft}
+    )
     number: int
     capacity: Capacity | None
     weight_inputs: int = 256
@@ -47,7 +57,9 @@ class Device:
     )
     pool_dilation: int = 1
     conv2d_kernels: Sequence[int] = (1, 3)
+    conv2d_paddings: Sequence[int] = range(3)
     conv1d_kernels: Sequence[int] = range(1, 10)
+    folded_taps: int = 3  # of a 1D kernel whose dilation makes it longer than any of those
     conv1d_paddings: Sequence[int] = range(3)
     conv1d_stride: int = 1
     padded_conv1d_channels: int | None = None
@@ -57,6 +69,12 @@ class Device:
     depthwise: bool = False
     binary_weights: bool = False
     rounded_average: bool = True
+    # The constructors are as lenient as the ai8x interface's: without pooling they take strides that no chip has.
+    constructor_strides: Sequence[int] = (1, 2, 3)
+
+    def dilates(self, taps: int, dilation: int, padding: int) -> bool:
+        """Whether a 1D kernel can be written out with zeros, or else folded into a 2D one."""
+        return (taps - 1) * dilation < max(self.conv1d_kernels) or (taps <= self.folded_taps and not padding)
 
     @property
     def wide_limit(self) -> float:
@@ -65,9 +83,9 @@ class Device:
 
 
 MAX78000 = Device(
-    "MAX78000",
-    85,
-    Capacity(
+    name="MAX78000",
+    number=85,
+    capacity=Capacity(
         layers=32,
         channels=1024,
         biased_channels=512,
@@ -103,8 +121,8 @@ MAX78002 = replace(
     binary_weights=True,
 )
 AI84 = Device(
-    "AI84",
-    84,
+    name="AI84",
+    number=84,
     capacity=None,
     weight_inputs=64,
     weight_depth=128,
@@ -128,3 +146,9 @@ def find_device(name: str | int) -> Device:
     """The device with this part number (`MAX78000`) or die number (`85`, `AI85`)."""
     by_die = {f"{prefix}{device.number}": device for device in DEVICES for prefix in ("", "AI")}
     return by_die.get(str(name).upper()) or choose("device", name, {device.name: device for device in DEVICES})
+
+
+def device_of(model: Graph | Model) -> Device:
+    if not isinstance(model.target, Device):
+        raise UnsupportedError(f"the model is for {model.target.name}, and this is only for the MAX7800x.")
+    return model.target

@@ -4,13 +4,13 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from bittrue.files.values import Shape
 from bittrue.graph import ops
 from bittrue.graph.graph import Graph
-from bittrue.graph.ops import Shape
 from bittrue.targets.max7800x import layer_limits
-from bittrue.targets.max7800x.devices import Capacity
+from bittrue.targets.max7800x.devices import Capacity, device_of
 from bittrue.targets.max7800x.layer_limits import Breach, at_most, sizes_text
-from bittrue.targets.max7800x.stages import Stage, mid_network_glue, runs_in_software, unreshaped
+from bittrue.targets.max7800x.stages import Stage, runs_in_software, unreshaped
 
 _PROCESSORS = 64
 _SMALLER = "Pool earlier, or use fewer channels or a smaller input."
@@ -107,10 +107,10 @@ def _flattening(graph: Graph, stage: Stage, capacity: Capacity) -> Iterator[Brea
 
 def _check_glue(fit: Fit, graph: Graph, stages: Sequence[Stage]) -> None:
     readers = {x: stage.name for stage in reversed(stages) for node in stage.nodes for x in node.inputs}
-    for node in reversed(mid_network_glue(graph)):
+    for node in reversed(graph.mid_network_glue):
         reader = readers.get(node.name, node.name)
         readers |= {x: reader for x in node.inputs if x not in readers}
-        op, capacity = node.op, graph.device.capacity
+        op, capacity = node.op, device_of(graph).capacity
         if isinstance(op, ops.Concat) and op.axis == 0:
             for channels in (graph.values[part].shape[0] for part in node.inputs[:-1]):
                 if capacity and channels % capacity.concat_multiple:
@@ -129,11 +129,13 @@ def _is_a_run(op: ops.Take) -> bool:
 
 
 def check(graph: Graph, stages: Sequence[Stage]) -> Fit:
-    fit, capacity = Fit(), graph.device.capacity
+    fit, capacity = Fit(), device_of(graph).capacity
     read = {node.name for node in graph.needed_for(x for stage in stages for x in stage.inputs(graph))}
     for position, stage in enumerate(stages):
         for node in stage.nodes:
-            fit.add(stage.name, layer_limits.breaches(node.op, graph.device, graph.operand(node).shape, stage.flattens))
+            fit.add(
+                stage.name, layer_limits.breaches(node.op, device_of(graph), graph.operand(node).shape, stage.flattens)
+            )
         if capacity is None:
             continue
         if stage.flattens:
@@ -150,7 +152,7 @@ def check(graph: Graph, stages: Sequence[Stage]) -> Fit:
     fit.notes += [f"{x.name}: runs in software, and is not counted." for x in graph.nodes if runs_in_software(x)]
     if capacity is None:
         fit.notes.append(
-            f"There is no capacity table for the {graph.device.name}: its kernels, padding, strides and pooling "
+            f"There is no capacity table for the {device_of(graph).name}: its kernels, padding, strides and pooling "
             "are checked, but not the number of layers, the channels or the memory."
         )
     return fit

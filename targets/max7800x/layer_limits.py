@@ -4,12 +4,10 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from bittrue.files.values import Shape
 from bittrue.graph import ops
-from bittrue.graph.ops import Shape
 from bittrue.targets.max7800x.devices import DEVICES, Device
 
-_LONGEST_DILATED_KERNEL = 3
-_PADDINGS = range(3)
 _POOL_TO_DOWNSAMPLE = "Downsample by pooling ahead of the convolution, such as with pool_size=1, pool_stride=2."
 
 
@@ -68,7 +66,7 @@ def _groups(op: ops.Convolution, device: Device) -> Iterator[Breach]:
 
 def _conv2d(op: ops.Conv, device: Device) -> Iterator[Breach]:
     yield from _among("kernel size", op.kernel, device.conv2d_kernels, "Use 3x3 layers: two in a row see 5x5.")
-    yield from _among("padding", tuple(map(max, op.padding)), _PADDINGS, "Pad less.")
+    yield from _among("padding", tuple(map(max, op.padding)), device.conv2d_paddings, "Pad less.")
     yield from _among("stride", op.stride, (1,), _POOL_TO_DOWNSAMPLE)
     most = device.capacity.conv2d_dilation if device.capacity else 1
     yield from at_most("dilation", max(op.dilation), most, "Dilate less, and pool or stack layers to see further.")
@@ -79,13 +77,11 @@ def _conv1d(op: ops.Conv, device: Device) -> Iterator[Breach]:
     yield from _among("kernel size", op.kernel, device.conv1d_kernels, "Stack layers with shorter kernels.")
     yield from _among("padding", (padding,), device.conv1d_paddings, "Pad less.")
     yield from _among("stride", op.stride, sorted({1, device.conv1d_stride}), _POOL_TO_DOWNSAMPLE)
-    if op.kernel[0] > _LONGEST_DILATED_KERNEL:
-        remedy = f"Use a kernel of {_LONGEST_DILATED_KERNEL} at most, or no dilation."
-        yield from at_most(f"dilation of a kernel of {op.kernel[0]}", dilation, 1, remedy)
-    else:
-        yield from at_most(
-            "dilation", dilation, device.capacity.conv1d_dilation if device.capacity else 1, "Dilate less."
-        )
+    if not device.dilates(taps := op.kernel[0], dilation, padding) and dilation > 1:
+        what = f"dilation of a kernel of {taps}" + " with padding" * (taps <= device.folded_taps)
+        remedy = f"Use a kernel of {device.folded_taps} at most without padding, or less dilation."
+        yield Breach(what, dilation, max((max(device.conv1d_kernels) - 1) // (taps - 1), 1), remedy)
+    yield from at_most("dilation", dilation, device.capacity.conv1d_dilation if device.capacity else 1, "Dilate less.")
     if padding and (most := device.padded_conv1d_channels):
         yield from at_most("input channels with padding", channels, most, "Use padding 0, or fewer channels.")
 
@@ -94,7 +90,7 @@ def _transposed(op: ops.ConvTranspose, device: Device) -> Iterator[Breach]:
     if not device.transposed:
         yield Breach("operation", "transposed convolution", "plain convolutions", "Upsample on the host.")
     yield from _among("kernel size", op.kernel, (3,), "Use a 3x3 kernel.")
-    yield from _among("padding", op.padding, _PADDINGS, "Pad less.")
+    yield from _among("padding", op.padding, device.conv2d_paddings, "Pad less.")
 
 
 def _linear(op: ops.Linear, device: Device, operand: Shape, flattens: bool) -> Iterator[Breach]:

@@ -1,4 +1,4 @@
-"""A graph's nodes grouped into the layers that the chip counts: pooling and element-wise steps ride along for free."""
+"""A graph's nodes grouped into the layers that the chip counts: pooling and element-wise steps are fused into them."""
 
 import math
 from collections.abc import Hashable, Iterator
@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from bittrue.graph import ops
 from bittrue.graph.graph import Graph, Node
+from bittrue.targets.max7800x.devices import device_of
 
 
 @dataclass(frozen=True)
@@ -47,16 +48,10 @@ def runs_in_software(node: Node) -> bool:
     return isinstance(op, ops.Linear) and op.requantize is not None and op.requantize.bits > 8
 
 
-def mid_network_glue(graph: Graph) -> list[Node]:
-    """The glue whose result reaches a layer. The rest is the host's."""
-    feeding = graph.needed_for(x for node in graph.nodes if node.layer for x in node.inputs)
-    return [node for node in feeding if node.layer is None]
-
-
 def _flattens(graph: Graph, node: Node) -> bool:
     if not isinstance(node.op, ops.Linear):
         return False
-    source, capacity = unreshaped(graph, node.inputs[0]), graph.device.capacity
+    source, capacity = unreshaped(graph, node.inputs[0]), device_of(graph).capacity
     shape = graph.values[source].shape
     loaded_as_vector = source in graph.inputs and capacity and math.prod(shape) <= capacity.linear_features
     return math.prod(shape[1:]) > 1 and not loaded_as_vector
@@ -70,7 +65,7 @@ def _consumers(graph: Graph, tensor: str) -> Iterator[Node | None]:
         yield from _consumers(graph, node.name) if isinstance(node.op, ops.Reshape) else (node,)
 
 
-def _rides_along(graph: Graph, node: Node, reader: Node, group: list[Node]) -> bool:
+def _is_fused(graph: Graph, node: Node, reader: Node, group: list[Node]) -> bool:
     """Whether the chip can do `node` on the way into the group's layer, of which `reader` is a step."""
     if isinstance(node.op, ops.Eltwise):
         return not any(isinstance(other.op, ops.Eltwise) and other is not node for other in group)
@@ -83,7 +78,7 @@ def _rides_along(graph: Graph, node: Node, reader: Node, group: list[Node]) -> b
 
 def fewest_stages(graph: Graph) -> list[Stage]:
     """The layers that a description of this graph needs at least."""
-    pooling_glue = {node.name for node in mid_network_glue(graph) if isinstance(node.op, ops.Pool)}
+    pooling_glue = {node.name for node in graph.mid_network_glue if isinstance(node.op, ops.Pool)}
     groups: list[list[Node]] = []
     holders: dict[str, list[list[Node]]] = {}  # the groups that each node is in
     for node in reversed(graph.nodes):
@@ -94,7 +89,7 @@ def fewest_stages(graph: Graph) -> list[Stage]:
         if (
             hosts
             and all(reader and reader.name in holders for reader in readers)
-            and all(_rides_along(graph, node, reader, group) for reader, group in hosts)
+            and all(_is_fused(graph, node, reader, group) for reader, group in hosts)
         ):
             holders[node.name] = list({id(group): group for _, group in hosts}.values())
         else:

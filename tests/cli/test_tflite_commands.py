@@ -30,7 +30,7 @@ def test_damaged_files_cannot_be_compared(cli, demo):
 PROGRAM = """
 import sys
 from bittrue.cli import main
-import bittrue.simulator.verified
+import bittrue.simulator.compare.verified
 assert "ai_edge_litert" not in sys.modules
 sys.exit(main(sys.argv[1:]))
 """

@@ -7,15 +7,14 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from bittrue.files.values import Shape
 from bittrue.graph import ops
-from bittrue.graph.ops import Shape
 from bittrue.importer.convert.float_graph import Affine, Glue, Network, Node, Pool, diagonal
 from bittrue.layers.capture.tracing import Ref, Step
 from bittrue.targets.max7800x.devices import Device
 
 N = TypeVar("N", bound=Node)
 Widths = Sequence[tuple[int, int]]  # before and after, for each spatial axis
-MOST_PADDING = 2
 
 
 class Refusal(Exception):
@@ -99,7 +98,7 @@ class Builder:
         if amounts == {0}:
             return x
         most = self.device.padded_conv1d_channels if len(widths) == 1 else None
-        if len(amounts) == 1 and max(amounts) <= MOST_PADDING and x.shape[0] <= (most or x.shape[0]):
+        if len(amounts) == 1 and max(amounts) in self.device.conv2d_paddings and x.shape[0] <= (most or x.shape[0]):
             self.note("its padding is added by an identity 1x1 convolution, which costs a layer")
             return self.keep(diagonal(x, self.name + "_pad", origin(self.step), padding=max(amounts)))
         return self.glue(ops.Pad(((0, 0), *widths)), x)

@@ -6,13 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bittrue.files.values import Shape
 from bittrue.graph import ops
-from bittrue.graph.ops import Shape
 from bittrue.importer.convert.float_graph import KINDS, Glue, Node, Weighted
-from bittrue.importer.convert.reading.call_builder import MOST_PADDING, Builder, Refusal, Widths
+from bittrue.importer.convert.reading.call_builder import Builder, Refusal, Widths
 from bittrue.layers.arithmetic.parameters import per_axis
-
-_CONV1D_SPAN = 9  # of a dilated kernel, unless it has at most 3 taps and no padding
 
 
 def _size(sizes: Sequence[int]) -> str:
@@ -112,21 +110,21 @@ def _convolve(
     build: Builder, x: Node, weight: Tensor, widths: Widths, stride: Shape, dilation: Shape, shape: Shape, **fields: Any
 ) -> Node:
     axes, device, spans = len(stride), build.device, _spans(weight, dilation)
-    paddings: Sequence[int] = range(MOST_PADDING + 1)
+    paddings, longest = device.conv2d_paddings if axes == 2 else device.conv1d_paddings, max(device.conv1d_kernels)
     if axes == 2:
         span, gap = _kernel_side(build, weight, dilation), 1
     else:
         (span,), taps = spans, weight.shape[2]
         gap = dilation[0] if taps > 1 else 1
-        if taps not in device.conv1d_kernels or (span > _CONV1D_SPAN and taps > 3):
+        if taps not in device.conv1d_kernels or not device.dilates(taps, gap, 0):
             raise Refusal(
-                f"has a kernel of {taps} that spans {span}, and the {device.name} spans at most {_CONV1D_SPAN}, "
-                "or more with 3 taps. Stack shorter convolutions, and train again."
+                f"has a kernel of {taps} that spans {span}, and the {device.name} spans at most {longest}, "
+                f"or more with {device.folded_taps} taps. Stack shorter convolutions, and train again."
             )
-        if taps > 3 and gap > 1:
+        if taps > device.folded_taps and gap > 1:
             build.note(f"its dilation is written out, as a kernel of {span} with zeros")
             weight, gap = _embedded(weight, dilation, span, [0]), 1
-        if span > _CONV1D_SPAN or x.shape[0] > (device.padded_conv1d_channels or x.shape[0]):
+        if span > longest or x.shape[0] > (device.padded_conv1d_channels or x.shape[0]):
             paddings = (0,)
     x, widths = _unpadded(build, x, widths)
     wanted = [range(0, size * step, step) for size, step in zip(shape[1:], stride)]
@@ -199,7 +197,7 @@ def transposed(build: Builder) -> Node:
         padding, dilation, sizes = (0, *padding), (1, *dilation), (1, *sizes)
     side = _kernel_side(build, weight, dilation, least=3)
     slack = [side - span for span in _spans(weight, dilation)]
-    for own in range(MOST_PADDING, -1, -1):  # its padding crops the result, so the most is the best
+    for own in reversed(build.device.conv2d_paddings):  # its padding crops the result, so the most is the best
         full = [2 * (size - own) + side - 1 for size in x.shape[1:]]
         leads = [max(own - crop, 0) for crop in padding]
         kept = [range(max(crop - own, 0), max(crop - own, 0) + size) for crop, size in zip(padding, sizes)]

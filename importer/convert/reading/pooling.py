@@ -3,8 +3,8 @@
 import math
 from typing import Literal
 
+from bittrue.files.values import Shape
 from bittrue.graph import ops
-from bittrue.graph.ops import Shape
 from bittrue.importer.convert.float_graph import Node, is_nonnegative
 from bittrue.importer.convert.reading.call_builder import Builder, Refusal, Widths
 from bittrue.layers.arithmetic.parameters import per_axis

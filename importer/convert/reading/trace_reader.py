@@ -10,11 +10,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from bittrue.graph import ops
+from bittrue.graph.graph import upstream
 from bittrue.importer.convert.float_graph import Input, Network, Node, Output, Refused, Weighted
-from bittrue.importer.convert.program import Call, glue_call
 from bittrue.importer.convert.reading import convolutions, elementwise, pooling, refusals
 from bittrue.importer.convert.reading.call_builder import Builder, Refusal, is_layer, origin
 from bittrue.layers.capture import movement
+from bittrue.layers.capture.graph_module import Call, glue_call
 from bittrue.layers.capture.recorder import trace
 from bittrue.layers.capture.tracing import Ref, Step, Trace, leaves
 from bittrue.targets.max7800x.devices import Device
@@ -179,14 +180,6 @@ class _Reader:
             self.network.outputs.append(Output(self.known[ref]))
 
 
-def _drop_unused(network: Network) -> None:
-    needed = {*network.inputs, *(output.node for output in network.outputs)}
-    for node in reversed(network.nodes):
-        if node in needed:
-            needed.update(node.inputs)
-    network.nodes = [node for node in network.nodes if node in needed]
-
-
 def read(model: nn.Module, example: Sequence[Tensor], device: Device) -> Network:
     """`example` is a batch of more than one input, so that the batch axis shows."""
     traced = trace(model, example)
@@ -196,7 +189,8 @@ def read(model: nn.Module, example: Sequence[Tensor], device: Device) -> Network
     for index, ref in enumerate(traced.outputs):
         reader.output(index, ref)
     network = reader.network
-    _drop_unused(network)
+    wanted = [*network.inputs, *(output.node for output in network.outputs)]
+    network.nodes = upstream(network.nodes, wanted, lambda node: node, lambda node: node.inputs)
     if not reader.problems and not any(isinstance(node, Weighted) for node in network.nodes):
         for hosted in reader.hosted.values():  # with nothing before them, they are the whole model
             for step in hosted.steps:

@@ -94,14 +94,3 @@ def probe(network: Network, samples: Samples) -> Samples:
     )
     affordable = max(min(2**24 // values, 2**32 // max(products, 1)), 4)
     return calibration.some(samples, min(len(samples[0]), affordable, 512))
-
-
-def relative_noise(signal: Tensor, approximation: Tensor) -> float:
-    """The power of the difference over that of the signal."""
-    noise, power = float((approximation.double() - signal).square().sum()), float(signal.double().square().sum())
-    return noise / power if power else math.inf if noise else 0.0
-
-
-def decibels(noise: float) -> float:
-    """The signal-to-noise ratio for this relative noise."""
-    return -10 * math.log10(noise) if noise else math.inf

@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 
 from bittrue.importer.convert.float_graph import Input, Node, Pool, Sum, Weighted, rows
-from bittrue.importer.convert.scaling import statistics, weights
+from bittrue.importer.convert.scaling import weights
 from bittrue.importer.convert.scaling.calibration import Samples
 from bittrue.importer.convert.scaling.ranges import EQUALIZATIONS, Scaler
 from bittrue.importer.convert.scaling.weights import Scaled
 from bittrue.layers.arithmetic import kernels
 from bittrue.layers.base import TOP
+from bittrue.precision.noise import decibels, relative_noise
 
 _TIGHTER = [2 ** (-step / 6) for step in range(1, 13)]
 _HOPELESS = 3  # times the least noise so far: tighter ranges only saturate more
@@ -59,7 +60,7 @@ def _trial(scaler: Scaler, plan: Plan, probe: Samples) -> Plan:
             y = node.compute(*inputs).clamp(-1, TOP) if isinstance(node, Sum) else node.compute(*inputs)
         chip[node] = y
         if node in ends:
-            noise += statistics.relative_noise(exact, y * ranges) / len(ends)
+            noise += relative_noise(exact, y * ranges) / len(ends)
     return replace(plan, layers=layers, noise=noise)
 
 
@@ -83,7 +84,7 @@ def _tightened(scaler: Scaler, best: Plan, probe: Samples) -> Plan:
 
 
 def _gain(plan: Plan, other: Plan) -> str:
-    return f"{statistics.decibels(plan.noise) - statistics.decibels(other.noise):.1f} dB"
+    return f"{decibels(plan.noise) - decibels(other.noise):.1f} dB"
 
 
 def best_plan(scaler: Scaler, probe: Samples) -> Plan:

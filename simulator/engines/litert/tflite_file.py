@@ -1,40 +1,22 @@
 """Anyone's TFLite file, run in place of a model."""
 
+import functools
 import math
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from bittrue.exporter.tflite import labels
 from bittrue.exporter.tflite.flatbuffer import IDENTIFIER, litert
-from bittrue.files.errors import InputError, brief, place
-from bittrue.files.paths import PathLike, existing, reading
-from bittrue.files.values import Batch
-from bittrue.graph.ops import MAX_TENSOR_VALUES, Shape
-from bittrue.layers.capture import running
-from bittrue.layers.capture.running import Interface, Run
+from bittrue.files.errors import InputError, brief, listing, place
+from bittrue.files.paths import reading
+from bittrue.files.values import MAX_TENSOR_VALUES, Batch, Shape, split
+from bittrue.graph.model import Interface, Model, Run, Runner, join
 from bittrue.simulator.engines.litert.session import IsolatedSession, Session
-from bittrue.simulator.engines.onnxruntime.onnx_file import check_interface
-
-SUFFIX = ".tflite"
-
-
-def is_tflite(path: PathLike) -> bool:
-    """Told by the content, or else by the name, so that a damaged file is reported as what it was meant to be."""
-    file = Path(path)
-    if file.suffix.lower() == SUFFIX:
-        return True
-    try:
-        if file.is_file():
-            with file.open("rb") as stream:
-                return stream.read(8)[4:] == IDENTIFIER
-    except OSError:
-        pass  # whichever reader gets it will say why it cannot be read
-    return False
+from bittrue.simulator.engines.onnxruntime.onnx_file import checked_inputs
+from bittrue.simulator.engines.threads import default_threads
 
 
 def _inspect(content: bytes) -> tuple[labels.Labels | None, dict[str, int]]:
@@ -63,7 +45,7 @@ def _fits(sizes: Sequence[int | None], shape: Shape) -> bool:
     return len(sizes) == len(shape) + 1 and all(size in (None, wanted) for size, wanted in zip(sizes[1:], shape))
 
 
-class TFLiteFile:
+class TFLiteFile(Runner):
     """Takes and gives the model's axis order, whichever the file has.
 
     Layers come from the optimized kernels where the outputs come from XNNPACK, which shows nothing of its insides.
@@ -73,69 +55,65 @@ class TFLiteFile:
         self,
         content: bytes,
         name: str,
-        interface: Interface,
+        interface: Interface | None,
         kernels: str = "XNNPACK",
         session: type[Session | IsolatedSession] = Session,
     ) -> None:
-        self.name, threads = name, torch.get_num_threads()
+        self.name, self._opaque = name, kernels == "XNNPACK"
+        self._session = functools.partial(session, content, default_threads())
         with reading(name, "a TFLite model"):
             with place(name):
-                self._labels, numbers = _inspect(content)
-            listed = self._labels.layers if self._labels else {}
-            self._layers = {key: x for key, x in listed.items() if key in interface.layer_names and x.tensor in numbers}
-            self._tensors = [numbers[layer.tensor] for layer in self._layers.values()]
-            opaque = kernels == "XNNPACK"
-            self._whole = session(content, threads, kernels, bool(self._layers) and not opaque)
-            self._opened = session(content, threads, "optimized", True) if self._layers and opaque else None
-            self._check_inputs(interface.input_shapes)
-        self._output_shapes = interface.output_shapes
+                self.labels, numbers = _inspect(content)
+            listed = [x for x in (self.labels.layers if self.labels else {}).items() if x[1].tensor in numbers]
+            self.layers = {key: x for key, x in listed if interface is None or key in interface.layer_shapes}
+            self._tensors = [numbers[layer.tensor] for layer in self.layers.values()]
+            self._whole = self._session(kernels, bool(self.layers) and not self._opaque)
+            self._check_inputs(interface)
+        self._output_shapes = {*interface.output_shapes} if interface else set()
+        if isinstance(interface, Model) and interface.has_graph:  # ahead of the tail
+            self._output_shapes |= {*Model.of(interface.graph).output_shapes}
         integral = all(np.dtype(port["dtype"]).kind == "i" for port in self._whole.outputs)
-        self.stops_before_tail = self._labels is not None or integral
-
-    @classmethod
-    def open(cls, path: PathLike, interface: Interface) -> "TFLiteFile":
-        file = existing(path, "TFLite file")
-        with reading(file, "a TFLite model"):
-            content = file.read_bytes()
-        return cls(content, str(file), interface, session=IsolatedSession)
-
-    @property
-    def scaled_ports(self) -> list[str]:
-        """Inputs and outputs whose stored integers stand for other numbers."""
+        self.stops_before_tail = self.labels is not None or integral
         ports = (*self._whole.inputs, *self._whole.outputs)
-        return [port["name"] for port in ports if port["quantization"] not in ((0, 0), (1, 0))]
+        if scaled := [port["name"] for port in ports if port["quantization"] not in ((0, 0), (1, 0))]:
+            self.notes = (f"The scale and zero point of {listing(scaled)} are ignored: stored integers count.",)
 
-    def _check_inputs(self, shapes: Sequence[Shape]) -> None:
+    @functools.cached_property
+    def _opened(self) -> Session | IsolatedSession:
+        return self._session("optimized", True)
+
+    def _check_inputs(self, interface: Interface | None) -> None:
         ports = self._whole.inputs
         sizes = [[int(size) if size > 0 else None for size in port["shape_signature"]] for port in ports]
-        listed = self._labels.channels_last if self._labels else ()
+        listed = self.labels.channels_last if self.labels else ()
         self._moved = [f"input{index}" in listed for index in range(len(ports))]
-        if self._labels is None and len(ports) == len(shapes):
+        if self.labels is None and interface and len(ports) == len(shapes := interface.input_shapes):
             self._moved = [not _fits(x, shape) and _fits(_channels_first(x), shape) for x, shape in zip(sizes, shapes)]
         seen = [_channels_first(x) if moved else x for x, moved in zip(sizes, self._moved)]
-        check_interface(self.name, [(port["dtype"], x) for port, x in zip(ports, seen)], shapes)
+        self.input_shapes = checked_inputs(self.name, [(port["dtype"], x) for port, x in zip(ports, seen)], interface)
         self._fixed_rows = next((x[0] for x in sizes if x[0]), None)
 
     def _in_model_order(self, index: int, y: NDArray[Any]) -> NDArray[Any]:
-        if self._labels is not None:
-            moved = f"output{index}" in self._labels.channels_last
+        if self.labels is not None:
+            moved = f"output{index}" in self.labels.channels_last
         else:
             fits = y.shape[1:] in self._output_shapes
             moved = _channels_first(y.shape)[1:] in self._output_shapes and (any(self._moved) or not fits)
         return np.moveaxis(y, -1, 1) if moved and y.ndim > 2 else y
 
-    def _run(self, batch: Batch) -> Run:
+    def _run(self, batch: Batch, layers: bool) -> Run:
         count, outputs = len(batch[0]), len(self._whole.outputs)
         feed = []
         for x, port, moved in zip(batch, self._whole.inputs, self._moved):
             x = np.concatenate([x, np.zeros(((self._fixed_rows or count) - count, *x.shape[1:]), x.dtype)])
             feed.append(np.ascontiguousarray(np.moveaxis(x, 1, -1) if moved else x, port["dtype"]))
         try:
-            found = self._whole.run(feed, () if self._opened else self._tensors)
-            stored = (self._opened.run(feed, self._tensors) if self._opened else found)[outputs:]
-            layers = {
+            tensors = self._tensors if layers else ()
+            found = self._whole.run(feed, () if self._opaque else tensors)
+            stored = (self._opened.run(feed, tensors) if self._opaque and tensors else found)[outputs:]
+            named = {
                 name: y.reshape(len(y), *(x.shape[axis] for axis in x.order)).transpose(0, *np.argsort(x.order) + 1)
-                for (name, x), y in zip(self._layers.items(), stored)
+                for (name, x), y in zip(self.layers.items(), stored)
             }
         except (RuntimeError, ValueError, IndexError) as error:
             raise InputError(
@@ -145,7 +123,7 @@ class TFLiteFile:
             raise InputError(f"{self.name}: has an output that is no batch of numbers. Is it of this model?")
         rows = slice(count if self._fixed_rows else None)
         results = [self._in_model_order(index, y)[rows] for index, y in enumerate(found[:outputs])]
-        return Run(results, {name: y[rows] for name, y in layers.items()})
+        return Run(results, {name: y[rows] for name, y in named.items()})
 
-    def __call__(self, batch: Batch) -> Run:
-        return running.join([self._run(piece) for piece in running.split(batch, self._fixed_rows or len(batch[0]))])
+    def run(self, inputs: Sequence[NDArray[Any]], layers: bool = False) -> Run:
+        return join([self._run(piece, layers) for piece in split(tuple(inputs), self._fixed_rows or len(inputs[0]))])

@@ -10,12 +10,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
+from bittrue.exporter.onnx.pairs import LIGHT, pairs_are_light
 from bittrue.graph import ops
+from bittrue.graph.builder import GraphBuilder
 from bittrue.graph.graph import Graph, Node, Output
 
 _FILLER = -1
 _LONG_RUN = 16
-_LIGHT = 128  # 255 * 128 fits 16 bits
 
 
 @dataclass(frozen=True)
@@ -34,16 +35,10 @@ def _with_filler(weight: NDArray[np.int8]) -> NDArray[np.int8]:
     return np.pad(weight, ((0, 1), (0, 1), *[(0, 0)] * (weight.ndim - 2)))
 
 
-def pairs_are_light(weight: NDArray[np.int8]) -> bool:
-    """Whether input channels 2i and 2i + 1, under any unsigned bytes, always sum within 16 bits."""
-    even, odd = weight[:, :-1:2].astype(np.int16), weight[:, 1::2]
-    return bool((np.abs(even + odd) <= _LIGHT).all())
-
-
 def _light_order(weight: NDArray[np.int8]) -> list[int]:
     """An order of the input channels in which `pairs_are_light`. A channel that fits no other gets a filler."""
     columns = np.moveaxis(weight, 1, 0).reshape(weight.shape[1], -1).astype(np.int16)
-    fit = np.array([(np.abs(columns + column) <= _LIGHT).all(1) for column in columns])
+    fit = np.array([(np.abs(columns + column) <= LIGHT).all(1) for column in columns])
     waiting, order = np.argsort(fit.sum(1), kind="stable").tolist(), []  # the hardest to place first
     while waiting:
         channel = waiting.pop(0)
@@ -55,7 +50,7 @@ def _light_order(weight: NDArray[np.int8]) -> list[int]:
 def _with_middle_shared(weight: NDArray[np.int8]) -> NDArray[np.int8]:
     """Weights for three channels read as 0, 1, 1, 2: the first pair takes as much of the middle one as it can."""
     first, middle, last = np.moveaxis(weight, 1, 0).astype(np.int16)
-    part = np.clip(middle, -_LIGHT - first, _LIGHT - first)
+    part = np.clip(middle, -LIGHT - first, LIGHT - first)
     return np.stack([first, part, middle - part, last], 1).astype(np.int8)
 
 
@@ -74,18 +69,11 @@ def _used_channels(graph: Graph, nodes: list[Node]) -> dict[str, NDArray[np.bool
     return used
 
 
-class _Aligner:
+class _Aligner(GraphBuilder):
     def __init__(self, graph: Graph, preferences: Preferences) -> None:
-        self.preferences, self.original = preferences, graph.values
-        self.inputs, self.values = graph.inputs, dict(graph.inputs)
-        self.nodes: list[Node] = []
+        super().__init__(graph.target, list(graph.inputs.values()))
+        self.preferences, self.original, self.inputs = preferences, graph.values, graph.inputs
         self.changed: dict[str, list[int]] = {}  # for each channel of a tensor, the original one that it holds
-
-    def add(self, name: str, op: ops.Op, *inputs: str) -> str:
-        if name not in self.values:
-            self.values[name] = op.infer(*(self.values[tensor] for tensor in inputs))
-            self.nodes.append(Node(name, op, inputs, self.values[name]))
-        return name
 
     def holds(self, tensor: str) -> list[int]:
         return self.changed.get(tensor) or list(range(self.original[tensor].shape[0]))
@@ -95,7 +83,8 @@ class _Aligner:
         if tensor not in self.changed:
             return tensor
         positions = np.argsort(self.changed[tensor])[-self.original[tensor].shape[0] :]
-        return self.add(f"{tensor}/restored", ops.Take(0, tuple(positions.tolist())), tensor)
+        name = f"{tensor}/restored"
+        return name if name in self.values else self.add(ops.Take(0, tuple(positions.tolist())), [tensor], name)
 
     def convolution(self, node: Node, op: ops.Convolution, used: NDArray[np.bool_]) -> None:
         (x,), wanted = node.inputs, self.preferences
@@ -113,8 +102,8 @@ class _Aligner:
             weight, picks = _with_filler(weight)[:, [*range(len(picks)), *fillers]], picks + fillers
             outputs += [_FILLER] * (0 if isinstance(op, ops.ConvTranspose) else -len(outputs) % wanted.output_multiple)
         if picks != channels:
-            x = self.add(f"{node.name}/arranged", ops.Take(0, tuple(max(pick, 0) for pick in picks)), x)
-        self.add(node.name, replace(op, weight=weight[outputs], bias=np.append(op.offsets, 0)[outputs]), x)
+            x = self.add(ops.Take(0, tuple(max(pick, 0) for pick in picks)), [x], f"{node.name}/arranged")
+        self.add(replace(op, weight=weight[outputs], bias=np.append(op.offsets, 0)[outputs]), [x], node.name)
         if outputs != list(range(len(used))):
             self.changed[node.name] = outputs
 
@@ -129,9 +118,9 @@ class _Aligner:
                 for start, x in zip(starts, node.inputs)
                 for held in self.holds(x)
             ]
-            self.add(node.name, op, *node.inputs)
+            self.add(op, node.inputs, node.name)
         else:
-            self.add(node.name, op, *map(self.restored, node.inputs))
+            self.add(op, list(map(self.restored, node.inputs)), node.name)
 
 
 def align(graph: Graph, preferences: Preferences) -> Graph:
@@ -140,5 +129,4 @@ def align(graph: Graph, preferences: Preferences) -> Graph:
     aligner, used = _Aligner(graph, preferences), _used_channels(graph, nodes)
     for node in nodes:
         aligner.node(node, used[node.name])
-    outputs = tuple(Output(aligner.restored(output.tensor), output.exponent) for output in graph.outputs)
-    return replace(graph, nodes=tuple(aligner.nodes), outputs=outputs)
+    return aligner.finish([Output(aligner.restored(output.tensor), output.exponent) for output in graph.outputs])

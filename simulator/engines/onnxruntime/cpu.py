@@ -10,7 +10,8 @@ import numpy as np
 from bittrue.exporter.onnx import integer
 from bittrue.exporter.onnx.pairs import Saturating
 from bittrue.graph import interpreter, ops
-from bittrue.graph.graph import Graph, Node, Output, input_name
+from bittrue.graph.builder import GraphBuilder
+from bittrue.graph.graph import Output, input_name
 from bittrue.simulator.engines.onnxruntime import runtime
 from bittrue.targets.max7800x.devices import MAX78002
 
@@ -50,18 +51,15 @@ def _layers(assumption: Saturating) -> Iterator[tuple[ops.Weighted, ops.Shape]]:
 
 
 def is_exact(assumption: Saturating) -> bool:
-    inputs: dict[str, ops.Value] = {}
-    nodes = []
-    for index, (op, shape) in enumerate(_layers(assumption)):
-        value = inputs[input_name(index)] = ops.Value(shape)
-        nodes.append(Node(f"layer{index}", op, (input_name(index),), op.infer(value)))
-    graph = Graph(MAX78002, inputs, tuple(nodes), tuple(Output(node.name) for node in nodes))
+    layers = list(_layers(assumption))
+    builder = GraphBuilder(MAX78002, [ops.Value(shape) for _, shape in layers])
+    graph = builder.finish([Output(builder.add(op, [input_name(index)])) for index, (op, _) in enumerate(layers)])
     session = runtime.session(integer.build(graph, saturating=assumption), threads=1)
-    extremes = [np.stack([np.full(x.shape, level, np.int8) for level in (127, -128)]) for x in inputs.values()]
+    extremes = [np.stack([np.full(x.shape, level, np.int8) for level in (127, -128)]) for x in graph.inputs.values()]
     expected = interpreter.run(graph, extremes)
     for rows in ([0], [1], [0, 1] * 4):  # a single row has kernels of its own
         found = session.run(None, {f"input{index}": x[rows] for index, x in enumerate(extremes)})
-        if not all(np.array_equal(y, expected[node.name][rows]) for y, node in zip(found, nodes)):
+        if not all(np.array_equal(y, expected[node.name][rows]) for y, node in zip(found, graph.nodes)):
             return False
     return True
 

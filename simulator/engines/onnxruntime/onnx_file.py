@@ -1,68 +1,37 @@
 """Anyone's ONNX file, run in place of a model."""
 
+import copy
+import functools
 import math
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import onnx
-import torch
-from onnx import external_data_helper
+from numpy.typing import NDArray
 
 from bittrue.exporter.onnx import hazards
 from bittrue.files import onnx_metadata
 from bittrue.files.errors import InputError, brief, place
-from bittrue.files.paths import MAX_FILE_BYTES, PathLike, existing, inside, reading
-from bittrue.files.values import Batch
-from bittrue.graph.ops import MAX_TENSOR_VALUES, Shape
-from bittrue.layers.capture import running
-from bittrue.layers.capture.running import Interface, Run
+from bittrue.files.paths import reading
+from bittrue.files.values import MAX_TENSOR_VALUES, Batch, Shape, check_size, split
+from bittrue.graph.model import Interface, Run, Runner, join
 from bittrue.simulator.engines.onnxruntime import runtime
+from bittrue.simulator.engines.threads import default_threads
+
+_INTEGERS = {number for name, number in onnx.TensorProto.DataType.items() if "INT" in name}
 
 
-def _tensors(message: Any) -> Iterator[onnx.TensorProto]:
-    """Every tensor in a model, also in attributes, subgraphs and functions."""
-    if isinstance(message, onnx.TensorProto):
-        yield message
-        return
-    for descriptor, value in message.ListFields():
-        if descriptor.message_type is not None:
-            for part in [value] if hasattr(value, "ListFields") else value:
-                yield from _tensors(part)
-
-
-def read_onnx(path: PathLike) -> onnx.ModelProto:
-    file = existing(path, "ONNX file")
-    with reading(file, "an ONNX model"), place(file):
-        model = onnx.load_from_string(file.read_bytes())
-        if not model.graph.output or not model.opset_import:
-            raise ValueError("it has no graph with outputs")
-        room = MAX_FILE_BYTES
-        for tensor in _tensors(model):
-            if math.prod(tensor.dims) > MAX_TENSOR_VALUES:
-                raise InputError(f"'{tensor.name}' is past the limit of {MAX_TENSOR_VALUES} values.")
-            if external_data_helper.uses_external_data(tensor):
-                entries = {entry.key: entry.value for entry in tensor.external_data}
-                source = existing(
-                    inside(file.parent, entries.get("location", ""), "its external data"), "external data"
-                )
-                room -= int(entries.get("length", source.stat().st_size))
-                if room < 0:
-                    raise InputError(f"its external data is past the limit of {MAX_FILE_BYTES // 2**20} MiB.")
-                external_data_helper.load_external_data_for_tensor(tensor, str(file.parent))
-                tensor.data_location = onnx.TensorProto.DEFAULT
-                del tensor.external_data[:]
-    return model
-
-
-def check_interface(
-    file: str, declared: Sequence[tuple[Any, Sequence[int | None] | None]], shapes: Sequence[Shape]
-) -> None:
+def checked_inputs(
+    file: str, declared: Sequence[tuple[Any, Sequence[int | None] | None]], interface: Interface | None
+) -> tuple[Shape, ...]:
     """`declared` has the type and the shape of each of a file's inputs, with None for what is left open."""
+    shapes = interface.input_shapes if interface else tuple(tuple(x or 0 for x in (y or ())[1:]) for _, y in declared)
     if len(declared) != len(shapes):
         raise InputError(f"{file}: has {len(declared)} input(s), and the model has {len(shapes)}. Is it of this model?")
     for (dtype, sizes), shape in zip(declared, shapes):
+        with place(file):
+            check_size(shape)
         if np.dtype(dtype).kind not in "if":
             raise InputError(f"{file}: takes {np.dtype(dtype)}, which cannot hold the chip's range -128..127.")
         if sizes is not None and (
@@ -71,53 +40,67 @@ def check_interface(
             raise InputError(
                 f"{file}: takes inputs of shape {tuple(sizes[1:])}, and the model takes {shape}. Is it of this model?"
             )
+    return shapes
 
 
-class OnnxFile:
-    """Outputs come from the file as it is. Layers come from a second session, as exposing them changes the fusions."""
+class OnnxFile(Runner):
+    """Outputs come from the file as it is. Layers come from a second session, as exposing them changes the fusions.
+
+    Without an `interface` to fit, it has the shapes that it declares.
+    """
 
     def __init__(
-        self, model: onnx.ModelProto, name: str, interface: Interface, threads: int | None = None, optimize: bool = True
+        self,
+        model: onnx.ModelProto,
+        name: str,
+        interface: Interface | None,
+        threads: int | None = None,
+        optimize: bool = True,
     ) -> None:
-        self.name, self.model = name, model
-        threads = threads or torch.get_num_threads()
+        self.name, self.model, self._options = name, model, (threads or default_threads(), optimize)
+        self.properties, self.hazards = onnx_metadata.properties(model), ()
         with reading(name, "an ONNX model"):
             constants = {tensor.name for tensor in model.graph.initializer}
             inputs = {x.name: x.type.tensor_type for x in model.graph.input if x.name not in constants}
             self._dtypes = {key: onnx.helper.tensor_dtype_to_np_dtype(x.elem_type) for key, x in inputs.items()}
             sizes = [[d.dim_value if d.dim_value > 0 else None for d in x.shape.dim] or None for x in inputs.values()]
-            check_interface(name, list(zip(self._dtypes.values(), sizes)), interface.input_shapes)
+            self.input_shapes = checked_inputs(name, list(zip(self._dtypes.values(), sizes)), interface)
             self._fixed_rows = next((shape[0] for shape in sizes if shape and shape[0]), None)
-            if (self._fixed_rows or 0) * sum(map(math.prod, interface.input_shapes)) > MAX_TENSOR_VALUES:
+            if (self._fixed_rows or 0) * sum(map(math.prod, self.input_shapes)) > MAX_TENSOR_VALUES:
                 raise InputError(f"{name}: its fixed batch size is past the limit of {MAX_TENSOR_VALUES} values.")
-            self._layers = {
-                key: x for key, x in onnx_metadata.stored_layers(model).items() if key in interface.layer_names
-            }
-            self._whole = runtime.session(model, threads, optimize)
-            self._opened = runtime.session(self._with_layers(), threads, optimize) if self._layers else None
-        self.properties = onnx_metadata.properties(model)
-        self.hazards = hazards.find(model)  # sentences to show where the file fails
-        integral = all("int" in output.type for output in self._whole.get_outputs())
+            listed = onnx_metadata.stored_layers(model).items()
+            self.layers = {key: x for key, x in listed if interface is None or key in interface.layer_shapes}
+            self.hazards = hazards.find(model)
+        integral = all(x.type.tensor_type.elem_type in _INTEGERS for x in model.graph.output)
         self.stops_before_tail = self.properties.get("mode") == "integer" or (integral and not self.properties)
+        if self.properties.get("exactness") == "inexact":
+            self.notes = (
+                "The file is labelled inexact: mode 'simplified' leaves out the rounding. Mode 'full' keeps it.",
+            )
 
-    @classmethod
-    def open(cls, path: PathLike, interface: Interface) -> "OnnxFile":
-        return cls(read_onnx(path), str(Path(path)), interface)
+    def _session(self, model: onnx.ModelProto) -> Any:
+        with reading(self.name, "an ONNX model"):
+            return runtime.session(model, *self._options)
 
-    def _with_layers(self) -> onnx.ModelProto:
-        opened = onnx.ModelProto()
-        opened.CopyFrom(self.model)
+    @functools.cached_property
+    def _whole(self) -> Any:
+        return self._session(self.model)
+
+    @functools.cached_property
+    def _opened(self) -> Any:
+        opened = copy.deepcopy(self.model)
         del opened.graph.output[:]
-        opened.graph.output.extend(onnx.ValueInfoProto(name=layer.tensor) for layer in self._layers.values())
-        return opened
+        opened.graph.output.extend(onnx.ValueInfoProto(name=layer.tensor) for layer in self.layers.values())
+        return self._session(opened)
 
-    def _run(self, batch: Batch) -> Run:
+    def _run(self, batch: Batch, layers: bool) -> Run:
         count, spare = len(batch[0]), (self._fixed_rows or 0) - len(batch[0])
         if spare > 0:
             batch = tuple(np.concatenate([x, np.zeros((spare, *x.shape[1:]), x.dtype)]) for x in batch)
         feed = {name: x.astype(dtype) for (name, dtype), x in zip(self._dtypes.items(), batch)}
+        whole, opened = self._whole, self._opened if layers and self.layers else None
         try:
-            outputs, stored = self._whole.run(None, feed), self._opened.run(None, feed) if self._opened else []
+            outputs, stored = whole.run(None, feed), opened.run(None, feed) if opened else []
         except Exception as error:
             raise InputError(
                 f"{self.name}: ONNX Runtime cannot run it on a batch of {count}: {brief(error)}"
@@ -126,10 +109,10 @@ class OnnxFile:
             raise InputError(f"{self.name}: has an output that is no tensor of numbers. Is it of this model?")
         if spare > 0:
             outputs, stored = ([y[:count] for y in side] for side in (outputs, stored))
-        return Run(outputs, {name: _integers(y, layer) for (name, layer), y in zip(self._layers.items(), stored)})
+        return Run(outputs, {name: _integers(y, layer) for (name, layer), y in zip(self.layers.items(), stored)})
 
-    def __call__(self, batch: Batch) -> Run:
-        return running.join([self._run(piece) for piece in running.split(batch, self._fixed_rows or len(batch[0]))])
+    def run(self, inputs: Sequence[NDArray[Any]], layers: bool = False) -> Run:
+        return join([self._run(piece, layers) for piece in split(tuple(inputs), self._fixed_rows or len(inputs[0]))])
 
 
 def _integers(stored: np.ndarray, layer: onnx_metadata.StoredLayer) -> np.ndarray:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bittrue.graph.ops import Shape
+from bittrue.files.values import Shape
 
 Labels = NDArray[np.complex128]
 Origin = str | Labels  # a source's name, or values of sources in another order

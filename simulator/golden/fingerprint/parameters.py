@@ -71,7 +71,10 @@ def fingerprint_of_format_1(captured: Captured) -> Fingerprint:
 
 def returns(captured: Captured, results: Sequence[Any]) -> list[dict[str, str]]:
     """Each output's name, and how it is made from the layers. `results` are the outputs of a run."""
-    if captured.has_graph and not captured.has_tail:
+    if captured.tail and captured.tail.file:  # whose nodes have no names but those of ONNX
+        value = f"onnx({', '.join(FromGraph(captured.graph).outputs())}, #{captured.tail.checksum[:16]})"
+        return [{"name": f"[{index}]", "value": value} for index in range(len(results))]
+    if captured.has_graph and not captured.tail:
         values = FromGraph(captured.graph).outputs()
     else:
         values = FromTrace(captured.trace).outputs(results)
@@ -80,7 +83,8 @@ def returns(captured: Captured, results: Sequence[Any]) -> list[dict[str, str]]:
 
 def tail(captured: Captured) -> list[str]:
     """The names of the host's calls, but for those that only reshape. Format 1 knows no more of the tail."""
-    return [x.name.strip("_") for x in captured.lowered.tail if x.name not in movement.RESHAPES | movement.COPIES]
+    calls = captured.tail.calls if captured.tail else ()
+    return [name.strip("_") for name in calls if name not in movement.RESHAPES | movement.COPIES]
 
 
 def changes(recorded: Fingerprint, current: Fingerprint) -> Iterator[tuple[str, str, str]]:

@@ -8,7 +8,7 @@ import numpy as np
 from bittrue.files.errors import warn
 from bittrue.files.values import Batch, shapes_of
 from bittrue.graph.graph import Graph
-from bittrue.layers.capture.captured import Captured
+from bittrue.graph.model import Model
 from bittrue.simulator import probes
 from bittrue.simulator.golden.limits import MOST_VECTORS
 from bittrue.simulator.golden.vectors import faults
@@ -48,13 +48,13 @@ def _filled(chosen: list[int], spare: list[int], count: int) -> list[int]:
     return list(dict.fromkeys([*chosen, *spare]))[:count]
 
 
-def choose(captured: Captured, given: Batch, count: int) -> Vectors:
+def choose(model: Model, given: Batch, count: int) -> Vectors:
     """All of `given` are kept if they fit in `count`; otherwise half of the vectors are theirs."""
     kept = len(given[0]) if len(given[0]) <= count else (count + 1) // 2
     if kept < len(given[0]):
         remedy = f" --vectors keeps more, up to {MOST_VECTORS:,}." if count < MOST_VECTORS else ""
         warn(f"more inputs are given than the {count} vectors to keep, so {kept} of them are kept.{remedy}")
-    shapes = captured.input_shapes
+    shapes = model.input_shapes
     parts = {
         "user": tuple(x[: max(kept, _MOST_CANDIDATES)] for x in given),
         "extreme": probes.extremes(shapes),
@@ -62,10 +62,10 @@ def choose(captured: Captured, given: Batch, count: int) -> Vectors:
     }
     pool, users = probes.join(*parts.values()), range(len(parts["user"][0]))
     spare = list(range(len(users), len(pool[0])))
-    if not captured.has_graph:
+    if not model.has_graph:
         rows, coverage = _filled(list(users[:kept]), spare, count), None
     else:
-        graph = captured.graph
+        graph = model.graph
         findings = faults.examine(graph, pool)
         if kept < count and len((found := search(graph, pool, findings))[0]):
             parts["search"], pool = found, probes.join(pool, found)

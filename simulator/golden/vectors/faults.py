@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bittrue.files.values import Batch
+from bittrue.files.values import HIGHEST, LOWEST, Batch, split
 from bittrue.graph import interpreter, ops
 from bittrue.graph.graph import Graph, Node
 from bittrue.graph.ops import Int64Array
-from bittrue.layers.capture.running import split
 
 Flags = NDArray[np.bool_]  # for each vector
 Key = tuple[str, str]  # a layer, and the name of a fault or a corner
@@ -41,7 +40,7 @@ def possible_corners(graph: Graph, node: Node) -> list[str]:
         return [NEGATIVE] if op.kind == "avg" and op.area > 1 and node.value.low < 0 else []
     if isinstance(op, ops.Eltwise):
         low, high = op.unsaturated(*operands)
-        return [corner for corner, holds in ((UPPER, high > 127), (LOWER, low < -128)) if holds]
+        return [corner for corner, holds in ((UPPER, high > HIGHEST), (LOWER, low < LOWEST)) if holds]
     if not isinstance(op, ops.Weighted) or (step := op.requantize) is None:
         return []
     low, high = map(step.unsaturated, op.accumulator_range(*operands))
@@ -66,7 +65,7 @@ def _weighted_mutants(op: ops.Weighted, node: Node, corners: list[str], x: Int64
     sums, step, varies = interpreter.accumulate(op, x), op.requantize, node.value.low < node.value.high
     if step is None:
         if op.bias is not None:
-            yield "all biases off by one", None, sums + 128
+            yield "all biases off by one", None, sums + ops.BIAS_UNIT
         return
 
     def finish(rounded: Int64Array) -> Int64Array:
@@ -76,7 +75,7 @@ def _weighted_mutants(op: ops.Weighted, node: Node, corners: list[str], x: Int64
     if varies:
         yield "the shift off by one", None, finish(interpreter.scale(sums, step.shift + 1))
     if varies and op.bias is not None:
-        yield "all biases off by one", None, finish(interpreter.scale(sums + 128, step.shift))
+        yield "all biases off by one", None, finish(interpreter.scale(sums + ops.BIAS_UNIT, step.shift))
     if TIE in corners:
         yield "half-even rounding", TIE, finish(_scale_half_even(sums, step))
     if UPPER in corners:
@@ -94,9 +93,9 @@ def _weighted_mutants(op: ops.Weighted, node: Node, corners: list[str], x: Int64
 def _eltwise_mutants(op: ops.Eltwise, node: Node, corners: list[str], *operands: Int64Array) -> Iterator[Mutant]:
     total = interpreter.combine(op, *operands)
     if UPPER in corners:
-        yield "no upper saturation", UPPER, np.maximum(total, -128)
+        yield "no upper saturation", UPPER, np.maximum(total, LOWEST)
     if LOWER in corners:
-        yield "no lower saturation", LOWER, np.minimum(total, 127)
+        yield "no lower saturation", LOWER, np.minimum(total, HIGHEST)
 
 
 def _pool_mutants(op: ops.Pool, node: Node, corners: list[str], x: Int64Array) -> Iterator[Mutant]:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bittrue.files.values import Batch
+from bittrue.files.values import HIGHEST, LOWEST, Batch
 from bittrue.graph import ops
 from bittrue.graph.graph import Graph, Node
 from bittrue.layers.capture.running import torch_threads
@@ -145,7 +145,7 @@ class _Search:
                 size = gradient.abs().flatten(1).sum(1).clamp(min=1e-20).reshape(-1, *[1] * (x.ndim - 1))
                 velocity.mul_(0.7).add_(gradient / size)
                 velocity[wandering] = torch.from_numpy(self.random.standard_normal(x[wandering].shape, np.float32))
-                x.add_(stride * velocity.sign()).clamp_(-128, 127)
+                x.add_(stride * velocity.sign()).clamp_(LOWEST, HIGHEST)
 
 
 def search(graph: Graph, seeds: Batch, known: Findings) -> Batch:

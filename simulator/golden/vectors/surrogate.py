@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from bittrue.files.values import HIGHEST, LOWEST
 from bittrue.graph import ops
 from bittrue.graph.graph import Graph, Node
 from bittrue.layers.arithmetic import kernels, simulate
 from bittrue.layers.arithmetic.parameters import torch_weight
+from bittrue.layers.capture.graph_module import glue_call
 from bittrue.precision.straight_through import straight_through
 
 
@@ -28,21 +30,6 @@ class _Saturate(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         return gradient * ctx.slope, None, None, None
-
-
-def _padded(x: Tensor, widths: Sequence[tuple[int, int]]) -> Tensor:
-    return functional.pad(x, [amount for pair in reversed(widths) for amount in pair])
-
-
-_GLUE: dict[type[ops.Op], Any] = {
-    ops.Reshape: lambda op, x: x.reshape(len(x), *op.shape),
-    ops.Transpose: lambda op, x: x.permute(0, *(axis + 1 for axis in op.order)),
-    ops.Take: lambda op, x: x.index_select(op.axis + 1, torch.tensor(op.indices)),
-    ops.Concat: lambda op, *parts: torch.cat(parts, op.axis + 1),
-    ops.Pad: lambda op, x: _padded(x, op.widths),
-    ops.Clip: lambda op, x: x.clamp(op.low, op.high),
-    ops.ShiftLeft: lambda op, x: x * 2**op.bits,
-}
 
 
 class Surrogate:
@@ -76,7 +63,7 @@ class Surrogate:
                     y = y.abs() if op.requantize.activation == "abs" else y
             elif isinstance(op, ops.Eltwise):
                 levels[node.name] = functools.reduce(torch.sub if op.kind == "sub" else torch.add, operands)
-                y = _Saturate.apply(levels[node.name], -128, 127, leak)
+                y = _Saturate.apply(levels[node.name], LOWEST, HIGHEST, leak)
                 if op.kind in ("xor", "or"):
                     y = y - y.detach() + simulate.combine(op, tuple(x.detach() for x in operands))
             elif isinstance(op, ops.Pool) and op.kind == "avg":
@@ -85,6 +72,6 @@ class Surrogate:
             elif isinstance(op, ops.Pool):
                 y = levels[node.name] = kernels.max_pool(op, *operands)
             else:
-                y = _GLUE[type(op)](op, *operands)
+                y = glue_call(op, self._graph.operand(node).shape)(*operands)
             tensors[node.name] = y
         return levels

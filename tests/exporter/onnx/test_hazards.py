@@ -8,6 +8,7 @@ import pytest
 
 import bittrue
 from bittrue.layers.capture.captured import capture
+from bittrue.simulator.engines.exported import open_file
 from bittrue.simulator.engines.onnxruntime.onnx_file import OnnxFile
 
 from support import DATA
@@ -22,7 +23,7 @@ def model():
 
 
 def test_an_earlier_file_names_its_layers_and_the_remedy(model):
-    (sentence,) = OnnxFile.open(EARLIER / "set" / "model.onnx", capture(model, [X.shape[1:]])).hazards
+    (sentence,) = open_file(EARLIER / "set" / "model.onnx", capture(model, [X.shape[1:]])).hazards
     assert all(words in sentence for words in (" in 1, 2, 4 ", "Arm64", "export it again", "bittrue golden update"))
 
 
@@ -34,13 +35,13 @@ def test_the_earlier_set_still_passes():
 @pytest.mark.parametrize("mode", ["full", "simplified", "integer"])
 def test_a_new_export_has_none(model, mode, tmp_path):
     path = bittrue.export(model, X, tmp_path / "net.onnx", mode).path
-    assert OnnxFile.open(path, capture(model, [X.shape[1:]])).hazards == ()
+    assert open_file(path, capture(model, [X.shape[1:]])).hazards == ()
 
 
 def test_an_earlier_file_without_the_form_has_none():
     folder, x = DATA / "format-1", np.zeros((1, 1, 8, 8), np.int8)
     model = bittrue.load(folder / "model.py", folder / "quantized.pth.tar", x)
-    assert OnnxFile.open(folder / "set" / "model.onnx", capture(model, [x.shape[1:]])).hazards == ()
+    assert open_file(folder / "set" / "model.onnx", capture(model, [x.shape[1:]])).hazards == ()
 
 
 def test_another_tools_file_is_not_judged(model):

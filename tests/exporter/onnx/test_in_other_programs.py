@@ -112,6 +112,6 @@ def test_a_runtime_that_was_imported_first_is_told_to_stop(choice, found):
     script = """
 import sys, types
 sys.modules["onnxruntime"] = types.SimpleNamespace(disable_telemetry_events=lambda: print("off"))
-import bittrue.simulator.runtime
+import bittrue.simulator.engines.onnxruntime.runtime
 """
     assert last_words(script, choice) == found

@@ -116,6 +116,6 @@ def test_exact_without_vnni(tmp_path):
 
 @pytest.mark.skipif(not shutil.which("valgrind") or platform.machine() != "x86_64", reason="needs valgrind on x86-64")
 def test_the_engine_notices_a_cpu_without_vnni():
-    script = "from bittrue.simulator import cpu; print(cpu.saturating_here())"
+    script = "from bittrue.simulator.engines.onnxruntime import cpu; print(cpu.saturating_here())"
     done = subprocess.run(["valgrind", "-q", "--tool=none", sys.executable, "-c", script], capture_output=True)
     assert done.stdout == b"adjacent channels\n", done.stderr

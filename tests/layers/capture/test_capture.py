@@ -245,7 +245,7 @@ def test_a_buffer_can_be_the_output_and_an_input_unused():
     use()
     model = randomize(Net(lambda self, x, _: interleaved(self.a(x)), a=ai8x.Conv2d(3, 4, 1, **bits())))
     model.a.final_scale.data.fill_(2)
-    assert not capture(model, [(3, 4, 6)] * 2).has_tail
+    assert not capture(model, [(3, 4, 6)] * 2).tail
     assert len(bittrue.compare(model, (X, X)).checks) >= 4
     assert bittrue.compare(model, (X, X))
 

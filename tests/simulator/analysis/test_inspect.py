@@ -10,7 +10,7 @@ from bittrue import ai8x
 from bittrue.importer.checkpoint.reader import read_checkpoint
 from bittrue.layers import setting
 from bittrue.layers.capture.captured import capture
-from bittrue.simulator.analysis.inspection import inspect_captured
+from bittrue.simulator.analysis.inspection import inspect_model
 from bittrue.targets.max7800x.devices import AI84, MAX78000, MAX78002
 
 from support import NETWORKS, SHARED, Net, bits, needs_shared, network_arguments, randomize
@@ -108,7 +108,7 @@ def inspected(build, *arguments, device=MAX78000):
     with setting.using(setting.Setting(device, True, enforce_limits=False)):
         model, shape = build(*arguments)
     model = nn.Sequential(*model) if isinstance(model, list) else model
-    return inspect_captured(capture(randomize(model), [shape]), trained=True)
+    return inspect_model(capture(randomize(model), [shape]), trained=True)
 
 
 def conv(inputs=1, outputs=1, kernel=1, width=8, kind=ai8x.Conv2d, **options):

@@ -81,7 +81,7 @@ def single_edits(entry, index):
 def test_every_single_edit_is_found_at_its_layer_or_changes_nothing(tmp_path, name):
     (model, expected), folder = network(name), SHARED / "networks" / name
     x, weights = expected["input"], folder / "quantized.pth.tar"
-    graph, checkpoint = capture(model, [x.shape[1:]]).graph, read_checkpoint(weights)
+    graph, checkpoint = capture(model, [x.shape[1:]]), read_checkpoint(weights)
     placement = ("processors", "output_processors", "in_offset", "out_offset")
     entries = yaml.safe_load((folder / "network.yaml").read_text())["layers"]
     entries = [{key: value for key, value in entry.items() if key not in placement} for entry in entries]
@@ -89,7 +89,7 @@ def test_every_single_edit_is_found_at_its_layer_or_changes_nothing(tmp_path, na
 
     def differences(layers):
         path.write_text("layers:\n" + "".join(f"- {json.dumps(layer)}\n" for layer in layers))  # one to a line
-        return diff(graph, read_description(path), checkpoint, False, []).differences
+        return diff(graph, read_description(path), checkpoint, []).differences
 
     for index, entry in enumerate(entries):
         edits = list(single_edits(entry, index))
@@ -213,8 +213,8 @@ def against(tmp_path):
             describe(tmp_path / "n.yaml", layers),
             read_checkpoint(save(tmp_path / "c.pth", model)),
         )
-        graph = capture(model, [shape]).graph
-        return diff(graph, read_description(description), checkpoint, False, [probes.standard([shape])])
+        graph = capture(model, [shape])
+        return diff(graph, read_description(description), checkpoint, [probes.standard([shape])])
 
     use(87)
     return run

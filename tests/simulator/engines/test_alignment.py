@@ -5,9 +5,10 @@ from torch import nn
 
 import bittrue
 from bittrue import ai8x
+from bittrue.exporter.onnx.pairs import pairs_are_light
 from bittrue.graph import interpreter, ops
 from bittrue.layers.capture.captured import capture
-from bittrue.simulator.engines.onnxruntime.alignment import Preferences, align, pairs_are_light
+from bittrue.simulator.engines.onnxruntime.alignment import Preferences, align
 
 from support import assert_same, bits, forward, noise, random_network, randomize, use
 

@@ -141,7 +141,7 @@ def test_what_the_chip_cannot_see_passes(cli, recorded):
 
 def test_an_edit_to_the_model_and_an_upgrade_are_named(cli, recorded, monkeypatch):
     Path("model.py").write_text(Path("model.py").read_text().replace("FusedAvgPool", "FusedMaxPool"))
-    monkeypatch.setattr("bittrue.simulator.golden.recording.metadata.version", lambda name: "99")
+    monkeypatch.setattr("bittrue.simulator.golden.sources.metadata.version", lambda name: "99")
     printed = cli("golden", "check", recorded, "--json", "r.json", "--junit", "r.xml", status=1).out
     assert all(words in printed for words in ("first at conv4", "conv4: pooling changed", "onnxruntime changed from"))
     assert json.loads(Path("r.json").read_text())["sets"][0]["first"]["name"] == "conv4"

@@ -13,7 +13,7 @@ import bittrue
 from bittrue import ai8x
 from bittrue.cli.options import ModelOptions
 from bittrue.exporter.onnx import hazards
-from bittrue.layers.capture.running import Run
+from bittrue.graph.model import Run
 from bittrue.simulator.golden import checking, store
 
 from support import DATA, ROOT, noise, small_net, use
@@ -50,8 +50,8 @@ def test_sets_of_format_2_still_pass():
 @pytest.mark.parametrize("has_hazard", [True, False])
 def test_a_stored_model_that_fails_alone(has_hazard, cli, tmp_path, monkeypatch):
     class OnArm(checking.OnnxFile):
-        def __call__(self, batch):
-            run = super().__call__(batch)
+        def run(self, batch, layers):
+            run = super().run(batch, layers)
             return Run([y + 1 for y in run.outputs], run.layers) if self.model == old else run
 
     folder = shutil.copytree(DATA / "earlier-exports", tmp_path / "copy")

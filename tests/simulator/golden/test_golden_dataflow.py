@@ -12,7 +12,6 @@ from torch.nn import functional as F
 
 import bittrue
 from bittrue import ai8x
-from bittrue.layers.capture import running
 from bittrue.layers.capture.captured import capture
 from bittrue.simulator.golden.fingerprint import parameters
 
@@ -137,7 +136,7 @@ def stored(model):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         captured = capture(model, [(3, 8, 8)])
-        outputs = running.simulate(captured, (X,)).outputs
+        outputs = captured.simulate((X,)).outputs
     return repr(
         (parameters.returns(captured, outputs), [x["operands"] for x in parameters.fingerprint(captured).values()])
     )

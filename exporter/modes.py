@@ -1,0 +1,73 @@
+"""The export modes."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from bittrue.exporter.onnx import integer, traced
+from bittrue.exporter.tflite import writer
+from bittrue.files import suffixes
+from bittrue.files.errors import InputError, choose
+from bittrue.graph import in_onnx
+from bittrue.layers.capture.captured import Captured
+
+
+@dataclass(frozen=True)
+class Options:
+    simplify: bool = True
+    remove_clamp: bool = False
+    channels_last: bool = False
+
+
+@dataclass(frozen=True)
+class Mode:
+    suffix: str
+    build: Callable[[Captured, Options], bytes]
+    exact: bool = True
+    traced: bool = False  # so it holds the model's own code too, and onnxsim may tidy it
+    option: str | None = None  # that it alone takes
+
+
+def _integer(model: Captured, options: Options) -> bytes:
+    file = integer.build(model.graph)
+    in_onnx.embed(file, model.graph)
+    return file.SerializeToString(deterministic=True)
+
+
+def _traced(rounds: bool, model: Captured, options: Options) -> bytes:
+    if rounds and model.tail and model.tail.file:
+        return model.tail.file
+    file = traced.build(model, rounds=rounds, remove_clamp=options.remove_clamp, tidy=options.simplify)
+    if rounds and not model.doubt:
+        in_onnx.embed(file, model.graph, model.tail)
+    return file.SerializeToString(deterministic=True)
+
+
+def _tflite(model: Captured, options: Options) -> bytes:
+    return writer.build(model.graph, channels_last=options.channels_last)
+
+
+MODES = {
+    "full": Mode(".onnx", functools.partial(_traced, True), traced=True),
+    "simplified": Mode(".onnx", functools.partial(_traced, False), exact=False, traced=True, option="remove_clamp"),
+    "integer": Mode(".onnx", _integer),
+    "tflite": Mode(".tflite", _tflite, option="channels_last"),
+}
+
+
+def mode_for(path: Path, name: str | None, options: Options) -> str:
+    """The default is the first mode that writes files of this suffix."""
+    suffix = path.suffix.lower()
+    name = (name or next((key for key, mode in MODES.items() if mode.suffix == suffix), "full")).lower()
+    proper = choose("mode", name, MODES).suffix
+    if suffix != proper and any(mode.suffix == suffix for mode in MODES.values()):
+        raise InputError(f"{path}: mode '{name}' writes a {proper} file. Change the suffix or the mode.")
+    if kind := suffixes.foreign_kind(path, proper):
+        raise InputError(
+            f"{path}: is the name of {kind}, and export writes ONNX or TFLite. Name it {path.stem}{proper}."
+        )
+    for other, mode in MODES.items():
+        if other != name and mode.option and getattr(options, mode.option):
+            raise InputError(f"{mode.option} goes with mode '{other}' alone, and the mode is '{name}'.")
+    return name

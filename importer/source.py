@@ -1,0 +1,48 @@
+"""How a model is named, on the command line and in a golden set."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from bittrue.files.errors import InputError
+from bittrue.files.paths import PathLike
+from bittrue.layers.setting import Setting
+from bittrue.targets.max7800x.devices import DEVICES, MAX78000, find_device
+
+_KINDS = {".py": "code", ".yaml": "description", ".yml": "description", ".onnx": "export", ".tflite": "export"}
+
+
+@dataclass(frozen=True)
+class Source:
+    model: PathLike
+    checkpoint: PathLike | None
+    device: str | int | None = None
+    args: Mapping[str, Any] = field(default_factory=dict)
+    round_avg: bool = False
+    simulate: bool = True  # or else the model is loaded as it was trained
+    enforce_limits: bool = True
+
+    def setting(self, noted: object) -> Setting:
+        """For the device that is asked for, or else the one that is noted in the checkpoint, or the MAX78000."""
+        default = next((x for x in DEVICES if isinstance(noted, str) and noted == x.name), MAX78000)
+        chip = default if self.device is None else find_device(self.device)
+        return Setting(chip, self.simulate, self.round_avg, self.enforce_limits)
+
+
+def split_source(source: PathLike) -> tuple[Path, str | None]:
+    """`model.py:name` as the file and the factory's name."""
+    file, _, name = str(source).rpartition(":")
+    if file and name.isidentifier() and not Path(source).exists():
+        return Path(file), name
+    return Path(source), None
+
+
+def kind_of(model: PathLike) -> str:
+    path = split_source(model)[0]
+    if path.suffix.lower() not in _KINDS:
+        raise InputError(
+            f"{path}: is not a model file. Name the .py file that defines the model, its .yaml, "
+            "or an .onnx or .tflite file that bittrue exported."
+        )
+    return _KINDS[path.suffix.lower()]

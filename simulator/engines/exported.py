@@ -1,0 +1,102 @@
+"""ONNX and TFLite files as runners, and those that bittrue exported as models."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+
+from bittrue.exporter.tflite.flatbuffer import IDENTIFIER
+from bittrue.files import onnx_metadata
+from bittrue.files.errors import InputError, place, warn
+from bittrue.files.onnx_reading import cut, read_onnx
+from bittrue.files.paths import PathLike, existing, reading
+from bittrue.files.values import Batch, Shape
+from bittrue.graph import in_onnx
+from bittrue.graph.graph import Target
+from bittrue.graph.model import Arrays, Interface, Model, Tail
+from bittrue.simulator.engines.litert.session import KERNELS, IsolatedSession
+from bittrue.simulator.engines.litert.tflite_file import TFLiteFile
+from bittrue.simulator.engines.onnxruntime import runtime
+from bittrue.simulator.engines.onnxruntime.onnx_file import OnnxFile
+from bittrue.targets.max7800x.devices import find_device
+
+
+def open_file(path: PathLike, interface: Interface | None) -> OnnxFile | TFLiteFile:
+    """The kind is told by the content, or else by the name, so that a damaged file is reported as what it should be."""
+    is_named = Path(path).suffix.lower() == ".tflite"
+    file = existing(path, "TFLite file" if is_named else "ONNX file")
+    with reading(file, "a model"), file.open("rb") as stream:
+        if is_named or stream.read(8)[4:] == IDENTIFIER:
+            return TFLiteFile(file.read_bytes(), str(file), interface, session=IsolatedSession)
+    return OnnxFile(read_onnx(file), str(file), interface)
+
+
+def every_way(content: bytes, name: str, interface: Interface) -> Iterator[OnnxFile | TFLiteFile]:
+    """A fresh export as its runtime runs it by default, and then in each other way that it has."""
+    if content[4:8] == IDENTIFIER:
+        for index, kernels in enumerate(KERNELS):
+            yield TFLiteFile(content, name + f", on {kernels} kernels" * bool(index), interface, kernels)
+    else:
+        yield OnnxFile(model := onnx.load_from_string(content), name, interface)
+        yield OnnxFile(model, f"{name}, unoptimized", interface, optimize=False)
+
+
+def _tail(file: OnnxFile, described: dict[str, Any]) -> Tail:
+    """The file's own nodes after the layers, which ONNX Runtime runs as the host."""
+    stored = {name: x for name, x in onnx_metadata.stored_layers(file.model).items() if name in described["reads"]}
+    inputs = [x.name for x in file.model.graph.input]
+    part = cut(file.model, [*inputs, *(x.tensor for x in stored.values())], [y.name for y in file.model.graph.output])
+    dtypes = {x.name: onnx.helper.tensor_dtype_to_np_dtype(x.type.tensor_type.elem_type) for x in part.graph.input}
+    session = runtime.session(part, 1)
+
+    def finish(batch: Batch, layers: Mapping[str, NDArray[Any]]) -> Arrays:
+        feed = dict(zip(inputs, batch)) | {x.tensor: layers[name] * 2.0**x.exponent for name, x in stored.items()}
+        return session.run(None, {name: feed[name].astype(dtype) for name, dtype in dtypes.items()})
+
+    content = file.model.SerializeToString(deterministic=True)
+    return Tail(**described, finish=finish, file=content, checksum=in_onnx.checksum(part))
+
+
+def _as_it_is(file: OnnxFile | TFLiteFile, target: Target, cause: str) -> Model:
+    """Its shapes are found by running it."""
+    zeros = file.run([np.zeros((2, *shape), np.int8) for shape in file.input_shapes])
+    refusal = f"{file.name}: {cause}, so it can only be run as it is. Name its source, or an exact ONNX export of that."
+    shapes = tuple(y.shape[1:] for y in zeros.outputs)
+    return Model(file.input_shapes, shapes, {}, target=target, lowered=None, refusal=refusal, file=file)
+
+
+def open_model(path: PathLike) -> Model:
+    """Only a file that is as bittrue wrote it is taken for the graph that it names."""
+    file = open_file(path, None)
+    labels = file.properties if isinstance(file, OnnxFile) else vars(file.labels) if file.labels else {}
+    if "device" not in labels:
+        raise InputError(
+            f"{path}: bittrue did not export it, or its metadata is gone, so nothing tells what its numbers stand "
+            "for. Check it against its model with bittrue compare MODEL --against FILE."
+        )
+    with reading(path, "a file that bittrue exported"), place(path):
+        target = find_device(labels["device"])
+        edited = isinstance(file, OnnxFile) and in_onnx.is_edited(file.model)
+        if isinstance(file, OnnxFile) and "graph" in labels and not edited:
+            graph, described = in_onnx.extract(file.model, target)
+            tail = _tail(file, described) if described else None
+            shapes = {"output_shapes": tuple(map(_declared, file.model.graph.output))} if tail else {}
+            return Model.of(graph, tail=tail, file=file, **shapes)
+    cause = "it holds no graph, as only exact ONNX files of this release or later do"
+    if edited:
+        cause = "it was edited after its export"
+        file.layers.clear()  # what the metadata says of them may no longer hold
+        warn(f"{path}: {cause}, so it is run as it is, and nothing says that the chip computes the same.")
+    elif (exactness := labels.get("exactness", "exact")) != "exact":
+        cause = f"it is labelled {exactness}"
+        warn(f"{path}: {cause}, so its results may not be the chip's.")
+    for hazard in file.hazards:
+        warn(f"{path}: {hazard}")
+    return _as_it_is(file, target, cause)
+
+
+def _declared(port: onnx.ValueInfoProto) -> Shape:
+    return tuple(size.dim_value for size in port.type.tensor_type.shape.dim[1:])

@@ -1,0 +1,70 @@
+"""A model against a recording: its values, a fresh export, and its fingerprint."""
+
+from collections.abc import Iterator
+
+from bittrue.exporter.modes import MODES, Options
+from bittrue.graph import interpreter
+from bittrue.graph.model import Arrays, Model, Run
+from bittrue.importer.source import Source
+from bittrue.layers.capture.captured import Captured, with_module
+from bittrue.simulator.compare.results import Change, Comparison
+from bittrue.simulator.engines.exported import every_way
+from bittrue.simulator.golden.checking import add_tail, check_stored, tally
+from bittrue.simulator.golden.fingerprint import parameters
+from bittrue.simulator.golden.sources import circumstances, options_of
+from bittrue.simulator.golden.store import GoldenSet
+
+
+def _changed_returns(recorded: list[dict[str, str]], current: list[dict[str, str]]) -> Iterator[Change]:
+    before, now = ([f"result{x['name']}" for x in side] for side in (recorded, current))
+    if before != now:
+        text = f"the outputs' names changed from {', '.join(before)} to {', '.join(now)}"
+        yield Change("parameter", "output_names", text)
+    for index, (old, new) in enumerate(zip(recorded, current)):
+        if old["value"] != new["value"]:
+            yield Change("parameter", f"output{index}", f"output{index} changed from {old['value']} to {new['value']}")
+
+
+def _changes(golden: GoldenSet, captured: Captured, results: Arrays, outputs: int) -> Iterator[Change]:
+    """`results` are the model's outputs, and `outputs` the number that a file of the set's mode has."""
+    recorded = golden.manifest
+    if is_format_1 := recorded["version"] == 1:
+        layers, returns = parameters.fingerprint_of_format_1(captured), []
+    else:
+        layers = parameters.fingerprint(captured)
+        returns = list(_changed_returns(recorded["returns"], parameters.returns(captured, results)))
+    for layer, parameter, text in parameters.changes(recorded["layers"], layers):
+        yield Change("parameter", parameter, text, layer)
+    if outputs != len(recorded["outputs"]):
+        yield Change(
+            "parameter", "outputs", f"the number of outputs changed from {len(recorded['outputs'])} to {outputs}"
+        )
+    # The calls' names depend on their spelling, so from format 2 on they only sum up a change that is known.
+    if (is_format_1 or returns) and (tail := parameters.tail(captured)) != recorded["tail"]:
+        before, now = (", ".join(calls) or "nothing" for calls in (recorded["tail"], tail))
+        yield Change("parameter", "tail", f"the host's tail changed from {before} to {now}")
+    yield from returns
+    for name, value in options_of(captured).items():
+        if recorded["options"].get(name) != value:
+            yield Change("option", name, f"option {name} changed from {recorded['options'].get(name)} to {value}")
+
+
+def check_model(golden: GoldenSet, model: Model, source: Source | None) -> Comparison:
+    """Simulate mode, a fresh export and the stored file."""
+    captured, notes, inputs = with_module(model), [], golden.inputs
+    whole = run = captured.simulate(inputs, layers=True)
+    as_integer = golden.manifest["mode"] == "integer" and captured.has_graph
+    if as_integer:
+        run = Run(interpreter.outputs(model.graph, interpreter.with_glue(model.graph, inputs, run.layers)), run.layers)
+    content = MODES["integer" if as_integer else "full"].build(captured, Options())
+    fresh = next(every_way(content, "fresh export", captured)).run(inputs, layers=True)
+    checks = [
+        add_tail(tally(golden, "simulate mode", run), golden, whole.outputs),
+        tally(golden, "fresh export", fresh),
+    ]
+    changes = list(_changes(golden, captured, whole.outputs, len(run.outputs)))
+    if as_integer and sum(model.hosted) > len(golden.tail_results) and not changes:
+        gives = "gives" if golden.manifest["version"] == 1 else "gives in floating point"
+        notes.append(f"The host's tail ({model.tail}) makes the same calls; what it {gives} is not checked.")
+    changes += circumstances(golden, source)
+    return Comparison([*checks, check_stored(golden, checks)], len(inputs[0]), notes, changes)

@@ -1,0 +1,68 @@
+"""What a set was recorded from, and with."""
+
+import ast
+from collections.abc import Iterator
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from bittrue.files.errors import InputError
+from bittrue.graph.model import Model
+from bittrue.importer.source import Source, split_source
+from bittrue.simulator.compare.results import Change
+from bittrue.simulator.golden import store
+
+_LIBRARIES = ("bittrue", "torch", "onnx", "onnxruntime", "onnxsim", "numpy")
+
+
+def libraries() -> dict[str, str]:
+    def version(name: str) -> str:
+        try:
+            return metadata.version(name)
+        except metadata.PackageNotFoundError:  # installed under another name, as onnxruntime-gpu is
+            return "unknown"
+
+    return {name: version(name) for name in _LIBRARIES}
+
+
+def options_of(model: Model) -> dict[str, Any]:
+    return {"device": model.target.name, "avg_pool_rounding": model.round_avg}
+
+
+def _literal(name: str, value: Any) -> str:
+    """JSON would turn a tuple into a list."""
+    try:
+        ast.literal_eval(repr(value))
+    except (ValueError, SyntaxError) as error:
+        raise InputError(f"args: {name}={value!r} is no Python literal, so a golden set cannot store it.") from error
+    return repr(value)
+
+
+def describe_source(source: Source, folder: Path) -> dict[str, Any]:
+    path, factory = split_source(source.model)
+    files = {"model": path} | ({} if source.checkpoint is None else {"checkpoint": Path(source.checkpoint)})
+    relative = {key: store.path_from(folder, file) for key, file in files.items()}
+    arguments = {name: _literal(name, value) for name, value in sorted(source.args.items())}
+    checksums = {key: store.sha256(file.read_bytes()) for key, file in files.items()}
+    return {"checkpoint": None, **relative, "factory": factory, "args": arguments, "checksums": checksums}
+
+
+def source_of(golden: store.GoldenSet) -> Source | None:
+    sources, options = golden.manifest["sources"], golden.manifest["options"]
+    if sources is None:
+        return None
+    model, checkpoint, *_ = (*map(str, store.source_files(golden.folder, sources)), None)
+    arguments = {name: ast.literal_eval(text) for name, text in sources["args"].items()}
+    own = (None, {}, False) if checkpoint is None else (options["device"], arguments, options["avg_pool_rounding"])
+    return Source(f"{model}:{sources['factory']}" if sources["factory"] else str(model), checkpoint, *own)
+
+
+def circumstances(golden: store.GoldenSet, source: Source | None) -> Iterator[Change]:
+    for name, version in libraries().items():
+        if (before := golden.manifest["libraries"].get(name)) != version:
+            yield Change("library", name, f"{name} changed from {before} to {version}")
+    if source is not None:
+        sources = golden.manifest["sources"]
+        for key, checksum in describe_source(source, golden.folder)["checksums"].items():
+            if sources["checksums"].get(key) != checksum:
+                yield Change("file", key, f"the {key} file, {sources[key]}, has other bytes")
