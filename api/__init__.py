@@ -24,37 +24,12 @@ __version__ = "0.1.0"
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # ONNX Runtime reads it once, so it must precede any import of that
 
-_HOMES = {
-    "BittrueError": "files.errors",
-    "BittrueWarning": "files.errors",
-    "Simulator": "_simulator",
-    "compare": "_compare",
-    "convert": "_convert",
-    "evaluate": "_evaluate",
-    "export": "_export",
-    "load": "_load",
-    "prepare_qat": "_prepare_qat",
-    "quantize": "_quantize",
-    "sensitivity": "_sensitivity",
-}
-__all__ = [
-    "BittrueError",
-    "BittrueWarning",
-    "Simulator",
-    "ai8x",
-    "ai8x_blocks",
-    "compare",
-    "convert",
-    "evaluate",
-    "export",
-    "golden",
-    "load",
-    "precision",
-    "prepare_qat",
-    "quantize",
-    "sensitivity",
-    "testing",
-]
+_FUNCTIONS = ("compare", "convert", "evaluate", "export", "load", "prepare_qat", "quantize", "sensitivity")
+_HOMES = {name: f"_{name.lower()}" for name in ("Simulator", *_FUNCTIONS)}
+_HOMES |= dict.fromkeys(("BittrueError", "BittrueWarning"), "files.errors")
+
+__all__ = ["BittrueError", "BittrueWarning", "Simulator", "ai8x", "ai8x_blocks", "golden", "precision", "testing"]
+__all__ += ["compare", "convert", "evaluate", "export", "load", "prepare_qat", "quantize", "sensitivity"]
 
 
 def __getattr__(name: str) -> Any:

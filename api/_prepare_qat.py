@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import nn
 from torch.optim import Optimizer
 
 from bittrue.files.errors import BittrueError, InputError, brief, warn
 from bittrue.files.paths import PathLike
+from bittrue.files.values import Array
 from bittrue.importer.batches import inputs_in
 from bittrue.importer.policy import read_policy
 from bittrue.layers import modes
@@ -18,7 +18,7 @@ from bittrue.layers.capture import deploy
 from bittrue.layers.training import calibration, distributed
 
 
-def _require_training_range(x: NDArray[Any]) -> None:
+def _require_training_range(x: Array) -> None:
     low, high = float(x.min()), float(x.max())
     if max(-low, high) > 1.001:
         found = f"a batch spans {low:g}..{high:g}, and training takes inputs in -1..1"

@@ -3,10 +3,10 @@
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from bittrue._load import AnyModel, as_model
 from bittrue.files import values
+from bittrue.files.values import Array, Arrays
 from bittrue.graph.model import Run
 from bittrue.simulator.engines.registry import open_engine
 
@@ -36,10 +36,10 @@ class Simulator:
     def engine(self) -> str:
         return self._engine.name
 
-    def run(self, inputs: Any) -> list[NDArray[Any]]:
+    def run(self, inputs: Any) -> Arrays:
         """An array for each output, final scale included: float32, or float64 where that could not hold it."""
         return self._run(inputs, layers=False).outputs
 
-    def layers(self, inputs: Any) -> dict[str, NDArray[Any]]:
+    def layers(self, inputs: Any) -> dict[str, Array]:
         """The chip's integers for each call of a layer, by the module's name."""
         return self._run(inputs, layers=True).layers

@@ -13,11 +13,10 @@ from typing import IO, Any
 
 import numpy as np
 from numpy.lib import format as npy
-from numpy.typing import NDArray
 
 from bittrue.files.errors import InputError, listing
 from bittrue.files.paths import MAX_FILE_BYTES, PathLike, atomic_file, existing, reading
-from bittrue.files.values import Shape
+from bittrue.files.values import Array, Shape
 
 _WHAT = "a NumPy array file"
 
@@ -42,7 +41,7 @@ class StoredArray:
     def __str__(self) -> str:
         return f"{self.path}[{self.member.removesuffix('.npy')}]" if self.member else str(self.path)
 
-    def whole(self) -> NDArray[Any]:
+    def whole(self) -> Array:
         size = math.prod(self.shape) * self.dtype.itemsize
         if size > MAX_FILE_BYTES:
             raise InputError(
@@ -52,7 +51,7 @@ class StoredArray:
             stream.seek(self.start)
             return np.frombuffer(stream.read(size), self.dtype).reshape(self.shape, order="F" if self.fortran else "C")
 
-    def pieces(self, rows: int) -> Iterator[NDArray[Any]]:
+    def pieces(self, rows: int) -> Iterator[Array]:
         """Up to `rows` entries of the first axis at a time."""
         count, *shape = self.shape
         if self.fortran:
@@ -108,9 +107,7 @@ def pick(path: PathLike, stem: str, *synonyms: str) -> list[StoredArray]:
     return chosen
 
 
-def write_npz(
-    stream: IO[bytes], pieces: Iterable[Mapping[str, NDArray[Any]]], compress: bool = False
-) -> dict[str, Shape]:
+def write_npz(stream: IO[bytes], pieces: Iterable[Mapping[str, Array]], compress: bool = False) -> dict[str, Shape]:
     """Join pieces along their first axis into an `.npz` whose bytes depend on the arrays alone. Returns the shapes."""
     with ExitStack() as stack:
         spools: dict[str, IO[bytes]] = {}
@@ -137,6 +134,6 @@ def write_npz(
     return shapes
 
 
-def save_npz(path: PathLike, pieces: Iterable[Mapping[str, NDArray[Any]]]) -> dict[str, Shape]:
+def save_npz(path: PathLike, pieces: Iterable[Mapping[str, Array]]) -> dict[str, Shape]:
     with atomic_file(path) as stream:
         return write_npz(stream, pieces)

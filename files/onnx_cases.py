@@ -1,12 +1,12 @@
 """ONNX's test-data convention: `model.onnx`, `data.json`, and a `test_data_set_N` folder for each input."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 import onnx
-from numpy.typing import NDArray
 from onnx import numpy_helper
+
+from bittrue.files.values import Array, Arrays
 
 MODEL, TOLERANCES, VECTOR_FOLDERS = "model.onnx", "data.json", "test_data_set_*"
 
@@ -15,9 +15,7 @@ def tensor_file(vector: int, side: str, index: int) -> str:
     return f"test_data_set_{vector}/{side}_{index}.pb"
 
 
-def as_files(
-    model: onnx.ModelProto, inputs: Sequence[NDArray[Any]], outputs: Sequence[NDArray[Any]]
-) -> dict[str, bytes]:
+def as_files(model: onnx.ModelProto, inputs: Sequence[Array], outputs: Sequence[Array]) -> dict[str, bytes]:
     """Each row of the batch becomes a data set of its own, in the types and under the names that the model declares."""
     # With no line ending in it, no version control system can change its checksum.
     files = {MODEL: model.SerializeToString(deterministic=True), TOLERANCES: b'{"atol": 0, "rtol": 0}'}
@@ -30,7 +28,7 @@ def as_files(
     return files
 
 
-def read_tensor(content: bytes) -> NDArray[Any]:
+def read_tensor(content: bytes) -> Array:
     tensor = onnx.load_tensor_from_string(content)
     if tensor.data_location != onnx.TensorProto.DEFAULT:
         raise ValueError("its data lies in another file")
@@ -40,7 +38,7 @@ def read_tensor(content: bytes) -> NDArray[Any]:
     return np.asarray(array)
 
 
-def stacked(read: Callable[[str], bytes], side: str, tensors: int, vectors: int) -> list[NDArray[Any]]:
+def stacked(read: Callable[[str], bytes], side: str, tensors: int, vectors: int) -> Arrays:
     """The inputs or the outputs of all data sets, as batches. `read` gives the content of a file."""
     return [
         np.concatenate([read_tensor(read(tensor_file(vector, side, index))) for vector in range(vectors)])

@@ -3,16 +3,15 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
-from numpy.typing import NDArray
 
 from bittrue.files import values
 from bittrue.files.arrays import StoredArray, pick
 from bittrue.files.errors import InputError, choose, place, warn
 from bittrue.files.paths import PathLike
-from bittrue.files.values import Batch, Shape
+from bittrue.files.values import Array, Batch, Shape
 
 LAYOUTS = {"chw": False, "hwc": True}  # whether the channels come last
 
@@ -107,7 +106,7 @@ class InputFiles:
             raise InputError(f"{self.arrays[0].path}: the inputs have batch sizes {counts}. Give as many of each.")
         return counts[0]
 
-    def _pieces(self, array: StoredArray, reading: Reading, rows: int) -> Iterator[NDArray[Any]]:
+    def _pieces(self, array: StoredArray, reading: Reading, rows: int) -> Iterator[Array]:
         for piece in array.pieces(rows) if reading.batched else [array.whole()[None]]:
             if self._channels_last and piece.ndim == len(reading.shape) + 1:
                 piece = np.moveaxis(piece, -1, 1)
@@ -118,7 +117,7 @@ class InputFiles:
         """A batch size that keeps the engines busy and the memory small."""
         return max(1, min(64, 2**21 // sum(map(math.prod, shapes))))
 
-    def raw_batches(self, shapes: Sequence[Shape], rows: int | None = None) -> Iterator[tuple[NDArray[Any], ...]]:
+    def raw_batches(self, shapes: Sequence[Shape], rows: int | None = None) -> Iterator[tuple[Array, ...]]:
         """Batches with the values as they are stored."""
         self.count(shapes)
         rows = rows or self.rows(shapes)

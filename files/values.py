@@ -15,13 +15,15 @@ LOWEST: int = -128  # of a byte
 HIGHEST: int = 127
 MAX_TENSOR_VALUES = 2**26  # of one weight, or of one input's tensor
 
+Array = NDArray[Any]
+Arrays = list[Array]
 Int8Array = NDArray[np.int8]
 Batch = tuple[Int8Array, ...]  # an array for each input of the model
 
 RANGES = {"chip": (LOWEST, HIGHEST), "unit": (-1, 1), "uint8": (0, 255), "normalize": (0, 1)}
 
 
-def as_array(values: Any) -> NDArray[Any]:
+def as_array(values: Any) -> Array:
     if (torch := sys.modules.get("torch")) and isinstance(values, torch.Tensor):
         values = values.detach().cpu()
         values = values.float() if values.dtype == torch.bfloat16 else values
@@ -34,7 +36,7 @@ def as_array(values: Any) -> NDArray[Any]:
     return array
 
 
-def as_arrays(inputs: Any) -> list[NDArray[Any]]:
+def as_arrays(inputs: Any) -> Arrays:
     """A tuple stands for several inputs."""
     if isinstance(inputs, tuple) and not inputs:
         raise InputError("the input is an empty tuple. Give a batch for each of the model's inputs.")
@@ -57,12 +59,12 @@ def _diagnose(low: float, high: float, whole: bool) -> str:
 
 
 @np.errstate(invalid="ignore")
-def _as_bytes(values: NDArray[Any]) -> Int8Array | None:
+def _as_bytes(values: Array) -> Int8Array | None:
     integers = values.astype(np.int8, copy=False)
     return None if integers is not values and np.count_nonzero(integers != values) else integers
 
 
-def to_chip(values: NDArray[Any], input_range: str | None = None) -> Int8Array:
+def to_chip(values: Array, input_range: str | None = None) -> Int8Array:
     """Never wraps, clips or rounds, but for the conversion that `input_range` asks for."""
     if input_range is None and (integers := _as_bytes(values)) is not None:
         return integers
@@ -108,7 +110,7 @@ def shape_hint(found: Shape, wanted: Shape) -> str:
     return "Add the batch axis, as in x[None]." if found == wanted else "Give inputs of the example's shape."
 
 
-def as_shaped(inputs: Any, shapes: Sequence[Shape]) -> list[NDArray[Any]]:
+def as_shaped(inputs: Any, shapes: Sequence[Shape]) -> Arrays:
     """Batches of these shapes, whose values are still to be checked."""
     if type(inputs) is np.ndarray and len(shapes) == 1 and inputs.shape[1:] == shapes[0] and inputs.dtype.kind in "fi":
         return [inputs]  # the usual case; for a small network, the checks below would be a tenth of its time

@@ -17,7 +17,7 @@ from onnx import numpy_helper
 
 from bittrue.files import onnx_metadata
 from bittrue.files.errors import InputError
-from bittrue.files.values import MAX_TENSOR_VALUES
+from bittrue.files.values import MAX_TENSOR_VALUES, Array
 from bittrue.graph import serialize
 from bittrue.graph.graph import Graph, Target
 from bittrue.graph.model import Tail
@@ -45,7 +45,7 @@ def _signed(tensor: onnx.TensorProto, swapped: bool) -> NDArray[np.float64]:
     return (array.swapaxes(0, 1) if swapped else array).astype(np.float64).ravel() - 128 * (array.dtype == np.uint8)
 
 
-def _pattern(values: NDArray[Any]) -> tuple[bytes, float]:
+def _pattern(values: Array) -> tuple[bytes, float]:
     """What arrays share that differ by a power of two, and the largest magnitude."""
     peak = float(np.abs(values).max()) or 1.0
     return hashlib.sha256((values / peak + 0.0).tobytes()).digest(), peak
@@ -58,7 +58,7 @@ def embed(file: onnx.ModelProto, graph: Graph, tail: Tail | None = None) -> None
             pattern, peak = _pattern(_signed(tensor, swapped))
             held[pattern] = tensor, swapped, peak
 
-    def store(array: NDArray[Any]) -> dict[str, Any]:
+    def store(array: Array) -> dict[str, Any]:
         layout = {"dtype": array.dtype.str, "shape": array.shape}
         pattern, peak = _pattern(array.astype(np.float64).ravel())
         if pattern in held:
@@ -89,7 +89,7 @@ def extract(file: onnx.ModelProto, target: Target) -> tuple[Graph, dict[str, Any
     if content["version"] != _VERSION:
         raise InputError(f"its graph has format {content['version']}, from a later bittrue. Upgrade bittrue.")
 
-    def fetch(entry: dict[str, Any]) -> NDArray[Any]:
+    def fetch(entry: dict[str, Any]) -> Array:
         if "tensor" in entry:
             values = _signed(tensors[entry["tensor"]], entry["swapped"]) * entry["factor"]
         else:

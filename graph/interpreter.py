@@ -2,18 +2,17 @@
 
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from bittrue.files.values import HIGHEST, LOWEST, Batch, Shape
+from bittrue.files.values import HIGHEST, LOWEST, Array, Arrays, Batch, Shape
 from bittrue.graph import ops
 from bittrue.graph.graph import Graph
 from bittrue.graph.ops import Int64Array
 
 
-def run(graph: Graph, inputs: Sequence[NDArray[Any]]) -> dict[str, Int64Array]:
+def run(graph: Graph, inputs: Sequence[Array]) -> dict[str, Int64Array]:
     """Every tensor of the graph, by name, for one batch."""
     graph.require_supported("the NumPy interpreter", _RULES)
     tensors = {name: np.asarray(x, np.int64) for name, x in zip(graph.inputs, inputs, strict=True)}
@@ -22,7 +21,7 @@ def run(graph: Graph, inputs: Sequence[NDArray[Any]]) -> dict[str, Int64Array]:
     return tensors
 
 
-def with_glue(graph: Graph, batch: Batch, layers: Mapping[str, NDArray[Any]]) -> dict[str, Int64Array]:
+def with_glue(graph: Graph, batch: Batch, layers: Mapping[str, Array]) -> dict[str, Int64Array]:
     """The inputs, the layers as they are given, and what the graph's glue makes of them."""
     tensors = {name: x.astype(np.int64) for name, x in (*zip(graph.inputs, batch), *layers.items())}
     for node in (node for node in graph.nodes if node.layer is None):
@@ -30,7 +29,7 @@ def with_glue(graph: Graph, batch: Batch, layers: Mapping[str, NDArray[Any]]) ->
     return tensors
 
 
-def outputs(graph: Graph, tensors: Mapping[str, Int64Array]) -> list[NDArray[Any]]:
+def outputs(graph: Graph, tensors: Mapping[str, Int64Array]) -> Arrays:
     """With their final scale. This is what a file that stops before the host's tail returns."""
     return [tensors[output.tensor] * 2.0**output.exponent for output in graph.outputs]
 
@@ -75,7 +74,7 @@ def combine(op: ops.Eltwise, *operands: Int64Array) -> Int64Array:
     return functools.reduce(functions[op.kind], operands)
 
 
-def _taps(x: NDArray[Any], window: Shape, stride: Shape, dilation: Shape) -> Iterator[tuple[Shape, NDArray[Any]]]:
+def _taps(x: Array, window: Shape, stride: Shape, dilation: Shape) -> Iterator[tuple[Shape, Array]]:
     """For each position in the window, the values that it meets as the window slides."""
     for tap in np.ndindex(window):
         spans = (

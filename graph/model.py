@@ -6,14 +6,11 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
 from bittrue.files.errors import InputError, UnsupportedError, listing
-from bittrue.files.values import MAX_TENSOR_VALUES, Batch, Shape
+from bittrue.files.values import MAX_TENSOR_VALUES, Array, Arrays, Batch, Shape
 from bittrue.graph.graph import Graph, Target
 from bittrue.graph.ops import Pool
-
-Arrays = list[NDArray[Any]]
 
 MAX_NETWORK_VALUES = 2**29  # of all the tensors for one input
 
@@ -23,7 +20,7 @@ class Run:
     """What a network computes for a batch."""
 
     outputs: Arrays  # final scale included
-    layers: dict[str, NDArray[Any]] = field(default_factory=dict)  # the chip's integers
+    layers: dict[str, Array] = field(default_factory=dict)  # the chip's integers
 
 
 def join(runs: list[Run]) -> Run:
@@ -41,7 +38,7 @@ class Runner:
     notes: tuple[str, ...] = ()
     hazards: tuple[str, ...] = ()  # notes that matter only if it differs
 
-    def run(self, inputs: Sequence[NDArray[Any]], layers: bool = False) -> Run:
+    def run(self, inputs: Sequence[Array], layers: bool = False) -> Run:
         """`inputs` have the right shapes and at least one row. Their values may still have to be checked."""
         raise NotImplementedError
 
@@ -54,7 +51,7 @@ class Tail:
     hosted: Sequence[bool]  # for each of the model's outputs, whether the host computes it
     inexact: Sequence[bool]  # and whether floating point has a part in that, so that runtimes may differ
     reads: Sequence[str]  # the layers that the outputs are made from
-    finish: Callable[[Batch, Mapping[str, NDArray[Any]]], Arrays]  # the outputs, from the inputs and those layers
+    finish: Callable[[Batch, Mapping[str, Array]], Arrays]  # the outputs, from the inputs and those layers
     file: bytes = b""  # the ONNX file that holds it, where no module does
     checksum: str = ""  # of its nodes there
 

@@ -11,8 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bittrue.files.errors import InputError
-from bittrue.files.values import HIGHEST, LOWEST
-from bittrue.files.values import Shape as Shape
+from bittrue.files.values import HIGHEST, LOWEST, Shape
 
 Int64Array = NDArray[np.int64]
 

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from bittrue.files.values import Array
 from bittrue.graph import ops
 from bittrue.graph.builder import GraphBuilder
 from bittrue.graph.graph import Graph, Output, Target
@@ -14,7 +14,7 @@ from bittrue.graph.graph import Graph, Output, Target
 _CLASSES = {name: kind for name, kind in vars(ops).items() if isinstance(kind, type) and dataclasses.is_dataclass(kind)}
 
 
-def to_json(graph: Graph, store: Callable[[NDArray[Any]], dict[str, Any]]) -> dict[str, Any]:
+def to_json(graph: Graph, store: Callable[[Array], dict[str, Any]]) -> dict[str, Any]:
     """`store` says where an array is kept."""
 
     def plain(value: Any) -> Any:
@@ -32,7 +32,7 @@ def to_json(graph: Graph, store: Callable[[NDArray[Any]], dict[str, Any]]) -> di
     }
 
 
-def from_json(content: dict[str, Any], target: Target, fetch: Callable[[dict[str, Any]], NDArray[Any]]) -> Graph:
+def from_json(content: dict[str, Any], target: Target, fetch: Callable[[dict[str, Any]], Array]) -> Graph:
     def restored(value: Any) -> Any:
         if not isinstance(value, dict):
             return tuple(map(restored, value)) if isinstance(value, list) else value

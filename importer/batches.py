@@ -5,11 +5,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from bittrue.files.errors import InputError, place
-from bittrue.files.values import as_array
+from bittrue.files.values import Arrays, as_array
 
 
 def _is_label(part: Any, first: Any) -> bool:
@@ -44,7 +43,7 @@ def inputs_of(batch: Any, model: nn.Module) -> Sequence[Any]:
     return parts[:count]
 
 
-def inputs_in(batches: Iterable[Any], model: nn.Module) -> Iterator[list[NDArray[Any]]]:
+def inputs_in(batches: Iterable[Any], model: nn.Module) -> Iterator[Arrays]:
     """Each batch's inputs. The model's signature tells a second input from a label. A lone array is one batch."""
     for batch in [batches] if isinstance(batches, Tensor | np.ndarray) else batches:
         with place("a batch"):

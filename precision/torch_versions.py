@@ -20,3 +20,8 @@ def is_autocast_enabled(device_type: str) -> bool:
 def torchscript_options() -> dict[str, Any]:
     """What makes `torch.onnx.export` take its TorchScript exporter, which before 2.5 is its only one."""
     return {"dynamo": False} if "dynamo" in inspect.signature(torch.onnx.export).parameters else {}
+
+
+def hides_lone_indices() -> bool:
+    """Whether a function mode misses `x[i]` where `i` is no tuple. Only the kernels underneath show."""
+    return torch.__version__ < "2.4"

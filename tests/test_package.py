@@ -3,6 +3,7 @@
 import ast
 import importlib.metadata
 import inspect
+import re
 import shutil
 import subprocess
 import sys
@@ -101,8 +102,21 @@ def public_surface():
     yield from options("$ bittrue", typer.main.get_command(app))
 
 
+def still_holds(pinned, now):
+    """A signature may gain defaults, and keyword arguments that have one."""
+    name, _, old = pinned.partition("(")
+    if not old or now.partition("(")[0] != name:
+        return pinned == now
+    before, after = (re.split(r", (?![^(]*\))", x[:-1]) for x in (old, now.partition("(")[2]))
+    added = all("=" in x or x == "*" for x in after[len(before) :])
+    return len(after) >= len(before) and added and all(b in (a, a.partition("=")[0]) for b, a in zip(before, after))
+
+
 def test_the_public_surface_is_as_pinned():
-    assert sorted(public_surface()) == (ROOT / "tests" / "api" / "public.txt").read_text().splitlines()
+    surface, pinned = set(public_surface()), (ROOT / "tests" / "api" / "public.txt").read_text().splitlines()
+    assert sorted(surface - {*pinned}) == []
+    assert [line for line in pinned if line not in surface and not any(still_holds(line, x) for x in surface)] == []
+    assert not any(still_holds("f(a, b=1)", x) for x in ("f(a)", "f(b=1, a=1)", "f(a, b=2)", "f(a, b)", "f(a, b=1, c)"))
 
 
 def test_what_the_first_release_stored_still_opens():

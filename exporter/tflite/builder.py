@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike, NDArray
+from numpy.typing import ArrayLike, DTypeLike
 
-from bittrue.files.values import Shape
+from bittrue.files.values import Array, Shape
 from bittrue.graph.ops import FLOAT32_EXACT, Value
 
 
@@ -20,7 +20,7 @@ class Tensor:
     dtype: np.dtype[Any]
     scale: float | None = None
     zero: int = 0
-    data: NDArray[Any] | None = None
+    data: Array | None = None
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from bittrue.exporter.tflite.builder import Builder, Tensor
 from bittrue.files.values import Shape
 from bittrue.graph.ops import Value
+from bittrue.graph.passes.rewrites import strided_runs
 
 Places = NDArray[np.int32]
 _MOST_TRANSPOSED_AXES = 5  # beside the batch's
@@ -79,23 +80,9 @@ def axes_are_independent(places: Places) -> bool:
     return np.array_equal(sum(edges), places)
 
 
-def _runs(sources: Places) -> list[tuple[int, int]] | None:
-    """The lengths and strides, outermost first, of the nested loops that visit these positions, if there are any."""
-    runs: list[tuple[int, int]] = []
-    while len(sources) > 1:
-        stride = int(sources[1])
-        breaks = np.flatnonzero(np.diff(sources) != stride)
-        length = int(breaks[0]) + 1 if len(breaks) else len(sources)
-        if length < 2 or len(sources) % length or (np.diff(sources.reshape(-1, length)) != stride).any():
-            return None
-        runs.insert(0, (length, stride))
-        sources = sources[::length]
-    return runs
-
-
 def _move(builder: Builder, x: Tensor, sources: Places) -> Tensor:
     """A tensor that has, at each position, what `x` has at that position's source."""
-    runs = _runs(sources)
+    runs = strided_runs(sources)
     if runs is not None and len(runs) <= 1:
         return x
     if runs is None or len(runs) > _MOST_TRANSPOSED_AXES:

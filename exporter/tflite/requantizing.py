@@ -11,11 +11,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from bittrue.exporter.tflite.builder import Builder, Tensor, held_as
 from bittrue.files.errors import UnsupportedError
-from bittrue.files.values import Shape
+from bittrue.files.values import Array, Shape
 from bittrue.graph import ops
 from bittrue.graph.ops import Value
 from bittrue.graph.passes import rewrites
@@ -41,14 +40,12 @@ class Kernel:
     def is_depthwise(self) -> bool:
         return self.kind == "DEPTHWISE_CONV_2D"
 
-    def weights(self, builder: Builder, weight: NDArray[Any], scale: float) -> Tensor:
+    def weights(self, builder: Builder, weight: Array, scale: float) -> Tensor:
         """`weight` has the graph's axes: outputs, inputs of one group, kernel."""
         laid_out = weight.transpose(1, 2, 3, 0) if self.is_depthwise else np.moveaxis(weight, 1, -1)
         return builder.constant(laid_out, np.int8, "weight", scale)
 
-    def quantized(
-        self, builder: Builder, x: Tensor, weight: NDArray[Any], bias: NDArray[Any], scale: float, relu: bool
-    ) -> Tensor:
+    def quantized(self, builder: Builder, x: Tensor, weight: Array, bias: Array, scale: float, relu: bool) -> Tensor:
         """`(sums of the stored numbers + bias) * scale`, rounded as the kernel likes, saturated to the type of `x`."""
         assert x.scale is not None
         weights = self.weights(builder, weight, scale / x.scale)
@@ -56,7 +53,7 @@ class Kernel:
         options = {**self.options, "fusedActivationFunction": "RELU" if relu else "NONE"}
         return builder.op(self.kind, x, weights, biases, shape=self.shape, **options)
 
-    def in_float(self, builder: Builder, x: Tensor, weight: NDArray[Any], bias: NDArray[Any]) -> Tensor:
+    def in_float(self, builder: Builder, x: Tensor, weight: Array, bias: Array) -> Tensor:
         weights = builder.convert(self.weights(builder, weight, 1.0), np.float32)
         biases = builder.constant(bias, np.float32, "bias")
         return builder.op(self.kind, x, weights, biases, shape=self.shape, **self.options)
@@ -84,7 +81,7 @@ def _on_int8(builder: Builder, kernel: Kernel, op: ops.Weighted, x: Tensor, oper
     rounds = step.dropped_bits > 0
     scaled = op.weight.astype(np.int16) * (2 if rounds else 1)
     copies = max(1, -(-int(np.abs(scaled).max()) // 127))
-    weight: NDArray[Any]
+    weight: Array
     if copies == 1:
         weight = scaled
     elif operand.low >= 0:

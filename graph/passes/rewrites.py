@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from bittrue.files.values import HIGHEST, LOWEST
+from bittrue.files.values import HIGHEST, LOWEST, Array
 from bittrue.graph import ops
 from bittrue.graph.ops import FLOAT32_EXACT
 
@@ -56,3 +56,17 @@ def bitwise_table(op: ops.Eltwise) -> np.ndarray:
     """The result for bytes a and b, at index 256 * (a + 128) + (b + 128). Opset 17 has no bitwise operators."""
     values = np.arange(LOWEST, HIGHEST + 1, dtype=np.int8)
     return (values[:, None] ^ values if op.kind == "xor" else values[:, None] | values).ravel()
+
+
+def strided_runs(sources: Array) -> list[tuple[int, int]] | None:
+    """The lengths and strides, outermost first, of the nested loops that visit these positions, if there are any."""
+    runs: list[tuple[int, int]] = []
+    while len(sources) > 1:
+        stride = int(sources[1])
+        breaks = np.flatnonzero(np.diff(sources) != stride)
+        length = int(breaks[0]) + 1 if len(breaks) else len(sources)
+        if length < 2 or len(sources) % length or (np.diff(sources.reshape(-1, length)) != stride).any():
+            return None
+        runs.insert(0, (length, stride))
+        sources = sources[::length]
+    return runs

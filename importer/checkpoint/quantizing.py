@@ -170,7 +170,8 @@ def _quantized_state(
     for layer in frozen:
         changes |= {layer + "quantize_activation": torch.ones(1), layer + "adjust_output_shift": torch.zeros(1)}
 
-    names, result = {stored: key for key, stored in trained.stored_keys.items()}, OrderedDict[str, Any]()
+    names = {stored: key for key, stored in trained.stored_keys.items()}
+    result: dict[str, Any] = OrderedDict()
     for stored, value in trained.stored.items():
         key = names.get(stored, "")
         if key.endswith("op.weight") and (layer := key.removesuffix("op.weight")) in trained.layers:

@@ -4,10 +4,9 @@ import math
 from typing import Any, Literal
 
 import numpy as np
-from numpy.typing import NDArray
 
 from bittrue.files.errors import InputError
-from bittrue.files.values import HIGHEST, LOWEST, Shape
+from bittrue.files.values import HIGHEST, LOWEST, Array, Shape
 from bittrue.graph import ops
 from bittrue.graph.ops import swap_channels
 from bittrue.importer.description.misfits import Misfit, MisfitError, per_axis
@@ -40,7 +39,7 @@ def _kernel_text(kernel: Shape) -> str:
     return "x".join(map(str, kernel))
 
 
-def _fitted_weight(layer: Layer, parameters: Parameters, misfits: list[Misfit]) -> NDArray[Any]:
+def _fitted_weight(layer: Layer, parameters: Parameters, misfits: list[Misfit]) -> Array:
     """A linear map and a convolution with a kernel of 1 are the same to the chip."""
     weight, kernel = parameters.weight, kernel_of(layer)
     stored = tuple(weight.shape[2:])

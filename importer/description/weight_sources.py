@@ -5,10 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from bittrue.files.errors import InputError, listing, warn
-from bittrue.files.values import MAX_TENSOR_VALUES, Shape
+from bittrue.files.values import MAX_TENSOR_VALUES, Array, Shape
 from bittrue.importer.checkpoint import quantizing, weights
 from bittrue.importer.checkpoint.reader import Checkpoint
 from bittrue.importer.description.misfits import Misfit, MisfitError
@@ -23,8 +22,8 @@ class Parameters:
     """A layer's, as a quantized checkpoint holds them."""
 
     key: str  # the layer's name in the checkpoint
-    weight: NDArray[Any]
-    bias: NDArray[Any] | None = None
+    weight: Array
+    bias: Array | None = None
     bits: int = 8
     output_shift: float = 0.0
     final_scale: float = 0.0

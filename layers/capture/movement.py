@@ -15,6 +15,7 @@ from bittrue.files.errors import InputError
 from bittrue.files.values import MAX_TENSOR_VALUES, Shape
 from bittrue.graph import ops
 from bittrue.graph.ops import Int64Array
+from bittrue.graph.passes.rewrites import strided_runs
 from bittrue.layers.capture.tracing import Ref, Step, leaves, map_leaves, tensors_in
 
 RESHAPES = frozenset(["view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze"])
@@ -182,16 +183,9 @@ def _as_transpose(flat: Int64Array, shape: Shape, target: Shape) -> list[ops.Op]
             moved = positions.reshape(shape).transpose(order)
             if moved.shape == target and np.array_equal(moved.ravel(), flat):
                 return [ops.Transpose(order)]
-    # A shuffle splits axes first: peel off runs of constant stride, innermost first.
-    runs: list[tuple[int, int]] = []
-    outer = flat
-    while len(outer) > 1:
-        breaks = np.flatnonzero(np.diff(outer) != outer[1] - outer[0])
-        length = int(breaks[0]) + 1 if len(breaks) else len(outer)
-        runs.insert(0, (int(outer[1] - outer[0]), length))
-        outer = outer[::length]
-    stored = sorted(runs, reverse=True)
-    split, order = tuple(length for _, length in stored), tuple(stored.index(run) for run in runs)
+    runs = strided_runs(flat) or []  # a shuffle splits axes first
+    stored = sorted(runs, key=lambda run: -run[1])
+    split, order = tuple(length for length, _ in stored), tuple(stored.index(run) for run in runs)
     if math.prod(split) != len(flat) or len(set(order)) != len(order):
         return []
     fits = np.array_equal(positions.reshape(split).transpose(order).ravel(), flat)

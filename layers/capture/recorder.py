@@ -37,6 +37,7 @@ from bittrue.layers.capture.tracing import (
     paths,
     tensors_in,
 )
+from bittrue.precision.torch_versions import hides_lone_indices
 
 _SIZES = frozenset(["shape", "size", "numel", "nelement", "nbytes", "stride", "__len__"])
 _HARMLESS = {
@@ -203,6 +204,10 @@ class _Recorder(TorchFunctionMode):
         """Meets what a call does underneath, and the work of TorchScript and of extensions, which is no call here."""
         if self._paused:
             return kernel(*args, **kwargs)
+        if kernel is torch.ops.aten.index.Tensor and self._call is None and hides_lone_indices():
+            index = tuple(slice(None) if part is None else part for part in args[1])
+            with torch._C.DisableTorchFunction():
+                return self.__torch_function__(Tensor.__getitem__, (), (args[0], index))
         with self._unwatched():
             self._drew |= torch.Tag.nondeterministic_seeded in kernel.tags
             parameters = kernel._schema.arguments

@@ -4,15 +4,14 @@ import os
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import DTypeLike
 from torch import Tensor, nn
 
-from bittrue.files.values import Batch
-from bittrue.graph.model import Arrays, Run
+from bittrue.files.values import Array, Arrays, Batch
+from bittrue.graph.model import Run
 from bittrue.layers.base import ChipLayer
 from bittrue.layers.capture.tracing import Compute, Interceptor, Trace, intercepted, tensors_in
 
@@ -72,7 +71,7 @@ def simulate(
         return Run(_call(module, trace, batch, watch), kept)
 
 
-def finish_on_host(module: nn.Module, trace: Trace, batch: Batch, layers: Mapping[str, NDArray[Any]]) -> Arrays:
+def finish_on_host(module: nn.Module, trace: Trace, batch: Batch, layers: Mapping[str, Array]) -> Arrays:
     """The module's outputs, given the results of the layers that they are made from. No chip layer is computed."""
     shapes = {step.name: step.outputs[0].shape[1:] for step in trace.layer_steps}
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from bittrue.files import values
 from bittrue.files.errors import BittrueError, InputError
+from bittrue.files.values import Array
 from bittrue.graph.model import Model, Runner
 from bittrue.graph.ops import Int64Array
 from bittrue.layers.training import distributed
@@ -35,7 +35,7 @@ class Evaluation:
         return {**vars(self), "confusion": self.confusion.tolist(), "samples_per_second": self.samples_per_second}
 
 
-def _class_indices(labels: NDArray[Any], count: int, shape: tuple[int, ...]) -> Int64Array:
+def _class_indices(labels: Array, count: int, shape: tuple[int, ...]) -> Int64Array:
     """Labels as (inputs, positions), for scores of `shape`: (classes,), or (classes, H, W) in segmentation."""
     classes, positions = shape[0], math.prod(shape[1:])
     if labels.shape == (count, classes) and classes > 1 and positions == 1:
@@ -59,7 +59,7 @@ class _Totals:
         self.count, self.in_top5, self.confusion = 0, 0, np.zeros((classes, classes), np.int64)
         self.failure: str | None = None
 
-    def add(self, scores: NDArray[Any], labels: Int64Array) -> None:
+    def add(self, scores: Array, labels: Int64Array) -> None:
         """Of equal scores the lower class wins, as with `argmax`."""
         scores = scores.reshape(len(scores), len(self.confusion), labels.shape[1])
         own = np.take_along_axis(scores, labels[:, None], 1)

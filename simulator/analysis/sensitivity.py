@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from bittrue.files import values
 from bittrue.files.errors import InputError, listing
-from bittrue.files.values import HIGHEST, LOWEST, split
+from bittrue.files.values import HIGHEST, LOWEST, Array, Arrays, split
 from bittrue.layers import modes
 from bittrue.layers.arithmetic import parameters
 from bittrue.layers.base import ChipLayer, chip_layers, label
@@ -85,7 +85,7 @@ class _Call:
     saturated: int = 0
     largest: float = 0
 
-    def add(self, real: Tensor, operands: tuple[Tensor, ...], chip: NDArray[Any]) -> None:
+    def add(self, real: Tensor, operands: tuple[Tensor, ...], chip: Array) -> None:
         limit = getattr(self.layer, "input_magnitude", 128)
         alone = self.layer.integer(*((x * self.input_unit).round().clamp(-limit, limit - 1) for x in operands)).numpy()
         signal = real.double().numpy() * self.unit
@@ -149,7 +149,7 @@ def _calls(real_model: nn.Module, captured: Captured) -> dict[str, _Call]:
     return calls
 
 
-def sensitivity(float_model: nn.Module, chip_model: nn.Module, batches: Iterable[list[NDArray[Any]]]) -> Sensitivity:
+def sensitivity(float_model: nn.Module, chip_model: nn.Module, batches: Iterable[Arrays]) -> Sensitivity:
     real_model, count, in_training_range = _without_rounding(float_model), 0, None
     calls: dict[str, _Call] = {}
     for arrays in batches:
@@ -171,9 +171,7 @@ def sensitivity(float_model: nn.Module, chip_model: nn.Module, batches: Iterable
     return Sensitivity(sorted(results, key=lambda layer: layer.isolated_sqnr), count)
 
 
-def _add_batch(
-    real_model: nn.Module, calls: dict[str, _Call], batch: values.Batch, chip: dict[str, NDArray[Any]]
-) -> None:
+def _add_batch(real_model: nn.Module, calls: dict[str, _Call], batch: values.Batch, chip: dict[str, Array]) -> None:
     def watch(name: str, layer: ChipLayer, compute: Compute, operands: tuple[Tensor, ...]) -> Tensor:
         y = compute(*operands)
         if name in calls:

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bittrue.files.errors import InputError
+from bittrue.files.values import Array
 from bittrue.graph.model import Run
 
 Kind = Literal["layer", "output", "tail"]
@@ -44,7 +45,7 @@ class TensorResult:
     histogram: Counter[int] = field(default_factory=Counter, repr=False)  # of actual - expected
     positions: NDArray[np.int64] | None = field(default=None, repr=False)  # how often each element differs
 
-    def add(self, expected: NDArray[Any], actual: NDArray[Any], first_input: int) -> None:
+    def add(self, expected: Array, actual: Array, first_input: int) -> None:
         self.compared += expected.size
         if expected.shape != actual.shape:
             self.differing, self.shapes = self.differing + expected.size, (expected.shape[1:], actual.shape[1:])
@@ -197,7 +198,7 @@ class Tally:
         self.check, self._count = Check(name, notes=list(notes)), 0
         self._tensors: dict[tuple[str, Kind], TensorResult] = {}
 
-    def _add(self, name: str, kind: Kind, expected: NDArray[Any], actual: NDArray[Any]) -> None:
+    def _add(self, name: str, kind: Kind, expected: Array, actual: Array) -> None:
         if (name, kind) not in self._tensors:
             self._tensors[name, kind] = TensorResult(name, kind)
             self.check.tensors.append(self._tensors[name, kind])

@@ -6,17 +6,16 @@ from typing import Any
 
 import numpy as np
 import onnx
-from numpy.typing import NDArray
 
 from bittrue.exporter.tflite.flatbuffer import IDENTIFIER
 from bittrue.files import onnx_metadata
 from bittrue.files.errors import InputError, place, warn
 from bittrue.files.onnx_reading import cut, read_onnx
 from bittrue.files.paths import PathLike, existing, reading
-from bittrue.files.values import Batch, Shape
+from bittrue.files.values import Array, Arrays, Batch, Shape
 from bittrue.graph import in_onnx
 from bittrue.graph.graph import Target
-from bittrue.graph.model import Arrays, Interface, Model, Tail
+from bittrue.graph.model import Interface, Model, Tail
 from bittrue.simulator.engines.litert.session import KERNELS, IsolatedSession
 from bittrue.simulator.engines.litert.tflite_file import TFLiteFile
 from bittrue.simulator.engines.onnxruntime import runtime
@@ -52,7 +51,7 @@ def _tail(file: OnnxFile, described: dict[str, Any]) -> Tail:
     dtypes = {x.name: onnx.helper.tensor_dtype_to_np_dtype(x.type.tensor_type.elem_type) for x in part.graph.input}
     session = runtime.session(part, 1)
 
-    def finish(batch: Batch, layers: Mapping[str, NDArray[Any]]) -> Arrays:
+    def finish(batch: Batch, layers: Mapping[str, Array]) -> Arrays:
         feed = dict(zip(inputs, batch)) | {x.tensor: layers[name] * 2.0**x.exponent for name, x in stored.items()}
         return session.run(None, {name: feed[name].astype(dtype) for name, dtype in dtypes.items()})
 

@@ -3,15 +3,14 @@
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import DTypeLike
 
 from bittrue.files import values
-from bittrue.files.values import Batch
+from bittrue.files.values import Array, Arrays, Batch
 from bittrue.graph.graph import Graph, Output
-from bittrue.graph.model import Arrays, Model, Run, Runner
+from bittrue.graph.model import Model, Run, Runner
 from bittrue.graph.ops import FLOAT32_EXACT
 
 Backend = Callable[[Batch], Arrays]  # computes a graph's outputs, in any type that holds them
@@ -36,7 +35,7 @@ class _Batched:
         self._threads = threads if self._concurrent else 1
         self._rows = model.rows_within(_CACHED_VALUES if self._concurrent else WORKING_VALUES)
 
-    def __call__(self, inputs: Sequence[NDArray[Any]]) -> Arrays:
+    def __call__(self, inputs: Sequence[Array]) -> Arrays:
         count = len(inputs[0])
         if count == 1:
             results = self._backend(tuple(map(values.to_chip, inputs)))
@@ -72,7 +71,7 @@ class GraphEngine(Runner):
         dtypes = [*dtypes, *map(model.layer_dtype, names)]
         return _Batched(model, graph, dtypes, self._make_backend(graph, self._threads), self._threads)
 
-    def run(self, inputs: Sequence[NDArray[Any]], layers: bool = False) -> Run:
+    def run(self, inputs: Sequence[Array], layers: bool = False) -> Run:
         if layers not in self._batched:
             self._batched[layers] = self._prepare(layers)
         results, names, tail = self._batched[layers](inputs), self._exposed(layers), self._model.tail

@@ -1,15 +1,13 @@
 """The engines that need a torch module: simulate mode, and ONNX Runtime for a model that has no graph."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from bittrue.exporter.onnx import traced
 from bittrue.files import values
 from bittrue.files.errors import UnsupportedError, warn
-from bittrue.files.values import split
+from bittrue.files.values import Array, split
 from bittrue.graph.model import Model, Run, Runner, join
 from bittrue.layers.capture import running
 from bittrue.layers.capture.captured import with_module
@@ -22,7 +20,7 @@ class TorchEngine(Runner):
     def __init__(self, model: Model, threads: int) -> None:
         self._model, self._threads = with_module(model), threads
 
-    def run(self, inputs: Sequence[NDArray[Any]], layers: bool = False) -> Run:
+    def run(self, inputs: Sequence[Array], layers: bool = False) -> Run:
         model, tail, batch = self._model, self._model.tail, tuple(map(values.to_chip, inputs))
         if not model.has_graph:  # the model's own code may mix the inputs of a batch, so it gets the batch whole
             return model.simulate(batch, layers, self._threads)
@@ -46,7 +44,7 @@ class TracedEngine(Runner):
         if not all(np.array_equal(y, expected[name]) for name, y in self.run(batch, layers=True).layers.items()):
             raise UnsupportedError(f"{captured.obstacle} is not exact in ONNX Runtime. Use engine 'torch'.")
 
-    def run(self, inputs: Sequence[NDArray[Any]], layers: bool = False) -> Run:
+    def run(self, inputs: Sequence[Array], layers: bool = False) -> Run:
         batch = tuple(map(values.to_chip, inputs))
         found = self._file.run(batch, layers=True).layers
         return Run(running.finish_on_host(self._model.module, self._model.trace, batch, found), found if layers else {})

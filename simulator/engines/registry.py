@@ -7,11 +7,11 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from bittrue.exporter.tflite import writer
 from bittrue.files import values
 from bittrue.files.errors import InputError, UnsupportedError, choose
+from bittrue.files.values import Array
 from bittrue.graph import interpreter
 from bittrue.graph.graph import Graph
 from bittrue.graph.model import Model, Run, Runner
@@ -55,7 +55,7 @@ class _AsItIs(Runner):
     def __init__(self, file: Runner) -> None:
         self._file = file
 
-    def run(self, inputs: Sequence[NDArray[Any]], layers: bool = False) -> Run:
+    def run(self, inputs: Sequence[Array], layers: bool = False) -> Run:
         run = self._file.run(tuple(map(values.to_chip, inputs)), layers)
         if not self._file.stops_before_tail:
             return run

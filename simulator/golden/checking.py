@@ -9,7 +9,8 @@ import numpy as np
 from bittrue.files import onnx_cases
 from bittrue.files.errors import InputError
 from bittrue.files.paths import PathLike, whole_copy
-from bittrue.graph.model import Arrays, Run
+from bittrue.files.values import Arrays
+from bittrue.graph.model import Run
 from bittrue.simulator.compare.results import Check, Comparison, Tally, TensorResult, require_same_outputs
 from bittrue.simulator.engines.exported import open_file
 from bittrue.simulator.engines.onnxruntime.onnx_file import OnnxFile

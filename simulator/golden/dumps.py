@@ -4,7 +4,6 @@ import csv
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +11,7 @@ from numpy.typing import NDArray
 from bittrue.files import arrays
 from bittrue.files.errors import InputError
 from bittrue.files.paths import PathLike, existing, reading
+from bittrue.files.values import Arrays
 from bittrue.graph.model import Run
 from bittrue.simulator.golden.header import chip_outputs
 from bittrue.simulator.golden.store import GoldenSet
@@ -59,7 +59,7 @@ def _numbers(path: Path, count: int, widths: list[int]) -> NDArray[np.float64]:
     return np.array(values).reshape(count, -1)
 
 
-def _from_sequence(path: Path, expected: list[NDArray[Any]]) -> list[NDArray[Any]]:
+def _from_sequence(path: Path, expected: Arrays) -> Arrays:
     count, sizes = len(expected[0]), [y[0].size for y in expected]
     if path.suffix.lower() == ".bin":
         layout = np.dtype([(f"output{i}", y.dtype.newbyteorder("<"), y.shape[1:]) for i, y in enumerate(expected)])

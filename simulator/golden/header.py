@@ -6,18 +6,17 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from bittrue.files.errors import warn
 from bittrue.files.paths import MAX_FILE_BYTES
-from bittrue.files.values import HIGHEST, LOWEST
+from bittrue.files.values import HIGHEST, LOWEST, Arrays
 from bittrue.simulator.golden import store
 from bittrue.simulator.golden.store import GoldenSet
 
 _MARK = "/* Golden vectors, written by bittrue."
 
 
-def chip_outputs(golden: GoldenSet) -> list[NDArray[Any]]:
+def chip_outputs(golden: GoldenSet) -> Arrays:
     """The outputs ahead of their final scale, in the narrowest of the chip's types that the model allows."""
     found = []
     narrow = all(layer.get("output_bits", 8) == 8 for layer in golden.manifest["layers"].values())

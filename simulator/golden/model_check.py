@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 
 from bittrue.exporter.modes import MODES, Options
+from bittrue.files.values import Arrays
 from bittrue.graph import interpreter
-from bittrue.graph.model import Arrays, Model, Run
+from bittrue.graph.model import Model, Run
 from bittrue.importer.source import Source
 from bittrue.layers.capture.captured import Captured, with_module
 from bittrue.simulator.compare.results import Change, Comparison

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 import onnx
-from numpy.typing import NDArray
 
 from bittrue.exporter.modes import Options
 from bittrue.files import arrays, onnx_cases
 from bittrue.files.errors import UnsupportedError, listing, warn
 from bittrue.files.paths import remove_partials, write_file
+from bittrue.files.values import Array
 from bittrue.graph import interpreter
 from bittrue.graph.model import Run
 from bittrue.layers.capture.captured import Captured
@@ -32,10 +32,10 @@ def _export(captured: Captured, vectors: Vectors) -> tuple[str, onnx.ModelProto]
     return mode, onnx.load_from_string(file.content)
 
 
-def _warn_if_constant(folder: Path, outputs: dict[str, NDArray[Any]], run: Run) -> None:
+def _warn_if_constant(folder: Path, outputs: dict[str, Array], run: Run) -> None:
     count = len(next(iter(run.layers.values())))
 
-    def is_constant(values: NDArray[Any]) -> bool:
+    def is_constant(values: Array) -> bool:
         return count > 1 and values.shape[:1] == (count,) and bool((values == values[0]).all())
 
     if constant := [name for name, values in outputs.items() if is_constant(values)]:

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import onnx
-from numpy.typing import NDArray
 
 from bittrue.files import arrays, onnx_cases
 from bittrue.files.errors import InputError, listing
@@ -27,7 +26,7 @@ from bittrue.files.paths import (
     whole_copy,
     write_folder,
 )
-from bittrue.files.values import Batch, Shape, shapes_of, to_chip
+from bittrue.files.values import Array, Arrays, Batch, Shape, shapes_of, to_chip
 from bittrue.graph.model import Interface, Run
 from bittrue.simulator.golden.finding import FORMAT, LAYERS, MANIFEST, OWN_FILES, holds_a_set
 from bittrue.simulator.golden.seal import seal
@@ -44,7 +43,7 @@ class GoldenSet:
     model: onnx.ModelProto
     inputs: Batch
     expected: Run
-    tail_results: dict[int, NDArray[Any]]  # by output: the integers and truth values that the stored model stops before
+    tail_results: dict[int, Array]  # by output: the integers and truth values that the stored model stops before
 
     @property
     def input_shapes(self) -> tuple[Shape, ...]:
@@ -196,7 +195,7 @@ def read(home: Path) -> GoldenSet:
             raise ValueError(f"it has no checksum for {name}")
         return folder / name
 
-    def stacked(side: str, tensors: int) -> list[NDArray[Any]]:
+    def stacked(side: str, tensors: int) -> Arrays:
         return onnx_cases.stacked(lambda name: vouched(name).read_bytes(), side, tensors, count)
 
     with reading(folder / MANIFEST, "a golden set"):

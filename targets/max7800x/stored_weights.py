@@ -1,18 +1,16 @@
 """A layer's parameters as a quantized checkpoint stores them, and what the chip can hold of that."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from bittrue.files.errors import InputError, listing, warn
-from bittrue.files.values import LOWEST
+from bittrue.files.values import LOWEST, Array
 from bittrue.graph import ops
 from bittrue.targets.max7800x.devices import Device
 
 
-def accumulator_bias(stored: NDArray[Any], bits: int) -> ops.Int64Array:
+def accumulator_bias(stored: Array, bits: int) -> ops.Int64Array:
     """The chip keeps one byte of a stored bias."""
     return ops.BIAS_UNIT * (stored.astype(np.int64) >> (bits - 1))
 
@@ -21,20 +19,20 @@ def stored_bias(op: ops.Weighted) -> ops.Int64Array:
     return op.offsets // ops.BIAS_UNIT << (op.weight_bits - 1)
 
 
-def require_within(values: NDArray[Any], top: int, what: str, remedy: str = "Quantize again.") -> None:
+def require_within(values: Array, top: int, what: str, remedy: str = "Quantize again.") -> None:
     if values.min() < -top or values.max() >= top:
         span = f"{float(values.min()):g}..{float(values.max()):g}"
         raise InputError(f"its {what} span {span}, which is out of the range {-top}..{top - 1}.", remedy, "weights")
 
 
-def check_weights(device: Device, weight: NDArray[Any], bits: int) -> None:
+def check_weights(device: Device, weight: Array, bits: int) -> None:
     binary = bits == 1 and bool((np.abs(weight) == 1).all())
     if not (binary and device.binary_weights):
         hint = "Binary weights need the MAX78002." if binary else "Check weight_bits, or quantize again."
         require_within(weight, 2 ** (bits - 1), f"{bits}-bit weights", hint)
 
 
-def check_bias_and_shift(bias: NDArray[Any] | None, bits: int, output_shift: float | None) -> None:
+def check_bias_and_shift(bias: Array | None, bits: int, output_shift: float | None) -> None:
     """A wide layer has no shift."""
     if bias is not None:
         if (bias % 1).any():

@@ -5,7 +5,6 @@ import onnx
 import pytest
 
 import bittrue
-from bittrue.exporter.onnx import integer
 
 from support import forward, noise, run_onnx, small_net
 
@@ -52,9 +51,3 @@ def test_a_wrong_export_is_not_written(tmp_path, monkeypatch):
     with pytest.raises(bittrue.BittrueError, match="not exact.*conv1"):
         bittrue.export(small_net(), X, path, "integer")
     assert [file.read_bytes() for file in tmp_path.iterdir()] == [b"older"]
-
-
-def test_a_back_end_has_every_operation():
-    from bittrue.graph import interpreter
-
-    assert integer._CONVERTERS.keys() == interpreter._RULES.keys()

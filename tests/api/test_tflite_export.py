@@ -33,7 +33,9 @@ from support import (
 
 X = noise(3, 3, 8, 8)
 DEMO = ROOT / "api" / "demo_data"
-_spec = importlib.util.spec_from_file_location("capture_tests", ROOT / "tests" / "layers" / "test_capture.py")
+_spec = importlib.util.spec_from_file_location(
+    "capture_tests", ROOT / "tests" / "layers" / "capture" / "test_capture.py"
+)
 capture_tests = importlib.util.module_from_spec(_spec)
 _spec.loader.exec_module(capture_tests)
 

@@ -1,7 +1,9 @@
-"""Damaged files may load or be refused, but nothing else. BITTRUE_FUZZ sets the number of cases for a longer run."""
+"""A damaged file is refused, or read as its own library reads it. BITTRUE_FUZZ sets the number of cases."""
 
+import contextlib
 import json
 import os
+import pickle
 import random
 import zipfile
 from pathlib import Path
@@ -9,9 +11,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import yaml
 
 import bittrue
 from bittrue.files.samples import InputFiles
+from bittrue.importer.checkpoint.reader import read_checkpoint
 from bittrue.importer.policy import read_policy
 from bittrue.simulator.golden import dumps, store
 from bittrue.simulator.golden.seal import seal
@@ -19,6 +23,7 @@ from bittrue.simulator.golden.seal import seal
 from support import noise, small_net
 
 CASES = int(os.environ.get("BITTRUE_FUZZ", "300"))
+AGREED = []
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
@@ -48,16 +53,23 @@ def refusals(path, contents, read):
 
 def tiny_checkpoint():
     layer = bittrue.ai8x.FusedConv1dBNReLU(1, 2, 1)
-    return {"arch": "net", "state_dict": torch.nn.Sequential(layer).state_dict(), "extras": {"top1": np.float32(1)}}
+    return {"arch": "net", "state_dict": torch.nn.Sequential(layer).state_dict(), "extras": {"top1": 1.0}}
 
 
 def quantize(path):
     bittrue.quantize(path, path.with_name("out.pt"), bn_eps=1e-5)
+    ours = read_checkpoint(path).stored
+    with contextlib.suppress(pickle.UnpicklingError, RuntimeError):  # it refuses more than damage
+        theirs = torch.load(path, "cpu", weights_only=True)["state_dict"]
+        assert list(ours) == list(theirs)
+        assert all(torch.equal(ours[key], x) for key, x in theirs.items() if torch.is_tensor(x))
+        AGREED.append(path)
 
 
 def test_old_format_checkpoints(tmp_path):
     torch.save(tiny_checkpoint(), path := tmp_path / "c.pt", _use_new_zipfile_serialization=False)
     assert refusals(path, mutants(path.read_bytes()), quantize) > CASES / 4
+    assert AGREED.count(path) > CASES / 100
 
 
 def test_zipped_checkpoints(tmp_path):
@@ -79,9 +91,15 @@ def test_zipped_checkpoints(tmp_path):
 def test_arrays(save, tmp_path):
     with (path := tmp_path / "x").open("wb") as stream:
         save(stream, noise(3, 2, 4).astype(np.float32))
-    assert (
-        refusals(path, mutants(path.read_bytes()), lambda file: list(InputFiles([file]).batches([(2, 4)]))) > CASES / 4
-    )
+
+    def read(file):
+        found = np.concatenate([x for (x,) in InputFiles([file]).batches([(2, 4)])])
+        wanted = np.load(file)
+        np.testing.assert_array_equal(
+            found, (wanted if save is np.save else wanted[wanted.files[0]]).reshape(found.shape)
+        )
+
+    assert CASES > refusals(path, mutants(path.read_bytes()), read) > CASES / 4
 
 
 def test_policies(tmp_path):
@@ -89,7 +107,12 @@ def test_policies(tmp_path):
         b"start_epoch: 1\nweight_bits: 8\noverrides:\n  conv1: {weight_bits: 4, shift_quantile: 0.9}\n",
         small_net(),
     )
-    assert refusals(tmp_path / "p.yaml", mutants(text), lambda file: read_policy(file, model)) > CASES / 4
+
+    def read(file):
+        found, wanted = read_policy(file, model), yaml.safe_load(file.read_bytes())
+        assert all(found[key] == (value or {} if key == "overrides" else value) for key, value in wanted.items())
+
+    assert CASES > refusals(tmp_path / "p.yaml", mutants(text), read) > CASES / 4
 
 
 def test_dumps(tmp_path):

@@ -86,7 +86,13 @@ LAYERS = {
     "pool": [nn.AvgPool1d(2), nn.AdaptiveMaxPool1d(2), nn.LPPool1d(2, 2)],
     "pad": [nn.ZeroPad1d(1), nn.ReflectionPad1d(1), nn.CircularPad1d(1)],
     "activation": [nn.ReLU(), nn.GELU(), nn.Softmax(1), nn.PReLU()],
-    "normalization": [nn.BatchNorm1d(4), nn.InstanceNorm1d(4), nn.LayerNorm(6), nn.GroupNorm(2, 4), nn.RMSNorm(6)],
+    "normalization": [
+        nn.BatchNorm1d(4),
+        nn.InstanceNorm1d(4),
+        nn.LayerNorm(6),
+        nn.GroupNorm(2, 4),
+        getattr(nn, "RMSNorm", nn.LayerNorm)(6),
+    ],
     "dropout": [nn.Dropout(), nn.AlphaDropout()],
     None: [nn.Identity(), nn.Flatten()],
 }

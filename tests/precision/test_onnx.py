@@ -10,7 +10,7 @@ from torch import nn
 
 from bittrue.precision import BlockFloatingPoint, FixedPoint, FloatingPoint, Quantizer, lower, sequential_lower
 
-from support import exporters, torch_export
+from support import exporters, needs_dynamo, torch_export
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 
@@ -92,6 +92,7 @@ def test_a_scalar_exports(dynamo, tmp_path):
     assert_exact(model, tmp_path / "net.onnx", x, x * 1e200)
 
 
+@needs_dynamo
 def test_a_program_from_torch_export_converts(tmp_path):
     model, x = Every([FloatingPoint(4, 3), BlockFloatingPoint(4, 0)]).eval(), boundaries(torch.float32)
     torch.onnx.export(torch.export.export(model, (x,)), f=tmp_path / "net.onnx", verbose=False)

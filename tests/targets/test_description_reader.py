@@ -49,9 +49,7 @@ def test_the_published_descriptions_parse_but_for_the_rolling_buffer():
         lambda text: text.replace("\n", "\r\n").encode(),
         lambda text: text.encode("utf-8-sig"),
         lambda text: text.replace("\n", "\r\n").encode("utf-16"),
-        lambda text: text.encode("utf-16-be"),
         lambda text: text.replace("\n", "  # réglé: [\n").encode(),
-        lambda text: text.replace("\n", "  # réglé\n").encode("cp1252"),
         lambda text: (
             text.upper()
             .replace("NAME: FIRST", "Name: first")
@@ -193,3 +191,10 @@ def test_nothing_but_bittrue_errors_escapes_from_damaged_files(read):
             assert "net.yaml" in str(error)
             outcomes.add(False)
     assert outcomes == {True, False}
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16-be"])
+def test_another_encoding_is_named_as_the_cause(encoding, tmp_path):
+    (tmp_path / "net.yaml").write_bytes(f"# réglé\n{DEMO_DESCRIPTION}".encode(encoding))
+    with pytest.raises(InputError, match=r"byte \d+ of the description is no text in UTF-8.*Save it as UTF-8"):
+        read_description(tmp_path / "net.yaml")

@@ -10,10 +10,9 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from numpy.typing import NDArray
-
 from bittrue.exporter.tflite.flatbuffer import litert
 from bittrue.files.errors import brief
+from bittrue.files.values import Array, Arrays
 
 # LiteRT's name for each set of kernels. XNNPACK, the default, leaves what it lacks to the optimized ones.
 KERNELS = {"XNNPACK": "AUTO", "optimized": "BUILTIN_WITHOUT_DEFAULT_DELEGATES", "reference": "BUILTIN_REF"}
@@ -39,7 +38,7 @@ class Session:
         self._shapes: list[tuple[int, ...]] | None = None
         self._lock = threading.Lock()
 
-    def run(self, inputs: Sequence[NDArray[Any]], tensors: Sequence[int] = ()) -> list[NDArray[Any]]:
+    def run(self, inputs: Sequence[Array], tensors: Sequence[int] = ()) -> Arrays:
         """The outputs, and after them the tensors with these numbers."""
         shapes = [x.shape for x in inputs]
         with self._lock:
@@ -82,7 +81,7 @@ class IsolatedSession:
             raise RuntimeError(answer)
         return answer
 
-    def run(self, inputs: Sequence[NDArray[Any]], tensors: Sequence[int] = ()) -> list[NDArray[Any]]:
+    def run(self, inputs: Sequence[Array], tensors: Sequence[int] = ()) -> Arrays:
         return self._ask(inputs, tensors)
 
 

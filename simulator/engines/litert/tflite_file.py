@@ -6,13 +6,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from bittrue.exporter.tflite import labels
 from bittrue.exporter.tflite.flatbuffer import IDENTIFIER, litert
 from bittrue.files.errors import InputError, brief, listing, place
 from bittrue.files.paths import reading
-from bittrue.files.values import MAX_TENSOR_VALUES, Batch, Shape, split
+from bittrue.files.values import MAX_TENSOR_VALUES, Array, Batch, Shape, split
 from bittrue.graph.model import Interface, Model, Run, Runner, join
 from bittrue.simulator.engines.litert.session import IsolatedSession, Session
 from bittrue.simulator.engines.onnxruntime.onnx_file import checked_inputs
@@ -93,7 +92,7 @@ class TFLiteFile(Runner):
         self.input_shapes = checked_inputs(self.name, [(port["dtype"], x) for port, x in zip(ports, seen)], interface)
         self._fixed_rows = next((x[0] for x in sizes if x[0]), None)
 
-    def _in_model_order(self, index: int, y: NDArray[Any]) -> NDArray[Any]:
+    def _in_model_order(self, index: int, y: Array) -> Array:
         if self.labels is not None:
             moved = f"output{index}" in self.labels.channels_last
         else:
@@ -125,5 +124,5 @@ class TFLiteFile(Runner):
         results = [self._in_model_order(index, y)[rows] for index, y in enumerate(found[:outputs])]
         return Run(results, {name: y[rows] for name, y in named.items()})
 
-    def run(self, inputs: Sequence[NDArray[Any]], layers: bool = False) -> Run:
+    def run(self, inputs: Sequence[Array], layers: bool = False) -> Run:
         return join([self._run(piece, layers) for piece in split(tuple(inputs), self._fixed_rows or len(inputs[0]))])

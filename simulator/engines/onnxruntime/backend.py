@@ -4,9 +4,8 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from numpy.typing import NDArray
-
 from bittrue.exporter.onnx import integer
+from bittrue.files.values import Array, Arrays
 from bittrue.graph.graph import Graph
 from bittrue.simulator.engines.onnxruntime import runtime
 from bittrue.simulator.engines.onnxruntime.alignment import Preferences, align
@@ -31,9 +30,9 @@ class OnnxRuntimeBackend:
     def _parallel(self) -> Any:
         return runtime.session(self._model, self._threads) if self._threads > 1 else self._serial
 
-    def __call__(self, batch: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
+    def __call__(self, batch: Sequence[Array]) -> Arrays:
         return self._parallel.run(self._outputs, dict(zip(self._inputs, batch)))
 
-    def on_one_thread(self, batch: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
+    def on_one_thread(self, batch: Sequence[Array]) -> Arrays:
         """Several threads may call this at once. A thread for each piece of a batch beats sharing each layer."""
         return self._serial.run(self._outputs, dict(zip(self._inputs, batch)))

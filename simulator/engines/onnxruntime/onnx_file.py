@@ -8,13 +8,12 @@ from typing import Any
 
 import numpy as np
 import onnx
-from numpy.typing import NDArray
 
 from bittrue.exporter.onnx import hazards
 from bittrue.files import onnx_metadata
 from bittrue.files.errors import InputError, brief, place
 from bittrue.files.paths import reading
-from bittrue.files.values import MAX_TENSOR_VALUES, Batch, Shape, check_size, split
+from bittrue.files.values import MAX_TENSOR_VALUES, Array, Batch, Shape, check_size, split
 from bittrue.graph.model import Interface, Run, Runner, join
 from bittrue.simulator.engines.onnxruntime import runtime
 from bittrue.simulator.engines.threads import default_threads
@@ -111,7 +110,7 @@ class OnnxFile(Runner):
             outputs, stored = ([y[:count] for y in side] for side in (outputs, stored))
         return Run(outputs, {name: _integers(y, layer) for (name, layer), y in zip(self.layers.items(), stored)})
 
-    def run(self, inputs: Sequence[NDArray[Any]], layers: bool = False) -> Run:
+    def run(self, inputs: Sequence[Array], layers: bool = False) -> Run:
         return join([self._run(piece, layers) for piece in split(tuple(inputs), self._fixed_rows or len(inputs[0]))])
 
 

@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bittrue.files.values import Shape
+from bittrue.files.values import Array, Shape
 
 Labels = NDArray[np.complex128]
 Origin = str | Labels  # a source's name, or values of sources in another order
 
 
-def digest(values: NDArray[Any], dtype: str) -> str:
+def digest(values: Array, dtype: str) -> str:
     return hashlib.sha256(values.astype(dtype).tobytes()).hexdigest()
 
 

@@ -75,9 +75,9 @@ def test_a_failed_export_prints_nothing():
     script = """
 import bittrue, support, torch
 try:
-    bittrue.export(support.small_net(torch.lgamma), support.noise(2, 3, 8, 8), "never.onnx", "full")
+    bittrue.export(support.small_net(torch.special.bessel_j0), support.noise(2, 3, 8, 8), "never.onnx", "full")
 except bittrue.BittrueError as error:
-    print("torch cannot export" in str(error))
+    print("If the cause is special_bessel_j0" in str(error))
 """
     done = subprocess.run([sys.executable, "-c", script], cwd=ROOT / "tests", capture_output=True, text=True)
     assert (done.stdout, done.stderr) == ("True\n", "")

@@ -32,10 +32,12 @@ def is_specified(node, inputs, result):
 def examine(file, inputs, dtype):
     """The outputs, and the operators that did something unspecified."""
     evaluator = reference_evaluator(file)
-    values = evaluator.run(None, {f"input{i}": x.astype(dtype) for i, x in enumerate(inputs)}, intermediate=True)
+    feed, graph = {f"input{i}": x.astype(dtype) for i, x in enumerate(inputs)}, evaluator.proto_.graph
+    names = [*feed, *(x.name for x in graph.initializer), *(node.output[0] for node in graph.node)]
+    values = dict(zip(names, evaluator.run(names, feed)))
     faults = [
         node.op_type
-        for node in evaluator.proto_.graph.node
+        for node in graph.node
         if not is_specified(node, [values[name] for name in node.input if name], values[node.output[0]])
     ]
     return [values[output.name] for output in file.graph.output], faults

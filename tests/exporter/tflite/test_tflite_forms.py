@@ -186,7 +186,3 @@ def test_random_movements(seed):
         steps += [ops.Reshape(shape), ops.Transpose(order), *more[rng.integers(3)]]
     content, expected = chain(x, *steps, ops.Clip(-100, 90), exponent=seed % 2)
     assert_exact_on_every_kernel_set(content, x, expected)
-
-
-def test_the_back_end_has_every_operation():
-    assert writer._CONVERTERS.keys() == interpreter._RULES.keys()

@@ -1,5 +1,6 @@
 import copy
 import json
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +20,7 @@ def test_the_published_pairs(name, cli, tmp_path):
     folder = SHARED / "networks" / name
     cli("quantize", folder / "trained.pth.tar", "-o", tmp_path / "q.pth.tar")
     cli("quantize", folder / "trained.pth.tar", "--check", folder / "quantized.pth.tar")
-    with torch.serialization.safe_globals([torch.optim.Adam]):
+    with getattr(torch.serialization, "safe_globals", nullcontext)([torch.optim.Adam]):
         found, wanted = (
             torch.load(x, map_location="cpu") for x in (tmp_path / "q.pth.tar", folder / "quantized.pth.tar")
         )

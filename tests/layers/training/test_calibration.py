@@ -181,10 +181,8 @@ def test_a_constant_keeps_its_meaning(glue, is_pinned, has_run):
 
 def test_prepare_qat_is_the_whole_sequence_and_keeps_the_optimizer(tmp_path):
     model = shaped("residual").train()
-    groups = [
-        {"params": model.a.named_parameters(), "lr": 0.01},
-        {"params": model.end.named_parameters(), "weight_decay": 0.5},
-    ]
+    first, last = (x.named_parameters() if torch.__version__ >= "2.6" else x.parameters() for x in (model.a, model.end))
+    groups = [{"params": first, "lr": 0.01}, {"params": last, "weight_decay": 0.5}]
     optimizer = torch.optim.Adam(groups, 1e-3)
     model(BATCHES[0][0]).sum().backward()
     optimizer.step()

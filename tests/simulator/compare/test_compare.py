@@ -44,7 +44,8 @@ def test_anyones_file_with_a_fixed_batch_and_external_data(tmp_path):
     file = onnx.load(path)
     onnx.save(onnx.load(path), path, save_as_external_data=True, location="weights.bin", size_threshold=0)
     assert bittrue.compare(model, X, path)
-    weight = next(x for x in file.graph.initializer if x.dims == [5])
+    constants = [node.attribute[0].t for node in file.graph.node if node.op_type == "Constant"]
+    weight = next(x for x in (*file.graph.initializer, *constants) if x.dims == [5])
     weight.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(weight) * np.float32("nan"), weight.name))
     onnx.save(file, path)
     result = bittrue.compare(model, X, path)

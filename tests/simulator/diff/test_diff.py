@@ -182,8 +182,8 @@ def test_all_differences_are_listed_even_past_a_broken_shape(edited):
     assert "no values were compared" in printed
 
 
-def test_where_values_first_part(edited):
-    assert "Values first part at layer third (conv3 in the model)" in edited("max_pool", "avg_pool")
+def test_the_first_layer_that_differs(edited):
+    assert "The first layer that differs is third (conv3 in the model)" in edited("max_pool", "avg_pool")
 
 
 @pytest.mark.parametrize(
@@ -232,7 +232,7 @@ def test_layers_that_are_defined_in_another_order_than_they_run(against):
     result = against(lambda s, x: s.c(s.a(s.b(x))), [{}, {}, {}], a=conv(), b=conv(), c=conv())
     assert kinds(result) == [("order of weights", "0"), ("order of weights", "1")]
     assert "stands where the model has b, and it gets the weights of a" in result.differences[0].message
-    assert result.parting.layer == "0"
+    assert result.first.layer.label == "0"
     result = against(lambda s, x: s.a(s.b(x)), [{}, {}], a=conv(8, 4), b=conv(4, 8))
     assert ("order of weights", "0") in kinds(result)
 
@@ -257,7 +257,7 @@ def test_a_difference_counts_even_if_no_input_shows_it(against):
 
     children = {"a": conv(activation="ReLU"), "b": conv(bias=False)}
     result = against(function, [{"activate": "relu"}, {"activate": "relu"}], **children)
-    assert not result and result.parting is None and kinds(result) == [("activation", "1")]
+    assert not result and result.first is None and kinds(result) == [("activation", "1")]
 
 
 def test_other_spellings_of_the_same_network(against):
@@ -301,7 +301,7 @@ def test_a_permutation_in_the_model_that_the_chip_lacks(against):
 
     result = against(function, [{}, {"op": "mlp", "flatten": True}], a=conv(), fc=ai8x.Linear(256, 3, **bits()))
     assert "the model reads transpose(a)" in result.differences[0].message
-    assert result.parting.model_layer == "fc"
+    assert result.first.model_layer == "fc"
 
 
 @pytest.mark.parametrize("pooling", [{}, {"max_pool": 2, "pool_stride": 2}])

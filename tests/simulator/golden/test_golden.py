@@ -1,6 +1,8 @@
+import itertools
 import json
 import shutil
 import subprocess
+from collections import Counter
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -360,3 +362,27 @@ def test_no_report_or_header_replaces_a_source(cli, demo, source):
         example = np.load("sample.npy")[None]
         bittrue.golden.record("model.py", example, "other", checkpoint="quantized.pth.tar", c_header=source)
     assert Path(source).read_bytes() == before
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_faults_that_the_set_claims_to_expose_do_change_its_layers(seed, tmp_path):
+    """The faults are planted in the checkpoint, and judged in torch: the product's own count has no part in it."""
+    coverage = bittrue.golden.record(small_net(seed=seed), noise(1, 3, 8, 8), tmp_path, vectors=3).coverage
+    x, exposed = np.concatenate([inputs[0] for inputs, _ in data_sets(tmp_path)]), Counter()
+    recorded = np.load(tmp_path / "layers.npz")
+    for name, fault in itertools.product(("conv1", "conv2", "fc"), ("the shift off by one", "all biases off by one")):
+        layer = (model := small_net(seed=seed)).get_submodule(name)
+        (layer.output_shift if "shift" in fault else layer.op.bias).data += 1 if "shift" in fault else 2**layer.bits / 2
+        exposed[fault] += (bittrue.Simulator(model, x, "torch").layers(x)[name] != recorded[f"layer/{name}"]).any()
+    assert exposed == {"the shift off by one": 2, "all biases off by one": 3}  # a wide layer has no shift
+    assert exposed == {fault: coverage["faults"][fault]["chosen"] for fault in exposed}
+
+
+def test_a_set_does_not_claim_what_its_vectors_miss(tmp_path):
+    use()
+    layer = ai8x.FusedLinearReLU(1, 1, bias=True, **bits())
+    layer.op.weight.data.fill_(1)
+    layer.op.bias.data.zero_()
+    with pytest.warns(bittrue.BittrueWarning, match="constant"):
+        coverage = bittrue.golden.record(layer, np.array([[-128], [-127]]), tmp_path, vectors=2).coverage
+    assert [row["chosen"] for row in coverage["faults"].values()] == [0, 0, 0]

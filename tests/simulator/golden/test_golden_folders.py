@@ -15,7 +15,8 @@ import pytest
 
 import bittrue
 from bittrue.files import paths
-from bittrue.simulator.golden import finding, header, recording, store
+from bittrue.simulator.golden import finding, header, store
+from bittrue.simulator.golden.sources import source_of
 
 from support import DATA, edit_checkpoint, noise, small_net
 
@@ -253,4 +254,4 @@ def test_sources_on_another_drive(cli, demo, monkeypatch):
         cli("golden", "record", *demo, "--vectors", "1", "-o", "set", "--c-header", "v.h")
         cli("golden", "check", "set")
         cli("golden", "update", "set")
-    assert Path(recording.source_of(store.read(Path("set"))).model) == Path("model.py").resolve()
+    assert Path(source_of(store.read(Path("set"))).model) == Path("model.py").resolve()
