@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from bittrue._quantize import quantize
     from bittrue._sensitivity import sensitivity
     from bittrue._simulator import Simulator
-    from bittrue.files.errors import BittrueError, BittrueWarning
+    from bittrue.files import BittrueError, BittrueWarning
 
 __version__ = "0.1.0"
 

@@ -4,8 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from bittrue._load import AnyModel, as_model, example_for
-from bittrue.files import values
-from bittrue.files.paths import PathLike
+from bittrue.files import PathLike, values
 from bittrue.simulator import probes
 from bittrue.simulator.compare import comparison
 from bittrue.simulator.compare.results import Comparison

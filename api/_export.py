@@ -6,7 +6,7 @@ from typing import Any
 
 from bittrue._load import AnyModel, as_model, example_for
 from bittrue.exporter.modes import Options, mode_for
-from bittrue.files.paths import PathLike, write_file
+from bittrue.files import PathLike, write_file
 from bittrue.layers.capture.captured import with_module
 from bittrue.simulator.analysis import inspection
 from bittrue.simulator.compare import verified

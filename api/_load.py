@@ -7,9 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from bittrue.files import samples, values
-from bittrue.files.errors import InputError, listing
-from bittrue.files.paths import PathLike
+from bittrue.files import InputError, PathLike, listing, samples, values
 from bittrue.files.values import Shape
 from bittrue.graph.model import Model, require_runnable
 from bittrue.importer.source import Source, kind_of, split_source
@@ -18,8 +16,6 @@ from bittrue.targets.max7800x.devices import find_device
 
 if TYPE_CHECKING:
     from torch import nn
-
-    from bittrue.importer.model_file.model_loader import Loaded
 
 AnyModel: TypeAlias = "nn.Module | Model"
 Possible = Sequence[tuple[Shape, ...]]  # the shapes that the inputs may have, the likeliest first
@@ -61,7 +57,9 @@ def _known(possible: Possible) -> Possible:
     return possible
 
 
-def load_module(source: Source, possible: Possible, belief: samples.Belief = "likely") -> "Loaded":
+def load_module(
+    source: Source, possible: Possible, belief: samples.Belief = "likely"
+) -> "tuple[nn.Module, tuple[Shape, ...]]":
     from bittrue.importer.model_file import model_loader
 
     if kind_of(source.model) != "code":
@@ -80,8 +78,7 @@ def open_source(source: Source, possible: Possible, belief: samples.Belief = "li
     else:
         from bittrue.layers.capture.captured import capture
 
-        loaded = load_module(source, possible, belief)
-        return capture(loaded.module, loaded.shapes, to_run=source.enforce_limits)
+        return capture(*load_module(source, possible, belief), to_run=source.enforce_limits)
     if source.enforce_limits and model.has_graph:
         require_runnable(model.input_shapes, (node.value.shape for node in model.graph.nodes))
     return model
@@ -133,7 +130,7 @@ def load(
     if not possible:
         raise InputError("the example is missing or has no axes. Give a batch of inputs.")
     if kind == "code":
-        return load_module(source, possible).module
+        return load_module(source, possible)[0]
     from bittrue.layers.capture.graph_module import as_module
 
     return as_module(open_source(source, possible))

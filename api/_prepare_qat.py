@@ -8,8 +8,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from bittrue.files.errors import BittrueError, InputError, brief, warn
-from bittrue.files.paths import PathLike
+from bittrue.files import BittrueError, InputError, PathLike, brief, warn
 from bittrue.files.values import Array
 from bittrue.importer.batches import inputs_in
 from bittrue.importer.policy import read_policy
@@ -73,7 +72,5 @@ def prepare_qat(
         vars(inner.get_submodule(name))["calibrated"] = getattr(layer, "calibrated", False)
     modes.initiate_qat(inner, settings)
     if statistics and isinstance(model, nn.parallel.DistributedDataParallel):
-        warn(
-            "folding removed parameters that DistributedDataParallel holds. Wrap model.module anew before training on."
-        )
+        warn("folding removed parameters that DistributedDataParallel holds. Wrap model.module anew, then train on.")
     return None if optimizer is None else calibration.update_optimizer(inner, optimizer)

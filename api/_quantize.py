@@ -7,8 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from bittrue.files.errors import InputError
-from bittrue.files.paths import PathLike, write_file
+from bittrue.files import InputError, PathLike, write_file
 from bittrue.importer.checkpoint import quantizing, unpickle
 from bittrue.importer.checkpoint.reader import as_checkpoint, read_checkpoint
 from bittrue.layers.modes import unwrap

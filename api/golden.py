@@ -9,13 +9,11 @@ from typing import Any
 
 from bittrue import _load
 from bittrue._load import AnyModel
-from bittrue.files import values
-from bittrue.files.errors import InputError, place
-from bittrue.files.paths import PathLike, reading
+from bittrue.files import InputError, PathLike, place, reading, values
 from bittrue.graph.model import Model
 from bittrue.importer.source import Source
 from bittrue.simulator.compare.results import Change, Comparison
-from bittrue.simulator.golden import checking, finding, header, limits, store
+from bittrue.simulator.golden import checking, finding, header, store
 from bittrue.simulator.golden.checking import GoldenReport
 from bittrue.simulator.golden.sources import circumstances, describe_source, source_of
 from bittrue.targets.max7800x.devices import find_device
@@ -101,7 +99,7 @@ def record(
     `check` can load them again; one made from a module needs that module passed to `check`. A module has its own
     `device` and `avg_pool_rounding`, which these must not contradict. `vectors` is at most 1,024.
     """
-    limits.require_count(vectors)
+    finding.require_count(vectors)
     if avg_pool_rounding not in (False, True):
         raise InputError(f"avg_pool_rounding is {avg_pool_rounding!r}. Give True or False.")
     if not force:

@@ -11,10 +11,9 @@ from typing import Any
 
 import pytest
 
-from bittrue.files.errors import BittrueError
+from bittrue.files import BittrueError
 from bittrue.files.paths import whole_copy
-from bittrue.simulator.golden.finding import MANIFEST, OWN_FILES, holds_a_set
-from bittrue.simulator.golden.seal import seal
+from bittrue.simulator.golden.finding import MANIFEST, OWN_FILES, holds_a_set, seal
 
 _SHORT_FLAG, _LONG_FLAG = "--golden-update", "--bittrue-golden-update"
 _OWNS_SHORT_FLAG = pytest.StashKey[bool]()

@@ -8,9 +8,8 @@ import onnx
 
 from bittrue._compare import compare
 from bittrue._load import AnyModel
-from bittrue.files.errors import InputError, suggest
+from bittrue.files import InputError, PathLike, suggest
 from bittrue.files.onnx_reading import read_onnx
-from bittrue.files.paths import PathLike
 
 __all__ = ["assert_bit_exact", "assert_nodes"]
 

@@ -126,6 +126,8 @@ class Network:
 def networks(names: list[str]) -> list[Network]:
     listing = SHARED / "networks" / "cases.json"
     cases = json.loads(listing.read_text()) if listing.is_file() else {}
+    if not cases:
+        print(f"{SHARED} is absent, so only the demo's network is measured, and not against the vendor's library.")
     found = [
         *(Network(name, listing.parent / name, options) for name, options in cases.items()),
         Network("demo", DEMO, {}),

@@ -10,7 +10,7 @@ import typer
 
 import bittrue
 from bittrue.cli import compare, convert, demo, diff, evaluate, export, golden, inspect, output, quantize, run
-from bittrue.files.errors import BittrueError, BittrueWarning, MismatchError, brief
+from bittrue.files import BittrueError, BittrueWarning, MismatchError, brief
 
 app = typer.Typer(
     help="Will the deployed network compute exactly what you evaluated?",
@@ -20,18 +20,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (
-    export.export,
-    run.run,
-    compare.compare,
-    evaluate.evaluate,
-    inspect.inspect,
-    diff.diff,
-    quantize.quantize,
-    convert.convert,
-    demo.demo,
-):
-    app.command()(command)
+for module in (export, run, compare, evaluate, inspect, diff, quantize, convert, demo):
+    app.command()(getattr(module, module.__name__.rpartition(".")[2]))  # each is named after its command
 app.add_typer(golden.app, name="golden")
 
 

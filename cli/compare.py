@@ -15,9 +15,7 @@ def compare(
         Path | None, typer.Option(metavar="FILE", help="An ONNX or TFLite file. Default: every exact mode and engine.")
     ] = None,
     inputs: Inputs = None,
-    reduce: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Save the first layer that differs, alone.")
-    ] = None,
+    reduce: Annotated[Path | None, typer.Option(metavar="DIR", help="Save the first layer that differs.")] = None,
     float_checkpoint: Annotated[
         Path | None, typer.Option("--float", metavar="FILE", help="A trained checkpoint: show where accuracy is lost.")
     ] = None,

@@ -20,7 +20,7 @@ def demo(
     import numpy as np
 
     import bittrue
-    from bittrue.files.paths import write_folder
+    from bittrue.files import write_folder
 
     data = Path(bittrue.__file__).parent / "demo_data"
     inputs, labels = np.load(data / "inputs.npy"), np.load(data / "labels.npy")

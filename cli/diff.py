@@ -5,7 +5,7 @@ import typer
 
 from bittrue.cli import output as out
 from bittrue.cli.options import Inputs, Json, ModelOptions, takes_model
-from bittrue.files.errors import InputError
+from bittrue.files import InputError
 
 if TYPE_CHECKING:
     from bittrue.simulator.diff.report import Diff
@@ -33,9 +33,7 @@ def show(result: "Diff") -> None:
 @takes_model
 def diff(
     model: ModelOptions,
-    description: Annotated[
-        Path, typer.Option("--description", metavar="network.yaml", help="What the code generator reads.")
-    ],
+    description: Annotated[Path, typer.Option("--description", metavar="network.yaml", help="The generator's input.")],
     inputs: Inputs = None,
     json: Json = None,
 ) -> None:

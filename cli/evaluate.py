@@ -5,7 +5,7 @@ import typer
 
 from bittrue.cli import output as out
 from bittrue.cli.options import EngineName, Inputs, Json, ModelOptions, takes_model
-from bittrue.files.errors import InputError
+from bittrue.files import InputError
 
 if TYPE_CHECKING:
     from bittrue.simulator.analysis.evaluation import Evaluation

@@ -10,6 +10,9 @@ if TYPE_CHECKING:
     from bittrue._export import Export
 
 
+_MODES = "full, simplified, integer or tflite. Default: tflite for .tflite, else full."
+
+
 def describe(result: "Export") -> str:
     status = {
         "exact": f"exact, and equal to simulate mode on {result.compared:,} values",
@@ -23,12 +26,7 @@ def describe(result: "Export") -> str:
 def export(
     model: ModelOptions,
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The file to write.")],
-    mode: Annotated[
-        str | None,
-        typer.Option(
-            metavar="NAME", help="full, simplified, integer or tflite. Default: tflite for .tflite, else full."
-        ),
-    ] = None,
+    mode: Annotated[str | None, typer.Option(metavar="NAME", help=_MODES)] = None,
     simplify: Annotated[bool, typer.Option(help="Let onnxsim tidy the file, where that keeps it exact.")] = True,
     remove_clamp: Annotated[bool, typer.Option("--remove-clamp", help="Drop saturation from mode simplified.")] = False,
     channels_last: Annotated[

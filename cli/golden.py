@@ -8,26 +8,22 @@ import typer
 from bittrue.cli import output as out
 from bittrue.cli import reports
 from bittrue.cli.options import Inputs, Json, ModelOptions, refuse_overwriting, takes_model
-from bittrue.files.errors import BittrueError
-from bittrue.simulator.golden.limits import MOST_VECTORS, require_count
+from bittrue.files import BittrueError
+from bittrue.simulator.golden.finding import MOST_VECTORS, require_count
 
 if TYPE_CHECKING:
     from bittrue.simulator.compare.results import Comparison
     from bittrue.simulator.golden.checking import GoldenReport
 
-app = typer.Typer(
-    help="Golden vectors: record what a network computes, and fail when that changes.", no_args_is_help=True
-)
+app = typer.Typer(help="Record what a network computes, and fail when that changes.", no_args_is_help=True)
 Folders = Annotated[list[Path], typer.Argument(metavar="DIR...", help="Golden sets, or folders to search for them.")]
 
 
 def _show_coverage(coverage: dict[str, Any]) -> None:
     columns = ("possible", "chosen", "random")
     total = {key: sum(row[key] for row in coverage["faults"].values()) for key in columns}
-    for title, rows in (
-        ("reached", coverage["corners"]),
-        ("planted fault", {**coverage["faults"], "all faults": total}),
-    ):
+    faults = {**coverage["faults"], "all faults": total}
+    for title, rows in (("reached", coverage["corners"]), ("planted fault", faults)):
         headings = [title, ">possible", ">by these vectors", ">by as many random ones"]
         out.table(headings, [[name, *(row[key] for key in columns)] for name, row in rows.items()])
         out.say("")
@@ -92,9 +88,7 @@ def _each_set(folders: list[Path], action: Callable[[Path], "Comparison"], *writ
 @app.command()
 def check(
     folders: Folders,
-    against: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Check this ONNX or TFLite file instead.")
-    ] = None,
+    against: Annotated[Path | None, typer.Option(metavar="FILE", help="Check this ONNX or TFLite file.")] = None,
     outputs: Annotated[Path | None, typer.Option(metavar="FILE", help="Check a board's dump instead.")] = None,
     json: Json = None,
     junit: reports.Junit = None,

@@ -4,6 +4,7 @@ import typer
 
 from bittrue.cli import output as out
 from bittrue.cli.options import Json, ModelOptions, takes_model
+from bittrue.files import sizes_text
 
 if TYPE_CHECKING:
     from bittrue.simulator.analysis.inspection import Inspection, Row
@@ -22,8 +23,8 @@ def _cells(row: "Row") -> list[object]:
     return [
         " + ".join((*row.includes, row.name)),
         row.operation,
-        ", ".join(map(out.shape, row.input_shapes)),
-        out.shape(row.output_shape),
+        ", ".join(map(sizes_text, row.input_shapes)),
+        sizes_text(row.output_shape),
         *("-" if figure is None else figure for figure in figures),
     ]
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from bittrue.cli import output
-from bittrue.files.errors import InputError
+from bittrue.files import InputError
 
 if TYPE_CHECKING:
     from bittrue.files.samples import Belief, InputFiles
@@ -23,6 +23,7 @@ def _option(*names: str, help: str, metavar: str | None = None) -> Any:
     return typer.Option(*names, help=help, metavar=metavar, rich_help_panel="Model", show_default=False)
 
 
+_RANGES = "Of input files: chip (-128..127), unit (-1..1), uint8 (0..255), normalize (0..1, as ai8x.normalize)."
 Json = Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Also write the result as JSON.")]
 Inputs = Annotated[
     list[Path] | None,
@@ -69,9 +70,7 @@ class ModelOptions:
             metavar="MODEL", help="MODEL.py[:factory], which is run as code, network.yaml, or an exported file."
         ),
     ]
-    checkpoint: Annotated[Path | None, _option("--checkpoint", "-c", metavar="FILE", help="Quantized or trained.")] = (
-        None
-    )
+    checkpoint: Annotated[Path | None, _option("--checkpoint", "-c", metavar="FILE", help="The weights.")] = None
     sample: Annotated[
         list[Path] | None, _option("--sample", metavar="X.npy", help="An input. Repeat it for a model with several.")
     ] = None
@@ -84,17 +83,8 @@ class ModelOptions:
 
     arg: Annotated[list[str] | None, _option("--arg", metavar="NAME=VALUE", help="An argument for the factory.")] = None
     avg_pool_rounding: Annotated[bool, _option("--avg-pool-rounding", help="Round averages; do not truncate.")] = False
-    input_range: Annotated[
-        str | None,
-        _option(
-            "--input-range",
-            metavar="RANGE",
-            help="Of input files: chip (-128..127), unit (-1..1), uint8 (0..255), normalize (0..1, as ai8x.normalize).",
-        ),
-    ] = None
-    layout: Annotated[str, _option("--layout", metavar="chw|hwc", help="Where input files have their channels.")] = (
-        "chw"
-    )
+    input_range: Annotated[str | None, _option("--input-range", metavar="RANGE", help=_RANGES)] = None
+    layout: Annotated[str, _option("--layout", metavar="chw|hwc", help="Where inputs have their channels.")] = "chw"
 
     def source(self, **changed: Any) -> "Source":
         from bittrue.importer.source import Source

@@ -51,10 +51,6 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     _console().print(grid)
 
 
-def shape(sizes: Sequence[int]) -> str:
-    return "x".join(map(str, sizes))
-
-
 def with_progress(batches: Iterable[T], total: int, title: str) -> Iterator[T]:
     """Pass batches on, with a progress bar if standard error is a terminal."""
     if not sys.stderr.isatty():
@@ -69,7 +65,7 @@ def with_progress(batches: Iterable[T], total: int, title: str) -> Iterator[T]:
 
 
 def write_json(path: Path | None, data: object) -> None:
-    from bittrue.files.paths import write_file
+    from bittrue.files import write_file
 
     if path is not None:
         write_file(path, json.dumps(data, indent=2, allow_nan=False) + "\n")

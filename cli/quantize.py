@@ -5,7 +5,7 @@ import typer
 
 from bittrue.cli import output as out
 from bittrue.cli.options import Json, ModelOptions, takes_model_as
-from bittrue.files.errors import InputError
+from bittrue.files import InputError
 
 ModelFile = Annotated[
     str, typer.Option("--model", metavar="MODEL.py", help="Only to fold batch normalization.", rich_help_panel="Model")
@@ -30,12 +30,8 @@ def _show_check(found: dict[str, list[str]], json: Path | None) -> None:
 def quantize(
     options: ModelOptions,
     trained: Annotated[Path, typer.Argument(metavar="TRAINED", help="The trained checkpoint.")],
-    output: Annotated[
-        Path | None, typer.Option("--output", "-o", metavar="QUANTIZED", help="The file to write.")
-    ] = None,
-    check: Annotated[
-        Path | None, typer.Option(metavar="QUANTIZED", help="Tell whether this follows from TRAINED.")
-    ] = None,
+    output: Annotated[Path | None, typer.Option("--output", "-o", metavar="QUANTIZED", help="Write this.")] = None,
+    check: Annotated[Path | None, typer.Option(metavar="QUANTIZED", help="Does this follow from TRAINED?")] = None,
     clip_method: Annotated[
         str | None, typer.Option(metavar="NAME", help="For models trained without QAT: SCALE, MAX, AVGMAX or STDDEV.")
     ] = None,
@@ -43,15 +39,12 @@ def quantize(
     stddev: Annotated[float | None, typer.Option(metavar="N", help="The deviations of STDDEV. Default: 2.")] = None,
     weight_bits: Annotated[int | None, typer.Option(metavar="N", help="For every layer, in place of its own.")] = None,
     bn_eps: Annotated[float | None, typer.Option(metavar="X", help="Fold batch normalization with this eps.")] = None,
-    arch: Annotated[
-        str | None, typer.Option(metavar="NAME", help="The description's arch. Default: the checkpoint's.")
-    ] = None,
+    arch: Annotated[str | None, typer.Option(metavar="NAME", help="Replaces the checkpoint's arch.")] = None,
     json: Json = None,
 ) -> None:
     """Make the checkpoint that goes to the chip, or check one."""
     from bittrue._load import load_module
-    from bittrue.files import suffixes
-    from bittrue.files.paths import write_file
+    from bittrue.files import suffixes, write_file
     from bittrue.importer.checkpoint import provenance, quantizing, unpickle
     from bittrue.importer.checkpoint.reader import as_checkpoint, read_checkpoint
 
@@ -59,13 +52,10 @@ def quantize(
         raise InputError("give either -o QUANTIZED, to write it, or --check QUANTIZED.")
     if output is not None:
         suffixes.warn_if_foreign(output, "a checkpoint", ".pth.tar")
-    how, checkpoint, model = (
-        quantizing.Options(clip_method, scale, stddev, weight_bits, bn_eps, arch),
-        read_checkpoint(trained),
-        None,
-    )
+    how = quantizing.Options(clip_method, scale, stddev, weight_bits, bn_eps, arch)
+    checkpoint, model = read_checkpoint(trained), None
     if options.model and not checkpoint.is_quantized:
-        model = load_module(options.source(simulate=False, checkpoint=trained), *options.shapes()).module
+        model = load_module(options.source(simulate=False, checkpoint=trained), *options.shapes())[0]
     if check is not None:
         actual = read_checkpoint(check)
         expected = quantizing.quantize(checkpoint, quantizing.as_made(how, actual), model)

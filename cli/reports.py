@@ -8,7 +8,7 @@ from xml.etree.ElementTree import Element
 import typer
 
 from bittrue.cli import output as out
-from bittrue.files.errors import InputError
+from bittrue.files import InputError
 
 if TYPE_CHECKING:
     from bittrue.simulator.compare.results import Comparison
@@ -38,7 +38,7 @@ def write(
     html: Path | None,
     more: Sequence[Element] = (),
 ) -> None:
-    from bittrue.files.paths import write_file
+    from bittrue.files import write_file
     from bittrue.simulator.reports import html as page
     from bittrue.simulator.reports import junit as xml
 

@@ -6,6 +6,7 @@ import typer
 
 from bittrue.cli import output as out
 from bittrue.cli.options import EngineName, Inputs, Json, ModelOptions, takes_model
+from bittrue.files import sizes_text
 
 
 @takes_model
@@ -14,9 +15,7 @@ def run(
     output: Annotated[Path, typer.Option("--output", "-o", metavar="OUT.npz", help="The file to write.")],
     inputs: Inputs = None,
     engine: EngineName = None,
-    layers: Annotated[
-        bool, typer.Option("--layers", help="Also write each layer's integers, as layer/<name>.")
-    ] = False,
+    layers: Annotated[bool, typer.Option("--layers", help="Also write each layer, as layer/<name>.")] = False,
     json: Json = None,
 ) -> None:
     """Compute what the chip does, and write it as output0, output1, ..."""
@@ -36,6 +35,6 @@ def run(
             yield outputs | {f"layer/{name}": y for name, y in result.layers.items()}
 
     written = save_npz(output, pieces())
-    out.table(["array", "shape"], [(name, out.shape(shape)) for name, shape in written.items()])
+    out.table(["array", "shape"], [(name, sizes_text(shape)) for name, shape in written.items()])
     out.say(f"Wrote {output}: {count:,} input(s), engine {simulator.name}.")
     out.write_json(json, {"path": str(output), "count": count, "engine": simulator.name, "shapes": written})

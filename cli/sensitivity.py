@@ -10,9 +10,7 @@ from bittrue.cli.options import ModelOptions, Subject
 if TYPE_CHECKING:
     from bittrue.simulator.analysis.sensitivity import Sensitivity
 
-_TITLE = (
-    "Signal to quantization noise, worst first. 'Alone' is a layer's output when it is fed the float model's input."
-)
+_TITLE = "Signal to quantization noise, worst first. 'Alone' is a layer's output on the float model's input."
 
 
 def measure(model: ModelOptions, subject: Subject, checkpoint: Path) -> "Sensitivity":
@@ -21,10 +19,8 @@ def measure(model: ModelOptions, subject: Subject, checkpoint: Path) -> "Sensiti
     from bittrue.simulator.analysis.sensitivity import sensitivity
 
     shapes = subject.model.input_shapes
-    trained = load_module(model.source(simulate=False, checkpoint=checkpoint), [shapes])
-    return sensitivity(
-        trained.module, with_module(subject.model).module, map(list, subject.require_files().batches(shapes))
-    )
+    trained, _ = load_module(model.source(simulate=False, checkpoint=checkpoint), [shapes])
+    return sensitivity(trained, with_module(subject.model).module, map(list, subject.require_files().batches(shapes)))
 
 
 def show(result: "Sensitivity") -> None:

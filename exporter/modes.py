@@ -7,8 +7,7 @@ from pathlib import Path
 
 from bittrue.exporter.onnx import integer, traced
 from bittrue.exporter.tflite import writer
-from bittrue.files import suffixes
-from bittrue.files.errors import InputError, choose
+from bittrue.files import InputError, choose, suffixes
 from bittrue.graph import in_onnx
 from bittrue.layers.capture.captured import Captured
 

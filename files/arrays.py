@@ -62,9 +62,8 @@ class StoredArray:
             stream.seek(self.start)
             for at in range(0, count, rows):
                 size = min(rows, count - at)
-                yield np.frombuffer(stream.read(size * math.prod(shape) * self.dtype.itemsize), self.dtype).reshape(
-                    size, *shape
-                )
+                content = stream.read(size * math.prod(shape) * self.dtype.itemsize)
+                yield np.frombuffer(content, self.dtype).reshape(size, *shape)
 
 
 def _describe(path: Path, member: str | None, size: int) -> StoredArray:

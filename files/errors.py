@@ -2,10 +2,10 @@
 
 import difflib
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
@@ -75,6 +75,17 @@ def brief(error: BaseException) -> str:
 def listing(names: Iterable[object], most: int = 8) -> str:
     items = [str(name) for name in names]
     return ", ".join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")
+
+
+def in_words(allowed: Sequence[Any]) -> str:
+    if isinstance(allowed, range) and allowed.step == 1 and len(allowed) > 2:
+        return f"{allowed[0]} to {allowed[-1]}"
+    *most, last = map(repr, allowed)
+    return f"{', '.join(most)} or {last}" if most else last
+
+
+def sizes_text(sizes: Iterable[object]) -> str:
+    return "x".join(map(str, sizes))
 
 
 def suggest(word: object, choices: Iterable[object]) -> str:

@@ -41,11 +41,8 @@ def stamp(
 
 
 def properties(model: onnx.ModelProto) -> dict[str, str]:
-    return {
-        entry.key.removeprefix("bittrue."): entry.value
-        for entry in model.metadata_props
-        if entry.key.startswith("bittrue.")
-    }
+    entries = (x for x in model.metadata_props if x.key.startswith("bittrue."))
+    return {entry.key.removeprefix("bittrue."): entry.value for entry in entries}
 
 
 def stored_layers(model: onnx.ModelProto) -> dict[str, StoredLayer]:

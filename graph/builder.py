@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from bittrue.files.errors import UnsupportedError
+from bittrue.files import UnsupportedError
 from bittrue.graph import ops
 from bittrue.graph.graph import Graph, Node, Output, Target, input_name
 

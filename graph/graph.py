@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
 
-from bittrue.files.errors import UnsupportedError
+from bittrue.files import UnsupportedError
 from bittrue.graph.ops import Op, Value, Weighted
 
 T = TypeVar("T")

@@ -15,8 +15,7 @@ import onnx
 from numpy.typing import NDArray
 from onnx import numpy_helper
 
-from bittrue.files import onnx_metadata
-from bittrue.files.errors import InputError
+from bittrue.files import InputError, onnx_metadata
 from bittrue.files.values import MAX_TENSOR_VALUES, Array
 from bittrue.graph import serialize
 from bittrue.graph.graph import Graph, Target

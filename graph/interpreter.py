@@ -65,7 +65,7 @@ def accumulate(op: ops.Weighted, x: Int64Array) -> Int64Array:
 
 
 def window_sums(op: ops.Pool, x: Int64Array) -> Int64Array:
-    return functools.reduce(np.add, (view for _, view in _taps(x, op.window, op.stride, op.dilation)))
+    return functools.reduce(np.add, (view for _, view in _taps(x, *op.sizes)))
 
 
 def combine(op: ops.Eltwise, *operands: Int64Array) -> Int64Array:
@@ -114,7 +114,7 @@ def _weighted(op: ops.Weighted, x: Int64Array) -> Int64Array:
 
 def _pool(op: ops.Pool, x: Int64Array) -> Int64Array:
     if op.kind == "max":
-        return functools.reduce(np.maximum, (view for _, view in _taps(x, op.window, op.stride, op.dilation)))
+        return functools.reduce(np.maximum, (view for _, view in _taps(x, *op.sizes)))
     sums = window_sums(op, x)
     return np.sign(sums) * ((2 * np.abs(sums) + (op.area if op.rounding else 0)) // (2 * op.area))
 

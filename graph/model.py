@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from bittrue.files.errors import InputError, UnsupportedError, listing
+from bittrue.files import InputError, UnsupportedError, listing
 from bittrue.files.values import MAX_TENSOR_VALUES, Array, Arrays, Batch, Shape
 from bittrue.graph.graph import Graph, Target
 from bittrue.graph.ops import Pool

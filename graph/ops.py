@@ -10,7 +10,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from bittrue.files.errors import InputError
+from bittrue.files import InputError
 from bittrue.files.values import HIGHEST, LOWEST, Shape
 
 Int64Array = NDArray[np.int64]
@@ -71,13 +71,17 @@ class Pool(Op):
     rounding: bool = False  # of an average: to nearest, halves away from zero; otherwise toward zero
 
     @property
+    def sizes(self) -> tuple[Shape, Shape, Shape]:
+        return self.window, self.stride, self.dilation
+
+    @property
     def area(self) -> int:
         return math.prod(self.window)
 
     def infer(self, *inputs: Value) -> Value:
         (x,) = inputs
         _require_rank(x, len(self.window))
-        return x.reshaped((x.shape[0], *_slide(x.shape[1:], self.window, self.stride, self.dilation)))
+        return x.reshaped((x.shape[0], *_slide(x.shape[1:], *self.sizes)))
 
 
 @dataclass(frozen=True)
@@ -134,10 +138,8 @@ class Weighted(Op):
     def accumulator_range(self, x: Value) -> tuple[int, int]:
         positive, negative = self._signed_sums()
         low, high = min(x.low, 0), max(x.high, 0)  # padding adds zeros
-        return (
-            int((positive * low + negative * high + self.offsets).min()),
-            int((positive * high + negative * low + self.offsets).max()),
-        )
+        least, most = positive * low + negative * high, positive * high + negative * low
+        return int((least + self.offsets).min()), int((most + self.offsets).max())
 
     def accumulator_bound(self, magnitude: int = -LOWEST) -> int:
         """No partial sum is larger, in whatever order it is taken."""
@@ -259,7 +261,7 @@ class Transpose(Op):
         return inputs[0].reshaped(tuple(inputs[0].shape[axis] for axis in self.order))
 
 
-def _resized(shape: Shape, axis: int, size: int) -> Shape:
+def resized(shape: Shape, axis: int, size: int) -> Shape:
     return (*shape[:axis], size, *shape[axis + 1 :])
 
 
@@ -274,12 +276,11 @@ class Take(Op):
     def as_slice(self) -> slice | None:
         first, last = self.indices[0], self.indices[-1]
         step = self.indices[1] - first if len(self.indices) > 1 else 1
-        return (
-            slice(first, last + 1, step) if step > 0 and self.indices == tuple(range(first, last + 1, step)) else None
-        )
+        is_even = step > 0 and self.indices == tuple(range(first, last + 1, step))
+        return slice(first, last + 1, step) if is_even else None
 
     def infer(self, *inputs: Value) -> Value:
-        return inputs[0].reshaped(_resized(inputs[0].shape, self.axis, len(self.indices)))
+        return inputs[0].reshaped(resized(inputs[0].shape, self.axis, len(self.indices)))
 
 
 @dataclass(frozen=True)
@@ -287,7 +288,7 @@ class Concat(Op):
     axis: int
 
     def infer(self, *inputs: Value) -> Value:
-        shape = _resized(inputs[0].shape, self.axis, sum(x.shape[self.axis] for x in inputs))
+        shape = resized(inputs[0].shape, self.axis, sum(x.shape[self.axis] for x in inputs))
         return replace(inputs[0], shape=shape, low=min(x.low for x in inputs), high=max(x.high for x in inputs))
 
 

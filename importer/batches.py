@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from bittrue.files.errors import InputError, place
+from bittrue.files import InputError, place
 from bittrue.files.values import Arrays, as_array
 
 

@@ -5,8 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from bittrue.files.errors import InputError, place, suggest
-from bittrue.files.paths import PathLike
+from bittrue.files import InputError, PathLike, place, suggest
 from bittrue.files.yaml_file import read_yaml
 from bittrue.layers.base import chip_layers
 from bittrue.layers.training.calibration import DEFAULT_Z_SCORE

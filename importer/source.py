@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from bittrue.files.errors import InputError
-from bittrue.files.paths import PathLike
+from bittrue.files import InputError, PathLike
 from bittrue.layers.setting import Setting
 from bittrue.targets.max7800x.devices import DEVICES, MAX78000, find_device
 

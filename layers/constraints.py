@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from bittrue.files.errors import ConstraintError
+from bittrue.files import ConstraintError, in_words
 from bittrue.files.values import MAX_TENSOR_VALUES
 from bittrue.layers.setting import for_new_layer
 from bittrue.targets.max7800x.devices import WIDTHS
@@ -14,13 +14,6 @@ Size = int | tuple[int, ...]
 def named(choice: Any) -> Any:
     """None for an option that model code switches off in another way, as with `batchnorm=False`."""
     return None if not choice or choice in ("None", "none") else choice
-
-
-def in_words(allowed: Sequence[Any]) -> str:
-    if isinstance(allowed, range) and allowed.step == 1 and len(allowed) > 2:
-        return f"{allowed[0]} to {allowed[-1]}"
-    *most, last = map(repr, allowed)
-    return f"{', '.join(most)} or {last}" if most else last
 
 
 class Limits:

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from bittrue.files.errors import place, suggest, warn
+from bittrue.files import place, suggest, warn
 from bittrue.layers import setting
 from bittrue.layers.arithmetic import quantizer
 from bittrue.layers.arithmetic.traceable import Form

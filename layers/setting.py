@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from threading import local
 
-from bittrue.files.errors import ConstraintError
+from bittrue.files import ConstraintError
 from bittrue.targets.max7800x import devices
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bittrue.files.errors import InputError
+from bittrue.files import InputError
 
 
 class normalize:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from bittrue.files.errors import InputError, warn
+from bittrue.files import InputError, warn
 from bittrue.files.values import LOWEST
 from bittrue.graph import ops
 from bittrue.layers import parts
@@ -198,14 +198,9 @@ class QuantizationAwareModule(WeightedLayer):
         self.refresh()
 
     def refresh(self) -> None:
-        self._flags = training_mode.Flags(
-            int(self.weight_bits),
-            int(self.bias_bits),
-            bool(self.quantize_activation),
-            bool(self.clamp_activation),
-            bool(self.adjust_output_shift),
-            float(self.shift_quantile),
-        )
+        bits, quantile = (int(self.weight_bits), int(self.bias_bits)), float(self.shift_quantile)
+        switches = bool(self.quantize_activation), bool(self.clamp_activation), bool(self.adjust_output_shift)
+        self._flags = training_mode.Flags(*bits, *switches, quantile)
         super().refresh()
 
     set_functions = refresh

@@ -3,7 +3,7 @@
 import numbers
 from dataclasses import dataclass
 
-from bittrue.files.errors import InputError
+from bittrue.files import InputError
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.nn.utils.parametrize import ParametrizationList
 
-from bittrue.files.errors import InputError, UnsupportedError, choose
+from bittrue.files import InputError, UnsupportedError, choose
 from bittrue.precision.formats import Number
 from bittrue.precision.quantizer import Quantizer
 

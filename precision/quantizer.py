@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bittrue.files.errors import InputError, place
+from bittrue.files import InputError, place
 from bittrue.precision.formats import BlockFloatingPoint, FixedPoint, FloatingPoint, Number
 from bittrue.precision.powers import exporting
 from bittrue.precision.rounding import round_to, rounding_named

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bittrue.files.errors import InputError, UnsupportedError, choose
+from bittrue.files import InputError, UnsupportedError, choose
 from bittrue.precision.formats import BlockFloatingPoint, FixedPoint, FloatingPoint, Number
 from bittrue.precision.powers import LAYOUTS, Layout, binade, constant, exporting, power, scale_down, tracing
 

@@ -12,9 +12,8 @@ def extremes(shapes: Sequence[Shape]) -> Batch:
 
     def stack(shape: Shape) -> np.ndarray:
         odd = sum(np.indices(shape, sparse=True)) % 2
-        return np.stack(
-            [*(np.full(shape, level) for level in (LOWEST, HIGHEST, 0)), np.where(odd, HIGHEST, LOWEST)]
-        ).astype(np.int8)
+        levels = [np.full(shape, level) for level in (LOWEST, HIGHEST, 0)]
+        return np.array([*levels, np.where(odd, HIGHEST, LOWEST)], np.int8)
 
     return tuple(map(stack, shapes))
 

@@ -4,8 +4,7 @@ import onnx
 from onnx import numpy_helper
 
 from bittrue.exporter.onnx import pairs
-from bittrue.files import onnx_metadata
-from bittrue.files.errors import listing
+from bittrue.files import listing, onnx_metadata
 
 # Where each operator has its weights. Both have the activations' zero point as input 2.
 _WEIGHT_INPUT = {"QLinearConv": 3, "MatMulInteger": 1}

@@ -10,8 +10,7 @@ from numpy.typing import DTypeLike
 from bittrue.exporter.onnx.builder import declare
 from bittrue.exporter.onnx.integer_kernels import Kernels, Stored, natural_offset
 from bittrue.exporter.onnx.pairs import Saturating
-from bittrue.files import onnx_metadata
-from bittrue.files.errors import place
+from bittrue.files import onnx_metadata, place
 from bittrue.graph import ops
 from bittrue.graph.graph import Graph, Output
 from bittrue.graph.ops import FLOAT32_EXACT, Value

@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 
 from bittrue.exporter.onnx.builder import Builder
 from bittrue.exporter.onnx.pairs import SAFE_OFFSET, Saturating, can_overflow
-from bittrue.files.errors import UnsupportedError
+from bittrue.files import UnsupportedError
 from bittrue.graph import ops
 from bittrue.graph.ops import Value
 from bittrue.graph.passes import rewrites
@@ -173,16 +173,14 @@ class Kernels(Builder):
         channels, area = result.shape[0], op.area
 
         def scaled_sums(factor: int, bias: int, divisor: float, zero: int) -> str:
-            summing = ops.Conv(
-                weight=np.full((channels, 1, *op.window), factor, np.int8),
-                bias=None,
-                weight_bits=8,
-                requantize=None,
-                groups=channels,
-                stride=op.stride,
-                padding=((0, 0),) * len(op.window),
-                dilation=op.dilation,
-            )
+            weight, flush = np.full((channels, 1, *op.window), factor, np.int8), ((0, 0),) * len(op.window)
+            geometry: dict[str, Any] = {
+                "groups": channels,
+                "stride": op.stride,
+                "padding": flush,
+                "dilation": op.dilation,
+            }
+            summing = ops.Conv(weight=weight, bias=None, weight_bits=8, requantize=None, **geometry)
             return self._qlinear_conv(x, summing, np.full(channels, bias), divisor, zero)
 
         if op.rounding and area <= _MOST_NUDGED_AREA:

@@ -11,7 +11,7 @@ import onnx
 import torch
 from torch import Tensor, nn
 
-from bittrue.files.errors import UnsupportedError, brief
+from bittrue.files import UnsupportedError, brief
 from bittrue.files.onnx_metadata import OPSET
 from bittrue.precision.torch_versions import torchscript_options
 

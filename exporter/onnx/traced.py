@@ -11,8 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from bittrue.exporter.onnx import torch_export
 from bittrue.exporter.onnx.builder import declare
-from bittrue.files import onnx_metadata
-from bittrue.files.errors import UnsupportedError
+from bittrue.files import UnsupportedError, onnx_metadata
 from bittrue.layers.base import ChipLayer
 from bittrue.layers.capture import deploy, movement
 from bittrue.layers.capture.captured import Captured

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from bittrue.files.values import Array, Shape
-from bittrue.graph.ops import FLOAT32_EXACT, Value
+from bittrue.graph.ops import FLOAT32_EXACT, Value, resized
 
 
 @dataclass(eq=False)
@@ -109,7 +109,7 @@ class Builder:
         return self.with_constant("MINIMUM", self.with_constant("MAXIMUM", x, low), high)
 
     def concatenate(self, parts: list[Tensor], axis: int) -> Tensor:
-        shape = _resized(parts[0].shape, axis, sum(part.shape[axis] for part in parts))
+        shape = resized(parts[0].shape, axis, sum(part.shape[axis] for part in parts))
         return self.op("CONCATENATION", *parts, shape=shape, axis=axis + 1) if len(parts) > 1 else parts[0]
 
     def pad(self, x: Tensor, widths: tuple[tuple[int, int], ...]) -> Tensor:
@@ -120,17 +120,13 @@ class Builder:
         if len(span) == x.shape[axis]:
             return x
         axes = len(x.shape)
-        begin = (0, *_resized((0,) * axes, axis, span[0]))
-        end = (0, *_resized(x.shape, axis, span[-1] + 1))
-        step = (1, *_resized((1,) * axes, axis, span.step))
+        begin = (0, *resized((0,) * axes, axis, span[0]))
+        end = (0, *resized(x.shape, axis, span[-1] + 1))
+        step = (1, *resized((1,) * axes, axis, span.step))
         bounds = (self.constant(bound, np.int32) for bound in (begin, end, step))
         # The masks take the whole batch, whatever its size.
-        return self.op("STRIDED_SLICE", x, *bounds, shape=_resized(x.shape, axis, len(span)), beginMask=1, endMask=1)
+        return self.op("STRIDED_SLICE", x, *bounds, shape=resized(x.shape, axis, len(span)), beginMask=1, endMask=1)
 
     def gather(self, x: Tensor, axis: int, indices: ArrayLike) -> Tensor:
         positions = self.constant(indices, np.int32)
-        return self.op("GATHER", x, positions, shape=_resized(x.shape, axis, positions.shape[0]), axis=axis + 1)
-
-
-def _resized(shape: Shape, axis: int, size: int) -> Shape:
-    return (*shape[:axis], size, *shape[axis + 1 :])
+        return self.op("GATHER", x, positions, shape=resized(x.shape, axis, positions.shape[0]), axis=axis + 1)

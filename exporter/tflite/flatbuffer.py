@@ -8,7 +8,7 @@ import numpy as np
 
 from bittrue.exporter.tflite.builder import Builder, Operator, Tensor
 from bittrue.exporter.tflite.versions import version_of
-from bittrue.files.errors import UnsupportedError, brief
+from bittrue.files import UnsupportedError, brief
 
 IDENTIFIER = b"TFL3"  # bytes 4 to 8 of every file
 SIGNATURE = "serving_default"
@@ -39,7 +39,7 @@ def litert(module: str) -> Any:
         return importlib.import_module(f"ai_edge_litert.{module}")
     except ImportError as error:
         raise UnsupportedError(
-            f"TFLite needs LiteRT, which is missing ({brief(error)}). Get it with: pip install 'bittrue[tflite]'"
+            f"TFLite needs LiteRT, which is missing ({brief(error)}). Get it with: pip install ai-edge-litert"
         ) from error
 
 

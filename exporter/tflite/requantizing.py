@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from bittrue.exporter.tflite.builder import Builder, Tensor, held_as
-from bittrue.files.errors import UnsupportedError
+from bittrue.files import UnsupportedError
 from bittrue.files.values import Array, Shape
 from bittrue.graph import ops
 from bittrue.graph.ops import Value

@@ -8,8 +8,7 @@ from bittrue.exporter.onnx import integer
 from bittrue.exporter.tflite import arithmetic, flatbuffer, glue, labels, layout
 from bittrue.exporter.tflite.builder import Builder, Tensor
 from bittrue.exporter.tflite.layout import Stored
-from bittrue.files import onnx_metadata
-from bittrue.files.errors import place
+from bittrue.files import onnx_metadata, place
 from bittrue.files.values import Shape
 from bittrue.graph import ops
 from bittrue.graph.graph import Graph, Node

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
-from bittrue.files.errors import InputError
+from bittrue.files import InputError
 from bittrue.importer.checkpoint.reader import Checkpoint
 from bittrue.layers.base import label
 

@@ -10,8 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bittrue.files.errors import InputError, choose, listing, warn
-from bittrue.files.paths import reading
+from bittrue.files import InputError, choose, listing, reading, warn
 from bittrue.graph.ops import swap_channels
 from bittrue.importer.checkpoint import weights
 from bittrue.importer.checkpoint.reader import MADE_UP_ARCH, Checkpoint

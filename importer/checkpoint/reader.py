@@ -9,11 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bittrue.files.errors import InputError, listing, place, warn
-from bittrue.files.paths import PathLike, existing, reading
+from bittrue.files import InputError, PathLike, existing, listing, place, reading, warn
 from bittrue.importer.checkpoint import unpickle
 from bittrue.layers.arithmetic.quantizer import is_whole, looks_quantized
-from bittrue.layers.base import label
+from bittrue.layers.base import is_narrow, label
 
 _WHAT = "a PyTorch checkpoint"
 MADE_UP_ARCH = "made_up_arch"  # the key that marks an arch that is there only for the code generator
@@ -92,13 +91,7 @@ class Checkpoint:
 def _as_tensor(value: Any) -> Tensor | None:
     if isinstance(value, Tensor):
         value = value.detach().cpu()
-        return (
-            None
-            if value.is_complex()
-            else value.float()
-            if value.dtype.is_floating_point and value.itemsize < 4
-            else value
-        )
+        return None if value.is_complex() else value.float() if is_narrow(value) else value
     if isinstance(value, bool | int | float):
         return torch.tensor(value, dtype=torch.float32 if isinstance(value, float) else None)
     if not isinstance(value, unpickle.Record) or not value.maker.module.startswith("numpy"):

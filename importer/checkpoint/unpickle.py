@@ -19,8 +19,7 @@ from typing import Any, BinaryIO, ClassVar
 import torch
 from torch import Tensor
 
-from bittrue.files.errors import InputError, warn
-from bittrue.files.paths import MAX_FILE_BYTES
+from bittrue.files import MAX_FILE_BYTES, InputError, warn
 from bittrue.files.values import MAX_TENSOR_VALUES
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C

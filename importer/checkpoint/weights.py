@@ -4,7 +4,7 @@ import re
 
 from torch import Tensor, nn
 
-from bittrue.files.errors import InputError, listing, warn
+from bittrue.files import InputError, listing, warn
 from bittrue.importer.checkpoint.reader import Checkpoint
 from bittrue.layers.weighted import QuantizationAwareModule
 

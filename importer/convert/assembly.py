@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from bittrue.files.errors import ConstraintError
+from bittrue.files import ConstraintError
 from bittrue.graph import ops
 from bittrue.graph.builder import GraphBuilder
 from bittrue.graph.graph import Output
@@ -51,11 +51,8 @@ def width(bits: int) -> dict[str, Any]:
     return {"weight_bits": bits, "bias_bits": bits, "quantize_activation": True}
 
 
-def _pooling(op: ops.Pool) -> tuple[Any, Any, Any]:
-    size, stride, dilation = (
-        sizes[0] if len(set(sizes)) == 1 else sizes for sizes in (op.window, op.stride, op.dilation)
-    )
-    return size, stride, dilation
+def _pooling(op: ops.Pool) -> list[Any]:
+    return [sizes[0] if len(set(sizes)) == 1 else sizes for sizes in op.sizes]
 
 
 def _constructor(node: Node, pool: Pool | None, weight_bits: int, wide: bool) -> Call:

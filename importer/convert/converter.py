@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bittrue.files.errors import InputError, UnsupportedError, brief, listing, warn
+from bittrue.files import InputError, UnsupportedError, brief, in_words, listing, warn
 from bittrue.importer.convert import assembly, final_layers, fusing, source
 from bittrue.importer.convert.encoding import Decoding, Encoding, Numbers
 from bittrue.importer.convert.float_graph import Glue, Input, Network, Node, Output, Weighted, rows
@@ -20,7 +20,6 @@ from bittrue.layers.base import label
 from bittrue.layers.capture import deploy
 from bittrue.layers.capture.captured import capture
 from bittrue.layers.capture.tracing import tensors_in
-from bittrue.layers.constraints import in_words
 from bittrue.precision.noise import decibels, relative_noise
 from bittrue.targets.max7800x import fit, stages
 from bittrue.targets.max7800x.devices import WIDTHS, Device

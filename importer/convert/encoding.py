@@ -5,8 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from bittrue.files import values
-from bittrue.files.errors import InputError
+from bittrue.files import InputError, values
 from bittrue.files.values import HIGHEST, LOWEST, Shape
 from bittrue.layers.capture.graph_module import Call
 

@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from bittrue.files.errors import InputError, brief, listing, muted
-from bittrue.files.paths import PathLike, write_folder
+from bittrue.files import InputError, PathLike, brief, listing, muted, write_folder
 from bittrue.files.samples import InputFiles
 from bittrue.importer.checkpoint import unpickle
 from bittrue.importer.checkpoint.reader import Checkpoint, read_checkpoint

@@ -7,8 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from bittrue.files.errors import InputError
-from bittrue.files.paths import PathLike
+from bittrue.files import InputError, PathLike
 from bittrue.importer.convert.encoding import Decoding, Encoding
 from bittrue.importer.convert.folder import write_converted
 from bittrue.importer.convert.scaling.calibration import as_floats
@@ -70,11 +69,7 @@ class Conversion:
             "device": self.device,
             "inputs": [{"shape": list(x.shape), "scale": x.scale, "offset": x.offset} for x in self.inputs],
             "outputs": [
-                {
-                    "scale": y.scale,
-                    "host": [call.function.partition(".")[2] for call in y.host],
-                    "snr_db": finite(ratio),
-                }
+                {"scale": y.scale, "host": [x.function.partition(".")[2] for x in y.host], "snr_db": finite(ratio)}
                 for y, ratio in zip(self.outputs, self.snr)
             ],
             "layers": [

@@ -74,9 +74,7 @@ def expression(call: Call, operands: Sequence[str] = ()) -> str:
 def _encoding(name: str, encoding: Encoding) -> str:
     def constant(numbers: Numbers) -> str:
         shape = (-1, *[1] * (len(encoding.shape) - 1))
-        return (
-            f"torch.tensor({numbers!r}).reshape({shape})" if isinstance(numbers, list) else f"torch.tensor({numbers!r})"
-        )
+        return f"torch.tensor({numbers!r})" + f".reshape({shape})" * isinstance(numbers, list)
 
     x = f"torch.as_tensor({name}).float()"
     shifted = f"({x} - {constant(encoding.offset)})" if encoding.offset else x

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from bittrue.files import values
-from bittrue.files.errors import InputError, listing, place, warn
+from bittrue.files import InputError, listing, place, values, warn
 from bittrue.files.values import Shape
 from bittrue.graph import ops
 from bittrue.graph.graph import Output, upstream
@@ -12,7 +11,7 @@ from bittrue.importer.checkpoint.reader import read_checkpoint
 from bittrue.importer.description import operations
 from bittrue.importer.description.lowering import Lowering
 from bittrue.importer.description.misfits import Misfit
-from bittrue.importer.description.weight_sources import Blank, FromCheckpoint, WeightSource
+from bittrue.importer.description.weight_sources import FromCheckpoint, WeightSource
 from bittrue.importer.source import Source, split_source
 from bittrue.layers.setting import Setting
 from bittrue.targets.max7800x import stored_weights
@@ -110,9 +109,8 @@ def load(source: Source, possible: Sequence[tuple[Shape, ...]]) -> Described:
     if unused := [key for key in source.args if key != "num_classes"]:
         warn(f"{path}: a description has no factory, so nothing takes the argument {listing(unused)}.")
     checkpoint = None if source.checkpoint is None else read_checkpoint(source.checkpoint)
-    weights = (
-        FromCheckpoint(description, checkpoint) if checkpoint else Blank(description, source.args.get("num_classes"))
-    )
+    classes = source.args.get("num_classes")
+    weights = FromCheckpoint(description, checkpoint) if checkpoint else WeightSource(description, classes)
     lowered = _best_lowering(weights, possible, source.setting(checkpoint and checkpoint.extra("device")))
     _require_fit(lowered)
     scales, graph = _final_scales(lowered), lowered.graph

@@ -6,8 +6,7 @@ A misfit is noted and the work goes on where it can, so that `diff` finds the ca
 import math
 from collections.abc import Mapping, Sequence
 
-from bittrue.files import values
-from bittrue.files.errors import InputError
+from bittrue.files import InputError, values
 from bittrue.files.values import Shape
 from bittrue.graph import ops
 from bittrue.graph.builder import GraphBuilder

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from bittrue.files.errors import BittrueError
+from bittrue.files import BittrueError
 from bittrue.files.values import Shape
 from bittrue.targets.max7800x.description import Layer
 
@@ -37,11 +37,8 @@ def per_axis(layer: Layer, key: str, axes: int, default: int = 1) -> Shape:
 
 _NOT_WITHOUT_WEIGHTS = {"activate": None, "output_width": 8}
 _ONLY_IN_CONVOLUTIONS = {"kernel_size": 1, "pad": 0, "stride": 1, "dilation": 1, "output_pad": 0}
-_FIXED_SIZES = {
-    "none": _ONLY_IN_CONVOLUTIONS,
-    "linear": _ONLY_IN_CONVOLUTIONS,
-    "conv1d": {"output_pad": 0},
-    "conv2d": {"output_pad": 0},
+_FIXED_SIZES = dict.fromkeys(("none", "linear"), _ONLY_IN_CONVOLUTIONS) | {
+    **{kind: {"output_pad": 0} for kind in ("conv1d", "conv2d")},
     "convtranspose2d": {"stride": 2, "output_pad": 1, "dilation": 1},
 }
 

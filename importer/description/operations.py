@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from bittrue.files.errors import InputError
+from bittrue.files import InputError, sizes_text
 from bittrue.files.values import HIGHEST, LOWEST, Array, Shape
 from bittrue.graph import ops
 from bittrue.graph.ops import swap_channels
@@ -35,10 +35,6 @@ def kernel_of(layer: Layer) -> Shape:
     return per_axis(layer, "kernel_size", axes, 9 if axes == 1 else 3)
 
 
-def _kernel_text(kernel: Shape) -> str:
-    return "x".join(map(str, kernel))
-
-
 def _fitted_weight(layer: Layer, parameters: Parameters, misfits: list[Misfit]) -> Array:
     """A linear map and a convolution with a kernel of 1 are the same to the chip."""
     weight, kernel = parameters.weight, kernel_of(layer)
@@ -53,8 +49,8 @@ def _fitted_weight(layer: Layer, parameters: Parameters, misfits: list[Misfit]) 
         raise MisfitError(layer, "operation", cause, f"{remedy} {IN_ORDER}.")
     if stored != kernel:
         default = "" if layer.kernel_size else " by default"
-        cause = f"kernel_size is {_kernel_text(kernel)}{default}, and {gets} have a kernel of {_kernel_text(stored)}."
-        remedy = f"Set kernel_size: {_kernel_text(stored)}, or check the order. {IN_ORDER}."
+        cause = f"kernel_size is {sizes_text(kernel)}{default}, and {gets} have a kernel of {sizes_text(stored)}."
+        remedy = f"Set kernel_size: {sizes_text(stored)}, or check the order. {IN_ORDER}."
         misfits.append(Misfit(layer, layer.line_of("kernel_size"), cause, remedy))
     return weight
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from bittrue.files.errors import InputError, listing, warn
+from bittrue.files import InputError, listing, warn
 from bittrue.files.values import MAX_TENSOR_VALUES, Array, Shape
 from bittrue.importer.checkpoint import quantizing, weights
 from bittrue.importer.checkpoint.reader import Checkpoint
@@ -34,13 +34,41 @@ def _bits(layer: Layer) -> int | None:
 
 
 class WeightSource:
-    def __init__(self, description: Description) -> None:
+    """Without a checkpoint: zeros, in the shapes that the description states or suggests."""
+
+    def __init__(self, description: Description, num_classes: Any = None) -> None:
         self.description = description
-        self.owners = [layer for layer in description.layers if layer.has_weights and layer.weight_source is None]
+        if num_classes is not None and (type(num_classes) is not int or num_classes < 1):
+            raise InputError(f"num_classes is {num_classes!r}. Give a positive whole number.")
+        self._num_classes, self._estimated = num_classes, dict[str, None]()
+
+    def _outputs(self, layer: Layer, channels: int) -> int:
+        readers = [x for x in self.description.layers if layer.index in x.in_sequences]
+        readers = [x for x in readers if (len(x.in_sequences) == 1 or x.eltwise) and not x.in_dim]
+        stated = [
+            layer.out_channels,
+            channels if layer.groups == channels > 1 else None,
+            *(x.in_channels or (x.groups if x.groups > 1 else None) for x in readers if not x.flatten),
+            self._num_classes if layer is self.description.layers[-1] else None,
+        ]
+        if found := next(filter(None, stated), None):
+            return found
+        if mask := next(filter(None, (layer.output_processors, *(x.processors for x in readers))), None):
+            self._estimated[layer.label] = None
+            return mask.bit_count()
+        classes = "give --arg num_classes=N, " if layer is self.description.layers[-1] else ""
+        cause = "without a checkpoint, nothing tells how many channels it puts out."
+        raise MisfitError(layer, "", cause, f"Add out_channels: N to it, {classes}or give a checkpoint with -c.")
 
     def take(self, layer: Layer, channels: int, kernel: Shape) -> Parameters:
         """For a layer that takes its own. `channels` and `kernel` are what the description leads one to expect."""
-        raise NotImplementedError
+        outputs = self._outputs(layer, channels)
+        first, second = (channels, outputs) if layer.operation == "convtranspose2d" else (outputs, channels)
+        shape = (first, max(second // layer.groups, 1), *kernel)
+        if math.prod(shape) > MAX_TENSOR_VALUES:
+            cause = f"its weights would have shape {shape}, past the limit of {MAX_TENSOR_VALUES} values."
+            raise MisfitError(layer, "", cause, "Check its channels and the input's shape.")
+        return Parameters(layer.label, np.full(shape, layer.quantization == "binary", np.int8))
 
     def miscount(self) -> Misfit | None:
         return None
@@ -51,12 +79,19 @@ class WeightSource:
 
     def announce(self) -> None:
         """Warn of what was assumed."""
+        if self._estimated:
+            warn(
+                f"{self.description.path}: the channels of layer(s) {listing(self._estimated)} are counted from "
+                "processor masks, which is too few for a layer with more than 64. Add out_channels to such layers, "
+                "or give a checkpoint with -c."
+            )
 
 
 class FromCheckpoint(WeightSource):
     def __init__(self, description: Description, checkpoint: Checkpoint) -> None:
         super().__init__(description)
         checkpoint.require_finite()
+        self.owners = [layer for layer in description.layers if layer.has_weights and layer.weight_source is None]
         self._checkpoint, self._quantized = checkpoint, checkpoint.is_quantized
         self._prefixes = dict(zip((layer.index for layer in self.owners), checkpoint.layers))
         if self._quantized:
@@ -114,51 +149,6 @@ class FromCheckpoint(WeightSource):
             warn(
                 f"{checkpoint.path}: the batch normalization of {listing(unfolded)} is folded with eps "
                 f"{_USUAL_EPS:g}. If the model has another, use bittrue quantize --model first."
-            )
-
-
-class Blank(WeightSource):
-    """Zeros, in the shapes that the description states or suggests."""
-
-    def __init__(self, description: Description, num_classes: Any = None) -> None:
-        super().__init__(description)
-        if num_classes is not None and (type(num_classes) is not int or num_classes < 1):
-            raise InputError(f"num_classes is {num_classes!r}. Give a positive whole number.")
-        self._num_classes, self._estimated = num_classes, dict[str, None]()
-
-    def _outputs(self, layer: Layer, channels: int) -> int:
-        readers = [x for x in self.description.layers if layer.index in x.in_sequences]
-        readers = [x for x in readers if (len(x.in_sequences) == 1 or x.eltwise) and not x.in_dim]
-        stated = [
-            layer.out_channels,
-            channels if layer.groups == channels > 1 else None,
-            *(x.in_channels or (x.groups if x.groups > 1 else None) for x in readers if not x.flatten),
-            self._num_classes if layer is self.description.layers[-1] else None,
-        ]
-        if found := next(filter(None, stated), None):
-            return found
-        if mask := next(filter(None, (layer.output_processors, *(x.processors for x in readers))), None):
-            self._estimated[layer.label] = None
-            return mask.bit_count()
-        classes = "give --arg num_classes=N, " if layer is self.description.layers[-1] else ""
-        cause = "without a checkpoint, nothing tells how many channels it puts out."
-        raise MisfitError(layer, "", cause, f"Add out_channels: N to it, {classes}or give a checkpoint with -c.")
-
-    def take(self, layer: Layer, channels: int, kernel: Shape) -> Parameters:
-        outputs = self._outputs(layer, channels)
-        first, second = (channels, outputs) if layer.operation == "convtranspose2d" else (outputs, channels)
-        shape = (first, max(second // layer.groups, 1), *kernel)
-        if math.prod(shape) > MAX_TENSOR_VALUES:
-            cause = f"its weights would have shape {shape}, past the limit of {MAX_TENSOR_VALUES} values."
-            raise MisfitError(layer, "", cause, "Check its channels and the input's shape.")
-        return Parameters(layer.label, np.full(shape, layer.quantization == "binary", np.int8))
-
-    def announce(self) -> None:
-        if self._estimated:
-            warn(
-                f"{self.description.path}: the channels of layer(s) {listing(self._estimated)} are counted from "
-                "processor masks, which is too few for a layer with more than 64. Add out_channels to such layers, "
-                "or give a checkpoint with -c."
             )
 
 

@@ -15,8 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from bittrue.files.errors import BittrueError, InputError, brief, listing, suggest, warn
-from bittrue.files.paths import MAX_TEXT_BYTES, existing
+from bittrue.files import MAX_TEXT_BYTES, BittrueError, InputError, brief, existing, listing, suggest, warn
 from bittrue.importer.model_file import imports, missing_imports
 
 Factory = Callable[..., Any]
@@ -109,11 +108,8 @@ def find_factory(module: ModuleType, path: Path, name: str | None, arch: str | N
         raise InputError(f"{path}: defines no model. It needs a function or a class that makes a torch module.")
     if name:
         raise InputError(f"{path}: has no factory '{name}'. {suggest(name, offered)}")
-    cause = (
-        f"has no factory '{arch}', the checkpoint's arch"
-        if arch
-        else "has several factories, and no checkpoint's arch names one"
-    )
+    several = "has several factories, and no checkpoint's arch names one"
+    cause = f"has no factory '{arch}', the checkpoint's arch" if arch else several
     raise InputError(f"{path}: {cause}. Name one of {listing(offered)}, as in {path}:{offered[0]}.")
 
 

@@ -5,7 +5,6 @@ import math
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -13,8 +12,7 @@ from typing import Any
 from torch import nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
-from bittrue.files import values
-from bittrue.files.errors import BittrueError, InputError, listing, muted, place, warn
+from bittrue.files import BittrueError, InputError, listing, muted, place, values, warn
 from bittrue.files.samples import Belief
 from bittrue.files.values import MAX_TENSOR_VALUES, Shape
 from bittrue.importer.checkpoint import quantizing, weights
@@ -31,15 +29,9 @@ Shapes = tuple[Shape, ...]  # one for each input
 _PLAIN_POOLS = {nn.MaxPool1d: "Max", nn.MaxPool2d: "Max", nn.AvgPool1d: "Avg", nn.AvgPool2d: "Avg"}
 
 
-@dataclass(frozen=True)
-class Loaded:
-    module: nn.Module
-    shapes: Shapes
-
-
 def load(
     source: Source, possible: Sequence[Shapes], provided: Mapping[str, ModuleType], belief: Belief = "likely"
-) -> Loaded:
+) -> tuple[nn.Module, Shapes]:
     """`possible` are the shapes that the sample may stand for. Without a checkpoint, the weights are arbitrary."""
     path, name = split_source(source.model)
     checkpoint = None if source.checkpoint is None else read_checkpoint(source.checkpoint)
@@ -69,7 +61,7 @@ def load(
         _adopt_plain_pools(model, trace)
         _finish(model, shapes, source, checkpoint)
     pickling.enable(model)
-    return Loaded(model, shapes)
+    return model, shapes
 
 
 def _suits_chip(trace: Trace) -> bool:
@@ -233,9 +225,7 @@ def _solved(
 
 def _adopt_plain_pools(model: nn.Module, trace: Trace) -> None:
     """A description deploys a plain pooling layer as chip pooling, so that is what it is taken for."""
-    plain: dict[Any, str] = {
-        step.module: str(step) for step in trace.feeding_layers if type(step.module) in _PLAIN_POOLS
-    }
+    plain: dict[Any, str] = {x.module: str(x) for x in trace.feeding_layers if type(x.module) in _PLAIN_POOLS}
     adopted = {}
     for pool, name in plain.items():
         padding = pool.padding if isinstance(pool.padding, tuple | list) else (pool.padding,)

@@ -20,9 +20,8 @@ def per_axis(size: Any, axes: int) -> ops.Shape:
 def pool_op(pool: Any, rounding: bool) -> ops.Pool:
     axes = 1 if isinstance(pool, nn.MaxPool1d | nn.AvgPool1d) else 2
     is_max = isinstance(pool, nn.MaxPool1d | nn.MaxPool2d)
-    window, stride, dilation = (
-        per_axis(size, axes) for size in (pool.kernel_size, pool.stride, getattr(pool, "dilation", 1))
-    )
+    sizes = (pool.kernel_size, pool.stride, getattr(pool, "dilation", 1))
+    window, stride, dilation = (per_axis(size, axes) for size in sizes)
     return ops.Pool("max" if is_max else "avg", window, stride, dilation, rounding and not is_max)
 
 
@@ -46,11 +45,5 @@ def weighted_op(
     if isinstance(module, nn.ConvTranspose2d):
         swapped = swap_channels(integers, module.groups)
         return ops.ConvTranspose(weight=swapped, groups=module.groups, padding=padding, **common)
-    return ops.Conv(
-        weight=integers,
-        groups=module.groups,
-        stride=module.stride,
-        padding=tuple(zip(padding, padding)),
-        dilation=module.dilation,
-        **common,
-    )
+    common |= {"stride": module.stride, "padding": tuple(zip(padding, padding)), "dilation": module.dilation}
+    return ops.Conv(weight=integers, groups=module.groups, **common)

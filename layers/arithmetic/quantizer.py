@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bittrue.files.errors import InputError
+from bittrue.files import InputError
 from bittrue.precision.powers import exporting
 
 

@@ -47,11 +47,9 @@ class PreparedWeights:
 
     def still_holds(self, sources: list[Tensor], key: object) -> bool:
         """Compares values, since a write through `.data` or NumPy leaves no other trace."""
-        return (
-            key == self._key
-            and len(sources) == len(self._sources)
-            and all(new.device == old.device and torch.equal(new, old) for new, old in zip(sources, self._sources))
-        )
+        pairs = zip(sources, self._sources)
+        alike = key == self._key and len(sources) == len(self._sources)
+        return alike and all(new.device == old.device and torch.equal(new, old) for new, old in pairs)
 
     def _sums(self, op: kernels.Operation, x: Tensor) -> Tensor:
         y = kernels.apply_weights(op, x.to(self._dtype), self._weight, self._bias)

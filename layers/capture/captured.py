@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from bittrue.files.errors import InputError, UnsupportedError, warn
+from bittrue.files import InputError, UnsupportedError, warn
 from bittrue.files.values import MAX_TENSOR_VALUES, Batch, Shape
 from bittrue.graph import ops
 from bittrue.graph.graph import Graph

@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from bittrue.files.errors import InputError, UnsupportedError, listing
+from bittrue.files import InputError, UnsupportedError, listing
 from bittrue.files.values import as_array
 from bittrue.layers.arithmetic.quantizer import is_whole
 from bittrue.layers.base import ChipLayer, chip_layers, is_narrow, label

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bittrue.files.errors import InputError, brief, listing, place, warn
+from bittrue.files import InputError, brief, listing, place, warn
 from bittrue.layers import setting
 from bittrue.layers.base import ChipLayer, chip_layers, label
 from bittrue.layers.capture import checks
@@ -95,9 +95,7 @@ def to_simulate_mode(model: nn.Module, called: set[ChipLayer]) -> None:
             with place(label(name)):
                 checks.check_parameters(layer)
     weighted = {name: layer for name, layer in weighted_layers(model).items() if layer in called}
-    training = {
-        name: layer for name, layer in weighted.items() if not layer.setting.simulate and not layer.holds_integers()
-    }
+    training = {name: x for name, x in weighted.items() if not x.setting.simulate and not x.holds_integers()}
     _warn_of_changes(training)
     for layer in training.values():
         layer.quantize_parameters()
@@ -139,17 +137,8 @@ def _layer_integers(model: nn.Module, inputs: list[Tensor]) -> dict[str, Tensor]
 def same_as_trained(model: nn.Module, trace: Trace) -> Iterator[None]:
     """Warn if a model in quantization-aware training computes something else once it is in simulate mode."""
     weighted = [x for step in trace.layer_steps if isinstance(x := step.layer, WeightedLayer) and x.op is not None]
-    if (
-        not weighted
-        or not all(
-            isinstance(x, QuantizationAwareModule)
-            and x.is_quantization_aware
-            and x.bn is None
-            and not x.setting.simulate
-            for x in weighted
-        )
-        or any(x.holds_integers() for x in weighted)
-    ):
+    aware = [x for x in weighted if isinstance(x, QuantizationAwareModule) and x.is_quantization_aware and x.bn is None]
+    if not weighted or aware != weighted or any(x.setting.simulate or x.holds_integers() for x in aware):
         yield
         return
     generator = torch.Generator().manual_seed(0)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from bittrue.files.errors import UnsupportedError
+from bittrue.files import UnsupportedError
 from bittrue.files.values import Shape
 from bittrue.graph import ops
 from bittrue.graph.graph import Graph, Node
@@ -50,9 +50,8 @@ def glue_call(op: ops.Op, shape: Shape, exponent: int = 0) -> Call:
     """The torch call for glue on a tensor of this shape, which holds its integers times 2**exponent."""
     match op:
         case ops.Reshape(shape=target):
-            return (
-                Call("torch.flatten", (1,)) if len(target) == 1 and shape else Call("torch.reshape", ((-1, *target),))
-            )
+            flattens = len(target) == 1 and shape
+            return Call("torch.flatten", (1,)) if flattens else Call("torch.reshape", ((-1, *target),))
         case ops.Transpose(order=order):
             return Call("torch.permute", ((0, *(axis + 1 for axis in order)),))
         case ops.Concat(axis=axis):
@@ -101,7 +100,7 @@ class GraphModule(nn.Module):
         return outputs if len(outputs) > 1 else outputs[0]
 
 
-def _torch_op(op: ops.Weighted, bias: ops.Int64Array) -> nn.Module:
+def torch_op(op: ops.Weighted, bias: ops.Int64Array | None, scale: float = 1.0) -> nn.Module:
     outputs, inputs, *kernel = op.weight.shape
     common: dict[str, Any] = {"bias": False, "device": "meta"}  # there, no weights are drawn only to be replaced
     if isinstance(op, ops.Conv):
@@ -112,8 +111,8 @@ def _torch_op(op: ops.Weighted, bias: ops.Int64Array) -> nn.Module:
         kind = nn.ConvTranspose2d if isinstance(op, ops.ConvTranspose) else nn.Linear
         shape = (kernel, 2, op.padding, 1, op.groups) if isinstance(op, ops.ConvTranspose) else ()
         module = kind(inputs * getattr(op, "groups", 1), outputs, *shape, **common)
-    module.weight = nn.Parameter(torch.tensor(torch_weight(op), dtype=torch.float32))
-    module.bias = None if op.bias is None else nn.Parameter(torch.tensor(bias, dtype=torch.float32))
+    module.weight = nn.Parameter(torch.tensor(torch_weight(op) * scale, dtype=torch.float32))
+    module.bias = None if bias is None else nn.Parameter(torch.tensor(bias * scale, dtype=torch.float32))
     return module
 
 
@@ -124,16 +123,16 @@ def _chip_layer(nodes: Sequence[Node]) -> ChipLayer:
     pooling = pool = None
     if isinstance(first, ops.Pool):
         pooling = first.kind.title()
-        pool = pool_module(pooling, first.window, first.stride, first.dilation, len(first.window))
+        pool = pool_module(pooling, *first.sizes, len(first.window))
     if not isinstance(op, ops.Weighted):
         return QuantizationAwareModule(pooling, None, False, 8, 8, True, pool)
     step, bits = op.requantize, op.weight_bits
     activation = {"relu": "ReLU", "abs": "Abs", None: None}[step.activation if step else None]
     if runs_in_software(nodes[-1]):
         software = FusedSoftwareLinearReLU(1, 1, relu=bool(activation))
-        software.op = _torch_op(op, op.offsets)
+        software.op = torch_op(op, op.bias)
         return software
-    module = _torch_op(op, stored_weights.stored_bias(op))
+    module = torch_op(op, None if op.bias is None else stored_weights.stored_bias(op))
     layer = QuantizationAwareModule(pooling, activation, step is None, bits, bits, True, pool, module)
     layer.assign(output_shift=step.shift - 8 + bits if step else 0)
     return layer

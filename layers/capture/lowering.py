@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from bittrue.files.errors import UnsupportedError
+from bittrue.files import UnsupportedError
 from bittrue.files.values import LOWEST
 from bittrue.graph import ops
 from bittrue.graph.builder import GraphBuilder

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from bittrue.files.errors import InputError
+from bittrue.files import InputError
 from bittrue.files.values import MAX_TENSOR_VALUES, Shape
 from bittrue.graph import ops
 from bittrue.graph.ops import Int64Array
@@ -104,11 +104,8 @@ def _only_moves(step: Step) -> bool:
         return step.argument(3, "mode", "nearest") in ("nearest", "nearest-exact")
     if step.name == "pad":
         return step.argument(2, "mode", "constant") != "constant"
-    return (
-        step.name in MOVES
-        and "out" not in step.kwargs
-        and all(ref.dtype == step.inputs[0].dtype for ref in step.outputs)
-    )
+    keeps_type = all(ref.dtype == step.inputs[0].dtype for ref in step.outputs)
+    return step.name in MOVES and "out" not in step.kwargs and keeps_type
 
 
 def moves(step: Step) -> list[list[ops.Op]] | None:
@@ -128,11 +125,8 @@ def moves(step: Step) -> list[list[ops.Op]] | None:
         raise InputError(f"{step} moves more than the limit of {MAX_TENSOR_VALUES} values. Use a smaller input.")
 
     def positions(leaf: Any) -> Any:
-        return (
-            torch.arange(math.prod(leaf.shape), dtype=torch.float64).reshape(leaf.shape)
-            if isinstance(leaf, Ref)
-            else leaf
-        )
+        is_ref = isinstance(leaf, Ref)
+        return torch.arange(math.prod(leaf.shape), dtype=torch.float64).reshape(leaf.shape) if is_ref else leaf
 
     chains = []
     for result in tensors_in(step.target(*map_leaves(positions, step.args), **map_leaves(positions, step.kwargs))):

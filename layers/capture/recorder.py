@@ -21,7 +21,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from bittrue.files.errors import BittrueError, InputError, brief
+from bittrue.files import BittrueError, InputError, brief
 from bittrue.layers.base import ChipLayer, chip_layers
 from bittrue.layers.capture import batch_size, movement
 from bittrue.layers.capture.tracing import (

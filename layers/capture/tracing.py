@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bittrue.files.errors import place
+from bittrue.files import place
 from bittrue.graph.graph import upstream
 from bittrue.layers.base import ChipLayer, chip_layers, label
 
@@ -110,11 +110,9 @@ class Step:
     @property
     def in_plain_layer(self) -> bool:
         """Whether it is the work of one of torch's own layers."""
-        return self.layer is None and any(
-            kind.__module__.startswith("torch.")
-            and kind not in (nn.Module, object, nn.Sequential, nn.ModuleList, nn.ModuleDict)
-            for kind in type(self.module).__mro__
-        )
+        containers = (nn.Module, object, nn.Sequential, nn.ModuleList, nn.ModuleDict)
+        kinds = (kind for kind in type(self.module).__mro__ if kind not in containers)
+        return self.layer is None and any(kind.__module__.startswith("torch.") for kind in kinds)
 
     def argument(self, position: int, name: str, default: Any = None) -> Any:
         return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)

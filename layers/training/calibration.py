@@ -12,7 +12,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from bittrue.files.errors import InputError, listing
+from bittrue.files import InputError, listing
 from bittrue.layers.base import ChipLayer, chip_layers, label
 from bittrue.layers.capture.tracing import tensors_in
 from bittrue.layers.eltwise import Eltwise
@@ -50,9 +50,7 @@ def _require_folded(layers: Mapping[str, ChipLayer]) -> None:
 
 
 def _already_calibrated() -> InputError:
-    return InputError(
-        "the model is calibrated already, and its biases are rescaled. Train on, or start from the float model."
-    )
+    return InputError("the model is calibrated already, and its biases are rescaled. Train on, or use the float model.")
 
 
 def init_hist(model: nn.Module) -> None:

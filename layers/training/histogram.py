@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bittrue.files.errors import InputError
+from bittrue.files import InputError
 
 _HALF = 2**14  # bins on each side of zero
 _COARSE_BINS = 2048  # over the values' own range, as the ai8x interface chooses thresholds

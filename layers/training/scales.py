@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 from torch import nn
 
-from bittrue.files.errors import listing, warn
+from bittrue.files import listing, warn
 from bittrue.layers.base import ChipLayer, chip_layers, label
 from bittrue.layers.eltwise import Eltwise
 from bittrue.layers.training.wiring import Source, Wiring

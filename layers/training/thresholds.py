@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bittrue.files.errors import InputError, place
+from bittrue.files import InputError, place
 from bittrue.layers.training.histogram import Histogram
 
 _COLLECTED = "_bittrue_histogram"

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, fx, nn
 
-from bittrue.files.errors import InputError, brief
+from bittrue.files import InputError, brief
 from bittrue.layers.base import ChipLayer
 from bittrue.layers.capture import movement
 from bittrue.layers.capture.recorder import trace

@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from bittrue.files import values
-from bittrue.files.errors import BittrueError, InputError
+from bittrue.files import BittrueError, InputError, values
 from bittrue.files.values import Array
 from bittrue.graph.model import Model, Runner
 from bittrue.graph.ops import Int64Array

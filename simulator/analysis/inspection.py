@@ -4,7 +4,7 @@ import math
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from bittrue.files.errors import listing, warn
+from bittrue.files import listing, sizes_text, warn
 from bittrue.files.values import LOWEST, Shape
 from bittrue.graph import ops
 from bittrue.graph.graph import Graph
@@ -12,7 +12,6 @@ from bittrue.graph.model import Model
 from bittrue.targets.max7800x import fit, stages
 from bittrue.targets.max7800x.described import Described
 from bittrue.targets.max7800x.devices import Device, device_of
-from bittrue.targets.max7800x.layer_limits import sizes_text
 from bittrue.targets.max7800x.stages import Stage
 
 NOT_CHECKED = (
@@ -90,18 +89,10 @@ def _row(graph: Graph, stage: Stage, trained: bool, shared: bool, described: boo
     shapes = tuple(graph.values[x].shape for x in stage.inputs(graph))
     if (op := stage.weighted) is None:
         return Row(stage.name, includes, operation, shapes, last.value.shape)
-    return Row(
-        stage.name,
-        includes,
-        operation,
-        shapes,
-        last.value.shape,
-        op.weight_bits,
-        op.requantize.shift if trained and op.requantize else None,
-        op.multiplications(graph.operand(last)),
-        0 if shared else math.ceil(fit.weight_bytes(op)),
-        op.accumulator_bound() if trained else _any_weights_bound(op),
-    )
+    shift = op.requantize.shift if trained and op.requantize else None
+    cost = op.multiplications(graph.operand(last)), 0 if shared else math.ceil(fit.weight_bytes(op))
+    bound = op.accumulator_bound() if trained else _any_weights_bound(op)
+    return Row(stage.name, includes, operation, shapes, last.value.shape, op.weight_bits, shift, *cost, bound)
 
 
 def inspect_model(model: Model, trained: bool) -> Inspection:

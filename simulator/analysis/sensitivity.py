@@ -10,8 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from bittrue.files import values
-from bittrue.files.errors import InputError, listing
+from bittrue.files import InputError, listing, values
 from bittrue.files.values import HIGHEST, LOWEST, Array, Arrays, split
 from bittrue.layers import modes
 from bittrue.layers.arithmetic import parameters
@@ -90,10 +89,8 @@ class _Call:
         alone = self.layer.integer(*((x * self.input_unit).round().clamp(-limit, limit - 1) for x in operands)).numpy()
         signal = real.double().numpy() * self.unit
         self.energies += [energy(signal), energy(chip - signal), energy(alone - signal)]
-        self.values, self.saturated = (
-            self.values + chip.size,
-            self.saturated + int(((chip == HIGHEST) | (chip == LOWEST)).sum()),
-        )
+        self.values += chip.size
+        self.saturated += int(((chip == HIGHEST) | (chip == LOWEST)).sum())
         self.largest = max(self.largest, float(chip.max()) + 1, -float(chip.min()))
 
     def result(self, name: str) -> LayerNoise:
@@ -135,11 +132,8 @@ def _calls(real_model: nn.Module, captured: Captured) -> dict[str, _Call]:
     calls: dict[str, _Call] = {}
     for step in captured.trace.layer_steps:
         feeder = next((x for x in captured.trace.upstream(step.inputs, through_layers=False) if x.layer), None)
-        unit, chip, real = (
-            calls[feeder.name].unit if feeder else 128.0,
-            step.target,
-            twins.get(step.name.partition("#")[0]),
-        )
+        unit = calls[feeder.name].unit if feeder else 128.0
+        chip, real = step.target, twins.get(step.name.partition("#")[0])
         calls[step.name] = call = _Call(chip, unit, unit)
         if isinstance(chip, WeightedLayer) and chip.op is not None:
             if not isinstance(real, WeightedLayer) or real.op is None or real.op.weight.shape != chip.op.weight.shape:

@@ -4,8 +4,7 @@ import functools
 from collections.abc import Iterable, Sequence
 
 from bittrue.exporter.modes import MODES, Options
-from bittrue.files.errors import UnsupportedError
-from bittrue.files.paths import PathLike
+from bittrue.files import PathLike, UnsupportedError
 from bittrue.files.values import Batch, split
 from bittrue.graph import interpreter
 from bittrue.graph.model import Model, Run, Runner

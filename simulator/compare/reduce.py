@@ -10,10 +10,8 @@ import onnx
 from numpy.typing import NDArray
 
 from bittrue.exporter.onnx import integer, traced
-from bittrue.files import onnx_cases, onnx_metadata
-from bittrue.files.errors import InputError, UnsupportedError, warn
+from bittrue.files import InputError, UnsupportedError, onnx_cases, onnx_metadata, warn, write_folder
 from bittrue.files.onnx_reading import cut, read_onnx
-from bittrue.files.paths import write_folder
 from bittrue.files.values import Batch, split
 from bittrue.graph import interpreter
 from bittrue.graph.graph import Graph, Output

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from bittrue.files.errors import InputError
+from bittrue.files import InputError
 from bittrue.files.values import Array
 from bittrue.graph.model import Run
 
@@ -199,10 +199,7 @@ class Tally:
         self._tensors: dict[tuple[str, Kind], TensorResult] = {}
 
     def _add(self, name: str, kind: Kind, expected: Array, actual: Array) -> None:
-        if (name, kind) not in self._tensors:
-            self._tensors[name, kind] = TensorResult(name, kind)
-            self.check.tensors.append(self._tensors[name, kind])
-        self._tensors[name, kind].add(expected, actual, self._count)
+        self._tensors.setdefault((name, kind), TensorResult(name, kind)).add(expected, actual, self._count)
 
     def add(self, expected: Run, actual: Run, count: int, hosted: Sequence[bool] = ()) -> None:
         """`hosted` tells which outputs come from the host's float tail."""
@@ -211,7 +208,7 @@ class Tally:
                 self._add(name, "layer", values, actual.layers[name])
         for index, (wanted, found) in enumerate(zip(expected.outputs, actual.outputs)):
             self._add(f"output{index}", "tail" if hosted and hosted[index] else "output", wanted, found)
-        self._count += count
+        self.check.tensors, self._count = list(self._tensors.values()), self._count + count
 
 
 def require_same_outputs(name: str, expected: Run, actual: Run) -> None:

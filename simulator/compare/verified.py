@@ -1,13 +1,13 @@
 """Exported files that have been run against simulate mode, ready to be written."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 import onnx
 
 from bittrue.exporter.modes import MODES, Options
-from bittrue.files import onnx_metadata
-from bittrue.files.errors import InputError, MismatchError, UnsupportedError, brief, warn
+from bittrue.files import InputError, MismatchError, UnsupportedError, brief, onnx_metadata, warn
 from bittrue.files.values import Batch
 from bittrue.graph.model import Runner
 from bittrue.layers.capture.captured import Captured
@@ -18,8 +18,7 @@ from bittrue.simulator.engines.exported import every_way
 _EXAMPLE_ROWS = 16  # of a large example, so many are enough
 
 
-@dataclass(frozen=True)
-class Verified:
+class Verified(NamedTuple):
     content: bytes
     exactness: onnx_metadata.Exactness
     compared: int  # values that were found equal to simulate mode's

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from bittrue.files.errors import listing
+from bittrue.files import listing
 from bittrue.graph import ops
 from bittrue.graph.graph import Graph, Node, input_name
 from bittrue.importer.description.lowering import Lowering
@@ -65,9 +65,8 @@ class Matching:
                 self.pairs.append((node, self._unpaired.pop(partner.name)))
             # A layer that reaches no output may be there only to use up weights that the model never calls.
             if node.name in self._live or name in self._their_live or not self._lowered.is_complete:
-                affected |= self._record(
-                    self._compared(Site(layer, name if partner else None), node, partner, affected)
-                )
+                site = Site(layer, name if partner else None)
+                affected |= self._record(self._compared(site, node, partner, affected))
             self._affected |= {name} if affected else set()
         self._ours[node.name] = term
         if node.name == layer.label:

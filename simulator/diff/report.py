@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from bittrue.files.errors import InputError, listing
+from bittrue.files import InputError, listing
 from bittrue.files.values import Batch, Shape, split
 from bittrue.graph import interpreter, ops
 from bittrue.graph.graph import Graph, Node

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from bittrue.files.errors import listing
+from bittrue.files import listing
 from bittrue.graph import ops
 from bittrue.graph.graph import Graph, input_name
 from bittrue.importer.description.lowering import Lowering

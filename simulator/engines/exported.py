@@ -8,14 +8,13 @@ import numpy as np
 import onnx
 
 from bittrue.exporter.tflite.flatbuffer import IDENTIFIER
-from bittrue.files import onnx_metadata
-from bittrue.files.errors import InputError, place, warn
+from bittrue.files import InputError, PathLike, existing, onnx_metadata, place, reading, warn
 from bittrue.files.onnx_reading import cut, read_onnx
-from bittrue.files.paths import PathLike, existing, reading
 from bittrue.files.values import Array, Arrays, Batch, Shape
 from bittrue.graph import in_onnx
 from bittrue.graph.graph import Target
 from bittrue.graph.model import Interface, Model, Tail
+from bittrue.simulator.engines.file_runner import FileRunner
 from bittrue.simulator.engines.litert.session import KERNELS, IsolatedSession
 from bittrue.simulator.engines.litert.tflite_file import TFLiteFile
 from bittrue.simulator.engines.onnxruntime import runtime
@@ -33,7 +32,7 @@ def open_file(path: PathLike, interface: Interface | None) -> OnnxFile | TFLiteF
     return OnnxFile(read_onnx(file), str(file), interface)
 
 
-def every_way(content: bytes, name: str, interface: Interface) -> Iterator[OnnxFile | TFLiteFile]:
+def every_way(content: bytes, name: str, interface: Interface) -> Iterator[FileRunner]:
     """A fresh export as its runtime runs it by default, and then in each other way that it has."""
     if content[4:8] == IDENTIFIER:
         for index, kernels in enumerate(KERNELS):
@@ -59,7 +58,7 @@ def _tail(file: OnnxFile, described: dict[str, Any]) -> Tail:
     return Tail(**described, finish=finish, file=content, checksum=in_onnx.checksum(part))
 
 
-def _as_it_is(file: OnnxFile | TFLiteFile, target: Target, cause: str) -> Model:
+def _as_it_is(file: FileRunner, target: Target, cause: str) -> Model:
     """Its shapes are found by running it."""
     zeros = file.run([np.zeros((2, *shape), np.int8) for shape in file.input_shapes])
     refusal = f"{file.name}: {cause}, so it can only be run as it is. Name its source, or an exact ONNX export of that."

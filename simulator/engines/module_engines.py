@@ -5,8 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from bittrue.exporter.onnx import traced
-from bittrue.files import values
-from bittrue.files.errors import UnsupportedError, warn
+from bittrue.files import UnsupportedError, values, warn
 from bittrue.files.values import Array, split
 from bittrue.graph.model import Model, Run, Runner, join
 from bittrue.layers.capture import running

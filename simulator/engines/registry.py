@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 
 from bittrue.exporter.tflite import writer
-from bittrue.files import values
-from bittrue.files.errors import InputError, UnsupportedError, choose
+from bittrue.files import InputError, UnsupportedError, choose, values
 from bittrue.files.values import Array
 from bittrue.graph import interpreter
 from bittrue.graph.graph import Graph

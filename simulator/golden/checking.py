@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from bittrue.files import onnx_cases
-from bittrue.files.errors import InputError
+from bittrue.files import InputError, onnx_cases
 from bittrue.files.paths import PathLike, whole_copy
 from bittrue.files.values import Arrays
 from bittrue.graph.model import Run

@@ -8,9 +8,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from bittrue.files import arrays
-from bittrue.files.errors import InputError
-from bittrue.files.paths import PathLike, existing, reading
+from bittrue.files import InputError, PathLike, arrays, existing, reading
 from bittrue.files.values import Arrays
 from bittrue.graph.model import Run
 from bittrue.simulator.golden.header import chip_outputs

@@ -1,14 +1,19 @@
-"""Telling which folders are golden sets. The pytest plugin does so while collecting, so nothing heavy is imported."""
+"""What makes a folder a golden set. The pytest plugin asks while collecting, so nothing heavy is imported."""
 
+import hashlib
+import json
 import os
 import zipfile
 from collections.abc import Iterable, Iterator
+from numbers import Integral
 from pathlib import Path
+from typing import Any
 
-from bittrue.files.errors import InputError, warn
+from bittrue.files import InputError, warn
 from bittrue.files.paths import MAX_FILE_BYTES, PathLike, whole_copy
 
 MANIFEST, LAYERS, FORMAT = "golden.json", "layers.npz", "bittrue-golden"
+MOST_VECTORS = 1024
 OWN_FILES = (MANIFEST, LAYERS, "model.onnx", "data.json", "test_data_set_*/*.pb")
 
 
@@ -80,3 +85,14 @@ def find(paths: Iterable[PathLike]) -> list[Path]:
     if not found:
         raise InputError("no folder is named, so there is no golden set to check.")
     return list(found.values())
+
+
+def seal(manifest: dict[str, Any]) -> str:
+    """Of the content rather than the bytes, so that line endings and a formatter's white space do not matter."""
+    content = json.dumps({key: value for key, value in manifest.items() if key != "checksum"}, sort_keys=True)
+    return hashlib.sha256(content.encode()).hexdigest()
+
+
+def require_count(vectors: object) -> None:
+    if not isinstance(vectors, Integral) or not 1 <= int(vectors) <= MOST_VECTORS:
+        raise InputError(f"vectors is {vectors!r}, and a golden set holds 1 to {MOST_VECTORS:,}.")

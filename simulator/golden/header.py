@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from bittrue.files.errors import warn
-from bittrue.files.paths import MAX_FILE_BYTES
+from bittrue.files import MAX_FILE_BYTES, warn
 from bittrue.files.values import HIGHEST, LOWEST, Arrays
 from bittrue.simulator.golden import store
 from bittrue.simulator.golden.store import GoldenSet
@@ -51,11 +50,8 @@ def c_header(golden: GoldenSet, name: str) -> str:
         lines.append(f"static const {kind} golden_{tensor}[GOLDEN_VECTORS][{macro}_SIZE] = {{")
         for row in values:
             numbers = ", ".join(map(repr, row.ravel().tolist()))
-            lines.append(
-                textwrap.fill(
-                    f"{{{numbers}}},", 116, initial_indent="  ", subsequent_indent="   ", break_on_hyphens=False
-                )
-            )
+            indents: dict[str, Any] = {"initial_indent": "  ", "subsequent_indent": "   "}
+            lines.append(textwrap.fill(f"{{{numbers}}},", 116, break_on_hyphens=False, **indents))
         lines.append("};")
     return "\n".join([*lines, "\n#endif\n"])
 

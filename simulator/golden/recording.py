@@ -9,8 +9,7 @@ import numpy as np
 import onnx
 
 from bittrue.exporter.modes import Options
-from bittrue.files import arrays, onnx_cases
-from bittrue.files.errors import UnsupportedError, listing, warn
+from bittrue.files import UnsupportedError, arrays, listing, onnx_cases, warn
 from bittrue.files.paths import remove_partials, write_file
 from bittrue.files.values import Array
 from bittrue.graph import interpreter
@@ -75,13 +74,10 @@ def record(
         raise UnsupportedError("an output has no entry for each input of the batch, so it cannot be recorded by input.")
     else:
         outputs = run.outputs
-        described = [{"final_scale": 0, "host": hosted} for hosted in captured.hosted]
+        described = [{"final_scale": 0, "host": x} for x in captured.hosted]
     stops_before_tail = mode == "integer" and captured.tail is not None
-    tail_results = {
-        index: y
-        for index, (y, hosted) in enumerate(zip(run.outputs, captured.hosted))
-        if stops_before_tail and hosted and y.dtype.kind in "biu"
-    }
+    hosted = enumerate(zip(run.outputs, captured.hosted)) if stops_before_tail else ()
+    tail_results = {index: y for index, (y, is_hosted) in hosted if is_hosted and y.dtype.kind in "biu"}
     named = {f"output{index}": y for index, y in enumerate(outputs)}
     _warn_if_constant(folder, named | {f"the host's output{index}": y for index, y in tail_results.items()}, run)
     stored = {f"layer/{name}": values for name, values in run.layers.items()}

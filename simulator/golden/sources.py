@@ -6,7 +6,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from bittrue.files.errors import InputError
+from bittrue.files import InputError
 from bittrue.graph.model import Model
 from bittrue.importer.source import Source, split_source
 from bittrue.simulator.compare.results import Change

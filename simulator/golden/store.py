@@ -13,8 +13,7 @@ from typing import Any
 
 import onnx
 
-from bittrue.files import arrays, onnx_cases
-from bittrue.files.errors import InputError, listing
+from bittrue.files import InputError, arrays, listing, onnx_cases
 from bittrue.files.onnx_reading import read_onnx
 from bittrue.files.paths import (
     MAX_FILE_BYTES,
@@ -28,8 +27,7 @@ from bittrue.files.paths import (
 )
 from bittrue.files.values import Array, Arrays, Batch, Shape, shapes_of, to_chip
 from bittrue.graph.model import Interface, Run
-from bittrue.simulator.golden.finding import FORMAT, LAYERS, MANIFEST, OWN_FILES, holds_a_set
-from bittrue.simulator.golden.seal import seal
+from bittrue.simulator.golden.finding import FORMAT, LAYERS, MANIFEST, OWN_FILES, holds_a_set, seal
 
 VERSION = 2
 _VECTOR_FILES = f"{onnx_cases.VECTOR_FOLDERS}/*.pb"
@@ -206,11 +204,7 @@ def read(home: Path) -> GoldenSet:
             raise InputError(f"{folder / LAYERS}: unpacks to more than the limit of {MAX_FILE_BYTES // 2**20} MiB.")
         layers = {name.removeprefix("layer/"): x.whole() for name, x in stored.items() if name.startswith("layer/")}
         tail = {int(name.removeprefix("tail/output")): x.whole() for name, x in stored.items() if name[:5] == "tail/"}
-        if (
-            not (inputs and outputs)
-            or layers.keys() != manifest["layers"].keys()
-            or {len(x) for x in layers.values()} != {count}
-            or not tail.keys() <= set(range(len(manifest.get("returns", ()))))
-        ):
+        agree = layers.keys() == manifest["layers"].keys() and {len(x) for x in layers.values()} == {count}
+        if not (inputs and outputs and agree and tail.keys() <= set(range(len(manifest.get("returns", ()))))):
             raise ValueError("its layers and vectors do not agree")
         return GoldenSet(home, manifest, read_onnx(vouched(onnx_cases.MODEL)), inputs, Run(outputs, layers), tail)

@@ -37,17 +37,8 @@ def _check(check: Check) -> Element:
     parts = [tag("summary", str(check), class_="good" if check else "bad"), *(tag("p", note) for note in check.notes)]
     if first is not None and first.positions is not None:
         parts.append(tag("div", plots.histogram(first.histogram, HISTOGRAM_REACH), *plots.maps(first.positions)))
-    rows = [
-        (
-            x.name,
-            x.kind,
-            f"{x.compared:,}",
-            f"{x.differing:,}",
-            f"{x.largest:.10g}",
-            "the difference starts here" * (x is first),
-        )
-        for x in check.tensors
-    ]
+    counts = [(x.name, x.kind, f"{x.compared:,}", f"{x.differing:,}", f"{x.largest:.10g}") for x in check.tensors]
+    rows = [(*row, "the difference starts here" * (x is first)) for row, x in zip(counts, check.tensors)]
     marked = next((index for index, x in enumerate(check.tensors) if x is first), None)
     parts.append(table(["tensor", "kind", "compared", "differing", "largest difference", ""], rows, marked))
     return tag("details", *parts, **({} if check else {"open": ""}))

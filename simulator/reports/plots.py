@@ -36,10 +36,8 @@ def histogram(counts: Mapping[int, int], reach: int) -> Element:
     widest, tallest = max(3, *map(abs, counts)), max(counts.values())
     pitch, marks = 400 / (2 * widest + 1), [tag("line", x1=20, x2=420, y1=170, y2=170, class_="axis")]
     for index, step in enumerate(range(-widest, widest + 1)):
-        x, label = (
-            20 + index * pitch,
-            f"{'≤' if step == -reach else '≥' if step == reach else ''}{step:+d}" if step else "0",
-        )
+        x, mark = 20 + index * pitch, "≤" if step == -reach else "≥" if step == reach else ""
+        label = f"{mark}{step:+d}" if step else "0"
         if count := counts.get(step):
             height = max(1.0, 150 * count / tallest)
             hint = tag("title", f"{label}: {count:,} values")
@@ -70,9 +68,7 @@ def _grid(counts: NDArray[np.int64], caption: str) -> Element:
 def maps(positions: NDArray[np.int64]) -> list[Element]:
     """Where a tensor differs, over all inputs. Darker is more often."""
     positions = np.atleast_1d(positions)
-    by_channel = _grid(
-        positions.reshape(len(positions), -1).sum(1)[None], f"Where: by channel, 0 to {len(positions) - 1}"
-    )
+    by_channel = _grid(positions.reshape(len(positions), -1).sum(1)[None], f"Where: channels 0 to {len(positions) - 1}")
     if positions.ndim == 1:
         return [by_channel]
     if positions.ndim == 2:

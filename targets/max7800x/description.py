@@ -5,8 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from bittrue.files.errors import InputError, UnsupportedError, place, suggest
-from bittrue.files.paths import PathLike
+from bittrue.files import InputError, PathLike, UnsupportedError, place, suggest
 from bittrue.files.values import Shape
 from bittrue.files.yaml_file import LinedDict, read_yaml
 from bittrue.targets.max7800x import description_keys

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from bittrue.files.errors import InputError, choose
+from bittrue.files import InputError, choose
 
 Reader = Callable[[Any], Any]
 _LARGEST = 2**16  # of any size, far past what a chip takes

@@ -1,9 +1,9 @@
 """Everything that differs from one chip to the next."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
-from bittrue.files.errors import UnsupportedError, choose
+from bittrue.files import UnsupportedError, choose
 from bittrue.graph import ops
 from bittrue.graph.graph import HALF_UP, Graph, Target
 from bittrue.graph.model import Model
@@ -48,13 +48,8 @@ class Device(Target):
     weight_depth: int = 768
     accumulator_bits: int = 30
     wide_resolution_bits: int = 15
-    # Sizes by kind of pooling
-    pool_windows: Mapping[str, Sequence[int]] = field(
-        default_factory=lambda: {"Max": range(1, 17), "Avg": range(1, 17)}
-    )
-    pool_strides: Mapping[str, Sequence[int]] = field(
-        default_factory=lambda: {"Max": range(1, 17), "Avg": range(1, 17)}
-    )
+    pool_windows: Mapping[str, Sequence[int]]  # by kind of pooling
+    pool_strides: Mapping[str, Sequence[int]]
     pool_dilation: int = 1
     conv2d_kernels: Sequence[int] = (1, 3)
     conv2d_paddings: Sequence[int] = range(3)
@@ -85,6 +80,8 @@ class Device(Target):
 MAX78000 = Device(
     name="MAX78000",
     number=85,
+    pool_windows=dict.fromkeys(("Max", "Avg"), range(1, 17)),
+    pool_strides=dict.fromkeys(("Max", "Avg"), range(1, 17)),
     capacity=Capacity(
         layers=32,
         channels=1024,

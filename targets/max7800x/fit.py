@@ -4,12 +4,13 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from bittrue.files import sizes_text
 from bittrue.files.values import Shape
 from bittrue.graph import ops
 from bittrue.graph.graph import Graph
 from bittrue.targets.max7800x import layer_limits
 from bittrue.targets.max7800x.devices import Capacity, device_of
-from bittrue.targets.max7800x.layer_limits import Breach, at_most, sizes_text
+from bittrue.targets.max7800x.layer_limits import Breach, at_most
 from bittrue.targets.max7800x.stages import Stage, runs_in_software, unreshaped
 
 _PROCESSORS = 64

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from bittrue.files import in_words, sizes_text
 from bittrue.files.values import Shape
 from bittrue.graph import ops
 from bittrue.targets.max7800x.devices import DEVICES, Device
@@ -21,22 +22,10 @@ class Breach:
     remedy: str
 
 
-def sizes_text(sizes: Sequence[int]) -> str:
-    return "x".join(map(str, sizes))
-
-
-def _allowed_text(allowed: Sequence[int]) -> int | str:
-    if len(allowed) == 1:
-        return allowed[0]
-    if isinstance(allowed, range) and allowed.step == 1:
-        return f"{allowed[0]} to {allowed[-1]}"
-    return f"{', '.join(map(str, allowed[:-1]))} or {allowed[-1]}"
-
-
 def _among(what: str, sizes: Shape, allowed: Sequence[int], remedy: str, square: bool = True) -> Iterator[Breach]:
     figure = sizes[0] if len(set(sizes)) == 1 else sizes_text(sizes)
     if any(size not in allowed for size in sizes):
-        yield Breach(what, figure, _allowed_text(allowed), remedy)
+        yield Breach(what, figure, in_words(allowed) if len(allowed) > 1 else allowed[0], remedy)
     elif square and len(set(sizes)) > 1:
         yield Breach(what, figure, "the same on both axes", "Use one size for both.")
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from bittrue.files.errors import InputError, listing, warn
+from bittrue.files import InputError, listing, warn
 from bittrue.files.values import LOWEST, Array
 from bittrue.graph import ops
 from bittrue.targets.max7800x.devices import Device

@@ -18,7 +18,7 @@ from bittrue.files.samples import InputFiles
 from bittrue.importer.checkpoint.reader import read_checkpoint
 from bittrue.importer.policy import read_policy
 from bittrue.simulator.golden import dumps, store
-from bittrue.simulator.golden.seal import seal
+from bittrue.simulator.golden.finding import seal
 
 from support import noise, small_net
 
@@ -59,7 +59,7 @@ def tiny_checkpoint():
 def quantize(path):
     bittrue.quantize(path, path.with_name("out.pt"), bn_eps=1e-5)
     ours = read_checkpoint(path).stored
-    with contextlib.suppress(pickle.UnpicklingError, RuntimeError):  # it refuses more than damage
+    with contextlib.suppress(pickle.UnpicklingError, RuntimeError, UnicodeError):  # it refuses more than damage
         theirs = torch.load(path, "cpu", weights_only=True)["state_dict"]
         assert list(ours) == list(theirs)
         assert all(torch.equal(ours[key], x) for key, x in theirs.items() if torch.is_tensor(x))

@@ -117,12 +117,8 @@ class Builder:
         """The same for even steps, which a pooling window of 1 takes if they are the same on each axis."""
         steps = {kept.step for kept in positions if len(kept) > 1} or {max(kept.step for kept in positions)}
         step, axes = max(steps), len(positions)
-        if (
-            len(steps) > 1
-            or step == 1
-            or step not in self.device.pool_strides["Max"]
-            or any(x.start for x in positions)
-        ):
+        is_pooling = step > 1 and step in self.device.pool_strides["Max"]
+        if len(steps) > 1 or not is_pooling or any(x.start for x in positions):
             return self.take(x, positions)
         x = self.pool(x, ops.Pool("max", (1,) * axes, (step,) * axes, (1,) * axes), "_subsample")
         return self.take(x, [range(len(kept)) for kept in positions])

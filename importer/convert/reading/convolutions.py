@@ -6,15 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bittrue.files import sizes_text
 from bittrue.files.values import Shape
 from bittrue.graph import ops
 from bittrue.importer.convert.float_graph import KINDS, Glue, Node, Weighted
 from bittrue.importer.convert.reading.call_builder import Builder, Refusal, Widths
 from bittrue.layers.arithmetic.parameters import per_axis
-
-
-def _size(sizes: Sequence[int]) -> str:
-    return "x".join(map(str, sizes))
 
 
 def _parameters(build: Builder) -> tuple[Node, Tensor, Tensor | None]:
@@ -63,17 +60,15 @@ def _kernel_side(build: Builder, weight: Tensor, dilation: Shape, least: int = 1
     if side is None and max(kernel) <= max(build.device.conv2d_kernels):
         lacking = f"the {build.device.name} has none in 2D"
         if build.device.capacity and build.device.capacity.conv2d_dilation > 1 and least == 1:
-            lacking = (
-                f"the layers that can be trained have none in 2D: on the {build.device.name}, only descriptions do"
-            )
-        raise Refusal(f"has dilation {_size(dilation)}, and {lacking}. Pool first instead, and train again.")
+            lacking = f"the trainable layers have none in 2D: on the {build.device.name}, only descriptions do"
+        raise Refusal(f"has dilation {sizes_text(dilation)}, and {lacking}. Pool first instead, and train again.")
     if side is None:
         raise Refusal(
-            f"has a {_size(kernel)} kernel, and the {build.device.name} has 1x1 and 3x3. "
+            f"has a {sizes_text(kernel)} kernel, and the {build.device.name} has 1x1 and 3x3. "
             f"Use 3x3 kernels and train again: a stack of {span // 2} sees as far."
         )
     if kernel != (side, side):
-        build.note(f"its {_size(kernel)} kernel is filled up to {side}x{side} with zeros")
+        build.note(f"its {sizes_text(kernel)} kernel is filled up to {side}x{side} with zeros")
     return side
 
 
@@ -129,10 +124,10 @@ def _convolve(
     x, widths = _unpadded(build, x, widths)
     wanted = [range(0, size * step, step) for size, step in zip(shape[1:], stride)]
     if max(stride) > 1 and span == 1 and not any(map(any, widths)):
-        build.note(f"stride {_size(stride)} becomes subsampling, then a convolution")
+        build.note(f"stride {sizes_text(stride)} becomes subsampling, then a convolution")
         x, wanted = build.subsample(x, wanted), [range(size) for size in shape[1:]]
     elif max(stride) > 1:
-        build.note(f"stride {_size(stride)} becomes a convolution, then subsampling")
+        build.note(f"stride {sizes_text(stride)} becomes a convolution, then subsampling")
 
     slack = tuple(span - own for own in spans)
     placed = _placed(x.shape[1:], widths, slack, span - 1, wanted, paddings)
@@ -171,15 +166,8 @@ def transposed(build: Builder) -> Node:
     (x, weight, bias), argument = _parameters(build), build.step.argument
     axes, groups = weight.ndim - 2, argument(6, "groups", 1)
     _require_batch(x, axes)
-    stride, padding, extra, dilation = (
-        per_axis(argument(position, name, default), axes)
-        for position, name, default in (
-            (3, "stride", 1),
-            (4, "padding", 0),
-            (5, "output_padding", 0),
-            (7, "dilation", 1),
-        )
-    )
+    names = {3: ("stride", 1), 4: ("padding", 0), 5: ("output_padding", 0), 7: ("dilation", 1)}
+    stride, padding, extra, dilation = (per_axis(argument(at, *name), axes) for at, name in names.items())
     weight = _dense(build, weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1), groups)
     if set(stride) == {1}:
         build.note("with stride 1, it is a convolution with the kernel reversed")
@@ -189,7 +177,7 @@ def transposed(build: Builder) -> Node:
             build, x, weight.flip(list(range(2, axes + 2))), widths, stride, dilation, build.shape, bias=bias
         )
     if set(stride) != {2}:
-        raise Refusal(f"has stride {_size(stride)}, and the chip's has stride 2. Use one for each doubling.")
+        raise Refusal(f"has stride {sizes_text(stride)}, and the chip's has stride 2. Use one for each doubling.")
     sizes = build.shape[1:]
     if axes == 1:
         build.note("it becomes a transposed convolution in 2D, of which one row is kept")

@@ -5,7 +5,7 @@ import functools
 import torch
 from torch import Tensor, nn
 
-from bittrue.files.errors import InputError, listing, place
+from bittrue.files import InputError, listing, place
 from bittrue.layers.arithmetic import quantizer
 from bittrue.layers.base import ChipLayer, chip_layers, label
 from bittrue.layers.eltwise import Eltwise

@@ -3,6 +3,7 @@
 import math
 from typing import Literal
 
+from bittrue.files import sizes_text
 from bittrue.files.values import Shape
 from bittrue.graph import ops
 from bittrue.importer.convert.float_graph import Node, is_nonnegative
@@ -141,7 +142,7 @@ def adaptive(build: Builder) -> Node:
             raise Refusal(f"pools {size} values to {count}, in windows that differ. Choose a size that divides {size}.")
         window.append(spans[0][1])
         stride.append(step)
-    build.note(f"it becomes pooling with a window of {'x'.join(map(str, window))}")
+    build.note(f"it becomes pooling with a window of {sizes_text(window)}")
     return _windows(build, x, "max" if "max" in build.function else "avg", tuple(window), tuple(stride))
 
 
@@ -157,6 +158,6 @@ def reduction(build: Builder) -> Node:
             "reduces across channels or inputs, and the chip pools each channel alone. Use a 1x1 convolution."
         )
     window = tuple(size if axis in axes else 1 for axis, size in enumerate(x.shape[1:], 1))
-    build.note(f"it becomes pooling with a window of {'x'.join(map(str, window))}")
+    build.note(f"it becomes pooling with a window of {sizes_text(window)}")
     y = _windows(build, x, "max" if "max" in build.function else "avg", window, window)
     return build.reshape(build.affine(y, math.prod(window)) if build.function == "sum" else y, build.shape)

@@ -5,13 +5,11 @@ from collections.abc import Mapping
 
 from torch import nn
 
-from bittrue.files.errors import UnsupportedError
+from bittrue.files import UnsupportedError
 from bittrue.layers.base import label
 from bittrue.targets.max7800x.devices import Device
 
-ACTIVATION = (
-    "is no activation of the chip's, which has ReLU and Abs. Use ReLU and train again, or make it the last step."
-)
+ACTIVATION = "is no activation of the chip's, which has ReLU and Abs. Use ReLU and train again, or put it last."
 # Matched against the name of a function or of a module's class, in lower case and without underscores
 _ADVICE = {
     r"lstm|gru|rnn": "is recurrent, and the chip keeps no state. Use Conv1d layers with dilation, and train again.",

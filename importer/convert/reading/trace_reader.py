@@ -74,17 +74,10 @@ def _host_call(step: Step, name: str) -> Call | None:
 class _Reader:
     def __init__(self, traced: Trace, device: Device) -> None:
         self.device, self.batch = device, traced.inputs[0].shape[0]
-        inputs = [
-            Input(
-                name="x" if len(traced.inputs) == 1 else f"x{index}",
-                origin=f"input {index}",
-                inputs=[],
-                shape=ref.shape[1:],
-                gain=torch.ones(()).expand(ref.shape[1:]),
-                offset=torch.zeros(()).expand(ref.shape[1:]),
-            )
-            for index, ref in enumerate(traced.inputs)
-        ]
+        inputs = []
+        for index, shape in enumerate(ref.shape[1:] for ref in traced.inputs):
+            name, one = "x" if len(traced.inputs) == 1 else f"x{index}", torch.ones(()).expand(shape)
+            inputs.append(Input(name=name, origin=f"input {index}", inputs=[], shape=shape, gain=one, offset=0 * one))
         self.network = Network(inputs, [*inputs])
         self.known: dict[Ref, Node] = dict(zip(traced.inputs, inputs))
         self.hosted: dict[Ref, _Hosted] = {}

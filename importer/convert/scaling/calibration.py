@@ -10,8 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from bittrue.files import values
-from bittrue.files.errors import InputError, place
+from bittrue.files import InputError, place, values
 from bittrue.importer.batches import inputs_of
 
 Samples = tuple[Tensor, ...]  # for each input of the model, all that are kept
@@ -69,10 +68,6 @@ def gather(calibration: Any, model: nn.Module) -> Samples:
     if not kept:
         raise InputError("the calibration holds no input. Give some batches of real data, 64 inputs or more in all.")
     return tuple(torch.stack(column) for column in zip(*kept))
-
-
-def pieces(samples: Samples, rows: int) -> Iterator[Samples]:
-    return zip(*(x.split(rows) for x in samples))
 
 
 def some(samples: Samples, count: int) -> Samples:

@@ -35,15 +35,10 @@ class Scaler:
         while node := next((x for x in self.layers if self._is_stretched(x)), None):
             self._rescale(node)
         self.wide = final_layers.wide_layers(network, weight_bits)
-        self.fitters = {
-            node: weights.Fitter(
-                node,
-                weights.bits_of(node, weight_bits),
-                rows(self.observed[node.inputs[0]].power, node.channel_axis).mean(1),
-            )
-            for node in self.layers
-            if node.role != "copy"
-        }
+        self.fitters = {}
+        for node in (x for x in self.layers if x.role != "copy"):
+            power = rows(self.observed[node.inputs[0]].power, node.channel_axis).mean(1)
+            self.fitters[node] = weights.Fitter(node, weights.bits_of(node, weight_bits), power)
         self._grids = {node: statistics.grid_step(node, x) for node, x in zip(network.inputs, samples)}
         ceilings = [(self.ties.channels[x], torch.tensor(-x.ceiling / TOP)) for x in self.fitters if x.ceiling]
         self._caps = -self._largest(ceilings, -math.inf)

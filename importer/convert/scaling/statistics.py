@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from bittrue.files.errors import InputError
+from bittrue.files import InputError
 from bittrue.importer.convert.float_graph import Input, Network, Node, Weighted
 from bittrue.importer.convert.scaling import calibration
 from bittrue.importer.convert.scaling.calibration import Samples
@@ -67,7 +67,7 @@ def _merged(old: Observed, new: Observed) -> Observed:
 def observe(network: Network, samples: Samples) -> dict[Node, Observed]:
     found: dict[Node, Observed] = {}
     largest = max(math.prod(node.shape) for node in network.nodes)
-    for batch in calibration.pieces(samples, max(1, _WORKING_VALUES // largest)):
+    for batch in zip(*(x.split(max(1, _WORKING_VALUES // largest)) for x in samples)):
         for node, _, y in network.walk(batch):
             new = _observed(y, len(samples[0]))
             if not torch.isfinite(new.peak).all():

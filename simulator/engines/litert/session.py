@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from bittrue.exporter.tflite.flatbuffer import litert
-from bittrue.files.errors import brief
+from bittrue.files import brief
 from bittrue.files.values import Array, Arrays
 
 # LiteRT's name for each set of kernels. XNNPACK, the default, leaves what it lacks to the optimized ones.

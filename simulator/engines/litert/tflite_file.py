@@ -9,12 +9,11 @@ import numpy as np
 
 from bittrue.exporter.tflite import labels
 from bittrue.exporter.tflite.flatbuffer import IDENTIFIER, litert
-from bittrue.files.errors import InputError, brief, listing, place
-from bittrue.files.paths import reading
-from bittrue.files.values import MAX_TENSOR_VALUES, Array, Batch, Shape, split
-from bittrue.graph.model import Interface, Model, Run, Runner, join
+from bittrue.files import InputError, listing, place, reading
+from bittrue.files.values import MAX_TENSOR_VALUES, Array, Batch
+from bittrue.graph.model import Interface, Model, Run
+from bittrue.simulator.engines.file_runner import FileRunner, fits
 from bittrue.simulator.engines.litert.session import IsolatedSession, Session
-from bittrue.simulator.engines.onnxruntime.onnx_file import checked_inputs
 from bittrue.simulator.engines.threads import default_threads
 
 
@@ -40,15 +39,13 @@ def _channels_first(sizes: Sequence[Any]) -> tuple[Any, ...]:
     return (sizes[0], sizes[-1], *sizes[1:-1]) if len(sizes) in (3, 4) else tuple(sizes)
 
 
-def _fits(sizes: Sequence[int | None], shape: Shape) -> bool:
-    return len(sizes) == len(shape) + 1 and all(size in (None, wanted) for size, wanted in zip(sizes[1:], shape))
-
-
-class TFLiteFile(Runner):
+class TFLiteFile(FileRunner):
     """Takes and gives the model's axis order, whichever the file has.
 
     Layers come from the optimized kernels where the outputs come from XNNPACK, which shows nothing of its insides.
     """
+
+    runtime = "LiteRT"
 
     def __init__(
         self,
@@ -87,42 +84,26 @@ class TFLiteFile(Runner):
         listed = self.labels.channels_last if self.labels else ()
         self._moved = [f"input{index}" in listed for index in range(len(ports))]
         if self.labels is None and interface and len(ports) == len(shapes := interface.input_shapes):
-            self._moved = [not _fits(x, shape) and _fits(_channels_first(x), shape) for x, shape in zip(sizes, shapes)]
+            self._moved = [not fits(x, shape) and fits(_channels_first(x), shape) for x, shape in zip(sizes, shapes)]
         seen = [_channels_first(x) if moved else x for x, moved in zip(sizes, self._moved)]
-        self.input_shapes = checked_inputs(self.name, [(port["dtype"], x) for port, x in zip(ports, seen)], interface)
-        self._fixed_rows = next((x[0] for x in sizes if x[0]), None)
+        self.accept([(port["dtype"], x) for port, x in zip(ports, seen)], interface)
 
     def _in_model_order(self, index: int, y: Array) -> Array:
         if self.labels is not None:
             moved = f"output{index}" in self.labels.channels_last
         else:
-            fits = y.shape[1:] in self._output_shapes
-            moved = _channels_first(y.shape)[1:] in self._output_shapes and (any(self._moved) or not fits)
+            known = y.shape[1:] in self._output_shapes
+            moved = _channels_first(y.shape)[1:] in self._output_shapes and (any(self._moved) or not known)
         return np.moveaxis(y, -1, 1) if moved and y.ndim > 2 else y
 
-    def _run(self, batch: Batch, layers: bool) -> Run:
-        count, outputs = len(batch[0]), len(self._whole.outputs)
-        feed = []
-        for x, port, moved in zip(batch, self._whole.inputs, self._moved):
-            x = np.concatenate([x, np.zeros(((self._fixed_rows or count) - count, *x.shape[1:]), x.dtype)])
-            feed.append(np.ascontiguousarray(np.moveaxis(x, 1, -1) if moved else x, port["dtype"]))
-        try:
-            tensors = self._tensors if layers else ()
-            found = self._whole.run(feed, () if self._opaque else tensors)
-            stored = (self._opened.run(feed, tensors) if self._opaque and tensors else found)[outputs:]
-            named = {
-                name: y.reshape(len(y), *(x.shape[axis] for axis in x.order)).transpose(0, *np.argsort(x.order) + 1)
-                for (name, x), y in zip(self.layers.items(), stored)
-            }
-        except (RuntimeError, ValueError, IndexError) as error:
-            raise InputError(
-                f"{self.name}: LiteRT cannot run it on a batch of {count} ({brief(error)}). Is it damaged?"
-            ) from error
-        if not all(y.ndim and y.dtype.kind in "biuf" for y in found[:outputs]):
-            raise InputError(f"{self.name}: has an output that is no batch of numbers. Is it of this model?")
-        rows = slice(count if self._fixed_rows else None)
-        results = [self._in_model_order(index, y)[rows] for index, y in enumerate(found[:outputs])]
-        return Run(results, {name: y[rows] for name, y in named.items()})
-
-    def run(self, inputs: Sequence[Array], layers: bool = False) -> Run:
-        return join([self._run(piece, layers) for piece in split(tuple(inputs), self._fixed_rows or len(inputs[0]))])
+    def compute(self, batch: Batch, layers: bool) -> Run:
+        ports, count, tensors = self._whole.inputs, len(self._whole.outputs), self._tensors if layers else ()
+        moved = (np.moveaxis(x, 1, -1) if is_last else x for x, is_last in zip(batch, self._moved))
+        feed = [np.ascontiguousarray(x, port["dtype"]) for x, port in zip(moved, ports)]
+        found = self._whole.run(feed, () if self._opaque else tensors)
+        stored = (self._opened.run(feed, tensors) if self._opaque and tensors else found)[count:]
+        named = {
+            name: y.reshape(len(y), *(x.shape[axis] for axis in x.order)).transpose(0, *np.argsort(x.order) + 1)
+            for (name, x), y in zip(self.layers.items(), stored)
+        }
+        return Run([self._in_model_order(index, y) for index, y in enumerate(found[:count])], named)

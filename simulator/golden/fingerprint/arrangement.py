@@ -6,11 +6,11 @@ so that the constants which a step mixes in, such as padding, stay apart from th
 
 import hashlib
 import math
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from bittrue.files import sizes_text
 from bittrue.files.values import Array, Shape
 
 Labels = NDArray[np.complex128]
@@ -19,10 +19,6 @@ Origin = str | Labels  # a source's name, or values of sources in another order
 
 def digest(values: Array, dtype: str) -> str:
     return hashlib.sha256(values.astype(dtype).tobytes()).hexdigest()
-
-
-def sizes(shape: Any) -> str:
-    return "x".join(map(str, shape))
 
 
 class Sources:
@@ -52,7 +48,7 @@ class Sources:
         used = sorted(set(np.unique(source).tolist()) - {0}, key=self._sources.__getitem__)
         names = [self._sources[index][0] for index in used]
         batched = origin.shape[:1] == (self._batch,)
-        shape = sizes(("N", *origin.shape[1:]) if batched else origin.shape)
+        shape = sizes_text(("N", *origin.shape[1:]) if batched else origin.shape)
         if len(used) == 1 and source.all() and np.array_equal(position, np.arange(lengths[used[0]])):
             return names[0] if origin.shape == self._sources[used[0]][1] else f"reshape({names[0]}, {shape})"
         rank = np.zeros(len(starts))

@@ -12,8 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bittrue.files import sizes_text
 from bittrue.layers.capture.tracing import Ref, Step
-from bittrue.simulator.golden.fingerprint.arrangement import digest, sizes
+from bittrue.simulator.golden.fingerprint.arrangement import digest
 
 _OPERATORS = {  # Python's names, as in __rsub__ and __iand__
     **{name: name for name in ("add", "sub", "mul", "div", "pow", "matmul")},
@@ -70,15 +71,9 @@ def _signatures(name: str, function: Any) -> Iterator[list[_Parameter]]:
             return
     operator: Any = getattr(torch.ops.aten, name, None)
     for overload in operator.overloads() if hasattr(operator, "overloads") else ():
-        signature = [
-            _Parameter(
-                x.name,
-                x.default_value if x.has_default_value() else inspect.Parameter.empty,
-                not x.kwarg_only,
-                str(x.type),
-            )
-            for x in getattr(operator, overload)._schema.arguments
-        ]
+        arguments, empty = getattr(operator, overload)._schema.arguments, inspect.Parameter.empty
+        defaults = (x.default_value if x.has_default_value() else empty for x in arguments)
+        signature = [_Parameter(x.name, y, not x.kwarg_only, str(x.type)) for x, y in zip(arguments, defaults)]
         if any("Tensor" in x.kind for x in signature):  # the others are TorchScript's, for numbers and lists
             yield signature
 
@@ -117,7 +112,7 @@ def constant(value: Any) -> str:
         if value.size <= _MOST_SHOWN:
             return _text(value.tolist(), str)
         kind = {"b": "?", "f": "<f8", "c": "<c16"}.get(value.dtype.kind, "<i8")
-        return f"constant({sizes(value.shape)}, #{digest(np.asarray(value), kind)[:16]})"
+        return f"constant({sizes_text(value.shape)}, #{digest(np.asarray(value), kind)[:16]})"
     if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
         return str(int(value))
     return str(getattr(value, "__name__", repr(value)))  # a function's repr holds its address

@@ -13,11 +13,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bittrue.files import sizes_text
 from bittrue.graph import interpreter, ops
 from bittrue.graph.graph import Graph, Node, input_name
 from bittrue.layers.capture.tracing import Ref, Step, Trace, map_leaves, tensors_in
 from bittrue.simulator.golden.fingerprint import calls
-from bittrue.simulator.golden.fingerprint.arrangement import Labels, Origin, Sources, sizes
+from bittrue.simulator.golden.fingerprint.arrangement import Labels, Origin, Sources
 
 _MOVES = {
     *("view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "ravel", "squeeze", "unsqueeze"),
@@ -57,7 +58,7 @@ class FromGraph:
             limits = f", min={op.low}" * (op.low > value.low) + f", max={op.high}" * (op.high < value.high)
             return f"clamp({operands}{limits})" if limits else self._origins[node.inputs[0]]
         if isinstance(op, ops.Pool) and op.kind == "max":
-            return f"max_pool({operands}, {sizes(op.window)}, stride={sizes(op.stride)}, dilation={sizes(op.dilation)})"
+            return "max_pool({}, {}, stride={}, dilation={})".format(operands, *map(sizes_text, op.sizes))
         if isinstance(op, ops.ShiftLeft):
             return f"mul({operands}, {2**op.bits})"
         raise NotImplementedError(f"a golden set has no text for {type(op).__name__} between layers")

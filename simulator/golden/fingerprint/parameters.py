@@ -7,10 +7,11 @@ Golden sets store these, so a field's meaning is fixed for a format version.
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from bittrue.files import sizes_text
 from bittrue.graph import ops
 from bittrue.layers.capture import movement
 from bittrue.layers.capture.captured import Captured
-from bittrue.simulator.golden.fingerprint.arrangement import digest, sizes
+from bittrue.simulator.golden.fingerprint.arrangement import digest
 from bittrue.simulator.golden.fingerprint.dataflow import FromGraph, FromTrace
 
 Fingerprint = dict[str, dict[str, Any]]  # by layer, then by parameter
@@ -20,17 +21,17 @@ _HASHED = ("weight", "bias")
 def _describe(op: ops.Op) -> dict[str, Any]:
     if isinstance(op, ops.Pool):
         kind = op.kind if op.kind == "max" or op.area == 1 else f"{'rounded' if op.rounding else 'truncated'} average"
-        return {"pooling": f"{kind} {sizes(op.window)}, stride {sizes(op.stride)}, dilation {sizes(op.dilation)}"}
+        return {"pooling": "{} {}, stride {}, dilation {}".format(kind, *map(sizes_text, op.sizes))}
     if isinstance(op, ops.Eltwise):
         return {"operation": op.kind}
     assert isinstance(op, ops.Weighted)
-    operation = f"linear {sizes(op.weight.shape)}"
+    operation = f"linear {sizes_text(op.weight.shape)}"
     if isinstance(op, ops.ConvTranspose):
-        operation = f"transposed convolution {sizes(op.weight.shape)}, padding {sizes(op.padding)}"
+        operation = f"transposed convolution {sizes_text(op.weight.shape)}, padding {sizes_text(op.padding)}"
     elif isinstance(op, ops.Conv):
-        padding = sizes(before for before, _ in op.padding)
-        operation = f"convolution {sizes(op.weight.shape)}, padding {padding}"
-        operation += f", stride {sizes(op.stride)}, dilation {sizes(op.dilation)}"
+        padding = sizes_text(before for before, _ in op.padding)
+        operation = f"convolution {sizes_text(op.weight.shape)}, padding {padding}"
+        operation += f", stride {sizes_text(op.stride)}, dilation {sizes_text(op.dilation)}"
     return {
         "operation": operation,
         "weight": digest(op.weight, "i1"),

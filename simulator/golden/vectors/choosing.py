@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from bittrue.files.errors import warn
+from bittrue.files import warn
 from bittrue.files.values import Batch, shapes_of
 from bittrue.graph.graph import Graph
 from bittrue.graph.model import Model
 from bittrue.simulator import probes
-from bittrue.simulator.golden.limits import MOST_VECTORS
+from bittrue.simulator.golden.finding import MOST_VECTORS
 from bittrue.simulator.golden.vectors import faults
 from bittrue.simulator.golden.vectors.faults import Findings
 from bittrue.simulator.golden.vectors.search import search

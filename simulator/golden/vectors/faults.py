@@ -79,11 +79,8 @@ def _weighted_mutants(op: ops.Weighted, node: Node, corners: list[str], x: Int64
     if TIE in corners:
         yield "half-even rounding", TIE, finish(_scale_half_even(sums, step))
     if UPPER in corners:
-        yield (
-            "no upper saturation",
-            UPPER,
-            np.maximum(np.abs(rounded) if step.activation == "abs" else rounded, step.limits[0]),
-        )
+        level = np.abs(rounded) if step.activation == "abs" else rounded
+        yield "no upper saturation", UPPER, np.maximum(level, step.limits[0])
     if LOWER in corners:
         yield "no lower saturation", LOWER, np.minimum(rounded, step.limits[1])
     if TIE in corners and step.activation == "abs":

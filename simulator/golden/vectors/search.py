@@ -43,11 +43,8 @@ class _Goal:
         bottom, top = self.step.limits
         if self.kind in (LOWER, NEGATIVE):
             return (bottom if self.kind == LOWER else 0) - level - 1e-3
-        height = (
-            level
-            if self.step.activation == "relu" or (self.kind == UPPER and not self.step.activation)
-            else level.abs()
-        )
+        is_signed = self.step.activation == "relu" or (self.kind == UPPER and not self.step.activation)
+        height = level if is_signed else level.abs()
         return height - (top + 1 if self.kind == UPPER else 1)
 
     def reached(self, level: Tensor) -> Tensor:

@@ -6,14 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from bittrue.files.values import HIGHEST, LOWEST
 from bittrue.graph import ops
-from bittrue.graph.graph import Graph, Node
+from bittrue.graph.graph import Graph
 from bittrue.layers.arithmetic import kernels, simulate
-from bittrue.layers.arithmetic.parameters import torch_weight
-from bittrue.layers.capture.graph_module import glue_call
+from bittrue.layers.capture.graph_module import glue_call, torch_op
 from bittrue.precision.straight_through import straight_through
 
 
@@ -35,21 +33,13 @@ class _Saturate(torch.autograd.Function):
 class Surrogate:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
-        self._parameters = {}
+        self._sums = {}
         for node in graph.nodes:
             if isinstance(op := node.op, ops.Weighted):
                 step = op.requantize or ops.Requantize(7)
-                scaled = (torch_weight(op), op.offsets + step.half)
-                self._parameters[node.name] = [torch.tensor(x * 2.0**-step.dropped_bits).float() for x in scaled]
-
-    def _sums(self, node: Node, op: ops.Weighted, x: Tensor) -> Tensor:
-        weight, bias = self._parameters[node.name]
-        if isinstance(op, ops.ConvTranspose):
-            return functional.conv_transpose2d(x, weight, bias, 2, op.padding, 1, op.groups)
-        if isinstance(op, ops.Conv):
-            convolve = functional.conv1d if x.ndim == 3 else functional.conv2d
-            return convolve(x, weight, bias, op.stride, [before for before, _ in op.padding], op.dilation, op.groups)
-        return functional.linear(x, weight, bias)
+                self._sums[node.name] = torch_op(op, op.offsets + step.half, 2.0**-step.dropped_bits).requires_grad_(
+                    False
+                )
 
     def levels(self, inputs: Sequence[Tensor], wanted: Sequence[str], leak: float) -> dict[str, Tensor]:
         """For the wanted nodes and those before them, what is about to be floored and saturated."""
@@ -57,7 +47,7 @@ class Surrogate:
         for node in self._graph.needed_for(wanted):
             op, operands = node.op, [tensors[name] for name in node.inputs]
             if isinstance(op, ops.Weighted):
-                y = levels[node.name] = self._sums(node, op, *operands)
+                y = levels[node.name] = self._sums[node.name](*operands)
                 if op.requantize:
                     y = _Saturate.apply(y, *op.requantize.limits, leak)
                     y = y.abs() if op.requantize.activation == "abs" else y

@@ -86,7 +86,7 @@ def test_without_the_extra_the_error_says_how_to_get_it(tmp_path, monkeypatch):
     path = bittrue.export(small_net(), X, tmp_path / "net.tflite").path
     for name in [name for name in sys.modules if name.startswith("ai_edge_litert")]:
         monkeypatch.setitem(sys.modules, name, None)
-    remedy = r"pip install 'bittrue\[tflite\]'"
+    remedy = r"pip install ai-edge-litert"
     with pytest.raises(bittrue.BittrueError, match=remedy):
         bittrue.export(small_net(), X, path)
     with pytest.raises(bittrue.BittrueError, match=remedy):

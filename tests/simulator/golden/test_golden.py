@@ -17,7 +17,7 @@ from bittrue import ai8x
 from bittrue.files import onnx_metadata
 from bittrue.layers.capture.captured import capture
 from bittrue.simulator.golden import store
-from bittrue.simulator.golden.seal import seal
+from bittrue.simulator.golden.finding import seal
 from bittrue.simulator.golden.vectors import faults
 
 from support import (
