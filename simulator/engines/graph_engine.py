@@ -45,13 +45,22 @@ class _Batched:
         backend = self._concurrent if self._concurrent and threads > 1 else self._backend
         gathered = [np.empty((count, *shape), dtype) for shape, dtype in zip(self._shapes, self._dtypes)]
 
-        def compute(start: int) -> None:
-            pieces = backend(tuple(values.to_chip(x[start : start + rows]) for x in inputs))
-            for whole, piece in zip(gathered, pieces, strict=True):
-                whole[start : start + rows] = piece
+        starts = iter(range(0, count, rows))
 
-        with ThreadPoolExecutor(threads) as pool:  # which starts no thread until it is given work
-            list((pool.map if threads > 1 else map)(compute, range(0, count, rows)))
+        def work() -> None:
+            try:
+                for start in starts:
+                    pieces = backend(tuple(values.to_chip(x[start : start + rows]) for x in inputs))
+                    for whole, piece in zip(gathered, pieces, strict=True):
+                        whole[start : start + rows] = piece
+            finally:
+                list(starts)  # so that an error or Ctrl-C stops the other threads
+
+        with ThreadPoolExecutor(threads) as pool:
+            helpers = [pool.submit(work) for _ in range(threads - 1)]
+            work()  # this thread is on a core already: leaving it idle costs a sixth of the speed
+        for helper in helpers:
+            helper.result()
         return gathered
 
 
