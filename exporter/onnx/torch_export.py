@@ -1,6 +1,7 @@
 """torch's ONNX exporters, made quiet and safe to call from several threads."""
 
 import io
+import logging
 import threading
 import warnings
 from collections.abc import Iterator
@@ -17,6 +18,8 @@ from bittrue.precision.torch_versions import torchscript_options
 
 _ONE_AT_A_TIME = threading.RLock()  # the exporter keeps its state in module globals
 _thread = threading.local()
+_REGISTRY_LOG = logging.getLogger("torch.onnx._internal.exporter._registration")  # it asks for torchvision each time
+_REGISTRY_LOG.addFilter(lambda record: not getattr(_thread, "exporting", False))
 
 
 class _WhileExporting(type):

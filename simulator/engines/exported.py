@@ -35,8 +35,7 @@ def open_file(path: PathLike, interface: Interface | None) -> OnnxFile | TFLiteF
 def every_way(content: bytes, name: str, interface: Interface) -> Iterator[FileRunner]:
     """A fresh export as its runtime runs it by default, and then in each other way that it has."""
     if content[4:8] == IDENTIFIER:
-        for index, kernels in enumerate(KERNELS):
-            yield TFLiteFile(content, name + f", on {kernels} kernels" * bool(index), interface, kernels)
+        yield from (TFLiteFile(content, f"{name}, on {kernels} kernels", interface, kernels) for kernels in KERNELS)
     else:
         yield OnnxFile(model := onnx.load_from_string(content), name, interface)
         yield OnnxFile(model, f"{name}, unoptimized", interface, optimize=False)
