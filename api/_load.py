@@ -2,17 +2,24 @@
 
 import importlib
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from bittrue.files import InputError, PathLike, listing, samples, values
+from bittrue.files import InputError, PathLike, listing, muted, samples, values
+from bittrue.files.arrays import HeldArray
 from bittrue.files.values import Shape
 from bittrue.graph.model import Model, require_runnable
 from bittrue.importer.source import Source, kind_of, split_source
 from bittrue.simulator.engines import exported
+from bittrue.targets.max7800x.described import Described
+from bittrue.targets.max7800x.description import read_description
 from bittrue.targets.max7800x.devices import find_device
+from bittrue.targets.max7800x.firmware.sample_data import read_sample
+from bittrue.targets.max7800x.placement.check import warn_of_faults
 
 if TYPE_CHECKING:
     from torch import nn
@@ -69,7 +76,9 @@ def load_module(
 
 def open_source(source: Source, possible: Possible, belief: samples.Belief = "likely") -> Model:
     """With `enforce_limits` off, it is only to be inspected, and may be too large to run."""
-    if (kind := kind_of(source.model)) == "export":
+    if (kind := kind_of(source.model)) != "description" and source.no_bias:
+        raise InputError(f"{source.model}: --no-bias counts the layers of a description. Leave it out, or name one.")
+    if kind == "export":
         model = _open_export(source, possible if belief == "named" else ())
     elif kind == "description":
         from bittrue.importer.description import loading
@@ -78,10 +87,26 @@ def open_source(source: Source, possible: Possible, belief: samples.Belief = "li
     else:
         from bittrue.layers.capture.captured import capture
 
-        return capture(*load_module(source, possible, belief), to_run=source.enforce_limits)
-    if source.enforce_limits and model.has_graph:
+        model = capture(*load_module(source, possible, belief), to_run=source.enforce_limits)
+    if source.enforce_limits and model.has_graph and kind != "code":
         require_runnable(model.input_shapes, (node.value.shape for node in model.graph.nodes))
-    return model
+        if isinstance(model, Described):
+            warn_of_faults(model)
+    if source.sequence and model.carried is None:
+        raise InputError(f"{source.model}: has no rolling buffer to carry along. Leave out --sequence.")
+    refusal = f"{source.model}: as a sequence, it can only be run or evaluated. Load it without that for one inference."
+    return replace(model, lowered=None, refusal=refusal) if source.sequence else model
+
+
+def firmware_sample(path: Path, model: PathLike, shapes: Sequence[str]) -> samples.InputFiles:
+    """The input in a generated `sampledata.h`."""
+    if len(shapes) != 1:
+        raise InputError(f"{path}: does not tell its input's shape. Add --input-shape, such as 3,32,32.")
+    values.check_size(shape := samples.parse_shape(shapes[0]))
+    with muted():
+        first = read_description(split_source(model)[0]).layers[0] if kind_of(model) == "description" else None
+    x = read_sample(path, shape, first)
+    return samples.InputFiles([HeldArray(path, None, x.shape, x.dtype, False, 0, x)])
 
 
 def example_for(model: AnyModel, example: Any) -> values.Batch:
@@ -112,6 +137,8 @@ def load(
     device: str | int | None = None,
     args: Mapping[str, Any] | None = None,
     avg_pool_rounding: bool = False,
+    no_bias: Sequence[int] = (),
+    sequence: bool = False,
 ) -> Any:
     """A model file (`model.py`, `model.py:factory`) or a description (`network.yaml`), as chip layers in simulate mode.
 
@@ -119,18 +146,24 @@ def load(
     factory, beside what the example and the checkpoint tell. A trained checkpoint is quantized, with a warning.
     `device` is "MAX78000" by default, unless the checkpoint is one that `convert` made for another.
 
+    `no_bias` lists the layers of a description that the generator's `--no-bias` does. With `sequence`, a
+    description's rolling buffer is carried from each input to the next; only `Simulator` and `evaluate` take that.
+
     An ONNX or TFLite file that bittrue exported needs nothing else. It gives no torch module, but a model that
     `Simulator`, `evaluate`, `export`, `compare` and `golden` take.
     """
-    require_weights(source := Source(model, checkpoint, device, args or {}, avg_pool_rounding))
+    source = Source(model, checkpoint, device, args or {}, avg_pool_rounding, no_bias=tuple(no_bias), sequence=sequence)
+    require_weights(source)
     readings = [] if example is None else samples.joint_readings([array.shape for array in values.as_arrays(example)])
     possible, kind = samples.shapes_of(readings, batched_first=True), kind_of(model)
     if kind == "export":
         return open_source(source, possible, "named")
     if not possible:
         raise InputError("the example is missing or has no axes. Give a batch of inputs.")
-    if kind == "code":
+    if kind == "code" and not (no_bias or sequence):
         return load_module(source, possible)[0]
+    if sequence:
+        return open_source(source, possible)
     from bittrue.layers.capture.graph_module import as_module
 
     return as_module(open_source(source, possible))

@@ -1,5 +1,6 @@
 """`bittrue.Simulator`."""
 
+import copy
 from typing import Any
 
 import numpy as np
@@ -29,7 +30,7 @@ class Simulator:
         arrays = values.as_shaped(inputs, self._shapes)
         if len(arrays[0]):
             return self._engine.run(arrays, layers)
-        one = self._engine.run([np.zeros((1, *shape), np.int8) for shape in self._shapes], layers)
+        one = copy.copy(self._engine).run([np.zeros((1, *shape), np.int8) for shape in self._shapes], layers)
         return Run([y[:0] for y in one.outputs], {name: y[:0] for name, y in one.layers.items()})
 
     @property

@@ -1,7 +1,7 @@
 """Golden vectors: record what a network computes, and fail when one bit of that changes."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +13,7 @@ from bittrue.files import InputError, PathLike, place, reading, values
 from bittrue.graph.model import Model
 from bittrue.importer.source import Source
 from bittrue.simulator.compare.results import Change, Comparison
-from bittrue.simulator.golden import checking, finding, header, store
+from bittrue.simulator.golden import board, checking, finding, header, store
 from bittrue.simulator.golden.checking import GoldenReport
 from bittrue.simulator.golden.sources import circumstances, describe_source, source_of
 from bittrue.targets.max7800x.devices import find_device
@@ -75,7 +75,9 @@ def _record(
     store.require_apart(folder, *store.source_files(folder, sources))
     store.require_apart(folder, c_header, sources=store.source_files(folder, sources))
     path = _earlier_header(folder) if c_header is None else Path(c_header)
-    recording.record(captured, choosing.choose(captured, given, vectors), sources, folder, path)
+    recording.record(
+        captured, choosing.choose(captured, given, vectors), sources, folder, path, board.firmware_of(model)
+    )
     golden = store.read(folder)
     return Recording(folder, *(golden.manifest[key] for key in ("mode", "vectors", "coverage")))
 
@@ -89,6 +91,7 @@ def record(
     device: str | int | None = None,
     args: Mapping[str, Any] | None = None,
     avg_pool_rounding: bool = _UNSTATED,
+    no_bias: Sequence[int] = (),
     vectors: int = 16,
     force: bool = False,
     c_header: PathLike | None = None,
@@ -105,10 +108,11 @@ def record(
     if not force:
         store.require_vacant(Path(folder))
     if isinstance(model, str | os.PathLike):
-        _load.require_weights(source := Source(model, checkpoint, device, args or {}, bool(avg_pool_rounding)))
+        source = Source(model, checkpoint, device, args or {}, bool(avg_pool_rounding), no_bias=tuple(no_bias))
+        _load.require_weights(source)
         opened = _load.open_source(source, [] if example is None else [values.shapes_of(values.as_example(example))])
         return _record(opened, _given(opened, example), source, Path(folder), vectors, c_header)
-    if checkpoint is not None or args:
+    if checkpoint is not None or args or no_bias:
         raise InputError("checkpoint and args go with a model file. For a module, load the weights into it first.")
     _require_agreement(opened := _load.as_model(model, example), device, avg_pool_rounding)
     return _record(opened, _given(opened, example), None, Path(folder), vectors, c_header)
@@ -185,7 +189,8 @@ def _update(folder: Path, model: "AnyModel | None") -> Comparison:
     vectors = choosing.Vectors(golden.inputs, golden.manifest["vectors"], coverage)
     path = header.recorded_with(folder, golden.manifest)
     store.require_apart(folder, path)
-    recording.record(captured, vectors, sources, folder, path, path is not None and header.may_rewrite(path))
+    firmware = golden.manifest.get("firmware") if source is None else board.firmware_of(current)
+    recording.record(captured, vectors, sources, folder, path, firmware, path is not None and header.may_rewrite(path))
     return change
 
 

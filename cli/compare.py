@@ -1,19 +1,43 @@
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from bittrue.cli import output as out
 from bittrue.cli import reports
 from bittrue.cli.options import Inputs, Json, ModelOptions, takes_model
+from bittrue.files import InputError
+
+if TYPE_CHECKING:
+    from bittrue.targets.max7800x.firmware.folder import Folder
+
+
+_AGAINST = "An ONNX or TFLite file, a generated folder, or a board's print-out. Default: every exact mode and engine."
+
+
+def _as_generated(model: ModelOptions, folder: "Folder") -> ModelOptions:
+    """With the folder's own sample, and the options that it notes."""
+    from bittrue.targets.max7800x.devices import find_device
+
+    noted = replace(model, device=folder.device, sample=[folder.sample])
+    if folder.round_avg is not None:
+        noted = replace(noted, no_bias=folder.no_bias, avg_pool_rounding=folder.round_avg)
+    given = {
+        "--device": model.device and find_device(model.device).name != folder.device,
+        "--no-bias": model.no_bias and {*model.source().no_bias} != {*noted.source().no_bias},
+        "--avg-pool-rounding": model.avg_pool_rounding > noted.avg_pool_rounding,
+    }
+    for option in (option for option, contradicts in given.items() if contradicts):
+        raise InputError(f"{folder.answer.parent}: was generated with another {option}. Leave that option out.")
+    shape = next((x[0] for x in model.shapes()[0]), folder.input_shape)
+    return replace(noted, input_shape=(shape and [",".join(map(str, shape))]) or None)
 
 
 @takes_model
 def compare(
     model: ModelOptions,
-    against: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="An ONNX or TFLite file. Default: every exact mode and engine.")
-    ] = None,
+    against: Annotated[Path | None, typer.Option(metavar="FILE", help=_AGAINST)] = None,
     inputs: Inputs = None,
     reduce: Annotated[Path | None, typer.Option(metavar="DIR", help="Save the first layer that differs.")] = None,
     float_checkpoint: Annotated[
@@ -25,14 +49,26 @@ def compare(
 ) -> None:
     """Compare simulate mode with a file, or with every exact mode and engine, bit for bit."""
     from bittrue.cli import sensitivity
-    from bittrue.simulator.compare import comparison
+    from bittrue.simulator.compare import comparison, firmware
     from bittrue.simulator.compare.reduce import require_harmless, save
+    from bittrue.targets.max7800x.firmware.folder import read_folder
 
     if reduce is not None:
         require_harmless(reduce, against)
-    subject = model.open(inputs)
+    folder = read_folder(against) if against and against.is_dir() else None
+    if folder and inputs:
+        raise InputError(f"{against}: is checked on its own sample. Leave out --inputs.")
+    subject = (_as_generated(model, folder) if folder else model).open(inputs)
     noise = sensitivity.measure(model, subject, float_checkpoint) if float_checkpoint else None
-    result = comparison.compare(subject.model, subject.batches(), against)
+    result = None
+    if folder:
+        result = firmware.against_folder(subject.model, next(subject.given()), folder)
+    elif against:
+        result = firmware.against_print_out(subject.model, subject.given(), against)
+    if result is None:
+        result = comparison.compare(subject.model, subject.batches(), against)
+    elif reduce is not None:
+        raise InputError(f"{against}: shows no layers, so there is none to save. Leave out --reduce.")
     reports.show(result)
     if noise is not None:
         sensitivity.show(noise)

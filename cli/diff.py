@@ -18,14 +18,15 @@ def show(result: "Diff") -> None:
         out.say(f"  fix: {found.fix}")
     if result.first:
         out.say(result.first)
-    elif not result.inputs:
+    elif not result.builds:
         out.say("The description cannot be built as it is, so no values were compared.")
-    elif not result:
+    elif result.inputs and any(found.kind != "placement" for found in result.differences):
         out.say(f"None of the {result.inputs:,} inputs that were tried shows it in the values of a matched layer.")
     for note in result.notes:
         out.say(f"note: {note}")
     if result:
-        out.verdict(f"The same: {len(result.matched)} layers match, and are equal on {result.inputs:,} inputs.", True)
+        equal = f", and are equal on {result.inputs:,} inputs" if result.inputs else " in structure"
+        out.verdict(f"The same: {len(result.matched)} layers match{equal}.", True)
     else:
         out.verdict(f"{result.path} differs from the model in {len(result.differences) or 1} way(s).", False)
 
@@ -34,18 +35,30 @@ def show(result: "Diff") -> None:
 def diff(
     model: ModelOptions,
     description: Annotated[Path, typer.Option("--description", metavar="network.yaml", help="The generator's input.")],
+    description_checkpoint: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The description's weights, if they are not the model's file.")
+    ] = None,
     inputs: Inputs = None,
     json: Json = None,
 ) -> None:
     """Tell where a network description and its model disagree, with the line and the fix."""
-    from bittrue.importer.checkpoint.reader import read_checkpoint
+    from bittrue._load import open_source
+    from bittrue.importer.checkpoint.reader import as_checkpoint, read_checkpoint
+    from bittrue.importer.source import kind_of
+    from bittrue.layers.capture.captured import with_module
     from bittrue.simulator.diff.report import diff as diff_graph
     from bittrue.targets.max7800x.description import read_description
 
-    described, subject = read_description(description), model.open(inputs)
-    if model.checkpoint is None:
-        raise InputError(f"{description}: needs its weights. Name the model file, with -c CHECKPOINT.")
-    result = diff_graph(subject.model, described, read_checkpoint(model.checkpoint), subject.batches())
+    described, no_bias = read_description(description), model.source().no_bias
+    if (weights := description_checkpoint or model.checkpoint) is not None:
+        subject = model.open(inputs, no_bias=())
+        result = diff_graph(subject.model, described, read_checkpoint(weights), subject.batches(), no_bias)
+    elif kind_of(model.model) == "code":
+        untrained = with_module(open_source(model.source(no_bias=()), *model.shapes(model.files(inputs))))
+        checkpoint = as_checkpoint(untrained.module.state_dict(), Path(model.model))
+        result = diff_graph(untrained, described, checkpoint, None, no_bias)
+    else:
+        raise InputError(f"{description}: needs its weights. Give -c CHECKPOINT or --description-checkpoint.")
     show(result)
     out.write_json(json, result.to_json())
     if not result:

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from bittrue.cli import output as out
-from bittrue.cli.options import EngineName, Inputs, Json, ModelOptions, takes_model
+from bittrue.cli.options import AsSequence, EngineName, Inputs, Json, ModelOptions, takes_model
 from bittrue.files import InputError
 
 if TYPE_CHECKING:
@@ -34,6 +34,7 @@ def evaluate(
     inputs: Inputs,
     labels: Annotated[Path, typer.Option(metavar="Y.npy", help="The class of each input.")],
     engine: EngineName = None,
+    sequence: AsSequence = False,
     json: Json = None,
 ) -> None:
     """Measure accuracy as the chip will have it. Under torchrun, the processes share the work."""
@@ -42,7 +43,7 @@ def evaluate(
     from bittrue.simulator.analysis import evaluation
     from bittrue.simulator.engines.registry import open_engine
 
-    subject = model.open(inputs)
+    subject = model.open(inputs, sequence=sequence)
     files, shapes = subject.require_files(), subject.model.input_shapes
     stored = pick(labels, "label", "y", "target", "targets")[0]
     count, rows = files.count(shapes), files.rows(shapes)

@@ -3,8 +3,9 @@ from typing import TYPE_CHECKING
 import typer
 
 from bittrue.cli import output as out
+from bittrue.cli import reports
 from bittrue.cli.options import Json, ModelOptions, takes_model
-from bittrue.files import sizes_text
+from bittrue.files import sizes_text, write_file
 
 if TYPE_CHECKING:
     from bittrue.simulator.analysis.inspection import Inspection, Row
@@ -31,7 +32,8 @@ def _cells(row: "Row") -> list[object]:
 
 def show(result: "Inspection") -> None:
     device = result.device
-    out.table(_HEADINGS, map(_cells, result.rows))
+    timed = "cycles" in result.totals
+    out.table([*_HEADINGS, *[">cycles"] * timed], ([*_cells(row), *[row.cycles] * timed] for row in result.rows))
     out.say("")
     totals = [(title, result.totals[total], result.limit(total)) for total, title in _TOTALS.items()]
     out.table(
@@ -39,19 +41,23 @@ def show(result: "Inspection") -> None:
         [(title, used, limit or "-", f"{used / limit:.0%}" if limit else "-") for title, used, limit in totals],
     )
     out.say("")
+    for line in result.summary():
+        out.say(line)
     for note in result.notes:
         out.say(f"note: {note}")
     for violation in result.violations:
         out.verdict(result.words(violation), False)
     if result.violations:
         out.verdict(f"Does not fit the {device.name}: {len(result.violations)} limit(s) broken.", False)
+    elif result.placement:
+        out.verdict(f"Within the limits of the {device.name}, and every value is where it is read.", True)
     else:
         out.verdict(f"Within the limits of the {device.name}{'' if device.capacity else ' that are known'}.", True)
 
 
 @takes_model
-def inspect(model: ModelOptions, json: Json = None) -> None:
-    """List the layers and their cost, and check them against the device's limits. Needs no checkpoint."""
+def inspect(model: ModelOptions, json: Json = None, html: reports.Html = None) -> None:
+    """List the layers and their cost, and check them and their placement against the device. Needs no checkpoint."""
     from bittrue._load import open_source
     from bittrue.simulator.analysis.inspection import inspect_model
 
@@ -59,5 +65,10 @@ def inspect(model: ModelOptions, json: Json = None) -> None:
     result = inspect_model(opened, trained=model.checkpoint is not None or opened.file is not None)
     show(result)
     out.write_json(json, result.to_json())
+    if html is not None:
+        from bittrue.simulator.reports import html as page
+        from bittrue.simulator.reports import memory_maps
+
+        write_file(html, page.render(f"bittrue inspect {model.model}", {}, list(memory_maps.sections(result))))
     if result.violations:
         raise typer.Exit(1)

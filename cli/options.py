@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -28,6 +29,9 @@ Json = Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Also 
 Inputs = Annotated[
     list[Path] | None,
     typer.Option("--inputs", metavar="X.npy", help="A batch of inputs. Repeat it for a model with several."),
+]
+AsSequence = Annotated[
+    bool, typer.Option("--sequence", help="Carry a description's rolling buffer from each input to the next.")
 ]
 EngineName = Annotated[
     str | None,
@@ -56,6 +60,9 @@ class Subject:
         if not self.has_inputs:
             yield probes.standard(shapes)
 
+    def given(self) -> "Iterator[Batch]":
+        yield from self.require_files().batches(self.model.input_shapes)
+
     def require_files(self) -> "InputFiles":
         if self.files is None:
             raise InputError("there is no input to run on. Give --inputs X.npy or --sample X.npy.")
@@ -83,18 +90,26 @@ class ModelOptions:
 
     arg: Annotated[list[str] | None, _option("--arg", metavar="NAME=VALUE", help="An argument for the factory.")] = None
     avg_pool_rounding: Annotated[bool, _option("--avg-pool-rounding", help="Round averages; do not truncate.")] = False
+    no_bias: Annotated[
+        str | None,
+        _option("--no-bias", metavar="0,1", help="Drop these layers' biases, as the generator's option does."),
+    ] = None
     input_range: Annotated[str | None, _option("--input-range", metavar="RANGE", help=_RANGES)] = None
     layout: Annotated[str, _option("--layout", metavar="chw|hwc", help="Where inputs have their channels.")] = "chw"
 
     def source(self, **changed: Any) -> "Source":
         from bittrue.importer.source import Source
 
-        arguments = parse_arguments(self.arg)
-        return replace(Source(self.model, self.checkpoint, self.device, arguments, self.avg_pool_rounding), **changed)
+        source = Source(self.model, self.checkpoint, self.device, parse_arguments(self.arg), self.avg_pool_rounding)
+        return replace(source, **{"no_bias": parse_layers(self.no_bias), **changed})
 
     def files(self, paths: list[Path] | None) -> "InputFiles | None":
         from bittrue.files.samples import InputFiles
 
+        if paths and len(paths) == 1 and paths[0].suffix.lower() == ".h":
+            from bittrue._load import firmware_sample
+
+            return firmware_sample(paths[0], self.model, self.input_shape or ())
         return InputFiles(paths, self.input_range, self.layout) if paths else None
 
     def shapes(self, inputs: "InputFiles | None" = None) -> "tuple[list[tuple[Shape, ...]], Belief]":
@@ -102,14 +117,20 @@ class ModelOptions:
 
         return possible_shapes(self.input_shape or (), inputs, self.files(self.sample))
 
-    def open(self, inputs: list[Path] | None = None) -> Subject:
+    def open(self, inputs: list[Path] | None = None, **changed: Any) -> Subject:
         from bittrue import _load
 
-        _load.require_weights(source := self.source())
+        _load.require_weights(source := self.source(**changed))
         given = self.files(inputs)
         subject = Subject(_load.open_source(source, *self.shapes(given)), given or self.files(self.sample), bool(given))
         subject.example()  # so that bad inputs are reported before any slow work
         return subject
+
+
+def parse_layers(text: str | None) -> tuple[int, ...]:
+    if text is not None and not re.fullmatch(r" *[0-9]{1,9}( *, *[0-9]{1,9})* *", text):
+        raise InputError(f"--no-bias {text}: is not a list of layers' indices. Write it as 0,1,2.")
+    return tuple(map(int, text.split(","))) if text else ()
 
 
 def parse_arguments(pairs: list[str] | None) -> dict[str, Any]:

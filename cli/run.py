@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from bittrue.cli import output as out
-from bittrue.cli.options import EngineName, Inputs, Json, ModelOptions, takes_model
+from bittrue.cli.options import AsSequence, EngineName, Inputs, Json, ModelOptions, takes_model
 from bittrue.files import sizes_text
 
 
@@ -15,6 +15,7 @@ def run(
     output: Annotated[Path, typer.Option("--output", "-o", metavar="OUT.npz", help="The file to write.")],
     inputs: Inputs = None,
     engine: EngineName = None,
+    sequence: AsSequence = False,
     layers: Annotated[bool, typer.Option("--layers", help="Also write each layer, as layer/<name>.")] = False,
     json: Json = None,
 ) -> None:
@@ -24,7 +25,7 @@ def run(
     from bittrue.simulator.engines.registry import open_engine
 
     suffixes.warn_if_foreign(output, "NumPy arrays", ".npz")
-    subject = model.open(inputs)
+    subject = model.open(inputs, sequence=sequence)
     files, shapes, simulator = subject.require_files(), subject.model.input_shapes, open_engine(subject.model, engine)
     count, rows = files.count(shapes), min(64, subject.model.rows_within(2**23, every_layer=layers))
 

@@ -66,6 +66,19 @@ class StoredArray:
                 yield np.frombuffer(content, self.dtype).reshape(size, *shape)
 
 
+@dataclass(frozen=True)
+class HeldArray(StoredArray):
+    """One that was unpacked from a file of another kind."""
+
+    values: Array
+
+    def whole(self) -> Array:
+        return self.values
+
+    def pieces(self, rows: int) -> Iterator[Array]:
+        return (self.values[at : at + rows] for at in range(0, len(self.values), rows))
+
+
 def _describe(path: Path, member: str | None, size: int) -> StoredArray:
     with _opened(path, member) as stream:
         read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0

@@ -66,8 +66,11 @@ def parse_shape(text: str) -> Shape:
 class InputFiles:
     """A file for each of the model's inputs, or one `.npz` that holds them all."""
 
-    def __init__(self, paths: Sequence[PathLike], input_range: str | None = None, layout: str = "chw") -> None:
-        self.arrays = [array for path in paths for array in pick(path, "input", "x", "sample", "data", "images")]
+    def __init__(
+        self, paths: Sequence[PathLike | StoredArray], input_range: str | None = None, layout: str = "chw"
+    ) -> None:
+        names = ("input", "x", "sample", "data", "images")
+        self.arrays = [array for x in paths for array in ([x] if isinstance(x, StoredArray) else pick(x, *names))]
         self._range, self._channels_last = input_range, choose("layout", layout, LAYOUTS)
         choose("input range", input_range or "chip", values.RANGES)
         for array in self.arrays:

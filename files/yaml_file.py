@@ -97,7 +97,7 @@ class _Builder:
                 return text
             if re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+", text):  # PyYAML takes 1e-3 for text
                 return float(text)
-            tag = self._scalars.resolve(yaml.ScalarNode, text.lower(), (True, False))
+            tag = self._scalars.resolve(yaml.ScalarNode, text, (True, False))
         if tag.removeprefix(_TAG) not in ("int", "float", "bool", "null"):
             return text  # dates too
         try:

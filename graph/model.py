@@ -78,6 +78,8 @@ class Model(Interface):
     tail: Tail | None = field(default=None, repr=False)
     round_avg: bool = False
     file: Runner | None = field(default=None, repr=False)  # that it was read from
+    # For a sequence of inputs: the same network with its state as a last input, and the next state as a last output.
+    carried: "Model | None" = field(default=None, repr=False)
 
     @classmethod
     def of(cls, graph: Graph, **more: Any) -> Self:

@@ -21,6 +21,8 @@ class Source:
     round_avg: bool = False
     simulate: bool = True  # or else the model is loaded as it was trained
     enforce_limits: bool = True
+    no_bias: tuple[int, ...] = ()  # the layers of a description whose biases the generator is told to drop
+    sequence: bool = False  # whether a rolling buffer is carried from each input to the next
 
     def setting(self, noted: object) -> Setting:
         """For the device that is asked for, or else the one that is noted in the checkpoint, or the MAX78000."""

@@ -24,8 +24,7 @@ FAMILIES = {
     "loss": [nn.modules.loss],
 }
 
-# The attributes in which a layer keeps its _OutputHook, and a transformer the hook that closes its fast path.
-HOOK, GUARD = "_bittrue_rounding", "_bittrue_guard"
+HOOK = "_bittrue_rounding"  # the attribute in which a layer keeps its _OutputHook
 
 
 class _OutputHook:
@@ -145,13 +144,9 @@ def _unhook(layer: nn.Module) -> None:
 
 
 def _close_fast_paths(model: nn.Module) -> None:
-    """In inference, torch's transformers run a fused kernel that never calls their layers, unless they have a hook."""
+    """In inference, torch's transformers run a fused kernel that never calls their layers."""
     for module in model.modules():
         if isinstance(module, nn.TransformerEncoder):
             module.use_nested_tensor = False
-        if isinstance(module, nn.TransformerEncoderLayer) and GUARD not in vars(module):
-            setattr(module, GUARD, module.register_forward_pre_hook(_do_nothing))
-
-
-def _do_nothing(module: nn.Module, inputs: object) -> None:
-    pass
+        if isinstance(module, nn.TransformerEncoderLayer):
+            module.activation_relu_or_gelu = 0  # which only the choice of that kernel reads

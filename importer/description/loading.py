@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from bittrue.files import InputError, listing, place, values, warn
+from bittrue.files import InputError, listing, muted, place, values, warn
 from bittrue.files.values import Shape
 from bittrue.graph import ops
 from bittrue.graph.graph import Output, upstream
@@ -16,7 +16,7 @@ from bittrue.importer.source import Source, split_source
 from bittrue.layers.setting import Setting
 from bittrue.targets.max7800x import stored_weights
 from bittrue.targets.max7800x.described import Described
-from bittrue.targets.max7800x.description import INPUT, Description, Layer, read_description
+from bittrue.targets.max7800x.description import Description, Layer, read_description
 
 
 def _input_rank(description: Description) -> int | None:
@@ -52,7 +52,9 @@ def _said(description: Description, misfit: Misfit) -> str:
 
 def _require_fit(lowered: Lowering) -> None:
     miscount, found = lowered.weights.miscount(), lowered.misfits[:1]
-    if miscount:  # the first layer that its weights do not fit is near the one that is missing or spare
+    if miscount and (
+        found or not lowered.weights.left_over
+    ):  # the first layer that its weights do not fit is near the one that is missing or spare
         found = [miscount, *(x for x in found if x.layer.index < miscount.layer.index)]
     if not found:
         return
@@ -72,7 +74,7 @@ def _copied_layers(description: Description, layer: Layer) -> list[Layer]:
     path = upstream(
         description.layers, [layer.index], lambda x: x.index, lambda x: () if _computes(x) else x.in_sequences
     )
-    return [] if any(INPUT in x.in_sequences and not _computes(x) for x in path) else list(filter(_computes, path))
+    return [] if any(min(x.in_sequences) < 0 and not _computes(x) for x in path) else list(filter(_computes, path))
 
 
 def _final_scales(lowered: Lowering) -> dict[str, int]:
@@ -92,12 +94,21 @@ def _final_scales(lowered: Lowering) -> dict[str, int]:
         elif exponents:
             parts = listing(x.label for x in sources[label])
             warn(f"{description.path}: output {label} joins {parts}, whose final scales differ, so none is applied.")
-    read = {description.layers[i].label for x in description.layers for i in x.in_sequences if i != INPUT}
+    read = {description.layers[i].label for x in description.layers for i in x.in_sequences if i >= 0}
     with place(description.path):
         for scale in scales.values():
             stored_weights.check_final_scale(scale)
     stored_weights.warn_of_inner_scales(label for label, scale in scales.items() if scale and label in read)
     return {label: int(scale) for label, scale in scales.items() if label not in read}
+
+
+def described(lowered: Lowering, no_bias: Sequence[int] = (), round_avg: bool = False) -> Described:
+    """Of a lowering without misfits."""
+    scales, graph = _final_scales(lowered), lowered.graph
+    nodes = tuple(replace(node, exponent=scales.get(node.name, 0)) for node in graph.nodes)
+    graph = replace(graph, nodes=nodes, outputs=tuple(Output(x.tensor, scales.get(x.tensor, 0)) for x in graph.outputs))
+    kept = {key: getattr(lowered, key) for key in ("description", "origins", "reads", "stored", "buffer_states")}
+    return Described.of(graph, round_avg=round_avg, no_bias=no_bias, is_blank=lowered.weights.is_blank, **kept)
 
 
 def load(source: Source, possible: Sequence[tuple[Shape, ...]]) -> Described:
@@ -110,11 +121,15 @@ def load(source: Source, possible: Sequence[tuple[Shape, ...]]) -> Described:
         warn(f"{path}: a description has no factory, so nothing takes the argument {listing(unused)}.")
     checkpoint = None if source.checkpoint is None else read_checkpoint(source.checkpoint)
     classes = source.args.get("num_classes")
-    weights = FromCheckpoint(description, checkpoint) if checkpoint else WeightSource(description, classes)
-    lowered = _best_lowering(weights, possible, source.setting(checkpoint and checkpoint.extra("device")))
-    _require_fit(lowered)
-    scales, graph = _final_scales(lowered), lowered.graph
+    weights = (
+        FromCheckpoint(description, checkpoint, source.no_bias) if checkpoint else WeightSource(description, classes)
+    )
+    setting = source.setting(checkpoint and checkpoint.extra("device"))
+    _require_fit(lowered := _best_lowering(weights, possible, setting))
+    model = described(lowered, source.no_bias, source.round_avg)
     weights.announce()
-    nodes = tuple(replace(node, exponent=scales.get(node.name, 0)) for node in graph.nodes)
-    graph = replace(graph, nodes=nodes, outputs=tuple(Output(x.tensor, scales.get(x.tensor, 0)) for x in graph.outputs))
-    return Described.of(graph, round_avg=source.round_avg, description=description, origins=lowered.origins)
+    if not (source.sequence and description.buffer):
+        return model
+    with muted():
+        carried = described(Lowering(weights, lowered.shape, setting, carried=True))
+    return replace(model, carried=carried)

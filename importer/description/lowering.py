@@ -14,17 +14,23 @@ from bittrue.graph.graph import Output, input_name
 from bittrue.graph.ops import Value
 from bittrue.importer.description import operations
 from bittrue.importer.description.misfits import Misfit, MisfitError, contradictions
-from bittrue.importer.description.weight_sources import Parameters, WeightSource, overridden
+from bittrue.importer.description.weight_sources import Parameters, WeightSource
 from bittrue.layers.setting import Setting
-from bittrue.targets.max7800x.description import INPUT, Layer
+from bittrue.targets.max7800x.described import Stored
+from bittrue.targets.max7800x.description import BUFFER, INPUT, Layer
 
 _CHECK_SIZES = "Check the input's shape, and the pad, pooling and in_sequences up to here."
 
 
 class Lowering(GraphBuilder):
-    def __init__(self, weights: WeightSource, shape: Shape, setting: Setting) -> None:
-        super().__init__(setting.chip, [Value(shape)])
+    """With `carried`, a rolling buffer is a second input and a last output. Otherwise it starts as zeros."""
+
+    def __init__(self, weights: WeightSource, shape: Shape, setting: Setting, carried: bool = False) -> None:
         description = self.description = weights.description
+        frames = [(description.buffer.channels, description.buffer.frames)] if description.buffer else []
+        super().__init__(setting.chip, [Value(x) for x in (shape, *(frames if carried else ()))])
+        self.reads: dict[int, list[str]] = {}
+        self.stored: dict[int, Stored] = {}
         self.weights, self.shape, self._setting = weights, shape, setting
         self.origins: dict[str, Layer] = {}  # of each node
         self.keys: dict[str, str] = {}  # each weighted layer's name in the checkpoint
@@ -33,19 +39,54 @@ class Lowering(GraphBuilder):
         self.final_scales: dict[str, float] = {}  # as the checkpoint has them, by layer
         self._taken: dict[int, Parameters] = {}
         self._shapes_hold = True
+        self.buffer_states = [input_name(1) if carried else self._zeros(x) for x in frames]
         try:
             for layer in description.layers:
                 self._layer = layer  # at which misfits are noted
                 first = len(self.nodes)
                 try:
                     self._build(layer)
+                    self._roll(layer)
                 finally:
                     self.origins |= {node.name: layer for node in self.nodes[first:]}
             self.is_complete = True
         except MisfitError as error:
             # Weights of another kind than the operation explain why its input did not suit it.
             self.misfits = [*(x for x in self.misfits if x.layer is not error.misfit.layer), error.misfit]
-        self.graph = self.finish(Output(x.label) for x in description.layers if x.output and x.label in self.values)
+        outputs = [x.label for x in description.layers if x.output and x.label in self.values]
+        self.graph = self.finish(map(Output, outputs + self.buffer_states[-1:] * carried))
+
+    def _zeros(self, shape: Shape) -> str:
+        """A graph has no constants, so they are made of the input."""
+        values.check_size(shape)
+        flat = self._reshaped(input_name(0), (math.prod(self._shape(input_name(0))),))
+        return self._reshaped(self._glue(ops.Clip(0, 0), self._glue(ops.Take(0, (0,) * math.prod(shape)), flat)), shape)
+
+    def _frames(self, start: int, stop: int | None = None) -> str:
+        state = self.buffer_states[-1]
+        return self._glue(ops.Take(1, tuple(range(self._shape(state)[1])[start:stop])), state)
+
+    def _roll(self, layer: Layer) -> None:
+        """A shift leaves the last frames as they were, until an insert replaces them."""
+        if not (count := layer.buffer_shift or layer.buffer_insert):
+            return
+        (channels, frames), shape = self._shape(self.buffer_states[-1]), self._shape(layer.label)
+        wanted = (channels, frames - count if layer.buffer_shift else count)
+        if (shape[0], math.prod(shape[1:])) != wanted or count > frames:
+            cause = f"it puts out shape {shape}, and the buffer of {(channels, frames)} takes {wanted} from it."
+            raise MisfitError(layer, "buffer_shift" if layer.buffer_shift else "buffer_insert", cause, _CHECK_SIZES)
+        new = self._reshaped(layer.label, wanted)
+        if count < frames:
+            parts = (new, self._frames(-count)) if layer.buffer_shift else (self._frames(0, -count), new)
+            new = self._glue(ops.Concat(1), *parts)
+        self.buffer_states.append(new)
+
+    def _source(self, layer: Layer, index: int) -> str:
+        if index != BUFFER:
+            return input_name(0) if index == INPUT else self.description.layers[index].label
+        if layer.buffer_shift >= self._shape(self.buffer_states[-1])[1]:
+            raise MisfitError(layer, "buffer_shift", "it shifts every frame out of the buffer.", "Shift by less.")
+        return self._frames(layer.buffer_shift) if layer.buffer_shift else self.buffer_states[-1]
 
     def _note(self, key: str, cause: str, remedy: str) -> None:
         self.misfits.append(Misfit(self._layer, self._layer.line_of(key), cause, remedy))
@@ -93,8 +134,8 @@ class Lowering(GraphBuilder):
         return self._reshaped(x, (channels, *sizes, 1, 1)[: axes + 1])
 
     def _operands(self, layer: Layer) -> list[str]:
-        sources = [input_name(0) if i == INPUT else self.description.layers[i].label for i in layer.in_sequences]
-        for source in (self.description.layers[i] for i in layer.in_sequences if i != INPUT):
+        sources = [self._source(layer, index) for index in layer.in_sequences]
+        for source in (self.description.layers[i] for i in layer.in_sequences if i >= 0):
             if source.has_weights and source.output_width == 32:
                 cause = f"its output is 32 bits wide, and layer {layer.label} reads it. Layers read only 8."
                 self.misfits.append(Misfit(source, source.line_of("output_width"), cause, "Set output_width: 8."))
@@ -102,6 +143,9 @@ class Lowering(GraphBuilder):
         parts = [self._with_axes(x, axes) for x in sources]
         shapes = [self._shape(x) for x in parts]
         if not layer.eltwise:
+            if len({shape[1:] for shape in shapes}) > 1 and layer.in_dim and len({shape[0] for shape in shapes}) == 1:
+                rows = (self._reshaped(x, (shape[0], math.prod(shape[1:]))) for x, shape in zip(parts, shapes))
+                return [self._glue(ops.Concat(1), *rows)]  # along the length
             if len({shape[1:] for shape in shapes}) > 1:
                 self._break("in_sequences", f"it concatenates shapes {shapes}, which differ in more than channels.")
             return parts if len(parts) == 1 else [self._glue(ops.Concat(0), *parts)]
@@ -140,18 +184,35 @@ class Lowering(GraphBuilder):
         )
 
     def _parameters(self, layer: Layer, x: str) -> Parameters:
-        *_, owner = chain = self.description.sharing(layer)
+        """A layer with a `weight_source` has that one's total shift, whatever its own keys say."""
+        owner, chip = self.description.sharing(layer)[-1], self._setting.chip
         if owner.index not in self._taken:
-            self._taken[owner.index] = self.weights.take(owner, self._shape(x)[0], operations.kernel_of(owner))
+            taken = self.weights.take(owner, self._shape(x)[0], operations.kernel_of(owner))
+            self._taken[owner.index] = self.weights.as_generated(owner, taken, chip)
         parameters = self._taken[owner.index]
-        for link in reversed(chain):
-            parameters = overridden(parameters, link)
+        bits = parameters.bits if owner is layer else 1 if layer.quantization == "binary" else layer.quantization or 8
+        binary = (
+            bits == 1 and chip.binary_weights and layer.quantization != 1 and bool((abs(parameters.weight) == 1).all())
+        )
+        shift = int(parameters.output_shift) + 8 - parameters.bits
+        self.stored[layer.index] = Stored(bits, binary, shift, parameters.weight.ndim)
+        if owner is not layer and layer.output_shift not in (None, shift - 8 + bits):
+            self.weights.cautions[layer.index] = (
+                f"{self.description.path}:{layer.line_of('output_shift')}: layer {layer.label}: the generator ignores "
+                f"output_shift beside weight_source, and takes the shift of layer {owner.label}."
+            )
+        if (
+            bits < parameters.bits
+            and not binary
+            and not -(2 ** (bits - 1)) <= parameters.weight.min() <= parameters.weight.max() < 2 ** (bits - 1)
+        ):
+            self._note("quantization", f"the weights of layer {owner.label} do not fit {bits} bits.", "Remove it.")
         self.keys[layer.label], self.final_scales[layer.label] = parameters.key, parameters.final_scale
         return parameters
 
     def _build(self, layer: Layer) -> None:
         self.misfits += contradictions(layer)
-        x, *others = (self._prepared(layer, operand) for operand in self._operands(layer))
+        x, *others = self.reads[layer.index] = [self._prepared(layer, operand) for operand in self._operands(layer)]
         pending = operations.pools(layer)
         if layer.eltwise and others:
             if pending and layer.pool_first:

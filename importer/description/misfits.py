@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from bittrue.files import BittrueError
 from bittrue.files.values import Shape
-from bittrue.targets.max7800x.description import Layer
+from bittrue.targets.max7800x.description import BUFFER, Layer
 
 
 @dataclass(frozen=True)
@@ -67,6 +67,8 @@ def contradictions(layer: Layer) -> list[Misfit]:
         add(
             "activate", f"it has {layer.activate} and output_width 32, and a wide layer has no activation.", "Drop one."
         )
+    if layer.buffer_shift and (layer.has_weights or layer.buffer_insert or layer.in_sequences != (BUFFER,)):
+        add("buffer_shift", "buffer_shift is for a passthrough layer that reads the buffer alone.", "Give it one.")
     if "operands" in layer.lines and not layer.eltwise:
         add("operands", "operands is for an element-wise operation.", "Add eltwise, or remove it.")
     if set(layer.pool_dilation) != {1} and not (layer.max_pool or layer.avg_pool):

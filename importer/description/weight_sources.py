@@ -1,10 +1,13 @@
 """Where a description's layers get their weights: from a checkpoint, or blank where only shapes are wanted."""
 
+import itertools
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import torch
 
 from bittrue.files import InputError, listing, warn
 from bittrue.files.values import MAX_TENSOR_VALUES, Array, Shape
@@ -12,7 +15,7 @@ from bittrue.importer.checkpoint import quantizing, weights
 from bittrue.importer.checkpoint.reader import Checkpoint
 from bittrue.importer.description.misfits import Misfit, MisfitError
 from bittrue.targets.max7800x.description import Description, Layer
-from bittrue.targets.max7800x.devices import WIDTHS
+from bittrue.targets.max7800x.devices import WIDTHS, Device
 
 _USUAL_EPS = 1e-5
 
@@ -36,11 +39,15 @@ def _bits(layer: Layer) -> int | None:
 class WeightSource:
     """Without a checkpoint: zeros, in the shapes that the description states or suggests."""
 
+    is_blank = True
+
     def __init__(self, description: Description, num_classes: Any = None) -> None:
         self.description = description
         if num_classes is not None and (type(num_classes) is not int or num_classes < 1):
             raise InputError(f"num_classes is {num_classes!r}. Give a positive whole number.")
         self._num_classes, self._estimated = num_classes, dict[str, None]()
+        self.left_over: list[str] = []  # the checkpoint's layers that the description has no use for
+        self.cautions: dict[int, str] = {}
 
     def _outputs(self, layer: Layer, channels: int) -> int:
         readers = [x for x in self.description.layers if layer.index in x.in_sequences]
@@ -73,6 +80,10 @@ class WeightSource:
     def miscount(self) -> Misfit | None:
         return None
 
+    def as_generated(self, layer: Layer, parameters: Parameters, device: Device) -> Parameters:
+        """With the layer's keys, and what else the generator makes of them."""
+        return _overridden(parameters, layer, _bits(layer))
+
     def weightless_scales(self) -> list[float]:
         """The final scales of pooling and element-wise layers, where they have one."""
         return []
@@ -87,11 +98,39 @@ class WeightSource:
             )
 
 
+def _with_plain_keys(checkpoint: Checkpoint, needed: int) -> Checkpoint:
+    """The generator takes any key that ends in `.weight`, with the flags that lie two parts up the key."""
+    if checkpoint.layers and not checkpoint.is_quantized:
+        return checkpoint
+    modules = [key[:-7] for key, x in checkpoint.state.items() if key.endswith(".weight") and x.ndim > 1]
+    taken = modules[:needed] if checkpoint.layers else modules
+    plain = {module for module in taken if module.rpartition(".")[2] != "op"}
+    state = {}
+    for key, value in checkpoint.state.items():
+        module, _, name = key.rpartition(".")
+        state[f"{module}.op.{name}" if module in plain and name in ("weight", "bias") else key] = value
+    for module, flag in itertools.product(plain, ("weight_bits", "output_shift")):
+        if (key := f"{module.rpartition('.')[0]}.{flag}") in state:
+            state[f"{module}.{flag}"] = state[key]
+        elif flag == "output_shift" and any(key.endswith(".output_shift") for key in checkpoint.state):
+            state.setdefault(f"{module}.{flag}", torch.zeros(1))
+    return replace(checkpoint, state=state)
+
+
 class FromCheckpoint(WeightSource):
-    def __init__(self, description: Description, checkpoint: Checkpoint) -> None:
+    is_blank = False
+
+    def __init__(self, description: Description, checkpoint: Checkpoint, no_bias: Sequence[int] = ()) -> None:
         super().__init__(description)
-        checkpoint.require_finite()
+        if stray := [index for index in no_bias if index not in range(len(description.layers))]:
+            last = len(description.layers) - 1
+            raise InputError(
+                f"--no-bias: {description.path} has no layer {listing(stray)}. Give indices from 0 to {last}."
+            )
         self.owners = [layer for layer in description.layers if layer.has_weights and layer.weight_source is None]
+        self._no_bias, checkpoint = no_bias, _with_plain_keys(checkpoint, len(self.owners))
+        self.left_over = [prefix[:-1] for prefix in checkpoint.layers[len(self.owners) :]]
+        checkpoint.require_finite()
         self._checkpoint, self._quantized = checkpoint, checkpoint.is_quantized
         self._prefixes = dict(zip((layer.index for layer in self.owners), checkpoint.layers))
         if self._quantized:
@@ -108,6 +147,25 @@ class FromCheckpoint(WeightSource):
             return Misfit(layer, layer.line, f"{cause}, so none are left for this one.", remedy)
         remedy = "Add the missing layer, or give the checkpoint of this network."
         return Misfit(layer, layer.line, f"{cause}, so {listing(names[count:])} would be left over.", remedy)
+
+    def as_generated(self, layer: Layer, parameters: Parameters, device: Device) -> Parameters:
+        bits, magnitudes = _bits(layer), np.abs(parameters.weight)
+        is_binary = device.binary_weights and bool((magnitudes == 1).all())
+        if bits is None and parameters.bits > 1 and (is_binary or not magnitudes.any()):
+            bits, kind = (
+                1,
+                "-1 or +1, which the generator takes as binary"
+                if is_binary
+                else "zero, which the generator takes as 1-bit",
+            )
+            self.cautions[layer.index] = (
+                f"{self.description.path}:{layer.line}: layer {layer.label}: its weights are all "
+                f"{kind}, so its total shift rises by {parameters.bits - 1}. "
+                f"Set quantization: {parameters.bits} to compute what the model does."
+            )
+        if layer.index in self._no_bias:
+            parameters = replace(parameters, bias=None)
+        return _overridden(parameters, layer, bits)
 
     def weightless_scales(self) -> list[float]:
         checkpoint, weighted = self._checkpoint, set(self._checkpoint.layers)
@@ -143,6 +201,13 @@ class FromCheckpoint(WeightSource):
                 f"{self.description.path}: its arch is '{arch}', and that of {checkpoint.path} is "
                 f"'{checkpoint.arch}'. The code generator refuses that."
             )
+        for caution in self.cautions.values():
+            warn(caution)
+        if self.left_over:
+            warn(
+                f"{self.description.path}: the weights of {listing(self.left_over)} in {checkpoint.path} are unused, "
+                "as the description ends before them. The generator leaves them out too."
+            )
         if checkpoint.layers:
             (weights.check_quantized if self._quantized else weights.announce_quantizing)(checkpoint)
         if unfolded := [x[:-1] for x in checkpoint.layers if x + "bn.running_var" in checkpoint.state]:
@@ -152,9 +217,9 @@ class FromCheckpoint(WeightSource):
             )
 
 
-def overridden(parameters: Parameters, layer: Layer) -> Parameters:
-    """With the layer's `quantization` and `output_shift`. The bias keeps its bytes, as in the code generator."""
-    bits, bias = _bits(layer) or parameters.bits, parameters.bias
+def _overridden(parameters: Parameters, layer: Layer, width: int | None) -> Parameters:
+    """With another width and the layer's `output_shift`. The bias keeps its bytes, as in the code generator."""
+    bits, bias = width or parameters.bits, parameters.bias
     if bias is not None and bits != parameters.bits:
         bias = np.floor(bias / 2 ** (parameters.bits - 1)) * 2 ** (bits - 1)
     shift = parameters.output_shift if layer.output_shift is None else layer.output_shift

@@ -67,7 +67,12 @@ def check_plain_layers(trace: Trace, strict: bool) -> None:
         if isinstance(step.module, _WEIGHTED):
             return True
         has_state = bool(step.module.state_dict())
-        return step in middle and (strict or has_state) and step.name != "pad" and movement.moves(step) is None
+        return (
+            step in middle
+            and (strict or has_state)
+            and step.name not in ("pad", "relu")
+            and movement.moves(step) is None
+        )
 
     offenders = dict.fromkeys(str(step) for step in trace.steps if step.in_plain_layer and offends(step))
     if offenders:

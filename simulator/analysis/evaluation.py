@@ -77,6 +77,8 @@ def evaluate(model: Model, engine: Runner, batches: Iterable[Any], split: bool =
         )
     distributed.join_if_launched()
     rank, ranks = distributed.position() if split else (0, 1)
+    if model.carried and distributed.position()[1] > 1:
+        raise InputError("a sequence cannot be shared among processes. Evaluate it in one.")
     totals, seen, start = _Totals(shape[0]), 0, time.perf_counter()
     try:
         for batch in batches:

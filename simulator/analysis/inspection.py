@@ -1,7 +1,7 @@
 """A network's layers and their cost, set against its device."""
 
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from bittrue.files import listing, sizes_text, warn
@@ -12,12 +12,15 @@ from bittrue.graph.model import Model
 from bittrue.targets.max7800x import fit, stages
 from bittrue.targets.max7800x.described import Described
 from bittrue.targets.max7800x.devices import Device, device_of
+from bittrue.targets.max7800x.layer_limits import Breach
+from bittrue.targets.max7800x.placement.cautions import other_numbers
+from bittrue.targets.max7800x.placement.check import Placement, check, is_checked
+from bittrue.targets.max7800x.placement.cycles import CLOCK
+from bittrue.targets.max7800x.placement.extents import extents
+from bittrue.targets.max7800x.placement.steps import Fault
 from bittrue.targets.max7800x.stages import Stage
 
-NOT_CHECKED = (
-    "Not checked: the placement of weights and data in the memory of the 64 processors, which is the code "
-    "generator's question."
-)
+NOT_CHECKED = "Not checked: the placement of weights and data in the memory of the 64 processors."
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,7 @@ class Row:
     macs: int = 0
     weight_bytes: int = 0  # 0 where an earlier layer has the same weights
     accumulator_bound: int | None = None
+    cycles: int | None = None
 
 
 @dataclass(frozen=True)
@@ -43,14 +47,37 @@ class Inspection:
     totals: dict[str, int]
     violations: tuple[fit.Violation, ...]
     notes: tuple[str, ...]
+    placement: Placement | None = None
 
     def limit(self, total: str) -> int | None:
         return getattr(self.device.capacity, total, None)
 
     def words(self, violation: fit.Violation) -> str:
         breach = violation.breach
+        if violation.cause and self.placement:
+            path = self.placement.network.description.path
+            return f"{path}:{violation.line}: layer {violation.layer}: {violation.cause} {breach.remedy}"
         figure, limit = (f"{x:,}" if isinstance(x, int) else x for x in (breach.figure, breach.limit))
         return f"{violation.layer}: {breach.what}: {figure}, and the {self.device.name} allows {limit}. {breach.remedy}"
+
+    def summary(self) -> list[str]:
+        """What a placement uses and needs."""
+        if (placement := self.placement) is None:
+            return []
+        lines, capacity = [], placement.network.capacity
+        if placement.bias_bytes:
+            data = max(extent.stop for extent in extents(placement.network))
+            weights = max((x.start + x.words for x in placement.weights.blocks.values()), default=0)
+            lines.append(
+                f"Memory: data up to byte {4 * data:,} of {4 * capacity.tensor_words:,}, "
+                f"weights up to word {weights:,} of {capacity.memory.first_weight_words:,}, "
+                f"biases up to byte {max(placement.bias_bytes):,} of {capacity.bias_values // 4:,}."
+            )
+        if count := placement.total_cycles:
+            guess = " Streaming layers are a guess." if placement.network.streaming else ""
+            time = f"{1000 * count / CLOCK:.3g} ms at 50 MHz"
+            lines.append(f"Cycles: {count:,}, which is {time}, without loading and unloading.{guess}")
+        return [*lines, f"Generator options: {' '.join(placement.options) or 'none'}"]
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -59,7 +86,11 @@ class Inspection:
             "layers": [asdict(row) for row in self.rows],
             "totals": self.totals,
             "limits": {total: self.limit(total) for total in self.totals},
-            "violations": [{"layer": x.layer, **asdict(x.breach), "message": self.words(x)} for x in self.violations],
+            "violations": [
+                {"layer": x.layer, "line": x.line, **asdict(x.breach), "message": self.words(x)}
+                for x in self.violations
+            ],
+            "options": self.placement.options if self.placement else [],
             "notes": list(self.notes),
         }
 
@@ -95,14 +126,30 @@ def _row(graph: Graph, stage: Stage, trained: bool, shared: bool, described: boo
     return Row(stage.name, includes, operation, shapes, last.value.shape, op.weight_bits, shift, *cost, bound)
 
 
+def _violation(fault: Fault) -> fit.Violation:
+    written = fault.layer.written.get(fault.key, ("", ""))[1]
+    breach = Breach(fault.key or "placement", written if isinstance(written, int) else str(written), "", fault.remedy)
+    return fit.Violation(fault.layer.label, breach, fault.line, fault.cause)
+
+
 def inspect_model(model: Model, trained: bool) -> Inspection:
     """Without `trained`, the values of the weights mean nothing, and no figure rests on them."""
     graph, described = model.graph, isinstance(model, Described)
     layers = model.stages if isinstance(model, Described) else stages.fewest_stages(graph)
     firsts = {stage.weights: stage for stage in reversed(layers)}
     rows = tuple(_row(graph, stage, trained, firsts[stage.weights] is not stage, described) for stage in layers)
-    result = fit.check(graph, layers)
-    notes = list(dict.fromkeys(result.notes))
+    result, placement = fit.check(graph, layers, is_checked(model)), None
+    notes, totals = list(dict.fromkeys(result.notes)), {**result.totals, "macs": sum(row.macs for row in rows)}
+    if isinstance(model, Described):
+        lines = {layer.label: layer.line for layer in model.description.layers}
+        result.violations = [replace(x, line=lines.get(x.layer)) for x in result.violations]
+    if isinstance(model, Described) and is_checked(model):
+        placement = check(model, within_limits=not result.violations)
+        result.violations += map(_violation, placement.faults)
+        notes += [*other_numbers(placement.network), *placement.notes]
+        if placement.total_cycles:
+            rows = tuple(replace(row, cycles=count) for row, count in zip(rows, placement.cycles))
+            totals["cycles"] = placement.total_cycles
     if model.tail:
         notes.append(f"The host computes {model.tail}, which is not counted.")
     if not trained:
@@ -110,12 +157,13 @@ def inspect_model(model: Model, trained: bool) -> Inspection:
         notes.append(f"Without a checkpoint, shifts are not known, and accumulator bounds are for any weights.{biases}")
     if not described:
         notes.append("The count of layers is the least that a description needs: passthrough layers may add to it.")
-    totals = {**result.totals, "macs": sum(row.macs for row in rows)}
-    return Inspection(device_of(graph), rows, totals, tuple(result.violations), (*notes, NOT_CHECKED))
+    notes += [] if placement else [NOT_CHECKED]
+    return Inspection(device_of(graph), rows, totals, tuple(result.violations), tuple(notes), placement)
 
 
 def warn_unless_it_fits(model: Model) -> None:
-    if model.has_graph and (found := inspect_model(model, trained=True)).violations:
+    """A description's placement has been warned of when it was loaded."""
+    if model.has_graph and not is_checked(model) and (found := inspect_model(model, trained=True)).violations:
         more = listing(dict.fromkeys(x.layer for x in found.violations[1:]))
         warn(
             f"the {model.target.name} cannot run this network. {found.words(found.violations[0])}"

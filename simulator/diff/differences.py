@@ -82,7 +82,9 @@ def same_parameters(a: ops.Op, b: ops.Op) -> bool:
 def _numbers(site: Site, a: ops.Weighted, b: ops.Weighted) -> Iterator[Difference]:
     """Of two layers that stand for the same one in the checkpoint."""
     same, bits = same_parameters(a, b), f"Set quantization: {b.weight_bits}, or remove it."
-    if not same and a.weight_bits != b.weight_bits:
+    if not same and a.bias is None and np.array_equal(a.weight.ravel(), b.weight.ravel()):
+        yield site.contrast("bias", "", "no bias", "one", "Leave the layer out of --no-bias, or train it without one.")
+    elif not same and a.weight_bits != b.weight_bits:
         yield site.contrast(
             "weights", "quantization", f"{a.weight_bits}-bit weights", f"{b.weight_bits}-bit ones", bits
         )
@@ -92,7 +94,7 @@ def _numbers(site: Site, a: ops.Weighted, b: ops.Weighted) -> Iterator[Differenc
     elif a.requantize and b.requantize and a.requantize.shift != b.requantize.shift:
         fix = f"Set output_shift: {b.requantize.shift - 8 + a.weight_bits}, or remove it."
         if a.weight_bits != b.weight_bits and site.layer.output_shift is None:
-            fix = bits
+            fix = bits if site.layer.quantization else f"Set quantization: {b.weight_bits}."
         shifts = (f"a total shift of {step.shift}" for step in (a.requantize, b.requantize))
         yield site.contrast("shift", "output_shift quantization weight_source", next(shifts), next(shifts), fix)
 

@@ -2,28 +2,36 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from bittrue.files import InputError, listing
+from bittrue.files import InputError, listing, muted
 from bittrue.files.values import Batch, Shape, split
 from bittrue.graph import interpreter, ops
 from bittrue.graph.graph import Graph, Node
 from bittrue.graph.model import Model, Tail
 from bittrue.graph.passes.glue_folding import with_glue_folded
 from bittrue.importer.checkpoint.reader import Checkpoint
+from bittrue.importer.description import loading
 from bittrue.importer.description.lowering import Lowering
-from bittrue.importer.description.weight_sources import FromCheckpoint
+from bittrue.importer.description.misfits import Misfit
+from bittrue.importer.description.weight_sources import FromCheckpoint, WeightSource
 from bittrue.layers.setting import Setting
 from bittrue.simulator.compare.results import TensorResult
-from bittrue.simulator.diff.differences import Difference
+from bittrue.simulator.diff.differences import Difference, Site
+from bittrue.simulator.diff.identities import without_identities
 from bittrue.simulator.diff.matching import Matching
+from bittrue.targets.max7800x.described import Described
 from bittrue.targets.max7800x.description import Description, Layer
 from bittrue.targets.max7800x.devices import device_of
+from bittrue.targets.max7800x.placement.cautions import other_numbers
+from bittrue.targets.max7800x.placement.check import every_fault, is_checked
+from bittrue.targets.max7800x.placement.steps import Network
 
 _WORKING_VALUES = 2**22
-_PLACEMENT = "Placement in memory (processors, offsets, gaps, streaming) is taken to be right."
+_UNPLACED = "Not checked: the placement in memory, as the description has none."
+_UNTRAINED = "Without a checkpoint, only the structure is compared: not weights, bits, shifts, values or bias memory."
 
 
 @dataclass(frozen=True)
@@ -66,6 +74,7 @@ class Diff:
     inputs: int  # that both were run on
     first: FirstDifference | None
     notes: tuple[str, ...]
+    builds: bool
 
     def __bool__(self) -> bool:
         return not self.differences and self.first is None
@@ -90,8 +99,8 @@ def _best_matching(model: Graph, lowered: Lowering) -> Matching:
     return min(Matching(model, lowered, by_place=True), by_weights, key=lambda found: len(found.differences))
 
 
-def _misfits(lowered: Lowering, matched: dict[str, str]) -> list[Difference]:
-    miscount, misfits = lowered.weights.miscount(), lowered.misfits
+def _misfits(lowered: Lowering, matched: dict[str, str], miscount: Misfit | None) -> list[Difference]:
+    misfits = lowered.misfits
     if miscount:  # every later layer has another's weights
         misfits = [miscount, *(x for x in misfits[:1] if x.layer.index < miscount.layer.index)]
     return [
@@ -125,19 +134,71 @@ def _notes(matching: Matching, tail: Tail | None) -> tuple[str, ...]:
     if any(isinstance(op, ops.Clip) for op in matching.left_to_host):
         steps.insert(0, "a ReLU or clamp")
     left = f"The model goes on with {listing(steps)}, which the description leaves to the host. That is not compared."
-    return (left, _PLACEMENT) if steps else (_PLACEMENT,)
+    return (left,) if steps else ()
 
 
-def diff(model: Model, description: Description, checkpoint: Checkpoint, batches: Iterable[Batch]) -> Diff:
-    """A difference in structure counts even if no input of `batches` shows it."""
+def _untrained(description: Description) -> Description:
+    layers = (replace(layer, quantization=None, output_shift=None) for layer in description.layers)
+    return replace(description, layers=tuple(layers))
+
+
+def _stops_early(lowered: Lowering, matching: Matching) -> Difference | None:
+    """If the description is the model's first layers, and nothing else is amiss."""
+    unused, last = lowered.weights.left_over, lowered.description.layers[-1]
+    if not unused or lowered.misfits or any(x.kind not in ("output", "missing layer") for x in matching.differences):
+        return None
+    message = f"the description stops early: the model goes on with {listing(unused)}, whose weights are unused."
+    return Site(last, None).say("stops early", "", message, "Add those layers, or compute them on the host.")
+
+
+def _placement(described: Described, matched: dict[str, str]) -> list[Difference]:
+    return [
+        Difference("placement", x.layer.label, matched.get(x.layer.label), x.line, x.cause, x.remedy)
+        for x in (every_fault(described) if is_checked(described) else ())
+    ]
+
+
+def _blank(description: Description, untrained: Described, setting: Setting) -> Described:
+    """With the channels that the model gives it, and no weights."""
+    values = untrained.graph.values
+    layers = tuple(replace(layer, out_channels=values[layer.label].shape[0]) for layer in description.layers)
+    lowered = Lowering(WeightSource(replace(description, layers=layers)), untrained.input_shapes[0], setting)
+    return untrained if lowered.misfits else loading.described(lowered, (), setting.round_avg)
+
+
+def diff(
+    model: Model,
+    description: Description,
+    checkpoint: Checkpoint,
+    batches: Iterable[Batch] | None,
+    no_bias: Sequence[int] = (),
+) -> Diff:
+    """A difference in structure counts even if no input shows it. Without `batches`, the weights are untrained."""
     if (count := len(model.input_shapes)) != 1:
         raise InputError(f"{description.path}: a description has one input, and the model has {count}.")
-    graph, weights = with_glue_folded(model.graph), FromCheckpoint(description, checkpoint)
-    lowered = Lowering(weights, model.input_shapes[0], Setting(device_of(model), True, model.round_avg, False))
+    graph, setting = with_glue_folded(model.graph), Setting(device_of(model), True, model.round_avg, False)
+    weights = FromCheckpoint(_untrained(description) if batches is None else description, checkpoint, no_bias)
+    lowered = Lowering(weights, model.input_shapes[0], setting)
+    with muted():
+        described = None if lowered.misfits else loading.described(lowered, no_bias, model.round_avg)
+    lowered.graph = without_identities(lowered, graph)
     matching = _best_matching(graph, lowered)
     matched = {lowered.origins[ours.name].label: theirs.layer or theirs.name[1:] for ours, theirs in matching.pairs}
-    found = matching.differences[:1] if weights.miscount() else matching.differences
-    builds = not lowered.misfits and not weights.miscount()
-    count, first = _first_difference(graph, lowered, matching.pairs, batches) if builds else (0, None)
-    ordered = sorted([*found, *_misfits(lowered, matched)], key=lambda difference: difference.line)
-    return Diff(description.path, tuple(ordered), matched, count, first, _notes(matching, model.tail))
+    early = _stops_early(lowered, matching)
+    miscount = (
+        None
+        if early or (weights.left_over and not lowered.misfits and not matching.differences)
+        else weights.miscount()
+    )
+    found = [early] if early else matching.differences[:1] if miscount else matching.differences
+    found, notes = [*found, *_misfits(lowered, matched, miscount)], [*_notes(matching, model.tail)]
+    builds = described is not None and not miscount
+    if described and builds:
+        if batches is None:  # with the description's own bits
+            described = _blank(description, described, setting)
+        found += _placement(described, matched)
+        notes += other_numbers(Network(described, described.description))
+    notes += [_UNPLACED] * (not description.is_placed) + [_UNTRAINED] * (batches is None)
+    count, first = _first_difference(graph, lowered, matching.pairs, batches) if builds and batches else (0, None)
+    ordered = sorted(found, key=lambda difference: difference.line)
+    return Diff(description.path, tuple(ordered), matched, count, first, tuple(notes), builds)

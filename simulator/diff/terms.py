@@ -7,7 +7,7 @@ trace, a concatenation's parts are pooled and cropped one by one, and the order 
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, replace
 
-from bittrue.files.values import Shape
+from bittrue.files.values import HIGHEST, LOWEST, Shape
 from bittrue.graph import ops
 from bittrue.graph.graph import Graph, Node
 
@@ -77,6 +77,12 @@ class Terms:
         op, shape, first = node.op, seen_shape(graph.operand(node).shape), operands[0]
         if isinstance(op, ops.Reshape) or (isinstance(op, ops.Pool) and op.area == 1 and set(op.stride) == {1}):
             return replace(first, copies=(*first.copies, node.name)) if node.layer else first
+        if isinstance(op, ops.Clip):  # its ends count only where values reach them
+            known = graph.operand(node)
+            op = ops.Clip(LOWEST if op.low <= known.low else op.low, HIGHEST if op.high >= known.high else op.high)
+            return first if op == ops.Clip(LOWEST, HIGHEST) else self._applied(replace(node, op=op), operands, None)
+        if isinstance(op, ops.Pool) and op.kind == "max" and isinstance(first.op, ops.Clip):
+            return self._applied(replace(node, op=first.op), [self.of(graph, node, list(first.parts))], None)
         if op == ops.Concat(0):
             parts = [part for x in operands for part in (x.parts if x.op == op else (x,))]
             return first if len(parts) == 1 else self._applied(node, parts, None)

@@ -10,10 +10,10 @@ import numpy as np
 
 from bittrue.exporter.tflite import writer
 from bittrue.files import InputError, UnsupportedError, choose, values
-from bittrue.files.values import Array
+from bittrue.files.values import Array, Shape
 from bittrue.graph import interpreter
 from bittrue.graph.graph import Graph
-from bittrue.graph.model import Model, Run, Runner
+from bittrue.graph.model import Model, Run, Runner, join
 from bittrue.simulator.engines.graph_engine import Backend, GraphEngine
 from bittrue.simulator.engines.litert.session import Session
 from bittrue.simulator.engines.onnxruntime.backend import OnnxRuntimeBackend
@@ -61,10 +61,27 @@ class _AsItIs(Runner):
         return replace(run, outputs=[y.astype(np.result_type(y, np.float32)) for y in run.outputs])
 
 
+class _Carrying(Runner):
+    """Takes its inputs as one sequence, over all calls, from a state of zeros."""
+
+    def __init__(self, engine: Runner, shape: Shape) -> None:
+        self._engine, self._state, self.name = engine, np.zeros((1, *shape), np.int8), engine.name
+
+    def run(self, inputs: Sequence[Array], layers: bool = False) -> Run:
+        runs = []
+        for row in values.split(tuple(map(values.to_chip, inputs)), 1):
+            run = self._engine.run([*row, self._state], layers)
+            self._state = run.outputs[-1].astype(np.int8)
+            runs.append(Run(run.outputs[:-1], run.layers))
+        return join(runs)
+
+
 def open_engine(model: Model, name: str | None = None, threads: int | None = None) -> Runner:
     """The default is the fastest that is exact for the model."""
     if threads is not None and threads < 1:
         raise InputError(f"threads is {threads}. Give at least 1, or None for torch's number.")
+    if model.carried:
+        return _Carrying(open_engine(model.carried, name, threads), model.carried.input_shapes[-1])
     make = choose("engine", name or FASTEST, ENGINES)
     if model.file is not None and not model.has_graph:
         own = "onnxruntime" if isinstance(model.file, OnnxFile) else "litert"

@@ -13,6 +13,7 @@ from bittrue.files.values import Arrays
 from bittrue.graph.model import Run
 from bittrue.simulator.golden.header import chip_outputs
 from bittrue.simulator.golden.store import GoldenSet
+from bittrue.targets.max7800x.firmware.answers import read_print_out
 
 
 def _words(path: Path) -> Iterator[tuple[int, str]]:
@@ -71,9 +72,16 @@ def _from_sequence(path: Path, expected: Arrays) -> Arrays:
     return np.split(numbers, np.cumsum(sizes)[:-1], 1)
 
 
-def read_dump(path: PathLike, golden: GoldenSet) -> Run:
-    """A board's outputs, with or without their final scale, as the recording has them: with it."""
+def read_dump(path: PathLike, golden: GoldenSet) -> tuple[Run, tuple[str, ...]]:
+    """A board's outputs as the recording has them, with the final scale, and notes. A print-out may have fewer."""
     file, unscaled, layers = existing(path, "dump"), chip_outputs(golden), {}
+    wide, total = unscaled[0].dtype != np.int8, len(unscaled[0])
+    is_text = file.suffix.lower() not in (".npy", ".npz", ".bin")
+    if printed := is_text and read_print_out(file, [y.shape[1:] for y in unscaled], wide):
+        if (count := len(printed.values)) > total:
+            raise InputError(f"{file}: has {count} results, and the set has {total} vectors. Capture one run of it.")
+        fewer = [f"{file} has results for the first {count} of the set's {total} vectors."] * (count < total)
+        return Run([printed.values * 2.0 ** golden.manifest["outputs"][0]["final_scale"]]), (*printed.notes, *fewer)
     if file.suffix.lower() in (".npy", ".npz"):
         outputs = [array.whole() for array in arrays.pick(file, "output")]
         stored = arrays.stored_arrays(file)
@@ -89,4 +97,4 @@ def read_dump(path: PathLike, golden: GoldenSet) -> Run:
         y = y.reshape(plain.shape)
         is_unscaled = described["final_scale"] and (y == plain).sum() > (y == scaled).sum()
         results.append(y.astype(np.float64) * 2.0 ** described["final_scale"] if is_unscaled else y)
-    return Run(results, layers)
+    return Run(results, layers), ()

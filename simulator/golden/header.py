@@ -9,7 +9,7 @@ import numpy as np
 
 from bittrue.files import MAX_FILE_BYTES, warn
 from bittrue.files.values import HIGHEST, LOWEST, Arrays
-from bittrue.simulator.golden import store
+from bittrue.simulator.golden import board, store
 from bittrue.simulator.golden.store import GoldenSet
 
 _MARK = "/* Golden vectors, written by bittrue."
@@ -43,13 +43,16 @@ def c_header(golden: GoldenSet, name: str) -> str:
     tensors = {f"input{index}": (x, None) for index, x in enumerate(golden.inputs)}
     scales = [described["final_scale"] for described in golden.manifest["outputs"]]
     tensors |= {f"output{index}": pair for index, pair in enumerate(zip(chip_outputs(golden), scales))}
-    for tensor, (values, scale) in tensors.items():
+    firmware = golden.manifest.get("firmware")
+    more = board.packed(firmware, golden.inputs[0], chip_outputs(golden)) if firmware else {}
+    for tensor, (values, scale) in (tensors | {name: (x, None) for name, (x, _) in more.items()}).items():
         macro, kind = f"GOLDEN_{tensor.upper()}", "double" if values.dtype.kind == "f" else f"{values.dtype}_t"
-        lines.append(f"\n#define {macro}_SIZE {values[0].size} /* {' x '.join(map(str, values.shape[1:]))} */")
+        comment = more[tensor][1] if tensor in more else " x ".join(map(str, values.shape[1:]))
+        lines.append(f"\n#define {macro}_SIZE {values[0].size} /* {comment} */")
         lines += [] if scale is None else [f"#define {macro}_FINAL_SCALE ({scale})"]
         lines.append(f"static const {kind} golden_{tensor}[GOLDEN_VECTORS][{macro}_SIZE] = {{")
         for row in values:
-            numbers = ", ".join(map(repr, row.ravel().tolist()))
+            numbers = ", ".join(map(hex if values.dtype.kind == "u" and tensor in more else repr, row.ravel().tolist()))
             indents: dict[str, Any] = {"initial_indent": "  ", "subsequent_indent": "   "}
             lines.append(textwrap.fill(f"{{{numbers}}},", 116, break_on_hyphens=False, **indents))
         lines.append("};")

@@ -16,7 +16,7 @@ from bittrue.graph import interpreter
 from bittrue.graph.model import Run
 from bittrue.layers.capture.captured import Captured
 from bittrue.simulator.compare import verified
-from bittrue.simulator.golden import header, store
+from bittrue.simulator.golden import board, header, store
 from bittrue.simulator.golden.finding import LAYERS
 from bittrue.simulator.golden.fingerprint.parameters import fingerprint, returns, tail
 from bittrue.simulator.golden.sources import libraries, options_of
@@ -62,6 +62,7 @@ def record(
     sources: dict[str, Any] | None,
     folder: Path,
     c_header: Path | None,
+    firmware: dict[str, Any] | None,
     write_header: bool = True,
 ) -> None:
     """The set names `c_header` even if it is not to be written. Any other header of bittrue's in the folder is."""
@@ -98,8 +99,11 @@ def record(
         "vectors": vectors.origins,
         "coverage": vectors.coverage,
         "layers": fingerprint(captured),
+        **({"firmware": firmware} if firmware else {}),
     }
     files = {**onnx_cases.as_files(model, vectors.inputs, outputs), LAYERS: layers.getvalue()}
     expected = Run(onnx_cases.stacked(files.__getitem__, "output", len(outputs), len(vectors.origins)), run.layers)
     headers = [*header.lying_in(folder), *([c_header] if c_header and write_header else [])]
+    for path in headers:
+        board.warn_unless_unloadable(firmware, path)
     _write(store.GoldenSet(folder, manifest, model, vectors.inputs, expected, tail_results), files, headers)

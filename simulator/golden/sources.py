@@ -44,7 +44,8 @@ def describe_source(source: Source, folder: Path) -> dict[str, Any]:
     relative = {key: store.path_from(folder, file) for key, file in files.items()}
     arguments = {name: _literal(name, value) for name, value in sorted(source.args.items())}
     checksums = {key: store.sha256(file.read_bytes()) for key, file in files.items()}
-    return {"checkpoint": None, **relative, "factory": factory, "args": arguments, "checksums": checksums}
+    dropped = {"no_bias": list(source.no_bias)} if source.no_bias else {}
+    return {"checkpoint": None, **relative, **dropped, "factory": factory, "args": arguments, "checksums": checksums}
 
 
 def source_of(golden: store.GoldenSet) -> Source | None:
@@ -54,7 +55,8 @@ def source_of(golden: store.GoldenSet) -> Source | None:
     model, checkpoint, *_ = (*map(str, store.source_files(golden.folder, sources)), None)
     arguments = {name: ast.literal_eval(text) for name, text in sources["args"].items()}
     own = (None, {}, False) if checkpoint is None else (options["device"], arguments, options["avg_pool_rounding"])
-    return Source(f"{model}:{sources['factory']}" if sources["factory"] else str(model), checkpoint, *own)
+    named = f"{model}:{sources['factory']}" if sources["factory"] else str(model)
+    return Source(named, checkpoint, *own, no_bias=tuple(sources.get("no_bias", ())))
 
 
 def circumstances(golden: store.GoldenSet, source: Source | None) -> Iterator[Change]:

@@ -23,6 +23,7 @@ tr.first { background: #cf222e22; font-weight: 600 }
 figure { display: inline-block; vertical-align: bottom; margin: 1rem 2rem 1rem 0; max-width: 100% }
 figcaption { font-size: 13px; opacity: .75 } svg { max-width: 100%; height: auto }
 text { font-size: 11px; fill: currentColor } .axis { stroke: #888 } .ground { fill: #8882 } .mark { fill: var(--bad) }
+.fault { fill: none; stroke: var(--bad); stroke-width: 2 }
 .series0 { fill: #0072b2 } .series1 { fill: #e69f00 } .series2 { fill: #009e73 }
 """
 

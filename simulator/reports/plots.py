@@ -24,7 +24,7 @@ def tag(name: str, /, *children: Element | str, **attributes: object) -> Element
     return element
 
 
-def _figure(caption: str, width: float, height: float, marks: Sequence[Element]) -> Element:
+def figure(caption: str, width: float, height: float, marks: Sequence[Element]) -> Element:
     picture = tag(
         "svg", *marks, width=width, height=height, viewBox=f"0 0 {width} {height}", role="img", aria_label=caption
     )
@@ -46,7 +46,7 @@ def histogram(counts: Mapping[int, int], reach: int) -> Element:
             marks.append(tag("text", f"{count:,}", x=x + pitch / 2, y=14, text_anchor="middle"))
         if step % math.ceil(widest / 4) == 0:
             marks.append(tag("text", label, x=x + pitch / 2, y=186, text_anchor="middle"))
-    return _figure("Differing values, by actual minus expected", 440, 192, marks)
+    return figure("Differing values, by actual minus expected", 440, 192, marks)
 
 
 def _grid(counts: NDArray[np.int64], caption: str) -> Element:
@@ -62,7 +62,7 @@ def _grid(counts: NDArray[np.int64], caption: str) -> Element:
         marks.append(
             tag("rect", hint, x=column * side, y=row * side, width=side, height=side, opacity=strength, class_="mark")
         )
-    return _figure(caption, columns * side, rows * side, marks)
+    return figure(caption, columns * side, rows * side, marks)
 
 
 def maps(positions: NDArray[np.int64]) -> list[Element]:
@@ -95,4 +95,4 @@ def bars(caption: str, series: Sequence[str], rows: Mapping[str, Sequence[float 
                 width = 440 * min(max(value / top, 0), 1)
                 marks.append(tag("rect", x=left, y=y + 13 * index, width=width, height=11, class_=f"series{index}"))
                 marks.append(tag("text", f"{value:.1f}", x=left + width + 4, y=y + 13 * index + 10))
-    return _figure(caption, left + 500, 28 + len(rows) * pitch, marks)
+    return figure(caption, left + 500, 28 + len(rows) * pitch, marks)

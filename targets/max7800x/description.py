@@ -5,12 +5,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from bittrue.files import InputError, PathLike, UnsupportedError, place, suggest
+from bittrue.files import InputError, PathLike, UnsupportedError, listing, place, suggest, warn
 from bittrue.files.values import Shape
 from bittrue.files.yaml_file import LinedDict, read_yaml
 from bittrue.targets.max7800x import description_keys
 
-INPUT = -1  # the network's input, among the layers' indices
+INPUT, BUFFER = -1, -2  # the network's input and its rolling buffer, among the layers' indices
+Written = Mapping[str, tuple[Any, Any]]  # each key and value as the file has them, by the key's main spelling
 _REFERENCES = ["in_sequences", "weight_source"]
 
 
@@ -21,6 +22,7 @@ class Layer:
     index: int
     line: int
     lines: Mapping[str, int]  # of the keys that it has
+    written: Written
     name: str | None = None
     in_sequences: tuple[int, ...] = ()
     operation: str = "conv2d"  # "none" if it has no weights
@@ -52,6 +54,16 @@ class Layer:
     data_format: str = "HWC"
     processors: int | None = None
     output_processors: int | None = None
+    in_offset: int | None = None
+    out_offset: int | None = None
+    write_gap: int | None = None
+    read_gap: int | None = None
+    bias_group: tuple[int, ...] | None = None
+    calcx4: bool = False
+    readahead: bool = False
+    tcalc: bool = False
+    buffer_shift: int = 0
+    buffer_insert: int = 0
 
     @property
     def label(self) -> str:
@@ -67,10 +79,31 @@ class Layer:
 
 
 @dataclass(frozen=True)
+class Buffer:
+    """A tensor of (channels, frames) that persists between inferences, the oldest frame first."""
+
+    line: int
+    name: str
+    processors: int
+    offset: int
+    channels: int
+    frames: int
+
+
+@dataclass(frozen=True)
 class Description:
     path: Path
     arch: str | None
     layers: tuple[Layer, ...]
+    lines: Mapping[str, int]
+    written: Written
+    output_map: int | None = None
+    buffer: Buffer | None = None
+
+    @property
+    def is_placed(self) -> bool:
+        """A mask here and there only tells a number of channels."""
+        return 2 * sum(layer.processors is not None for layer in self.layers) >= len(self.layers)
 
     def sharing(self, layer: Layer) -> list[Layer]:
         """The layer, its `weight_source`, and so on, up to the one that takes weights from the checkpoint."""
@@ -87,11 +120,12 @@ class Description:
 
 def _read_keys(
     path: Path, entry: LinedDict, known: Mapping[str, description_keys.Reader], refused: Mapping[str, str]
-) -> tuple[dict[str, Any], dict[str, int]]:
-    """The values and the lines, by each key's main spelling."""
+) -> tuple[dict[str, Any], dict[str, int], Written]:
+    """By each key's main spelling."""
     aliases = {alias: key for alias, key in description_keys.ALIASES.items() if key in known}
     values: dict[str, Any] = {}
     lines: dict[str, int] = {}
+    spelt = {}
     for written, value in entry.items():
         line, lowered = entry.lines[written], str(written).lower()
         key = aliases.get(lowered, lowered)
@@ -106,12 +140,26 @@ def _read_keys(
             if key in values:
                 raise InputError(f"duplicate key '{written}': line {lines[key]} sets {key} already. Keep one of them.")
             with place(written):
-                values[key], lines[key] = known[key](value), line
-    return values, lines
+                values[key], lines[key], spelt[key] = known[key](value), line, (written, value)
+        if key in description_keys.FLAGS and isinstance(value, str) and value.lower() in ("false", "0"):
+            warn(f"{path}:{line}: {written}: '{value}' is text, which the generator takes for true. Write false.")
+    return values, lines, spelt
 
 
-def _read_entry(path: Path, entry: LinedDict) -> tuple[dict[str, Any], dict[str, int]]:
-    values, lines = _read_keys(path, entry, description_keys.LAYER_KEYS, description_keys.REFUSED_LAYER_KEYS)
+def _read_buffer(path: Path, entries: Any, line: int) -> Buffer:
+    if not isinstance(entries, list) or len(entries) != 1 or not isinstance(entry := entries[0], LinedDict):
+        raise InputError(f"{path}:{line}: data_buffer must list one buffer, as in '- name: frames'.")
+    values, lines, _ = _read_keys(path, entry, description_keys.BUFFER_KEYS, {})
+    if missing := [key for key in description_keys.BUFFER_KEYS if key not in (*values, "width")]:
+        raise InputError(f"{path}:{entry.line}: the buffer lacks {listing(missing)}. Add that.")
+    if values["dim"][1:] > (1,):
+        raise UnsupportedError(f"{path}:{lines['dim']}: bittrue has no rolling buffer with two axes. Give one number.")
+    values.pop("width", None)
+    return Buffer(entry.line, frames=values.pop("dim")[0], **values)
+
+
+def _read_entry(path: Path, entry: LinedDict) -> tuple[dict[str, Any], dict[str, int], Written]:
+    values, lines, written = _read_keys(path, entry, description_keys.LAYER_KEYS, description_keys.REFUSED_LAYER_KEYS)
     if (kind := values.get("operation")) in description_keys.ELTWISE_KINDS:
         if values.get("eltwise") not in (None, kind):
             raise InputError(f"{path}:{lines['eltwise']}: eltwise contradicts the operation, {kind}. Keep one of them.")
@@ -122,7 +170,7 @@ def _read_entry(path: Path, entry: LinedDict) -> tuple[dict[str, Any], dict[str,
         raise InputError(f"{path}:{line}: the layer has both max_pool and avg_pool. Keep one of them.")
     if values.get("operation") == "none":
         values.pop("weight_source", None)
-    return {key: value for key, value in values.items() if key not in description_keys.UNREAD}, lines
+    return values, lines, written
 
 
 def _in_sequence(path: Path, entries: Sequence[LinedDict]) -> list[tuple[Layer, dict[str, Any]]]:
@@ -130,10 +178,10 @@ def _in_sequence(path: Path, entries: Sequence[LinedDict]) -> list[tuple[Layer, 
     numbered: dict[int, tuple[Layer, dict[str, Any]]] = {}
     number = -1
     for entry in entries:
-        values, lines = _read_entry(path, entry)
+        values, lines, written = _read_entry(path, entry)
         number = values.pop("sequence", number + 1)
         references = {key: values.pop(key) for key in _REFERENCES if key in values}
-        layer = Layer(number, entry.line, lines, **values)
+        layer = Layer(number, entry.line, lines, written, **values)
         if number in numbered:
             raise InputError(
                 f"{path}:{layer.line_of('sequence')}: this layer's sequence is {number}, as is that of the layer "
@@ -174,9 +222,16 @@ def _resolve(reference: int | str, labels: Mapping[str, Layer]) -> int:
     )
 
 
-def _wired(path: Path, layer: Layer, references: Mapping[str, Any], labels: Mapping[str, Layer]) -> Layer:
+def _wired(
+    path: Path, layer: Layer, references: Mapping[str, Any], labels: Mapping[str, Layer], buffer: Buffer | None
+) -> Layer:
+    if buffer is None and (layer.buffer_shift or layer.buffer_insert):
+        raise InputError(f"{path}:{layer.line_of('buffer_shift', 'buffer_insert')}: there is no data_buffer. Add it.")
     with place(f"{path}:{layer.line_of('in_sequences')}: in_sequences"):
-        sources = tuple(_resolve(each, labels) for each in references.get("in_sequences", [layer.index - 1]))
+        sources = tuple(
+            BUFFER if buffer and str(each).lower() == buffer.name.lower() else _resolve(each, labels)
+            for each in references.get("in_sequences", [layer.index - 1])
+        )
         if max(sources) >= layer.index:
             raise InputError(f"layer {max(sources)} has not run before this one, {layer.index}. Name an earlier one.")
     if "weight_source" not in references:
@@ -188,10 +243,13 @@ def _wired(path: Path, layer: Layer, references: Mapping[str, Any], labels: Mapp
 
 
 def read_description(path: PathLike) -> Description:
-    file, content = Path(path), read_yaml(path, "description")
+    return as_description(read_yaml(path, "description"), Path(path))
+
+
+def as_description(content: Any, file: Path) -> Description:
     if not isinstance(content, LinedDict):
         raise InputError(f"{file}:1: is no network description, which has the keys arch, dataset and layers.")
-    top, lines = _read_keys(file, content, description_keys.TOP_KEYS, description_keys.REFUSED_TOP_KEYS)
+    top, lines, written = _read_keys(file, content, description_keys.TOP_KEYS, description_keys.REFUSED_TOP_KEYS)
     entries = top.get("layers")
     if not isinstance(entries, list) or not entries or not all(isinstance(entry, LinedDict) for entry in entries):
         raise InputError(
@@ -200,8 +258,15 @@ def read_description(path: PathLike) -> Description:
         )
     ordered = _in_sequence(file, entries)
     labels = _labels(file, [layer for layer, _ in ordered])
-    layers = [_wired(file, layer, references, labels) for layer, references in ordered]
-    description = Description(file, top.get("arch"), (*layers[:-1], replace(layers[-1], output=True)))
+    buffer = _read_buffer(file, top["data_buffer"], lines["data_buffer"]) if "data_buffer" in top else None
+    if buffer and buffer.name.lower() in ("input", *labels):
+        raise InputError(f"{file}:{buffer.line}: the buffer's name, '{buffer.name}', is taken. Choose another.")
+    layers = [_wired(file, layer, references, labels, buffer) for layer, references in ordered]
+    if not any(layer.output for layer in layers):
+        layers[-1] = replace(layers[-1], output=True)
+    elif not layers[-1].output:
+        warn(f"{file}:{layers[-1].line}: the last layer is no output, as only others are marked. Add output: true.")
+    description = Description(file, top.get("arch"), tuple(layers), lines, written, top.get("output_map"), buffer)
     for layer in description.layers:
         description.sharing(layer)
     return description

@@ -65,7 +65,7 @@ def _crop(value: Any) -> tuple[int, ...]:
 def _flag(value: Any) -> bool:
     if str(value).lower() not in ("true", "false", "1", "0"):
         raise _wrong(value, "true or false")
-    return str(value).lower() in ("true", "1")
+    return bool(value)  # as the generator has it, so text is true whatever it says
 
 
 def _mask(value: Any) -> int:
@@ -86,8 +86,17 @@ def _references(value: Any) -> tuple[int | str, ...]:
     return tuple(map(_reference, value if isinstance(value, list) and value else [value]))
 
 
-def _taken_as_right(value: Any) -> None:
-    return None
+def _placing(value: Any) -> int | None:
+    """What is no number does not keep a description from running. The placement check reports it."""
+    return value if type(value) is int and abs(value) < 2**32 else None
+
+
+def _quadrants(value: Any) -> tuple[int, ...]:
+    return tuple(x for x in (value if isinstance(value, list) else [value]) if type(x) is int)
+
+
+def _unread(value: Any) -> Any:
+    return value
 
 
 LAYER_KEYS: dict[str, Reader] = {
@@ -110,10 +119,20 @@ LAYER_KEYS: dict[str, Reader] = {
     "sequence": _whole(0),
     **dict.fromkeys(("processors", "output_processors"), _mask),
     "data_format": _word({"hwc": "HWC", "chw": "CHW", "little": "HWC", "big": "CHW"}),
+    **dict.fromkeys(("in_offset", "out_offset", "write_gap", "read_gap"), _placing),
+    "bias_group": _quadrants,
+    **dict.fromkeys(("calcx4", "readahead", "tcalc"), bool),
+    **dict.fromkeys(("buffer_shift", "buffer_insert"), _whole(1)),
 }
-# Placement that nothing here reads.
-UNREAD = ("in_offset", "out_offset", "write_gap", "read_gap", "bias_group", "calcx4", "readahead", "tcalc")
-LAYER_KEYS |= dict.fromkeys(UNREAD, _taken_as_right)
+BUFFER_KEYS: dict[str, Reader] = {
+    "name": LAYER_KEYS["name"],
+    "processors": _mask,
+    "offset": _whole(0, 2**32),
+    "channels": _whole(1),
+    "dim": _sizes(1),
+    "width": _word({"8": 8}),
+}
+FLAGS = ("pool_first", "flatten", "output", "streaming")
 
 ALIASES = {
     **dict.fromkeys(("op", "operator", "convolution"), "operation"),
@@ -125,16 +144,14 @@ ALIASES = {
 
 TOP_KEYS: dict[str, Reader] = {
     "arch": lambda value: None if value is None else str(value),
-    "layers": lambda value: value,
-    **dict.fromkeys(("dataset", "output_map", "unload"), _taken_as_right),
+    **dict.fromkeys(("layers", "dataset", "unload", "data_buffer"), _unread),
+    "output_map": lambda value: value if type(value) is int and 0 < value < 2**64 else None,
 }
 
-_BUFFER = "a rolling buffer, which carries values from one inference to the next"
 _JUMP = "a jump between layers"
 _TEST = "a hardware test"
 REFUSED_LAYER_KEYS = {
-    **dict.fromkeys(("buffer_shift", "buffer_insert"), _BUFFER),
     **dict.fromkeys(("next_sequence", "simulated_sequence", "snoop_sequence"), _JUMP),
     **dict.fromkeys(("bypass", "in_channel_skip"), _TEST),
 }
-REFUSED_TOP_KEYS = {"data_buffer": _BUFFER, **dict.fromkeys(("snoop", "bias", "weights"), _TEST)}
+REFUSED_TOP_KEYS = dict.fromkeys(("snoop", "bias", "weights"), _TEST)

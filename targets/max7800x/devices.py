@@ -1,7 +1,7 @@
 """Everything that differs from one chip to the next."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from bittrue.files import UnsupportedError, choose
 from bittrue.graph import ops
@@ -10,6 +10,23 @@ from bittrue.graph.model import Model
 
 KIB = 1024
 WIDTHS = (1, 2, 4, 8)  # of weights
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Where things lie on a chip, and what its registers and the generator's code for it allow."""
+
+    address: int  # of the first instance of data memory, on the bus
+    quadrant_step: int
+    instance_step: int
+    weight_words: int  # of each processor
+    first_weight_words: int  # of the first processor of each quadrant
+    write_step: int  # the most words from one output pixel to the next
+    ring_start: int  # this and the next three are the first values that a streaming register cannot hold
+    ring_delta: int
+    line_buffer: int
+    frame: int
+    second_generation: bool = False
 
 
 @dataclass(frozen=True)
@@ -24,13 +41,13 @@ class Capacity:
     bias_values: int
     tensor_words: int
     input_words: int
-    conv2d_dilation: int
     conv1d_dilation: int
+    memory: Memory
+    manual: Mapping[str, int] = field(default_factory=dict)  # where it allows more than the generator builds
     streaming_layers: int = 8
     flatten_pixels: int = 256
     flatten_values: int = 16384
     linear_features: int = 1024
-    concat_multiple: int = 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,6 +88,11 @@ class Device(Target):
         """Whether a 1D kernel can be written out with zeros, or else folded into a 2D one."""
         return (taps - 1) * dilation < max(self.conv1d_kernels) or (taps <= self.folded_taps and not padding)
 
+    def beyond_generator(self, limit: str) -> str:
+        """A sentence to add to a remedy, where the vendor's manual promises more."""
+        most = self.capacity.manual.get(limit) if self.capacity else None
+        return f" The vendor's manual allows {most:,}, but its generator refuses that." if most else ""
+
     @property
     def wide_limit(self) -> float:
         """Where a wide output saturates in training."""
@@ -86,13 +108,13 @@ MAX78000 = Device(
         layers=32,
         channels=1024,
         biased_channels=512,
-        side=1023,
+        side=1024,
         weight_bytes=432 * KIB,
         bias_values=2048,
         tensor_words=8192,
         input_words=32768,
-        conv2d_dilation=1,
         conv1d_dilation=1023,
+        memory=Memory(0x50400000, 0x400000, 0x8000, 768, 768, 16, 2**14, 2**12, 2**12, 2**20),
     ),
 )
 MAX78002 = replace(
@@ -101,15 +123,16 @@ MAX78002 = replace(
     number=87,
     capacity=Capacity(
         layers=128,
-        channels=2048,
-        biased_channels=2048,
-        side=2047,
+        channels=1024,
+        biased_channels=1024,
+        side=2048,
         weight_bytes=2340 * KIB,
         bias_values=8192,
         tensor_words=20480,
         input_words=81920,
-        conv2d_dilation=16,
         conv1d_dilation=2047,
+        memory=Memory(0x51800000, 0x1000000, 0x20000, 4096, 5120, 256, 2**15, 2**14, 2**14, 2**22, True),
+        manual={"channels": 2048, "dilation": 16},
     ),
     weight_depth=5120,
     pool_dilation=16,

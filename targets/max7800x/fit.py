@@ -9,7 +9,7 @@ from bittrue.files.values import Shape
 from bittrue.graph import ops
 from bittrue.graph.graph import Graph
 from bittrue.targets.max7800x import layer_limits
-from bittrue.targets.max7800x.devices import Capacity, device_of
+from bittrue.targets.max7800x.devices import Capacity, Device, device_of
 from bittrue.targets.max7800x.layer_limits import Breach, at_most
 from bittrue.targets.max7800x.stages import Stage, runs_in_software, unreshaped
 
@@ -26,6 +26,8 @@ _TOTALS = {
 class Violation:
     layer: str  # for a total, the one that takes it past the limit
     breach: Breach
+    line: int | None = None  # of a description
+    cause: str = ""  # in words, where the breach does not tell it
 
 
 @dataclass
@@ -49,8 +51,11 @@ def weight_bytes(op: ops.Weighted) -> float:
     return op.weight.size * op.weight_bits / 8
 
 
-def _dimensions(side: str, shape: Shape, capacity: Capacity) -> Iterator[Breach]:
-    yield from at_most(f"{side} channels", shape[0], capacity.channels, "Use fewer channels.")
+def _dimensions(side: str, shape: Shape, device: Device) -> Iterator[Breach]:
+    capacity = device.capacity
+    assert capacity
+    remedy = "Use fewer channels." + device.beyond_generator("channels")
+    yield from at_most(f"{side} channels", shape[0], capacity.channels, remedy)
     yield from at_most(f"{side} rows or columns", max(shape[1:], default=1), capacity.side, "Use a smaller input.")
 
 
@@ -81,8 +86,6 @@ def _check_memory(fit: Fit, graph: Graph, stage: Stage, position: int, capacity:
         fit.add(stage.name, at_most("place of a streaming layer", position + 1, first, remedy))
     for tensor in stage.inputs(graph):
         shape = graph.values[tensor].shape
-        if len(shape) > 1 or not isinstance(stage.weighted, ops.Linear):  # which has a limit of its own
-            fit.add(stage.name, _dimensions("input", shape, capacity))
         if words(shape) <= most:
             continue
         size = f"its input of {sizes_text(shape)} takes {words(shape):,} words, and data memory holds {most:,}"
@@ -111,12 +114,11 @@ def _check_glue(fit: Fit, graph: Graph, stages: Sequence[Stage]) -> None:
     for node in reversed(graph.mid_network_glue):
         reader = readers.get(node.name, node.name)
         readers |= {x: reader for x in node.inputs if x not in readers}
-        op, capacity = node.op, device_of(graph).capacity
-        if isinstance(op, ops.Concat) and op.axis == 0:
-            for channels in (graph.values[part].shape[0] for part in node.inputs[:-1]):
-                if capacity and channels % capacity.concat_multiple:
-                    what, limit = "channels of a concatenated part", f"a multiple of {capacity.concat_multiple}"
-                    fit.add(reader, [Breach(what, channels, limit, "Widen that part, or put it last.")])
+        if isinstance(op := node.op, ops.Concat) and op.axis == 0:
+            parts = [graph.values[part].shape[0] for part in node.inputs]
+            if device_of(graph).capacity and len(set(parts)) > 1:
+                what, remedy = "channels of concatenated parts", "Give all parts one width: the generator needs that."
+                fit.add(reader, [Breach(what, " + ".join(map(str, parts)), "only equal ones", remedy)])
         elif not isinstance(op, ops.Reshape | ops.Pool) and not (isinstance(op, ops.Take) and _is_a_run(op)):
             fit.notes.append(
                 f"{reader}: its input goes through a {type(op).__name__.lower()} step that is no operation of the "
@@ -129,27 +131,32 @@ def _is_a_run(op: ops.Take) -> bool:
     return op.axis < 2 and op.as_slice is not None and op.as_slice.step == 1
 
 
-def check(graph: Graph, stages: Sequence[Stage]) -> Fit:
-    fit, capacity = Fit(), device_of(graph).capacity
+def check(graph: Graph, stages: Sequence[Stage], placed: bool = False) -> Fit:
+    """With `placed`, the memories and the glue are left to the placement check."""
+    fit, device, capacity = Fit(), device_of(graph), device_of(graph).capacity
     read = {node.name for node in graph.needed_for(x for stage in stages for x in stage.inputs(graph))}
     for position, stage in enumerate(stages):
         for node in stage.nodes:
-            fit.add(
-                stage.name, layer_limits.breaches(node.op, device_of(graph), graph.operand(node).shape, stage.flattens)
-            )
+            fit.add(stage.name, layer_limits.breaches(node.op, device, graph.operand(node).shape, stage.flattens))
         if capacity is None:
             continue
         if stage.flattens:
             fit.add(stage.name, _flattening(graph, stage, capacity))
-        _check_memory(fit, graph, stage, position, capacity)
+        for shape in (graph.values[tensor].shape for tensor in stage.inputs(graph)):
+            if len(shape) > 1 or not isinstance(stage.weighted, ops.Linear):  # which has a limit of its own
+                fit.add(stage.name, _dimensions("input", shape, device))
         last = stage.nodes[-1]
         if not isinstance(last.op, ops.Linear):
-            fit.add(stage.name, _dimensions("output", last.value.shape, capacity))
+            fit.add(stage.name, _dimensions("output", last.value.shape, device))
+        if placed:
+            continue
+        _check_memory(fit, graph, stage, position, capacity)
         if last.name not in read or any(unreshaped(graph, x.tensor) == last.name for x in graph.outputs):
             what = f"words of its {sizes_text(last.value.shape)} output"
             fit.add(stage.name, at_most(what, words(last.value.shape), capacity.tensor_words, _SMALLER))
-    _check_glue(fit, graph, stages)
-    _check_totals(fit, stages, capacity)
+    if not placed:
+        _check_glue(fit, graph, stages)
+    _check_totals(fit, stages, None if placed else capacity)
     fit.notes += [f"{x.name}: runs in software, and is not counted." for x in graph.nodes if runs_in_software(x)]
     if capacity is None:
         fit.notes.append(

@@ -40,6 +40,9 @@ def _pool(op: ops.Pool, device: Device) -> Iterator[Breach]:
     yield from _among("pooling window", op.window, device.pool_windows[kind], remedy, square=False)
     yield from _among("pooling stride", op.stride, device.pool_strides[kind], remedy)
     yield from at_most("pooling dilation", max(op.dilation), device.pool_dilation, "Pool with less dilation.")
+    if 1 < max(op.dilation) <= device.pool_dilation:
+        span = max((size - 1) * gap + 1 for size, gap in zip(op.window, op.dilation))
+        yield from at_most("span of a dilated pooling window", span, max(device.pool_windows[kind]), remedy)
 
 
 def _groups(op: ops.Convolution, device: Device) -> Iterator[Breach]:
@@ -57,8 +60,8 @@ def _conv2d(op: ops.Conv, device: Device) -> Iterator[Breach]:
     yield from _among("kernel size", op.kernel, device.conv2d_kernels, "Use 3x3 layers: two in a row see 5x5.")
     yield from _among("padding", tuple(map(max, op.padding)), device.conv2d_paddings, "Pad less.")
     yield from _among("stride", op.stride, (1,), _POOL_TO_DOWNSAMPLE)
-    most = device.capacity.conv2d_dilation if device.capacity else 1
-    yield from at_most("dilation", max(op.dilation), most, "Dilate less, and pool or stack layers to see further.")
+    remedy = "Pool or stack layers to see further." + device.beyond_generator("dilation")
+    yield from at_most("dilation", max(op.dilation), 1, remedy)
 
 
 def _conv1d(op: ops.Conv, device: Device) -> Iterator[Breach]:
@@ -73,6 +76,13 @@ def _conv1d(op: ops.Conv, device: Device) -> Iterator[Breach]:
     yield from at_most("dilation", dilation, device.capacity.conv1d_dilation if device.capacity else 1, "Dilate less.")
     if padding and (most := device.padded_conv1d_channels):
         yield from at_most("input channels with padding", channels, most, "Use padding 0, or fewer channels.")
+
+
+def _padding_within_kernel(op: ops.Conv, device: Device) -> Iterator[Breach]:
+    padding, kernel = max(map(max, op.padding)), min(op.kernel)
+    if device.capacity and kernel <= padding <= max(device.conv2d_paddings):
+        remedy = "Pad less (a description's pad is 1 by default), or use a longer kernel with zeros at its ends."
+        yield Breach(f"padding of a kernel of {kernel}", padding, kernel - 1, remedy)
 
 
 def _transposed(op: ops.ConvTranspose, device: Device) -> Iterator[Breach]:
@@ -104,6 +114,7 @@ def breaches(op: ops.Op, device: Device, operand: Shape, flattens: bool) -> Iter
         yield from _transposed(op, device)
     elif isinstance(op, ops.Conv):
         yield from (_conv1d if len(op.kernel) == 1 else _conv2d)(op, device)
+        yield from _padding_within_kernel(op, device)
     if isinstance(op, ops.Convolution):
         yield from _groups(op, device)
     if isinstance(op, ops.Weighted) and op.bias is not None and device.capacity:

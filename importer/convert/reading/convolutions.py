@@ -58,10 +58,10 @@ def _kernel_side(build: Builder, weight: Tensor, dilation: Shape, least: int = 1
     span, kernel = max(_spans(weight, dilation)), weight.shape[2:]
     side = min((side for side in build.device.conv2d_kernels if side >= max(span, least)), default=None)
     if side is None and max(kernel) <= max(build.device.conv2d_kernels):
-        lacking = f"the {build.device.name} has none in 2D"
-        if build.device.capacity and build.device.capacity.conv2d_dilation > 1 and least == 1:
-            lacking = f"the trainable layers have none in 2D: on the {build.device.name}, only descriptions do"
-        raise Refusal(f"has dilation {sizes_text(dilation)}, and {lacking}. Pool first instead, and train again.")
+        raise Refusal(
+            f"has dilation {sizes_text(dilation)}, and the {build.device.name} has none in 2D. Pool first instead, "
+            f"and train again.{build.device.beyond_generator('dilation')}"
+        )
     if side is None:
         raise Refusal(
             f"has a {sizes_text(kernel)} kernel, and the {build.device.name} has 1x1 and 3x3. "

@@ -44,6 +44,7 @@ def examine(file, inputs, dtype):
 
 
 @pytest.mark.filterwarnings("ignore:invalid value encountered in cast")  # the evaluator's MaxPool pads by nothing
+@pytest.mark.skipif(onnx.__version__.startswith("1.16."), reason="its evaluator fails on a padded 1x1 kernel")
 @pytest.mark.parametrize("name", CASES)
 def test_exact_with_nothing_unspecified(name):
     model, inputs, expected = CASES[name]()

@@ -1,0 +1,1 @@
+"""The files that the generator writes, and what its firmware prints."""
