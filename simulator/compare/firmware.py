@@ -31,7 +31,9 @@ def against_folder(model: Model, sample: Batch, folder: Folder) -> Comparison:
     network, check, unclaimed = Network(model, model.description), Check(str(folder.answer)), dict(folder.expected)
     if any(fault.key.endswith("processors") for fault in rules.placing(network)):
         raise InputError(f"{model.description.path}: the generator refuses its processors. bittrue inspect says why.")
-    for step, computed in zip(network.outputs, _chip_outputs(model, sample)):
+    tensors = interpreter.run(model.graph, sample)
+    for step in network.answered:
+        computed = tensors[step.layer.label]
         instance, word, lane = step.output.cells()
         first, width = answers.address(network.capacity.memory, instance, word) + lane, 4 if step.is_wide else 1
         found = np.array([[unclaimed.pop(at + byte, -1) for byte in range(width)] for at in first.ravel().tolist()])

@@ -1,5 +1,6 @@
 """Layers that were added to a checkpoint only to copy or rectify."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -33,9 +34,10 @@ def _is_identity(op: ops.Weighted) -> bool:
     kernel, depthwise = list(op.weight.shape)[2:], getattr(op, "groups", 1) > 1
     wanted = np.zeros(op.weight.shape)
     diagonal = np.arange(len(wanted))
-    if wanted.shape[1] != (1 if depthwise else len(wanted)):
+    if op.weight[0].size != math.prod(kernel) * (1 if depthwise else len(wanted)):
         return False
-    wanted[(diagonal, diagonal * (not depthwise), *(size // 2 for size in kernel))] = 2.0**op.requantize.dropped_bits
+    centre = wanted[(..., *(size // 2 for size in kernel))]
+    centre[diagonal, diagonal * (not depthwise)] = 2.0**op.requantize.dropped_bits
     centred = not isinstance(op, ops.Conv) or op.padding == tuple(
         (k // 2 * d,) * 2 for k, d in zip(kernel, op.dilation)
     )

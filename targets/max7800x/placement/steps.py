@@ -175,6 +175,11 @@ class Network:
     def outputs(self) -> Sequence[Step]:
         return [step for step in self.steps if step.layer.output]
 
+    @property
+    def answered(self) -> Sequence[Step]:
+        """The known answer covers the last layer even if that is no output."""
+        return [step for step in self.steps if step.layer.output or step is self.steps[-1]]
+
     def _steps(self) -> Iterator[Step]:
         model, layers = self.model, self.description.layers
         values, before = model.graph.values, None

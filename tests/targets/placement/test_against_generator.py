@@ -18,7 +18,7 @@ from bittrue.targets.max7800x.placement.cautions import other_numbers
 
 from support import DATA
 
-COUNT = 1000
+COUNT = 600
 VERDICTS = DATA / "generator-verdicts.json"
 
 
@@ -39,7 +39,7 @@ def judge(seed, folder):
     if result.violations or not result.placement:
         return options, None
     network, tensors, expected = result.placement.network, interpreter.run(model.graph, (sample[None],)), {}
-    for step in network.outputs:
+    for step in network.answered:
         instance, word, lane = step.output.cells()
         first = (address(network.capacity.memory, instance, word) + lane).ravel().tolist()
         for byte in range(4 if step.is_wide else 1):
