@@ -58,7 +58,7 @@ class _WithLayers(nn.Module):
 
         with intercepted(self.model, keep), _FreeBatch() if self._restate_reshapes else torch.no_grad():
             outputs = tensors_in(self.model(*inputs))
-        return (*layers, *outputs)
+        return (*layers, *(y.clone() for y in outputs))  # or the newer exporter renames what is returned as it is
 
 
 def _trace(module: nn.Module, captured: Captured, outputs: list[str]) -> onnx.ModelProto:

@@ -246,3 +246,9 @@ def test_a_broken_exporter_is_not_blamed_on_the_model(monkeypatch, tmp_path):
         bittrue.export(small_net(), X, tmp_path / "net.onnx")
     assert "forward" not in str(raised.value)
     bittrue.export(small_net(), X, tmp_path / "net.onnx", "integer")
+
+
+@needs_dynamo
+def test_the_newer_exporter_takes_an_input_or_a_repeat_as_an_output(without_torchscript, tmp_path):
+    source = Net(lambda s, x: (y := s.a(x), y, x, x), a=small_net().conv1)
+    assert_same(run_onnx(bittrue.export(source, X, tmp_path / "net.onnx").path, X), forward(source, X))
