@@ -51,6 +51,9 @@ def read_onnx(path: PathLike) -> onnx.ModelProto:
 def cut(model: onnx.ModelProto, inputs: list[str], outputs: list[str]) -> onnx.ModelProto:
     """The nodes between these tensors, with those of `inputs` that they read."""
     part = Extractor(onnx.shape_inference.infer_shapes(model)).extract_model(inputs, outputs)
+    part.graph.initializer.extend(  # the Extractor keeps only those that a node reads
+        [x for x in model.graph.initializer if x.name in outputs and x not in part.graph.initializer]
+    )
     read = {*outputs, *(name for node in part.graph.node for name in node.input)}
     for port in [port for port in part.graph.input if port.name not in read]:
         part.graph.input.remove(port)

@@ -252,3 +252,10 @@ def test_a_broken_exporter_is_not_blamed_on_the_model(monkeypatch, tmp_path):
 def test_the_newer_exporter_takes_an_input_or_a_repeat_as_an_output(without_torchscript, tmp_path):
     source = Net(lambda s, x: (y := s.a(x), y, x, x), a=small_net().conv1)
     assert_same(run_onnx(bittrue.export(source, X, tmp_path / "net.onnx").path, X), forward(source, X))
+
+
+def test_a_constant_among_the_outputs(tmp_path):
+    priors = torch.arange(8.0).view(4, 2)
+    source = small_net(lambda y: (y, priors))
+    model = bittrue.load(bittrue.export(source, X, tmp_path / "net.onnx").path)
+    assert_same(bittrue.Simulator(model).run(X), forward(source, X))
