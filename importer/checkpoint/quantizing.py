@@ -184,9 +184,7 @@ def _quantized_state(
 
 def quantize_model(model: nn.Module, path: Path) -> None:
     """Fold and quantize a model that holds a trained checkpoint, in place."""
-    for layer in weighted_layers(model).values():  # layers that share weights may not share their integers
-        weight, bias = layer.op.weight, layer.op.bias
-        layer.store(quantizer.Quantized(weight.detach().clone(), None if bias is None else bias.detach().clone(), 0))
+    weights.untie(model)
     own = {prefix + key: x for prefix, layer in _modules(model).items() for key, x in layer.state_dict().items()}
     state, _ = _quantized_state(Checkpoint(path, own, own, own, {key: key for key in own}), Options(), model)
     for layer in weighted_layers(model).values():

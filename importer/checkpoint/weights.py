@@ -2,10 +2,13 @@
 
 import re
 
+import torch
 from torch import Tensor, nn
 
 from bittrue.files import InputError, listing, warn
 from bittrue.importer.checkpoint.reader import Checkpoint
+from bittrue.layers.arithmetic.quantizer import Quantized
+from bittrue.layers.capture.deploy import weighted_layers
 from bittrue.layers.weighted import QuantizationAwareModule
 
 FLAGS = (
@@ -65,6 +68,19 @@ def disagreements(model: nn.Module, checkpoint: Checkpoint) -> list[str]:
     return problems + [f"{key} has no place in the model" for key in extra]
 
 
+def untie(model: nn.Module) -> None:
+    """Layers that share weights may not share their integers."""
+    for layer in weighted_layers(model).values():
+        weight, bias = layer.op.weight, layer.op.bias
+        layer.store(Quantized(weight.detach().clone(), None if bias is None else bias.detach().clone(), 0))
+
+
+def _overwritten(model: nn.Module, state: dict[str, Tensor]) -> list[str]:
+    """The weights that were loaded, and then replaced through another name."""
+    own = ((key, x) for key, x in model.state_dict().items() if key in state and _DEPLOYED.search(key))
+    return [key for key, x in own if not torch.allclose(state[key].to(x), x, rtol=0, atol=0, equal_nan=True)]
+
+
 def fill(model: nn.Module, checkpoint: Checkpoint) -> None:
     """Load a checkpoint that has no disagreements with the model."""
     state = own_state(model, checkpoint)
@@ -73,6 +89,14 @@ def fill(model: nn.Module, checkpoint: Checkpoint) -> None:
     unused = [key for key in model.load_state_dict(state, strict=False).unexpected_keys if not is_optional(key)]
     if unused:
         warn(f"{checkpoint.path}: the model has no place for {listing(unused)}, which is left out.")
+    if _overwritten(model, state):
+        untie(model)
+        model.load_state_dict(state, strict=False)
+        if lost := _overwritten(model, state):
+            raise InputError(
+                f"{checkpoint.path}: has other values for {listing(lost)} than for another name of the same module. "
+                "Give the model a module for each name."
+            )
 
 
 def require_folded(checkpoint: Checkpoint, remedy: str) -> None:

@@ -11,7 +11,7 @@ from torch import nn
 import bittrue
 from bittrue import ai8x
 
-from support import NETWORKS, SHARED, edit_checkpoint, needs_shared, network_options, noise, use
+from support import NETWORKS, SHARED, assert_same, edit_checkpoint, forward, needs_shared, network_options, noise, use
 
 
 @needs_shared
@@ -174,3 +174,29 @@ def test_compare_float(cli, demo):
     assert f"{layers[0]['isolated_sqnr']:.1f}" in printed.out
     assert "<svg" in Path("r.html").read_text()
     assert "quantized already" in cli("compare", *demo, "--float", "quantized.pth.tar", status=2).err
+
+
+TIED = """
+import ai8x
+from torch import nn
+
+def net(**_):
+    model = nn.Sequential(*(ai8x.FusedConv2dBNReLU(3, 3, 3, padding=1, bias=True) for _ in range(2)))
+    {tie}
+    return model
+"""
+
+
+@pytest.mark.filterwarnings("ignore:.* had no quantization-aware training")
+@pytest.mark.parametrize("tie", ["model[1].op.weight = model[0].op.weight", "model[1].op = model[0].op"])
+def test_tied_weights_get_their_own_integers(tie, tmp_path):
+    for name, line in (("tied", tie), ("apart", ""), ("alias", "model[1] = model[0]")):
+        (tmp_path / f"{name}.py").write_text(TIED.format(tie=line))
+    use(85, False)
+    exec(TIED.format(tie=tie).replace("import ai8x", ""), scope := {"ai8x": ai8x})
+    model, path, x = scope["net"](), tmp_path / "q.pt", noise(4, 3, 8, 8)
+    model[1].bn.running_var.fill_(0.1)
+    torch.save(bittrue.quantize(model).checkpoint, path)
+    assert_same(*(forward(bittrue.load(tmp_path / name, path, x), x) for name in ("tied.py", "apart.py")))
+    with pytest.raises(bittrue.BittrueError, match=r"0\.op\.weight.* another name"):
+        bittrue.load(tmp_path / "alias.py", path, x)
