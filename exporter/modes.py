@@ -7,7 +7,7 @@ from pathlib import Path
 
 from bittrue.exporter.onnx import integer, traced
 from bittrue.exporter.tflite import writer
-from bittrue.files import InputError, choose, suffixes
+from bittrue.files import InputError, choose, onnx_metadata, suffixes
 from bittrue.graph import in_onnx
 from bittrue.layers.capture.captured import Captured
 
@@ -28,8 +28,16 @@ class Mode:
     option: str | None = None  # that it alone takes
 
 
+def left_out(model: Captured, traced: bool = False, exact: bool = True) -> str:
+    """The host's calls that a file of such a mode stops before, or that the model's own file did."""
+    if model.tail is None:
+        return getattr(model.file, "left_out", "")
+    return "" if traced and (exact or not model.tail.file) else str(model.tail)
+
+
 def _integer(model: Captured, options: Options) -> bytes:
     file = integer.build(model.graph)
+    onnx_metadata.note_left_out(file, left_out(model))
     in_onnx.embed(file, model.graph)
     return file.SerializeToString(deterministic=True)
 
@@ -38,13 +46,14 @@ def _traced(rounds: bool, model: Captured, options: Options) -> bytes:
     if rounds and model.tail and model.tail.file:
         return model.tail.file
     file = traced.build(model, rounds=rounds, remove_clamp=options.remove_clamp, tidy=options.simplify)
+    onnx_metadata.note_left_out(file, left_out(model, traced=True, exact=rounds))
     if rounds and not model.doubt:
         in_onnx.embed(file, model.graph, model.tail)
     return file.SerializeToString(deterministic=True)
 
 
 def _tflite(model: Captured, options: Options) -> bytes:
-    return writer.build(model.graph, channels_last=options.channels_last)
+    return writer.build(model.graph, channels_last=options.channels_last, left_out=left_out(model))
 
 
 MODES = {

@@ -40,6 +40,11 @@ def stamp(
     onnx.helper.set_model_props(model, {f"bittrue.{key}": value for key, value in properties.items()})
 
 
+def note_left_out(model: onnx.ModelProto, calls: str) -> None:
+    if calls:
+        model.metadata_props.add(key="bittrue.left_out", value=calls)
+
+
 def properties(model: onnx.ModelProto) -> dict[str, str]:
     entries = (x for x in model.metadata_props if x.key.startswith("bittrue."))
     return {entry.key.removeprefix("bittrue."): entry.value for entry in entries}

@@ -23,10 +23,12 @@ class Labels:
     device: str
     channels_last: tuple[str, ...]  # the inputs and outputs whose first axis after the batch's has moved to the end
     layers: Mapping[str, StoredLayer]
+    left_out: str = ""  # the host's calls that the file stops before
 
     def encode(self) -> bytes:
         fixed = {"mode": "tflite", "exactness": "exact", "input_range": "-128..127"}
-        return json.dumps({**fixed, **asdict(self)}, separators=(",", ":")).encode()
+        own = {key: x for key, x in asdict(self).items() if x != ""}
+        return json.dumps({**fixed, **own}, separators=(",", ":")).encode()
 
     @classmethod
     def decode(cls, content: bytes) -> "Labels":
@@ -35,4 +37,6 @@ class Labels:
             name: StoredLayer(str(x["tensor"]), tuple(map(int, x["shape"])), tuple(map(int, x["order"])))
             for name, x in found["layers"].items()
         }
-        return cls(str(found["device"]), tuple(map(str, found["channels_last"])), layers)
+        return cls(
+            str(found["device"]), tuple(map(str, found["channels_last"])), layers, str(found.get("left_out", ""))
+        )

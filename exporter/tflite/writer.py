@@ -83,7 +83,7 @@ def _emit_output(builder: Builder, x: Stored, exponent: int, order: Shape) -> Te
     return builder.named(y, builder.scope, start)
 
 
-def build(graph: Graph, *, channels_last: bool = False) -> bytes:
+def build(graph: Graph, *, channels_last: bool = False, left_out: str = "") -> bytes:
     """`channels_last` leaves the inputs and the outputs in the order that the layers use."""
     graph.require_supported("mode 'tflite'", _CONVERTERS)
     builder = Builder()
@@ -108,5 +108,5 @@ def build(graph: Graph, *, channels_last: bool = False) -> bytes:
         orders[builder.scope] = _output_order(stored[output.tensor], channels_last)
         outputs.append(_emit_output(builder, stored[output.tensor], output.exponent, orders[builder.scope]))
     moved = tuple(name for name, order in orders.items() if list(order) != sorted(order))
-    described = labels.Labels(graph.target.name, moved, layers)
+    described = labels.Labels(graph.target.name, moved, layers, left_out)
     return flatbuffer.serialize(builder, inputs, outputs, {labels.ENTRY: described.encode()})

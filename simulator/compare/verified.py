@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import onnx
 
-from bittrue.exporter.modes import MODES, Options
+from bittrue.exporter.modes import MODES, Options, left_out
 from bittrue.files import InputError, MismatchError, UnsupportedError, brief, onnx_metadata, warn
 from bittrue.files.values import Batch
 from bittrue.graph.model import Runner
@@ -64,7 +64,7 @@ def _checked(captured: Captured, example: Batch, name: str, options: Options) ->
 
 
 def build(captured: Captured, example: Batch, name: str, options: Options) -> Verified:
-    mode, tail = MODES[name], captured.tail
+    mode = MODES[name]
     try:
         verified = _checked(captured, example, name, options)
     except (MismatchError, UnsupportedError, InputError) as error:
@@ -73,6 +73,7 @@ def build(captured: Captured, example: Batch, name: str, options: Options) -> Ve
         verified = _checked(captured, example, name, replace(options, simplify=False))  # onnxsim may be at fault
     if verified.exactness == "unproven":
         captured.warn_if_unproven()
-    if tail and not (mode.traced and (mode.exact or not tail.file)):
-        warn(f"the file stops before {tail}, which is left to the host. Mode 'full' keeps it.")
+    if calls := left_out(captured, mode.traced, mode.exact):
+        remedy = "Mode 'full' keeps it." if captured.tail else "Only its source, in mode 'full', keeps it."
+        warn(f"the file stops before {calls}, which is left to the host. {remedy}")
     return verified

@@ -74,6 +74,11 @@ def open_model(path: PathLike) -> Model:
             f"{path}: bittrue did not export it, or its metadata is gone, so nothing tells what its numbers stand "
             "for. Check it against its model with bittrue compare MODEL --against FILE."
         )
+    if file.left_out:
+        warn(
+            f"{path}: stops before {file.left_out}, which is left to the host, so its outputs and their accuracy are "
+            "not the whole model's. For those, use its source, or an export of that in mode 'full'."
+        )
     with reading(path, "a file that bittrue exported"), place(path):
         target = find_device(labels["device"])
         edited = isinstance(file, OnnxFile) and in_onnx.is_edited(file.model)

@@ -18,6 +18,7 @@ class FileRunner(Runner):
 
     runtime: str
     layers: dict[str, Any]  # where the file has each layer that can be seen
+    left_out: str  # the host's calls that it says it stops before
 
     def accept(self, declared: Declared, interface: Interface | None) -> None:
         own = tuple(tuple(size or 0 for size in (sizes or ())[1:]) for _, sizes in declared)

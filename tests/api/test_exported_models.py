@@ -259,3 +259,25 @@ def test_a_constant_among_the_outputs(tmp_path):
     source = small_net(lambda y: (y, priors))
     model = bittrue.load(bittrue.export(source, X, tmp_path / "net.onnx").path)
     assert_same(bittrue.Simulator(model).run(X), forward(source, X))
+
+
+@pytest.mark.filterwarnings("ignore:.* labelled inexact")
+@pytest.mark.parametrize("mode", ["integer", "tflite", "simplified"])
+def test_a_file_remembers_the_tail_that_it_stops_before(mode, tmp_path):
+    def told():
+        return pytest.warns(BittrueWarning, match="stops before neg, div, softmax")
+
+    source = small_net(lambda y: (-y / 4096).softmax(1))
+    whole = bittrue.load(bittrue.export(source, X, tmp_path / "whole.onnx").path)
+    with told():
+        path = bittrue.export(
+            whole, X, tmp_path / "net.tflite" if mode == "tflite" else tmp_path / "net.onnx", mode
+        ).path
+    with told():
+        model = bittrue.load(path)
+    for name in ("again.onnx", "again.tflite") if model.has_graph else ():
+        with told():
+            again = bittrue.export(model, None, tmp_path / name).path
+        with told():
+            bittrue.load(again)
+        assert bittrue.compare(source, X, again)

@@ -69,6 +69,7 @@ class TFLiteFile(FileRunner):
         if isinstance(interface, Model) and interface.has_graph:  # ahead of the tail
             self._output_shapes |= {*Model.of(interface.graph).output_shapes}
         integral = all(np.dtype(port["dtype"]).kind == "i" for port in self._whole.outputs)
+        self.left_out = self.labels.left_out if self.labels else ""
         self.stops_before_tail = self.labels is not None or integral
         ports = (*self._whole.inputs, *self._whole.outputs)
         if scaled := [port["name"] for port in ports if port["quantization"] not in ((0, 0), (1, 0))]:

@@ -43,7 +43,9 @@ class OnnxFile(FileRunner):
             self.layers = {key: x for key, x in listed if interface is None or key in interface.layer_shapes}
             self.hazards = hazards.find(model)
         integral = all(x.type.tensor_type.elem_type in _INTEGERS for x in model.graph.output)
-        self.stops_before_tail = self.properties.get("mode") == "integer" or (integral and not self.properties)
+        self.left_out = self.properties.get("left_out", "")
+        says_so = bool(self.left_out) or self.properties.get("mode") == "integer"
+        self.stops_before_tail = says_so or (integral and not self.properties)
         if self.properties.get("exactness") == "inexact":
             self.notes = ("The file is labelled inexact: mode 'simplified' leaves out the rounding. 'full' keeps it.",)
 
