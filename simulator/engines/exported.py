@@ -1,11 +1,12 @@
 """ONNX and TFLite files as runners, and those that bittrue exported as models."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
+from onnx.helper import tensor_dtype_to_np_dtype
 
 from bittrue.exporter.tflite.flatbuffer import IDENTIFIER
 from bittrue.files import InputError, PathLike, existing, onnx_metadata, place, reading, warn
@@ -41,20 +42,29 @@ def every_way(content: bytes, name: str, interface: Interface) -> Iterator[FileR
         yield OnnxFile(model, f"{name}, unoptimized", interface, optimize=False)
 
 
+class _Host:
+    """A file's own nodes after the layers that its tail reads, which ONNX Runtime runs as the host."""
+
+    def __init__(self, model: onnx.ModelProto, reads: Sequence[str]) -> None:
+        self._arguments, self._inputs = (model, reads), [x.name for x in model.graph.input]
+        self._stored = {name: x for name, x in onnx_metadata.stored_layers(model).items() if name in reads}
+        starts = [*self._inputs, *(x.tensor for x in self._stored.values())]
+        part = cut(model, starts, [y.name for y in model.graph.output])
+        self._types = {x.name: tensor_dtype_to_np_dtype(x.type.tensor_type.elem_type) for x in part.graph.input}
+        self._session, self.checksum = runtime.session(part, 1), in_onnx.checksum(part)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Host, self._arguments
+
+    def __call__(self, batch: Batch, layers: Mapping[str, Array]) -> Arrays:
+        feed: dict[str, Array] = dict(zip(self._inputs, batch))
+        feed |= {x.tensor: layers[name] * 2.0**x.exponent for name, x in self._stored.items()}
+        return self._session.run(None, {name: feed[name].astype(dtype) for name, dtype in self._types.items()})
+
+
 def _tail(file: OnnxFile, described: dict[str, Any]) -> Tail:
-    """The file's own nodes after the layers, which ONNX Runtime runs as the host."""
-    stored = {name: x for name, x in onnx_metadata.stored_layers(file.model).items() if name in described["reads"]}
-    inputs = [x.name for x in file.model.graph.input]
-    part = cut(file.model, [*inputs, *(x.tensor for x in stored.values())], [y.name for y in file.model.graph.output])
-    dtypes = {x.name: onnx.helper.tensor_dtype_to_np_dtype(x.type.tensor_type.elem_type) for x in part.graph.input}
-    session = runtime.session(part, 1)
-
-    def finish(batch: Batch, layers: Mapping[str, Array]) -> Arrays:
-        feed = dict(zip(inputs, batch)) | {x.tensor: layers[name] * 2.0**x.exponent for name, x in stored.items()}
-        return session.run(None, {name: feed[name].astype(dtype) for name, dtype in dtypes.items()})
-
-    content = file.model.SerializeToString(deterministic=True)
-    return Tail(**described, finish=finish, file=content, checksum=in_onnx.checksum(part))
+    host, content = _Host(file.model, described["reads"]), file.model.SerializeToString(deterministic=True)
+    return Tail(**described, finish=host, file=content, checksum=host.checksum)
 
 
 def _as_it_is(file: FileRunner, target: Target, cause: str) -> Model:

@@ -20,6 +20,10 @@ class FileRunner(Runner):
     layers: dict[str, Any]  # where the file has each layer that can be seen
     left_out: str  # the host's calls that it says it stops before
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Sessions cannot be copied. They are cached properties, so a copy opens its own."""
+        return {key: x for key, x in vars(self).items() if key not in ("_whole", "_opened")}
+
     def accept(self, declared: Declared, interface: Interface | None) -> None:
         own = tuple(tuple(size or 0 for size in (sizes or ())[1:]) for _, sizes in declared)
         shapes = self.input_shapes = interface.input_shapes if interface else own

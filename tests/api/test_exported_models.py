@@ -1,6 +1,8 @@
 """A file that bittrue exported, as the model. The answers are the shared networks', the source's or ONNX Runtime's."""
 
+import copy
 import json
+import pickle
 import shutil
 import subprocess
 import sys
@@ -281,3 +283,13 @@ def test_a_file_remembers_the_tail_that_it_stops_before(mode, tmp_path):
         with told():
             bittrue.load(again)
         assert bittrue.compare(source, X, again)
+
+
+@pytest.mark.parametrize(("name", "tail"), [("a.onnx", None), ("a.onnx", lambda y: y.argmax(1)), ("a.tflite", None)])
+def test_a_loaded_file_can_be_pickled_and_copied(name, tail, tmp_path):
+    model = bittrue.load(path := bittrue.export(source := small_net(tail), X, tmp_path / name).path)
+    model.file.run([X], layers=True)  # which opens its sessions
+    path.unlink()
+    for twin in (pickle.loads(pickle.dumps(model)), copy.deepcopy(model)):
+        assert_same(bittrue.Simulator(twin).run(X), forward(source, X))
+        assert not twin.has_graph or bittrue.compare(twin, X)

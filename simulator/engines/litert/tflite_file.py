@@ -55,7 +55,7 @@ class TFLiteFile(FileRunner):
         kernels: str = "XNNPACK",
         session: type[Session | IsolatedSession] = Session,
     ) -> None:
-        self.name, self._opaque = name, kernels == "XNNPACK"
+        self.name, self._kernels, self._opaque = name, kernels, kernels == "XNNPACK"
         self._session = functools.partial(session, content, default_threads())
         with reading(name, "a TFLite model"):
             with place(name):
@@ -63,7 +63,6 @@ class TFLiteFile(FileRunner):
             listed = [x for x in (self.labels.layers if self.labels else {}).items() if x[1].tensor in numbers]
             self.layers = {key: x for key, x in listed if interface is None or key in interface.layer_shapes}
             self._tensors = [numbers[layer.tensor] for layer in self.layers.values()]
-            self._whole = self._session(kernels, bool(self.layers) and not self._opaque)
             self._check_inputs(interface)
         self._output_shapes = {*interface.output_shapes} if interface else set()
         if isinstance(interface, Model) and interface.has_graph:  # ahead of the tail
@@ -74,6 +73,10 @@ class TFLiteFile(FileRunner):
         ports = (*self._whole.inputs, *self._whole.outputs)
         if scaled := [port["name"] for port in ports if port["quantization"] not in ((0, 0), (1, 0))]:
             self.notes = (f"The scale and zero point of {listing(scaled)} are ignored: stored integers count.",)
+
+    @functools.cached_property
+    def _whole(self) -> Session | IsolatedSession:
+        return self._session(self._kernels, bool(self.layers) and not self._opaque)
 
     @functools.cached_property
     def _opened(self) -> Session | IsolatedSession:
