@@ -82,6 +82,10 @@ def is_edited(file: onnx.ModelProto) -> bool:
     return bool(labels.keys() & {"graph", "checksum"}) and labels.get("checksum") != checksum(file, _labels(file))
 
 
+def tail_reads(file: onnx.ModelProto) -> list[str]:
+    return json.loads(onnx_metadata.properties(file)["graph"])["tail"]["reads"]
+
+
 def extract(file: onnx.ModelProto, target: Target) -> tuple[Graph, dict[str, Any] | None]:
     """The graph and the tail's fields, of a file that has them and is not edited."""
     content, tensors = json.loads(onnx_metadata.properties(file)["graph"]), {x.name: x for x in file.graph.initializer}

@@ -1,6 +1,7 @@
 """ONNX and TFLite files as runners, and those that bittrue exported as models."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -65,6 +66,14 @@ class _Host:
 def _tail(file: OnnxFile, described: dict[str, Any]) -> Tail:
     host, content = _Host(file.model, described["reads"]), file.model.SerializeToString(deterministic=True)
     return Tail(**described, finish=host, file=content, checksum=host.checksum)
+
+
+def tail_checksum(file: OnnxFile) -> str:
+    """Even of an edited file. Empty if it names no tail, or no longer shows where that starts."""
+    with suppress(Exception):
+        if {*(reads := in_onnx.tail_reads(file.model))} <= file.layers.keys():
+            return _Host(file.model, reads).checksum
+    return ""
 
 
 def _as_it_is(file: FileRunner, target: Target, cause: str) -> Model:

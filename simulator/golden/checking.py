@@ -9,9 +9,10 @@ import numpy as np
 from bittrue.files import InputError, onnx_cases
 from bittrue.files.paths import PathLike, whole_copy
 from bittrue.files.values import Arrays
+from bittrue.graph import in_onnx
 from bittrue.graph.model import Run
-from bittrue.simulator.compare.results import Check, Comparison, Tally, TensorResult, require_same_outputs
-from bittrue.simulator.engines.exported import open_file
+from bittrue.simulator.compare.results import Change, Check, Comparison, Tally, TensorResult, require_same_outputs
+from bittrue.simulator.engines.exported import open_file, tail_checksum
 from bittrue.simulator.engines.onnxruntime.onnx_file import OnnxFile
 from bittrue.simulator.golden import dumps, header
 from bittrue.simulator.golden.sources import circumstances
@@ -79,12 +80,24 @@ def check_stored(golden: GoldenSet, others: list[Check]) -> Check:
     return stored
 
 
+def _tail_findings(golden: GoldenSet, file: OnnxFile) -> tuple[list[str], list[Change]]:
+    """Notes and changes. No float of the tail is judged, so only its nodes can show that it is another."""
+    ours, theirs = ([x.type.tensor_type.shape for x in model.graph.input] for model in (golden.model, file.model))
+    if golden.tail_checksum and ours == theirs and (found := tail_checksum(file)):  # it covers the shapes too
+        change = Change("parameter", "tail", f"the nodes of the host's tail changed in {file.name}")
+        return [], [] if found.startswith(golden.tail_checksum) else [change]
+    note = f"{file.name}: was edited after its export, and its float tail is not compared. Export it again to be sure."
+    return [note] if in_onnx.is_edited(file.model) else [], []
+
+
 def check_files(golden: GoldenSet, against: PathLike | None, outputs: PathLike | None) -> Comparison:
     """Another model file, a board's dump, or both. Neither needs the sources."""
-    checks = []
+    checks, remarks, changes = [], list[str](), list[Change]()
     if against is not None:
         file = open_file(against, golden.interface)
         run, notes = file.run(golden.inputs, layers=True), file.notes
+        if golden.has_tail and isinstance(file, OnnxFile) and not file.stops_before_tail:
+            remarks, changes = _tail_findings(golden, file)
         if not golden.has_tail or file.stops_before_tail == golden.manifest["stops_before_tail"]:
             require_same_outputs(file.name, golden.expected, run)
             checks.append(tally(golden, file.name, run, notes))
@@ -99,4 +112,4 @@ def check_files(golden: GoldenSet, against: PathLike | None, outputs: PathLike |
             )
     if outputs is not None:
         checks.append(tally(golden, str(outputs), dumps.read_dump(outputs, golden)))
-    return Comparison(checks, len(golden.inputs[0]), changes=list(circumstances(golden, None)))
+    return Comparison(checks, len(golden.inputs[0]), remarks, [*changes, *circumstances(golden, None)])

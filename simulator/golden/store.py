@@ -56,6 +56,12 @@ class GoldenSet:
     def has_tail(self) -> bool:
         return self.manifest["stops_before_tail"] or any(x["host"] for x in self.manifest["outputs"])
 
+    @property
+    def tail_checksum(self) -> str:
+        """The start of the checksum of the tail's nodes, if it was recorded from a file that holds them."""
+        value = next((x["value"] for x in self.manifest.get("returns", ())), "")
+        return value.rpartition("#")[2].rstrip(")") if value.startswith("onnx(") else ""
+
 
 def sha256(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()

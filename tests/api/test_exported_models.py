@@ -293,3 +293,21 @@ def test_a_loaded_file_can_be_pickled_and_copied(name, tail, tmp_path):
     for twin in (pickle.loads(pickle.dumps(model)), copy.deepcopy(model)):
         assert_same(bittrue.Simulator(twin).run(X), forward(source, X))
         assert not twin.has_graph or bittrue.compare(twin, X)
+
+
+@pytest.mark.filterwarnings("ignore:the file stops before")
+def test_an_edited_tail_does_not_pass_in_silence(tmp_path):
+    path = bittrue.export(source := small_net(lambda y: (y / 4096).softmax(1)), X, tmp_path / "net.onnx").path
+    for name, model in (("file", path), ("module", source)):
+        bittrue.golden.record(model, X[:1], tmp_path / name, vectors=2)
+        result = bittrue.golden.check(tmp_path / name, against=path)
+        assert result
+        assert "was edited" not in str(result)
+    fixed, turned = onnx.load(path), onnx.load(path)
+    fixed.graph.input[0].type.tensor_type.shape.dim[0].dim_value = 1
+    next(x for x in turned.graph.node if x.op_type == "Softmax").attribute[0].i = 0
+    for name, file, passes in (("file", turned, False), ("module", turned, True), ("file", fixed, True)):
+        onnx.save(file, path)
+        result = bittrue.golden.check(tmp_path / name, against=path)
+        assert bool(result) == passes
+        assert ("its float tail is not compared" if passes else "host's tail changed") in str(result)
