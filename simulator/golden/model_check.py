@@ -16,9 +16,9 @@ from bittrue.simulator.golden.sources import circumstances, options_of
 from bittrue.simulator.golden.store import GoldenSet
 
 
-def _changed_returns(recorded: list[dict[str, str]], current: list[dict[str, str]]) -> Iterator[Change]:
+def _changed_returns(recorded: list[dict[str, str]], current: list[dict[str, str]], named: bool) -> Iterator[Change]:
     before, now = ([f"result{x['name']}" for x in side] for side in (recorded, current))
-    if before != now:
+    if before != now and (named or len(before) != len(now)):
         text = f"the outputs' names changed from {', '.join(before)} to {', '.join(now)}"
         yield Change("parameter", "output_names", text)
     for index, (old, new) in enumerate(zip(recorded, current)):
@@ -26,14 +26,19 @@ def _changed_returns(recorded: list[dict[str, str]], current: list[dict[str, str
             yield Change("parameter", f"output{index}", f"output{index} changed from {old['value']} to {new['value']}")
 
 
+def _other_form(golden: GoldenSet, model: Model) -> bool:
+    """Whether one tail is a file's nodes and the other a module's code, so that only their calls' names compare."""
+    return golden.has_tail and model.tail is not None and bool(model.tail.file) != bool(golden.tail_checksum)
+
+
 def _changes(golden: GoldenSet, captured: Captured, results: Arrays, outputs: int) -> Iterator[Change]:
     """`results` are the model's outputs, and `outputs` the number that a file of the set's mode has."""
     recorded = golden.manifest
-    if is_format_1 := recorded["version"] == 1:
-        layers, returns = parameters.fingerprint_of_format_1(captured), []
-    else:
-        layers = parameters.fingerprint(captured)
-        returns = list(_changed_returns(recorded["returns"], parameters.returns(captured, results)))
+    is_format_1, returns = recorded["version"] == 1, []
+    layers = (parameters.fingerprint_of_format_1 if is_format_1 else parameters.fingerprint)(captured)
+    if not (calls_only := is_format_1 or _other_form(golden, captured)):
+        named = captured.file is None  # a file's outputs have only their order
+        returns = list(_changed_returns(recorded["returns"], parameters.returns(captured, results), named))
     for layer, parameter, text in parameters.changes(recorded["layers"], layers):
         yield Change("parameter", parameter, text, layer)
     if outputs != len(recorded["outputs"]):
@@ -41,7 +46,7 @@ def _changes(golden: GoldenSet, captured: Captured, results: Arrays, outputs: in
             "parameter", "outputs", f"the number of outputs changed from {len(recorded['outputs'])} to {outputs}"
         )
     # The calls' names depend on their spelling, so from format 2 on they only sum up a change that is known.
-    if (is_format_1 or returns) and (tail := parameters.tail(captured)) != recorded["tail"]:
+    if (calls_only or returns) and (tail := parameters.tail(captured)) != recorded["tail"]:
         before, now = (", ".join(calls) or "nothing" for calls in (recorded["tail"], tail))
         yield Change("parameter", "tail", f"the host's tail changed from {before} to {now}")
     yield from returns
@@ -67,5 +72,7 @@ def check_model(golden: GoldenSet, model: Model, source: Source | None) -> Compa
     if as_integer and sum(model.hosted) > len(golden.tail_results) and not changes:
         gives = "gives" if golden.manifest["version"] == 1 else "gives in floating point"
         notes.append(f"The host's tail ({model.tail}) makes the same calls; what it {gives} is not checked.")
+    if _other_form(golden, model):
+        notes.append("One tail is a file's and the other a module's, so their calls' arguments are not compared.")
     changes += circumstances(golden, source)
     return Comparison([*checks, check_stored(golden, checks)], len(inputs[0]), notes, changes)

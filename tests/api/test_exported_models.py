@@ -311,3 +311,15 @@ def test_an_edited_tail_does_not_pass_in_silence(tmp_path):
         result = bittrue.golden.check(tmp_path / name, against=path)
         assert bool(result) == passes
         assert ("its float tail is not compared" if passes else "host's tail changed") in str(result)
+
+
+@pytest.mark.filterwarnings("ignore:the file stops before")
+@pytest.mark.parametrize("tail", [lambda y: {"scores": y}, lambda y: y.softmax(1), lambda y: {"a": y, "b": y > 0}])
+def test_a_set_of_a_module_passes_its_own_export(tail, tmp_path):
+    def exported(tail):
+        return bittrue.load(bittrue.export(small_net(tail), X, tmp_path / "net.onnx").path)
+
+    bittrue.golden.record(small_net(tail), X[:1], tmp_path / "set", vectors=2)
+    assert bittrue.golden.check(tmp_path / "set", model=exported(tail))
+    for other in (torch.sigmoid, lambda y: (y, y), lambda y: (y, y > 10**6)):
+        assert not bittrue.golden.check(tmp_path / "set", model=exported(other))
