@@ -110,7 +110,7 @@ def open_model(path: PathLike) -> Model:
     if edited:
         cause = "it was edited after its export"
         file.layers.clear()  # what the metadata says of them may no longer hold
-        warn(f"{path}: {cause}, so it is run as it is, and nothing says that the chip computes the same.")
+        warn(f"{path}: {cause}, so it is run as it is and shows no layers. The chip may compute something else.")
     elif (exactness := labels.get("exactness", "exact")) != "exact":
         cause = f"it is labelled {exactness}"
         warn(f"{path}: {cause}, so its results may not be the chip's.")

@@ -32,6 +32,11 @@ class FileRunner(Runner):
             if len(declared) != len(shapes):
                 raise InputError(f"has {len(declared)} input(s), and the model has {len(shapes)}. Is it of this model?")
             for (dtype, sizes), shape in zip(declared, shapes):
+                if interface is None and not (shape and all(shape)):
+                    raise InputError(
+                        "leaves the size of an input open, which bittrue's exports never do, so it cannot stand as a "
+                        "model. Export it again, or check it with bittrue compare MODEL --against FILE."
+                    )
                 check_size(shape)
                 if np.dtype(dtype).kind not in "if":
                     raise InputError(f"takes {np.dtype(dtype)}, which cannot hold the chip's range -128..127.")

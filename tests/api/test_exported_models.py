@@ -154,7 +154,7 @@ def test_an_edited_file_is_run_as_it_is_or_refused(edit, mode, cli, tmp_path):
     cli("golden", "record", path, "--vectors", 2, "-o", tmp_path / "set")
     edit(file := onnx.load(path))
     onnx.save(file, path)
-    with pytest.warns(BittrueWarning, match="edited"):
+    with pytest.warns(BittrueWarning, match="edited.* no layers"):
         model = bittrue.load(path)
     assert_same(bittrue.Simulator(model).run(X), run_onnx(path, X))
     for engine in ("numpy", "torch", "litert"):
@@ -323,3 +323,12 @@ def test_a_set_of_a_module_passes_its_own_export(tail, tmp_path):
     assert bittrue.golden.check(tmp_path / "set", model=exported(tail))
     for other in (torch.sigmoid, lambda y: (y, y), lambda y: (y, y > 10**6)):
         assert not bittrue.golden.check(tmp_path / "set", model=exported(other))
+
+
+def test_a_file_with_free_sizes_is_refused_for_that(tmp_path):
+    file = onnx.load(path := bittrue.export(small_net(), X, tmp_path / "net.onnx").path)
+    file.graph.input[0].type.tensor_type.shape.dim[2].dim_param = "height"
+    onnx.save(file, path)
+    with pytest.raises(BittrueError, match=r"net\.onnx: leaves the size of an input open.* --against"):
+        bittrue.load(path)
+    assert bittrue.compare(small_net(), X, path)
