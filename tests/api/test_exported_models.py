@@ -16,6 +16,7 @@ from onnx import numpy_helper
 
 import bittrue
 from bittrue import BittrueError, BittrueWarning, ai8x
+from bittrue.files.onnx_reading import cut
 
 from support import (
     DATA,
@@ -259,8 +260,12 @@ def test_the_newer_exporter_takes_an_input_or_a_repeat_as_an_output(without_torc
 def test_a_constant_among_the_outputs(tmp_path):
     priors = torch.arange(8.0).view(4, 2)
     source = small_net(lambda y: (y, priors))
-    model = bittrue.load(bittrue.export(source, X, tmp_path / "net.onnx").path)
+    model = bittrue.load(path := bittrue.export(source, X, tmp_path / "net.onnx").path)
     assert_same(bittrue.Simulator(model).run(X), forward(source, X))
+    graph = (file := onnx.load(path)).graph  # some exports hold it as an initializer that no node reads
+    graph.initializer.append(numpy_helper.from_array(priors.numpy(), "bare"))
+    graph.output[1].name = "bare"
+    assert_same(run_onnx(cut(file, ["input0"], ["output0", "bare"]), X), forward(source, X))
 
 
 @pytest.mark.filterwarnings("ignore:.* labelled inexact")
