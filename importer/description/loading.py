@@ -7,11 +7,10 @@ from bittrue.files import InputError, listing, muted, place, values, warn
 from bittrue.files.values import Shape
 from bittrue.graph import ops
 from bittrue.graph.graph import Output, upstream
-from bittrue.importer.checkpoint.reader import read_checkpoint
 from bittrue.importer.description import operations
 from bittrue.importer.description.lowering import Lowering
 from bittrue.importer.description.misfits import Misfit
-from bittrue.importer.description.weight_sources import FromCheckpoint, WeightSource
+from bittrue.importer.description.weight_sources import WeightSource
 from bittrue.importer.source import Source, split_source
 from bittrue.layers.setting import Setting
 from bittrue.targets.max7800x import stored_weights
@@ -113,6 +112,9 @@ def described(lowered: Lowering, no_bias: Sequence[int] = (), round_avg: bool = 
 
 def load(source: Source, possible: Sequence[tuple[Shape, ...]]) -> Described:
     """Without a checkpoint, the weights are zeros."""
+    from bittrue.importer.checkpoint.reader import read_checkpoint  # these need torch
+    from bittrue.importer.description.checkpoint_weights import FromCheckpoint
+
     path, name = split_source(source.model)
     if name:
         raise InputError(f"{source.model}: a description has no factory. Leave out ':{name}'.")

@@ -84,8 +84,8 @@ class Inspection:
             "device": self.device.name,
             "fits": not self.violations,
             "layers": [asdict(row) for row in self.rows],
-            "totals": self.totals,
-            "limits": {total: self.limit(total) for total in self.totals},
+            "totals": {**self.totals, "cycles": self.totals.get("cycles")},
+            "limits": {total: self.limit(total) for total in self.totals if total != "cycles"},
             "violations": [
                 {"layer": x.layer, "line": x.line, **asdict(x.breach), "message": self.words(x)}
                 for x in self.violations

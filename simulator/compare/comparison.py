@@ -23,7 +23,9 @@ def _engine(model: Model, name: str) -> Runner:
 
 
 def _export(model: Captured, name: str) -> Runner:
-    return next(every_way(MODES[name].build(model, Options()), f"mode {name}", model))
+    file = next(every_way(MODES[name].build(model, Options()), f"mode {name}", model))
+    file.name = f"mode {name}"
+    return file
 
 
 def every_exact_form(model: Captured) -> tuple[list[Runner], list[str]]:

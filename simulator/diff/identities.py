@@ -13,7 +13,7 @@ from bittrue.importer.description.lowering import Lowering
 
 def without_identities(lowered: Lowering, model: Graph) -> Graph:
     """The description's graph, with a copy or a ReLU for each such layer that the model lacks."""
-    own = {name.partition("#")[0] for name in model.by_name}
+    own = {name.partition("#")[0] for name, x in model.by_name.items() if isinstance(x.op, ops.Weighted)}
 
     def plain(node: Node) -> Node:
         op = node.op

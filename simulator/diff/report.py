@@ -14,9 +14,10 @@ from bittrue.graph.model import Model, Tail
 from bittrue.graph.passes.glue_folding import with_glue_folded
 from bittrue.importer.checkpoint.reader import Checkpoint
 from bittrue.importer.description import loading
+from bittrue.importer.description.checkpoint_weights import FromCheckpoint
 from bittrue.importer.description.lowering import Lowering
 from bittrue.importer.description.misfits import Misfit
-from bittrue.importer.description.weight_sources import FromCheckpoint, WeightSource
+from bittrue.importer.description.weight_sources import WeightSource
 from bittrue.layers.setting import Setting
 from bittrue.simulator.compare.results import TensorResult
 from bittrue.simulator.diff.differences import Difference, Site

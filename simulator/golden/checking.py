@@ -1,6 +1,6 @@
 """Files and dumps against a recording. No torch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -92,7 +92,7 @@ def _tail_findings(golden: GoldenSet, file: OnnxFile) -> tuple[list[str], list[C
 
 def check_files(golden: GoldenSet, against: PathLike | None, outputs: PathLike | None) -> Comparison:
     """Another model file, a board's dump, or both. Neither needs the sources."""
-    checks, remarks, changes = [], list[str](), list[Change]()
+    checks, remarks, changes, count = [], list[str](), list[Change](), len(golden.inputs[0])
     if against is not None:
         file = open_file(against, golden.interface)
         run, notes = file.run(golden.inputs, layers=True), file.notes
@@ -111,5 +111,10 @@ def check_files(golden: GoldenSet, against: PathLike | None, outputs: PathLike |
                 f"Export it with --mode {golden.manifest['mode']}."
             )
     if outputs is not None:
-        checks.append(tally(golden, str(outputs), dumps.read_dump(outputs, golden)))
-    return Comparison(checks, len(golden.inputs[0]), remarks, [*changes, *circumstances(golden, None)])
+        dumped, notes = dumps.read_dump(outputs, golden)
+        rows = slice(len(dumped.outputs[0]))
+        part = Run([y[rows] for y in golden.expected.outputs], {k: y[rows] for k, y in golden.expected.layers.items()})
+        inputs = tuple(x[rows] for x in golden.inputs)
+        checks.append(tally(replace(golden, inputs=inputs, expected=part), str(outputs), dumped, notes))
+        count = rows.stop if against is None else count
+    return Comparison(checks, count, remarks, [*changes, *circumstances(golden, None)])
