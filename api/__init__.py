@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from bittrue import ai8x, ai8x_blocks, golden, precision, testing
     from bittrue._compare import compare
     from bittrue._convert import convert
+    from bittrue._describe import describe
     from bittrue._evaluate import evaluate
     from bittrue._export import export
     from bittrue._load import load
@@ -24,12 +25,12 @@ __version__ = "0.1.0"
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # ONNX Runtime reads it once, so it must precede any import of that
 
-_FUNCTIONS = ("compare", "convert", "evaluate", "export", "load", "prepare_qat", "quantize", "sensitivity")
+_FUNCTIONS = ("compare", "convert", "describe", "evaluate", "export", "load", "prepare_qat", "quantize", "sensitivity")
 _HOMES = {name: f"_{name.lower()}" for name in ("Simulator", *_FUNCTIONS)}
 _HOMES |= dict.fromkeys(("BittrueError", "BittrueWarning"), "files.errors")
 
 __all__ = ["BittrueError", "BittrueWarning", "Simulator", "ai8x", "ai8x_blocks", "golden", "precision", "testing"]
-__all__ += ["compare", "convert", "evaluate", "export", "load", "prepare_qat", "quantize", "sensitivity"]
+__all__ += ["compare", "convert", "describe", "evaluate", "export", "load", "prepare_qat", "quantize", "sensitivity"]
 
 
 def __getattr__(name: str) -> Any:

@@ -90,7 +90,7 @@ def open_source(source: Source, possible: Possible, belief: samples.Belief = "li
         model = capture(*load_module(source, possible, belief), to_run=source.enforce_limits)
     if source.enforce_limits and model.has_graph and kind != "code":
         require_runnable(model.input_shapes, (node.value.shape for node in model.graph.nodes))
-        if isinstance(model, Described):
+        if isinstance(model, Described) and source.checks_placement:
             warn_of_faults(model)
     if source.sequence and model.carried is None:
         raise InputError(f"{source.model}: has no rolling buffer to carry along. Leave out --sequence.")

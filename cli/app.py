@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 import bittrue
-from bittrue.cli import compare, convert, demo, diff, evaluate, export, golden, inspect, output, quantize, run
+from bittrue.cli import compare, convert, demo, describe, diff, evaluate, export, golden, inspect, output, quantize, run
 from bittrue.files import BittrueError, BittrueWarning, MismatchError, brief
 
 app = typer.Typer(
@@ -20,7 +20,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for module in (export, run, compare, evaluate, inspect, diff, quantize, convert, demo):
+for module in (export, run, compare, evaluate, inspect, diff, describe, quantize, convert, demo):
     app.command()(getattr(module, module.__name__.rpartition(".")[2]))  # each is named after its command
 app.add_typer(golden.app, name="golden")
 

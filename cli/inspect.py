@@ -33,7 +33,7 @@ def _cells(row: "Row") -> list[object]:
 def show(result: "Inspection") -> None:
     device = result.device
     timed = "cycles" in result.totals
-    out.table([*_HEADINGS, *[">cycles"] * timed], ([*_cells(row), *[row.cycles] * timed] for row in result.rows))
+    out.table([*_HEADINGS, *[">cycles"] * timed], ([*_cells(row), *[row.cycles or "-"] * timed] for row in result.rows))
     out.say("")
     totals = [(title, result.totals[total], result.limit(total)) for total, title in _TOTALS.items()]
     out.table(
@@ -41,7 +41,7 @@ def show(result: "Inspection") -> None:
         [(title, used, limit or "-", f"{used / limit:.0%}" if limit else "-") for title, used, limit in totals],
     )
     out.say("")
-    for line in result.summary():
+    for line in result.placement.summary() if result.placement else ():
         out.say(line)
     for note in result.notes:
         out.say(f"note: {note}")

@@ -128,12 +128,16 @@ class _Builder:
         return mapping
 
 
+def parse_yaml(text: bytes, file: Path, what: str) -> Any:
+    return _Builder(file, what, yaml.parse(text, _Parser)).document()
+
+
 def read_yaml(path: PathLike, what: str) -> Any:
     """The file's one document, or None if it has only comments. Its mappings are `LinedDict`s."""
     file = existing(path, what, MAX_TEXT_BYTES)
     with reading(file, "YAML text"):
         try:
-            return _Builder(file, what, yaml.parse(file.read_bytes(), _Parser)).document()
+            return parse_yaml(file.read_bytes(), file, what)
         except yaml.reader.ReaderError as error:
             raise InputError(
                 f"{file}: byte {error.position} of the {what} is no text in UTF-8 ({error.reason}). Save it as UTF-8."

@@ -22,6 +22,7 @@ class Source:
     simulate: bool = True  # or else the model is loaded as it was trained
     enforce_limits: bool = True
     no_bias: tuple[int, ...] = ()  # the layers of a description whose biases the generator is told to drop
+    checks_placement: bool = True  # and warns if a description's is wrong
     sequence: bool = False  # whether a rolling buffer is carried from each input to the next
 
     def setting(self, noted: object) -> Setting:

@@ -2,25 +2,26 @@
 
 import math
 from dataclasses import asdict, dataclass, replace
+from itertools import zip_longest
 from typing import Any
 
+from bittrue.exporter.description.entries import NoFitError
+from bittrue.exporter.description.planner import unplannable
+from bittrue.exporter.description.writing import word
 from bittrue.files import listing, sizes_text, warn
 from bittrue.files.values import LOWEST, Shape
 from bittrue.graph import ops
 from bittrue.graph.graph import Graph
 from bittrue.graph.model import Model
+from bittrue.simulator.analysis import trial_placement
 from bittrue.targets.max7800x import fit, stages
 from bittrue.targets.max7800x.described import Described
 from bittrue.targets.max7800x.devices import Device, device_of
 from bittrue.targets.max7800x.layer_limits import Breach
 from bittrue.targets.max7800x.placement.cautions import other_numbers
 from bittrue.targets.max7800x.placement.check import Placement, check, is_checked
-from bittrue.targets.max7800x.placement.cycles import CLOCK
-from bittrue.targets.max7800x.placement.extents import extents
 from bittrue.targets.max7800x.placement.steps import Fault
 from bittrue.targets.max7800x.stages import Stage
-
-NOT_CHECKED = "Not checked: the placement of weights and data in the memory of the 64 processors."
 
 
 @dataclass(frozen=True)
@@ -54,30 +55,11 @@ class Inspection:
 
     def words(self, violation: fit.Violation) -> str:
         breach = violation.breach
-        if violation.cause and self.placement:
-            path = self.placement.network.description.path
-            return f"{path}:{violation.line}: layer {violation.layer}: {violation.cause} {breach.remedy}"
+        if violation.cause:
+            where = f"{self.placement.network.description.path}:{violation.line}: layer " if self.placement else ""
+            return f"{where}{violation.layer}: {violation.cause} {breach.remedy}"
         figure, limit = (f"{x:,}" if isinstance(x, int) else x for x in (breach.figure, breach.limit))
         return f"{violation.layer}: {breach.what}: {figure}, and the {self.device.name} allows {limit}. {breach.remedy}"
-
-    def summary(self) -> list[str]:
-        """What a placement uses and needs."""
-        if (placement := self.placement) is None:
-            return []
-        lines, capacity = [], placement.network.capacity
-        if placement.bias_bytes:
-            data = max(extent.stop for extent in extents(placement.network))
-            weights = max((x.start + x.words for x in placement.weights.blocks.values()), default=0)
-            lines.append(
-                f"Memory: data up to byte {4 * data:,} of {4 * capacity.tensor_words:,}, "
-                f"weights up to word {weights:,} of {capacity.memory.first_weight_words:,}, "
-                f"biases up to byte {max(placement.bias_bytes):,} of {capacity.bias_values // 4:,}."
-            )
-        if count := placement.total_cycles:
-            guess = " Streaming layers are a guess." if placement.network.streaming else ""
-            time = f"{1000 * count / CLOCK:.3g} ms at 50 MHz"
-            lines.append(f"Cycles: {count:,}, which is {time}, without loading and unloading.{guess}")
-        return [*lines, f"Generator options: {' '.join(placement.options) or 'none'}"]
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -132,8 +114,22 @@ def _violation(fault: Fault) -> fit.Violation:
     return fit.Violation(fault.layer.label, breach, fault.line, fault.cause)
 
 
-def inspect_model(model: Model, trained: bool) -> Inspection:
-    """Without `trained`, the values of the weights mean nothing, and no figure rests on them."""
+def _planned(model: Model, result: fit.Fit) -> Placement | None:
+    """What stands in the way is added to the result."""
+    try:
+        return trial_placement.placed(model)[1]
+    except NoFitError as error:
+        result.violations.append(
+            fit.Violation(error.subject, Breach("placement", "", "", error.remedy), cause=error.cause)
+        )
+        return None
+
+
+def inspect_model(model: Model, trained: bool, plan: bool = True) -> Inspection:
+    """Without `trained`, the values of the weights mean nothing, and no figure rests on them.
+
+    With `plan`, a model that has no placement is given one, to see whether it fits.
+    """
     graph, described = model.graph, isinstance(model, Described)
     layers = model.stages if isinstance(model, Described) else stages.fewest_stages(graph)
     firsts = {stage.weights: stage for stage in reversed(layers)}
@@ -147,23 +143,28 @@ def inspect_model(model: Model, trained: bool) -> Inspection:
         placement = check(model, within_limits=not result.violations)
         result.violations += map(_violation, placement.faults)
         notes += [*other_numbers(placement.network), *placement.notes]
-        if placement.total_cycles:
-            rows = tuple(replace(row, cycles=count) for row, count in zip(rows, placement.cycles))
-            totals["cycles"] = placement.total_cycles
+        rows = tuple(replace(row, cycles=count) for row, count in zip_longest(rows, placement.cycles))
+    elif plan and (reason := unplannable(model)):
+        notes.append(f"Not checked: the placement in memory, as {reason}.")
+    elif plan and not result.violations and (placement := _planned(model, result)):
+        notes = [*placement.notes, f"Placed as bittrue describe would, in {len(placement.network.steps)} layers."]
+        cycles = {step.layer.label: count for step, count in zip(placement.network.steps, placement.cycles)}
+        rows = tuple(replace(row, cycles=cycles.get(word(row.name))) for row in rows)
+    if placement and placement.total_cycles:
+        totals["cycles"] = placement.total_cycles
     if model.tail:
         notes.append(f"The host computes {model.tail}, which is not counted.")
     if not trained:
         biases = " A description does not tell which layers have a bias, so none is counted." if described else ""
         notes.append(f"Without a checkpoint, shifts are not known, and accumulator bounds are for any weights.{biases}")
-    if not described:
+    if not (described or placement):
         notes.append("The count of layers is the least that a description needs: passthrough layers may add to it.")
-    notes += [] if placement else [NOT_CHECKED]
     return Inspection(device_of(graph), rows, totals, tuple(result.violations), tuple(notes), placement)
 
 
 def warn_unless_it_fits(model: Model) -> None:
     """A description's placement has been warned of when it was loaded."""
-    if model.has_graph and not is_checked(model) and (found := inspect_model(model, trained=True)).violations:
+    if model.has_graph and not is_checked(model) and (found := inspect_model(model, True, plan=False)).violations:
         more = listing(dict.fromkeys(x.layer for x in found.violations[1:]))
         warn(
             f"the {model.target.name} cannot run this network. {found.words(found.violations[0])}"

@@ -179,9 +179,12 @@ def diff(
         raise InputError(f"{description.path}: a description has one input, and the model has {count}.")
     graph, setting = with_glue_folded(model.graph), Setting(device_of(model), True, model.round_avg, False)
     weights = FromCheckpoint(_untrained(description) if batches is None else description, checkpoint, no_bias)
-    lowered = Lowering(weights, model.input_shapes[0], setting)
+    lowered, first_layer = Lowering(weights, model.input_shapes[0], setting), description.layers[0]
+    loaded = lowered
+    if not lowered.misfits and first_layer.in_dim and not (any(first_layer.in_crop) or first_layer.eltwise):
+        loaded = Lowering(weights, lowered.values[lowered.reads[0][0]].shape, setting)  # as the sample is then saved
     with muted():
-        described = None if lowered.misfits else loading.described(lowered, no_bias, model.round_avg)
+        described = None if lowered.misfits or loaded.misfits else loading.described(loaded, no_bias, model.round_avg)
     lowered.graph = without_identities(lowered, graph)
     matching = _best_matching(graph, lowered)
     matched = {lowered.origins[ours.name].label: theirs.layer or theirs.name[1:] for ours, theirs in matching.pairs}

@@ -112,7 +112,7 @@ def sections(result: Inspection) -> Iterator[Element]:
     fits = not result.violations
     yield tag("p", f"{'Fits' if fits else 'Does not fit'} the {result.device.name}.", class_="good" if fits else "bad")
     yield tag("ul", *(tag("li", result.words(x), class_="bad") for x in result.violations))
-    yield from (tag("p", line) for line in (*result.summary(), *result.notes))
+    yield from (tag("p", line) for line in (*(result.placement.summary() if result.placement else ()), *result.notes))
     if result.placement:
         yield from (tag("h2", "Data memory"), _data_memory(result.placement))
         if result.placement.bias_bytes:

@@ -18,6 +18,7 @@ from bittrue.targets.max7800x.placement import (
     syntax,
     weight_memory,
 )
+from bittrue.targets.max7800x.placement.extents import extents
 from bittrue.targets.max7800x.placement.steps import Fault, Network
 
 _MOST_REMEDIES = 5
@@ -46,6 +47,23 @@ class Placement:
     @property
     def total_cycles(self) -> int | None:
         return cycles.START_UP + sum(self.cycles) if self.cycles else None
+
+    def summary(self) -> list[str]:
+        """What it uses and needs."""
+        lines, capacity = [], self.network.capacity
+        if self.bias_bytes:
+            data = max(extent.stop for extent in extents(self.network))
+            weights = max((x.start + x.words for x in self.weights.blocks.values()), default=0)
+            lines.append(
+                f"Memory: data up to byte {4 * data:,} of {4 * capacity.tensor_words:,}, "
+                f"weights up to word {weights:,} of {capacity.memory.first_weight_words:,}, "
+                f"biases up to byte {max(self.bias_bytes):,} of {capacity.bias_values // 4:,}."
+            )
+        if count := self.total_cycles:
+            guess = " Streaming layers are a guess." if self.network.streaming else ""
+            time = f"{1000 * count / cycles.CLOCK:.3g} ms at 50 MHz"
+            lines.append(f"Cycles: {count:,}, which is {time}, without loading and unloading.{guess}")
+        return [*lines, f"Generator options: {' '.join(self.options) or 'none'}"]
 
 
 def is_checked(model: object) -> bool:

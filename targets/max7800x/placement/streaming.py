@@ -94,7 +94,7 @@ def _chain(network: Network) -> Iterator[Fault]:
                 f"{a.out_offset:#x} on {mask_text(a.out_mask)}."
             )
             yield Fault(b.layer, key, cause, others=(a.layer.index,))
-    if not network.is_newer and not all(last.padding):
+    if not network.is_newer and (not all(last.padding) or (last.layer.pad == (0,) and last.is_transposed)):
         cause = "on this chip, the last streaming layer must be a 2D convolution with padding."
         yield Fault(last.layer, "streaming", cause, others=(last.layer.index + 1,))
     chw = first.layer.data_format == "CHW"

@@ -1,0 +1,107 @@
+"""`bittrue.describe`."""
+
+import io
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from bittrue._load import AnyModel, as_model, example_for
+from bittrue.exporter.description.entries import NoFitError
+from bittrue.exporter.description.planner import Planned
+from bittrue.exporter.description.writing import word
+from bittrue.files import InputError, MismatchError, PathLike, muted, write_folder
+from bittrue.files.values import HIGHEST, LOWEST, Array
+from bittrue.graph.model import Model
+from bittrue.importer.checkpoint import unpickle
+from bittrue.importer.checkpoint.reader import as_checkpoint
+from bittrue.simulator.analysis import trial_placement
+from bittrue.simulator.diff.report import diff
+from bittrue.targets.max7800x import fit, stages
+from bittrue.targets.max7800x.placement.check import Placement
+
+DESCRIPTION, CHECKPOINT, SAMPLE = FILES = ("network.yaml", "quantized.pth.tar", "sample.npy")
+_MARK = "Written by bittrue describe"
+
+
+@dataclass(frozen=True)
+class DescribeResult:
+    folder: Path
+    device: str
+    layers: int
+    options: list[str]  # that the generator needs
+    command: str  # to run in the generator's folder
+    cycles: int | None  # None where the generator has no estimate
+    notes: list[str]  # the memory used, what is left to the host, and the generator's traps
+
+    def to_json(self) -> dict[str, Any]:
+        return {**vars(self), "folder": str(self.folder)}
+
+
+def _checkpoint(planned: Planned, arch: str, device: str) -> dict[str, Any]:
+    state: dict[str, Array] = {}
+    for name, x in planned.weights.items():
+        flags = {"output_shift": x.output_shift, "weight_bits": x.bits, "bias_bits": 8, "quantize_activation": 1}
+        state |= {f"{name}.{flag}": np.array([value]) for flag, value in {**flags, "adjust_output_shift": 0}.items()}
+        state |= {f"{name}.op.weight": x.weight} | ({} if x.bias is None else {f"{name}.op.bias": x.bias})
+    owners = {x.label: x for x in trial_placement.parsed(planned.text(arch)).layers}
+    for name, exponent in planned.final_scales.items():
+        source = owners[name].weight_source
+        state[f"{name if source is None else list(owners)[source]}.final_scale"] = np.array([exponent])
+    tensors = {key: torch.from_numpy(np.array(value, np.float32, order="C")) for key, value in state.items()}
+    return {"arch": arch, "epoch": 0, "extras": {"device": device}, "state_dict": tensors or {"none": torch.zeros(1)}}
+
+
+def _prove(model: Model, text: str, checkpoint: dict[str, Any], sample: Array, noise: Array) -> None:
+    with muted():
+        weights = as_checkpoint(checkpoint, Path(CHECKPOINT))
+        result = diff(model, trial_placement.parsed(text), weights, [(np.unique(np.stack([sample, noise]), axis=0),)])
+    if not result:
+        found = next((f"layer {x.layer}: {x.message}" for x in result.differences), result.first)
+        raise MismatchError(
+            f"the description would not be the model, so nothing was written: {found} Please report this."
+        )
+
+
+def _command(folder: Path, device: str, options: list[str]) -> str:
+    files = {"--config-file": DESCRIPTION, "--checkpoint-file": CHECKPOINT, "--sample-input": SAMPLE}
+    words = [word for option, name in files.items() for word in (option, str(folder / name))]
+    start = ["python", "ai8xize.py", "--device", device, "--test-dir", str(folder), "--prefix", "firmware"]
+    return shlex.join([*start, *words, "--no-version-check", *options])
+
+
+def _placed(model: Model) -> tuple[Planned, Placement]:
+    for x in fit.check(model.graph, stages.fewest_stages(model.graph), placed=True).violations:
+        cause = f"{x.breach.what}: {x.breach.figure}, and the {model.target.name} allows {x.breach.limit}."
+        raise NoFitError(x.layer, cause, x.breach.remedy)
+    return trial_placement.placed(model)
+
+
+def describe(model: AnyModel, example: Any, folder: PathLike, *, arch: str = "network") -> DescribeResult:
+    """Write `network.yaml`, `quantized.pth.tar` and `sample.npy`, from which the vendor's generator builds the model.
+
+    `example` is a batch, whose first input becomes the sample; an exported file needs none. The description is
+    placed, checked and compared with the model first. If the model does not fit, an error says why, and nothing is
+    written. `arch` names the network in the files.
+    """
+    opened, home, arch = as_model(model, example), Path(folder), word(arch)
+    is_ours = (home / DESCRIPTION).is_file() and _MARK.encode() in (home / DESCRIPTION).read_bytes()[:200]
+    if not is_ours and (taken := [name for name in FILES if (home / name).exists()]):
+        raise InputError(
+            f"{home}: has a {taken[0]} that describe did not write, which would be lost. Name a new folder."
+        )
+    planned, placement = _placed(opened)
+    noise = np.random.RandomState(0).randint(LOWEST, HIGHEST + 1, opened.input_shapes[0]).astype(np.int8)
+    sample = noise if example is None else example_for(opened, example)[0][0]
+    device, options = opened.target.name, placement.options
+    remarks = f"{_MARK} for the {device}.", f"Generator options: {' '.join(options) or 'none'}"
+    text, checkpoint = planned.text(arch, remarks), _checkpoint(planned, arch, device)
+    _prove(opened, text, checkpoint, sample, noise)
+    np.save(stream := io.BytesIO(), sample.reshape(planned.input_shape).astype(np.int64))
+    write_folder(home, dict(zip(FILES, (text.encode(), unpickle.to_bytes(checkpoint), stream.getvalue()))))
+    notes = [*placement.summary(), *planned.host, *placement.notes]
+    command = _command(home.resolve(), device, options)
+    return DescribeResult(home, device, len(placement.network.steps), options, command, placement.total_cycles, notes)

@@ -1,0 +1,38 @@
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from bittrue.cli import output as out
+from bittrue.cli.options import Json, ModelOptions, takes_model
+from bittrue.files import InputError
+
+if TYPE_CHECKING:
+    from bittrue._describe import DescribeResult
+
+
+def show(result: "DescribeResult") -> None:
+    out.say(f"Wrote {result.folder}: {result.layers} layers for the {result.device}, checked and equal to the model.")
+    for note in result.notes:
+        out.say(note)
+    out.say(f"\nIn the folder of ai8x-synthesis, run:\n{result.command}")
+
+
+@takes_model
+def describe(
+    model: ModelOptions,
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="The folder to write.")],
+    json: Json = None,
+) -> None:
+    """Write a placed and proven description, with the checkpoint and sample that the vendor's generator needs."""
+    from bittrue import _describe
+    from bittrue.importer.source import split_source
+
+    path, factory = split_source(model.model)
+    written = {(output / name).resolve() for name in _describe.FILES}
+    for used in (x for x in (path, model.checkpoint, json) if x and x.resolve() in written):
+        raise InputError(f"{used}: would be overwritten. Write to another folder.")
+    subject = model.open(checks_placement=False)
+    result = _describe.describe(subject.model, subject.example(1), output, arch=factory or path.stem)
+    show(result)
+    out.write_json(json, result.to_json())
