@@ -62,7 +62,9 @@ def _may_sit(source: Entry, seat: Seat, entries: list[Entry], has_read_gap: bool
         return False
     alone = [entry for entry in entries if entry.reading.sources == (source,)]
     can_skip = has_read_gap and source.shape[0] <= 64 and not any(x.fold or x.flattens for x in alone)
-    return not seat.gap or not (source.is_output or source.fold or (alone and not can_skip))
+    groups = {(x.reading.sources, bool(x.reading.eltwise)) for x in entries}
+    has_others = sum(sources.count(source) for sources, _ in groups) > 1
+    return not seat.gap or not (source.is_output or source.fold or (has_others and not can_skip))
 
 
 def _with_copies(cut: Cut, has_read_gap: bool) -> Arrangement:
@@ -72,9 +74,9 @@ def _with_copies(cut: Cut, has_read_gap: bool) -> Arrangement:
         reading = entry.reading
         key = (reading.sources, bool(reading.eltwise))
         if len(reading.sources) > 1 and key not in known:
-            seats, parts = _seats(entry), list[Entry]()
+            seats, parts, readers = _seats(entry), list[Entry](), [*cut.entries, *result.entries]
             for source, seat in zip(reading.sources, seats):
-                if source in result.seats or source in parts or not _may_sit(source, seat, cut.entries, has_read_gap):
+                if source in result.seats or source in parts or not _may_sit(source, seat, readers, has_read_gap):
                     reason = f"a copy in the layout that the {reading.eltwise or 'concatenation'} reads"
                     result.entries.append(
                         source := Entry(f"{source.name}_copy", source.whole, source.shape, reason=reason)

@@ -68,19 +68,14 @@ class WeightPacker:
         distinct: dict[object, tuple[Entry, int, int]] = {}
         for entry, words, kernel in self._layers:
             distinct.setdefault((entry.weights, kernel, mask := input_mask(entry, masks)), (entry, words, mask))
-        result, placed, spare = (
-            Packed(),
-            list[tuple[int, int, int]](),
-            self._memory.first_weight_words - self._memory.weight_words,
-        )
+        result, placed, size = Packed(), list[tuple[int, int, int]](), self._memory.weight_words
+        spare, on_top = self._memory.first_weight_words - size, 0
         for entry, words, mask in sorted(distinct.values(), key=lambda layer: layer[2] != 2**64 - 1):
-            size = self._memory.weight_words
-            if spare and not mask & ~_LARGE:  # from the top, for which only the words below the spare ones count
-                spare, words = spare - 4 * math.ceil(words / 4), max(words - spare, 0)
-                spare = max(spare, 0)
-                if words:
-                    placed.append((size - words - 3, size, mask))
-                    result.excess |= {entry: words - size} if words > size else {}
+            if spare and not mask & ~_LARGE:  # from the top down, where the generator may put a second on the first
+                below = 4 * math.ceil(words / 4) - spare
+                placed += [(size - below, size, mask)] * (below > 0)
+                result.excess |= {entry: max(below - size, words)} if below > size or on_top & mask else {}
+                on_top |= mask
                 continue
             barred = [(start - words, stop) for start, stop, other in placed if other & mask]
             barred += [(edge - words - 1, edge - 1) for edge in range(1024, size + 1, 1024) if entry.is_depthwise]

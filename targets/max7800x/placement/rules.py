@@ -183,6 +183,8 @@ def _masks(step: Step, network: Network) -> Iterator[tuple[str, str]]:
         and max(a.bit_count() for a, _ in pairs) > LANES
     ):
         yield "output_processors", "a wide depthwise layer must write to the processors that it reads."
+    if step.is_wide and any(step.out_mask >> first & 15 not in (0, 1, 3, 7, 15) for first in range(0, 64, LANES)):
+        yield "output_processors", "the generator loses values of a wide output that starts inside an instance."
     if layer.data_format == "CHW" and (layer.index or step.operands > 1):
         yield "data_format", "CHW is only for a first layer with one operand."
     elif layer.data_format == "CHW" and len({x // LANES for x in members(step.mask)}) < step.shape[0]:

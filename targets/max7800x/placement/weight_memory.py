@@ -101,6 +101,8 @@ def allocate(network: Network) -> Allocation:
                 f"its weights take {filled.stop:,} words on each of its processors, and the longest run that is free "
                 f"on them all has {int(np.diff(edges).max()) - 1:,} of {size:,}."
             )
+            if start is not None and start + filled.stop <= size:
+                cause = f"the generator puts its weights at word {start:,}, where they run into another layer's."
             result.faults.append(Fault(step.layer, "processors", cause))
             continue
         taken[own, start + filled.start : start + filled.stop] = True
