@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 SOURCES := files graph targets precision layers importer exporter simulator cli
 
-.PHONY: install demo test test-oldest test-arm test-runtimes bench lint types
+.PHONY: install demo test test-oldest test-arm test-runtimes test-generator bench lint types
 
 install: $(INSTALLED)
 
@@ -34,6 +34,10 @@ test-arm: $(INSTALLED)
 test-runtimes: $(INSTALLED)
 	$(BIN)/python -m pip install --quiet --no-deps openvino==2026.5.1 opencv-python-headless==5.1.0.95
 	OMP_NUM_THREADS=1 $(BIN)/pytest --quiet tests/exporter/onnx/check_runtimes.py
+
+test-generator: $(INSTALLED)
+	test -n "$$BITTRUE_GENERATOR" || { echo "Set BITTRUE_GENERATOR to the folder of ai8x-synthesis."; exit 2; }
+	$(BIN)/pytest --quiet --numprocesses auto tests/targets tests/exporter/description
 
 bench: $(INSTALLED)
 	$(BIN)/python benchmarks/simulation.py

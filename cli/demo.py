@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from bittrue.cli import output as out
+from bittrue.cli.describe import show as show_description
 from bittrue.cli.export import describe
 from bittrue.cli.options import Json
 from bittrue.cli.reports import conclude, show
@@ -16,7 +17,7 @@ def demo(
     ] = None,
     json: Json = None,
 ) -> None:
-    """Export, compare and evaluate a bundled digit classifier."""
+    """Export, compare, evaluate and describe a bundled digit classifier."""
     import numpy as np
 
     import bittrue
@@ -41,5 +42,13 @@ def demo(
     show(result)
     top1 = float((bittrue.Simulator(model, inputs).run(inputs)[0].argmax(1) == labels).mean())
     out.say(f"\nAccuracy, as the chip will have it: {top1:.2%}")
+    with tempfile.TemporaryDirectory() as scratch:
+        described = bittrue.describe(model, inputs, Path(output or scratch, "generator"), arch="digits")
+    out.say("")
+    if output is None:
+        out.say(f"Placed on the chip in {described.layers} layers and {described.cycles:,} cycles.")
+        out.say("With -o DIR, the demo keeps that description, and prints the generator's command for it.")
+    else:
+        show_description(described)
     out.write_json(json, {"top1": top1, **result.to_json()})
     conclude(result)

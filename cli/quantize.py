@@ -26,7 +26,7 @@ def _show_check(found: dict[str, list[str]], json: Path | None) -> None:
         raise typer.Exit(1)
 
 
-@takes_model_as(model=(ModelFile, ""), checkpoint=None)
+@takes_model_as(no_bias=None, model=(ModelFile, ""), checkpoint=None)
 def quantize(
     options: ModelOptions,
     trained: Annotated[Path, typer.Argument(metavar="TRAINED", help="The trained checkpoint.")],

@@ -123,8 +123,8 @@ class _Cutter:
         pool = replace(op, window=(*op.window, 1)[:2], stride=(stride, stride), dilation=(max(op.dilation),) * 2)
         if pool.area == stride == 1:
             return reading
-        if pool.dilation != (1, 1) and max(pool.window) != 2:
-            cause = "the generator gets dilated pooling wrong for windows other than 2."
+        if pool.dilation != (1, 1) and pool.window != (2, 2):
+            cause = "the generator gets dilated pooling wrong for windows other than 2x2."
             raise NoFitError(_name(node), cause, "Pool without dilation, and train again.")
         if reading.pool or self._too_deep(reading) or (reading.eltwise and (reading.operands > 2 or pool.area == 1)):
             reading = self.store(reading).whole

@@ -173,9 +173,10 @@ def place(arrangement: Arrangement, capacity: Capacity) -> Plan:
         largest = max((x for x in arrangement.entries if x.op), key=lambda x: x.op.weight.size if x.op else 0)
         cause = f"it has the most weights, and all of them take {least:,} words of each processor, which has {size:,}."
         raise NoFitError(largest.name, cause, _FEWER_BITS)
-    failures, oversize = [], None
+    failures, oversized = [], dict[str, NoFitError]()
     for demands in _ways_in(arrangement, capacity):
         if oversize := _too_large(demands, capacity):
+            oversized.setdefault(oversize.subject, oversize)
             continue
         for overlap in (False, True):
             search = _Search(demands, capacity, overlap)
@@ -187,4 +188,4 @@ def place(arrangement: Arrangement, capacity: Capacity) -> Plan:
             failures.append(trial)
             if not trial.data.excess and overlap:  # more streaming would not help
                 raise _overflow(trial, capacity)
-    raise _overflow(min(failures, key=lambda trial: trial.cost), capacity) if failures or not oversize else oversize
+    raise _overflow(min(failures, key=lambda trial: trial.cost), capacity) if failures else oversized.popitem()[1]

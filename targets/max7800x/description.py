@@ -1,7 +1,7 @@
 """From a description's text to its layers, in order and with their references resolved."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -22,7 +22,7 @@ class Layer:
     index: int
     line: int
     lines: Mapping[str, int]  # of the keys that it has
-    written: Written
+    written: Written = field(compare=False)
     name: str | None = None
     in_sequences: tuple[int, ...] = ()
     operation: str = "conv2d"  # "none" if it has no weights

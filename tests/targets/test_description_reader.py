@@ -4,6 +4,7 @@ import pytest
 import yaml
 from description_support import DEMO_DESCRIPTION
 
+from bittrue.files import muted
 from bittrue.files.errors import BittrueError, InputError, UnsupportedError
 from bittrue.files.yaml_file import read_yaml
 from bittrue.targets.max7800x.description import read_description
@@ -22,25 +23,21 @@ def read(tmp_path):
 
 
 @needs_shared
-def test_the_published_descriptions_parse_but_for_the_rolling_buffer():
-    refused = {}
+def test_the_published_descriptions_parse():
     paths = sorted((SHARED / "descriptions").glob("*.yaml"))
     for path in paths:
         plain = yaml.safe_load(path.read_text())
         assert read_yaml(path, "description") == plain
-        try:
+        with muted():
             layers = read_description(path).layers
-        except UnsupportedError as error:
-            refused[path.name] = str(error)
-            continue
         indices = {entry["name"]: index for index, entry in enumerate(plain["layers"]) if "name" in entry}
+        indices |= {buffer["name"]: -2 for buffer in plain.get("data_buffer", ())}
         for index, (layer, entry) in enumerate(zip(layers, plain["layers"], strict=True)):
             written = entry.get("in_sequences", index - 1)
             wanted = [indices.get(x, x) for x in (written if isinstance(written, list) else [written])]
             assert list(layer.in_sequences) == wanted
-            assert all(-1 <= source < index for source in layer.in_sequences)
-    assert len(paths) - len(refused) == 48
-    assert "'data_buffer' is for a rolling buffer" in refused["ai85-kinetics-actiontcn.yaml"]
+            assert all(-2 <= source < index for source in layer.in_sequences)
+    assert len(paths) == 49
 
 
 @pytest.mark.parametrize(
@@ -106,8 +103,6 @@ def test_an_error_has_the_file_the_line_and_the_remedy(read, old, new, line, wor
 @pytest.mark.parametrize(
     "key",
     [
-        "buffer_shift",
-        "buffer_insert",
         "next_sequence",
         "bypass",
         "in_channel_skip",
@@ -120,7 +115,7 @@ def test_layer_keys_that_are_refused_by_name(read, key):
         read(f"layers:\n  - pad: 1\n    {key}: 1\n")
 
 
-@pytest.mark.parametrize("key", ["data_buffer", "snoop", "bias", "weights"])
+@pytest.mark.parametrize("key", ["snoop", "bias", "weights"])
 def test_top_keys_that_are_refused_by_name(read, key):
     with pytest.raises(UnsupportedError, match=f"net.yaml:1: '{key}' is for"):
         read(f"{key}: x\nlayers:\n  - pad: 1\n")

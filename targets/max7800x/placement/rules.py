@@ -72,7 +72,7 @@ def _sizes(step: Step, network: Network) -> Iterator[Finding]:
     if not (network.is_newer or step.op) and step.operands > 1 and step.passes > 1 and step.operands * step.passes > 4:
         rows *= step.passes
     padded = [size + 2 * pad * (not network.is_newer) for size, pad in zip((rows, columns), step.padding)]
-    if not step.layer.flatten and max(padded) > (most := network.capacity.side):
+    if not step.layer.flatten and max(padded) > (most := network.capacity.side + 1):
         yield (
             "pad",
             f"the chip has to count {max(padded):,} rows or columns in it, and can count {most:,}.",

@@ -149,7 +149,10 @@ MISFITS = {
     ),
     "wide values take 16,384 words": lambda: (conv(3, 8, wide=True), (3, 64, 64)),
     "1 more that are read with them, take 9,800 words": lambda: (summed(), (64, 70, 70)),
-    r"weights end [\d,]+ words past": lambda: (nn.Sequential(conv(4, 1024, 3), conv(1024, 4, **bits(1))), (4, 2, 2)),
+    r"weights end [\d,]+ words past": lambda: (
+        nn.Sequential(conv(4, 1024, 3, bias=False), conv(1024, 4, **bits(1))),
+        (4, 2, 2),
+    ),
     "bias ends 112 bytes past": lambda: (
         nn.Sequential(*(conv(312, 312, bias=True, **bits(1)) for _ in range(5))),
         (312, 1, 1),

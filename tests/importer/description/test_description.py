@@ -186,7 +186,7 @@ CASES = {
         A,
         lambda x: conv(conv(x, -3), -3).relu(),
     ),
-    "outputs": ([{"output": True}, {**COPY, "in_sequences": -1}], A, lambda x: (conv(x), x)),
+    "outputs": ([{"output": True}, {**COPY, "in_sequences": -1, "output": True}], A, lambda x: (conv(x), x)),
     "final scale": ([{}], state("a", W, final_scale=-3), lambda x: conv(x) / 8),
     "final scale through a copy": ([{}, COPY], state("a", W, final_scale=2), lambda x: conv(x) * 4),
     "final scale of pooling": (
@@ -197,6 +197,7 @@ CASES = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:.*the generator gets dilated pooling wrong")
 @pytest.mark.parametrize("case", CASES)
 def test_each_key_computes_what_the_spec_says(load, tmp_path, case):
     layers, stored, answer = CASES[case]
@@ -249,7 +250,7 @@ def test_overrides_apply_to_a_trained_checkpoint(load):
         ([{"pad": 0, "kernel_size": "1x1"}], A, 3, "kernel_size is 1x1, .* Set kernel_size: 3x3"),
         ([{"pad": 0, "op": "conv1d"}], A, 3, "Set operation: conv2d"),
         ([{"pad": 1}, {"pad": 1}], A, 3, "has 2 layer.s. with weights, and .*c.pth has 1"),
-        ([{"pad": 1}], A | state("b", W), 2, "has 1 layer.s. with weights, .* b would be left over"),
+        ([{"pad": 1}], state("b", WT) | A, 2, "has 1 layer.s. with weights, .* a would be left over"),
         ([{"pad": 1}, {"pad": 1}], state("b", WT) | A, 2, "with the weights of b, it takes 2 channels"),
         ([{"op": "mlp"}], state("a", WL), 2, "Add flatten: true"),
         ([{"op": "mlp", "flatten": True, "pad": 1}], state("a", WL), 4, "always 0"),

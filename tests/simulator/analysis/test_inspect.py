@@ -34,10 +34,10 @@ def test_the_shared_networks_fit_their_devices(report, name):
     assert found["totals"]["weight_bytes"] == sum(
         n * (int(state[x + "weight_bits"]) or 8) / 8 for x, n in counts.items()
     )
-    assert ("needs streaming" in found["out"]) == (name == "catsdogs")
-    assert "Not checked: the placement" in found["out"]
+    assert ("--fifo" in found["options"]) == (name == "catsdogs")
     if name != "mobile":
         described = report(*network_arguments(name, "network.yaml"))
+        assert described["totals"].pop("cycles") >= found["totals"].pop("cycles")
         assert described["totals"] == {**found["totals"], "layers": found["totals"]["layers"] + (name == "unet")}
 
 
@@ -64,6 +64,7 @@ def test_the_figures_of_the_demo(report, demo):
         "macs": 16 * 9 * 32 * 4 * 4,
         "weight_bytes": 16 * 9 * 32 * width // 8,
         "accumulator_bound": 128 * int((state["conv3.op.weight"].abs().sum((1, 2, 3)) + bias.abs()).max()),
+        "cycles": found["layers"][2]["cycles"],
     }
     assert (found["totals"]["layers"], found["totals"]["bias_values"]) == (5, 16 + 16 + 32 + 32 + 10)
 
@@ -108,7 +109,7 @@ def inspected(build, *arguments, device=MAX78000):
     with setting.using(setting.Setting(device, True, enforce_limits=False)):
         model, shape = build(*arguments)
     model = nn.Sequential(*model) if isinstance(model, list) else model
-    return inspect_model(capture(randomize(model), [shape]), trained=True)
+    return inspect_model(capture(randomize(model), [shape]), trained=True, plan=False)
 
 
 def conv(inputs=1, outputs=1, kernel=1, width=8, kind=ai8x.Conv2d, **options):
@@ -124,7 +125,9 @@ def linear(inputs, outputs=1):
 
 
 def joined(first):
-    return Net(lambda s, x: s.last(torch.cat((s.a(x), x), 1)), a=conv(1, first), last=conv(first + 1))
+    return Net(
+        lambda s, x: s.last(torch.cat((s.a(x), s.b(x)), 1)), a=conv(1, first), b=conv(1, 6), last=conv(first + 6)
+    )
 
 
 def shrink():
@@ -138,12 +141,12 @@ LIMITS = [
     ("layers in all", LARGE, lambda n: ([conv() for _ in range(n)], (1, 2, 2)), 128, 129),
     ("input channels", SMALL, lambda n: ([conv(n)], (n, 2, 2)), 1024, 1025),
     ("output channels", SMALL, lambda n: ([conv(1, n)], (1, 2, 2)), 1024, 1025),
-    ("output channels", LARGE, lambda n: ([conv(1, n, bias=True)], (1, 2, 2)), 2048, 2049),
+    ("output channels", LARGE, lambda n: ([conv(1, n, bias=True)], (1, 2, 2)), 1024, 1025),
     ("output channels with a bias", SMALL, lambda n: ([conv(1, n, bias=True)], (1, 2, 2)), 512, 513),
     ("input rows or columns", SMALL, lambda n: ([conv(1, 1, 3)], (1, 3, n)), 1023, 1024),
     ("input rows or columns", LARGE, lambda n: ([conv1d(1, 1, 3)], (1, n)), 2047, 2048),
     ("weight bytes in all", SMALL, lambda n: ([conv(1024, n, width=4)], (1024, 1, 1)), 864, 865),
-    ("weight bytes in all", LARGE, lambda n: ([conv(2048, n)], (2048, 1, 1)), 1170, 1171),
+    ("weight bytes in all", LARGE, lambda n: ([conv(1024, n, 3)], (1024, 3, 3)), 260, 261),
     (
         "bias values in all",
         SMALL,
@@ -159,37 +162,38 @@ LIMITS = [
     ("words of its", LARGE, lambda n: ([conv()], (1, 128, n)), 160, 161),
     ("words of its", SMALL, lambda n: ([conv() for _ in range(n - 1)] + [shrink()], (1, 96, 96)), 8, 9),
     ("kernel size", SMALL, lambda n: ([conv(kernel=n)], (1, 8, 8)), 3, 2),
-    ("padding", SMALL, lambda n: ([conv(padding=n)], (1, 8, 8)), 2, 3),
+    ("padding", SMALL, lambda n: ([conv(kernel=3, padding=n)], (1, 8, 8)), 2, 3),
+    ("padding of a kernel of 1", SMALL, lambda n: ([conv(padding=n)], (1, 8, 8)), 0, 1),
     ("stride", LARGE, lambda n: ([conv(stride=n)], (1, 8, 8)), 1, 2),
     ("dilation", SMALL, lambda n: ([conv(kernel=3, dilation=n)], (1, 8, 8)), 1, 2),
-    ("dilation", LARGE, lambda n: ([conv(kernel=3, dilation=n)], (1, 40, 40)), 16, 17),
+    ("dilation", LARGE, lambda n: ([conv(kernel=3, dilation=n)], (1, 40, 40)), 1, 2),
     ("groups", LARGE, lambda n: ([conv(4, 4, groups=n)], (4, 2, 2)), 4, 2),
     ("depthwise groups", SMALL, lambda n: ([conv1d(4, 4, groups=n)], (4, 2)), 1, 4),
     ("kernel size", SMALL, lambda n: ([conv1d(kernel=n)], (1, 20)), 9, 10),
-    ("padding", SMALL, lambda n: ([conv1d(padding=n)], (1, 20)), 2, 3),
+    ("padding", SMALL, lambda n: ([conv1d(kernel=5, padding=n)], (1, 20)), 2, 3),
     ("stride", SMALL, lambda n: ([conv1d(stride=n)], (1, 20)), 1, 2),
     ("dilation", SMALL, lambda n: ([conv1d(kernel=1, dilation=n)], (1, 1023)), 1023, 1024),
     (
         "dilation of a kernel of 2 with padding",
         SMALL,
-        lambda n: ([conv1d(kernel=2, dilation=n, padding=2)], (1, 99)),
+        lambda n: ([conv1d(kernel=2, dilation=n, padding=1)], (1, 99)),
         8,
         9,
     ),
     ("dilation of a kernel", SMALL, lambda n: ([conv1d(kernel=n, dilation=4)], (1, 20)), 3, 4),
-    ("input channels with padding", LARGE, lambda n: ([conv1d(n, padding=1)], (n, 4)), 64, 65),
+    ("input channels with padding", LARGE, lambda n: ([conv1d(n, 1, 3, padding=1)], (n, 4)), 64, 65),
     ("kernel size", SMALL, lambda n: ([conv(kernel=n, kind=ai8x.ConvTranspose2d, stride=2)], (1, 4, 4)), 3, 1),
     ("padding", SMALL, lambda n: ([conv(kernel=3, kind=ai8x.ConvTranspose2d, stride=2, padding=n)], (1, 8, 8)), 2, 3),
     ("pooling window", SMALL, lambda n: ([conv(pooling="Avg", pool_size=(2, n))], (1, 20, 20)), 16, 17),
     ("pooling stride", SMALL, lambda n: ([conv(pooling="Max", pool_stride=n)], (1, 20, 20)), 16, 17),
     ("pooling stride", SMALL, lambda n: ([conv(pooling="Max", pool_stride=(2, n))], (1, 8, 8)), 2, 1),
     ("pooling dilation", SMALL, lambda n: ([conv(pooling="Max", pool_dilation=n)], (1, 8, 8)), 1, 2),
-    ("pooling dilation", LARGE, lambda n: ([conv(pooling="Max", pool_dilation=n)], (1, 20, 20)), 16, 17),
+    ("span of a dilated", LARGE, lambda n: ([conv(pooling="Max", pool_dilation=n)], (1, 20, 20)), 15, 16),
     ("output features", LARGE, lambda n: ([linear(4, n)], (4,)), 1024, 1025),
-    ("input features", LARGE, lambda n: ([conv(1, n), nn.Flatten(), linear(n)], (1, 1, 1)), 1024, 1025),
+    ("input features", LARGE, lambda n: ([linear(n)], (n,)), 1024, 1025),
     ("flattened pixels", SMALL, lambda n: ([conv(), nn.Flatten(), linear(n)], (1, 1, n)), 256, 257),
     ("flattened values", SMALL, lambda n: ([conv(1, n), nn.Flatten(), linear(n * 256)], (1, 16, 16)), 64, 65),
-    ("channels of a concatenated part", SMALL, lambda n: (joined(n), (1, 2, 2)), 4, 6),
+    ("channels of concatenated parts", SMALL, lambda n: (joined(n), (1, 2, 2)), 6, 4),
     ("kernel size", AI84, lambda n: ([conv(kernel=n)], (1, 8, 8)), 3, 1),
 ]
 

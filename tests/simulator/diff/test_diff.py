@@ -98,6 +98,7 @@ def test_every_single_edit_is_found_at_its_layer_or_changes_nothing(tmp_path, na
         for edit in edits:
             layers = copy.copy(entries)
             layers[index] = {key: value for key, value in (entry | edit).items() if value is not None}
+            layers[-1] = {**layers[-1], "output": True}
             if reported := differences(layers):
                 found += 1
                 # A passthrough layer is named in the message of the layer that reads through it.
@@ -165,8 +166,8 @@ def edited(cli, demo):
         (
             "  - op: mlp\n    flatten: true\n    output_width: 32\n",
             "",
-            "fc would be left over",
-            "Add the missing layer",
+            "stops early: the model goes on with fc",
+            "Add those layers",
         ),
     ],
 )
@@ -242,7 +243,7 @@ def test_calls_of_a_shared_layer_match_by_their_inputs(against):
         y = s.a(x)
         return s.head(y), s.head(x)
 
-    layers = [{}, {"in_sequences": -1, "output": True}, {"in_sequences": 0, "weight_source": 1}]
+    layers = [{}, {"in_sequences": -1, "output": True}, {"in_sequences": 0, "weight_source": 1, "output": True}]
     result = against(function, layers, a=conv(), head=conv())
     assert result and result.matched == {"0": "a", "1": "head#2", "2": "head"}
     layers[2]["weight_source"] = 0
@@ -271,7 +272,7 @@ def test_other_spellings_of_the_same_network(against):
         {"in_sequences": [0, -1], "in_crop": [2, 0], "max_pool": 2, "pool_stride": 2},
         {"op": "mlp", "avg_pool": [3, 4], "output": True},
         {"in_sequences": 0, "name": "never called"},
-        {"in_sequences": 2, "op": "none"},
+        {"in_sequences": 2, "op": "none", "output": True},
     ]
     children = {
         "a": conv(padding=0),
