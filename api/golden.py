@@ -91,10 +91,10 @@ def record(
     device: str | int | None = None,
     args: Mapping[str, Any] | None = None,
     avg_pool_rounding: bool = _UNSTATED,
-    no_bias: Sequence[int] = (),
     vectors: int = 16,
     force: bool = False,
     c_header: PathLike | None = None,
+    no_bias: Sequence[int] = (),
 ) -> Recording:
     """Record a golden set from the inputs in `example` and from others that are chosen to find faults.
 
