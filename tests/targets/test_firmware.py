@@ -95,7 +95,7 @@ _HOST = """
 #include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
-#include "sampleoutput.h"
+#include <sampleoutput.h>
 #include "set.h"
 #define CNN_OK 1
 %s
@@ -112,7 +112,7 @@ int main(void) {
 
 
 @needs_generator
-@pytest.mark.parametrize("seed", range(0, 80, 2))
+@pytest.mark.parametrize("seed", range(0, 160, 2))
 def test_against_generated_firmware(seed, cli, tmp_path):
     """Its own `cnn_unload` runs here, on memory that holds its known answer."""
     device, *_ = random_descriptions.write(seed, folder := tmp_path / "net")
