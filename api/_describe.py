@@ -2,6 +2,7 @@
 
 import io
 import shlex
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from bittrue._load import AnyModel, as_model, example_for
 from bittrue.exporter.description.entries import NoFitError
 from bittrue.exporter.description.planner import Planned
 from bittrue.exporter.description.writing import word
-from bittrue.files import InputError, MismatchError, PathLike, muted, write_folder
+from bittrue.files import InputError, MismatchError, PathLike, existing, listing, muted, write_folder
 from bittrue.files.values import HIGHEST, LOWEST, Array
 from bittrue.graph.model import Model
 from bittrue.importer.checkpoint import unpickle
@@ -24,7 +25,6 @@ from bittrue.targets.max7800x import fit, stages
 from bittrue.targets.max7800x.placement.check import Placement
 
 DESCRIPTION, CHECKPOINT, SAMPLE = FILES = ("network.yaml", "quantized.pth.tar", "sample.npy")
-_MARK = "Written by bittrue describe"
 
 
 @dataclass(frozen=True)
@@ -73,6 +73,18 @@ def _command(folder: Path, device: str, options: list[str]) -> str:
     return shlex.join([*start, *words, "--no-version-check", *options])
 
 
+def _seal(*contents: bytes) -> bytes:
+    return f"\n# Checksum of the three files as written: {zlib.crc32(b''.join(contents)):08x}\n".encode()
+
+
+def _is_as_written(folder: Path) -> bool:
+    if not all((folder / name).is_file() for name in FILES):
+        return False
+    text, *others = (existing(folder / name, "file").read_bytes() for name in FILES)
+    body = text[: -len(_seal())]
+    return text == body + _seal(body, *others)
+
+
 def _placed(model: Model) -> tuple[Planned, Placement]:
     for x in fit.check(model.graph, stages.fewest_stages(model.graph), placed=True).violations:
         cause = f"{x.breach.what}: {x.breach.figure}, and the {model.target.name} allows {x.breach.limit}."
@@ -88,20 +100,20 @@ def describe(model: AnyModel, example: Any, folder: PathLike, *, arch: str = "ne
     written. `arch` names the network in the files.
     """
     opened, home, arch = as_model(model, example), Path(folder), word(arch)
-    is_ours = (home / DESCRIPTION).is_file() and _MARK.encode() in (home / DESCRIPTION).read_bytes()[:200]
-    if not is_ours and (taken := [name for name in FILES if (home / name).exists()]):
+    if (taken := [name for name in FILES if (home / name).exists()]) and not _is_as_written(home):
         raise InputError(
-            f"{home}: has a {taken[0]} that describe did not write, which would be lost. Name a new folder."
+            f"{home}: has {listing(taken)}, edited or not from describe, which would be lost. Name a new folder."
         )
     planned, placement = _placed(opened)
     noise = np.random.RandomState(0).randint(LOWEST, HIGHEST + 1, opened.input_shapes[0]).astype(np.int8)
     sample = noise if example is None else example_for(opened, example)[0][0]
     device, options = opened.target.name, placement.options
-    remarks = f"{_MARK} for the {device}.", f"Generator options: {' '.join(options) or 'none'}"
+    remarks = f"Written by bittrue describe for the {device}.", f"Generator options: {' '.join(options) or 'none'}"
     text, checkpoint = planned.text(arch, remarks), _checkpoint(planned, arch, device)
     _prove(opened, text, checkpoint, sample, noise)
     np.save(stream := io.BytesIO(), sample.reshape(planned.input_shape).astype(np.int64))
-    write_folder(home, dict(zip(FILES, (text.encode(), unpickle.to_bytes(checkpoint), stream.getvalue()))))
+    body, *others = text.encode(), unpickle.to_bytes(checkpoint), stream.getvalue()
+    write_folder(home, dict(zip(FILES, (body + _seal(body, *others), *others))))
     notes = [*placement.summary(), *planned.host, *placement.notes]
     command = _command(home.resolve(), device, options)
     return DescribeResult(home, device, len(placement.network.steps), options, command, placement.total_cycles, notes)

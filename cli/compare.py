@@ -55,6 +55,7 @@ def compare(
 
     if reduce is not None:
         require_harmless(reduce, against)
+    against = against.parent if against and against.name == "sampleoutput.h" else against
     folder = read_folder(against) if against and against.is_dir() else None
     if folder and inputs:
         raise InputError(f"{against}: is checked on its own sample. Leave out --inputs.")

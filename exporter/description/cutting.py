@@ -13,11 +13,10 @@ from bittrue.targets.max7800x.stages import runs_in_software
 
 _GLUE = {
     ops.Transpose: "a transposition",
-    ops.Take: "a slice, a reversal or upsampling",
+    ops.Take: "a reversal, upsampling, or a slice other than of rows that leaves out the last",
     ops.Concat: "a concatenation along rows or columns",
     ops.Pad: "padding outside a convolution",
     ops.Clip: "a clamp",
-    ops.ShiftLeft: "a change of scale",
 }
 
 
@@ -36,14 +35,14 @@ def _is_relu(graph: Graph, node: Node) -> bool:
 def _chip_outputs(graph: Graph) -> tuple[list[str], list[str]]:
     """The last tensors that the chip can make, and the glue after them."""
     pending, found, left = {output.tensor for output in graph.outputs}, [], []
+    feeding = {node.name for node in graph.mid_network_glue}
     for node in reversed(graph.nodes):
         if node.name not in pending:
             continue
         is_copy = isinstance(node.op, ops.Reshape)
         source = next((x for x in reversed(graph.needed_for([node.name])) if not isinstance(x.op, ops.Reshape)), None)
-        rectifies = _is_relu(graph, node) and not any(
-            x.layer is None and not isinstance(x.op, ops.Reshape | ops.Pool) for x in graph.needed_for(node.inputs)[-1:]
-        )
+        before = [x.op for x in graph.needed_for(node.inputs) if x.name not in feeding and x.layer is None]
+        rectifies = _is_relu(graph, node) and all(isinstance(op, ops.Reshape | ops.Pool) for op in before)
         if (node.layer and not (is_copy and source)) or isinstance(node.op, ops.Pool) or rectifies:
             found.append(node.name)
         else:
@@ -236,13 +235,13 @@ class _Cutter:
 
     def visit(self, node: Node) -> None:
         if (reading := self._step(node)) is None:
-            cause = f"its input goes through {_GLUE[type(node.op)]}, for which the chip has no operation."
+            cause = f"its input goes through {_GLUE.get(type(node.op), 'a change of scale')}, for which the chip has no operation."
             raise NoFitError(
                 self._reader(node), cause, "Remove that step, or move it before the input or after the outputs."
             )
         self._readings[node.name] = reading
-        if node.layer and not reading.is_plain:
-            self._names.setdefault(reading, node.layer if node.ends_layer else node.name)
+        if (node.layer or isinstance(node.op, ops.Pool)) and not reading.is_plain:
+            self._names.setdefault(reading, node.name)
         if reading.eltwise and self._uses(node.name) > 1:  # or else each reader would keep all operands alive
             self.store(reading)
 

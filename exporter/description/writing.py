@@ -101,6 +101,7 @@ def _keys(plan: Plan, entry: Entry, owner: Entry, reshapes_input: bool) -> Itera
         "in_crop": any(reading.crop) and list(reading.crop),
         "in_dim": (reading.is_reshaped or (first.is_input and reshapes_input)) and list(reading.shape[1:]),
         "in_channels": is_named and entry.flattens and int(np.prod(reading.shape)),
+        "out_channels": entry.shape[0] > 64 and entry.shape[0],  # which no mask tells
         "eltwise": reading.eltwise,
         "operands": reading.operands > 2 and reading.operands,
         "pool_first": not reading.pool_first and "false",

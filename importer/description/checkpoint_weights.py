@@ -64,7 +64,10 @@ class FromCheckpoint(WeightSource):
         layer = self.owners[len(names)] if count > len(names) else self.description.layers[-1]
         cause = f"the description has {count} layer(s) with weights, and {self._checkpoint.path} has {len(names)}"
         if count > len(names):
-            remedy = "Remove a layer, or mark one that has no weights with operation: none or weight_source."
+            remedy = (
+                "Remove a layer, or mark one that has no weights with operation: none or weight_source. If identity "
+                "layers were added, use the checkpoint that has them: in diff, as --description-checkpoint beside -c."
+            )
             return Misfit(layer, layer.line, f"{cause}, so none are left for this one.", remedy)
         remedy = "Add the missing layer, or give the checkpoint of this network."
         return Misfit(layer, layer.line, f"{cause}, so {listing(names[count:])} would be left over.", remedy)

@@ -30,7 +30,9 @@ def against_folder(model: Model, sample: Batch, folder: Folder) -> Comparison:
         )
     network, check, unclaimed = Network(model, model.description), Check(str(folder.answer)), dict(folder.expected)
     if any(fault.key.endswith("processors") for fault in rules.placing(network)):
-        raise InputError(f"{model.description.path}: the generator refuses its processors. bittrue inspect says why.")
+        raise InputError(
+            f"{model.description.path}: its processors are wrong, so addresses mean nothing. bittrue inspect says why."
+        )
     tensors = interpreter.run(model.graph, sample)
     for step in network.answered:
         computed = tensors[step.layer.label]

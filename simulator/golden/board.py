@@ -27,7 +27,13 @@ def firmware_of(model: Model) -> dict[str, Any] | None:
     addresses = [int(address(memory, instance, first.in_offset // 4)) for instance in packing.instances]
     loads = [[fifo, None] for fifo in range(len(numbers))] if first.layer.streaming else list(zip(numbers, addresses))
     is_unknown = bool(unloads_wrongly(network)) or "unload" in model.description.written
-    return {"packing": vars(packing), "loads": loads, "wide": None if is_unknown else network.outputs[0].is_wide}
+    buffered = {"buffer": True} if model.description.buffer else {}
+    return {
+        "packing": vars(packing),
+        "loads": loads,
+        **buffered,
+        "wide": None if is_unknown else network.outputs[0].is_wide,
+    }
 
 
 def warn_unless_unloadable(firmware: dict[str, Any] | None, header: object) -> None:
@@ -42,6 +48,7 @@ def packed(firmware: dict[str, Any], inputs: Array, outputs: Arrays) -> dict[str
         where = f"write it to FIFO {number}" if start is None else f"copy it to {int(start):#x}"
         found[f"sample_input_{int(number)}"] = rows, f"as SAMPLE_INPUT_{int(number)}: {where}"
     if (wide := firmware["wide"]) is not None:
+        comment = "as cnn_unload returns it" + ", if the rolling buffer is zeroed first" * ("buffer" in firmware)
         parts = [y.reshape(len(y), -1)[:, unload_order(y.shape[1:], wide)] for y in outputs]
-        found["unload"] = np.concatenate(parts, 1).astype(np.int32 if wide else np.int8), "as cnn_unload returns it"
+        found["unload"] = np.concatenate(parts, 1).astype(np.int32 if wide else np.int8), comment
     return found

@@ -97,6 +97,9 @@ def test_the_same_model_gives_the_same_bytes_from_any_file(cli, demo):
 def test_no_file_of_the_users_is_replaced(cli, demo):
     before = Path("quantized.pth.tar").read_bytes()
     assert "would be overwritten" in cli("describe", *demo, "-o", ".", status=2).err
+    cli("describe", *demo, "-o", "edited")
+    Path("edited/network.yaml").write_text(Path("edited/network.yaml").read_text().replace("ReLU", "None"))
+    assert "would be lost" in cli("describe", *demo, "-o", "edited", status=2).err
     Path("mine").mkdir()
     Path("mine/network.yaml").write_text("layers: []")
     assert "would be lost" in cli("describe", *demo, "-o", "mine", status=2).err
@@ -139,6 +142,13 @@ def test_a_flattened_input_is_saved_as_a_vector(cli, tmp_path):
     assert np.load(tmp_path / "sample.npy").shape == (784, 1, 1)
     cli("run", *files_in(tmp_path), "-o", tmp_path / "out.npz")
     assert np.array_equal(np.load(tmp_path / "out.npz")["output0"], forward(model, x)[0])
+
+
+def test_glue_after_the_last_layer_is_the_hosts(tmp_path):
+    use()
+    model = randomize(Net(lambda s, x: s.a(x).permute(0, 2, 3, 1).flatten(1).relu(), a=conv(3, 4)))
+    notes = bittrue.describe(model, noise(1, 3, 4, 4), tmp_path).notes
+    assert "The host does the rest, as the model does: a transposition, a clamp." in notes
 
 
 MISFITS = {
