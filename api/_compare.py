@@ -15,9 +15,9 @@ def compare(model: AnyModel, example: Any, against: PathLike | None = None, *, i
 
     `inputs` is a batch or an iterator of batches. The default is the example, with extreme and seeded random inputs.
     """
-    batch = example_for(model, example)
-    shapes = values.shapes_of(batch)
-    batches: Iterable[values.Batch] = [batch, probes.standard(shapes)]
+    opened = as_model(model, batch := example_for(model, example))
+    batches: Iterable[values.Batch] = [batch, probes.standard_for(opened)]
     if inputs is not None:
-        batches = (values.as_batch(x, shapes) for x in (inputs if isinstance(inputs, Iterator) else [inputs]))
-    return comparison.compare(as_model(model, batch), batches, against)
+        given = inputs if isinstance(inputs, Iterator) else [inputs]
+        batches = (values.as_batch(x, opened.input_shapes, opened.input_types) for x in given)
+    return comparison.compare(opened, batches, against)

@@ -7,9 +7,9 @@ from typing import Any
 from bittrue._load import AnyModel, as_model, example_for
 from bittrue.exporter.modes import Options, mode_for
 from bittrue.files import PathLike, write_file
-from bittrue.layers.capture.captured import with_module
 from bittrue.simulator.analysis import inspection
 from bittrue.simulator.compare import verified
+from bittrue.simulator.reference import with_reference
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ def export(
     options = Options(simplify, remove_clamp, channels_last)
     mode, batch = mode_for(Path(path), mode, options), example_for(model, example)
     opened = as_model(model, batch)
-    file = verified.build(with_module(opened), batch, mode, options)
+    file = verified.build(with_reference(opened), batch, mode, options)
     inspection.warn_unless_it_fits(opened)
     write_file(path, file.content)
     return Export(Path(path), mode, file.exactness, file.compared, len(file.content))

@@ -15,9 +15,9 @@ from bittrue.files.values import Shape
 from bittrue.graph.model import Model, require_runnable
 from bittrue.importer.source import Source, kind_of, split_source
 from bittrue.simulator.engines import exported
+from bittrue.targets.finding import find_target
 from bittrue.targets.max7800x.described import Described
 from bittrue.targets.max7800x.description import read_description
-from bittrue.targets.max7800x.devices import find_device
 from bittrue.targets.max7800x.firmware.sample_data import read_sample
 from bittrue.targets.max7800x.placement.check import warn_of_faults
 
@@ -48,7 +48,7 @@ def _open_export(source: Source, named: Possible) -> Model:
             f"{path}: holds its own weights and has no factory. Give it without a checkpoint or arguments."
         )
     model = exported.open_model(path)
-    if source.device is not None and (wanted := find_device(source.device).name) != model.target.name:
+    if source.device is not None and (wanted := find_target(source.device).name) != model.target.name:
         raise InputError(f"{path}: was exported for the {model.target.name}, not the {wanted}. Leave the device out.")
     truncates = model.has_graph and any(getattr(x.op, "kind", "") == "avg" for x in model.graph.nodes)
     if source.round_avg and not model.round_avg and (truncates or not model.has_graph):
@@ -116,8 +116,9 @@ def example_for(model: AnyModel, example: Any) -> values.Batch:
             raise InputError("there is no example, and a module does not tell its inputs' shapes. Give a batch.")
         return values.as_example(example)
     if example is None:
-        return tuple(np.zeros((1, *shape), np.int8) for shape in model.input_shapes)
-    return values.as_batch(values.as_example(example), model.input_shapes)
+        return values.typed([np.zeros((1, *shape), np.int8) for shape in model.input_shapes], model.input_types)
+    checked = example if model.input_types else values.as_example(example)
+    return values.as_batch(checked, model.input_shapes, model.input_types)
 
 
 def as_model(model: AnyModel, example: Any) -> Model:
@@ -149,8 +150,8 @@ def load(
     `no_bias` lists the layers of a description that the generator's `--no-bias` does. With `sequence`, a
     description's rolling buffer is carried from each input to the next; only `Simulator` and `evaluate` take that.
 
-    An ONNX or TFLite file that bittrue exported needs nothing else. It gives no torch module, but a model that
-    `Simulator`, `evaluate`, `export`, `compare` and `golden` take.
+    A standard int8 TFLite file, or a file that bittrue exported, needs nothing else. It gives no torch module, but a
+    model that `Simulator`, `evaluate`, `export`, `compare` and `golden` take.
     """
     source = Source(model, checkpoint, device, args or {}, avg_pool_rounding, no_bias=tuple(no_bias), sequence=sequence)
     require_weights(source)

@@ -11,12 +11,15 @@ from bittrue import _load
 from bittrue._load import AnyModel
 from bittrue.files import InputError, PathLike, place, reading, values
 from bittrue.graph.model import Model
-from bittrue.importer.source import Source
+from bittrue.importer.source import Source, kind_of
 from bittrue.simulator.compare.results import Change, Comparison
-from bittrue.simulator.golden import board, checking, finding, header, store
+from bittrue.simulator.golden import board, checking, finding, header, recording, store
 from bittrue.simulator.golden.checking import GoldenReport
+from bittrue.simulator.golden.model_check import check_model
 from bittrue.simulator.golden.sources import circumstances, describe_source, source_of
-from bittrue.targets.max7800x.devices import find_device
+from bittrue.simulator.golden.vectors import choosing
+from bittrue.simulator.reference import with_reference
+from bittrue.targets.finding import find_target
 
 __all__ = ["check", "record", "update"]
 
@@ -44,7 +47,7 @@ _UNSTATED: Any = _Unstated()
 
 def _require_agreement(model: Model, device: str | int | None, rounding: bool) -> None:
     remedy = "Leave it out, or call ai8x.set_device and ai8x.update_model first."
-    if device is not None and find_device(device).name != model.target.name:
+    if device is not None and find_target(device).name != model.target.name:
         raise InputError(f"device is {device!r}, and the module is built for the {model.target.name}. {remedy}")
     if rounding is not _UNSTATED and rounding != model.round_avg:
         does = "rounds" if model.round_avg else "truncates"
@@ -67,11 +70,7 @@ def _record(
     vectors: int,
     c_header: PathLike | None,
 ) -> Recording:
-    from bittrue.layers.capture.captured import with_module
-    from bittrue.simulator.golden import recording
-    from bittrue.simulator.golden.vectors import choosing
-
-    captured, sources = with_module(model), None if source is None else describe_source(source, folder)
+    captured, sources = with_reference(model), None if source is None else describe_source(source, folder)
     store.require_apart(folder, *store.source_files(folder, sources))
     store.require_apart(folder, c_header, sources=store.source_files(folder, sources))
     path = _earlier_header(folder) if c_header is None else Path(c_header)
@@ -110,7 +109,8 @@ def record(
     if isinstance(model, str | os.PathLike):
         source = Source(model, checkpoint, device, args or {}, bool(avg_pool_rounding), no_bias=tuple(no_bias))
         _load.require_weights(source)
-        opened = _load.open_source(source, [] if example is None else [values.shapes_of(values.as_example(example))])
+        has_shapes = example is None or kind_of(model) == "export"
+        opened = _load.open_source(source, [] if has_shapes else [values.shapes_of(values.as_example(example))])
         return _record(opened, _given(opened, example), source, Path(folder), vectors, c_header)
     if checkpoint is not None or args or no_bias:
         raise InputError("checkpoint and args go with a model file. For a module, load the weights into it first.")
@@ -141,8 +141,6 @@ def _check_current(golden: store.GoldenSet, model: Model | None, source: Source 
         result = checking.check_files(golden, model.file.name, None)
         result.changes.append(Change("parameter", "model", model.refusal.removesuffix(".")))
         return result
-    from bittrue.simulator.golden.model_check import check_model
-
     return check_model(golden, model, source)
 
 
@@ -172,17 +170,13 @@ def check(
 
 
 def _update(folder: Path, model: "AnyModel | None") -> Comparison:
-    from bittrue.layers.capture.captured import with_module
-    from bittrue.simulator.golden import recording
-    from bittrue.simulator.golden.vectors import choosing
-
     golden = store.read(folder)
     current, source = _current(golden, model)
     if current is None:
         raise InputError(
             f"{folder}: names no sources. Update it from its test (pytest --golden-update), or pass the model."
         )
-    change = _check_current(golden, captured := with_module(current), source)
+    change = _check_current(golden, captured := with_reference(current), source)
     coverage = choosing.measure(captured.graph, golden.inputs) if captured.has_graph else None
     # Updated from a module, a set keeps its sources: without them, `check` would pass whatever became of them.
     sources = golden.manifest["sources"] if source is None else describe_source(source, folder)

@@ -13,9 +13,9 @@ if TYPE_CHECKING:
 _MODES = "full, simplified, integer or tflite. Default: tflite for .tflite, else full."
 
 
-def describe(result: "Export") -> str:
+def describe(result: "Export", reference: str = "simulate mode") -> str:
     status = {
-        "exact": f"exact, and equal to simulate mode on {result.compared:,} values",
+        "exact": f"exact, and equal to {reference} on {result.compared:,} values",
         "unproven": f"equal to simulate mode on {result.compared:,} values, but unproven for other inputs",
         "inexact": "inexact, as it leaves out the chip's rounding",
     }[result.exactness]
@@ -40,5 +40,6 @@ def export(
     subject = model.open()
     options = {"simplify": simplify, "remove_clamp": remove_clamp, "channels_last": channels_last}
     result = bittrue.export(subject.model, subject.example(), output, mode, **options)
-    out.say(f"Wrote {output}, {describe(result)}.")
+    reference = "the NumPy interpreter" if subject.model.target.is_standard else "simulate mode"
+    out.say(f"Wrote {output}, {describe(result, reference)}.")
     out.write_json(json, result.to_json())

@@ -1,11 +1,11 @@
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import typer
 
 from bittrue.cli import output as out
 from bittrue.cli import reports
 from bittrue.cli.options import Json, ModelOptions, takes_model
-from bittrue.files import sizes_text, write_file
+from bittrue.files import InputError, sizes_text, write_file
 
 if TYPE_CHECKING:
     from bittrue.simulator.analysis.inspection import Inspection, Row
@@ -55,13 +55,34 @@ def show(result: "Inspection") -> None:
         out.verdict(f"Within the limits of the {device.name}{'' if device.capacity else ' that are known'}.", True)
 
 
+def _show_standard(found: dict[str, Any]) -> None:
+    def typed(x: dict[str, Any]) -> list[object]:
+        return [x["type"], *(("-", "-") if x["scale"] is None else (f"{x['scale']:.6g}", x["zero_point"]))]
+
+    rows = [[f"input{i}", "", sizes_text(x["shape"]), *typed(x), "", ""] for i, x in enumerate(found["inputs"])]
+    for x in found["layers"]:
+        shapes = ", ".join(map(sizes_text, x["input_shapes"])), sizes_text(x["output_shape"])
+        rows.append([x["name"], *shapes, *typed(x), x["macs"], x["weight_bytes"]])
+    out.table(["layer", "input", "output", "type", ">scale", ">zero point", ">MACs", ">weight bytes"], rows)
+    out.say("")
+    titles = {**_TOTALS, "peak_activation_bytes": "peak activation bytes"}
+    out.table(["total", ">network"], [(titles[key], x) for key, x in found["totals"].items() if x is not None])
+    out.say(f"note: {found['notes'][0]}")
+
+
 @takes_model
 def inspect(model: ModelOptions, json: Json = None, html: reports.Html = None) -> None:
     """List the layers and their cost, and check them and their placement against the device. Needs no checkpoint."""
     from bittrue._load import open_source
     from bittrue.simulator.analysis.inspection import inspect_model
+    from bittrue.simulator.analysis.int8_inspection import inspect_graph
 
     opened = open_source(model.source(enforce_limits=False), *model.shapes())
+    if opened.target.is_standard:
+        if html is not None:
+            raise InputError("--html draws the memories of a MAX7800x. Use --json for this model.")
+        _show_standard(found := inspect_graph(opened.graph))
+        return out.write_json(json, found)
     result = inspect_model(opened, trained=model.checkpoint is not None or opened.file is not None)
     show(result)
     out.write_json(json, result.to_json())

@@ -24,7 +24,10 @@ def _option(*names: str, help: str, metavar: str | None = None) -> Any:
     return typer.Option(*names, help=help, metavar=metavar, rich_help_panel="Model", show_default=False)
 
 
-_RANGES = "Of input files: chip (-128..127), unit (-1..1), uint8 (0..255), normalize (0..1, as ai8x.normalize)."
+_RANGES = (
+    "Of input files: chip (-128..127), unit (-1..1), uint8 (0..255), normalize (0..1, as ai8x.normalize), "
+    "or real (quantized with a TFLite input's scale)."
+)
 Json = Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Also write the result as JSON.")]
 Inputs = Annotated[
     list[Path] | None,
@@ -58,7 +61,7 @@ class Subject:
         if self.files is not None:
             yield from output.with_progress(self.files.batches(shapes), self.files.count(shapes), "Comparing")
         if not self.has_inputs:
-            yield probes.standard(shapes)
+            yield probes.standard_for(self.model)
 
     def given(self) -> "Iterator[Batch]":
         yield from self.require_files().batches(self.model.input_shapes)
@@ -74,7 +77,7 @@ class ModelOptions:
     model: Annotated[
         str,
         typer.Argument(
-            metavar="MODEL", help="MODEL.py[:factory], which is run as code, network.yaml, or an exported file."
+            metavar="MODEL", help="MODEL.py[:factory], which is run as code, network.yaml, net.tflite or an export."
         ),
     ]
     checkpoint: Annotated[Path | None, _option("--checkpoint", "-c", metavar="FILE", help="The weights.")] = None
@@ -123,6 +126,11 @@ class ModelOptions:
         _load.require_weights(source := self.source(**changed))
         given = self.files(inputs)
         subject = Subject(_load.open_source(source, *self.shapes(given)), given or self.files(self.sample), bool(given))
+        if subject.files and (types := subject.model.input_types):
+            from bittrue.files.samples import Port
+
+            known = subject.model.graph.inputs.values() if subject.model.has_graph else ()
+            subject.files.ports = [Port(x.dtype, x.scale, x.zero_point) for x in known] or [*map(Port, types)]
         subject.example()  # so that bad inputs are reported before any slow work
         return subject
 

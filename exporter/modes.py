@@ -5,11 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from bittrue.exporter.onnx import integer, traced
+from bittrue.exporter.onnx import int8, int8_conventional, integer
 from bittrue.exporter.tflite import writer
 from bittrue.files import InputError, choose, onnx_metadata, suffixes
 from bittrue.graph import in_onnx
-from bittrue.layers.capture.captured import Captured
+from bittrue.graph.model import Model
 
 
 @dataclass(frozen=True)
@@ -22,37 +22,40 @@ class Options:
 @dataclass(frozen=True)
 class Mode:
     suffix: str
-    build: Callable[[Captured, Options], bytes]
+    build: Callable[[Model, Options], bytes]
     exact: bool = True
     traced: bool = False  # so it holds the model's own code too, and onnxsim may tidy it
     option: str | None = None  # that it alone takes
 
 
-def left_out(model: Captured, traced: bool = False, exact: bool = True) -> str:
+def left_out(model: Model, traced: bool = False, exact: bool = True) -> str:
     """The host's calls that a file of such a mode stops before, or that the model's own file did."""
     if model.tail is None:
         return getattr(model.file, "left_out", "")
     return "" if traced and (exact or not model.tail.file) else str(model.tail)
 
 
-def _integer(model: Captured, options: Options) -> bytes:
+def _integer(model: Model, options: Options) -> bytes:
     file = integer.build(model.graph)
     onnx_metadata.note_left_out(file, left_out(model))
     in_onnx.embed(file, model.graph)
     return file.SerializeToString(deterministic=True)
 
 
-def _traced(rounds: bool, model: Captured, options: Options) -> bytes:
+def _traced(rounds: bool, model: Model, options: Options) -> bytes:
+    from bittrue.exporter.onnx import traced  # these need torch
+    from bittrue.layers.capture.captured import with_module
+
     if rounds and model.tail and model.tail.file:
         return model.tail.file
-    file = traced.build(model, rounds=rounds, remove_clamp=options.remove_clamp, tidy=options.simplify)
+    file = traced.build(with_module(model), rounds=rounds, remove_clamp=options.remove_clamp, tidy=options.simplify)
     onnx_metadata.note_left_out(file, left_out(model, traced=True, exact=rounds))
     if rounds and not model.doubt:
         in_onnx.embed(file, model.graph, model.tail)
     return file.SerializeToString(deterministic=True)
 
 
-def _tflite(model: Captured, options: Options) -> bytes:
+def _tflite(model: Model, options: Options) -> bytes:
     return writer.build(model.graph, channels_last=options.channels_last, left_out=left_out(model))
 
 
@@ -62,6 +65,24 @@ MODES = {
     "integer": Mode(".onnx", _integer),
     "tflite": Mode(".tflite", _tflite, option="channels_last"),
 }
+
+
+def _standard(mode: str, model: Model, options: Options) -> bytes:
+    if options.remove_clamp:
+        raise InputError("remove_clamp is for the MAX7800x: QuantizeLinear always saturates. Leave it out.")
+    file = int8_conventional.build(model.graph) if mode == "simplified" else int8.build(model.graph, mode)
+    if mode != "simplified":
+        in_onnx.embed(file, model.graph)
+    return file.SerializeToString(deterministic=True)
+
+
+_STANDARD_MODES = {
+    name: Mode(".onnx", functools.partial(_standard, name), x.exact) for name, x in MODES.items() if x.suffix == ".onnx"
+}
+
+
+def modes_of(model: Model) -> dict[str, Mode]:
+    return _STANDARD_MODES if model.target.is_standard else MODES
 
 
 def mode_for(path: Path, name: str | None, options: Options) -> str:

@@ -27,14 +27,19 @@ def tensor_name(layer: str) -> str:
 
 
 def stamp(
-    model: onnx.ModelProto, device: str, mode: str, exactness: Exactness, layers: Mapping[str, StoredLayer]
+    model: onnx.ModelProto,
+    device: str,
+    mode: str,
+    exactness: Exactness,
+    layers: Mapping[str, StoredLayer],
+    input_range: str = "-128..127",
 ) -> None:
     model.producer_name, model.producer_version, model.ir_version = "bittrue", "", IR_VERSION
     properties = {
         "device": device,
         "mode": mode,
         "exactness": exactness,
-        "input_range": "-128..127",
+        "input_range": input_range,
         "layers": json.dumps({name: asdict(layer) for name, layer in layers.items()}, separators=(",", ":")),
     }
     onnx.helper.set_model_props(model, {f"bittrue.{key}": value for key, value in properties.items()})

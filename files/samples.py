@@ -1,5 +1,6 @@
 """Files of inputs, in the shapes, ranges and layouts that users save them in."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -18,6 +19,15 @@ LAYOUTS = {"chw": False, "hwc": True}  # whether the channels come last
 
 # How far the first of several possible shapes is to be believed: the user named it, it is the usual reading, or neither
 Belief = Literal["named", "likely", "open"]
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input that has a type, and perhaps a scale."""
+
+    dtype: str
+    scale: float | None = None
+    zero_point: int = 0
 
 
 @dataclass(frozen=True)
@@ -71,8 +81,9 @@ class InputFiles:
     ) -> None:
         names = ("input", "x", "sample", "data", "images")
         self.arrays = [array for x in paths for array in ([x] if isinstance(x, StoredArray) else pick(x, *names))]
+        self.ports: Sequence[Port] = ()  # the model's inputs, where they have types
         self._range, self._channels_last = input_range, choose("layout", layout, LAYOUTS)
-        choose("input range", input_range or "chip", values.RANGES)
+        choose("input range", input_range or "chip", {**values.RANGES, "real": None})
         for array in self.arrays:
             if not array.shape or not math.prod(array.shape):
                 raise InputError(f"{array}: has shape {array.shape}, and so holds no input.")
@@ -126,13 +137,34 @@ class InputFiles:
         rows = rows or self.rows(shapes)
         return zip(*(self._pieces(array, reading, rows) for array, reading in zip(self.arrays, self._readings(shapes))))
 
+    def _converted(self, piece: Array, port: Port | None) -> Array:
+        if (self._range or "").lower() != "real":
+            is_own = port and (self._range is None or port.dtype != "int8")
+            if port and is_own and self._range:
+                raise InputError(f"the model takes {port.dtype}. Give that, or real values with --input-range real.")
+            return values.to_type(piece, port.dtype) if port and is_own else values.to_chip(piece, self._range)
+        if port is None:
+            raise InputError(
+                "--input-range real is for a TFLite model, whose input has a scale. Use unit or normalize."
+            )
+        real = values.to_type(piece, "float32")
+        if port.scale is None:
+            return values.to_type(piece, port.dtype)
+        limits = np.iinfo(port.dtype)
+        steps = (real / np.float32(port.scale)).astype(np.float64)  # as the QUANTIZE operator has it
+        return (
+            (np.trunc(steps + np.copysign(0.5, steps)) + port.zero_point)
+            .clip(limits.min, limits.max)
+            .astype(port.dtype)
+        )
+
     def batches(self, shapes: Sequence[Shape], rows: int | None = None) -> Iterator[Batch]:
         for index, pieces in enumerate(self.raw_batches(shapes, rows)):
             batch = []
-            for array, piece in zip(self.arrays, pieces):
+            for array, piece, port in itertools.zip_longest(self.arrays, pieces, self.ports):
                 with place(array):
-                    batch.append(values.to_chip(piece, self._range))
-                if not index and self._range is None and array.dtype == np.uint8:
+                    batch.append(self._converted(piece, port))
+                if not (index or port) and self._range is None and array.dtype == np.uint8:
                     warn(f"{array}: is uint8, and is taken as it is. For an image in 0..255, pass --input-range uint8.")
             yield tuple(batch)
 

@@ -18,7 +18,8 @@ MAX_TENSOR_VALUES = 2**26  # of one weight, or of one input's tensor
 Array = NDArray[Any]
 Arrays = list[Array]
 Int8Array = NDArray[np.int8]
-Batch = tuple[Int8Array, ...]  # an array for each input of the model
+Batch = tuple[Array, ...]  # an array for each input of the model
+Types = tuple[str, ...] | None  # of a model's inputs, if it names them
 
 RANGES = {"chip": (LOWEST, HIGHEST), "unit": (-1, 1), "uint8": (0, 255), "normalize": (0, 1)}
 
@@ -87,6 +88,24 @@ def to_chip(values: Array, input_range: str | None = None) -> Int8Array:
     raise InputError(f"the input holds {found}, where {wanted} belong. {_diagnose(low, high, whole)}")
 
 
+@np.errstate(invalid="ignore", over="ignore")
+def to_type(values: Array, dtype: str) -> Array:
+    """Never wraps, clips or rounds to a whole number."""
+    typed = values.astype(dtype, copy=False)
+    if dtype == "float32" and not np.isfinite(typed).all():
+        raise InputError("the input holds NaN or infinity. Check how it was prepared.")
+    if dtype != "float32" and typed is not values and (typed != values).any():
+        raise InputError(
+            f"the input holds values in {values.min():g}..{values.max():g} that are no {dtype}, which the model takes. "
+            "If they are real values, pass --input-range real, or round(x / scale) + zero_point, clipped."
+        )
+    return typed
+
+
+def typed(arrays: Sequence[Array], types: Types) -> Batch:
+    return tuple(map(to_type, arrays, types) if types else map(to_chip, arrays))
+
+
 def check_size(shape: Shape) -> None:
     if min(shape, default=0) < 1 or math.prod(shape) > MAX_TENSOR_VALUES:
         raise InputError(f"an input of shape {shape} is empty or past the limit of {MAX_TENSOR_VALUES} values.")
@@ -129,8 +148,8 @@ def as_shaped(inputs: Any, shapes: Sequence[Shape]) -> Arrays:
     return arrays
 
 
-def as_batch(inputs: Any, shapes: Sequence[Shape]) -> Batch:
-    return tuple(map(to_chip, as_shaped(inputs, shapes)))
+def as_batch(inputs: Any, shapes: Sequence[Shape], types: Types = None) -> Batch:
+    return typed(as_shaped(inputs, shapes), types)
 
 
 def shapes_of(batch: Batch) -> tuple[Shape, ...]:

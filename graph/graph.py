@@ -12,6 +12,7 @@ from bittrue.graph.ops import Op, Value, Weighted
 T = TypeVar("T")
 
 HALF_UP = "a shift that rounds half up"
+DOUBLE_ROUNDING = "a 31-bit multiplier and a shift, which both round"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +22,11 @@ class Target:
     name: str
     rounding: str  # how an accumulator is scaled
     operations: frozenset[type[Op]]
+
+    @property
+    def is_standard(self) -> bool:
+        """Whether its tensors have types, scales and zero points, as in TFLite."""
+        return self.rounding == DOUBLE_ROUNDING
 
 
 @dataclass(frozen=True)
@@ -75,7 +81,8 @@ class Graph:
     @property
     def multiplications(self) -> int:
         """Multiply-accumulates for one input."""
-        return sum(n.op.multiplications(self.operand(n)) for n in self.nodes if isinstance(n.op, Weighted))
+        found = ((getattr(node.op, "sums", node.op), self.operand(node)) for node in self.nodes)
+        return sum(op.multiplications(x) for op, x in found if isinstance(op, Weighted))
 
     def operand(self, node: Node) -> Value:
         return self.values[node.inputs[0]]

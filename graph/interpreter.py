@@ -1,21 +1,25 @@
 """The chip's arithmetic in NumPy int64. It shares none with the torch layers or the exporters."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
-from bittrue.files.values import HIGHEST, LOWEST, Array, Arrays, Batch, Shape
-from bittrue.graph import ops
-from bittrue.graph.graph import Graph
+from bittrue.files.values import HIGHEST, LOWEST, Array, Arrays, Batch
+from bittrue.graph import int8_interpreter, ops
+from bittrue.graph.graph import DOUBLE_ROUNDING, HALF_UP, Graph
 from bittrue.graph.ops import Int64Array
+from bittrue.graph.sums import accumulate, taps
+
+
+def _widened(graph: Graph, name: str, x: Array) -> Array:
+    return np.asarray(x, np.float32 if graph.values[name].dtype == "float32" else np.int64)
 
 
 def run(graph: Graph, inputs: Sequence[Array]) -> dict[str, Int64Array]:
     """Every tensor of the graph, by name, for one batch."""
-    graph.require_supported("the NumPy interpreter", _RULES)
-    tensors = {name: np.asarray(x, np.int64) for name, x in zip(graph.inputs, inputs, strict=True)}
+    graph.require_supported("the NumPy interpreter", _RULES, (HALF_UP, DOUBLE_ROUNDING))
+    tensors = {name: _widened(graph, name, x) for name, x in zip(graph.inputs, inputs, strict=True)}
     for node in graph.nodes:
         tensors[node.name] = evaluate(node.op, *(tensors[name] for name in node.inputs))
     return tensors
@@ -23,7 +27,7 @@ def run(graph: Graph, inputs: Sequence[Array]) -> dict[str, Int64Array]:
 
 def with_glue(graph: Graph, batch: Batch, layers: Mapping[str, Array]) -> dict[str, Int64Array]:
     """The inputs, the layers as they are given, and what the graph's glue makes of them."""
-    tensors = {name: x.astype(np.int64) for name, x in (*zip(graph.inputs, batch), *layers.items())}
+    tensors = {name: _widened(graph, name, x) for name, x in (*zip(graph.inputs, batch), *layers.items())}
     for node in (node for node in graph.nodes if node.layer is None):
         tensors[node.name] = evaluate(node.op, *(tensors[name] for name in node.inputs))
     return tensors
@@ -52,59 +56,14 @@ def activate(rounded: Int64Array, step: ops.Requantize) -> Int64Array:
     return np.maximum(saturated, 0) if step.activation == "relu" else saturated
 
 
-def accumulate(op: ops.Weighted, x: Int64Array) -> Int64Array:
-    # NumPy multiplies float64 matrices many times faster than int64 ones, and these sums stay far below 2**53.
-    weight, values = op.weight.astype(np.float64), x.astype(np.float64)
-    if isinstance(op, ops.Conv):
-        sums = _convolve(op, values, weight)
-    elif isinstance(op, ops.ConvTranspose):
-        sums = _scatter(op, values, weight)
-    else:
-        return (values @ weight.T).astype(np.int64) + op.offsets
-    return sums.astype(np.int64) + op.offsets.reshape(-1, *[1] * (x.ndim - 2))
-
-
 def window_sums(op: ops.Pool, x: Int64Array) -> Int64Array:
-    return functools.reduce(np.add, (view for _, view in _taps(x, *op.sizes)))
+    return functools.reduce(np.add, (view for _, view in taps(x, *op.sizes)))
 
 
 def combine(op: ops.Eltwise, *operands: Int64Array) -> Int64Array:
     """An element-wise result, ahead of saturation."""
     functions: dict[str, np.ufunc] = {"add": np.add, "sub": np.subtract, "xor": np.bitwise_xor, "or": np.bitwise_or}
     return functools.reduce(functions[op.kind], operands)
-
-
-def _taps(x: Array, window: Shape, stride: Shape, dilation: Shape) -> Iterator[tuple[Shape, Array]]:
-    """For each position in the window, the values that it meets as the window slides."""
-    for tap in np.ndindex(window):
-        spans = (
-            slice(at * gap, size - (k - 1 - at) * gap, step)
-            for at, size, k, step, gap in zip(tap, x.shape[2:], window, stride, dilation)
-        )
-        yield tap, x[:, :, *spans]
-
-
-def _mix_channels(x: NDArray[np.float64], matrix: NDArray[np.float64], groups: int) -> NDArray[np.float64]:
-    batch, channels, *sizes = x.shape
-    grouped = x.reshape(batch, groups, channels // groups, -1)
-    matrices = np.ascontiguousarray(matrix).reshape(groups, -1, channels // groups)
-    return (matrices * grouped if channels == groups else matrices @ grouped).reshape(batch, -1, *sizes)
-
-
-def _convolve(op: ops.Conv, x: NDArray[np.float64], weight: NDArray[np.float64]) -> NDArray[np.float64]:
-    taps = _taps(np.pad(x, ((0, 0), (0, 0), *op.padding)), op.kernel, op.stride, op.dilation)
-    matrices = np.moveaxis(weight, (0, 1), (-2, -1))
-    return functools.reduce(np.add, (_mix_channels(view, matrices[tap], op.groups) for tap, view in taps))
-
-
-def _scatter(op: ops.ConvTranspose, x: NDArray[np.float64], weight: NDArray[np.float64]) -> NDArray[np.float64]:
-    batch, _, height, width = x.shape
-    rows, columns = 2 * height + op.kernel[0] - 1, 2 * width + op.kernel[1] - 1
-    sums = np.zeros((batch, len(weight), rows, columns))
-    for i, j in np.ndindex(op.kernel):
-        sums[:, :, i : i + 2 * height : 2, j : j + 2 * width : 2] += _mix_channels(x, weight[:, :, i, j], op.groups)
-    top, left = op.padding
-    return sums[:, :, top : rows - top, left : columns - left]
 
 
 def _weighted(op: ops.Weighted, x: Int64Array) -> Int64Array:
@@ -114,7 +73,7 @@ def _weighted(op: ops.Weighted, x: Int64Array) -> Int64Array:
 
 def _pool(op: ops.Pool, x: Int64Array) -> Int64Array:
     if op.kind == "max":
-        return functools.reduce(np.maximum, (view for _, view in _taps(x, *op.sizes)))
+        return functools.reduce(np.maximum, (view for _, view in taps(x, *op.sizes)))
     sums = window_sums(op, x)
     return np.sign(sums) * ((2 * np.abs(sums) + (op.area if op.rounding else 0)) // (2 * op.area))
 
@@ -132,4 +91,5 @@ _RULES: dict[type[ops.Op], Callable[..., Int64Array]] = {
     ops.Pad: lambda op, x: np.pad(x, ((0, 0), *op.widths)),
     ops.Clip: lambda op, x: np.clip(x, op.low, op.high),
     ops.ShiftLeft: lambda op, x: x << op.bits,
+    **int8_interpreter.RULES,
 }

@@ -8,7 +8,8 @@ from typing import Any, Self
 import numpy as np
 
 from bittrue.files import InputError, UnsupportedError, listing
-from bittrue.files.values import MAX_TENSOR_VALUES, Array, Arrays, Batch, Shape
+from bittrue.files.values import MAX_TENSOR_VALUES, Array, Arrays, Batch, Shape, Types
+from bittrue.graph import interpreter
 from bittrue.graph.graph import Graph, Target
 from bittrue.graph.ops import Pool
 
@@ -66,6 +67,7 @@ class Interface:
     input_shapes: tuple[Shape, ...]
     output_shapes: tuple[Shape, ...]
     layer_shapes: Mapping[str, Shape]
+    input_types: Types = None  # on a standard target. On any other, inputs are the chip's bytes, in any type
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,6 +79,7 @@ class Model(Interface):
     refusal: str = ""  # why there is no graph, with the remedy
     tail: Tail | None = field(default=None, repr=False)
     round_avg: bool = False
+    doubt: str | None = None  # why an export of the whole module, tail included, cannot be called exact
     file: Runner | None = field(default=None, repr=False)  # that it was read from
     # For a sequence of inputs: the same network with its state as a last input, and the next state as a last output.
     carried: "Model | None" = field(default=None, repr=False)
@@ -89,6 +92,8 @@ class Model(Interface):
             "layer_shapes": {node.name: node.value.shape for node in graph.layers},
             "round_avg": any(isinstance(node.op, Pool) and node.op.rounding for node in graph.nodes),
         }
+        if graph.target.is_standard:
+            derived["input_types"] = tuple(str(x.dtype) for x in graph.inputs.values())
         return cls(target=graph.target, lowered=graph, **(derived | more))
 
     @property
@@ -105,10 +110,20 @@ class Model(Interface):
     def hosted(self) -> Sequence[bool]:
         return self.tail.hosted if self.tail else [False] * len(self.output_shapes)
 
+    def simulate(self, batch: Batch, layers: bool = False, threads: int | None = None) -> Run:
+        """The reference of every comparison: here the interpreter, and for a model with a module that."""
+        tensors = interpreter.run(self.graph, batch)
+        found = {name: tensors[name].astype(self.layer_dtype(name)) for name in self.layer_shapes if layers}
+        return Run([tensors[x.tensor].astype(self.layer_dtype(x.tensor)) for x in self.graph.outputs], found)
+
+    def warn_if_unproven(self) -> None:
+        pass
+
     def layer_dtype(self, name: str) -> type[np.generic]:
         if self.lowered is None:
             return np.float64  # glue of unknown meaning may feed it anything
-        return np.int8 if self.lowered.values[name].is_byte else np.int32
+        value = self.lowered.values[name]
+        return np.dtype(value.dtype).type if value.dtype else np.int8 if value.is_byte else np.int32
 
     def rows_within(self, values: int, every_layer: bool = False) -> int:
         """How many inputs keep the largest layer, or all the layers together, within so many values."""

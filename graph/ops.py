@@ -5,7 +5,7 @@ Shapes leave out the batch axis, and axes count from the first one after it. A r
 
 import math
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,6 +29,7 @@ class Value:
     high: int = HIGHEST
     scale: float | None = None
     zero_point: int = 0
+    dtype: Any = None  # by name, where the target gives its tensors types
 
     @property
     def magnitude(self) -> int:

@@ -7,11 +7,15 @@ from typing import Any
 import numpy as np
 
 from bittrue.files.values import Array
-from bittrue.graph import ops
+from bittrue.graph import int8_ops, ops
 from bittrue.graph.builder import GraphBuilder
 from bittrue.graph.graph import Graph, Output, Target
 
-_CLASSES = {name: kind for name, kind in vars(ops).items() if isinstance(kind, type) and dataclasses.is_dataclass(kind)}
+_CLASSES = {
+    name: kind
+    for name, kind in (vars(ops) | vars(int8_ops)).items()
+    if isinstance(kind, type) and dataclasses.is_dataclass(kind)
+}
 
 
 def to_json(graph: Graph, store: Callable[[Array], dict[str, Any]]) -> dict[str, Any]:
@@ -19,7 +23,12 @@ def to_json(graph: Graph, store: Callable[[Array], dict[str, Any]]) -> dict[str,
 
     def plain(value: Any) -> Any:
         if dataclasses.is_dataclass(value):
-            return {"class": type(value).__name__, **{key: plain(x) for key, x in vars(value).items()}}
+            return {
+                "class": type(value).__name__,
+                **{key: plain(x) for key, x in vars(value).items() if (key, x is None) != ("dtype", True)},
+            }
+        if isinstance(value, tuple):
+            return [plain(x) for x in value]
         return store(value) if isinstance(value, np.ndarray) else value
 
     shared = {node.op: None for node in graph.nodes}  # a layer that is called twice has its weights once

@@ -235,7 +235,8 @@ class _Cutter:
 
     def visit(self, node: Node) -> None:
         if (reading := self._step(node)) is None:
-            cause = f"its input goes through {_GLUE.get(type(node.op), 'a change of scale')}, for which the chip has no operation."
+            glue = _GLUE.get(type(node.op), "a change of scale")
+            cause = f"its input goes through {glue}, for which the chip has no operation."
             raise NoFitError(
                 self._reader(node), cause, "Remove that step, or move it before the input or after the outputs."
             )

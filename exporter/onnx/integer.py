@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 from numpy.typing import DTypeLike
 
-from bittrue.exporter.onnx.builder import declare
+from bittrue.exporter.onnx.builder import Builder, declare
 from bittrue.exporter.onnx.integer_kernels import Kernels, Stored, natural_offset
 from bittrue.exporter.onnx.pairs import Saturating
 from bittrue.files import onnx_metadata, place
@@ -27,7 +27,7 @@ def _moved(move: Callable[..., str]) -> Callable[..., Stored]:
     return lambda kernels, op, result, x: Stored(move(kernels, op, x.name), result, x.offset)
 
 
-def _take(kernels: Kernels, op: ops.Take, x: str) -> str:
+def take(kernels: Builder, op: ops.Take, x: str) -> str:
     if span := op.as_slice:
         bounds = (span.start, span.stop, op.axis + 1, span.step)
         return kernels.node("Slice", x, *(kernels.constant([bound], np.int64) for bound in bounds))
@@ -63,7 +63,7 @@ _CONVERTERS: dict[type[ops.Op], Callable[..., Stored]] = {
     ops.Eltwise: Kernels.eltwise,
     ops.Reshape: _moved(lambda kernels, op, x: kernels.reshape(x, (-1, *op.shape))),
     ops.Transpose: _moved(lambda kernels, op, x: kernels.transpose(x, 0, *(axis + 1 for axis in op.order))),
-    ops.Take: _moved(_take),
+    ops.Take: _moved(take),
     ops.Concat: _concat,
     ops.Pad: _pad,
     ops.Clip: _clip,

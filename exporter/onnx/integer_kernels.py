@@ -91,7 +91,7 @@ class Kernels(Builder):
             *(x.name, one, self.constant(x.offset, np.uint8)),
             *(weight, one, weight_zero),
             *(self.constant(divisor, np.float32), self.constant(zero, np.uint8), self.constant(bias, np.int32, "bias")),
-            **_geometry(op),
+            **geometry(op),
         )
 
     def _requantizing_conv(self, x: Stored, op: ops.Conv, result: Value) -> Stored:
@@ -133,7 +133,7 @@ class Kernels(Builder):
         if _requantizes_in_kernel(op):
             return self._requantizing_conv(x, op, result)
         weight, weight_zero = self._unsigned(op.weight)  # older ONNX Runtimes have no other ConvInteger
-        sums = self.node("ConvInteger", x.name, weight, self.constant(x.offset, np.uint8), weight_zero, **_geometry(op))
+        sums = self.node("ConvInteger", x.name, weight, self.constant(x.offset, np.uint8), weight_zero, **geometry(op))
         return self._finish_sums(sums, np.int32, op, result)
 
     def conv_transpose(self, op: ops.ConvTranspose, result: Value, x: Stored) -> Stored:
@@ -174,13 +174,13 @@ class Kernels(Builder):
 
         def scaled_sums(factor: int, bias: int, divisor: float, zero: int) -> str:
             weight, flush = np.full((channels, 1, *op.window), factor, np.int8), ((0, 0),) * len(op.window)
-            geometry: dict[str, Any] = {
+            sliding: dict[str, Any] = {
                 "groups": channels,
                 "stride": op.stride,
                 "padding": flush,
                 "dilation": op.dilation,
             }
-            summing = ops.Conv(weight=weight, bias=None, weight_bits=8, requantize=None, **geometry)
+            summing = ops.Conv(weight=weight, bias=None, weight_bits=8, requantize=None, **sliding)
             return self._qlinear_conv(x, summing, np.full(channels, bias), divisor, zero)
 
         if op.rounding and area <= _MOST_NUDGED_AREA:
@@ -226,7 +226,7 @@ def _require_int32(op: ops.Weighted, x: Stored) -> None:
         raise UnsupportedError("its sums can overflow 32 bits. Use mode 'full'.")
 
 
-def _geometry(op: ops.Conv) -> dict[str, Any]:
+def geometry(op: ops.Conv) -> dict[str, Any]:
     before, after = zip(*op.padding)
     attributes = {"kernel_shape": op.kernel, "pads": (*before, *after), "strides": op.stride, "dilations": op.dilation}
     return {**attributes, "group": op.groups}

@@ -1,6 +1,5 @@
 """From the builder's plain data to the bytes of a file, through LiteRT's own schema."""
 
-import importlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,9 +7,8 @@ import numpy as np
 
 from bittrue.exporter.tflite.builder import Builder, Operator, Tensor
 from bittrue.exporter.tflite.versions import version_of
-from bittrue.files import UnsupportedError, brief
+from bittrue.importer.tflite.flatbuffer import IDENTIFIER, litert
 
-IDENTIFIER = b"TFL3"  # bytes 4 to 8 of every file
 SIGNATURE = "serving_default"
 _ALIGNMENT = 16  # kernels read constants in place
 
@@ -31,16 +29,6 @@ _OPTIONS = {
 }
 # Options that the builder gives by name, and the enumeration of each.
 _ENUMERATIONS = {"padding": "Padding", "fusedActivationFunction": "ActivationFunctionType"}
-
-
-def litert(module: str) -> Any:
-    """A module of the optional extra."""
-    try:
-        return importlib.import_module(f"ai_edge_litert.{module}")
-    except ImportError as error:
-        raise UnsupportedError(
-            f"TFLite needs LiteRT, which is missing ({brief(error)}). Get it with: pip install ai-edge-litert"
-        ) from error
 
 
 def _table(name: str, /, **fields: Any) -> Any:

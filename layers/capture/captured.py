@@ -30,7 +30,6 @@ class Captured(Model):
     module: nn.Module  # a private copy, in simulate mode
     trace: Trace
     obstacle: Step | Escape | None = None  # what keeps it from having a graph
-    doubt: str | None = None  # why an export of the whole module, tail included, cannot be called exact
 
     def require_static(self) -> None:
         if self.trace.escapes:

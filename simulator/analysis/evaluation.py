@@ -70,7 +70,8 @@ class _Totals:
 
 def evaluate(model: Model, engine: Runner, batches: Iterable[Any], split: bool = True) -> Evaluation:
     """The total of all processes. With `split`, each is given all the data and takes its part."""
-    shape = model.output_shapes[0]
+    shape, axis = model.output_shapes[0], -1 if model.target.is_standard else 1  # of the classes
+    shape = (*shape[-1:], *shape[:-1]) if axis < 0 else shape
     if not shape or not 0 < shape[0] <= _MOST_CLASSES:
         raise InputError(
             f"the model's first output is no list of up to {_MOST_CLASSES} class scores. Use `run` instead."
@@ -90,7 +91,7 @@ def evaluate(model: Model, engine: Runner, batches: Iterable[Any], split: bool =
             own = slice((rank - seen) % ranks, None, ranks)
             seen += len(labels)
             if len(labels[own]):
-                totals.add(engine.run([x[own] for x in inputs]).outputs[0], labels[own])
+                totals.add(np.moveaxis(engine.run([x[own] for x in inputs]).outputs[0], axis, 1), labels[own])
     except BittrueError as error:
         totals.failure = str(error)  # raised below in every process, so that none is left waiting
     parts = distributed.from_every_rank(totals)

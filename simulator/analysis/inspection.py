@@ -164,7 +164,12 @@ def inspect_model(model: Model, trained: bool, plan: bool = True) -> Inspection:
 
 def warn_unless_it_fits(model: Model) -> None:
     """A description's placement has been warned of when it was loaded."""
-    if model.has_graph and not is_checked(model) and (found := inspect_model(model, True, plan=False)).violations:
+    if (
+        model.has_graph
+        and not model.target.is_standard
+        and not is_checked(model)
+        and (found := inspect_model(model, True, plan=False)).violations
+    ):
         more = listing(dict.fromkeys(x.layer for x in found.violations[1:]))
         warn(
             f"the {model.target.name} cannot run this network. {found.words(found.violations[0])}"

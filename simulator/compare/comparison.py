@@ -3,15 +3,16 @@
 import functools
 from collections.abc import Iterable, Sequence
 
-from bittrue.exporter.modes import MODES, Options
+from bittrue.exporter.modes import Options, modes_of
 from bittrue.files import PathLike, UnsupportedError
 from bittrue.files.values import Batch, split
 from bittrue.graph import interpreter
 from bittrue.graph.model import Model, Run, Runner
-from bittrue.layers.capture.captured import Captured, with_module
 from bittrue.simulator.compare.results import Comparison, Tally, require_same_outputs
 from bittrue.simulator.engines.exported import every_way, open_file
+from bittrue.simulator.engines.litert.standard_file import StandardFile
 from bittrue.simulator.engines.registry import ENGINES, REFERENCE, open_engine
+from bittrue.simulator.reference import with_reference
 
 _WORKING_VALUES = 2**23  # in all layers together
 
@@ -22,16 +23,19 @@ def _engine(model: Model, name: str) -> Runner:
     return engine
 
 
-def _export(model: Captured, name: str) -> Runner:
-    file = next(every_way(MODES[name].build(model, Options()), f"mode {name}", model))
+def _export(model: Model, name: str) -> Runner:
+    file = next(every_way(modes_of(model)[name].build(model, Options()), f"mode {name}", model))
     file.name = f"mode {name}"
     return file
 
 
-def every_exact_form(model: Captured) -> tuple[list[Runner], list[str]]:
+def every_exact_form(model: Model) -> tuple[list[Runner], list[str]]:
     """Each engine and export mode that takes the model, and why any other does not."""
-    makers = {f"engine {name}": functools.partial(_engine, model, name) for name in ENGINES if name != REFERENCE}
-    makers |= {f"mode {name}": functools.partial(_export, model, name) for name, mode in MODES.items() if mode.exact}
+    skipped = (REFERENCE, "litert") if model.target.is_standard else (REFERENCE,)
+    makers = {f"engine {name}": functools.partial(_engine, model, name) for name in ENGINES if name not in skipped}
+    makers |= {
+        f"mode {name}": functools.partial(_export, model, name) for name, mode in modes_of(model).items() if mode.exact
+    }
     runners, refusals = [], []
     for name in sorted(makers, key=lambda name: "lite" in name):  # those of the optional extra come last
         try:
@@ -40,10 +44,12 @@ def every_exact_form(model: Captured) -> tuple[list[Runner], list[str]]:
             refusals.append(f"Not compared: {name}: {error}")
     if not runners:
         raise UnsupportedError("\n".join(refusals))
+    if isinstance(model.file, StandardFile) and not model.file.is_available:
+        return runners, [*refusals, "Not compared: tflite-micro itself. Get it with: pip install tflite-micro"]
     return [*runners, *([model.file] if model.file else [])], refusals
 
 
-def compare_with(model: Captured, batches: Iterable[Batch], runners: Sequence[Runner]) -> Comparison:
+def compare_with(model: Model, batches: Iterable[Batch], runners: Sequence[Runner]) -> Comparison:
     tallies = [Tally(runner.name, runner.notes) for runner in runners]
     inexact = model.tail.inexact if model.tail else ()
     rows, count = model.rows_within(_WORKING_VALUES, every_layer=True), 0
@@ -64,7 +70,7 @@ def compare_with(model: Captured, batches: Iterable[Batch], runners: Sequence[Ru
 
 
 def compare(model: Model, batches: Iterable[Batch], against: PathLike | None) -> Comparison:
-    captured = with_module(model)
+    captured = with_reference(model)
     runners, refusals = every_exact_form(captured) if against is None else ([open_file(against, captured)], [])
     result = compare_with(captured, batches, runners)
     result.notes += refusals

@@ -9,16 +9,17 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from bittrue.exporter.onnx import integer, traced
+from bittrue.exporter.modes import Options, modes_of
+from bittrue.exporter.onnx import integer
 from bittrue.files import InputError, UnsupportedError, onnx_cases, onnx_metadata, warn, write_folder
 from bittrue.files.onnx_reading import cut, read_onnx
 from bittrue.files.values import Batch, split
 from bittrue.graph import interpreter
 from bittrue.graph.graph import Graph, Output
 from bittrue.graph.model import Model, Run
-from bittrue.layers.capture.captured import with_module
 from bittrue.simulator.compare.results import Comparison
 from bittrue.simulator.engines.exported import open_file
+from bittrue.simulator.reference import with_reference
 
 _GRAPH_NAME = "reduced layer"
 
@@ -64,10 +65,10 @@ def save(model: Model, result: Comparison, batches: Iterable[Batch], against: Pa
         cause = "no layer that can be seen differs in its values" if first else "nothing differs"
         warn(f"--reduce: {cause}, so nothing is saved.")
         return None
-    captured, rows = with_module(model), (row for batch in batches for row in split(batch, 1))
+    captured, rows = with_reference(model), (row for batch in batches for row in split(batch, 1))
     batch = next(itertools.islice(rows, first.element.index[0], None))
     file = getattr(open_file(against, model), "model", None) if against else None
-    file = traced.build(captured, rounds=True) if failed == "mode full" else file
+    file = onnx.load_from_string(modes_of(model)["full"].build(captured, Options())) if failed == "mode full" else file
     run = captured.simulate(batch, layers=True)
     files = _rebuild(model.graph, first.name, batch, run) if file is None else _cut(file, first.name, batch, run)
     write_folder(folder, files, drop=(onnx_cases.VECTOR_FOLDERS,))

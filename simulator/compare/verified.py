@@ -6,11 +6,10 @@ from typing import NamedTuple
 
 import onnx
 
-from bittrue.exporter.modes import MODES, Options, left_out
+from bittrue.exporter.modes import Options, left_out, modes_of
 from bittrue.files import InputError, MismatchError, UnsupportedError, brief, onnx_metadata, warn
 from bittrue.files.values import Batch
-from bittrue.graph.model import Runner
-from bittrue.layers.capture.captured import Captured
+from bittrue.graph.model import Model, Runner
 from bittrue.simulator import probes
 from bittrue.simulator.compare import comparison
 from bittrue.simulator.engines.exported import every_way
@@ -24,13 +23,13 @@ class Verified(NamedTuple):
     compared: int  # values that were found equal to simulate mode's
 
 
-def _trial_batches(captured: Captured, example: Batch) -> list[Batch]:
+def _trial_batches(captured: Model, example: Batch) -> list[Batch]:
     """Two batch sizes, one of them 1, so that a frozen batch axis shows."""
     rest = tuple(x[1:_EXAMPLE_ROWS] for x in example)
-    return [tuple(x[:1] for x in example), probes.join(rest, probes.standard(captured.input_shapes))]
+    return [tuple(x[:1] for x in example), probes.join(rest, probes.standard_for(captured))]
 
 
-def _require_equal(captured: Captured, example: Batch, runners: Sequence[Runner]) -> int:
+def _require_equal(captured: Model, example: Batch, runners: Sequence[Runner]) -> int:
     try:
         result = comparison.compare_with(captured, _trial_batches(captured, example), runners)
     except InputError as error:
@@ -39,14 +38,16 @@ def _require_equal(captured: Captured, example: Batch, runners: Sequence[Runner]
         return result.checks[0].compared
     failed = next(check for check in result.checks if not check)
     if not captured.has_graph:
-        raise UnsupportedError(f"{captured.obstacle} cannot be exported exactly. {failed} Use mode 'simplified'.")
+        raise UnsupportedError(
+            f"{getattr(captured, 'obstacle', None)} cannot be exported exactly. {failed} Use mode 'simplified'."
+        )
     if captured.tail and failed.first and failed.first.kind == "output":
         raise UnsupportedError(f"torch does not export {captured.tail} faithfully. {failed} Rewrite that.")
     raise MismatchError(f"the export is not exact, so nothing was written. {failed} Please report this.")
 
 
-def _checked(captured: Captured, example: Batch, name: str, options: Options) -> Verified:
-    mode = MODES[name]
+def _checked(captured: Model, example: Batch, name: str, options: Options) -> Verified:
+    mode = modes_of(captured)[name]
     content = mode.build(captured, options)
     try:
         if mode.suffix == ".onnx":
@@ -63,8 +64,9 @@ def _checked(captured: Captured, example: Batch, name: str, options: Options) ->
     )
 
 
-def build(captured: Captured, example: Batch, name: str, options: Options) -> Verified:
-    mode = MODES[name]
+def build(captured: Model, example: Batch, name: str, options: Options) -> Verified:
+    if (mode := modes_of(captured).get(name)) is None:
+        raise UnsupportedError(f"a model for {captured.target.name} has no mode '{name}'. Export it as ONNX.")
     try:
         verified = _checked(captured, example, name, options)
     except (MismatchError, UnsupportedError, InputError) as error:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,27 +10,32 @@ import numpy as np
 import onnx
 from onnx.helper import tensor_dtype_to_np_dtype
 
-from bittrue.exporter.tflite.flatbuffer import IDENTIFIER
+from bittrue.exporter.tflite.labels import ENTRY
 from bittrue.files import InputError, PathLike, existing, onnx_metadata, place, reading, warn
 from bittrue.files.onnx_reading import cut, read_onnx
-from bittrue.files.values import Array, Arrays, Batch, Shape
+from bittrue.files.values import Array, Arrays, Batch, Shape, typed
 from bittrue.graph import in_onnx
 from bittrue.graph.graph import Target
 from bittrue.graph.model import Interface, Model, Tail
+from bittrue.importer.tflite.flatbuffer import IDENTIFIER, read_network
+from bittrue.importer.tflite.reading import to_graph
 from bittrue.simulator.engines.file_runner import FileRunner
-from bittrue.simulator.engines.litert.session import KERNELS, IsolatedSession
+from bittrue.simulator.engines.litert.session import KERNELS, MICRO, IsolatedSession
+from bittrue.simulator.engines.litert.standard_file import StandardFile
 from bittrue.simulator.engines.litert.tflite_file import TFLiteFile
 from bittrue.simulator.engines.onnxruntime import runtime
 from bittrue.simulator.engines.onnxruntime.onnx_file import OnnxFile
-from bittrue.targets.max7800x.devices import find_device
+from bittrue.targets.finding import find_target
 
 
-def open_file(path: PathLike, interface: Interface | None) -> OnnxFile | TFLiteFile:
+def open_file(path: PathLike, interface: Interface | None) -> FileRunner:
     """The kind is told by the content, or else by the name, so that a damaged file is reported as what it should be."""
     is_named = Path(path).suffix.lower() == ".tflite"
     file = existing(path, "TFLite file" if is_named else "ONNX file")
     with reading(file, "a model"), file.open("rb") as stream:
         if is_named or stream.read(8)[4:] == IDENTIFIER:
+            if interface and interface.input_types:
+                return StandardFile(file.read_bytes(), str(file), interface)
             return TFLiteFile(file.read_bytes(), str(file), interface, session=IsolatedSession)
     return OnnxFile(read_onnx(file), str(file), interface)
 
@@ -78,16 +84,35 @@ def tail_checksum(file: OnnxFile) -> str:
 
 def _as_it_is(file: FileRunner, target: Target, cause: str) -> Model:
     """Its shapes are found by running it."""
-    zeros = file.run([np.zeros((2, *shape), np.int8) for shape in file.input_shapes])
+    types = file.input_types if target.is_standard else None
+    zeros = file.run(typed([np.zeros((2, *shape), np.int8) for shape in file.input_shapes], types))
     refusal = f"{file.name}: {cause}, so it can only be run as it is. Name its source, or an exact ONNX export of that."
     shapes = tuple(y.shape[1:] for y in zeros.outputs)
-    return Model(file.input_shapes, shapes, {}, target=target, lowered=None, refusal=refusal, file=file)
+    return Model(file.input_shapes, shapes, {}, types, target=target, lowered=None, refusal=refusal, file=file)
+
+
+def _standard_model(path: PathLike) -> Model | None:
+    """None for a file that bittrue exported for a chip."""
+    content = existing(path, "TFLite file").read_bytes()
+    with reading(path, "a TFLite model"), place(path):
+        if ENTRY in (network := read_network(content)).metadata:
+            return None
+        model = Model.of(to_graph(network))
+    return replace(model, file=StandardFile(content, f"{path}, on tflite-micro", model, MICRO))
 
 
 def open_model(path: PathLike) -> Model:
     """Only a file that is as bittrue wrote it is taken for the graph that it names."""
+    if Path(path).suffix.lower() == ".tflite" and (standard := _standard_model(path)):
+        return standard
     file = open_file(path, None)
-    labels = file.properties if isinstance(file, OnnxFile) else vars(file.labels) if file.labels else {}
+    labels = (
+        file.properties
+        if isinstance(file, OnnxFile)
+        else vars(file.labels)
+        if isinstance(file, TFLiteFile) and file.labels
+        else {}
+    )
     if "device" not in labels:
         raise InputError(
             f"{path}: bittrue did not export it, or its metadata is gone, so nothing tells what its numbers stand "
@@ -99,7 +124,7 @@ def open_model(path: PathLike) -> Model:
             "not the whole model's. For those, use its source, or an export of that in mode 'full'."
         )
     with reading(path, "a file that bittrue exported"), place(path):
-        target = find_device(labels["device"])
+        target = find_target(labels["device"])
         edited = isinstance(file, OnnxFile) and in_onnx.is_edited(file.model)
         if isinstance(file, OnnxFile) and "graph" in labels and not edited:
             graph, described = in_onnx.extract(file.model, target)

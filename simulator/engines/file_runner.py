@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from bittrue.files import BittrueError, InputError, brief, place
+from bittrue.files import BittrueError, InputError, brief, listing, place
 from bittrue.files.values import MAX_TENSOR_VALUES, Array, Batch, Shape, check_size, split
 from bittrue.graph import Interface, Run, Runner, join
 
@@ -24,11 +24,17 @@ class FileRunner(Runner):
         """Sessions cannot be copied. They are cached properties, so a copy opens its own."""
         return {key: x for key, x in vars(self).items() if key not in ("_whole", "_opened")}
 
-    def accept(self, declared: Declared, interface: Interface | None) -> None:
+    def accept(self, declared: Declared, interface: Interface | None, is_standard: bool = False) -> None:
         own = tuple(tuple(size or 0 for size in (sizes or ())[1:]) for _, sizes in declared)
         shapes = self.input_shapes = interface.input_shapes if interface else own
         self._fixed_rows = next((sizes[0] for _, sizes in declared if sizes and sizes[0]), 0)
+        self.input_types = tuple(np.dtype(dtype).name for dtype, _ in declared)
+        wanted = interface.input_types if interface else self.input_types if is_standard else None
         with place(self.name):
+            if wanted and wanted != self.input_types:
+                raise InputError(
+                    f"takes {listing(self.input_types)}, and the model {listing(wanted)}. Is it of this model?"
+                )
             if len(declared) != len(shapes):
                 raise InputError(f"has {len(declared)} input(s), and the model has {len(shapes)}. Is it of this model?")
             for (dtype, sizes), shape in zip(declared, shapes):
@@ -38,7 +44,7 @@ class FileRunner(Runner):
                         "model. Export it again, or check it with bittrue compare MODEL --against FILE."
                     )
                 check_size(shape)
-                if np.dtype(dtype).kind not in "if":
+                if np.dtype(dtype).kind not in "if" and not wanted:
                     raise InputError(f"takes {np.dtype(dtype)}, which cannot hold the chip's range -128..127.")
                 if sizes is not None and not fits(sizes, shape):
                     found = f"takes inputs of shape {tuple(sizes[1:])}"

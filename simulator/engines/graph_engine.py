@@ -22,7 +22,8 @@ _WORTH_A_THREAD = 20_000_000  # multiply-accumulates
 
 
 def output_dtypes(graph: Graph) -> list[DTypeLike]:
-    return [np.float32 if graph.values[x.tensor].magnitude <= FLOAT32_EXACT else np.float64 for x in graph.outputs]
+    found = (graph.values[x.tensor] for x in graph.outputs)
+    return [y.dtype or (np.float32 if y.magnitude <= FLOAT32_EXACT else np.float64) for y in found]
 
 
 class _Batched:
@@ -30,6 +31,7 @@ class _Batched:
 
     def __init__(self, model: Model, graph: Graph, dtypes: Sequence[DTypeLike], backend: Backend, threads: int) -> None:
         self._backend, self._dtypes, self._work = backend, dtypes, graph.multiplications
+        self._types = model.input_types
         self._shapes = [graph.values[output.tensor].shape for output in graph.outputs]
         self._concurrent: Backend | None = getattr(backend, "on_one_thread", None)
         self._threads = threads if self._concurrent else 1
@@ -38,7 +40,7 @@ class _Batched:
     def __call__(self, inputs: Sequence[Array]) -> Arrays:
         count = len(inputs[0])
         if count == 1:
-            results = self._backend(tuple(map(values.to_chip, inputs)))
+            results = self._backend(values.typed(inputs, self._types))
             return [y.astype(dtype, copy=False) for y, dtype in zip(results, self._dtypes)]
         threads = max(1, min(self._threads, count, count * self._work // _WORTH_A_THREAD))
         rows = max(1, min(self._rows, -(-count // threads)))
@@ -50,7 +52,7 @@ class _Batched:
         def work() -> None:
             try:
                 for start in starts:
-                    pieces = backend(tuple(values.to_chip(x[start : start + rows]) for x in inputs))
+                    pieces = backend(values.typed([x[start : start + rows] for x in inputs], self._types))
                     for whole, piece in zip(gathered, pieces, strict=True):
                         whole[start : start + rows] = piece
             finally:

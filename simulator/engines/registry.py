@@ -51,12 +51,12 @@ ENGINES: dict[str, Callable[[Model, int], Runner]] = {
 class _AsItIs(Runner):
     """A file that has no graph, on its own runtime, with results of the types that the engines give."""
 
-    def __init__(self, file: Runner) -> None:
-        self._file = file
+    def __init__(self, file: Runner, types: values.Types) -> None:
+        self._file, self._types = file, types
 
     def run(self, inputs: Sequence[Array], layers: bool = False) -> Run:
-        run = self._file.run(tuple(map(values.to_chip, inputs)), layers)
-        if not self._file.stops_before_tail:
+        run = self._file.run(values.typed(inputs, self._types), layers)
+        if self._types or not self._file.stops_before_tail:
             return run
         return replace(run, outputs=[y.astype(np.result_type(y, np.float32)) for y in run.outputs])
 
@@ -83,13 +83,17 @@ def open_engine(model: Model, name: str | None = None, threads: int | None = Non
     if model.carried:
         return _Carrying(open_engine(model.carried, name, threads), model.carried.input_shapes[-1])
     make = choose("engine", name or FASTEST, ENGINES)
+    if model.target.is_standard and (name or "").lower() in ("torch", "litert"):
+        raise UnsupportedError(
+            f"engine '{name}' lacks the rounding of {model.target.name}. Use 'onnxruntime' or 'numpy'."
+        )
     if model.file is not None and not model.has_graph:
         own = "onnxruntime" if isinstance(model.file, OnnxFile) else "litert"
         if (name := (name or own).lower()) != own:
             raise UnsupportedError(
                 f"engine '{name}' needs a graph, and only '{own}' runs a file as it is. {model.refusal}"
             )
-        engine: Runner = _AsItIs(model.file)
+        engine: Runner = _AsItIs(model.file, model.input_types)
     else:
         if name is None and not model.has_graph:
             make = ENGINES[name := _with_torch().default_without_graph(model)]

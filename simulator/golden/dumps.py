@@ -68,7 +68,9 @@ def _from_sequence(path: Path, expected: Arrays) -> Arrays:
             )
         rows = np.fromfile(path, layout)
         return [rows[name] for name in layout.names or ()]
-    numbers = _numbers(path, count, np.repeat([8 * y.itemsize for y in expected], sizes).tolist())
+    numbers = _numbers(
+        path, count, np.repeat([32 if y.dtype.kind == "u" else 8 * y.itemsize for y in expected], sizes).tolist()
+    )
     return np.split(numbers, np.cumsum(sizes)[:-1], 1)
 
 
@@ -94,7 +96,7 @@ def read_dump(path: PathLike, golden: GoldenSet) -> tuple[Run, tuple[str, ...]]:
         raise InputError(f"{file}: has outputs of shapes {found}, where {wanted} belong. Dump every vector, in order.")
     results = []
     for y, plain, scaled, described in zip(outputs, unscaled, golden.expected.outputs, golden.manifest["outputs"]):
-        y = y.reshape(plain.shape)
+        y = (y.astype(np.float32) if plain.dtype == np.float32 else y).reshape(plain.shape)  # as it was printed from
         is_unscaled = described["final_scale"] and (y == plain).sum() > (y == scaled).sum()
         results.append(y.astype(np.float64) * 2.0 ** described["final_scale"] if is_unscaled else y)
     return Run(results, layers), ()

@@ -13,6 +13,7 @@ from bittrue.simulator.golden import board, store
 from bittrue.simulator.golden.store import GoldenSet
 
 _MARK = "/* Golden vectors, written by bittrue."
+_C_TYPES = {"float32": "float", "float64": "double"}
 
 
 def chip_outputs(golden: GoldenSet) -> Arrays:
@@ -21,7 +22,7 @@ def chip_outputs(golden: GoldenSet) -> Arrays:
     narrow = all(layer.get("output_bits", 8) == 8 for layer in golden.manifest["layers"].values())
     for y, described in zip(golden.expected.outputs, golden.manifest["outputs"]):
         values = y.astype(np.float64) / 2.0 ** described["final_scale"]
-        if y.dtype.kind == "i":
+        if y.dtype.kind == "i" or golden.is_standard:
             found.append(y)
         elif described["host"] or (values % 1).any() or np.abs(values).max() >= 2**31:
             found.append(values)
@@ -34,9 +35,14 @@ def chip_outputs(golden: GoldenSet) -> Arrays:
 
 def c_header(golden: GoldenSet, name: str) -> str:
     guard = "BITTRUE_" + re.sub(r"[^A-Z0-9]", "_", name.upper())
-    lines = [
+    remarks = [
         f"{_MARK} Each row is one vector, in the order (channel, row, column).",
         " * Outputs are the chip's integers: firmware multiplies them by 2^FINAL_SCALE. */",
+    ]
+    if golden.is_standard:
+        remarks = [f"{_MARK} Each row is one vector, in the tensor's own type and layout. */"]
+    lines = [
+        *remarks,
         f"#ifndef {guard}\n#define {guard}\n\n#include <stdint.h>\n",
         f"#define GOLDEN_VECTORS {len(golden.inputs[0])}",
     ]
@@ -46,10 +52,10 @@ def c_header(golden: GoldenSet, name: str) -> str:
     firmware = golden.manifest.get("firmware")
     more = board.packed(firmware, golden.inputs[0], chip_outputs(golden)) if firmware else {}
     for tensor, (values, scale) in (tensors | {name: (x, None) for name, (x, _) in more.items()}).items():
-        macro, kind = f"GOLDEN_{tensor.upper()}", "double" if values.dtype.kind == "f" else f"{values.dtype}_t"
+        macro, kind = f"GOLDEN_{tensor.upper()}", _C_TYPES.get(values.dtype.name, f"{values.dtype}_t")
         comment = more[tensor][1] if tensor in more else " x ".join(map(str, values.shape[1:]))
         lines.append(f"\n#define {macro}_SIZE {values[0].size} /* {comment} */")
-        lines += [] if scale is None else [f"#define {macro}_FINAL_SCALE ({scale})"]
+        lines += [] if scale is None or golden.is_standard else [f"#define {macro}_FINAL_SCALE ({scale})"]
         lines.append(f"static const {kind} golden_{tensor}[GOLDEN_VECTORS][{macro}_SIZE] = {{")
         for row in values:
             numbers = ", ".join(map(hex if values.dtype.kind == "u" and tensor in more else repr, row.ravel().tolist()))

@@ -2,18 +2,19 @@
 
 from collections.abc import Iterator
 
-from bittrue.exporter.modes import MODES, Options
+from bittrue.exporter.modes import Options, modes_of
 from bittrue.files.values import Arrays
 from bittrue.graph import interpreter
 from bittrue.graph.model import Model, Run
 from bittrue.importer.source import Source
-from bittrue.layers.capture.captured import Captured, with_module
 from bittrue.simulator.compare.results import Change, Comparison
 from bittrue.simulator.engines.exported import every_way
 from bittrue.simulator.golden.checking import add_tail, check_stored, tally
-from bittrue.simulator.golden.fingerprint import parameters
+from bittrue.simulator.golden.fingerprint.changes import changes as changed_layers
+from bittrue.simulator.golden.fingerprint.changes import taker
 from bittrue.simulator.golden.sources import circumstances, options_of
 from bittrue.simulator.golden.store import GoldenSet
+from bittrue.simulator.reference import with_reference
 
 
 def _changed_returns(recorded: list[dict[str, str]], current: list[dict[str, str]], named: bool) -> Iterator[Change]:
@@ -31,15 +32,15 @@ def _other_form(golden: GoldenSet, model: Model) -> bool:
     return golden.has_tail and model.tail is not None and bool(model.tail.file) != bool(golden.tail_checksum)
 
 
-def _changes(golden: GoldenSet, captured: Captured, results: Arrays, outputs: int) -> Iterator[Change]:
+def _changes(golden: GoldenSet, captured: Model, results: Arrays, outputs: int) -> Iterator[Change]:
     """`results` are the model's outputs, and `outputs` the number that a file of the set's mode has."""
-    recorded = golden.manifest
+    recorded, parameters = golden.manifest, taker(captured)
     is_format_1, returns = recorded["version"] == 1, []
     layers = (parameters.fingerprint_of_format_1 if is_format_1 else parameters.fingerprint)(captured)
     if not (calls_only := is_format_1 or _other_form(golden, captured)):
         named = captured.file is None  # a file's outputs have only their order
         returns = list(_changed_returns(recorded["returns"], parameters.returns(captured, results), named))
-    for layer, parameter, text in parameters.changes(recorded["layers"], layers):
+    for layer, parameter, text in changed_layers(recorded["layers"], layers):
         yield Change("parameter", parameter, text, layer)
     if outputs != len(recorded["outputs"]):
         yield Change(
@@ -57,15 +58,20 @@ def _changes(golden: GoldenSet, captured: Captured, results: Arrays, outputs: in
 
 def check_model(golden: GoldenSet, model: Model, source: Source | None) -> Comparison:
     """Simulate mode, a fresh export and the stored file."""
-    captured, notes, inputs = with_module(model), [], golden.inputs
-    whole = run = captured.simulate(inputs, layers=True)
+    captured, notes, inputs = with_reference(model), [], golden.inputs
     as_integer = golden.manifest["mode"] == "integer" and captured.has_graph
+    if model.input_types != golden.interface.input_types:
+        types = f"the inputs' types changed from {golden.interface.input_types} to {model.input_types}"
+        return Comparison([check_stored(golden, [])], len(inputs[0]), changes=[Change("parameter", "inputs", types)])
+    whole = run = captured.simulate(inputs, layers=True)
     if as_integer:
         run = Run(interpreter.outputs(model.graph, interpreter.with_glue(model.graph, inputs, run.layers)), run.layers)
-    content = MODES["integer" if as_integer else "full"].build(captured, Options())
+    content = modes_of(model)["integer" if as_integer else "full"].build(captured, Options())
     fresh = next(every_way(content, "fresh export", captured)).run(inputs, layers=True)
     checks = [
-        add_tail(tally(golden, "simulate mode", run), golden, whole.outputs),
+        add_tail(
+            tally(golden, "interpreter" if model.target.is_standard else "simulate mode", run), golden, whole.outputs
+        ),
         tally(golden, "fresh export", fresh),
     ]
     changes = list(_changes(golden, captured, whole.outputs, len(run.outputs)))

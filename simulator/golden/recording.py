@@ -13,17 +13,16 @@ from bittrue.files import UnsupportedError, arrays, listing, onnx_cases, warn
 from bittrue.files.paths import remove_partials, write_file
 from bittrue.files.values import Array
 from bittrue.graph import interpreter
-from bittrue.graph.model import Run
-from bittrue.layers.capture.captured import Captured
+from bittrue.graph.model import Model, Run
 from bittrue.simulator.compare import verified
 from bittrue.simulator.golden import board, header, store
 from bittrue.simulator.golden.finding import LAYERS
-from bittrue.simulator.golden.fingerprint.parameters import fingerprint, returns, tail
+from bittrue.simulator.golden.fingerprint.changes import taker
 from bittrue.simulator.golden.sources import libraries, options_of
 from bittrue.simulator.golden.vectors.choosing import Vectors
 
 
-def _export(captured: Captured, vectors: Vectors) -> tuple[str, onnx.ModelProto]:
+def _export(captured: Model, vectors: Vectors) -> tuple[str, onnx.ModelProto]:
     try:
         mode, file = "integer", verified.build(captured, vectors.inputs, "integer", Options())
     except UnsupportedError:
@@ -57,7 +56,7 @@ def _write(golden: store.GoldenSet, files: dict[str, bytes], headers: Sequence[P
 
 
 def record(
-    captured: Captured,
+    captured: Model,
     vectors: Vectors,
     sources: dict[str, Any] | None,
     folder: Path,
@@ -93,12 +92,12 @@ def record(
         "inputs": len(vectors.inputs),
         "outputs": described,
         "stops_before_tail": stops_before_tail,
-        "tail": tail(captured),
-        "returns": returns(captured, run.outputs),
+        "tail": taker(captured).tail(captured),
+        "returns": taker(captured).returns(captured, run.outputs),
         "c_header": c_header and store.path_from(folder, c_header),
         "vectors": vectors.origins,
         "coverage": vectors.coverage,
-        "layers": fingerprint(captured),
+        "layers": taker(captured).fingerprint(captured),
         **({"firmware": firmware} if firmware else {}),
     }
     files = {**onnx_cases.as_files(model, vectors.inputs, outputs), LAYERS: layers.getvalue()}

@@ -28,6 +28,7 @@ from bittrue.files.paths import (
 from bittrue.files.values import Array, Arrays, Batch, Shape, shapes_of, to_chip
 from bittrue.graph.model import Interface, Run
 from bittrue.simulator.golden.finding import FORMAT, LAYERS, MANIFEST, OWN_FILES, holds_a_set, seal
+from bittrue.targets.tflite_micro.target import TFLITE_MICRO
 
 VERSION = 2
 _VECTOR_FILES = f"{onnx_cases.VECTOR_FOLDERS}/*.pb"
@@ -50,7 +51,12 @@ class GoldenSet:
     @property
     def interface(self) -> Interface:
         layers = {name: y.shape[1:] for name, y in self.expected.layers.items()}
-        return Interface(self.input_shapes, tuple(y.shape[1:] for y in self.expected.outputs), layers)
+        types = tuple(x.dtype.name for x in self.inputs) if self.is_standard else None
+        return Interface(self.input_shapes, tuple(y.shape[1:] for y in self.expected.outputs), layers, types)
+
+    @property
+    def is_standard(self) -> bool:
+        return bool(self.manifest["options"]["device"] == TFLITE_MICRO.name)
 
     @property
     def has_tail(self) -> bool:
@@ -203,7 +209,8 @@ def read(home: Path) -> GoldenSet:
         return onnx_cases.stacked(lambda name: vouched(name).read_bytes(), side, tensors, count)
 
     with reading(folder / MANIFEST, "a golden set"):
-        inputs = tuple(map(to_chip, stacked("input", manifest["inputs"])))
+        inputs = tuple(stacked("input", manifest["inputs"]))
+        inputs = inputs if manifest["options"]["device"] == TFLITE_MICRO.name else tuple(map(to_chip, inputs))
         outputs = stacked("output", len(manifest["outputs"]))
         stored = arrays.stored_arrays(vouched(LAYERS))
         if sum(math.prod(x.shape) * x.dtype.itemsize for x in stored.values()) > MAX_FILE_BYTES:

@@ -6,13 +6,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from int8_support import OPERATORS, inputs_for, on_micro, single_operator, small_network
 from support_onnx import GROUPS, are_equal, exported, heavy_pairs, interpreted
 
 import bittrue
 from bittrue.exporter.onnx import integer, pairs
 from bittrue.layers.capture.captured import capture
 
-from support import DATA, ROOT, noise
+from support import DATA, ROOT, SHARED, noise
 
 CORES = ["cortex-a72", "neoverse-n1"]  # without and with the dot-product instructions
 # The layers that each core gets wrong without the cure.
@@ -58,6 +59,22 @@ def test_files_and_the_engine_are_exact(group, on_arm, tmp_path):
         jobs[name, "full"] = ("file", *exported(model, inputs, "full", tmp_path))
         jobs[name, "integer"] = ("file", *exported(model, inputs, "integer", tmp_path))
         jobs[name, "integer, unoptimized"] = (*jobs[name, "integer"], False)
+    results = on_arm(jobs)
+    assert not [(core, *key) for core in CORES for key in jobs if not are_equal(results[core][key], expected[key[0]])]
+
+
+def test_standard_int8_is_exact(on_arm, tmp_path):
+    contents = {(kind, seed): single_operator(kind, seed) for kind in OPERATORS for seed in range(2)}
+    contents |= {("network", seed): small_network(seed) for seed in range(12)}
+    contents |= {(path.stem, 0): path.read_bytes() for path in (SHARED / "int8").glob("[kr]*.tflite")}
+    jobs, expected = {}, {}
+    for name, content in contents.items():
+        (tmp_path / "net.tflite").write_bytes(content)
+        model, inputs = bittrue.load(tmp_path / "net.tflite"), inputs_for(content, 3)
+        expected[name], jobs[name, "engine"] = on_micro(content, inputs), ("engine", model.graph, inputs)
+        for mode in ("full", "integer"):
+            file = bittrue.export(model, None, tmp_path / "net.onnx", mode).path.read_bytes()
+            jobs[name, mode] = ("file", file, {f"input{index}": x for index, x in enumerate(inputs)})
     results = on_arm(jobs)
     assert not [(core, *key) for core in CORES for key in jobs if not are_equal(results[core][key], expected[key[0]])]
 

@@ -1,6 +1,8 @@
 """LiteRT interpreters: in this process for our own files, and in another for files that could crash it."""
 
 import contextlib
+import importlib
+import math
 import os
 import pickle
 import subprocess
@@ -10,12 +12,13 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from bittrue.exporter.tflite.flatbuffer import litert
 from bittrue.files import brief
 from bittrue.files.values import Array, Arrays
+from bittrue.importer.tflite.flatbuffer import litert, read_network
 
 # LiteRT's name for each set of kernels. XNNPACK, the default, leaves what it lacks to the optimized ones.
 KERNELS = {"XNNPACK": "AUTO", "optimized": "BUILTIN_WITHOUT_DEFAULT_DELEGATES", "reference": "BUILTIN_REF"}
+MICRO = "tflite-micro"
 Ports = list[dict[str, Any]]  # as LiteRT describes them
 
 
@@ -54,6 +57,24 @@ class Session:
             return [self._interpreter.get_tensor(x) for x in (*(port["index"] for port in self.outputs), *tensors)]
 
 
+class _MicroSession:
+    """tflite-micro itself, on one input at a time."""
+
+    def __init__(self, content: bytes, threads: int, kernels: str, keep_tensors: bool) -> None:
+        runtime = importlib.import_module("tflite_micro.python.tflite_micro.runtime")
+        network = read_network(content)
+        room = 2**22 + 8 * sum(math.prod(x.shape) for op in network.operators for x in (*op.outputs, *network.inputs))
+        self._interpreter = runtime.Interpreter.from_bytes(content, arena_size=room)
+        self.inputs: Ports = [{} for _ in network.inputs]
+        self.outputs: Ports = [{} for _ in network.outputs]
+
+    def run(self, inputs: Sequence[Array], tensors: Sequence[int] = ()) -> Arrays:
+        for index, x in enumerate(inputs):
+            self._interpreter.set_input(x, index)
+        self._interpreter.invoke()
+        return [self._interpreter.get_output(index).copy() for index in range(len(self.outputs))]
+
+
 class IsolatedSession:
     """A `Session` in a process of its own. The kernels trust a file's shapes and indices, and crash on damaged ones."""
 
@@ -76,7 +97,7 @@ class IsolatedSession:
                 self._process.stdin.flush()
                 answer = pickle.load(self._process.stdout)
             except (OSError, EOFError, pickle.UnpicklingError):
-                raise RuntimeError("LiteRT crashed") from None
+                raise RuntimeError("it crashed") from None
         if isinstance(answer, str):
             raise RuntimeError(answer)
         return answer
@@ -93,14 +114,15 @@ def _end(process: "subprocess.Popen[bytes]") -> None:
 
 def _serve() -> None:
     """The other end of an `IsolatedSession`. The first request opens the file, and an error is answered as text."""
-    answers, session = os.fdopen(os.dup(1), "wb"), None
+    answers = os.fdopen(os.dup(1), "wb")
+    session: Session | _MicroSession | None = None
     os.dup2(2, 1)  # whatever LiteRT prints must not get among the answers
     while True:
         request = pickle.load(sys.stdin.buffer)
         answer: object
         try:
             if session is None:
-                session = Session(*request)
+                session = (_MicroSession if request[2] == MICRO else Session)(*request)
                 answer = session.inputs, session.outputs
             else:
                 answer = session.run(*request)

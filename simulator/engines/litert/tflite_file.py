@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from bittrue.exporter.tflite import labels
-from bittrue.exporter.tflite.flatbuffer import IDENTIFIER, litert
 from bittrue.files import InputError, listing, place, reading
 from bittrue.files.values import MAX_TENSOR_VALUES, Array, Batch
 from bittrue.graph.model import Interface, Model, Run
+from bittrue.importer.tflite.flatbuffer import IDENTIFIER, litert
 from bittrue.simulator.engines.file_runner import FileRunner, fits
 from bittrue.simulator.engines.litert.session import IsolatedSession, Session
 from bittrue.simulator.engines.threads import default_threads

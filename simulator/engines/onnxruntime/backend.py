@@ -4,7 +4,9 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from bittrue.exporter.onnx import integer
+import onnx
+
+from bittrue.exporter.onnx import int8, integer
 from bittrue.files.values import Array, Arrays
 from bittrue.graph.graph import Graph
 from bittrue.simulator.engines.onnxruntime import runtime
@@ -16,11 +18,15 @@ _INPUT_MULTIPLE, _OUTPUT_MULTIPLE = 4, 8
 _WORTH_THREADS = 2_000_000  # multiply-accumulates an input; for fewer, waking a thread costs more than it saves
 
 
+def _fitted(graph: Graph) -> onnx.ModelProto:
+    saturating = saturating_here()
+    aligned = align(graph, Preferences(_INPUT_MULTIPLE, _OUTPUT_MULTIPLE, saturating == "adjacent channels"))
+    return integer.build(aligned, saturating=saturating)
+
+
 class OnnxRuntimeBackend:
     def __init__(self, graph: Graph, threads: int) -> None:
-        saturating = saturating_here()
-        aligned = align(graph, Preferences(_INPUT_MULTIPLE, _OUTPUT_MULTIPLE, saturating == "adjacent channels"))
-        self._model = integer.build(aligned, saturating=saturating)
+        self._model = int8.build(graph, "full") if graph.target.is_standard else _fitted(graph)
         self._threads = threads if graph.multiplications >= _WORTH_THREADS else 1
         self._inputs = [x.name for x in self._model.graph.input]
         self._outputs = [y.name for y in self._model.graph.output]

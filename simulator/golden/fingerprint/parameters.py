@@ -4,7 +4,7 @@ even where no vector shows it.
 Golden sets store these, so a field's meaning is fixed for a format version.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from bittrue.files import sizes_text
@@ -12,10 +12,8 @@ from bittrue.graph import ops
 from bittrue.layers.capture import movement
 from bittrue.layers.capture.captured import Captured
 from bittrue.simulator.golden.fingerprint.arrangement import digest
+from bittrue.simulator.golden.fingerprint.changes import Fingerprint
 from bittrue.simulator.golden.fingerprint.dataflow import FromGraph, FromTrace
-
-Fingerprint = dict[str, dict[str, Any]]  # by layer, then by parameter
-_HASHED = ("weight", "bias")
 
 
 def _describe(op: ops.Op) -> dict[str, Any]:
@@ -86,17 +84,3 @@ def tail(captured: Captured) -> list[str]:
     """The names of the host's calls, but for those that only reshape. Format 1 knows no more of the tail."""
     calls = captured.tail.calls if captured.tail else ()
     return [name.strip("_") for name in calls if name not in movement.RESHAPES | movement.COPIES]
-
-
-def changes(recorded: Fingerprint, current: Fingerprint) -> Iterator[tuple[str, str, str]]:
-    """For each difference: the layer, the parameter, and a sentence."""
-    for layer, now in current.items():
-        before = recorded.get(layer)
-        if before is None:
-            yield layer, "layer", f"{layer}: the layer is new"
-            continue
-        for key in dict.fromkeys([*now, *before]):
-            if before.get(key) != now.get(key):
-                detail = "" if key in _HASHED else f" from {before.get(key)} to {now.get(key)}"
-                yield layer, key, f"{layer}: {key} changed{detail}"
-    yield from ((layer, "layer", f"{layer}: the layer is gone") for layer in recorded if layer not in current)

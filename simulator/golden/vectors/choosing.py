@@ -13,10 +13,10 @@ from bittrue.simulator import probes
 from bittrue.simulator.golden.finding import MOST_VECTORS
 from bittrue.simulator.golden.vectors import faults
 from bittrue.simulator.golden.vectors.faults import Findings
-from bittrue.simulator.golden.vectors.search import search
 
 _MOST_CANDIDATES = 64  # of the user's, where not all can be kept
 _BASELINE_SEED = 1
+_SEARCHED_MACS = 10**9
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Vectors:
 
 
 def measure(graph: Graph, inputs: Batch, findings: Findings | None = None) -> dict[str, Any]:
-    baseline = probes.uniform(shapes_of(inputs), len(inputs[0]), _BASELINE_SEED)
+    baseline = probes.in_types(Model.of(graph), probes.uniform(shapes_of(inputs), len(inputs[0]), _BASELINE_SEED))
     return faults.summarize(findings or faults.examine(graph, inputs), faults.examine(graph, baseline))
 
 
@@ -48,6 +48,15 @@ def _filled(chosen: list[int], spare: list[int], count: int) -> list[int]:
     return list(dict.fromkeys([*chosen, *spare]))[:count]
 
 
+def _search(model: Model, pool: Batch, findings: Findings) -> Batch:
+    if model.target.is_standard:  # whose faults are matters of chance, so many kinds of input are tried
+        count = int(np.clip(_SEARCHED_MACS // (model.graph.multiplications + 1), 4, 256))
+        return probes.in_types(model, probes.varied(model.input_shapes, count))
+    from bittrue.simulator.golden.vectors.search import search  # which needs torch
+
+    return search(model.graph, pool, findings)
+
+
 def choose(model: Model, given: Batch, count: int) -> Vectors:
     """All of `given` are kept if they fit in `count`; otherwise half of the vectors are theirs."""
     kept = len(given[0]) if len(given[0]) <= count else (count + 1) // 2
@@ -57,8 +66,10 @@ def choose(model: Model, given: Batch, count: int) -> Vectors:
     shapes = model.input_shapes
     parts = {
         "user": tuple(x[: max(kept, _MOST_CANDIDATES)] for x in given),
-        "extreme": probes.extremes(shapes),
-        "random": probes.join(probes.noise(shapes), probes.uniform(shapes, count, _BASELINE_SEED)),
+        "extreme": probes.in_types(model, probes.extremes(shapes)),
+        "random": probes.in_types(
+            model, probes.join(probes.noise(shapes), probes.uniform(shapes, count, _BASELINE_SEED))
+        ),
     }
     pool, users = probes.join(*parts.values()), range(len(parts["user"][0]))
     spare = list(range(len(users), len(pool[0])))
@@ -67,7 +78,7 @@ def choose(model: Model, given: Batch, count: int) -> Vectors:
     else:
         graph = model.graph
         findings = faults.examine(graph, pool)
-        if kept < count and len((found := search(graph, pool, findings))[0]):
+        if kept < count and len((found := _search(model, pool, findings))[0]):
             parts["search"], pool = found, probes.join(pool, found)
             findings = faults.join([findings, faults.examine(graph, found)])
         rows = _filled(_cover(findings, [], users, kept), list(users), kept)

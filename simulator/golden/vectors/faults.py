@@ -11,6 +11,7 @@ from bittrue.files.values import HIGHEST, LOWEST, Batch, split
 from bittrue.graph import interpreter, ops
 from bittrue.graph.graph import Graph, Node
 from bittrue.graph.ops import Int64Array
+from bittrue.simulator.golden.vectors import int8_faults
 
 Flags = NDArray[np.bool_]  # for each vector
 Key = tuple[str, str]  # a layer, and the name of a fault or a corner
@@ -125,6 +126,17 @@ def _examine_piece(graph: Graph, batch: Batch) -> Findings:
     return found
 
 
+def _examine_standard(graph: Graph, batch: Batch) -> Findings:
+    tensors, found = interpreter.run(graph, batch), Findings()
+    for node in graph.nodes:
+        for fault, values in int8_faults.mutants(graph, node, *(tensors[name] for name in node.inputs)):
+            found.faults[node.layer or node.name, fault] = _anywhere(values != tensors[node.name])
+        if node.ends_layer:
+            is_active = tensors[node.name] != node.value.zero_point
+            found.channels[node.name] = is_active.reshape(len(is_active), -1, node.value.shape[-1]).any(1)
+    return found
+
+
 def join(several: list[Findings]) -> Findings:
     parts = zip(*(vars(findings).values() for findings in several))
     return Findings(*({key: np.concatenate([x[key] for x in part]) for key in part[0]} for part in parts))
@@ -132,7 +144,8 @@ def join(several: list[Findings]) -> Findings:
 
 def examine(graph: Graph, batch: Batch) -> Findings:
     rows = max(1, 2**20 // sum(int(np.prod(value.shape)) for value in graph.values.values()))
-    return join([_examine_piece(graph, piece) for piece in split(batch, rows)])
+    examined = _examine_standard if graph.target.is_standard else _examine_piece
+    return join([examined(graph, piece) for piece in split(batch, rows)])
 
 
 def summarize(chosen: Findings, random: Findings) -> dict[str, Any]:

@@ -1,0 +1,1 @@
+"""Standard int8 TFLite files in."""

@@ -1,0 +1,63 @@
+"""A standard int8 file on a TFLite runtime: the desktop's, or tflite-micro."""
+
+import functools
+import importlib.util
+
+import numpy as np
+
+from bittrue.files import place, reading
+from bittrue.files.values import Batch
+from bittrue.graph.model import Interface, Run
+from bittrue.importer.tflite.building import one_input
+from bittrue.importer.tflite.flatbuffer import IDENTIFIER, litert, read_network
+from bittrue.simulator.engines.file_runner import FileRunner
+from bittrue.simulator.engines.litert.session import MICRO, IsolatedSession
+
+
+def _with_outputs(content: bytes, tensors: list[int]) -> bytes:
+    """XNNPACK shows nothing but outputs, and tflite-micro reuses the memory of all else."""
+    import flatbuffers  # it comes with LiteRT
+
+    model, packer = litert("schema_py_generated").ModelT.InitFromPackedBuf(content), flatbuffers.Builder(len(content))
+    for buffer in (buffer for buffer in model.buffers if buffer.offset > 1):
+        buffer.data, buffer.offset = np.frombuffer(content, np.uint8, buffer.size, buffer.offset), 0
+    model.subgraphs[0].outputs, model.signatureDefs = tensors, None
+    packer.Finish(model.Pack(packer), file_identifier=IDENTIFIER)
+    return bytes(packer.Output())
+
+
+class StandardFile(FileRunner):
+    """Outputs come from the file as it is, and layers from a copy that puts them all out."""
+
+    left_out = ""
+
+    def __init__(self, content: bytes, name: str, interface: Interface, kernels: str = "XNNPACK") -> None:
+        self.name, self.runtime = name, MICRO if kernels == MICRO else "LiteRT"
+        self._content, self._kernels = content, kernels
+        with reading(name, "a TFLite model"), place(name):
+            network = read_network(content)
+        self._shapes = [x.shape for x in network.inputs]
+        self.accept([(x.dtype, (1, *one_input(x.shape))) for x in network.inputs], interface)
+        found = ((layer, x) for op in network.operators for layer, x in zip(op.layers, op.outputs))
+        self.layers = {key: x for key, x in found if interface.layer_shapes.get(key) == one_input(x.shape)}
+        self.hazards = ("These are the desktop's kernels (XNNPACK), which round otherwise.",) * (kernels != MICRO)
+
+    @property
+    def is_available(self) -> bool:
+        return self._kernels != MICRO or importlib.util.find_spec("tflite_micro") is not None
+
+    @functools.cached_property
+    def _whole(self) -> IsolatedSession:
+        return IsolatedSession(self._content, 1, self._kernels)
+
+    @functools.cached_property
+    def _opened(self) -> IsolatedSession:
+        return IsolatedSession(_with_outputs(self._content, [x.number for x in self.layers.values()]), 1, self._kernels)
+
+    def compute(self, batch: Batch, layers: bool) -> Run:
+        feed = [np.ascontiguousarray(x).reshape(shape) for x, shape in zip(batch, self._shapes)]
+        outputs = [y.reshape(1, *one_input(y.shape)) for y in self._whole.run(feed)]
+        stored = self._opened.run(feed) if layers and self.layers else []
+        return Run(
+            outputs, {name: y.reshape(1, *one_input(x.shape)) for (name, x), y in zip(self.layers.items(), stored)}
+        )

@@ -1,0 +1,1 @@
+"""Standard int8 networks, as tflite-micro's reference kernels compute them."""

@@ -1,0 +1,67 @@
+"""Standard int8 files against tflite-micro itself: in each engine, and as ONNX in plain ONNX Runtime."""
+
+import numpy as np
+import onnxruntime
+import pytest
+from int8_support import OPERATORS, inputs_for, on_micro, single_operator, small_network
+
+import bittrue
+from bittrue.graph import fixed_point
+
+from support import SHARED, needs_shared
+
+
+def assert_identical(found, expected):
+    assert [(y.dtype, y.shape) for y in found] == [(y.dtype, y.shape) for y in expected]
+    assert [int((a != b).sum()) for a, b in zip(found, expected)] == [0] * len(expected)
+
+
+def assert_exact(content, count, folder):
+    (folder / "net.tflite").write_bytes(content)
+    model, inputs = bittrue.load(folder / "net.tflite"), inputs_for(content, count)
+    expected = on_micro(content, inputs)
+    for engine in ("numpy", "onnxruntime"):
+        assert_identical(bittrue.Simulator(model, engine=engine).run(inputs), expected)
+    for mode in ("full", "integer"):
+        session = onnxruntime.InferenceSession(bittrue.export(model, None, folder / "net.onnx", mode).path)
+        assert_identical(session.run(None, {f"input{index}": x for index, x in enumerate(inputs)}), expected)
+    return model, inputs, expected
+
+
+@pytest.mark.parametrize("kind", OPERATORS)
+def test_single_operators(kind, tmp_path):
+    for seed in range(12):
+        assert_exact(single_operator(kind, seed), 8, tmp_path)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_small_networks_and_their_exports_as_models(seed, tmp_path):
+    model, inputs, expected = assert_exact(small_network(seed), 12, tmp_path)
+    assert_identical(bittrue.Simulator(bittrue.load(tmp_path / "net.onnx"), engine="numpy").run(inputs), expected)
+    assert bittrue.export(model, None, tmp_path / "qdq.onnx", "simplified").exactness == "inexact"
+
+
+@needs_shared
+@pytest.mark.parametrize("name", ["ad01", "kws", "micro_speech", "mobilenet_v2", "person_detect", "resnet8", "vww"])
+def test_published_networks(name, tmp_path):
+    assert_exact((SHARED / "int8" / f"{name}.tflite").read_bytes(), 10 if "mobilenet" in name else 100, tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["CONV_2D", "ADD", "AVERAGE_POOL_2D", "SOFTMAX", "LOGISTIC", "RESIZE_BILINEAR"])
+def test_the_conventional_form_is_the_same_function(kind, tmp_path):
+    """It is inexact, but by rounding alone."""
+    for seed in range(4):
+        (tmp_path / "net.tflite").write_bytes(content := single_operator(kind, seed))
+        inputs, path = inputs_for(content, 4), tmp_path / "qdq.onnx"
+        bittrue.export(bittrue.load(tmp_path / "net.tflite"), None, path, "simplified")
+        options = onnxruntime.SessionOptions()
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        (found,) = onnxruntime.InferenceSession(path, options).run(None, {f"input{i}": x for i, x in enumerate(inputs)})
+        assert np.abs(found.astype(int) - on_micro(content, inputs)[0]).max() <= 1
+
+
+def test_rounding_once_would_be_noticed(monkeypatch, tmp_path):
+    monkeypatch.setattr(fixed_point, "times", lambda a, b: a * b >> 31)
+    with pytest.raises(AssertionError):
+        for seed in range(12):
+            assert_exact(single_operator("CONV_2D", seed), 8, tmp_path)
