@@ -62,7 +62,7 @@ def main() -> None:
 
     ai8x.install()  # the model file says `import ai8x`
     ai8x.set_device(85, simulate=False, round_avg=False, verbose=False)
-    from bittrue.graph import model as model_file
+    from bittrue.demo_data import model as model_file
 
     shutil.copyfile(model_file.__file__, folder / "model.py")
     model = model_file.digits()

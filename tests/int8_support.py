@@ -197,7 +197,23 @@ class Maker:
         parts = [
             self.like(x, [size // count if i == axis else size for i, size in enumerate(x.shape)]) for _ in range(count)
         ]
-        return self.add(kind, [self.integers(axis), x], *parts, numSplits=count)
+        sizes = self.integers([x.shape[axis] // count] * count)
+        return self.add(
+            kind,
+            [self.integers(axis), x] if kind == "SPLIT" else [x, sizes, self.integers(axis)],
+            *parts,
+            numSplits=count,
+        )
+
+    def pack(self, x, kind):
+        axis, rows = (
+            self.pick(1, 2, 3),
+            self.add("RESHAPE", [x], self.like(x, [1, x.shape[1] * x.shape[2], x.shape[3]])),
+        )
+        other = self.like(rows, data=self.numbers.randint(-128, 128, rows.shape))
+        return self.add(
+            kind, [rows, other], self.like(x, [*rows.shape[:axis], 2, *rows.shape[axis:]]), valuesCount=2, axis=axis
+        )
 
     def strided_slice(self, x, kind):
         begin, step = [self.random.randrange(size) for size in x.shape], [1, *(self.pick(1, 2, -1) for _ in range(3))]
@@ -232,7 +248,8 @@ OPERATORS = {
     **dict.fromkeys(("RESIZE_NEAREST_NEIGHBOR", "RESIZE_BILINEAR"), "resize"),
     **dict.fromkeys(("PAD", "PADV2"), "pad"),
     **{x: x.lower() for x in ("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "FULLY_CONNECTED", "MEAN", "RESHAPE")},
-    **{x: x.lower() for x in ("TRANSPOSE", "CONCATENATION", "SPLIT", "STRIDED_SLICE", "SLICE")},
+    **{x: x.lower() for x in ("TRANSPOSE", "CONCATENATION", "PACK", "STRIDED_SLICE", "SLICE")},
+    **dict.fromkeys(("SPLIT", "SPLIT_V"), "split"),
 }
 
 
@@ -245,6 +262,38 @@ def single_operator(kind, seed):
     )
     x = maker.input(shape, scale=maker.scale(maker.pick(0.005, 0.05, 0.05, 0.5)))
     return maker.content(getattr(maker, OPERATORS[kind])(x, kind))
+
+
+def near_ties(kind, seed):
+    """With a multiplier such as 0.7, whose last bit decides many roundings. So its precision shows."""
+    maker = Maker(seed)
+    first, second, ratio = maker.scale() * 1.1, maker.scale() * 1.3, maker.pick(0.7, 0.9, 1.1, 1.3)
+    x = maker.input([1, 256, 1, 1], scale=first, zero=0)
+
+    def result(scale, channels=1):
+        return maker.tensor([1, 256, 1, channels], scale=scale / ratio, zero=0)
+
+    if kind in ("QUANTIZE", "RELU", "LEAKY_RELU"):
+        return maker.content(maker.add(kind, [x], result(first), alpha=maker.pick(1.0, 3 / 7, 0.9 / ratio)))
+    if kind in ("RELU6", "MAX_POOL_2D"):  # where 6 lies between two values
+        x.quantization.scale = [6 / (seed + 20.5)]
+        window = dict.fromkeys(("strideH", "strideW", "filterHeight", "filterWidth"), 1)
+        return maker.content(maker.add(kind, [x], maker.like(x), fusedActivationFunction=3, **window))
+    if kind == "HARD_SWISH":  # whose multiplier has 16 bits
+        y = maker.tensor(x.shape, scale=first * 2**14 / (maker.random.randrange(2**14, 2**15) + 0.5), zero=0)
+        return maker.content(maker.add(kind, [x], y))
+    if kind == "MEAN":
+        return maker.content(maker.add(kind, [x, maker.integers([2])], result(first), keepDims=True))
+    if kind in ("ADD", "SUB", "MUL", "PRELU"):
+        other = maker.tensor([256], scale=maker.pick(second, first * 0.7), zero=0, data=range(-128, 128))
+        product = first * other.quantization.scale[0]
+        return maker.content(maker.add(kind, [x, other], result(first if kind in ("ADD", "SUB") else product, 256)))
+    shape = {"FULLY_CONNECTED": [2, 1], "DEPTHWISE_CONV_2D": [1, 1, 1, 2]}.get(kind, [2, 1, 1, 1])
+    weights = maker.tensor(shape, "int8", [second] * (1 + seed % 2), 0, np.reshape([1, -1], shape), shape.index(2))
+    bias = maker.tensor([2], "int32", [first * second] * (1 + seed % 2), 0, [0, 0])
+    y, options = result(first * second, 2), {"strideH": 1, "strideW": 1, "depthMultiplier": 2, "keepNumDims": True}
+    operands = [maker.integers(y.shape), weights, x, bias] if kind == "TRANSPOSE_CONV" else [x, weights, bias]
+    return maker.content(maker.add(kind, operands, y, **options))
 
 
 def small_network(seed, edges=None, kinds=None):

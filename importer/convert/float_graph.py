@@ -222,13 +222,14 @@ def diagonal(
     """A layer that treats each channel alone: the chip has activations and padding only in a layer with weights."""
     axes = 0 if kind == "Linear" else len(source.shape) - 1
     weight = torch.diag(torch.ones(source.shape[0]) if gain is None else gain)
+    border = min(padding, 1)  # the generator takes only padding that is less than the kernel
     return Weighted(
         name=name,
         origin=origin,
         inputs=[source],
         shape=(source.shape[0], *(size + 2 * padding for size in source.shape[1:])),
         kind=KINDS[axes],
-        weight=weight.reshape(*weight.shape, *[1] * axes),
-        padding=padding,
+        weight=functional.pad(weight.reshape(*weight.shape, *[1] * axes), [border] * 2 * axes),
+        padding=padding + border,
         role="copy" if gain is None else "gain",
     )

@@ -78,7 +78,7 @@ def _sums(
         check_size(ops.Pad(((0, 0), *sums.padding)).infer(value).shape)
         if math.prod(sums.kernel) > _MOST_TAPS or len(weight) % sums.groups:
             raise InputError(f"its weights have shape {weights.shape}, which does not suit its input.")
-    multiplier = multipliers.of_sums(value, scales, y, is_dense=not geometry)
+    multiplier = multipliers.of_sums(value, scales, y)
     scaled = int8_ops.ScaledSums(
         result=y, sums=sums, input_zero=value.zero_point, weight_scales=np.array(scales), multiplier=multiplier
     )

@@ -1,4 +1,4 @@
-"""Real multipliers as a fraction and a shift. Whether each is formed in float32 or float64 shows in the last bit."""
+"""Real multipliers as a fraction and a shift. They are formed in float64: float32 would show in the last bit."""
 
 from typing import Any
 
@@ -32,20 +32,16 @@ def scale_of(x: Value, precision: Precision = np.float64) -> Any:
     return precision(x.scale)
 
 
-def of_sums(x: Value, weight_scales: Array, y: Value, is_dense: bool, swapped: bool = False) -> Multiplier:
-    """Only a dense layer with one scale multiplies the two in float32. `swapped` takes the other precision."""
-    precision = np.float32 if (is_dense and len(weight_scales) == 1) != swapped else np.float64
+def of_sums(x: Value, weight_scales: Array, y: Value, precision: Precision = np.float64) -> Multiplier:
     return split((scale_of(x, precision) * weight_scales.astype(precision)).astype(np.float64) / scale_of(y))
 
 
-def of_binary(kind: str, a: Value, b: Value, y: Value, swapped: bool = False) -> tuple[Multiplier, ...]:
-    first, second, result = (scale_of(x, np.float32 if (kind == "sub") != swapped else np.float64) for x in (a, b, y))
+def of_binary(kind: str, a: Value, b: Value, y: Value, precision: Precision = np.float64) -> tuple[Multiplier, ...]:
+    first, second, result = (scale_of(x, precision) for x in (a, b, y))
     if kind in ("add", "sub"):
         common = 2 * max(first, second)
         return split(first / common), split(second / common), split(common / result / 2**20)
-    return {"mul": (split(first * second / result),), "prelu": (split(first / result), split(first * second / result))}[
-        kind
-    ]
+    return *([split(first / result)] if kind == "prelu" else []), split(first * second / result)
 
 
 def of_mean(x: Value, y: Value, count: int) -> Multiplier:
@@ -55,5 +51,5 @@ def of_mean(x: Value, y: Value, count: int) -> Multiplier:
 
 
 def stored(real: float, x: Value) -> int:
-    """The nearest value of the tensor's."""
+    """The nearest value of the tensor's, by a division in float32."""
     return int(np.clip(nearest(np.float32(real) / scale_of(x, np.float32)) + x.zero_point, -128, 127))

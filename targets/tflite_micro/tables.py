@@ -47,9 +47,9 @@ def _hard_swish(steps: Array, x: Value, y: Value) -> Array:
     def raised(values: Array, count: int) -> Array:
         return np.clip(values << count, -(2**15), 2**15 - 1)
 
-    fine, fine_scale = steps << 7, scale_of(x, np.float32) / np.float32(128)
-    factor, shift = narrowed(fine_scale / scale_of(y, np.float32))
-    gate_factor, gate_shift = narrowed(fine_scale / np.float32(3 / 32768))
+    fine, fine_scale = steps << 7, scale_of(x) / 128
+    factor, shift = narrowed(fine_scale / scale_of(y))
+    gate_factor, gate_shift = narrowed(fine_scale / (3 / 32768))
     if shift > 0:
         raise InputError("its output's scale is too small for the kernel's fixed point.")
     gate = (raised(fine, max(gate_shift - 1, 0)) * gate_factor + 2**14) >> 15
@@ -60,7 +60,7 @@ def _hard_swish(steps: Array, x: Value, y: Value) -> Array:
 
 def table(function: str, x: Value, y: Value, slope: float = 0.0) -> Table:
     first = 0 if x.dtype == "uint8" else -128
-    steps, narrow = np.arange(first, first + 256) - x.zero_point, scale_of(x, np.float32)
+    steps = np.arange(first, first + 256) - x.zero_point
     if y.dtype == "float32":
         return Table(result=y, function=function, values=(steps * scale_of(x)).astype(np.float32), first=first)
     if function == "Identity":
@@ -68,8 +68,8 @@ def table(function: str, x: Value, y: Value, slope: float = 0.0) -> Table:
     elif function == "Clip":  # ReLU6, which does not rescale
         values = np.clip(steps + x.zero_point, x.zero_point, stored(6, x))
     elif function in ("Relu", "LeakyRelu"):
-        below = _scaled(steps, abs(narrow * np.float32(slope) / scale_of(y, np.float32))) * (-1 if slope < 0 else 1)
-        values = np.where(steps >= 0, _scaled(steps, narrow / scale_of(y, np.float32)), below) + y.zero_point
+        below = _scaled(steps, abs(scale_of(x) * slope / scale_of(y))) * (-1 if slope < 0 else 1)
+        values = np.where(steps >= 0, _scaled(steps, scale_of(x) / scale_of(y)), below) + y.zero_point
     else:
         values = _hard_swish(steps, x, y) if function == "HardSwish" else _sigmoid(function, steps, x)
     return Table(result=y, function=function, values=values.clip(y.low, y.high), first=first, slope=slope)

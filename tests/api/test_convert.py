@@ -190,6 +190,7 @@ class Two(nn.Module):
         return self.head(torch.cat([extra / 100, self.image(image)], 1))
 
 
+@pytest.mark.filterwarnings("ignore:the converted model does not fit")  # it concatenates parts of two widths
 def test_several_inputs_have_scales_of_their_own():
     model, x = Two(), (images(64), 100 * torch.randn(64, 4))
     for calibration in ([x], [(*x, torch.zeros(64))], [(x, torch.zeros(64))], x):
@@ -323,7 +324,9 @@ def test_nothing_is_approximated_in_silence(words):
         bittrue.convert(model, [torch.randn(8, 2, 7, 9)])
 
 
-@pytest.mark.parametrize(("device", "words"), [("MAX78000", "MAX78000 has none"), ("MAX78002", "only descriptions")])
+@pytest.mark.parametrize(
+    ("device", "words"), [("MAX78000", "MAX78000 has none"), ("MAX78002", "its generator refuses")]
+)
 def test_dilation_is_refused_for_the_true_reason(device, words):
     with pytest.raises(UnsupportedError, match=words):
         bittrue.convert(nn.Conv2d(2, 2, 3, dilation=2), [images()], device)

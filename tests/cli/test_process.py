@@ -70,9 +70,7 @@ sys.meta_path.insert(0, Finder())
 def test_ctrl_c_during_start_up(program, module, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(CTRL_C)
     environment = {**os.environ, "AT": module, "PYTHONPATH": str(tmp_path)}
-    done = subprocess.run(
-        [*PROGRAMS[program], "golden", "check", "."], capture_output=True, env=environment, cwd=tmp_path
-    )
+    done = subprocess.run([*PROGRAMS[program], "demo"], capture_output=True, env=environment, cwd=tmp_path)
     assert (done.returncode, done.stderr) == (130, b"")
 
 

@@ -99,8 +99,10 @@ class Builder:
             return x
         most = self.device.padded_conv1d_channels if len(widths) == 1 else None
         if len(amounts) == 1 and max(amounts) in self.device.conv2d_paddings and x.shape[0] <= (most or x.shape[0]):
-            self.note("its padding is added by an identity 1x1 convolution, which costs a layer")
-            return self.keep(diagonal(x, self.name + "_pad", origin(self.step), padding=max(amounts)))
+            self.note("its padding is added by an identity convolution, which costs a layer for each row")
+            for _ in range(max(amounts)):
+                x = self.keep(diagonal(x, self.name + "_pad", origin(self.step), padding=1))
+            return x
         return self.glue(ops.Pad(((0, 0), *widths)), x)
 
     def take(self, x: Node, positions: Sequence[Sequence[int]]) -> Node:

@@ -3,7 +3,7 @@
 import numpy as np
 import onnxruntime
 import pytest
-from int8_support import OPERATORS, inputs_for, on_micro, single_operator, small_network
+from int8_support import OPERATORS, inputs_for, near_ties, on_micro, single_operator, small_network
 
 import bittrue
 from bittrue.graph import fixed_point
@@ -32,6 +32,17 @@ def assert_exact(content, count, folder):
 def test_single_operators(kind, tmp_path):
     for seed in range(12):
         assert_exact(single_operator(kind, seed), 8, tmp_path)
+
+
+SCALING = ["CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "FULLY_CONNECTED", "ADD", "SUB", "MUL", "PRELU", "MEAN"]
+
+
+@pytest.mark.parametrize("kind", [*SCALING, "QUANTIZE", "RELU", "LEAKY_RELU", "HARD_SWISH", "RELU6", "MAX_POOL_2D"])
+def test_multipliers_are_formed_in_the_oracles_precision(kind, tmp_path):
+    for seed in range(40):
+        (tmp_path / "net.tflite").write_bytes(content := near_ties(kind, seed))
+        simulator, inputs = bittrue.Simulator(bittrue.load(tmp_path / "net.tflite")), inputs_for(content, 1)
+        assert_identical(simulator.run(inputs), on_micro(content, inputs))
 
 
 @pytest.mark.parametrize("seed", range(30))
