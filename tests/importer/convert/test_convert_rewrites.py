@@ -61,7 +61,7 @@ CASES = {
     "transposed 2x2": (lambda: after(nn.MaxPool2d(2), nn.ConvTranspose2d(4, 6, 2, 2, groups=2)), IMAGE, 2),
     "transposed, cropped": (lambda: nn.ConvTranspose2d(4, 2, 3, 2), IMAGE, 1),
     "transposed, stride 1": (lambda: nn.ConvTranspose2d(4, 2, 3, 1, (0, 1)), IMAGE, 1),
-    "transposed 1d": (lambda: seq(nn.ConvTranspose1d(4, 4, 3, 2, 1, 1), nn.ConvTranspose1d(4, 2, 5)), SIGNAL, 3),
+    "transposed 1d": (lambda: seq(nn.ConvTranspose1d(4, 4, 3, 2, 1, 1), nn.ConvTranspose1d(4, 2, 5)), SIGNAL, 4),
     "1d": (lambda: seq(nn.Conv1d(4, 8, 5, 2, 2), nn.BatchNorm1d(8), relu(), nn.Conv1d(8, 4, 3, dilation=2)), SIGNAL, 2),
     "1d same": (
         lambda: seq(nn.Conv1d(4, 4, 7, padding="same"), nn.AvgPool1d(2), nn.Conv1d(4, 4, 4, 1, "same")),
