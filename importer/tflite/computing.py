@@ -27,6 +27,14 @@ def operands(op: Operator, count: int) -> list[Tensor]:
     return found
 
 
+def new_size(op: Operator) -> Shape:
+    """The rows and columns of a resize. A file that computes them has only a placeholder for the result's shape."""
+    sizes = op.outputs[0].shape[1:3]
+    if (asked := tuple(operands(op, 2)[1].values.ravel()[:4].tolist())) != sizes:
+        raise InputError(f"it resizes to {asked}, but its result has shape {op.outputs[0].shape}.")
+    return sizes
+
+
 def _result(op: Operator) -> Value:
     y = value_of(op.outputs[0])
     if (number := op.options.get("fusedActivationFunction", 0)) not in _ACTIVATIONS:
@@ -50,10 +58,14 @@ def _padding(op: Operator, sizes: Shape, spans: Shape, stride: Shape) -> int8_op
     return tuple((x // 2, x - x // 2) if op.options.get("padding", _SAME) == _SAME else (0, 0) for x in totals)
 
 
-def _image(build: Builder, x: Tensor) -> str:
-    """With its channels first."""
+def _check_image(x: Tensor) -> None:
     if len(x.shape) != 4 or x.shape[0] != 1:
         raise InputError(f"its input has shape {x.shape}, and must be one image of (1, rows, columns, channels).")
+
+
+def _image(build: Builder, x: Tensor) -> str:
+    """With its channels first."""
+    _check_image(x)
     return build.step(ops.Transpose((2, 0, 1)), build.read(x, x.shape[1:]))
 
 
@@ -88,6 +100,10 @@ def _sums(
 def convolution(build: Builder, op: Operator) -> str:
     (x, weights), stride, dilation = operands(op, 2), _pair(op, "stride{}"), _pair(op, "dilation{}Factor")
     image, weight = _image(build, x), weights.values.transpose((0, 3, 1, 2) if op.kind == "CONV_2D" else (3, 0, 1, 2))
+    if op.kind != "CONV_2D" and (times := op.options.get("depthMultiplier", 0)) * x.shape[3] != len(weight):
+        raise InputError(
+            f"it makes {len(weight)} channels of {x.shape[3]}, but tflite-micro uses its depth multiplier of {times}."
+        )
     spans = tuple((taps - 1) * gap + 1 for taps, gap in zip(weight.shape[2:], dilation))
     geometry = {"stride": stride, "dilation": dilation, "padding": _padding(op, x.shape[1:3], spans, stride)}
     return _sums(
@@ -161,6 +177,9 @@ def mean(build: Builder, op: Operator) -> str:
 
 def bilinear(build: Builder, op: Operator) -> str:
     x, aligns = operands(op, 1)[0], op.options.get("alignCorners", False)
+    if aligns and op.options.get("halfPixelCenters"):
+        raise InputError("it has both aligned corners and half-pixel centres, and tflite-micro takes only one.")
+    _check_image(x)
 
     def neighbours(old: int, new: int) -> Array:
         build.keep(64 * new)
@@ -172,7 +191,7 @@ def bilinear(build: Builder, op: Operator) -> str:
             raise InputError(f"from {old} to {new}, the kernel reads past the end of its input.")
         return np.array([first, np.minimum((position + 1023) // 1024, old - 1), position - 1024 * first])
 
-    rows, columns = map(neighbours, x.shape[1:3], op.outputs[0].shape[1:3])
+    rows, columns = map(neighbours, x.shape[1:3], new_size(op))
     return build.step(int8_ops.Bilinear(result=_result(op), rows=rows, columns=columns), build.read(x, x.shape[1:]))
 
 

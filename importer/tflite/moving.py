@@ -5,7 +5,7 @@ import numpy as np
 from bittrue.files import InputError
 from bittrue.graph import int8_ops, ops
 from bittrue.importer.tflite.building import Builder, value_of
-from bittrue.importer.tflite.computing import operands
+from bittrue.importer.tflite.computing import new_size, operands
 from bittrue.importer.tflite.flatbuffer import Operator, Tensor
 from bittrue.targets.tflite_micro.multipliers import nearest
 
@@ -72,6 +72,8 @@ def slicing(build: Builder, op: Operator) -> str:
         open_start, open_end, is_index = (
             op.options.get(f"{key}Mask", 0) >> axis & 1 for key in ("begin", "end", "shrinkAxis")
         )
+        if is_index and step[0] < 0:
+            raise InputError(f"it takes one index of axis {axis} with a negative stride, which selects nothing.")
         picked = range(size)[slice(None if open_start else begin, None if open_end or is_index else end, *step)]
         y = build.take(
             y, axis, range(begin, size if end == -1 else begin + end) if not step else picked[: 1 if is_index else None]
@@ -82,8 +84,7 @@ def slicing(build: Builder, op: Operator) -> str:
 def nearest_neighbour(build: Builder, op: Operator) -> str:
     x, aligns = operands(op, 1)[0], op.options.get("alignCorners", False)
     y, offset = build.read(x), np.float32(0.5 * op.options.get("halfPixelCenters", False))
-    for axis in (1, 2):
-        old, new = x.shape[axis], op.outputs[0].shape[axis]
+    for axis, old, new in zip((1, 2), x.shape[1:3], new_size(op)):
         build.keep(64 * new)
         fewer = int(aligns and new > 1)
         position = (np.arange(new, dtype=np.float32) + offset) * (np.float32(old - fewer) / np.float32(new - fewer))
