@@ -38,7 +38,8 @@ class Builder:
 
     def node(self, op_type: str, *inputs: str, output: str | None = None, **attributes: Any) -> str:
         output = output or f"/{self.scope.lstrip('/')}/{len(self._nodes)}"
-        self._nodes.append(helper.make_node(op_type, inputs, [output], **attributes))
+        # Older ONNX Runtimes name a fused node after one of its parts, and then refuse two of the same name.
+        self._nodes.append(helper.make_node(op_type, inputs, [output], f"/n{len(self._nodes)}", **attributes))
         return output
 
     def named(self, tensor: str, name: str, is_own: bool) -> str:
