@@ -2,12 +2,18 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 SOURCES := files graph targets precision layers importer exporter simulator cli
+NATIVE := simulator/engines/native
+KERNELS := $(wildcard $(NATIVE)/kernels/*)
+ARM_CC ?= aarch64-linux-gnu-gcc
+STRICT = -Wall -Wextra -Werror -I"$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')"
+# A copy of the sources in the folder $(1), laid out as the installed package is.
+laid_out = rm -rf $(1) && mkdir -p $(1) && cp -Rp api $(1)/bittrue && cp -Rp $(SOURCES) $(1)/bittrue
 
-.PHONY: install demo test test-oldest test-arm test-runtimes test-generator bench lint types
+.PHONY: install demo test test-sanitized test-long test-oldest test-arm test-runtimes test-generator bench lint types
 
 install: $(INSTALLED)
 
-$(INSTALLED): pyproject.toml constraints.txt
+$(INSTALLED): pyproject.toml setup.py constraints.txt $(KERNELS)
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev,tflite]'
 	touch $@
@@ -18,6 +24,17 @@ demo: $(INSTALLED)
 test: $(INSTALLED)
 	$(BIN)/pytest --quiet --numprocesses auto
 
+test-sanitized: $(INSTALLED)
+	$(call laid_out,build/sanitized)
+	gcc $(STRICT) -O1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all -shared -fPIC \
+		$(filter %.c,$(KERNELS)) -o build/sanitized/bittrue/$(NATIVE)/_kernels.abi3.so
+	PYTHONPATH=build/sanitized ASAN_OPTIONS=detect_leaks=0 \
+		LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" \
+		$(BIN)/pytest --quiet --numprocesses auto --capture sys tests/simulator/engines/test_native.py
+
+test-long: $(INSTALLED)
+	$(BIN)/python tests/native_support.py 100000
+
 # Every floor in pyproject.toml as a pin. That torch comes with CUDA: about 5 GB.
 OLDEST ?= .venv-oldest
 test-oldest:
@@ -26,8 +43,11 @@ test-oldest:
 	$(OLDEST)/bin/python -m pip install --quiet --constraint $(OLDEST)/floors.txt --editable '.[dev,tflite]'
 	$(OLDEST)/bin/pytest --quiet --numprocesses auto
 
-# The first run installs QEMU and an Arm64 Python under ~/.cache, with apt-get and pip. It needs Debian 12 on x86-64.
+# The first run installs QEMU and an Arm64 Python under ~/.cache, with apt-get and pip. It needs Debian 12 on x86-64,
+# with the packages gcc-aarch64-linux-gnu and libc6-dev-arm64-cross.
 test-arm: $(INSTALLED)
+	mkdir -p build/arm
+	$(ARM_CC) $(STRICT) -O3 -shared -fPIC $(filter %.c,$(KERNELS)) -o build/arm/_kernels.abi3.so
 	OMP_NUM_THREADS=1 $(BIN)/pytest --quiet tests/arm/check_arm.py
 
 # --no-deps leaves out OpenVINO's telemetry package. Both need only NumPy.
@@ -49,9 +69,10 @@ bench: $(INSTALLED)
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $(KERNELS) benchmarks/*.c
+	$(CC) $(STRICT) -fsyntax-only $(filter %.c,$(KERNELS))
 
-# mypy does not follow package-dir, so it gets a copy that is laid out as the installed package is.
+# mypy does not follow package-dir.
 types: $(INSTALLED)
-	rm -rf build/types && mkdir -p build/types
-	cp -Rp api build/types/bittrue && cp -Rp $(SOURCES) build/types/bittrue
+	$(call laid_out,build/types)
 	cd build/types && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache bittrue

@@ -16,8 +16,8 @@ class Simulator:
     """Computes exactly what the chip does. The model is copied, so later changes to it are not seen.
 
     `example` is a batch that fixes the inputs' shapes; an exported file has its own.
-    `engine` is "onnxruntime", "numpy", "torch" or "litert"; the default is the fastest that is exact for the
-    model. `threads` defaults to torch's number.
+    `engine` is "native", "onnxruntime", "numpy", "torch" or "litert"; the default is the fastest that is exact for
+    the model. `threads` defaults to torch's number.
     """
 
     def __init__(

@@ -1,15 +1,19 @@
 """Timing side by side, and the networks and the reference that the benchmarks use."""
 
 import contextlib
+import ctypes
 import functools
 import importlib.util
 import json
 import os
 import platform
 import statistics
+import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -22,6 +26,7 @@ from torch import nn
 import bittrue
 from bittrue.importer.checkpoint.reader import read_checkpoint
 from bittrue.importer.model_file import factories
+from bittrue.simulator.engines.native import paths
 
 SHARED = Path(os.environ.get("BITTRUE_SHARED", Path(__file__).parents[2] / "shared"))
 DEMO = Path(bittrue.__file__).parent / "demo_data"
@@ -35,6 +40,23 @@ def cpu() -> str:
         found = [flag for flag in wanted if flag in facts.get("flags", facts.get("Features", "")).split()]
         return f"{facts['model name']} ({', '.join(found)})"
     return f"{platform.processor()} ({torch.backends.cpu.get_cpu_capability()})"
+
+
+@functools.cache
+def _bare_loop() -> Callable[[int], float]:
+    source = Path(paths.__file__).parent / "kernels" / f"{paths.chosen().name.replace('-', '_')}.c"
+    with tempfile.TemporaryDirectory() as folder:
+        options = ["-O2", "-shared", "-fPIC", f'-DPATH_SOURCE="{source}"', "-o", f"{folder}/peak.so"]
+        subprocess.run(["cc", Path(__file__).with_name("peak.c"), *options], check=True)
+        loop = ctypes.CDLL(f"{folder}/peak.so").multiply
+    loop.argtypes, loop.restype = [ctypes.c_long], ctypes.c_double
+    return loop
+
+
+def at_peak(threads: int) -> tuple[Callable[[], object], float]:
+    """A contender that runs the path's 8-bit multiplication bare on each thread, and the products of one call."""
+    loop, pool, rounds = _bare_loop(), ThreadPoolExecutor(threads), [2_000_000] * threads
+    return lambda: list(pool.map(loop, rounds)), sum(map(loop, rounds))
 
 
 def interleaved(contenders: Mapping[str, Callable[[], object]], rounds: int = 5) -> dict[str, float]:
@@ -59,8 +81,6 @@ def peak_memory(call: Callable[[], object]) -> float:
         return float(Path("/proc/self/status").read_text().partition(f"{key}:")[2].split()[0]) / 1000
 
     try:
-        import ctypes
-
         ctypes.CDLL(None).malloc_trim(0)
         Path("/proc/self/clear_refs").write_text("5")
     except (OSError, AttributeError):

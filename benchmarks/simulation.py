@@ -14,17 +14,19 @@ from typing import Any
 import numpy as np
 import onnx
 import torch
-from harness import Network, cpu, interleaved, networks, peak_memory, reference, show
+from harness import Network, at_peak, cpu, interleaved, networks, peak_memory, reference, show
 
 import bittrue
 from bittrue.layers.capture.captured import capture
 from bittrue.layers.capture.tracing import tensors_in
+from bittrue.simulator.engines.native import paths
 from bittrue.simulator.engines.onnxruntime import runtime
 
 HAS_LITERT = importlib.util.find_spec("ai_edge_litert") is not None
 RATIOS = {  # name: (the slower, the faster)
-    "reference / default": ("reference", "onnxruntime"),
-    "float / default": ("float", "onnxruntime"),
+    "reference / default": ("reference", "native"),
+    "float / default": ("float", "native"),
+    "onnxruntime / default": ("onnxruntime", "native"),
     "reference / simulate": ("reference", "simulate"),
 }
 Contenders = dict[str, Callable[[], Any]]
@@ -86,9 +88,11 @@ def measure(network: Network, batch: int, model: torch.nn.Module, folder: Path, 
     found = contenders(network, model, x, folder, engines)
     memory = {name: peak_memory(call) for name, call in found.items()}
     check(network.name, found, bittrue.Simulator(model, x, "numpy").run(x))
+    found["peak"], products = at_peak(torch.get_num_threads())
     seconds = interleaved(found)
-    rate = batch * capture(model, [sample.shape[1:]]).graph.multiplications / seconds["onnxruntime"] / 1e9
+    rate = batch * capture(model, [sample.shape[1:]]).graph.multiplications / seconds["native"] / 1e9
     ratios = {name: seconds[slow] / seconds[fast] for name, (slow, fast) in RATIOS.items() if slow in seconds}
+    ratios["share of peak"] = rate * 1e9 * seconds.pop("peak") / products
     return {"name": network.name, "seconds": seconds, "memory": memory, "rate": rate, "ratios": ratios}
 
 
@@ -106,13 +110,14 @@ def report(batch: int, results: list[dict[str, Any]]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("networks", nargs="*")
-    parser.add_argument("--quick", action="store_true", help="only the default engine, and no table of exports")
+    parser.add_argument("--quick", action="store_true", help="only the two fast engines, and no table of exports")
     options = parser.parse_args()
     logging.disable(logging.WARNING)  # torch's exporter lists the packages that are not installed
-    engines = (
-        ["onnxruntime"] if options.quick else ["onnxruntime", "torch", "numpy", *(["litert"] if HAS_LITERT else [])]
+    engines = ["native", "onnxruntime", *([] if options.quick else ["torch", "numpy", *["litert"] * HAS_LITERT])]
+    print(
+        f"{cpu()}, path {paths.chosen().name}, {torch.get_num_threads()} threads",
+        "" if reference() else "\nThe reference is absent.",
     )
-    print(f"{cpu()}, {torch.get_num_threads()} threads", "" if reference() else "\nThe reference is absent.")
     results: dict[int, list[dict[str, Any]]] = {1: [], 64: []}
     files = []
     with tempfile.TemporaryDirectory() as scratch, torch.no_grad():

@@ -11,6 +11,7 @@ import typer
 import bittrue
 from bittrue.cli import compare, convert, demo, describe, diff, evaluate, export, golden, inspect, output, quantize, run
 from bittrue.files import BittrueError, BittrueWarning, MismatchError, brief
+from bittrue.simulator.engines.native import paths
 
 app = typer.Typer(
     help="Will the deployed network compute exactly what you evaluated?",
@@ -28,13 +29,16 @@ app.add_typer(golden.app, name="golden")
 def _print_version(wanted: bool) -> None:
     if wanted:
         output.say(f"bittrue {bittrue.__version__}")
+        built = paths.is_built()
+        output.say(f"engine native, path {paths.chosen().name}" if built else f"engine onnxruntime; {paths.NOT_BUILT}")
         raise typer.Exit
 
 
 @app.callback()
 def _program(
     version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version and the engine."),
     ] = False,
 ) -> None:
     pass

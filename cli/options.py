@@ -38,7 +38,7 @@ AsSequence = Annotated[
 ]
 EngineName = Annotated[
     str | None,
-    typer.Option("--engine", metavar="NAME", help="onnxruntime, numpy, torch or litert. Default: the fastest."),
+    typer.Option("--engine", metavar="NAME", help="native, onnxruntime, numpy, torch or litert. Default: the fastest."),
 ]
 
 

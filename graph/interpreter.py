@@ -12,14 +12,14 @@ from bittrue.graph.ops import Int64Array
 from bittrue.graph.sums import accumulate, taps
 
 
-def _widened(graph: Graph, name: str, x: Array) -> Array:
+def widened(graph: Graph, name: str, x: Array) -> Array:
     return np.asarray(x, np.float32 if graph.values[name].dtype == "float32" else np.int64)
 
 
 def run(graph: Graph, inputs: Sequence[Array]) -> dict[str, Int64Array]:
     """Every tensor of the graph, by name, for one batch."""
     graph.require_supported("the NumPy interpreter", _RULES, (HALF_UP, DOUBLE_ROUNDING))
-    tensors = {name: _widened(graph, name, x) for name, x in zip(graph.inputs, inputs, strict=True)}
+    tensors = {name: widened(graph, name, x) for name, x in zip(graph.inputs, inputs, strict=True)}
     for node in graph.nodes:
         tensors[node.name] = evaluate(node.op, *(tensors[name] for name in node.inputs))
     return tensors
@@ -27,7 +27,7 @@ def run(graph: Graph, inputs: Sequence[Array]) -> dict[str, Int64Array]:
 
 def with_glue(graph: Graph, batch: Batch, layers: Mapping[str, Array]) -> dict[str, Int64Array]:
     """The inputs, the layers as they are given, and what the graph's glue makes of them."""
-    tensors = {name: _widened(graph, name, x) for name, x in (*zip(graph.inputs, batch), *layers.items())}
+    tensors = {name: widened(graph, name, x) for name, x in (*zip(graph.inputs, batch), *layers.items())}
     for node in (node for node in graph.nodes if node.layer is None):
         tensors[node.name] = evaluate(node.op, *(tensors[name] for name in node.inputs))
     return tensors
@@ -93,3 +93,4 @@ _RULES: dict[type[ops.Op], Callable[..., Int64Array]] = {
     ops.ShiftLeft: lambda op, x: x << op.bits,
     **int8_interpreter.RULES,
 }
+OPERATIONS = _RULES.keys()

@@ -3,6 +3,7 @@
 import ast
 import importlib.metadata
 import inspect
+import os
 import re
 import shutil
 import subprocess
@@ -48,9 +49,10 @@ def test_every_package_is_listed():
     assert bittrue.__version__ == PROJECT["project"]["version"] == importlib.metadata.version("bittrue")
 
 
-def test_a_wheel_holds_only_bittrue_and_runs_the_demo(tmp_path):
+@pytest.mark.parametrize("engine", ["native", "onnxruntime"])
+def test_a_wheel_holds_only_bittrue_and_runs_the_demo(engine, tmp_path):
     source, unpacked = tmp_path / "source", tmp_path / "unpacked"
-    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__"))
+    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__", "*.so"))
     build = [
         sys.executable,
         "-m",
@@ -63,8 +65,9 @@ def test_a_wheel_holds_only_bittrue_and_runs_the_demo(tmp_path):
         tmp_path,
         source,
     ]
-    subprocess.run(build, check=True, cwd=tmp_path)
-    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+    no_compiler = {"CC": str(tmp_path / "absent")} if engine == "onnxruntime" else {}
+    subprocess.run(build, check=True, cwd=tmp_path, env=os.environ | no_compiler)
+    with zipfile.ZipFile(next(tmp_path.glob("*-cp311-abi3-*.whl"))) as wheel:
         assert {name.partition("/")[0] for name in wheel.namelist()} == {
             "bittrue",
             f"bittrue-{bittrue.__version__}.dist-info",
@@ -74,6 +77,8 @@ def test_a_wheel_holds_only_bittrue_and_runs_the_demo(tmp_path):
     check = "import sys, bittrue.cli; status = bittrue.cli.main(['demo']); ours = [m for n, m in sys.modules.items()"
     check += " if n.startswith('bittrue.')]; sys.exit(status or not all('unpacked' in m.__file__ for m in ours))"
     subprocess.run([sys.executable, "-c", check], check=True, cwd=unpacked)
+    version = subprocess.check_output([sys.executable, "-m", "bittrue", "--version"], cwd=unpacked, text=True)
+    assert f"engine {engine}" in version
 
 
 def public_surface():
@@ -122,4 +127,9 @@ def test_the_public_surface_is_as_pinned():
 def test_what_the_first_release_stored_still_opens():
     (result,) = bittrue.golden.check(DATA / "format-1").sets.values()
     assert result
-    assert [check.name for check in result.checks] == ["simulate mode", "fresh export", "stored model.onnx"]
+    assert [check.name for check in result.checks] == [
+        "simulate mode",
+        "fresh export",
+        "engine native",
+        "stored model.onnx",
+    ]

@@ -27,26 +27,31 @@ def output_dtypes(graph: Graph) -> list[DTypeLike]:
 
 
 class _Batched:
-    """Computes a graph's outputs in the types asked for. A back end with `on_one_thread` gets a piece on each."""
+    """Computes a graph's outputs in the types asked for.
+
+    A back end with `on_one_thread` gets a piece on each thread. One with `into` is first offered the whole batch.
+    """
 
     def __init__(self, model: Model, graph: Graph, dtypes: Sequence[DTypeLike], backend: Backend, threads: int) -> None:
         self._backend, self._dtypes, self._work = backend, dtypes, graph.multiplications
         self._types = model.input_types
         self._shapes = [graph.values[output.tensor].shape for output in graph.outputs]
         self._concurrent: Backend | None = getattr(backend, "on_one_thread", None)
+        self._into: Callable[[Sequence[Array], Arrays], bool] | None = getattr(backend, "into", None)
         self._threads = threads if self._concurrent else 1
         self._rows = model.rows_within(_CACHED_VALUES if self._concurrent else WORKING_VALUES)
 
     def __call__(self, inputs: Sequence[Array]) -> Arrays:
         count = len(inputs[0])
+        gathered = [np.empty((count, *shape), dtype) for shape, dtype in zip(self._shapes, self._dtypes)]
+        if self._into and self._into(inputs, gathered):
+            return gathered
         if count == 1:
             results = self._backend(values.typed(inputs, self._types))
             return [y.astype(dtype, copy=False) for y, dtype in zip(results, self._dtypes)]
         threads = max(1, min(self._threads, count, count * self._work // _WORTH_A_THREAD))
         rows = max(1, min(self._rows, -(-count // threads)))
         backend = self._concurrent if self._concurrent and threads > 1 else self._backend
-        gathered = [np.empty((count, *shape), dtype) for shape, dtype in zip(self._shapes, self._dtypes)]
-
         starts = iter(range(0, count, rows))
 
         def work() -> None:

@@ -16,6 +16,8 @@ from bittrue.graph.graph import Graph
 from bittrue.graph.model import Model, Run, Runner, join
 from bittrue.simulator.engines.graph_engine import Backend, GraphEngine
 from bittrue.simulator.engines.litert.session import Session
+from bittrue.simulator.engines.native import paths
+from bittrue.simulator.engines.native.backend import NativeBackend
 from bittrue.simulator.engines.onnxruntime.backend import OnnxRuntimeBackend
 from bittrue.simulator.engines.onnxruntime.onnx_file import OnnxFile
 from bittrue.simulator.engines.threads import default_threads
@@ -39,13 +41,18 @@ def _onnxruntime(model: Model, threads: int) -> Runner:
     return _with_torch().TracedEngine(model, threads)
 
 
-REFERENCE, FASTEST = "torch", "onnxruntime"
+REFERENCE = "torch"
 ENGINES: dict[str, Callable[[Model, int], Runner]] = {
     "numpy": functools.partial(GraphEngine, _interpret),
+    "native": functools.partial(GraphEngine, NativeBackend),
     "onnxruntime": _onnxruntime,
     "torch": lambda model, threads: _with_torch().TorchEngine(model, threads),
     "litert": functools.partial(GraphEngine, _litert),
 }
+
+
+def fastest() -> str:
+    return "native" if paths.is_built() else "onnxruntime"
 
 
 class _AsItIs(Runner):
@@ -82,10 +89,10 @@ def open_engine(model: Model, name: str | None = None, threads: int | None = Non
         raise InputError(f"threads is {threads}. Give at least 1, or None for torch's number.")
     if model.carried:
         return _Carrying(open_engine(model.carried, name, threads), model.carried.input_shapes[-1])
-    make = choose("engine", name or FASTEST, ENGINES)
+    make = choose("engine", name or fastest(), ENGINES)
     if model.target.is_standard and (name or "").lower() in ("torch", "litert"):
         raise UnsupportedError(
-            f"engine '{name}' lacks the rounding of {model.target.name}. Use 'onnxruntime' or 'numpy'."
+            f"engine '{name}' lacks the rounding of {model.target.name}. Use '{fastest()}' or 'numpy'."
         )
     if model.file is not None and not model.has_graph:
         own = "onnxruntime" if isinstance(model.file, OnnxFile) else "litert"
@@ -98,5 +105,5 @@ def open_engine(model: Model, name: str | None = None, threads: int | None = Non
         if name is None and not model.has_graph:
             make = ENGINES[name := _with_torch().default_without_graph(model)]
         engine = make(model, threads or default_threads())
-    engine.name = (name or FASTEST).lower()
+    engine.name = (name or fastest()).lower()
     return engine

@@ -9,6 +9,9 @@ from bittrue.graph.model import Model, Run
 from bittrue.importer.source import Source
 from bittrue.simulator.compare.results import Change, Comparison
 from bittrue.simulator.engines.exported import every_way
+from bittrue.simulator.engines.native import paths
+from bittrue.simulator.engines.registry import ENGINES
+from bittrue.simulator.engines.threads import default_threads
 from bittrue.simulator.golden.checking import add_tail, check_stored, tally
 from bittrue.simulator.golden.fingerprint.changes import changes as changed_layers
 from bittrue.simulator.golden.fingerprint.changes import taker
@@ -57,15 +60,19 @@ def _changes(golden: GoldenSet, captured: Model, results: Arrays, outputs: int) 
 
 
 def check_model(golden: GoldenSet, model: Model, source: Source | None) -> Comparison:
-    """Simulate mode, a fresh export and the stored file."""
+    """Simulate mode, a fresh export, the native engine and the stored file."""
     captured, notes, inputs = with_reference(model), [], golden.inputs
     as_integer = golden.manifest["mode"] == "integer" and captured.has_graph
     if model.input_types != golden.interface.input_types:
         types = f"the inputs' types changed from {golden.interface.input_types} to {model.input_types}"
         return Comparison([check_stored(golden, [])], len(inputs[0]), changes=[Change("parameter", "inputs", types)])
-    whole = run = captured.simulate(inputs, layers=True)
-    if as_integer:
-        run = Run(interpreter.outputs(model.graph, interpreter.with_glue(model.graph, inputs, run.layers)), run.layers)
+
+    def as_recorded(run: Run) -> Run:
+        if not as_integer:
+            return run
+        return Run(interpreter.outputs(model.graph, interpreter.with_glue(model.graph, inputs, run.layers)), run.layers)
+
+    run = as_recorded(whole := captured.simulate(inputs, layers=True))
     content = modes_of(model)["integer" if as_integer else "full"].build(captured, Options())
     fresh = next(every_way(content, "fresh export", captured)).run(inputs, layers=True)
     checks = [
@@ -74,6 +81,9 @@ def check_model(golden: GoldenSet, model: Model, source: Source | None) -> Compa
         ),
         tally(golden, "fresh export", fresh),
     ]
+    if captured.has_graph and paths.is_built():
+        native = ENGINES["native"](captured, default_threads()).run(inputs, layers=True)
+        checks.append(tally(golden, "engine native", as_recorded(native)))
     changes = list(_changes(golden, captured, whole.outputs, len(run.outputs)))
     if as_integer and sum(model.hosted) > len(golden.tail_results) and not changes:
         gives = "gives" if golden.manifest["version"] == 1 else "gives in floating point"

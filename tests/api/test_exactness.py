@@ -20,7 +20,7 @@ from support import (
     run_onnx,
 )
 
-ENGINES = ["torch", "numpy", "onnxruntime"]
+ENGINES = ["torch", "numpy", "native", "onnxruntime"]
 
 
 def assert_exact_everywhere(model, x, expected, folder):

@@ -37,7 +37,7 @@ from support import (
     use,
 )
 
-ENGINES = ("numpy", "onnxruntime", "torch", "litert")
+ENGINES = ("numpy", "native", "onnxruntime", "torch", "litert")
 X = noise(5, 3, 8, 8)
 modes = pytest.mark.parametrize("mode", ["full", "integer"])
 

@@ -1,6 +1,7 @@
-"""Exported files and the default engine on two emulated Arm64 cores. Only `make test-arm` runs this."""
+"""Exported files and both fast engines on two emulated Arm64 cores. Only `make test-arm` runs this."""
 
 import pickle
+import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
@@ -28,8 +29,9 @@ def on_arm(tmp_path_factory):
     for source in (ROOT / "api").iterdir():
         (folder / "bittrue" / source.name).symlink_to(source)
     for marker in ROOT.glob("*/__init__.py"):
-        (folder / "bittrue" / marker.parent.name).symlink_to(marker.parent)
-    python = ["env", f"PYTHONPATH={folder}", ROOT / "tools" / "arm-python"]
+        shutil.copytree(marker.parent, folder / "bittrue" / marker.parent.name, ignore=shutil.ignore_patterns("*.so"))
+    shutil.copy(ROOT / "build" / "arm" / "_kernels.abi3.so", folder / "bittrue" / "simulator" / "engines" / "native")
+    python = ["env", f"PYTHONPATH={folder}:{ROOT / 'tests'}", ROOT / "tools" / "arm-python"]
     subprocess.run([*python, CORES[0], "-c", ""], check=True)  # the first call installs it
 
     def on_core(core):
@@ -49,13 +51,14 @@ def graph_of(model, inputs):
 
 
 @pytest.mark.parametrize("group", GROUPS)
-def test_files_and_the_engine_are_exact(group, on_arm, tmp_path):
+def test_files_and_the_engines_are_exact(group, on_arm, tmp_path):
     if not GROUPS[group]:
         pytest.skip("the shared material is absent")
     jobs, expected = {}, {}
     for name, make in GROUPS[group].items():
         model, inputs, expected[name] = make()
         jobs[name, "engine"] = ("engine", graph_of(model, inputs), [x.astype(np.int8) for x in inputs])
+        jobs[name, "native"] = ("native", *jobs[name, "engine"][1:])
         jobs[name, "full"] = ("file", *exported(model, inputs, "full", tmp_path))
         jobs[name, "integer"] = ("file", *exported(model, inputs, "integer", tmp_path))
         jobs[name, "integer, unoptimized"] = (*jobs[name, "integer"], False)
@@ -72,11 +75,18 @@ def test_standard_int8_is_exact(on_arm, tmp_path):
         (tmp_path / "net.tflite").write_bytes(content)
         model, inputs = bittrue.load(tmp_path / "net.tflite"), inputs_for(content, 3)
         expected[name], jobs[name, "engine"] = on_micro(content, inputs), ("engine", model.graph, inputs)
+        jobs[name, "native"] = ("native", model.graph, inputs)
         for mode in ("full", "integer"):
             file = bittrue.export(model, None, tmp_path / "net.onnx", mode).path.read_bytes()
             jobs[name, mode] = ("file", file, {f"input{index}": x for index, x in enumerate(inputs)})
     results = on_arm(jobs)
     assert not [(core, *key) for core in CORES for key in jobs if not are_equal(results[core][key], expected[key[0]])]
+
+
+def test_the_native_engine_on_random_graphs(on_arm):
+    results = on_arm({"seeds": ("seeds", range(400))})
+    assert results["cortex-a72"]["seeds"] == (["neon", "portable"], [])
+    assert results["neoverse-n1"]["seeds"] == (["neon-dot", "neon", "portable"], [])
 
 
 def test_without_the_cure_the_cores_are_wrong_and_the_trial_notices(on_arm, monkeypatch):

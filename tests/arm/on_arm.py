@@ -6,7 +6,10 @@ import sys
 from pathlib import Path
 
 import onnxruntime
+from native_support import try_seeds
 
+from bittrue.simulator.engines.native import paths
+from bittrue.simulator.engines.native.backend import NativeBackend
 from bittrue.simulator.engines.onnxruntime import backend, cpu
 
 
@@ -25,12 +28,21 @@ def engine(graph, inputs, assumption=None):
     return backend.OnnxRuntimeBackend(graph, 1)(inputs)
 
 
+def native(graph, inputs):
+    """On the core's fastest path."""
+    return NativeBackend(graph, 2)(inputs)
+
+
+def seeds(numbers):
+    return list(paths.supported()), try_seeds(numbers)[0]
+
+
 def trial():
     return platform.machine(), cpu.saturating_here()
 
 
 if __name__ == "__main__":
     source, target = map(Path, sys.argv[1:])
-    functions = {"file": file, "engine": engine, "trial": trial}
+    functions = {"file": file, "engine": engine, "native": native, "seeds": seeds, "trial": trial}
     jobs = pickle.loads(source.read_bytes())
     target.write_bytes(pickle.dumps({key: functions[name](*arguments) for key, (name, *arguments) in jobs.items()}))

@@ -230,7 +230,7 @@ def test_a_description_without_a_checkpoint(cli, demo):
 
 
 @needs_shared
-@pytest.mark.parametrize("engine", ["onnxruntime", "numpy", "torch", "litert"])
+@pytest.mark.parametrize("engine", ["native", "onnxruntime", "numpy", "torch", "litert"])
 def test_what_a_real_board_printed(engine, cli, tmp_path, monkeypatch):
     """A MAX78000 gave these for this sample: Analog-Devices-MSDK/MAX78000_SDK, issue 74."""
     monkeypatch.chdir(tmp_path)

@@ -1,4 +1,4 @@
-"""The fastest engine: the `integer` form of a graph on ONNX Runtime, fitted to the CPU that it runs on."""
+"""The `integer` form of a graph on ONNX Runtime, fitted to the CPU that it runs on."""
 
 import functools
 from collections.abc import Sequence

@@ -70,7 +70,7 @@ def test_glue_is_exact_at_any_batch_size(name, tmp_path):
     expected = forward(model, X)
     for rows in (5, 1):
         wanted = [expected[0][:rows]]
-        for engine in ("numpy", "onnxruntime", "torch"):
+        for engine in ("numpy", "native", "onnxruntime", "torch"):
             assert_same(bittrue.Simulator(model, X[:1], engine).run(X[:rows]), wanted)
         for mode in ("full", "integer"):
             assert_same(run_onnx(bittrue.export(model, X[:1], tmp_path / "net.onnx", mode).path, X[:rows]), wanted)
@@ -116,7 +116,7 @@ def test_what_a_graph_cannot_stand_for_is_refused(glue, words):
 
 def test_a_softmax_is_left_to_the_host(tmp_path):
     model, x = small_net(lambda y: (y / 2**14).softmax(1).view(y.shape[0], 5, 1)), noise(5, 3, 8, 8)
-    for engine in ("numpy", "onnxruntime", "torch"):
+    for engine in ("numpy", "native", "onnxruntime", "torch"):
         assert_same(bittrue.Simulator(model, x[:1], engine).run(x), forward(model, x))
     with pytest.warns(bittrue.BittrueWarning, match="stops before.*softmax"):
         bittrue.export(model, x, tmp_path / "integer.onnx", "integer")

@@ -68,7 +68,7 @@ def test_a_file_of_another_model_cannot_be_compared(tmp_path):
         bittrue.compare(small_net(), X, bittrue.export(other, x, tmp_path / "other.onnx").path)
 
 
-@pytest.mark.parametrize("engine", ["onnxruntime", "numpy", "torch"])
+@pytest.mark.parametrize("engine", ["native", "onnxruntime", "numpy", "torch"])
 def test_results_depend_on_neither_batch_size_threads_nor_type(engine):
     model, x = small_net(), noise(5000, 3, 8, 8)
     (expected,) = forward(model, x)

@@ -20,7 +20,7 @@ def assert_exact(content, count, folder):
     (folder / "net.tflite").write_bytes(content)
     model, inputs = bittrue.load(folder / "net.tflite"), inputs_for(content, count)
     expected = on_micro(content, inputs)
-    for engine in ("numpy", "onnxruntime"):
+    for engine in ("numpy", "native", "onnxruntime"):
         assert_identical(bittrue.Simulator(model, engine=engine).run(inputs), expected)
     for mode in ("full", "integer"):
         session = onnxruntime.InferenceSession(bittrue.export(model, None, folder / "net.onnx", mode).path)

@@ -37,7 +37,14 @@ def test_run_evaluate_and_compare(net, cli):
     assert "top-1 100.00%" in cli("evaluate", "net.tflite", "--inputs", "x.npy", "--labels", "labels.npy").out
     cli("compare", "net.tflite", "--json", "c.json")
     names = [check["name"] for check in json.loads(Path("c.json").read_text())["checks"]]
-    assert names == ["engine numpy", "engine onnxruntime", "mode full", "mode integer", "net.tflite, on tflite-micro"]
+    assert names == [
+        "engine numpy",
+        "engine native",
+        "engine onnxruntime",
+        "mode full",
+        "mode integer",
+        "net.tflite, on tflite-micro",
+    ]
     cli("export", "net.tflite", "-o", "net.onnx")
     cli("compare", "net.tflite", "--against", "net.onnx", "--inputs", "x.npy")
     cli("export", "net.tflite", "--mode", "simplified", "-o", "rough.onnx")
@@ -125,7 +132,7 @@ def test_a_damaged_file_is_refused_or_runs_alike_in_both_engines(seed, tmp_path)
         try:
             model = bittrue.load(tmp_path / "net.tflite")
             inputs = tuple(np.ones((2, *shape), np.int8) for shape in model.input_shapes)
-            first, second = (bittrue.Simulator(model, engine=name).run(inputs) for name in ("numpy", "onnxruntime"))
+            first, second = (bittrue.Simulator(model, engine=name).run(inputs) for name in ("numpy", "native"))
         except bittrue.BittrueError:
             refused += 1
             continue

@@ -1,0 +1,1 @@
+"""The default engine: a graph lowered to steps for the C kernels in kernels/."""

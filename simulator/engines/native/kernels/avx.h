@@ -1,0 +1,42 @@
+/* What the two x86-64 paths with vectors of 256 bits share. */
+#pragma once
+
+#define LANES 8
+#define TILE_VECTORS 2
+
+#include "vectors.h"
+
+#include <immintrin.h>
+
+INLINE Words repeated(const uint8_t *bytes) {
+    int64_t eight;
+    memcpy(&eight, bytes, sizeof eight);
+    return (Words)_mm256_set1_epi64x(eight);
+}
+
+INLINE Bytes in_channel_order(Bytes bytes) {
+    const __m128i order = _mm_setr_epi8(0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15);
+    return (Bytes)_mm256_shuffle_epi8((__m256i)bytes, _mm256_broadcastsi128_si256(order));
+}
+
+INLINE Words widened(const uint8_t *bytes) {
+    return (Words)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i *)bytes));
+}
+
+INLINE Bytes larger(Bytes a, Bytes b) { return (Bytes)_mm256_max_epu8((__m256i)a, (__m256i)b); }
+INLINE Bytes smaller(Bytes a, Bytes b) { return (Bytes)_mm256_min_epu8((__m256i)a, (__m256i)b); }
+
+INLINE Bytes packed(Words a, Words b, Words c, Words d) {
+    const __m256i bytes =
+        _mm256_packus_epi16(_mm256_packs_epi32((__m256i)a, (__m256i)b), _mm256_packs_epi32((__m256i)c, (__m256i)d));
+    return (Bytes)_mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+}
+
+INLINE Words high_half(Words a, Words b) {
+    const __m256i half = _mm256_set1_epi64x((int64_t)1 << 31);
+    const __m256i even = _mm256_mul_epu32((__m256i)a, (__m256i)b);
+    const __m256i odd =
+        _mm256_mul_epu32(_mm256_shuffle_epi32((__m256i)a, 0xF5), _mm256_shuffle_epi32((__m256i)b, 0xF5));
+    return (Words)_mm256_blend_epi32(_mm256_shuffle_epi32(_mm256_add_epi64(even, half), 0xF5),
+                                     _mm256_add_epi64(odd, half), 0xAA);
+}

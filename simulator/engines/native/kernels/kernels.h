@@ -1,0 +1,14 @@
+/* Every kernel, compiled for the instruction set of the file that includes this. That file also defines TILE_VECTORS,
+ * the width of its widest tile, and TILE_ROWS(vectors), the pixels that its registers hold at each width. */
+#pragma once
+
+#include "convolution.h"
+#include "elementwise.h"
+#include "moving.h"
+#include "pooling.h"
+#include "softmax.h"
+
+#include "ports.h"
+
+#define AS_KERNEL(name) name,
+static Kernel *const kernels[] = {KERNELS(AS_KERNEL)};

@@ -1,0 +1,21 @@
+/* Arm64 without dot products. Pairs of products wrap at 16 bits, so packing.py splits the weights that could reach
+ * that. */
+#ifdef __aarch64__
+
+#define TARGET
+
+#include "neon.h"
+
+INLINE Words dot(Words sums, Words bytes, Words weights) {
+    const int8x16_t x = centred(bytes), w = (int8x16_t)weights;
+    const int16x8_t pairs = vpaddq_s16(vmull_s8(vget_low_s8(x), vget_low_s8(w)), vmull_high_s8(x, w));
+    return (Words)vpadalq_s16((int32x4_t)sums, pairs);
+}
+
+#include "kernels.h"
+
+static bool is_supported(void) { return true; }
+
+const Path neon_path = {"neon", is_supported, LANES, TILE_VECTORS, 128, true, kernels};
+
+#endif

@@ -1,0 +1,70 @@
+/* Between the caller's arrays and the arena. An item is one value, and both sides are dense. */
+#pragma once
+
+#include "vectors.h"
+
+#include <float.h>
+#include <math.h>
+
+/* False unless each is a whole number that is stored within low..high. */
+INLINE bool load_reals(uint8_t *restrict target, const float *restrict x, size_t count, Step step) {
+    const float low = (float)(step.low - step.zero), high = (float)(step.high - step.zero);
+    int is_wrong = 0;
+    for (size_t at = 0; at < count; at++) {
+        const float above = x[at] > low ? x[at] : low; /* NaN too ends up within what a cast is defined for */
+        const int32_t whole = (int32_t)(above < high ? above : high);
+        is_wrong |= (float)whole != x[at];
+        target[at] = (uint8_t)(whole + (int32_t)step.zero);
+    }
+    return !is_wrong;
+}
+
+KERNEL(load) {
+    if (work->port.type == 'f')
+        return load_reals(work->target + first, (const float *)work->port.data + first, last - first, *work->step);
+    move(work->target + first, (const uint8_t *)work->port.data + first, last - first, (uint8_t)work->step->zero);
+    return true;
+}
+
+/* The table holds the scale. Halves go away from zero. False unless each value is finite. */
+KERNEL(quantize) {
+    const float *restrict x = work->port.data, scale = *(const float *)work->table;
+    const int32_t zero = (int32_t)work->step->zero;
+    const float low = (float)(work->step->low - zero), high = (float)(work->step->high - zero);
+    uint8_t *restrict target = work->target;
+    int is_wrong = 0;
+    for (size_t at = first; at < last; at++) {
+        const float steps = x[at] / scale, above = steps > low ? steps : low, within = above < high ? above : high;
+        const int32_t whole = (int32_t)within;
+        const float rest = within - (float)whole;
+        is_wrong |= !(fabsf(x[at]) <= FLT_MAX);
+        target[at] = (uint8_t)(whole + (rest >= 0.5f) - (rest <= -0.5f) + zero);
+    }
+    return !is_wrong;
+}
+
+#define STORE(from, to, factor)                                                                                        \
+    for (size_t at = first; at < last; at++)                                                                           \
+    ((to *)port)[at] = (to)(((const from *)source)[at] + zero) * (to)(factor)
+
+/* The table holds the final scale, a power of two. */
+KERNEL(store) {
+    const void *restrict source = work->source;
+    void *restrict port = work->port.data;
+    const int32_t zero = (int32_t)work->step->zero;
+    const double scale = *(const double *)work->table;
+    const char type = work->port.type;
+    if (work->step->stages & WIDE) {
+        if (type == 'i')
+            STORE(int32_t, int32_t, 1);
+        else if (type == 'f')
+            STORE(int32_t, float, scale);
+        else
+            STORE(int32_t, double, scale);
+    } else if (type == 'f') {
+        STORE(uint8_t, float, scale);
+    } else {
+        STORE(uint8_t, uint8_t, 1);
+    }
+    return true;
+}

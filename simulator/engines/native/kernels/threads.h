@@ -1,0 +1,10 @@
+/* One pool of threads for the process. */
+#pragma once
+
+enum { MOST_THREADS = 64 };
+
+typedef void Task(void *context, int part);
+
+/* Runs each part once, and returns when all are done. The caller runs part 0, and any that no helper has begun: all of
+ * them, while another caller has the pool. It calls `idle` now and then as it waits. */
+void spread(Task *task, void (*idle)(void *context), void *context, int parts);

@@ -1,0 +1,59 @@
+/* Vectors of LANES sums. The file of an instruction set defines LANES and TARGET, includes this, defines the routines
+ * that are declared here, and includes kernels.h. */
+#pragma once
+
+#include "step.h"
+
+#include <string.h>
+
+#define INLINE static inline __attribute__((always_inline, unused)) TARGET
+#define KERNEL(name) static TARGET bool name(const Work *work, size_t first, size_t last)
+#define UNROLLED _Pragma("GCC unroll 32")
+#define ROLLED _Pragma("GCC unroll 1") /* a short loop that is unrolled early is not vectorized */
+#define VECTOR(type, bytes) type __attribute__((vector_size(bytes), aligned(1), may_alias))
+
+/* Sums are unsigned wherever they may wrap, which C defines for no other type. */
+typedef VECTOR(uint32_t, 4 * LANES) Words;
+typedef VECTOR(int32_t, 4 * LANES) Signed;
+typedef VECTOR(float, 4 * LANES) Reals;
+typedef VECTOR(uint8_t, 4 * LANES) Bytes;
+
+/* Adds to each lane the four products of its unsigned bytes, less the path's centre, and its signed weights. */
+INLINE Words dot(Words sums, Words bytes, Words weights);
+/* LANES bytes, four times over. */
+INLINE Words repeated(const uint8_t *bytes);
+/* Channel order from that of `repeated`, where lane i serves byte i / (LANES / 4) of its four. For each LANES bytes. */
+INLINE Bytes in_channel_order(Bytes bytes);
+/* LANES bytes, one in each lane. */
+INLINE Words widened(const uint8_t *bytes);
+/* Four vectors in a row, read as signed, and saturated to bytes. */
+INLINE Bytes packed(Words a, Words b, Words c, Words d);
+INLINE Bytes larger(Bytes a, Bytes b);
+INLINE Bytes smaller(Bytes a, Bytes b);
+/* (a * b + 2^31) >> 32, unsigned. */
+INLINE Words high_half(Words a, Words b);
+
+INLINE size_t least(size_t a, size_t b) { return a < b ? a : b; }
+INLINE Words words_of(int64_t value) { return (Words){0} + (uint32_t)value; }
+INLINE Bytes bytes_of(int64_t value) { return (Bytes){0} + (uint8_t)value; }
+INLINE Words chosen(Signed mask, Words yes, Words no) { return (yes & (Words)mask) | (no & ~(Words)mask); }
+
+INLINE Words magnitude(Words x) {
+    Words sign = (Words)((Signed)x >> 31);
+    return (x ^ sign) - sign;
+}
+
+INLINE Words broadcast(const uint8_t *bytes) {
+    uint32_t four;
+    memcpy(&four, bytes, sizeof four);
+    return words_of(four);
+}
+
+INLINE Bytes narrowed(Words a, Words b, Words c, Words d, Bytes low, Bytes high) {
+    return smaller(larger(packed(a, b, c, d), low), high);
+}
+
+INLINE void store_lanes(uint8_t *target, Words x, Bytes low, Bytes high) {
+    Bytes bytes = narrowed(x, x, x, x, low, high);
+    memcpy(target, &bytes, LANES);
+}
