@@ -19,6 +19,7 @@ from harness import Network, at_peak, cpu, interleaved, networks, peak_memory, r
 import bittrue
 from bittrue.layers.capture.captured import capture
 from bittrue.layers.capture.tracing import tensors_in
+from bittrue.simulator.engines.alignment import Preferences, align
 from bittrue.simulator.engines.native import paths
 from bittrue.simulator.engines.onnxruntime import runtime
 
@@ -90,7 +91,8 @@ def measure(network: Network, batch: int, model: torch.nn.Module, folder: Path, 
     check(network.name, found, bittrue.Simulator(model, x, "numpy").run(x))
     found["peak"], products = at_peak(torch.get_num_threads())
     seconds = interleaved(found)
-    rate = batch * capture(model, [sample.shape[1:]]).graph.multiplications / seconds["native"] / 1e9
+    needed = align(capture(model, [sample.shape[1:]]).graph, Preferences(1, 1, False))  # without unused channels
+    rate = batch * needed.multiplications / seconds["native"] / 1e9
     ratios = {name: seconds[slow] / seconds[fast] for name, (slow, fast) in RATIOS.items() if slow in seconds}
     ratios["share of peak"] = rate * 1e9 * seconds.pop("peak") / products
     return {"name": network.name, "seconds": seconds, "memory": memory, "rate": rate, "ratios": ratios}

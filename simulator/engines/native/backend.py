@@ -10,6 +10,7 @@ from bittrue.files.values import Array, Arrays
 from bittrue.graph import interpreter
 from bittrue.graph.graph import DOUBLE_ROUNDING, HALF_UP, Graph, Node, Output
 from bittrue.graph.ops import Value
+from bittrue.simulator.engines.alignment import Preferences, align
 from bittrue.simulator.engines.graph_engine import output_dtypes
 from bittrue.simulator.engines.native import moving, paths
 from bittrue.simulator.engines.native.lowering import RULES
@@ -33,6 +34,8 @@ def _dtype(value: Value) -> np.dtype:
 class NativeBackend:
     def __init__(self, graph: Graph, threads: int) -> None:
         graph.require_supported("the native engine", interpreter.OPERATIONS, (HALF_UP, DOUBLE_ROUNDING))
+        if not graph.target.is_standard:
+            graph = align(graph, Preferences(1, 1, pair_channels=False))  # which leaves out the unused channels
         self._graph, self._threads, self._path = graph, threads, paths.chosen()
         self._types = [(_dtype(x), np.dtype(np.float32)) for x in graph.inputs.values()]
         self.parts: list[_Part | Node] = []

@@ -82,13 +82,15 @@ def _convolve(
     if is_depthwise := _is_depthwise(op) and y.item_size == 1:
         blocks = packing.depthwise(weight[..., 0], window, build.path)
     else:
-        blocks = packing.dense(weight, op.groups, window, build.path, stored)
+        blocks = packing.dense(weight, op.groups, window, build.path)
+    if build.path.adds_pairs:
+        blocks = (packing.in_pairs(block, *(end - build.path.centre for end in stored)) for block in blocks)
     table, cycles = [], 0.0
-    for first, channels, taps, weights in blocks:
+    for first, channels, taps, weights, run_lengths in blocks:
         vectors = len(channels) // build.path.lanes
         scales = scale.table.take(channels, 1, mode="clip").reshape(-1, vectors, build.path.lanes).swapaxes(0, 1)
         places = build.constant(taps, np.uint32), build.constant(weights, np.int8), build.constant(scales, np.uint32)
-        table.append((first, vectors, len(taps), *places))
+        table.append((first, vectors, len(taps), len(run_lengths), *places, build.constant(run_lengths, np.uint32)))
         cycles += vectors * (len(taps) + _SCALING_TAPS) / 2
     build.add(
         "depthwise" if is_depthwise else "convolve",

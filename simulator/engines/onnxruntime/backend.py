@@ -9,8 +9,8 @@ import onnx
 from bittrue.exporter.onnx import int8, integer
 from bittrue.files.values import Array, Arrays
 from bittrue.graph.graph import Graph
+from bittrue.simulator.engines.alignment import Preferences, align
 from bittrue.simulator.engines.onnxruntime import runtime
-from bittrue.simulator.engines.onnxruntime.alignment import Preferences, align
 from bittrue.simulator.engines.onnxruntime.cpu import saturating_here
 
 # ONNX Runtime's direct convolution takes these multiples of channels; other counts cost an im2col copy.

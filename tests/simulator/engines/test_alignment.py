@@ -8,7 +8,7 @@ from bittrue import ai8x
 from bittrue.exporter.onnx.pairs import pairs_are_light
 from bittrue.graph import interpreter, ops
 from bittrue.layers.capture.captured import capture
-from bittrue.simulator.engines.onnxruntime.alignment import Preferences, align
+from bittrue.simulator.engines.alignment import Preferences, align
 
 from support import assert_same, bits, forward, noise, random_network, randomize, use
 

@@ -125,8 +125,26 @@ def test_without_the_split_of_weights_only_the_paths_that_add_pairs_are_wrong(mo
     graph = chain((4, 4, 4), replace(conv(4, 8, weight=-128), requantize=None))
     x = [np.stack([np.full((4, 4, 4), end, np.int8) for end in (127, -128)])]
     assert not wrong_paths(graph, x, interpreted(graph, x))
-    monkeypatch.setattr(packing, "_without_overflow", lambda taps, weights, low, high: (taps, weights))
+    monkeypatch.setattr(packing, "_without_overflow", lambda block, reach: block)
     assert wrong_paths(graph, x, interpreted(graph, x)) == [x.name for x in paths.supported().values() if x.adds_pairs]
+
+
+@pytest.mark.parametrize("weight", [1, 8, 9, 16, 43, 44, -43, -44, 64, 127, -128])
+@pytest.mark.parametrize("low", [0, -128])
+def test_runs_of_taps_at_the_limit_of_16_bits(weight, low):
+    layer = ops.Linear(weight=np.full((9, 400), weight, np.int8), bias=None, weight_bits=8, requantize=None)
+    x = [np.stack([np.full(400, end, np.int8) for end in (127, -128, 0)])]
+    expected = np.array([[127], [low], [0]]).repeat(9, 1) * 400 * weight
+    assert not wrong_paths(chain((400,), ops.Clip(low, 127), layer), x, [expected])
+
+
+def test_a_wide_layer_keeps_its_type_when_unused_channels_are_left_out():
+    plain = {"weight_bits": 8, "stride": (1,), "padding": ((0, 0),), "dilation": (1,)}
+    first = ops.Conv(weight=np.int8([[[1]], [[127]]]), bias=None, requantize=ops.Requantize(0), **plain)
+    last = ops.Conv(weight=np.int8([[[100], [0]]]), bias=None, requantize=None, **plain)
+    x, y = np.int8([[[127, -128, 0]]]), np.empty((1, 1, 3), np.int32)
+    assert NativeBackend(chain((1, 3), first, last), 1).into([x], [y])
+    assert y.tolist() == [[[100, -100, 0]]]
 
 
 def test_sums_past_32_bits_are_left_to_the_interpreter():

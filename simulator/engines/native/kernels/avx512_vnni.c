@@ -2,6 +2,7 @@
 #ifdef __x86_64__
 
 #define LANES 16
+#define ADDS_PAIRS 0
 #define TARGET __attribute__((target("avx512f,avx512bw,avx512vl,avx512dq,avx512vnni")))
 #define TILE_VECTORS 4
 #define TILE_ROWS(vectors) ((vectors) == 4 ? 6 : (vectors) == 3 ? 8 : (vectors) == 2 ? 10 : 12)
@@ -55,6 +56,6 @@ static bool is_supported(void) {
            __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq");
 }
 
-const Path avx512_vnni_path = {"avx512-vnni", is_supported, LANES, TILE_VECTORS, 0, false, kernels};
+const Path avx512_vnni_path = {"avx512-vnni", is_supported, LANES, TILE_VECTORS, 0, ADDS_PAIRS, kernels};
 
 #endif

@@ -3,6 +3,7 @@
 
 #if defined(__x86_64__) && HAS_AVX_VNNI
 
+#define ADDS_PAIRS 0
 #define TARGET __attribute__((target("avx2,avxvnni")))
 #define TILE_ROWS(vectors) ((vectors) == 2 ? 6 : 12)
 
@@ -23,6 +24,6 @@ static bool is_supported(void) {
     return __builtin_cpu_supports("avx2") && __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && eax >> 4 & 1;
 }
 
-const Path avx_vnni_path = {"avx-vnni", is_supported, LANES, TILE_VECTORS, 0, false, kernels};
+const Path avx_vnni_path = {"avx-vnni", is_supported, LANES, TILE_VECTORS, 0, ADDS_PAIRS, kernels};
 
 #endif

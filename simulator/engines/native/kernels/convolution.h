@@ -7,9 +7,9 @@
 
 #include "scaling.h"
 
-/* Output channels that a tile takes at once. The last three are places in the constants. */
+/* Output channels that a tile takes at once. The last four are places in the constants. */
 typedef struct {
-    int64_t channel, vectors, tap_count, taps, weights, scales;
+    int64_t channel, vectors, tap_count, run_count, taps, weights, scales, run_lengths;
 } Block;
 
 enum { MOST_ROWS = 12, MOST_VECTORS = 4, MOST_SUMS = 24, ITEMS_IN_CACHE = 240 };
@@ -59,10 +59,9 @@ static __attribute__((noinline)) TARGET void finish_rare(const Work *work, const
     }
 }
 
-INLINE void accumulate(Words *sums, const uint8_t *source, const uint32_t *items, const uint32_t *taps, size_t count,
-                       const Words *weights, int rows, int vectors, bool is_depthwise) {
-    const uint8_t *pixels[MOST_ROWS];
-    UNROLLED for (int row = 0; row < rows; row++) { pixels[row] = source + items[row]; }
+/* With `in_halves`, the sums are those of pairs, in 16 bits. */
+INLINE void accumulate(Words *sums, const uint8_t **pixels, const uint32_t *taps, size_t count, const Words *weights,
+                       int rows, int vectors, bool is_depthwise, bool in_halves) {
     const uint32_t *end = taps + count;
     do {
         const size_t tap = *taps;
@@ -71,10 +70,34 @@ INLINE void accumulate(Words *sums, const uint8_t *source, const uint32_t *items
         UNROLLED for (int row = 0; row < rows; row++) {
             UNROLLED for (int v = 0; v < vectors; v++) {
                 Words bytes = is_depthwise ? repeated(pixels[row] + tap + v * LANES) : broadcast(pixels[row] + tap);
-                sums[row * vectors + v] = dot(sums[row * vectors + v], bytes, weight[v]);
+                Words *sum = sums + row * vectors + v;
+                if (in_halves)
+                    *sum = (Words)((Halves)*sum + pairs(bytes, weight[v]));
+                else
+                    *sum = dot(*sum, bytes, weight[v]);
             }
         }
     } while (++taps < end);
+}
+
+/* Where the weights prove that 16 bits hold a run of several taps, only each run's sums are widened. */
+INLINE void sum_tile(Words *sums, const Work *work, const Block *block, size_t item, int rows, int vectors,
+                     bool is_depthwise) {
+    const uint8_t *source = work->source + (is_depthwise ? block->channel : 0), *pixels[MOST_ROWS];
+    UNROLLED for (int row = 0; row < rows; row++) { pixels[row] = source + work->source_items[item + row]; }
+    const uint32_t *taps = (const uint32_t *)(work->constants + block->taps);
+    const uint32_t *length = (const uint32_t *)(work->constants + block->run_lengths);
+    const Words *weights = (const Words *)(work->constants + block->weights);
+    if (!ADDS_PAIRS || !block->run_count) {
+        accumulate(sums, pixels, taps, block->tap_count, weights, rows, vectors, is_depthwise, false);
+        return;
+    }
+    for (int64_t left = block->run_count; left; left--, taps += *length, weights += *length++ * vectors) {
+        Words halves[MOST_SUMS];
+        UNROLLED for (int at = 0; at < rows * vectors; at++) { halves[at] = words_of(0); }
+        accumulate(halves, pixels, taps, *length, weights, rows, vectors, is_depthwise, true);
+        UNROLLED for (int at = 0; at < rows * vectors; at++) { sums[at] = plus_halves(sums[at], (Halves)halves[at]); }
+    }
 }
 
 /* Needs `rows` items or more. The last tile steps back, and computes some pixels again. */
@@ -88,9 +111,7 @@ INLINE void tiles(const Work *work, const Block *block, size_t first, size_t las
         const size_t item = least(first, last - rows);
         Words sums[MOST_SUMS];
         UNROLLED for (int at = 0; at < rows * vectors; at++) { sums[at] = initial(scales + at % vectors, stages); }
-        accumulate(sums, work->source + (is_depthwise ? block->channel : 0), work->source_items + item,
-                   (const uint32_t *)(work->constants + block->taps), block->tap_count,
-                   (const Words *)(work->constants + block->weights), rows, vectors, is_depthwise);
+        sum_tile(sums, work, block, item, rows, vectors, is_depthwise);
         /* The usual stages have code of their own, without branches. */
         if (stages == 0) {
             scale_tile(sums, scales, 0, words_of(0), rows, vectors);

@@ -9,6 +9,8 @@
 #define TARGET __attribute__((target("arch=armv8.2-a+dotprod")))
 #endif
 
+#define ADDS_PAIRS 0
+
 #include "neon.h"
 
 #ifdef __linux__
@@ -33,6 +35,6 @@ static bool is_supported(void) {
 #endif
 }
 
-const Path neon_dot_path = {"neon-dot", is_supported, LANES, TILE_VECTORS, 128, false, kernels};
+const Path neon_dot_path = {"neon-dot", is_supported, LANES, TILE_VECTORS, 128, ADDS_PAIRS, kernels};
 
 #endif

@@ -1,12 +1,12 @@
 /* Any CPU. These routines also say most plainly what those of the other paths compute. */
 #define LANES 4
+#define ADDS_PAIRS 0
 #define TARGET
 #define TILE_VECTORS 2
 #define TILE_ROWS(vectors) 4
 
 #include "vectors.h"
 
-typedef VECTOR(uint16_t, 4 * LANES) Halves;
 typedef VECTOR(int16_t, 4 * LANES) SignedHalves;
 
 INLINE Words both_halves(Halves x) { return (Words)(((Signed)((Words)x << 16) >> 16) + ((Signed)x >> 16)); }
@@ -46,4 +46,4 @@ INLINE Words high_half(Words a, Words b) {
 
 static bool is_supported(void) { return true; }
 
-const Path portable_path = {"portable", is_supported, LANES, TILE_VECTORS, 0, false, kernels};
+const Path portable_path = {"portable", is_supported, LANES, TILE_VECTORS, 0, ADDS_PAIRS, kernels};

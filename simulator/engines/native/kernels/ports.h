@@ -43,28 +43,31 @@ KERNEL(quantize) {
     return !is_wrong;
 }
 
-#define STORE(from, to, factor)                                                                                        \
-    for (size_t at = first; at < last; at++)                                                                           \
-    ((to *)port)[at] = (to)(((const from *)source)[at] + zero) * (to)(factor)
+#define STORE_AS(to, from)                                                                                             \
+    for (size_t at = first; at < last; at++) {                                                                         \
+        ((to *)port)[at] = (to)(((const from *)source)[at] + zero) * (to)scale;                                        \
+    }
+#define STORE(to)                                                                                                      \
+    if (work->step->stages & WIDE) {                                                                                   \
+        STORE_AS(to, int32_t)                                                                                          \
+    } else {                                                                                                           \
+        STORE_AS(to, uint8_t)                                                                                          \
+    }
 
-/* The table holds the final scale, a power of two. */
+/* The table holds the final scale, a power of two. It is 1 where the caller's array holds integers. */
 KERNEL(store) {
     const void *restrict source = work->source;
     void *restrict port = work->port.data;
     const int32_t zero = (int32_t)work->step->zero;
     const double scale = *(const double *)work->table;
-    const char type = work->port.type;
-    if (work->step->stages & WIDE) {
-        if (type == 'i')
-            STORE(int32_t, int32_t, 1);
-        else if (type == 'f')
-            STORE(int32_t, float, scale);
-        else
-            STORE(int32_t, double, scale);
-    } else if (type == 'f') {
-        STORE(uint8_t, float, scale);
+    if (work->port.type == 'f') {
+        STORE(float)
+    } else if (work->port.type == 'd') {
+        STORE(double)
+    } else if (work->port.type == 'i') {
+        STORE(int32_t)
     } else {
-        STORE(uint8_t, uint8_t, 1);
+        STORE(uint8_t)
     }
     return true;
 }

@@ -1,5 +1,5 @@
-/* Vectors of LANES sums. The file of an instruction set defines LANES and TARGET, includes this, defines the routines
- * that are declared here, and includes kernels.h. */
+/* Vectors of LANES sums. The file of an instruction set defines LANES, TARGET and ADDS_PAIRS, includes this, defines
+ * the routines that are declared here, and includes kernels.h. */
 #pragma once
 
 #include "step.h"
@@ -16,10 +16,19 @@
 typedef VECTOR(uint32_t, 4 * LANES) Words;
 typedef VECTOR(int32_t, 4 * LANES) Signed;
 typedef VECTOR(float, 4 * LANES) Reals;
+typedef VECTOR(uint16_t, 4 * LANES) Halves;
 typedef VECTOR(uint8_t, 4 * LANES) Bytes;
 
 /* Adds to each lane the four products of its unsigned bytes, less the path's centre, and its signed weights. */
 INLINE Words dot(Words sums, Words bytes, Words weights);
+#if ADDS_PAIRS
+/* The same in two steps: the sum of each two products in 16 bits, and then each lane's two halves, read as signed. */
+INLINE Halves pairs(Words bytes, Words weights);
+INLINE Words plus_halves(Words sums, Halves halves);
+#else
+#define pairs(bytes, weights) (Halves){0}
+#define plus_halves(sums, halves) (sums)
+#endif
 /* LANES bytes, four times over. */
 INLINE Words repeated(const uint8_t *bytes);
 /* Channel order from that of `repeated`, where lane i serves byte i / (LANES / 4) of its four. For each LANES bytes. */
