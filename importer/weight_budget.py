@@ -1,0 +1,92 @@
+"""Each layer's weight bits within a budget of bytes, and the policy that trains on with them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any, TypeVar
+
+import numpy as np
+import yaml
+
+from bittrue.files import InputError
+
+POLICY_HEADER = "# A policy for quantization-aware training, written by bittrue.\n"
+_START_EPOCH = 10  # as in the vendor's own policy: its train.py never starts at 0
+_MOST_PLANS = 20_000
+
+
+@dataclass(frozen=True)
+class Width:
+    """One way to store a layer's weights."""
+
+    bits: int
+    size: int  # in bytes
+    loss: float  # the losses of layers are taken to add up
+
+
+K = TypeVar("K")
+W = TypeVar("W", bound=Width)
+
+
+def weight_bytes(count: int, bits: int) -> int:
+    return -(-count * bits // 8)
+
+
+def require_budget(budget: int, least: int = 1) -> None:
+    """For a caller that can tell before it measures any loss."""
+    if isinstance(budget, bool) or not isinstance(budget, Integral) or budget < 1:
+        raise InputError(f"--max-weight-bytes is {budget!r}, and it must be a whole number above 0.")
+    if budget < least:
+        raise InputError(
+            f"--max-weight-bytes is {budget}, and with the fewest bits the weights take {least} bytes. "
+            "Allow at least that, or use fewer channels."
+        )
+
+
+def within_budget(choices: Mapping[K, Sequence[W]], budget: int) -> dict[K, W]:
+    """The choice for each layer that gives the least total loss within the budget, and of equals the smallest.
+
+    Layer by layer, it keeps the plans that no smaller one matches. That is exact, unless there are more than
+    `_MOST_PLANS` of them: then they lie so close together that an even selection serves.
+    """
+    smallest = {key: min(x.size for x in widths) for key, widths in choices.items()}
+    require_budget(budget, least := sum(smallest.values()))
+    extra, loss, history = np.zeros(1, np.int64), np.zeros(1), []
+    for key, widths in choices.items():
+        extra = np.add.outer(extra, [x.size - smallest[key] for x in widths]).ravel()
+        loss = np.add.outer(loss, np.nan_to_num([x.loss for x in widths], nan=1e300, posinf=1e300)).ravel()
+        kept = np.lexsort((loss, extra))
+        kept = kept[extra[kept] <= min(budget - least, 2**62)]
+        best = np.minimum.accumulate(loss[kept])
+        kept = kept[np.r_[True, best[1:] < best[:-1]]]
+        kept = kept[np.linspace(0, len(kept) - 1, min(len(kept), _MOST_PLANS)).round().astype(int)]
+        extra, loss = extra[kept], loss[kept]
+        history.append((key, kept))
+    plan, chosen = -1, {}
+    for key, kept in reversed(history):
+        plan, index = divmod(int(kept[plan]), len(choices[key]))
+        chosen[key] = choices[key][index]
+    return {key: chosen[key] for key in choices}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {str(key): _plain(x) for key, x in value.items()}
+    return value.item() if isinstance(value, np.generic) else value
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes every name but a plain word: parsers differ on whether one such as 1e3 is a number."""
+
+    def text(self, value: str) -> yaml.ScalarNode:
+        return self.represent_scalar("tag:yaml.org,2002:str", value, None if value[:1].isalpha() else "'")
+
+
+_Dumper.add_representer(str, _Dumper.text)
+
+
+def policy_text(policy: Mapping[str, Any]) -> str:
+    """As YAML, with the two keys that the vendor's train.py requires. It fails on `overrides` without a mapping."""
+    settings = {"start_epoch": _START_EPOCH, "weight_bits": 8, **_plain(policy)}
+    settings["overrides"] = settings.pop("overrides", None) or {}
+    return POLICY_HEADER + yaml.dump(settings, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
