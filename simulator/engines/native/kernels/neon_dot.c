@@ -25,11 +25,12 @@ INLINE Words dot(Words sums, Words bytes, Words weights) {
 
 #include "kernels.h"
 
+/* __ARM_FEATURE_DOTPROD tells nothing here: GCC's arm_neon.h leaves it defined. */
 static bool is_supported(void) {
-#if defined(__ARM_FEATURE_DOTPROD)
-    return true;
-#elif defined(HWCAP_ASIMDDP)
+#if defined(HWCAP_ASIMDDP)
     return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+#elif defined(__APPLE__)
+    return true;
 #else
     return false;
 #endif
