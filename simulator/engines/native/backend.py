@@ -56,11 +56,11 @@ class NativeBackend:
                 self.parts.append(_Part(build.finish(), build.reads, writes))
 
         build = Tensors(self._path, group, graph.values, margins)
-        for name in (name for name, value in graph.inputs.items() if is_byte(value)):
+        for name in (name for name, value in graph.inputs.items() if is_byte(value) and value.shape):
             build.view(name)  # even an unused input is checked
         for index, node in enumerate(nodes):
             try:
-                if type(node.op) not in RULES:
+                if type(node.op) not in RULES or not all(graph.values[x].shape for x in (node.name, *node.inputs)):
                     raise Lacking
                 build.views[node.name] = RULES[type(node.op)](build, node, node.op)
             except Lacking:

@@ -99,7 +99,7 @@ def with_margins(
             inside = inside.sliced(index, before, size)
             whole.buffer.margins |= {(size, whole.strides[index]): (before, after)} if size > 1 else {}
     whole.buffer.fill = padding.fill
-    return whole, replace(inside, shape=shape)
+    return whole, replace(inside, shape=shape, is_inside=True)
 
 
 def arranged(build: ProgramBuilder, x: View, axis: int, padding: Padding | None = None, lowest: int = 0) -> View:

@@ -74,6 +74,7 @@ class ProgramBuilder:
         """The place of a table of these positions, for each input of a group."""
         if buffer.size * self._group >= 2**32:
             raise Lacking
+        assert 0 <= positions.min() <= positions.max() < buffer.size  # the kernels check nothing
         return self.constant(np.add.outer(np.arange(self._group) * buffer.size, positions), np.uint32)
 
     def _items(self, view: View) -> int:

@@ -27,6 +27,7 @@ class View:
     strides: Shape  # in bytes
     offset: int  # a stored byte, less its value
     item_size: int = 1  # 4 for wide outputs
+    is_inside: bool = False  # the margins, which only then lie around it
 
     def positions(self) -> Array:
         """Of each value in the buffer, in order."""
@@ -67,10 +68,10 @@ class View:
         view = self
         for axis, (size, stride, (before, after)) in enumerate(zip(self.shape, self.strides, widths)):
             if before or after:
-                room = self.buffer.margins.get((size, stride), (0, 0))
+                room = self.buffer.margins.get((size, stride), (0, 0)) if self.is_inside else (0, 0)
                 if before > room[0] or after > room[1] or fill != self.buffer.fill:
                     return None
-                view = view.sliced(axis, -before, before + size + after)
+                view = replace(view.sliced(axis, -before, before + size + after), is_inside=False)
         return view
 
 

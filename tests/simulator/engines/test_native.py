@@ -147,6 +147,22 @@ def test_a_wide_layer_keeps_its_type_when_unused_channels_are_left_out():
     assert y.tolist() == [[[100, -100, 0]]]
 
 
+@pytest.mark.parametrize(
+    "back", [ops.Take(2, (0, 1, 2, 3)), ops.Take(2, (1, 2, 3, 4)), ops.Take(2, (2, 3, 4, 5)), ops.Reshape((3, 3, 4))]
+)
+def test_a_padded_tensor_that_regains_its_size_is_padded_anew(back):
+    pad = ops.Pad(((0, 0), (0, 0), (1, 1)))
+    for first in (conv(3, 3), ops.Clip(-100, 100)):
+        graph, x = chain((3, 2, 4), first, pad, back, pad, conv(3, 2)), [noise(2, 3, 2, 4)]
+        assert not wrong_paths(graph, x, interpreted(graph, x))
+
+
+def test_tensors_without_axes():
+    graph = chain((3,), ops.Take(0, (1,)), ops.Reshape(()), ops.Clip(-5, 5), ops.Reshape((1,)), ops.Clip(0, 9))
+    assert not wrong_paths(graph, [np.int8([[9, 7, 1], [9, -7, 1]])], [np.array([[5], [0]])])
+    assert not wrong_paths(chain((3,), ops.Take(0, (1,)), ops.Reshape(())), [np.int8([[9, 7, 1]])], [np.array([7])])
+
+
 def test_sums_past_32_bits_are_left_to_the_interpreter():
     wide = ops.Linear(weight=np.full((1, 140_000), -128, np.int8), bias=None, weight_bits=8, requantize=None)
     graph, x = chain((140_000,), ops.Clip(-128, 0), wide), [np.full((1, 140_000), -128, np.int8)]
