@@ -2,31 +2,60 @@
 
 import sys
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from rich.console import Console
 from rich.progress import track
 
-from bittrue._load import AnyModel, as_model
+from bittrue._load import AnyModel, as_model, open_scoring
+from bittrue.graph.model import Model
 from bittrue.simulator.analysis import evaluation
+from bittrue.simulator.analysis.coding import Coding
+from bittrue.simulator.analysis.float_models import open_float_model
 from bittrue.simulator.engines.registry import open_engine
+
+if TYPE_CHECKING:
+    from bittrue.importer.convert.result import Conversion
+
+
+def _opened(model: Any, example: Any) -> tuple[Model, Coding | None]:
+    """A conversion is told by its methods, since its class needs torch. A module that has them too is callable."""
+    if callable(model) or not all(hasattr(model, name) for name in ("model", "inputs", "encode", "decode")):
+        return as_model(model, example), None
+    shapes = tuple(tuple(x.shape) for x in model.inputs)
+    coding = Coding(model.encode, model.decode, shapes)
+    return as_model(model.model, coding.encoded([np.zeros((1, *shape), np.float32) for shape in shapes])), coding
 
 
 def evaluate(
-    model: AnyModel,
+    model: "AnyModel | Conversion",
     example: Any,
     batches: Iterable[Any],
     *,
     engine: str | None = None,
     progress: bool | None = None,
     split: bool = True,
+    metric: Any = "top1",
+    ignore_label: int | None = None,
+    unfold: int = 1,
+    float_model: Any = None,
 ) -> evaluation.Evaluation:
-    """Top-1, top-5 and the confusion matrix of the first output, over any iterable of `(inputs, labels)`.
+    """The score as the chip will have it, over any iterable of `(inputs, labels)`.
+
+    `metric` is "top1", "iou" or "mse", of the first output, or an object with torchmetrics' `update` and `compute`,
+    or its class. What has the label `ignore_label` is left out. `unfold` undoes `ai8x.fold` on the first output.
+    `float_model` is scored beside it: the trained module, or what a conversion was made from, as a module or as the
+    path of an ONNX file.
+
+    What `convert` returns needs no example. It takes the float model's data, and is scored after `decode`.
 
     `progress` shows a bar, by default on a terminal. Under `torch.distributed`, every process calls this with the
     same batches and gets the totals; with `split=False`, each brings its own part of the data instead.
     """
-    opened = as_model(model, example)
+    opened, coding = _opened(model, example)
+    beside = None if float_model is None else open_float_model(float_model, opened, coding is not None)
     if sys.stderr.isatty() if progress is None else progress:
         batches = track(batches, "Evaluating", console=Console(stderr=True), transient=True)
-    return evaluation.evaluate(opened, open_engine(opened, engine), batches, split)
+    with open_scoring(metric, ignore_label, unfold) as scoring:
+        return evaluation.evaluate(opened, open_engine(opened, engine), batches, scoring, split, coding, beside)

@@ -1,7 +1,8 @@
 """`bittrue.load`, and the one way from what a user gives to a model. Only code and checkpoints need torch."""
 
 import importlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
@@ -14,6 +15,8 @@ from bittrue.files.arrays import HeldArray
 from bittrue.files.values import Shape
 from bittrue.graph.model import Model, require_runnable
 from bittrue.importer.source import Source, kind_of, split_source
+from bittrue.simulator.analysis.coding import Coding
+from bittrue.simulator.analysis.metrics import Scoring
 from bittrue.simulator.engines import exported
 from bittrue.targets.finding import find_target
 from bittrue.targets.max7800x.described import Described
@@ -96,6 +99,28 @@ def open_source(source: Source, possible: Possible, belief: samples.Belief = "li
         raise InputError(f"{source.model}: has no rolling buffer to carry along. Leave out --sequence.")
     refusal = f"{source.model}: as a sequence, it can only be run or evaluated. Load it without that for one inference."
     return replace(model, lowered=None, refusal=refusal) if source.sequence else model
+
+
+def stored_coding(model: PathLike) -> Coding | None:
+    """The `encode` and `decode` of a file that `convert` wrote. Any other has none."""
+    if kind_of(model) != "code":
+        return None
+    from bittrue.importer.model_file import functions
+
+    found = functions.of_conversion(split_source(model)[0], provided())
+    return Coding(*found) if found else None
+
+
+@contextmanager
+def open_scoring(metric: Any, ignore_label: int | None, unfold: int) -> Iterator[Scoring]:
+    """A metric's file has its neighbours importable for as long as it is used."""
+    if not (isinstance(metric, str) and split_source(metric)[0].suffix.lower() == ".py"):
+        yield Scoring(metric, ignore_label, unfold)
+        return
+    from bittrue.importer.model_file import functions
+
+    with functions.metric(metric, provided()) as own:
+        yield Scoring(own, ignore_label, unfold)
 
 
 def firmware_sample(path: Path, model: PathLike, shapes: Sequence[str]) -> samples.InputFiles:

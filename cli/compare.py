@@ -6,7 +6,7 @@ import typer
 
 from bittrue.cli import output as out
 from bittrue.cli import reports
-from bittrue.cli.options import Inputs, Json, ModelOptions, takes_model
+from bittrue.cli.options import IgnoreLabel, Inputs, Json, Metric, ModelOptions, Unfold, takes_model
 from bittrue.files import InputError
 
 if TYPE_CHECKING:
@@ -43,16 +43,25 @@ def compare(
     float_checkpoint: Annotated[
         Path | None, typer.Option("--float", metavar="FILE", help="A trained checkpoint: show where accuracy is lost.")
     ] = None,
+    labels: Annotated[
+        Path | None, typer.Option(metavar="Y.npy", help="With --float: also show the score that each layer loses.")
+    ] = None,
+    metric: Metric = None,
+    ignore_label: IgnoreLabel = None,
+    unfold: Unfold = 1,
     json: Json = None,
     junit: reports.Junit = None,
     html: reports.Html = None,
 ) -> None:
     """Compare simulate mode with a file, or with every exact mode and engine, bit for bit."""
+    from bittrue._load import open_scoring
     from bittrue.cli import sensitivity
     from bittrue.simulator.compare import comparison, firmware
     from bittrue.simulator.compare.reduce import require_harmless, save
     from bittrue.targets.max7800x.firmware.folder import read_folder
 
+    if (labels or metric or ignore_label is not None or unfold != 1) and not (labels and float_checkpoint):
+        raise InputError("each layer's score needs both --float and --labels. For the model's, use bittrue evaluate.")
     if reduce is not None:
         require_harmless(reduce, against)
     against = against.parent if against and against.name == "sampleoutput.h" else against
@@ -60,7 +69,8 @@ def compare(
     if folder and inputs:
         raise InputError(f"{against}: is checked on its own sample. Leave out --inputs.")
     subject = (_as_generated(model, folder) if folder else model).open(inputs)
-    noise = sensitivity.measure(model, subject, float_checkpoint) if float_checkpoint else None
+    with open_scoring(metric or "top1", ignore_label, unfold) as scoring:
+        noise = sensitivity.measure(model, subject, float_checkpoint, labels, scoring) if float_checkpoint else None
     result = None
     if folder:
         result = firmware.against_folder(subject.model, next(subject.given()), folder)

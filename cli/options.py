@@ -3,7 +3,7 @@
 import ast
 import inspect
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -15,7 +15,7 @@ from bittrue.files import InputError
 
 if TYPE_CHECKING:
     from bittrue.files.samples import Belief, InputFiles
-    from bittrue.files.values import Batch, Shape
+    from bittrue.files.values import Array, Batch, Shape
     from bittrue.graph.model import Model
     from bittrue.importer.source import Source
 
@@ -26,7 +26,7 @@ def _option(*names: str, help: str, metavar: str | None = None) -> Any:
 
 _RANGES = (
     "Of input files: chip (-128..127), unit (-1..1), uint8 (0..255), normalize (0..1, as ai8x.normalize), "
-    "or real (quantized with a TFLite input's scale)."
+    "or real (quantized with a TFLite input's scale, or in evaluate by a converted model's encode)."
 )
 Json = Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Also write the result as JSON.")]
 Inputs = Annotated[
@@ -40,6 +40,12 @@ EngineName = Annotated[
     str | None,
     typer.Option("--engine", metavar="NAME", help="native, onnxruntime, numpy, torch or litert. Default: the fastest."),
 ]
+Metric = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="top1 (default), iou, mse, or FILE.py:NAME, which is run as code."),
+]
+IgnoreLabel = Annotated[int | None, typer.Option(metavar="N", help="Leave out whatever has this label.")]
+Unfold = Annotated[int, typer.Option(metavar="N", help="The first output is folded by this ratio, as by ai8x.fold.")]
 
 
 @dataclass(frozen=True)
@@ -135,6 +141,20 @@ class ModelOptions:
         return subject
 
 
+def labels_beside(
+    path: Path, files: "InputFiles", shapes: "Sequence[Shape]", several: bool
+) -> "Iterator[Array | tuple[Array, ...]]":
+    """The labels for each of `files.batches(shapes)`. With `several`, a tuple if the file has label0, label1, ..."""
+    from bittrue.files.arrays import pick
+
+    arrays = pick(path, "label", "y", "target", "targets")[: None if several else 1]
+    count, rows = files.count(shapes), files.rows(shapes)
+    for array in (array for array in arrays if (array.shape or (1,))[0] != count):
+        raise InputError(f"{array}: has shape {array.shape}, and there are {count} inputs. Give a label for each.")
+    pieces = [array.pieces(rows) if array.shape else iter([array.whole()[None]]) for array in arrays]
+    return zip(*pieces) if len(pieces) > 1 else pieces[0]
+
+
 def parse_layers(text: str | None) -> tuple[int, ...]:
     if text is not None and not re.fullmatch(r" *[0-9]{1,9}( *, *[0-9]{1,9})* *", text):
         raise InputError(f"--no-bias {text}: is not a list of layers' indices. Write it as 0,1,2.")
@@ -156,6 +176,7 @@ def parse_arguments(pairs: list[str] | None) -> dict[str, Any]:
 
 
 _WRITTEN = ("output", "json", "junit", "html", "c_header")
+_CODE = ("metric", "float_model")
 
 
 def refuse_overwriting(**arguments: Any) -> None:
@@ -164,7 +185,7 @@ def refuse_overwriting(**arguments: Any) -> None:
         (key, Path(str(path).rpartition(".py:")[0] + ".py" if ".py:" in str(path) else path).resolve())
         for key, value in arguments.items()
         for path in (value if isinstance(value, list) else [value])
-        if isinstance(path, Path) or (key == "model" and path)
+        if isinstance(path, Path) or (key == "model" and path) or (key in _CODE and ".py" in str(path))
     ]
     for key, path in named:
         if key in _WRITTEN and any(path == other and key != other_key for other_key, other in named):

@@ -1,33 +1,42 @@
 """`compare --float`."""
 
+import itertools
 from pathlib import Path
 from typing import TYPE_CHECKING
 from xml.etree.ElementTree import Element
 
 from bittrue.cli import output as out
-from bittrue.cli.options import ModelOptions, Subject
+from bittrue.cli.options import ModelOptions, Subject, labels_beside
 
 if TYPE_CHECKING:
+    from bittrue.simulator.analysis.metrics import Scoring
     from bittrue.simulator.analysis.sensitivity import Sensitivity
 
 _TITLE = "Signal to quantization noise, worst first. 'Alone' is a layer's output on the float model's input."
 
 
-def measure(model: ModelOptions, subject: Subject, checkpoint: Path) -> "Sensitivity":
+def measure(
+    model: ModelOptions, subject: Subject, checkpoint: Path, labels: Path | None, scoring: "Scoring"
+) -> "Sensitivity":
     from bittrue._load import load_module
     from bittrue.layers.capture.captured import with_module
     from bittrue.simulator.analysis.sensitivity import sensitivity
 
-    shapes = subject.model.input_shapes
+    files, shapes = subject.require_files(), subject.model.input_shapes
     trained, _ = load_module(model.source(simulate=False, checkpoint=checkpoint), [shapes])
-    return sensitivity(trained, with_module(subject.model).module, map(list, subject.require_files().batches(shapes)))
+    answers = labels_beside(labels, files, shapes, not scoring.is_built_in) if labels else itertools.repeat(None)
+    batches = zip(map(list, files.batches(shapes)), answers)
+    return sensitivity(trained, with_module(subject.model).module, batches, scoring if labels else None)
 
 
 def show(result: "Sensitivity") -> None:
-    from bittrue.simulator.analysis.sensitivity import HEADINGS
+    from bittrue.simulator.analysis.metrics import as_text
 
+    first, *numbers = result.headings()
     out.say(f"\n{_TITLE}")
-    out.table([HEADINGS[0], *(f">{heading}" for heading in HEADINGS[1:])], result.rows())
+    out.table([first, *(f">{heading}" for heading in numbers)], result.rows())
+    for name, value in list((result.float_metrics or {}).items())[:1]:
+        out.say(f"The float model has {name} {as_text(name, value)}. 'Lost' is with that layer alone quantized.")
 
 
 def figures(result: "Sensitivity") -> list[Element]:
@@ -36,4 +45,4 @@ def figures(result: "Sensitivity") -> list[Element]:
 
     ratios = {x.name: (x.weight_sqnr, x.output_sqnr, x.isolated_sqnr) for x in result.layers}
     heading = plots.tag("h2", "Where accuracy is lost")
-    return [heading, plots.bars(_TITLE, HEADINGS[1:4], ratios), html.table(HEADINGS, result.rows())]
+    return [heading, plots.bars(_TITLE, HEADINGS[1:4], ratios), html.table(result.headings(), result.rows())]

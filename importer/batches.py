@@ -43,12 +43,22 @@ def inputs_of(batch: Any, model: nn.Module) -> Sequence[Any]:
     return parts[:count]
 
 
-def inputs_in(batches: Iterable[Any], model: nn.Module) -> Iterator[Arrays]:
-    """Each batch's inputs. The model's signature tells a second input from a label. A lone array is one batch."""
+def labelled_in(batches: Iterable[Any], model: nn.Module, paired: bool = False) -> Iterator[tuple[Arrays, Any]]:
+    """Each batch's inputs, and its labels or None. A lone array is one batch.
+
+    The model's signature tells a second input from a label, unless batches of two parts are known to be `paired`.
+    """
     for batch in [batches] if isinstance(batches, Tensor | np.ndarray) else batches:
+        parts = batch if isinstance(batch, tuple | list) else ()
+        is_pair = paired and len(parts) == 2
         with place("a batch"):
-            arrays = [as_array(part) for part in inputs_of(batch, model)]
+            arrays = [as_array(part) for part in inputs_of(parts[0] if is_pair else batch, model)]
         if any(array.ndim < 2 for array in arrays):
             raise InputError(f"a batch has shape {arrays[0].shape}. Give batches of inputs, or (inputs, labels) pairs.")
         if len(arrays[0]):
-            yield arrays
+            is_nested = parts and isinstance(parts[0], tuple | list)
+            yield arrays, next(iter(parts[1 if is_pair or is_nested else len(arrays) :]), None)
+
+
+def inputs_in(batches: Iterable[Any], model: nn.Module) -> Iterator[Arrays]:
+    return (arrays for arrays, _ in labelled_in(batches, model))

@@ -1,106 +1,125 @@
-"""A classifier's accuracy, as the chip will have it."""
+"""A model's score as the chip will have it, and its float model's beside that."""
 
-import math
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
-from bittrue.files import BittrueError, InputError, values
-from bittrue.files.values import Array
+from bittrue.files import BittrueError, InputError, place, values
+from bittrue.files.values import Arrays
 from bittrue.graph.model import Model, Runner
 from bittrue.graph.ops import Int64Array
 from bittrue.layers.training import distributed
+from bittrue.simulator.analysis.coding import Coding
+from bittrue.simulator.analysis.metrics import Classes, Metrics, Scoring, as_json
 
-_MOST_CLASSES = 8192  # the confusion matrix has the square of this
+Predictor = Callable[[Arrays], Arrays]  # from a batch of the data to the outputs that are scored
 
 
 @dataclass(frozen=True)
 class Evaluation:
     count: int  # of samples
-    top1: float  # a fraction
-    top5: float
-    confusion: Int64Array = field(repr=False)  # rows are labels, columns are predictions
-    seconds: float
+    top1: float | None  # a fraction. This and the next two are None unless the metric is top1 or iou
+    top5: float | None
+    confusion: Int64Array | None = field(repr=False)  # rows are labels, columns are predictions
+    seconds: float  # without the float model's
     engine: str
+    metrics: Metrics
+    float_metrics: Metrics | None
 
     @property
     def samples_per_second(self) -> float:
         return self.count / self.seconds
 
     def to_json(self) -> dict[str, Any]:
-        return {**vars(self), "confusion": self.confusion.tolist(), "samples_per_second": self.samples_per_second}
+        return {
+            **vars(self),
+            "confusion": None if self.confusion is None else self.confusion.tolist(),
+            "metrics": as_json(self.metrics),
+            "float_metrics": as_json(self.float_metrics),
+            "samples_per_second": self.samples_per_second,
+        }
 
 
-def _class_indices(labels: Array, count: int, shape: tuple[int, ...]) -> Int64Array:
-    """Labels as (inputs, positions), for scores of `shape`: (classes,), or (classes, H, W) in segmentation."""
-    classes, positions = shape[0], math.prod(shape[1:])
-    if labels.shape == (count, classes) and classes > 1 and positions == 1:
-        if not (np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all()):
-            raise InputError("the labels have a column for each class, but are not one-hot. Give class indices.")
-        labels = labels.argmax(1)
-    if labels.size != count * positions or (labels.ndim and len(labels) != count):
-        raise InputError(
-            f"{count} inputs with scores of shape {shape} have labels of shape {labels.shape}. Give one class each."
-        )
-    wrong = ~((labels >= 0) & (labels < classes) & (labels == np.floor(labels)))
-    if wrong.any():
-        raise InputError(
-            f"a label is {labels[wrong].flat[0]}, and the model has classes 0..{classes - 1}. Check the labels."
-        )
-    return labels.astype(np.int64).reshape(count, positions)
+def _checked(batches: Iterable[Any], model: Model, coding: Coding | None) -> Iterator[tuple[Arrays, Any]]:
+    for batch in batches:
+        if not isinstance(batch, tuple | list) or len(batch) != 2:
+            raise InputError("a batch is no (inputs, labels) pair. For one batch, give [(inputs, labels)].")
+        several = isinstance(batch[0], list) and len(model.input_shapes) > 1  # a DataLoader's form of a tuple
+        given = tuple(batch[0]) if several else batch[0]
+        inputs = coding.floats(given) if coding else values.as_shaped(given, model.input_shapes)
+        if len(inputs[0]):
+            yield inputs, batch[1]
 
 
-class _Totals:
-    def __init__(self, classes: int) -> None:
-        self.count, self.in_top5, self.confusion = 0, 0, np.zeros((classes, classes), np.int64)
-        self.failure: str | None = None
-
-    def add(self, scores: Array, labels: Int64Array) -> None:
-        """Of equal scores the lower class wins, as with `argmax`."""
-        scores = scores.reshape(len(scores), len(self.confusion), labels.shape[1])
-        own = np.take_along_axis(scores, labels[:, None], 1)
-        lower = np.arange(len(self.confusion))[:, None] < labels[:, None]
-        self.in_top5 += int((((scores > own) | ((scores == own) & lower)).sum(1) < 5).sum())
-        np.add.at(self.confusion, (labels, scores.argmax(1)), 1)
-        self.count += len(scores)
+def _share(batches: Iterable[tuple[Arrays, Any]], by_row: bool) -> Iterator[tuple[Arrays, Any]]:
+    """This process's part of the data: some rows of each batch, or some of the batches."""
+    (rank, ranks), seen = distributed.position(), 0
+    for index, (inputs, labels) in enumerate(batches):
+        count = len(inputs[0])
+        if by_row and (labels := values.as_array(labels)).shape[:1] == (count,):
+            if range(count)[own := slice((rank - seen) % ranks, None, ranks)]:
+                yield [x[own] for x in inputs], labels[own]
+            seen += count
+        elif index % ranks == rank:
+            yield inputs, labels
 
 
-def evaluate(model: Model, engine: Runner, batches: Iterable[Any], split: bool = True) -> Evaluation:
+def evaluate(
+    model: Model,
+    engine: Runner,
+    batches: Iterable[Any],
+    scoring: Scoring,
+    split: bool = True,
+    coding: Coding | None = None,
+    float_model: Predictor | None = None,
+) -> Evaluation:
     """The total of all processes. With `split`, each is given all the data and takes its part."""
-    shape, axis = model.output_shapes[0], -1 if model.target.is_standard else 1  # of the classes
-    shape = (*shape[-1:], *shape[:-1]) if axis < 0 else shape
-    if not shape or not 0 < shape[0] <= _MOST_CLASSES:
-        raise InputError(
-            f"the model's first output is no list of up to {_MOST_CLASSES} class scores. Use `run` instead."
-        )
+
+    def predict(inputs: Arrays) -> Arrays:
+        if coding is None:
+            return engine.run(inputs).outputs
+        return coding.decoded(engine.run(values.as_shaped(coding.encoded(inputs), model.input_shapes)).outputs)
+
     distributed.join_if_launched()
-    rank, ranks = distributed.position() if split else (0, 1)
-    if model.carried and distributed.position()[1] > 1:
+    is_shared = distributed.position()[1] > 1
+    if model.carried and is_shared:
         raise InputError("a sequence cannot be shared among processes. Evaluate it in one.")
-    totals, seen, start = _Totals(shape[0]), 0, time.perf_counter()
+    # A converted model's outputs are laid out as its float model's, which may have its channels first or last.
+    chip, *beside = scoring.start(2 if float_model else 1, None if coding else -1 if model.target.is_standard else 1)
+    if is_shared and not chip.can_gather:
+        raise InputError(
+            "the metric cannot add up the totals of several processes. Evaluate in one, or derive it from "
+            "torchmetrics.Metric, with sync_on_compute left on."
+        )
+    pairs = _checked(batches, model, coding)
+    if split and is_shared:
+        # Floating point may round a row otherwise in another batch, and a user's labels need not have rows.
+        pairs = _share(pairs, by_row=scoring.is_built_in and not (coding or float_model or model.tail))
+    count, failure, start = 0, None, time.perf_counter()
     try:
-        for batch in batches:
-            if not isinstance(batch, tuple | list) or len(batch) != 2:
-                raise InputError("a batch is no (inputs, labels) pair. For one batch, give [(inputs, labels)].")
-            several = isinstance(batch[0], list) and len(model.input_shapes) > 1  # a DataLoader's form of a tuple
-            inputs = values.as_shaped(tuple(batch[0]) if several else batch[0], model.input_shapes)
-            labels = _class_indices(values.as_array(batch[1]), len(inputs[0]), shape)
-            own = slice((rank - seen) % ranks, None, ranks)
-            seen += len(labels)
-            if len(labels[own]):
-                totals.add(np.moveaxis(engine.run([x[own] for x in inputs]).outputs[0], axis, 1), labels[own])
+        for inputs, labels in pairs:
+            chip.add(predict(inputs), labels)
+            count += len(inputs[0])
+            if float_model:
+                paused = time.perf_counter()
+                with place("the float model"):
+                    beside[0].add(float_model(inputs), labels)
+                start += time.perf_counter() - paused
     except BittrueError as error:
-        totals.failure = str(error)  # raised below in every process, so that none is left waiting
-    parts = distributed.from_every_rank(totals)
-    if failure := next((part.failure for part in parts if part.failure), None):
-        raise InputError(failure)
-    confusion = np.sum([part.confusion for part in parts], 0)
-    if not (labelled := int(confusion.sum())):
+        failure = error  # raised below in every process, so that none is left waiting
+    counts, failures = zip(*distributed.from_every_rank((count, failure and str(failure))))
+    if message := next(filter(None, failures), None):
+        raise InputError(message) from failure
+    if not any(counts):
         raise InputError("there were no samples to evaluate. Has the iterator been used up?")
-    top1, top5 = int(confusion.trace()) / labelled, sum(part.in_top5 for part in parts) / labelled
+    if not (all(counts) or scoring.is_built_in):  # torchmetrics may wait for ever for an empty state
+        raise InputError("a process has no batch for the metric. Use fewer processes, or smaller batches.")
+    for score in (chip, *beside):
+        score.gather()
+    accuracy, confusion = (chip.accuracy(), chip.confusion) if isinstance(chip, Classes) else ({}, None)
+    top1, top5 = accuracy.get("top1"), accuracy.get("top5")
+    metrics, seconds = chip.result(), time.perf_counter() - start
     return Evaluation(
-        sum(part.count for part in parts), top1, top5, confusion, time.perf_counter() - start, engine.name
+        sum(counts), top1, top5, confusion, seconds, engine.name, metrics, beside[0].result() if beside else None
     )
