@@ -26,7 +26,7 @@ def _require_training_range(x: Array) -> None:
         warn("a batch has values past -1..1, which the chip cannot take. Scale and clip them as the firmware will.")
 
 
-def _collect(model: nn.Module, batches: Iterable[Any]) -> None:
+def collect(model: nn.Module, batches: Iterable[Any]) -> None:
     like = next(parameter for parameter in model.parameters() if parameter.is_floating_point())
     with torch.no_grad():
         for arrays in inputs_in(batches, model):
@@ -62,7 +62,7 @@ def prepare_qat(
         trial.get_buffer(name).copy_(values)
     modes.fuse_bn_layers(trial)
     calibration.init_hist(trial)
-    _collect(trial, batches)
+    collect(trial, batches)
     calibration.init_threshold(trial, settings["outlier_removal_z_score"])
     calibration.apply_scales(trial)
 

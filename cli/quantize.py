@@ -1,15 +1,35 @@
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from bittrue.cli import output as out
-from bittrue.cli.options import Json, ModelOptions, takes_model_as
-from bittrue.files import InputError
+from bittrue.cli.options import Json, ModelOptions, refuse_overwriting, takes_model_as
+from bittrue.files import InputError, warn
+
+if TYPE_CHECKING:
+    from bittrue.files.samples import InputFiles
 
 ModelFile = Annotated[
-    str, typer.Option("--model", metavar="MODEL.py", help="Only to fold batch normalization.", rich_help_panel="Model")
+    str,
+    typer.Option(
+        "--model", metavar="MODEL.py", help="To calibrate, or to fold batch normalization.", rich_help_panel="Model"
+    ),
 ]
+
+
+def _calibration_files(options: ModelOptions, paths: list[Path] | None) -> "InputFiles | None":
+    """Floats within -1..1 are what the model was trained on, so they need no --input-range."""
+    files = options.files(paths)
+    if files is None or options.input_range or any(x.dtype.kind != "f" for x in files.arrays):
+        return files
+    spans = [(piece.min(), piece.max()) for x in files.arrays for piece in x.pieces(64)]
+    if not all(low >= -1 and high <= 1 for low, high in spans):
+        return files
+    if all(low >= 0 for low, _ in spans):
+        warn(f"{files.arrays[0]}: is within 0..1, and is taken as it is. For images, pass --input-range normalize.")
+    return replace(options, input_range="unit").files(paths)
 
 
 def _show_check(found: dict[str, list[str]], json: Path | None) -> None:
@@ -32,6 +52,16 @@ def quantize(
     trained: Annotated[Path, typer.Argument(metavar="TRAINED", help="The trained checkpoint.")],
     output: Annotated[Path | None, typer.Option("--output", "-o", metavar="QUANTIZED", help="Write this.")] = None,
     check: Annotated[Path | None, typer.Option(metavar="QUANTIZED", help="Does this follow from TRAINED?")] = None,
+    calibration: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="X.npy", help="Inputs to calibrate on, with --model. Repeat it for a model with several."),
+    ] = None,
+    max_weight_bytes: Annotated[
+        int | None, typer.Option(metavar="N", help="Choose each layer's bits to fit, with --calibration.")
+    ] = None,
+    policy: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write that choice here. Default: beside the output.")
+    ] = None,
     clip_method: Annotated[
         str | None, typer.Option(metavar="NAME", help="For models trained without QAT: SCALE, MAX, AVGMAX or STDDEV.")
     ] = None,
@@ -44,28 +74,43 @@ def quantize(
 ) -> None:
     """Make the checkpoint that goes to the chip, or check one."""
     from bittrue._load import load_module
-    from bittrue.files import suffixes, write_file
-    from bittrue.importer.checkpoint import provenance, quantizing, unpickle
+    from bittrue._quantize import policy_beside, quantized, save
+    from bittrue.files import suffixes
+    from bittrue.importer.checkpoint import provenance, quantizing
     from bittrue.importer.checkpoint.reader import as_checkpoint, read_checkpoint
+    from bittrue.importer.weight_budget import require_replaceable
 
     if (output is None) == (check is None):
         raise InputError("give either -o QUANTIZED, to write it, or --check QUANTIZED.")
     if output is not None:
         suffixes.warn_if_foreign(output, "a checkpoint", ".pth.tar")
-    how = quantizing.Options(clip_method, scale, stddev, weight_bits, bn_eps, arch)
-    checkpoint, model = read_checkpoint(trained), None
+    how = quantizing.Options(clip_method, scale, stddev, weight_bits, bn_eps, arch, bool(calibration), max_weight_bytes)
+    if policy is not None and max_weight_bytes is None:
+        raise InputError("--policy names the file that --max-weight-bytes writes. Add that, or leave --policy out.")
+    if output is not None and max_weight_bytes is not None:
+        policy = policy or policy_beside(output)
+        read = [trained, *(calibration or ()), *(options.sample or ())]
+        refuse_overwriting(output=policy, model=options.model, others=[*read, output, json])
+        require_replaceable(policy)
+        suffixes.warn_if_foreign(policy, "a policy", ".yaml")
+    checkpoint, model, batches = read_checkpoint(trained), None, None
     if options.model and not checkpoint.is_quantized:
-        model = load_module(options.source(simulate=False, checkpoint=trained), *options.shapes())[0]
+        files = _calibration_files(options, calibration)
+        model, shapes = load_module(options.source(simulate=False, checkpoint=trained), *options.shapes(files))
+        if files is not None:
+            batches = out.with_progress(files.batches(shapes), files.count(shapes), "Calibrating")
     if check is not None:
         actual = read_checkpoint(check)
-        expected = quantizing.quantize(checkpoint, quantizing.as_made(how, actual), model)
+        expected = quantized(checkpoint, quantizing.as_made(how, actual), model, batches)
         _show_check(provenance.differences(as_checkpoint(expected.checkpoint, trained), actual), json)
     if output is not None:
-        result = quantizing.quantize(checkpoint, how, model)
-        write_file(output, unpickle.to_bytes(result.checkpoint))
+        result = quantized(checkpoint, how, model, batches)
+        save(result, output, policy)
         out.table(
             ["layer", ">bits", ">shift", ">clipped"],
             [(x.name, x.bits, x.shift, f"{x.clipped:.2%}") for x in result.layers],
         )
         out.say(f"Wrote {output}, by method {result.method}. Its arch is {result.checkpoint['arch']}.")
-        out.write_json(json, {"path": str(output), **result.to_json()})
+        if policy is not None:
+            out.say(f"Wrote {policy}. Quantization-aware training with it wins back accuracy.")
+        out.write_json(json, {"path": str(output), **result.to_json(), "policy_path": policy and str(policy)})

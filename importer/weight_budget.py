@@ -3,15 +3,16 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 import yaml
 
-from bittrue.files import InputError
+from bittrue.files import InputError, reading
 
 POLICY_HEADER = "# A policy for quantization-aware training, written by bittrue.\n"
-_START_EPOCH = 10  # as in the vendor's own policy: its train.py never starts at 0
+START_EPOCH = 10  # as in the vendor's own policy: its train.py never starts at 0
 _MOST_PLANS = 20_000
 
 
@@ -87,6 +88,19 @@ _Dumper.add_representer(str, _Dumper.text)
 
 def policy_text(policy: Mapping[str, Any]) -> str:
     """As YAML, with the two keys that the vendor's train.py requires. It fails on `overrides` without a mapping."""
-    settings = {"start_epoch": _START_EPOCH, "weight_bits": 8, **_plain(policy)}
+    settings = {"start_epoch": START_EPOCH, "weight_bits": 8, **_plain(policy)}
     settings["overrides"] = settings.pop("overrides", None) or {}
     return POLICY_HEADER + yaml.dump(settings, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+def require_replaceable(path: Path) -> None:
+    """Only a policy that bittrue wrote may be written over."""
+    if not path.exists():
+        return
+    if path.is_file():
+        with reading(path, "a policy"), path.open(errors="replace") as stream:
+            if stream.readline(len(POLICY_HEADER)) == POLICY_HEADER:
+                return
+    raise InputError(
+        f"{path}: is no policy that bittrue wrote, and would be lost. Move it, or write under another name."
+    )

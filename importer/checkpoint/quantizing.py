@@ -10,11 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bittrue.files import InputError, choose, listing, reading, warn
+from bittrue.files import InputError, choose, listing, place, reading, warn
 from bittrue.graph.ops import swap_channels
 from bittrue.importer.checkpoint import weights
 from bittrue.importer.checkpoint.reader import MADE_UP_ARCH, Checkpoint
 from bittrue.importer.model_file.factories import FACTORY_NAME
+from bittrue.importer.weight_budget import require_budget
 from bittrue.layers.arithmetic import quantizer
 from bittrue.layers.base import ChipLayer, label
 from bittrue.layers.capture.deploy import weighted_layers
@@ -31,6 +32,8 @@ class Options:
     weight_bits: int | None = None
     bn_eps: float | None = None
     arch: str | None = None
+    calibrates: bool = False
+    max_weight_bytes: int | None = None
 
     @property
     def method(self) -> str:
@@ -46,6 +49,14 @@ class Options:
                 raise InputError(f"--{name} is {value}, and it must be above 0.")
         if self.weight_bits not in (None, *WIDTHS):
             raise InputError(f"--weight-bits is {self.weight_bits}, and the chip has weights of 1, 2, 4 or 8 bits.")
+        if self.calibrates and self.method != DEFAULT_METHOD:
+            raise InputError(f"--clip-method {self.method} ignores the shifts that --calibration sets. Leave it out.")
+        if self.max_weight_bytes is not None:
+            require_budget(self.max_weight_bytes)
+            if self.weight_bits:
+                raise InputError("--max-weight-bytes chooses the bits that --weight-bits sets. Give one of the two.")
+            if not self.calibrates:
+                raise InputError("--max-weight-bytes measures on data. Add --model MODEL.py --calibration X.npy.")
 
 
 def _deviations(rows: Tensor, options: Options) -> Tensor:
@@ -76,9 +87,10 @@ class Quantization:
     checkpoint: dict[str, Any] = field(repr=False)  # as it is saved
     method: str
     layers: list[LayerReport]
+    policy: dict[str, Any] | None = None  # what `max_weight_bytes` chose, as `prepare_qat` takes it
 
     def to_json(self) -> dict[str, Any]:
-        return {"method": self.method, "layers": [vars(layer) for layer in self.layers]}
+        return {"method": self.method, "layers": [vars(layer) for layer in self.layers], "policy": self.policy}
 
 
 @dataclass(frozen=True)
@@ -201,7 +213,11 @@ def _warn_of_losses(trained: Checkpoint, options: Options, model: nn.Module | No
             "or give the model to bittrue convert."
         )
     if options.method == DEFAULT_METHOD and (unaware := trained.layers_without_qat):
-        warn(f"{trained.path}: {listing(unaware)} had no quantization-aware training. {weights.UNCALIBRATED}")
+        warn(
+            f"{trained.path}: {listing(unaware)} had no quantization-aware training, so the activations may not fit "
+            "the chip's range, which can cost most of the accuracy. Add --model MODEL.py --calibration X.npy (model= "
+            "and calibration= in Python), or train on after bittrue.prepare_qat."
+        )
     shapes = {x: trained.state[x + "op.weight"].shape for x in layers if x + "bn.running_var" in trained.state}
     guessed = [x[:-1] for x, shape in shapes.items() if len(shape) == 4 and shape[0] == shape[1] > 1]
     if guessed and model is None:
@@ -228,8 +244,7 @@ def _name_for_generator(content: dict[str, Any], arch: str | None, model: nn.Mod
         content["arch"] = content[MADE_UP_ARCH] = "network" if model is None else type(model).__name__.lower()
 
 
-def quantize(trained: Checkpoint, options: Options, model: nn.Module | None = None) -> Quantization:
-    """`model` is needed only for what a checkpoint does not record: each `eps`, and which weights are transposed."""
+def require_trained(trained: Checkpoint) -> None:
     trained.require_finite()
     if not trained.layers:
         raise InputError(
@@ -237,8 +252,15 @@ def quantize(trained: Checkpoint, options: Options, model: nn.Module | None = No
         )
     if trained.is_quantized:
         raise InputError(f"{trained.path}: is quantized already, and quantizing twice would ruin it. Use it as it is.")
+
+
+def quantize(trained: Checkpoint, options: Options, model: nn.Module | None = None) -> Quantization:
+    """`model` is needed only for what a checkpoint does not record: each `eps`, and which weights are transposed."""
+    require_trained(trained)
     if model is None and options.bn_eps is None:
-        weights.require_folded(trained, "To fold it now, give --model MODEL.py --sample X.npy, or --bn-eps 1e-5.")
+        remedy = "To fold it now, give --model MODEL.py --sample X.npy, or --bn-eps 1e-5."
+        better = " It had no QAT, so --model MODEL.py --calibration X.npy keeps more of its accuracy."
+        weights.require_folded(trained, remedy + (better if trained.layers_without_qat else ""))
     if model is not None and (strangers := [x[:-1] for x in trained.layers if x not in _modules(model)]):
         raise InputError(
             f"{trained.path}: has {listing(strangers)}, which the model lacks. Is it of this architecture?"
@@ -249,11 +271,22 @@ def quantize(trained: Checkpoint, options: Options, model: nn.Module | None = No
     content = {"state_dict": state} if trained.content is trained.stored else content
     extras = content.get("extras")
     content["extras"] = {**(extras if isinstance(extras, dict) else {}), "clipping_method": options.method}
+    if options.calibrates:  # for `as_made`
+        content["extras"]["calibration"] = {"max_weight_bytes": int(options.max_weight_bytes or 0) or None}
     _name_for_generator(content, options.arch, model)
     return Quantization(content, options.method, reports)
 
 
 def as_made(options: Options, quantized: Checkpoint) -> Options:
-    """With the method that a quantized file names, unless another is asked for."""
+    """With the method and the budget that a quantized file names, unless others are asked for."""
+    if isinstance(noted := quantized.extra("calibration"), dict):
+        if not options.calibrates:
+            raise InputError(
+                f"{quantized.path}: was made with calibration data. Add the same --model MODEL.py --calibration X.npy."
+            )
+        if options.max_weight_bytes is None and options.weight_bits is None:
+            with place(quantized.path):
+                return replace(options, max_weight_bytes=noted.get("max_weight_bytes"))
     method = quantized.extra("clipping_method")
-    return replace(options, clip_method=method) if options.clip_method is None and method in [*_FACTORS] else options
+    is_open = options.clip_method is None and not options.calibrates
+    return replace(options, clip_method=method) if is_open and method in [*_FACTORS] else options
