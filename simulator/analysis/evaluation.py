@@ -85,17 +85,15 @@ def evaluate(
     is_shared = distributed.position()[1] > 1
     if model.carried and is_shared:
         raise InputError("a sequence cannot be shared among processes. Evaluate it in one.")
+    if is_shared and not scoring.is_built_in:
+        # An object would report its own share, and torchmetrics' mAP aborts where the shares differ in size.
+        raise InputError("a metric of your own cannot be shared among processes. Evaluate in one, without torchrun.")
     # A converted model's outputs are laid out as its float model's, which may have its channels first or last.
     chip, *beside = scoring.start(2 if float_model else 1, None if coding else -1 if model.target.is_standard else 1)
-    if is_shared and not chip.can_gather:
-        raise InputError(
-            "the metric cannot add up the totals of several processes. Evaluate in one, or derive it from "
-            "torchmetrics.Metric, with sync_on_compute left on."
-        )
     pairs = _checked(batches, model, coding)
     if split and is_shared:
-        # Floating point may round a row otherwise in another batch, and a user's labels need not have rows.
-        pairs = _share(pairs, by_row=scoring.is_built_in and not (coding or float_model or model.tail))
+        # Floating point may round a row differently in another batch.
+        pairs = _share(pairs, by_row=not (coding or float_model or model.tail))
     count, failure, start = 0, None, time.perf_counter()
     try:
         for inputs, labels in pairs:
@@ -113,8 +111,6 @@ def evaluate(
         raise InputError(message) from failure
     if not any(counts):
         raise InputError("there were no samples to evaluate. Has the iterator been used up?")
-    if not (all(counts) or scoring.is_built_in):  # torchmetrics may wait for ever for an empty state
-        raise InputError("a process has no batch for the metric. Use fewer processes, or smaller batches.")
     for score in (chip, *beside):
         score.gather()
     accuracy, confusion = (chip.accuracy(), chip.confusion) if isinstance(chip, Classes) else ({}, None)

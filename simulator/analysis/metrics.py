@@ -62,7 +62,6 @@ class Score:
     """One model's running total."""
 
     higher_is_better = True
-    can_gather = True
 
     def __init__(self, scoring: Scoring, axis: int | None) -> None:
         self.scoring, self.axis = scoring, axis

@@ -76,7 +76,6 @@ class OwnMetric(Score):
         super().__init__(scoring, axis)
         self._metric, self._name = metric, type(metric).__name__
         self.higher_is_better = getattr(metric, "higher_is_better", None) is not False
-        self.can_gather = bool(getattr(metric, "sync_on_compute", False))  # torchmetrics then does so in `compute`
 
     def add(self, outputs: Arrays, labels: Any) -> None:
         # torchmetrics takes integers for classes that are chosen already, and an int8 difference would wrap.

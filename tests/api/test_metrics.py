@@ -353,25 +353,8 @@ def test_wrong_commands(converted, cli):
 
 
 SHARING = """
-import json, sys
+import json, sys, types
 import numpy as np, torch, bittrue
-
-class Alone:
-    total = 0
-
-    def update(self, y, labels):
-        self.total += y.double().sum()
-
-    def compute(self):
-        return self.total
-
-class Synced(Alone):
-    sync_on_compute = True
-
-    def compute(self):
-        if torch.distributed.is_initialized():
-            torch.distributed.all_reduce(self.total)
-        return self.total
 
 def score(labels, rows=9, model=bittrue.load("net.onnx"), x=np.load("x.npy"), **options):
     batches = [(x[at : at + rows], labels[at : at + rows]) for at in range(0, len(x), rows)]
@@ -389,9 +372,7 @@ found = [
     score(real, metric="mse"),
     score(classes, metric="iou", ignore_label=2),
     score(real / 99, model=conversion, x=floats, metric="mse", float_model=plain),
-    score(real, metric=Synced),
-    score(real, metric=Alone),
-    score(real, 70, metric=Synced),
+    score(real, metric=types.SimpleNamespace(update=lambda y, labels: None, compute=lambda: 1)),
 ]
 if not torch.distributed.is_initialized() or torch.distributed.get_rank() == 1:
     open(sys.argv[1], "w").write(json.dumps(found))
@@ -406,6 +387,5 @@ def test_torchrun_gives_the_metrics_of_one_process(demo):
     torchrun("sharing.py", "two.json")
     one, two = (json.loads(Path(name).read_text()) for name in ("one.json", "two.json"))
     assert all(isinstance(x, dict) for x in one)
-    assert one[:4] == two[:4]
-    assert "cannot add up" in two[4]
-    assert "no batch" in two[5]
+    assert one[:3] == two[:3]
+    assert "Evaluate in one" in two[3]
