@@ -41,7 +41,7 @@ class DescribeResult:
         return {**vars(self), "folder": str(self.folder)}
 
 
-def _checkpoint(planned: Planned, arch: str, device: str) -> dict[str, Any]:
+def checkpoint_of(planned: Planned, arch: str, device: str) -> dict[str, Any]:
     state: dict[str, Array] = {}
     for name, x in planned.weights.items():
         flags = {"output_shift": x.output_shift, "weight_bits": x.bits, "bias_bits": 8, "quantize_activation": 1}
@@ -55,7 +55,16 @@ def _checkpoint(planned: Planned, arch: str, device: str) -> dict[str, Any]:
     return {"arch": arch, "epoch": 0, "extras": {"device": device}, "state_dict": tensors or {"none": torch.zeros(1)}}
 
 
-def _prove(model: Model, text: str, checkpoint: dict[str, Any], sample: Array, noise: Array) -> None:
+def _noise(model: Model) -> Array:
+    return np.random.RandomState(0).randint(LOWEST, HIGHEST + 1, model.input_shapes[0]).astype(np.int8)
+
+
+def proven_text(
+    model: Model, planned: Planned, placement: Placement, checkpoint: dict[str, Any], sample: Array, writer: str
+) -> str:
+    options, noise = " ".join(placement.options) or "none", _noise(model)
+    remarks = f"Written by bittrue {writer} for the {model.target.name}.", f"Generator options: {options}"
+    text = planned.text(checkpoint["arch"], remarks)
     with muted():
         weights = as_checkpoint(checkpoint, Path(CHECKPOINT))
         result = diff(model, trial_placement.parsed(text), weights, [(np.unique(np.stack([sample, noise]), axis=0),)])
@@ -64,10 +73,11 @@ def _prove(model: Model, text: str, checkpoint: dict[str, Any], sample: Array, n
         raise MismatchError(
             f"the description would not be the model, so nothing was written: {found} Please report this."
         )
+    return text
 
 
-def _command(folder: Path, device: str, options: list[str]) -> str:
-    files = {"--config-file": DESCRIPTION, "--checkpoint-file": CHECKPOINT, "--sample-input": SAMPLE}
+def command(folder: Path, device: str, options: list[str], sample: str = SAMPLE) -> str:
+    files = {"--config-file": DESCRIPTION, "--checkpoint-file": CHECKPOINT, "--sample-input": sample}
     words = [word for option, name in files.items() for word in (option, str(folder / name))]
     start = ["python", "ai8xize.py", "--device", device, "--test-dir", str(folder), "--prefix", "firmware"]
     return shlex.join([*start, *words, "--no-version-check", *options])
@@ -85,11 +95,11 @@ def _is_as_written(folder: Path) -> bool:
     return text == body + _seal(body, *others)
 
 
-def _placed(model: Model) -> tuple[Planned, Placement]:
+def placed(model: Model, shares_weights: bool = True) -> tuple[Planned, Placement]:
     for x in fit.check(model.graph, stages.fewest_stages(model.graph), placed=True).violations:
         cause = f"{x.breach.what}: {x.breach.figure}, and the {model.target.name} allows {x.breach.limit}."
         raise NoFitError(x.layer, cause, x.breach.remedy)
-    return trial_placement.placed(model)
+    return trial_placement.placed(model, shares_weights)
 
 
 def describe(model: AnyModel, example: Any, folder: PathLike, *, arch: str = "network") -> DescribeResult:
@@ -104,16 +114,14 @@ def describe(model: AnyModel, example: Any, folder: PathLike, *, arch: str = "ne
         raise InputError(
             f"{home}: has {listing(taken)}, edited or not from describe, which would be lost. Name a new folder."
         )
-    planned, placement = _placed(opened)
-    noise = np.random.RandomState(0).randint(LOWEST, HIGHEST + 1, opened.input_shapes[0]).astype(np.int8)
-    sample = noise if example is None else example_for(opened, example)[0][0]
+    planned, placement = placed(opened)
+    sample = _noise(opened) if example is None else example_for(opened, example)[0][0]
     device, options = opened.target.name, placement.options
-    remarks = f"Written by bittrue describe for the {device}.", f"Generator options: {' '.join(options) or 'none'}"
-    text, checkpoint = planned.text(arch, remarks), _checkpoint(planned, arch, device)
-    _prove(opened, text, checkpoint, sample, noise)
+    checkpoint = checkpoint_of(planned, arch, device)
+    text = proven_text(opened, planned, placement, checkpoint, sample, "describe")
     np.save(stream := io.BytesIO(), sample.reshape(planned.input_shape).astype(np.int64))
     body, *others = text.encode(), unpickle.to_bytes(checkpoint), stream.getvalue()
     write_folder(home, dict(zip(FILES, (body + _seal(body, *others), *others))))
     notes = [*placement.summary(), *planned.host, *placement.notes]
-    command = _command(home.resolve(), device, options)
-    return DescribeResult(home, device, len(placement.network.steps), options, command, placement.total_cycles, notes)
+    words = command(home.resolve(), device, options)
+    return DescribeResult(home, device, len(placement.network.steps), options, words, placement.total_cycles, notes)

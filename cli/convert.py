@@ -1,65 +1,130 @@
 import shlex
+from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from bittrue.cli import output as out
 from bittrue.cli.options import Json, parse_arguments, refuse_overwriting
+from bittrue.files import InputError, warn
 
 if TYPE_CHECKING:
+    from bittrue._convert_chip import ChipConversion
     from bittrue.importer.convert.encoding import Numbers
     from bittrue.importer.convert.result import Conversion
+    from bittrue.layers.capture.graph_module import Call
 
 
 def _numbers(numbers: "Numbers") -> str:
     return f"{numbers:.6g}" if isinstance(numbers, float) else f"{min(numbers):.6g}..{max(numbers):.6g} by channel"
 
 
+def _laid_out(calls: "Sequence[Call]") -> str:
+    if len(calls) == 1 and calls[0].function == "torch.permute":
+        return f", with its axes in the order {calls[0].args[0]}"
+    return ", and laid out as encode does" * bool(calls)
+
+
 def show(result: "Conversion") -> None:
-    rows = [(name, type(result.model.get_submodule(name)).__name__, f"{x:.1f}") for name, x in result.noise.items()]
-    out.table(["layer", "type", ">signal to noise, dB"], rows)
+    out.table(
+        ["layer", "type", ">signal to noise, dB"], [(x, result.types[x], f"{y:.1f}") for x, y in result.noise.items()]
+    )
     out.say("")
     for line in result.rewrites:
         out.say(line)
     for index, x in enumerate(result.inputs):
-        shifted = f"(x - {_numbers(x.offset)})" if x.offset else "x"
-        out.say(f"input{index} = round({shifted} / {_numbers(x.scale)}), clipped to -128..127")
+        shifted = f"(x - {_numbers(x.offset)})".replace("- -", "+ ") if x.offset else "x"
+        out.say(f"input{index} = round({shifted} / {_numbers(x.scale)}), clipped to -128..127{_laid_out(x.layout)}")
     for index, (y, ratio) in enumerate(zip(result.outputs, result.snr)):
-        host = "".join(f", then {call.function.partition('.')[2]}" for call in y.host)
-        out.say(f"y = output{index} * {y.scale:.6g}{host}; signal to noise {ratio:.1f} dB")
+        words = f"(output{index} - {y.zero_point})".replace("- -", "+ ") if y.zero_point else f"output{index}"
+        host = _laid_out(y.layout) + "".join(f", then {call.function.partition('.')[2]}" for call in y.host)
+        scales = (
+            y.raw_scales if len({*y.raw_scales.values()}) > 1 else {"": max(y.raw_scales.values(), default=y.scale)}
+        )
+        for layer, scale in scales.items():
+            part = f" where it is from {layer}" * bool(layer)
+            out.say(f"y = {words} * {scale:.6g}{part}{host}; signal to noise {ratio:.1f} dB")
+        if {*scales.values()} != {y.scale}:
+            out.say(f"That is for the chip's words. Those of bittrue run have the final scale, and take {y.scale:.6g}.")
+
+
+def _write_for_chip(result: "ChipConversion", output: Path, example: Any) -> dict[str, Any]:
+    written = result.write(output, example[: len(result.inputs)])
+    show(result)
+    if written.obstacle:
+        warn(written.obstacle)
+    if result.policy:
+        out.say(f"The bits that were chosen are in {output / 'policy.yaml'}, as a policy to train on with.")
+    if written.command:
+        out.say(f"In the generator's folder, run: {written.command}")
+    code, weights, *samples = written.files
+    words = [code, "-c", weights, *(word for path in samples for word in ("--sample", path))]
+    words += [] if result.device == "MAX78000" else ["--device", result.device]
+    out.say(f"Wrote {output}, for the {result.device}. Other commands take it as: {shlex.join(map(str, words))}")
+    description = written.description and str(written.description)
+    return {"files": [*map(str, written.files)], "description": description, "options": written.options}
 
 
 def convert(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="PLAIN.py[:factory], which is run as code.")],
-    checkpoint: Annotated[Path, typer.Option("--checkpoint", "-c", metavar="FILE", help="The float model's weights.")],
-    calibration: Annotated[
-        list[Path],
-        typer.Option(metavar="X.npy", help="A batch of the float model's inputs. Repeat it for a model with several."),
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL", help="FLOAT.onnx, or PLAIN.py[:factory], which is run as code.")
     ],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="The folder to write.")],
-    device: Annotated[str, typer.Option(metavar="NAME", help="MAX78000 or MAX78002.")] = "MAX78000",
+    checkpoint: Annotated[
+        Path | None, typer.Option("--checkpoint", "-c", metavar="FILE", help="The float weights, for PLAIN.py.")
+    ] = None,
+    calibration: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="X.npy", help="A batch of the float model's inputs. Repeat it for a model with several."),
+    ] = None,
+    device: Annotated[str, typer.Option(metavar="NAME", help="MAX78000, MAX78002 or tflite-micro.")] = "MAX78000",
     weight_bits: Annotated[int, typer.Option(metavar="N", help="1, 2, 4 or 8.")] = 8,
+    max_weight_bytes: Annotated[int | None, typer.Option(metavar="N", help="Choose each layer's bits to fit.")] = None,
+    policy: Annotated[Path | None, typer.Option(metavar="FILE", help="A QAT policy with each layer's bits.")] = None,
     arg: Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="An argument for the factory.")] = None,
     json: Json = None,
 ) -> None:
-    """Turn a plain float torch model into chip layers: a model file, a quantized checkpoint and a sample."""
+    """Turn a float torch or ONNX model into a MAX7800x's layers and description, or into an int8 TFLite file."""
     import bittrue
+    from bittrue import _convert_int8
+    from bittrue._convert_chip import ChipConversion
     from bittrue._load import provided
     from bittrue.importer.convert import folder
     from bittrue.importer.source import split_source
-    from bittrue.targets.max7800x.devices import MAX78000, find_device
+    from bittrue.targets.finding import find_target
+    from bittrue.targets.max7800x.devices import MAX78002, Device
 
-    chip = find_device(device)
-    refuse_overwriting(model=model, checkpoint=checkpoint, calibration=calibration, output=output, json=json)
-    folder.require_free(output, [split_source(model)[0], checkpoint, *calibration, *([json] if json else [])])
-    example = next(folder.calibration_batches(calibration))
-    with folder.float_model(model, checkpoint, parse_arguments(arg), provided(), chip) as plain:
-        folder.require_inputs(plain, len(example), calibration[0])
-        result = bittrue.convert(plain, folder.calibration_batches(calibration), chip.name, weight_bits)
-    code, weights, *samples = result.save(output, example[: len(result.inputs)])
-    show(result)
-    words = [code, "-c", weights, *(word for path in samples for word in ("--sample", path))]
-    words += [] if chip is MAX78000 else ["--device", chip.name]
-    out.say(f"Wrote {output}, for the {chip.name}. Other commands take it as: {shlex.join(map(str, words))}")
-    out.write_json(json, {**result.to_json(), "files": [str(path) for path in (code, weights, *samples)]})
+    target, path, files = find_target(device), split_source(model)[0], calibration or []
+    refuse_overwriting(model=model, checkpoint=checkpoint, calibration=files, policy=policy, output=output, json=json)
+    if target.is_standard:
+        _convert_int8.require_free(output)
+    else:
+        folder.require_free(output, [x for x in (path, checkpoint, *files, json) if x])
+    with ExitStack() as stack:
+        plain: Any = path
+        if path.suffix.lower() != ".onnx":
+            if checkpoint is None and path.suffix.lower() == ".py":
+                raise InputError(f"{path}: no checkpoint is given, and its weights would be random. Add -c FILE.")
+            chip = target if isinstance(target, Device) else MAX78002  # for any chip layers among its own
+            plain = stack.enter_context(
+                folder.float_model(model, checkpoint or path, parse_arguments(arg), provided(), chip)
+            )
+        elif checkpoint or arg:
+            raise InputError(f"{path}: holds its own weights and has no factory. Give it without -c and --arg.")
+        example = next(folder.calibration_batches(files)) if files else ()
+        if files and plain is not path:
+            folder.require_inputs(plain, len(example), files[0])
+        batches = folder.calibration_batches(files) if files else None
+        result = bittrue.convert(
+            plain, batches, target.name, weight_bits, max_weight_bytes=max_weight_bytes, policy=policy
+        )
+    if isinstance(result, ChipConversion):
+        written = _write_for_chip(result, output, example)
+    else:
+        (file,) = result.save(output)
+        show(result)
+        out.say(f"Wrote {output}, for {result.device}. Other commands take it as: {shlex.quote(str(file))}")
+        written = {"files": [str(file)]}
+    out.write_json(json, {**result.to_json(), **written})

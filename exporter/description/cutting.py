@@ -122,6 +122,9 @@ class _Cutter:
         pool = replace(op, window=(*op.window, 1)[:2], stride=(stride, stride), dilation=(max(op.dilation),) * 2)
         if pool.area == stride == 1:
             return reading
+        if pool.infer(ops.Value(reading.result)).shape != image(node.value.shape):
+            cause = f"it takes steps of {op.stride}, and the chip takes the same on both axes."
+            raise NoFitError(self._reader(node), cause, "Use one stride, and train again.")
         if pool.dilation != (1, 1) and pool.window != (2, 2):
             cause = "the generator gets dilated pooling wrong for windows other than 2x2."
             raise NoFitError(_name(node), cause, "Pool without dilation, and train again.")

@@ -58,7 +58,7 @@ def _host(model: Model, cut: cutting.Cut, entries: list[Entry], reshapes_input: 
         yield f"The host does the rest, as the model does: {listing(steps)}."
 
 
-def plan(model: Model) -> Planned:
+def plan(model: Model, shares_weights: bool = True) -> Planned:
     """Each operation must be within the device's limits."""
     capacity = device_of(model).capacity
     if (reason := unplannable(model)) or not capacity:
@@ -80,7 +80,7 @@ def plan(model: Model) -> Planned:
             op.weight.tobytes(),
             op.weight_bits,
             getattr(op, "dilation", None),
-            blank,
+            blank if shares_weights else node.name,
         )
 
     cut = cutting.cut(with_glue_folded(model.graph), weights_of)

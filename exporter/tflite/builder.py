@@ -21,6 +21,8 @@ class Tensor:
     scale: float | None = None
     zero: int = 0
     data: Array | None = None
+    channel_scales: list[float] | None = None  # in place of the one
+    channel_axis: int = 0
 
 
 @dataclass(frozen=True)

@@ -15,17 +15,24 @@ _ALIGNMENT = 16  # kernels read constants in place
 # The options table of each operator that has one.
 _OPTIONS = {
     "ADD": "AddOptions",
+    "AVERAGE_POOL_2D": "Pool2DOptions",
     "CONCATENATION": "ConcatenationOptions",
     "CONV_2D": "Conv2DOptions",
     "DEPTH_TO_SPACE": "DepthToSpaceOptions",
     "DEPTHWISE_CONV_2D": "DepthwiseConv2DOptions",
     "FULLY_CONNECTED": "FullyConnectedOptions",
     "GATHER": "GatherOptions",
+    "LEAKY_RELU": "LeakyReluOptions",
     "MAX_POOL_2D": "Pool2DOptions",
+    "MEAN": "ReducerOptions",
     "MUL": "MulOptions",
     "RESHAPE": "ReshapeOptions",
+    "RESIZE_BILINEAR": "ResizeBilinearOptions",
+    "RESIZE_NEAREST_NEIGHBOR": "ResizeNearestNeighborOptions",
+    "SOFTMAX": "SoftmaxOptions",
     "STRIDED_SLICE": "StridedSliceOptions",
     "SUB": "SubOptions",
+    "TRANSPOSE_CONV": "TransposeConvOptions",
 }
 # Options that the builder gives by name, and the enumeration of each.
 _ENUMERATIONS = {"padding": "Padding", "fusedActivationFunction": "ActivationFunctionType"}
@@ -62,7 +69,9 @@ def _tensor(x: Tensor, buffer: int, batched: bool) -> Any:
     table = _table("Tensor", name=x.name, type=_member("TensorType", x.dtype.name.upper()), buffer=buffer, hasRank=True)
     table.shape, table.shapeSignature = ([1, *x.shape], [-1, *x.shape]) if batched else (list(x.shape), None)
     if x.scale is not None:
-        table.quantization = _table("QuantizationParameters", scale=[x.scale], zeroPoint=[x.zero])
+        scales = x.channel_scales or [x.scale]
+        fields = {"scale": scales, "zeroPoint": [x.zero] * len(scales), "quantizedDimension": x.channel_axis}
+        table.quantization = _table("QuantizationParameters", **fields)
     return table
 
 

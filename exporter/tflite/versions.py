@@ -26,6 +26,10 @@ _ADDED: dict[str, Mapping[str, int]] = {
     "STRIDED_SLICE": {"int8": 2, "5 axes": 4},
     "SUB": {"int8": 2, "5 axes": 3, "int64": 4, "int16": 5},
     "TRANSPOSE": {"int8": 2, "5 axes": 4, "int16": 5, "6 axes": 6},
+    **{kind: {"int8": 2} for kind in ("AVERAGE_POOL_2D", "LEAKY_RELU", "LOG_SOFTMAX", "LOGISTIC", "MEAN", "PADV2")},
+    **{kind: {"int8": 2} for kind in ("RELU", "RESIZE_NEAREST_NEIGHBOR", "SOFTMAX", "TANH")},
+    "RESIZE_BILINEAR": {"int8": 3},  # 3 is for half-pixel centres
+    "TRANSPOSE_CONV": {"int32": 3},  # its first input is its size; 3 is for a bias
 }
 
 

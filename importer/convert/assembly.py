@@ -3,6 +3,7 @@
 import keyword
 import math
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,8 +13,8 @@ from bittrue.files import ConstraintError
 from bittrue.graph import ops
 from bittrue.graph.builder import GraphBuilder
 from bittrue.graph.graph import Output
-from bittrue.importer.convert import final_layers
-from bittrue.importer.convert.float_graph import Glue, Input, Network, Node, Pool, Sum, Weighted
+from bittrue.importer.convert import final_layers, glue_layers
+from bittrue.importer.convert.float_graph import Glue, Network, Node, Pool, Sum, Weighted
 from bittrue.importer.convert.scaling import weights
 from bittrue.importer.convert.scaling.ranges import Scaler
 from bittrue.importer.convert.scaling.tuning import Plan
@@ -26,6 +27,7 @@ from bittrue.targets.max7800x.devices import Device
 _CLASSES = {name: kind for home in (conv, eltwise, fused, linear) for name, kind in vars(home).items()}
 # Beside a module's own attributes, these: a checkpoint's reader gives them a meaning.
 _RESERVED = frozenset([*dir(nn.Module()), "module", "op", "bn"])
+_YAML_WORDS = ("input", "stop", "true", "false", "yes", "no", "on", "off", "null", "y", "n")  # to a description
 
 
 @dataclass(frozen=True)
@@ -37,13 +39,13 @@ class Assembled:
     oversized: list[str]  # what the layers' constructors had against the device
 
 
-def _identifier(wish: str, taken: set[str]) -> str:
+def identifier(wish: str, taken: set[str]) -> str:
     """Users' names go into source text, so only plain letters and digits are kept."""
     stem = re.sub(r"[^A-Za-z0-9]+", "_", wish).strip("_")[:60]
-    if not stem[:1].isalpha() or keyword.iskeyword(stem) or stem in _RESERVED:
+    if not stem[:1].isalpha() or keyword.iskeyword(stem) or stem in _RESERVED or stem.lower() in _YAML_WORDS:
         stem = f"layer{'_' if stem[:1].isalpha() else ''}{stem}"
-    name = next(x for x in (stem, *(f"{stem}_{n}" for n in range(2, len(taken) + 3))) if x not in taken)
-    taken.add(name)
+    name = next(x for x in (stem, *(f"{stem}_{n}" for n in range(2, len(taken) + 3))) if x.lower() not in taken)
+    taken.add(name.lower())
     return name
 
 
@@ -81,7 +83,7 @@ def _constructor(node: Node, pool: Pool | None, weight_bits: int, wide: bool) ->
     return Call(
         f"ai8x.{name if name == node.kind else 'Fused' + name}",
         (outputs if node.depthwise else inputs, outputs, *kernel[:1]),
-        {**options, **width(weights.bits_of(node, weight_bits))},
+        {**options, **width(weight_bits)},
     )
 
 
@@ -101,7 +103,7 @@ def _construct(call: Call, device: Device, name: str, oversized: list[str]) -> A
             return kind(*call.args, **call.kwargs)
 
 
-def _fill(layer: QuantizationAwareModule, node: Weighted, scaled: weights.Scaled) -> int:
+def _fill(layer: QuantizationAwareModule, node: Weighted, scaled: weights.Scaled, asked: float | None) -> int:
     """Returns the power of two by which a wide layer's results are too large, as it has no shift to undo it."""
     stretch = scaled.exponent if layer.wide else 0
     if stretch:
@@ -111,30 +113,32 @@ def _fill(layer: QuantizationAwareModule, node: Weighted, scaled: weights.Scaled
     layer.op.weight.data.copy_(weight.transpose(0, 1) if node.kind == "ConvTranspose2d" else weight)
     if bias is not None:
         layer.op.bias.data.copy_(bias)
-    layer.assign(shift_quantile=quantile)
+    layer.assign(shift_quantile=(quantile := asked or quantile))
     return stretch + int(quantizer.weight_exponent(weight, bias, layer.bits, quantile)) if layer.wide else 0
 
 
-def assemble(scaler: Scaler, plan: Plan, device: Device) -> Assembled:
+def assemble(scaler: Scaler, plan: Plan, device: Device, quantiles: Mapping[Node, float] | None = None) -> Assembled:
     network = scaler.network
-    builder = GraphBuilder(device, [ops.Value(x.shape) for x in network.inputs])
-    tensors: dict[Node, str] = dict(zip(network.inputs, builder.values))
+    encoded = [[x, *glue_layers.encoded_glue(network, x)] for x in network.inputs]
+    builder = GraphBuilder(device, [ops.Value(chain[-1].shape) for chain in encoded])
+    tensors: dict[Node, str] = {node: name for chain, name in zip(encoded, builder.values) for node in chain}
     final, gains = final_layers.final_layers(network), dict.fromkeys(network.nodes, 1.0)
     layers, constructors, names, oversized, taken = {}, {}, {}, list[str](), set[str]()
-    for node in (x for x in network.nodes if not isinstance(x, Input) and not _is_fused(network, x)):
+    for node in (x for x in network.nodes if x not in tensors and not _is_fused(network, x)):
         pool = next((x for x in node.inputs if isinstance(x, Pool) and x not in tensors), None)
         operands = [tensors[x] for x in (pool or node).inputs]
         if isinstance(node, Glue):
             tensors[node] = builder.add(node.op, operands)
             continue
-        name = names[node] = _identifier(node.name, taken)
-        constructors[name] = _constructor(node, pool, scaler.weight_bits, node in scaler.wide)
+        name = names[node] = identifier(node.name, taken)
+        constructors[name] = _constructor(node, pool, scaler.bits.get(node, scaler.weight_bits), node in scaler.wide)
         layer = layers[name] = _construct(constructors[name], device, name, oversized)
         excess = 0
         if isinstance(node, Sum):
             layer.set_clamp(True)
         elif isinstance(node, Weighted):
-            excess = _fill(layer, node, plan.layers.get(node) or weights.identity(node, layer.bits))
+            scaled = plan.layers.get(node) or weights.identity(node, layer.bits)
+            excess = _fill(layer, node, scaled, (quantiles or {}).get(node))
         if node in final:  # outputs near the float model's keep a loss such as cross-entropy at its temperature
             exponent = min(max(round(math.log2(plan.ranges[scaler.ties.values[node]].max())), -16), 16)
             layer.set_exponent(float(exponent - excess))

@@ -1,80 +1,34 @@
-"""The steps of a conversion, in order."""
+"""The steps of a conversion for a MAX7800x, in order."""
 
 import functools
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
-from bittrue.files import InputError, UnsupportedError, brief, in_words, listing, warn
-from bittrue.importer.convert import assembly, final_layers, fusing, source
+from bittrue.files import warn
+from bittrue.graph import ops
+from bittrue.graph.graph import Graph
+from bittrue.importer.convert import assembly, bit_widths, final_layers, glue_layers
+from bittrue.importer.convert.bit_widths import Widths
 from bittrue.importer.convert.encoding import Decoding, Encoding, Numbers
-from bittrue.importer.convert.float_graph import Glue, Input, Network, Node, Output, Weighted, rows
-from bittrue.importer.convert.reading import mixed, refusals, trace_reader
+from bittrue.importer.convert.float_graph import Input, Network, Node, Output, Weighted, rows
+from bittrue.importer.convert.reading.transposes import inverse
 from bittrue.importer.convert.result import Conversion
-from bittrue.importer.convert.scaling import calibration, statistics, tuning
+from bittrue.importer.convert.scaling import statistics, tuning
 from bittrue.importer.convert.scaling.calibration import Samples
 from bittrue.importer.convert.scaling.ranges import Scaler
-from bittrue.layers.base import label
-from bittrue.layers.capture import deploy
+from bittrue.importer.policy import read_policy
 from bittrue.layers.capture.captured import capture
-from bittrue.layers.capture.tracing import tensors_in
+from bittrue.layers.capture.graph_module import Call, glue_call
 from bittrue.precision.noise import decibels, relative_noise
 from bittrue.targets.max7800x import fit, stages
-from bittrue.targets.max7800x.devices import WIDTHS, Device
-
-_OBSERVERS = frozenset(["ObserverBase", "FakeQuantizeBase"])  # by name, as torch.ao.quantization is on its way out
-_MOST_MISREAD = 1e-6  # relative noise between the model and its nodes: far above float32's, far below a byte's
+from bittrue.targets.max7800x.devices import Device
 
 
-def _float_copy(model: Any) -> nn.Module:
-    if not isinstance(model, nn.Module):
-        raise InputError(f"the model is a {type(model).__name__}, not a torch module. Give the float model itself.")
-    if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
-        raise InputError("the model is TorchScript, whose calls cannot be followed. Give the torch.nn model instead.")
-    if packed := [label(name) for name, module in model.named_modules() if hasattr(module, "_packed_params")]:
-        raise InputError(f"{listing(packed)}: quantized by torch already. Give the float model that it was made from.")
-    if lazy := [name for name, x in model.state_dict(keep_vars=True).items() if nn.parameter.is_lazy(x)]:
-        raise InputError(f"{listing(lazy, 4)}: lazy, and without values yet. Load the trained weights first.")
-    copy = deploy.private_copy(model)
-    for parent in list(copy.modules()):
-        for name, child in parent._modules.items():
-            if _OBSERVERS & {kind.__name__ for kind in type(child).__mro__}:
-                parent._modules[name] = nn.Identity()
-    return mixed.with_plain_layers(copy)
-
-
-def _read(model: nn.Module, batches: Any, device: Device) -> tuple[Network, Samples]:
-    try:
-        samples = calibration.gather(batches, model)
-        network = trace_reader.read(model, calibration.some(samples, 2), device)
-    except InputError as error:
-        if problems := refusals.by_class(model):  # such a model takes indices or states, not batches of floats
-            raise refusals.refuse(model, device, problems) from error
-        raise
-    fusing.fuse(network)
-    return network, samples
-
-
-def _check_reading(model: nn.Module, network: Network, batch: Samples) -> None:
-    """The nodes must compute what the model does, on other inputs and at another batch size than were traced."""
-    try:
-        expected = tensors_in(model(*(x.clone() for x in batch)))
-    except Exception as error:
-        raise InputError(
-            f"{type(model).__name__}.forward fails on a batch of {len(batch[0])}: {brief(error)}\n"
-            "Make it take any batch size."
-        ) from error
-    for index, (output, found) in enumerate(zip(network.outputs, network.run(batch))):
-        found, wanted = Decoding(1.0, 1, output.host)(found), expected[index]
-        if not wanted.is_floating_point():
-            continue  # indices, which a tie may tip
-        if found.shape != wanted.shape or relative_noise(wanted, found) > _MOST_MISREAD:
-            raise UnsupportedError(
-                f"{type(model).__name__}: output {index} is not what the calls seen in forward compute. Does it keep "
-                "state, draw random numbers, or depend on the batch size? Make it a function of each input alone."
-            )
+class Converted(NamedTuple):
+    result: Conversion
+    constructors: dict[str, Call]
 
 
 def _numbers(values: Tensor) -> Numbers:
@@ -106,14 +60,24 @@ def _measured(
     return replace(result, noise=noise, snr=[ratio(*pair) for pair in zip(network.run(probe), outputs)])
 
 
+def _encoding(x: Input, scaler: Scaler, ranges: Tensor) -> Encoding:
+    layout = [glue_call(ops.Transpose(x.order), ())] * bool(x.order)
+    layout += [node.call for node in glue_layers.encoded_glue(scaler.network, x)]
+    shape = tuple(x.shape[axis] for axis in inverse(x.order)) if x.order else x.shape
+    scale, offset = _numbers(ranges[scaler.ties.values[x]] / 128 / x.gain), _numbers(-x.offset / x.gain)
+    return Encoding(shape, scale, offset, x.order[0] if x.order else 0, tuple(layout))
+
+
 def _decoding(output: Output, scaler: Scaler, ranges: Tensor, built: assembly.Assembled) -> Decoding:
     maker = next(iter(final_layers.makers(output.node)))  # all of an output's are alike in this
     unit = 2 ** (6 + scaler.fitters[maker].bits) if isinstance(maker, Weighted) and maker in scaler.wide else 128
-    return Decoding(float(ranges[scaler.ties.values[output.node]].max()) * built.gains[maker] / unit, unit, output.host)
+    scale = float(ranges[scaler.ties.values[output.node]].max()) * built.gains[maker] / unit
+    names = sorted(built.names[x] for x in final_layers.makers(output.node) if x in built.names)
+    raw = {name: scale * 2.0 ** built.model.get_submodule(name).exponent for name in names}
+    return Decoding(scale, unit, output.host, raw_scales=raw)
 
 
-def _warn_unless_it_fits(result: Conversion, oversized: list[str]) -> None:
-    graph = capture(result.model, [x.shape for x in result.inputs]).graph
+def _warn_unless_it_fits(graph: Graph, oversized: list[str]) -> None:
     broken = [
         f"{x.layer}: {x.breach.what}: {x.breach.figure}, and it allows {x.breach.limit}"
         for x in fit.check(graph, stages.fewest_stages(graph)).violations
@@ -121,43 +85,46 @@ def _warn_unless_it_fits(result: Conversion, oversized: list[str]) -> None:
     if broken or oversized:
         unloadable = "\nUntil that is mended, only inspect loads its model file." * bool(oversized)
         warn(
-            f"the converted model does not fit the {result.device}. bittrue inspect lists every limit, with a remedy."
-            + "".join(f"\n  {line}" for line in (broken or oversized)[:4])
-            + unloadable
+            f"the converted model does not fit the {graph.target.name}. bittrue inspect lists every limit, "
+            "with a remedy." + "".join(f"\n  {line}" for line in (broken or oversized)[:4]) + unloadable
         )
 
 
-def _convert(model: nn.Module, batches: Any, device: Device, weight_bits: int) -> Conversion:
-    network, samples = _read(model, batches, device)
-    if all(isinstance(node, Input | Glue) for node in network.nodes):
-        raise UnsupportedError(
-            f"{type(model).__name__}: computes nothing that a chip layer could. Is it the right model?"
-        )
-    scaler = Scaler(network, samples, weight_bits)
-    _check_reading(model, network, calibration.some(samples, 5))
+def _follow(policy: Any, scaler: Scaler, device: Device) -> dict[Node, float]:
+    """Gives the scaler the policy's bits. Returns the quantiles that it names: the others are chosen as ever."""
+    draft = assembly.assemble(scaler, tuning.first_plan(scaler), device)
+    settings = read_policy(policy, draft.model)
+    common = {"weight_bits": settings["weight_bits"]}
+    common |= {"shift_quantile": settings["shift_quantile"]} if settings["shift_quantile"] < 1 else {}
+    own = {node: common | settings["overrides"].get(draft.names[node], {}) for node in scaler.layers}
+    scaler.use_bits({node: x["weight_bits"] for node, x in own.items()})
+    return {node: x["shift_quantile"] for node, x in own.items() if "shift_quantile" in x and node.role == "trained"}
+
+
+def _policy(scaler: Scaler, built: assembly.Assembled) -> dict[str, Any]:
+    layers = {built.names[node]: built.model.get_submodule(built.names[node]) for node in scaler.layers}
+    own = {name: {"weight_bits": x.bits, "shift_quantile": float(x.shift_quantile)} for name, x in layers.items()}
+    return {"weight_bits": 8, "overrides": own}
+
+
+def convert(network: Network, samples: Samples, device: Device, widths: Widths) -> Converted:
+    scaler, probe = Scaler(network, samples, int(widths.bits)), statistics.probe(network, samples)
+    quantiles = {} if widths.policy is None else _follow(widths.policy, scaler, device)
+    if widths.budget is not None:
+        scaler.use_bits(bit_widths.within_budget(scaler, probe, widths.budget))
     for last in (node for node in network.nodes if node in scaler.wide):
         network.note(last.origin, "it ends the network, so its output is wide")
-    probe = statistics.probe(network, samples)
     plan = tuning.best_plan(scaler, probe)
-    built = assembly.assemble(scaler, plan, device)
-    inputs = tuple(
-        Encoding(x.shape, _numbers(plan.ranges[scaler.ties.values[x]] / 128 / x.gain), _numbers(-x.offset / x.gain))
-        for x in network.inputs
+    built = assembly.assemble(scaler, plan, device, quantiles)
+    result = Conversion(
+        built.model,
+        device.name,
+        tuple(_encoding(x, scaler, plan.ranges) for x in network.inputs),
+        tuple(_decoding(output, scaler, plan.ranges, built) for output in network.outputs),
+        network.rewrites,
+        types={name: type(built.model.get_submodule(name)).__name__ for name in built.constructors},
+        policy=None if widths.budget is None else _policy(scaler, built),
     )
-    outputs = tuple(_decoding(output, scaler, plan.ranges, built) for output in network.outputs)
-    text = source.model_file(built.model._graph, built.constructors, inputs, outputs)
-    result = Conversion(built.model, device.name, inputs, outputs, network.rewrites, {}, [], text)
-    _warn_unless_it_fits(result, built.oversized)
-    return _measured(result, scaler, plan.ranges, built, probe)
-
-
-def convert(model: Any, batches: Any, device: Device, weight_bits: int) -> Conversion:
-    if isinstance(weight_bits, bool) or weight_bits not in WIDTHS:
-        raise InputError(f"weight_bits is {weight_bits!r}, and the chip has {in_words(WIDTHS)}. Choose one of these.")
-    if not device.linear:
-        raise UnsupportedError(
-            f"the {device.name} lacks layers that conversion needs. Use the MAX78000 or the MAX78002."
-        )
-    # Layers draw weights as they are built, and a data loader draws its order.
-    with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False), torch.random.fork_rng([]):
-        return _convert(_float_copy(model), batches, device, int(weight_bits))
+    shapes = [x.shape for x in built.model._graph.inputs.values()]
+    _warn_unless_it_fits(capture(built.model, shapes).graph, built.oversized)
+    return Converted(_measured(result, scaler, plan.ranges, built, probe), built.constructors)

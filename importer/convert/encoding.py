@@ -1,6 +1,6 @@
 """Between the float model's numbers and the chip's."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -14,11 +14,17 @@ Numbers = float | list[float]  # one for the tensor, or one for each channel
 
 @dataclass(frozen=True)
 class Encoding:
-    """The chip's input is `(x - offset) / scale`, rounded and clipped to -128..127."""
+    """The chip's input is `(x - offset) / scale`, rounded and clipped to -128..127, and then laid out."""
 
     shape: Shape
     scale: Numbers
     offset: Numbers
+    axis: int = 0  # of the channels
+    layout: tuple[Call, ...] = ()
+
+    @property
+    def by_channel(self) -> Shape:
+        return (-1, *[1] * (len(self.shape) - 1 - self.axis))
 
     def __call__(self, x: Tensor) -> Tensor:
         if x.shape[1:] != self.shape:
@@ -26,20 +32,27 @@ class Encoding:
                 f"the input has shape {tuple(x.shape)}, not that of a batch of {self.shape}. "
                 f"{values.shape_hint(tuple(x.shape), self.shape)}"
             )
-        scale, offset = (torch.tensor(part).reshape(-1, *[1] * (x.ndim - 2)) for part in (self.scale, self.offset))
-        return torch.round((x - offset) / scale).clamp(LOWEST, HIGHEST).to(torch.int8)
+        scale, offset = (torch.tensor(part).reshape(self.by_channel) for part in (self.scale, self.offset))
+        x = torch.round((x - offset) / scale).clamp(LOWEST, HIGHEST).to(torch.int8)
+        for call in self.layout:
+            x = call(x)
+        return x.contiguous()
 
 
 @dataclass(frozen=True)
 class Decoding:
-    """The float model's output is the simulator's times `scale`, with the host's calls applied to that."""
+    """The float model's output is the simulator's less `zero_point`, times `scale`, then through the host's calls."""
 
     scale: float
     unit: int  # what 1 in training is in simulate mode
     host: tuple[Call, ...]
+    zero_point: int = 0
+    layout: tuple[Call, ...] = ()  # back to the float model's order of axes
+    # For the words that a MAX7800x puts out, which lack the final scale: the factor for each layer that makes some.
+    raw_scales: dict[str, float] = field(default_factory=dict)
 
     def __call__(self, y: Tensor) -> Tensor:
-        y = y * self.scale
-        for call in self.host:
+        y = (y - self.zero_point) * self.scale
+        for call in self.layout + self.host:
             y = call(y)
         return y

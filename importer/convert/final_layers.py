@@ -1,9 +1,8 @@
 """The layers that end the network, which can be wide and can have a final scale."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from bittrue.importer.convert.float_graph import Glue, Input, Network, Node, Weighted
-from bittrue.importer.convert.scaling import weights
 
 
 def makers(node: Node) -> set[Node]:
@@ -25,9 +24,9 @@ def final_layers(network: Network) -> set[Node]:
     return _whole_outputs(network, lambda group: not any(isinstance(node, Input) for node in group))
 
 
-def wide_layers(network: Network, weight_bits: int) -> set[Node]:
+def wide_layers(network: Network, bits: Mapping[Weighted, int]) -> set[Node]:
     def can_be_wide(group: set[Node]) -> bool:
         plain = [node for node in group if isinstance(node, Weighted) and node.is_plain and node.role != "copy"]
-        return len(plain) == len(group) and len({weights.bits_of(node, weight_bits) for node in plain}) == 1
+        return len(plain) == len(group) and len({bits[node] for node in plain}) == 1
 
     return _whole_outputs(network, can_be_wide)

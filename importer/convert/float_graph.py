@@ -1,4 +1,4 @@
-"""The float model in the chip's vocabulary, before any scale is chosen. Shapes leave out the batch axis."""
+"""The float model in the target's vocabulary, before any scale is chosen. Shapes leave out the batch axis."""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from bittrue.files.values import Shape
 from bittrue.graph import ops
+from bittrue.graph.graph import Target, upstream
 from bittrue.layers.arithmetic import kernels
 from bittrue.layers.capture.graph_module import Call, glue_call
 
@@ -43,7 +44,26 @@ class Affine(Node):
 
 @dataclass(eq=False, kw_only=True)
 class Input(Affine):
-    """An input, with any normalization that encoding takes over."""
+    """An input, with any transposition and normalization that encoding takes over."""
+
+    order: Shape = ()
+
+    def compute(self, *operands: Tensor) -> Tensor:
+        return super().compute(
+            operands[0].permute(0, *(axis + 1 for axis in self.order)) if self.order else operands[0]
+        )
+
+
+@dataclass(eq=False, kw_only=True)
+class Quantized(Node):
+    """Where a QDQ file rounds to int8. Here it only clips."""
+
+    scale: float
+    zero_point: int
+    limits: tuple[float, float]
+
+    def compute(self, *operands: Tensor) -> Tensor:
+        return operands[0].clamp(*self.limits)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -69,6 +89,7 @@ class Weighted(Activation):
     depthwise: bool = False
     # A "copy" passes integers on as they are; a "gain" has one factor for each channel.
     role: Literal["trained", "copy", "gain"] = "trained"
+    steps: Tensor | None = None  # the scale of each output channel, if a QDQ file gives it
 
     @property
     def channel_axis(self) -> int:
@@ -142,6 +163,7 @@ class Output:
 class Network:
     inputs: list[Input]
     nodes: list[Node]  # each after those that it reads, the inputs first
+    target: Target
     outputs: list[Output] = field(default_factory=list)
     rewrites: list[str] = field(default_factory=list)
 
@@ -173,6 +195,10 @@ class Network:
         """Put `new`, which reads `node`, between that and its readers."""
         self.redirect(node, new)
         self.nodes.insert(self.nodes.index(node) + 1, new)
+
+    def drop_unused(self) -> None:
+        wanted = [*self.inputs, *(output.node for output in self.outputs)]
+        self.nodes = upstream(self.nodes, wanted, lambda node: node, lambda node: node.inputs)
 
     def walk(self, batch: Sequence[Tensor]) -> Iterator[tuple[Node, list[Tensor], Tensor]]:
         """Each node with its operands and its result, which are kept no longer than they are needed."""

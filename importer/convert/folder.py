@@ -1,29 +1,28 @@
 """The files of `bittrue convert`: a float model's, in, and a converted model's, out."""
 
 import inspect
-import io
-from collections.abc import Iterator, Mapping, Sequence
+import zlib
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import numpy as np
 from torch import Tensor, nn
 
-from bittrue.files import InputError, PathLike, brief, listing, muted, write_folder
+from bittrue.files import InputError, PathLike, brief, listing, muted
 from bittrue.files.samples import InputFiles
-from bittrue.importer.checkpoint import unpickle
 from bittrue.importer.checkpoint.reader import Checkpoint, read_checkpoint
 from bittrue.importer.checkpoint.weights import drop_folded_batchnorm, is_optional
 from bittrue.importer.convert import source
 from bittrue.importer.model_file import factories
 from bittrue.importer.source import split_source
 from bittrue.layers import setting
-from bittrue.layers.capture.captured import capture
 from bittrue.targets.max7800x.devices import Device
 
 MODEL, CHECKPOINT = "model.py", "quantized.pth.tar"
+DESCRIPTION, POLICY = "network.yaml", "policy.yaml"
+GENERATOR_SAMPLE = "generator_sample.npy"  # where the generator wants the sample in another shape
 
 
 def _fill(model: nn.Module, checkpoint: Checkpoint, path: Path) -> None:
@@ -58,7 +57,9 @@ def float_model(
     """The model of `MODEL.py[:factory]`, with its neighbours importable for as long as it is used."""
     path, factory = split_source(name)
     if path.suffix.lower() != ".py":
-        raise InputError(f"{path}: is not a model file. Name the .py file that defines the float model.")
+        raise InputError(
+            f"{path}: is not a model file. Name the .py file that defines the float model, or its .onnx file."
+        )
     with muted():  # of keys that clash once they are renamed for chip layers
         checkpoint = read_checkpoint(weights)
     checkpoint.require_finite()
@@ -99,9 +100,25 @@ def sample_names(count: int) -> list[str]:
     return [f"sample{index or ''}.npy" for index in range(count)]
 
 
+def seal(body: bytes) -> bytes:
+    return f"\n# Checksum as written: {zlib.crc32(body):08x}\n".encode()
+
+
+def _is_ours(path: Path) -> bool:
+    content = path.read_bytes() if path.is_file() else b""
+    if path.name == DESCRIPTION:
+        return content.endswith(seal(content[: -len(seal(b""))]))
+    return bool(content)
+
+
+def outdated(folder: Path, written: Container[str]) -> list[str]:
+    """An earlier conversion's files that do not go with these."""
+    return [name for name in (DESCRIPTION, GENERATOR_SAMPLE) if name not in written and _is_ours(folder / name)]
+
+
 def require_free(folder: Path, sources: Sequence[Path]) -> None:
     """Only an earlier conversion's files may be replaced."""
-    ours = [folder / name for name in (MODEL, CHECKPOINT, *sample_names(16))]
+    ours = [folder / name for name in (MODEL, CHECKPOINT, GENERATOR_SAMPLE, *sample_names(16))]
     present, header = [path for path in ours if path.exists()], source.HEADER.encode()
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder}: is a file. Name a folder to write.")
@@ -115,18 +132,6 @@ def require_free(folder: Path, sources: Sequence[Path]) -> None:
         )
 
 
-def write_converted(model: nn.Module, text: str, encoded: Sequence[Tensor], folder: Path) -> list[Path]:
-    """`encoded` has a batch for each input, whose first is the sample. Returns the files."""
-    require_free(folder, ())
-    if not all(map(len, encoded)):
-        raise InputError("the example is an empty batch. Give at least one input.")
-    captured = capture(model, [tuple(x.shape[1:]) for x in encoded])
-    extras = {"clipping_method": "MAX_BIT_SHIFT", "device": captured.target.name}
-    content = {"arch": source.FACTORY, "epoch": 0, "extras": extras, "state_dict": captured.module.state_dict()}
-    files = {MODEL: text.encode(), CHECKPOINT: unpickle.to_bytes(content)}
-    for name, x in zip(sample_names(len(encoded)), encoded):
-        stream = io.BytesIO()
-        np.save(stream, x[0].numpy().astype(np.int64))  # the type that the vendor's code generator reads
-        files[name] = stream.getvalue()
-    write_folder(folder, files)
-    return [folder / name for name in files]
+def require_replaceable(path: Path) -> None:
+    if path.exists() and not _is_ours(path):
+        raise InputError(f"{path}: was edited, or is no conversion's, and would be overwritten. Move it away first.")

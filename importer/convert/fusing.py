@@ -22,8 +22,6 @@ from bittrue.importer.convert.float_graph import (
     per_channel,
 )
 
-_LAYOUT = {ops.Take: "picking values", ops.Pad: "padding", ops.Transpose: "transposing", ops.Concat: "joining"}
-
 
 def _commutes(node: Node, gain: Tensor, offset: Tensor) -> bool:
     """Whether pooling gives the same before these factors and offsets as after them."""
@@ -55,7 +53,7 @@ def _fold_backward(network: Network, affine: Affine) -> bool:
     if factors is None or shifts is None:
         return False
     if isinstance(node, Input):
-        if not factors.all():
+        if not factors.all() or network.target.is_standard:  # such a file takes the float model's own input
             return False
         node.gain, node.offset = node.gain * gain, node.offset * gain + offset
         network.note(affine.origin, "it is folded into encode")
@@ -64,6 +62,7 @@ def _fold_backward(network: Network, affine: Affine) -> bool:
     if not (node.is_plain or passes_activation) or (node.role == "copy" and node.padding):
         return False
     node.weight, node.role = node.weight * node.by_row(factors), "gain" if node.role == "copy" else node.role
+    node.steps = None if node.steps is None else node.steps * factors.abs()
     if node.bias is not None or shifts.any():
         node.bias = shifts if node.bias is None else node.bias * factors + shifts
     network.note(affine.origin, f"it is folded into {node.origin}")
@@ -80,7 +79,7 @@ def _fold_forward(network: Network, affine: Affine) -> bool:
         else:
             return False
         node = network.only_reader(node)
-    if not isinstance(node, Weighted) or node.role == "copy":
+    if not isinstance(node, Weighted) or node.role == "copy" or node.steps is not None:
         return False
     factors, shifts = per_channel(gain, node.channel_axis), per_channel(offset, node.channel_axis)
     # The zeros of padding, and those that a transposed convolution puts between values, get no offset.
@@ -148,7 +147,7 @@ def _fuse_activation(network: Network, node: Activation) -> None:
         for layer in layers:
             layer.function, layer.ceiling = layer.function or node.function, node.ceiling
         network.bypass(node)
-    else:
+    elif not network.target.is_standard:
         own_layer(network, node)
 
 
@@ -163,7 +162,7 @@ def _fuse_affine(network: Network, node: Affine, last_resort: bool) -> None:
     folds = (_fold_backward, _fold_forward) if early else (_fold_forward, _fold_backward)
     if (bool((node.gain == 1).all()) and not node.offset.any()) or any(fold(network, node) for fold in folds):
         network.bypass(node)
-    elif last_resort:
+    elif last_resort and not network.target.is_standard:
         own_layer(network, node)
 
 
@@ -177,14 +176,11 @@ def _merge_sums(network: Network, node: Sum) -> None:
 
 
 def fuse(network: Network) -> None:
-    """Leave only inputs, layers and glue."""
+    """For a MAX7800x, this leaves only inputs, layers and glue."""
     for node in list(network.nodes):
         if type(node) is Affine:
             _fuse_affine(network, node, last_resort=type(network.only_reader(node)) is not Affine)
         elif type(node) is Activation:
             _fuse_activation(network, node)
-        elif isinstance(node, Sum):
+        elif isinstance(node, Sum) and not network.target.is_standard:
             _merge_sums(network, node)
-    for node in network.nodes:
-        if isinstance(node, Glue) and type(node.op) in _LAYOUT and node.op != ops.Concat(0):
-            network.note(node.origin, f"{_LAYOUT[type(node.op)]} is left to the memory layout or the firmware")

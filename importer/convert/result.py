@@ -1,6 +1,7 @@
 """What a conversion returns."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,24 +10,26 @@ from torch import Tensor
 
 from bittrue.files import InputError, PathLike
 from bittrue.importer.convert.encoding import Decoding, Encoding
-from bittrue.importer.convert.folder import write_converted
 from bittrue.importer.convert.scaling.calibration import as_floats
-from bittrue.layers.capture.graph_module import GraphModule
+from bittrue.importer.convert.source import expression
+from bittrue.layers.capture.graph_module import Call
 from bittrue.layers.capture.tracing import tensors_in
 
 
 @dataclass(frozen=True)
 class Conversion:
-    """A float model as chip layers, and the way between its numbers and the chip's."""
+    """A float model as an integer one, and the way between its numbers and the chip's."""
 
-    model: GraphModule = field(repr=False)  # in quantization-aware mode
+    model: Any = field(repr=False)
     device: str
     inputs: tuple[Encoding, ...]
     outputs: tuple[Decoding, ...]
     rewrites: list[str]
-    noise: dict[str, float]  # each layer's signal-to-noise ratio in dB, with the noise of all before it
-    snr: list[float]  # each output's, before the host's part
-    _source: str = field(repr=False)  # of its model file
+    # Signal-to-noise ratios in dB: each layer's, with the noise of all before it; each output's, before the host's part
+    noise: dict[str, float] = field(default_factory=dict)
+    snr: list[float] = field(default_factory=list)
+    types: dict[str, str] = field(default_factory=dict, repr=False)  # of the layers
+    policy: dict[str, Any] | None = None  # with the bits that a budget chose
 
     def encode(self, *inputs: Any) -> Any:
         """A batch of the float model's input as an int8 tensor. A tuple stands for several, and gives a tuple."""
@@ -52,29 +55,37 @@ class Conversion:
         ]
 
     def predict(self, *inputs: Any) -> list[Tensor]:
-        """`encode`, the model and `decode` in one, with gradients: fine-tune on this with the float model's loss."""
+        """`encode`, the model and `decode` in one. With chip layers it has gradients, for fine-tuning."""
         where = next(self.model.parameters()).device
         outputs = tensors_in(self.model(*(x.to(where) / 128 for x in tensors_in(self.encode(*inputs)))))
         return self.decode([y * decoding.unit for y, decoding in zip(outputs, self.outputs)])
 
-    def save(self, folder: PathLike, example: Any) -> list[Path]:
-        """Write the model as it now is: `model.py`, `quantized.pth.tar`, and the example's first input as a sample."""
-        return write_converted(self.model, self._source, tensors_in(self.encode(example)), Path(folder))
+    def save(self, folder: PathLike, example: Any = None) -> list[Path]:
+        raise NotImplementedError
 
     def to_json(self) -> dict[str, Any]:
         def finite(ratio: float) -> float | None:
             return ratio if math.isfinite(ratio) else None
 
+        def steps(calls: Sequence[Call]) -> list[str]:
+            return [expression(call, ["x"]) for call in calls]
+
         return {
             "device": self.device,
-            "inputs": [{"shape": list(x.shape), "scale": x.scale, "offset": x.offset} for x in self.inputs],
+            "inputs": [
+                {"shape": list(x.shape), "scale": x.scale, "offset": x.offset, "layout": steps(x.layout)}
+                for x in self.inputs
+            ],
             "outputs": [
-                {"scale": y.scale, "host": [x.function.partition(".")[2] for x in y.host], "snr_db": finite(ratio)}
+                {
+                    **{"scale": y.scale, "zero_point": y.zero_point, "raw_scales": y.raw_scales},
+                    "layout": steps(y.layout),
+                    "host": [x.function.partition(".")[2] for x in y.host],
+                    "snr_db": finite(ratio),
+                }
                 for y, ratio in zip(self.outputs, self.snr)
             ],
-            "layers": [
-                {"name": name, "type": type(self.model.get_submodule(name)).__name__, "snr_db": finite(ratio)}
-                for name, ratio in self.noise.items()
-            ],
+            "layers": [{"name": name, "type": self.types[name], "snr_db": finite(x)} for name, x in self.noise.items()],
+            "policy": self.policy,
             "rewrites": self.rewrites,
         }

@@ -71,14 +71,14 @@ def expression(call: Call, operands: Sequence[str] = ()) -> str:
     return f"{call.function}({', '.join([*first, *map(repr, call.args), *named, *widths])})"
 
 
-def _encoding(name: str, encoding: Encoding) -> str:
+def _encoding(name: str, encoding: Encoding) -> list[str]:
     def constant(numbers: Numbers) -> str:
-        shape = (-1, *[1] * (len(encoding.shape) - 1))
-        return f"torch.tensor({numbers!r})" + f".reshape({shape})" * isinstance(numbers, list)
+        return f"torch.tensor({numbers!r})" + f".reshape({encoding.by_channel})" * isinstance(numbers, list)
 
     x = f"torch.as_tensor({name}).float()"
     shifted = f"({x} - {constant(encoding.offset)})" if encoding.offset else x
-    return f"{name} = torch.round({shifted} / {constant(encoding.scale)}).clamp(-128, 127).to(torch.int8)"
+    rounded = f"torch.round({shifted} / {constant(encoding.scale)}).clamp(-128, 127).to(torch.int8)"
+    return [f"{name} = {text}" for text in (rounded, *(expression(call, [name]) for call in encoding.layout))]
 
 
 def _forward(graph: Graph, inputs: Sequence[str]) -> tuple[list[str], list[str]]:
@@ -97,13 +97,24 @@ def _forward(graph: Graph, inputs: Sequence[str]) -> tuple[list[str], list[str]]
 
 
 def model_file(
-    graph: Graph, layers: Mapping[str, Call], encodings: Sequence[Encoding], outputs: Sequence[Decoding]
+    graph: Graph,
+    layers: Mapping[str, Call],
+    added: Mapping[str, Call],
+    encodings: Sequence[Encoding],
+    outputs: Sequence[Decoding],
 ) -> str:
+    """`added` are layers that only the description runs."""
     inputs = ["x"] if len(encodings) == 1 else [f"x{index}" for index in range(len(encodings))]
     (statements, returned), decodings = _forward(graph, inputs), []
     for index, decoding in enumerate(outputs):
         decodings.append(f"y{index} = torch.as_tensor(outputs[{index}]).float() * {decoding.scale!r}")
         decodings += [f"y{index} = {expression(call, [f'y{index}'])}" for call in decoding.host]
+
+    encoded = [line for pair in zip(inputs, encodings) for line in _encoding(*pair)]
+    remark = "  # an identity that network.yaml needs"
+    made = [
+        f"self.{name} = {expression(call)}" + remark * (name in added) for name, call in {**layers, **added}.items()
+    ]
 
     def block(lines: Sequence[str], depth: int) -> str:
         return "\n".join("    " * depth + line for line in lines)
@@ -112,12 +123,13 @@ def model_file(
         header=HEADER,
         device=graph.target.name,
         factory=FACTORY,
-        functional="import torch.nn.functional as F\n" * any("= F." in line for line in (*statements, *decodings)),
-        layers=block([f"self.{name} = {expression(call)}" for name, call in layers.items()], 2),
+        functional="import torch.nn.functional as F\n"
+        * any("= F." in line for line in (*statements, *encoded, *decodings)),
+        layers=block(made, 2),
         inputs=", ".join(inputs),
         statements=block(statements, 2),
         outputs=", ".join(returned),
-        encodings=block([_encoding(*pair) for pair in zip(inputs, encodings)], 1),
+        encodings=block(encoded, 1),
         decodings=block(decodings, 1),
         decoded=", ".join(f"y{index}" for index in range(len(outputs))),
     )

@@ -38,9 +38,9 @@ def parsed(text: str) -> Description:
     return as_description(parse_yaml(text.encode(), DESCRIPTION, "description"), DESCRIPTION)
 
 
-def placed(model: Model) -> tuple[planner.Planned, Placement]:
+def placed(model: Model, shares_weights: bool = True) -> tuple[planner.Planned, Placement]:
     """Raises `NoFitError` unless the result passes."""
-    planned, setting = planner.plan(model), Setting(device_of(model), True, model.round_avg, False)
+    planned, setting = planner.plan(model, shares_weights), Setting(device_of(model), True, model.round_avg, False)
     lowered = Lowering(_Given(parsed(planned.text("network")), planned), planned.input_shape, setting)
     for misfit in lowered.misfits:
         raise NoFitError(misfit.layer.label, misfit.cause, misfit.remedy)

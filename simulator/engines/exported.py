@@ -91,9 +91,8 @@ def _as_it_is(file: FileRunner, target: Target, cause: str) -> Model:
     return Model(file.input_shapes, shapes, {}, types, target=target, lowered=None, refusal=refusal, file=file)
 
 
-def _standard_model(path: PathLike) -> Model | None:
+def standard_model(content: bytes, path: PathLike) -> Model | None:
     """None for a file that bittrue exported for a chip."""
-    content = existing(path, "TFLite file").read_bytes()
     with reading(path, "a TFLite model"), place(path):
         if ENTRY in (network := read_network(content)).metadata:
             return None
@@ -103,7 +102,8 @@ def _standard_model(path: PathLike) -> Model | None:
 
 def open_model(path: PathLike) -> Model:
     """Only a file that is as bittrue wrote it is taken for the graph that it names."""
-    if Path(path).suffix.lower() == ".tflite" and (standard := _standard_model(path)):
+    is_tflite = Path(path).suffix.lower() == ".tflite"
+    if is_tflite and (standard := standard_model(existing(path, "TFLite file").read_bytes(), path)):
         return standard
     file = open_file(path, None)
     labels = (

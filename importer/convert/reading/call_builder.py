@@ -10,6 +10,7 @@ from torch import Tensor
 from bittrue.files.values import Shape
 from bittrue.graph import ops
 from bittrue.importer.convert.float_graph import Affine, Glue, Network, Node, Pool, diagonal
+from bittrue.importer.convert.reading import transposes
 from bittrue.layers.capture.tracing import Ref, Step
 from bittrue.targets.max7800x.devices import Device
 
@@ -18,7 +19,7 @@ Widths = Sequence[tuple[int, int]]  # before and after, for each spatial axis
 
 
 class Refusal(Exception):
-    """A call that has no exact form on the chip. The message gives the cause and a suggestion."""
+    """A call that has no exact form on the target. The message gives the cause and a suggestion."""
 
 
 def is_layer(step: Step) -> bool:
@@ -28,6 +29,8 @@ def is_layer(step: Step) -> bool:
 
 def origin(step: Step) -> str:
     """What a call is known as in messages."""
+    if node := getattr(step.module, "onnx_node", None):
+        return node
     if is_layer(step):
         return str(step)
     return f"'{step.name.strip('_')}' in {step.path or type(step.module).__name__}.forward"
@@ -36,9 +39,18 @@ def origin(step: Step) -> str:
 @dataclass
 class Builder:
     network: Network
-    device: Device
     step: Step
     known: Mapping[Ref, Node]
+    is_first: bool = False  # whether nothing but this call reads the input that its operand is made from
+
+    @property
+    def device(self) -> Device:
+        assert isinstance(self.network.target, Device)
+        return self.network.target
+
+    @property
+    def steps(self) -> Tensor | None:
+        return getattr(self.step.argument(1, "weight"), "steps", None)
 
     @property
     def function(self) -> str:
@@ -76,10 +88,9 @@ class Builder:
         self.network.nodes.append(node)
         return node
 
-    def add(self, kind: type[N], inputs: Sequence[Node], shape: Shape, suffix: str = "", /, **fields: Any) -> N:
-        return self.keep(
-            kind(name=self.name + suffix, origin=origin(self.step), inputs=[*inputs], shape=shape, **fields)
-        )
+    def add(self, kind: type[N], inputs: Sequence[Node], shape: Shape, suffix: str = "", /, **fields: Any) -> Node:
+        node = kind(name=self.name + suffix, origin=origin(self.step), inputs=[*inputs], shape=shape, **fields)
+        return transposes.add(self.network, node)
 
     def glue(self, op: ops.Op, *inputs: Node) -> Node:
         shape = op.infer(*(ops.Value(x.shape) for x in inputs)).shape

@@ -1,6 +1,7 @@
 """Convolutions and linear maps, in the sizes that the chip has."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from bittrue.files import sizes_text
 from bittrue.files.values import Shape
 from bittrue.graph import ops
 from bittrue.importer.convert.float_graph import KINDS, Glue, Node, Weighted
+from bittrue.importer.convert.reading import first_layer, transposes
 from bittrue.importer.convert.reading.call_builder import Builder, Refusal, Widths
 from bittrue.layers.arithmetic.parameters import per_axis
 
@@ -25,7 +27,7 @@ def linear(build: Builder) -> Node:
     if weight.ndim != 2 or not x.shape:
         raise Refusal("is no linear map of each input's features. Use nn.Linear on a batch.")
     bias = None if bias is None else bias.expand(len(weight))
-    return build.add(Weighted, [x], build.shape, kind="Linear", weight=weight, bias=bias)
+    return build.add(Weighted, [x], build.shape, kind="Linear", weight=weight, bias=bias, steps=build.steps)
 
 
 def matmul(build: Builder) -> Node:
@@ -49,13 +51,13 @@ def _dense(build: Builder, weight: Tensor, groups: int) -> Tensor:
     return dense.flatten(2, 3).flatten(0, 1)
 
 
-def _spans(weight: Tensor, dilation: Shape) -> Shape:
+def spans_of(weight: Tensor, dilation: Shape) -> Shape:
     return tuple((taps - 1) * gap + 1 for taps, gap in zip(weight.shape[2:], dilation))
 
 
 def _kernel_side(build: Builder, weight: Tensor, dilation: Shape, least: int = 1) -> int:
     """The smallest of the chip's square kernels that holds this one."""
-    span, kernel = max(_spans(weight, dilation)), weight.shape[2:]
+    span, kernel = max(spans_of(weight, dilation)), weight.shape[2:]
     side = min((side for side in build.device.conv2d_kernels if side >= max(span, least)), default=None)
     if side is None and max(kernel) <= max(build.device.conv2d_kernels):
         raise Refusal(
@@ -72,17 +74,20 @@ def _kernel_side(build: Builder, weight: Tensor, dilation: Shape, least: int = 1
     return side
 
 
-def _embedded(weight: Tensor, dilation: Shape, side: int, leads: Sequence[int]) -> Tensor:
-    """The kernel within a square of zeros, so many taps from its start on each axis."""
-    square = weight.new_zeros(*weight.shape[:2], *[side] * len(leads))
-    square[:, :, *(slice(at, at + span, gap) for at, span, gap in zip(leads, _spans(weight, dilation), dilation))] = (
+def embedded(weight: Tensor, dilation: Shape, sides: Shape, leads: Sequence[int]) -> Tensor:
+    """The kernel within zeros, so many taps from its start on each axis."""
+    square = weight.new_zeros(*weight.shape[:2], *sides)
+    square[:, :, *(slice(at, at + span, gap) for at, span, gap in zip(leads, spans_of(weight, dilation), dilation))] = (
         weight
     )
     return square
 
 
-def _unpadded(build: Builder, x: Node, widths: Widths) -> tuple[Node, Widths]:
+def unpadded(build: Builder, x: Node, widths: Widths) -> tuple[Node, Widths]:
     """Take over the zeros that a call just before has added."""
+    late = transposes.permuted(x.inputs[0], order) if (order := transposes.order_of(x)) else None
+    if order and isinstance(late, Glue) and isinstance(late.op, ops.Pad) and late.op.widths[0] == (0, 0):
+        x = replace(late, inputs=[build.glue(ops.Transpose(order), *late.inputs)])
     if not (isinstance(x, Glue) and isinstance(x.op, ops.Pad) and x.op.widths[0] == (0, 0)):
         return x, widths
     return x.inputs[0], [(a + c, b + d) for (a, b), (c, d) in zip(widths, x.op.widths[1:])]
@@ -104,7 +109,7 @@ def _placed(
 def _convolve(
     build: Builder, x: Node, weight: Tensor, widths: Widths, stride: Shape, dilation: Shape, shape: Shape, **fields: Any
 ) -> Node:
-    axes, device, spans = len(stride), build.device, _spans(weight, dilation)
+    axes, device, spans = len(stride), build.device, spans_of(weight, dilation)
     paddings, longest = device.conv2d_paddings if axes == 2 else device.conv1d_paddings, max(device.conv1d_kernels)
     if axes == 2:
         span, gap = _kernel_side(build, weight, dilation), 1
@@ -118,10 +123,10 @@ def _convolve(
             )
         if taps > device.folded_taps and gap > 1:
             build.note(f"its dilation is written out, as a kernel of {span} with zeros")
-            weight, gap = _embedded(weight, dilation, span, [0]), 1
+            weight, gap = embedded(weight, dilation, (span,), [0]), 1
         if span > longest or x.shape[0] > (device.padded_conv1d_channels or x.shape[0]):
             paddings = (0,)
-    x, widths = _unpadded(build, x, widths)
+    x, widths = unpadded(build, x, widths)
     wanted = [range(0, size * step, step) for size, step in zip(shape[1:], stride)]
     if max(stride) > 1 and span == 1 and not any(map(any, widths)):
         build.note(f"stride {sizes_text(stride)} becomes subsampling, then a convolution")
@@ -137,7 +142,7 @@ def _convolve(
         placed = own, [0] * axes, wanted
     padding, leads, kept = placed
     full = (len(weight), *(size + 2 * padding - span + 1 for size in x.shape[1:]))
-    weight = _embedded(weight, dilation, span, leads) if axes == 2 else weight
+    weight = embedded(weight, dilation, (span, span), leads) if axes == 2 else weight
     y = build.add(Weighted, [x], full, kind=KINDS[axes], weight=weight, padding=padding, dilation=gap, **fields)
     return build.subsample(y, kept)
 
@@ -147,31 +152,53 @@ def _require_batch(x: Node, axes: int) -> None:
         raise Refusal("takes the batch axis for its channels. Give batches of inputs with a channel axis.")
 
 
-def convolution(build: Builder) -> Node:
+def arguments(build: Builder) -> tuple[Node, Tensor, Tensor | None, Widths, Shape, Shape, int]:
+    """The operand, the weight and bias, the padding, stride and dilation, and the groups."""
     (x, weight, bias), argument = _parameters(build), build.step.argument
     axes, groups, padding = weight.ndim - 2, argument(6, "groups", 1), argument(4, "padding", 0)
     _require_batch(x, axes)
     stride, dilation = per_axis(argument(3, "stride", 1), axes), per_axis(argument(5, "dilation", 1), axes)
     if padding == "same":
-        widths = [((span - 1) // 2, span // 2) for span in _spans(weight, dilation)]
+        widths = [((span - 1) // 2, span // 2) for span in spans_of(weight, dilation)]
         build.note('padding "same" is written out')
     else:
         widths = [(side, side) for side in per_axis(0 if padding == "valid" else padding, axes)]
-    depthwise = build.device.depthwise and 1 < groups == x.shape[0] == len(weight)
-    weight = weight if depthwise else _dense(build, weight, groups)
-    return _convolve(build, x, weight, widths, stride, dilation, build.shape, bias=bias, depthwise=depthwise)
+    return x, weight, bias, widths, stride, dilation, groups
 
 
-def transposed(build: Builder) -> Node:
+def convolution(build: Builder) -> Node:
+    x, weight, bias, widths, stride, dilation, groups = arguments(build)
+    network, depthwise = build.network, build.device.depthwise and 1 < groups == x.shape[0] == len(weight)
+    nodes, notes = len(network.nodes), len(network.rewrites)
+    try:
+        own = weight if depthwise else _dense(build, weight, groups)
+        y = _convolve(build, x, own, widths, stride, dilation, build.shape, bias=bias, depthwise=depthwise)
+        if not (build.is_first and isinstance(y, Glue)):
+            return y
+    except Refusal:
+        if not build.is_first:
+            raise
+    del network.nodes[nodes:], network.rewrites[notes:]
+    return first_layer.laid_out(build, x, _dense(build, weight, groups), bias, widths, stride, dilation)
+
+
+def transposed_arguments(build: Builder) -> tuple[Node, Tensor, Tensor | None, Shape, Shape, Shape, Shape]:
+    """The operand, the dense weight with its outputs first, the bias, stride, padding, output padding and dilation."""
     (x, weight, bias), argument = _parameters(build), build.step.argument
     axes, groups = weight.ndim - 2, argument(6, "groups", 1)
     _require_batch(x, axes)
     names = {3: ("stride", 1), 4: ("padding", 0), 5: ("output_padding", 0), 7: ("dilation", 1)}
     stride, padding, extra, dilation = (per_axis(argument(at, *name), axes) for at, name in names.items())
     weight = _dense(build, weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1), groups)
+    return x, weight, bias, stride, padding, extra, dilation
+
+
+def transposed(build: Builder) -> Node:
+    x, weight, bias, stride, padding, extra, dilation = transposed_arguments(build)
+    axes = len(stride)
     if set(stride) == {1}:
         build.note("with stride 1, it is a convolution with the kernel reversed")
-        sides = [span - 1 - side for span, side in zip(_spans(weight, dilation), padding)]
+        sides = [span - 1 - side for span, side in zip(spans_of(weight, dilation), padding)]
         widths = [(side, side + more) for side, more in zip(sides, extra)]
         return _convolve(
             build, x, weight.flip(list(range(2, axes + 2))), widths, stride, dilation, build.shape, bias=bias
@@ -184,7 +211,7 @@ def transposed(build: Builder) -> Node:
         x, weight = build.reshape(x, (x.shape[0], 1, x.shape[1])), weight.unsqueeze(2)
         padding, dilation, sizes = (0, *padding), (1, *dilation), (1, *sizes)
     side = _kernel_side(build, weight, dilation, least=3)
-    slack = [side - span for span in _spans(weight, dilation)]
+    slack = [side - span for span in spans_of(weight, dilation)]
     for own in reversed(build.device.conv2d_paddings):  # its padding crops the result, so the most is the best
         full = [2 * (size - own) + side - 1 for size in x.shape[1:]]
         leads = [max(own - crop, 0) for crop in padding]
@@ -193,7 +220,7 @@ def transposed(build: Builder) -> Node:
             break
     else:
         raise Refusal("its output_padding reaches past what the chip computes. Use kernel 3, padding 1 and 1 of it.")
-    weight = _embedded(weight, dilation, side, leads)
+    weight = embedded(weight, dilation, (side, side), leads)
     y = build.add(Weighted, [x], (len(weight), *full), kind="ConvTranspose2d", weight=weight, bias=bias, padding=own)
     return build.reshape(build.take(y, kept), build.shape)
 

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from bittrue.graph import ops
-from bittrue.importer.convert.float_graph import Activation, Glue, Node, Sum, is_nonnegative
+from bittrue.importer.convert.float_graph import Activation, Glue, Node, Quantized, Sum, is_nonnegative
 from bittrue.importer.convert.reading.call_builder import Builder, Refusal
 from bittrue.layers.capture.tracing import Ref
 
 
-def _bounds(build: Builder) -> tuple[Any, Any]:
+def bounds(build: Builder) -> tuple[Any, Any]:
     argument = build.step.argument
     return {
         "relu": (0, None),
@@ -24,7 +24,7 @@ def _bounds(build: Builder) -> tuple[Any, Any]:
 
 
 def clip(build: Builder) -> Node:
-    x, (low, high) = build.source, _bounds(build)
+    x, (low, high) = build.source, bounds(build)
     if all(end is None or isinstance(end, int | float) for end in (low, high)):
         high = None if high == math.inf else high
         low = 0 if (low is None or low < 0) and is_nonnegative(x) else low
@@ -34,6 +34,18 @@ def clip(build: Builder) -> Node:
             build.note(f"saturation stands in for its limit of {high:g}")
             return build.add(Activation, [x], x.shape, function=None if low else "ReLU", ceiling=float(high))
     raise Refusal("has limits that saturation cannot stand in for. Clip to 0..c or -c..c, or use a ReLU.")
+
+
+def quantized(build: Builder) -> Node:
+    """Quantizers repeat the pair after steps that only move values."""
+    x = earlier = build.source
+    scale, zero, low, high = build.step.args[1:]
+    limits = (low - zero) * scale, (high - zero) * scale
+    while isinstance(earlier, Glue) and len(earlier.inputs) == 1:
+        earlier = earlier.inputs[0]
+    if isinstance(earlier, Quantized) and (earlier.scale, earlier.limits) == (scale, limits):
+        return x
+    return build.add(Quantized, [x], x.shape, scale=scale, zero_point=zero, limits=limits)
 
 
 def absolute(build: Builder) -> Node:

@@ -1,12 +1,14 @@
 """Pooling in all its spellings, as windows that the chip has."""
 
 import math
+from collections.abc import Callable
 from typing import Literal
 
 from bittrue.files import sizes_text
 from bittrue.files.values import Shape
 from bittrue.graph import ops
 from bittrue.importer.convert.float_graph import Node, is_nonnegative
+from bittrue.importer.convert.reading import transposes
 from bittrue.importer.convert.reading.call_builder import Builder, Refusal, Widths
 from bittrue.layers.arithmetic.parameters import per_axis
 
@@ -77,14 +79,14 @@ def _spatial(build: Builder, axes: int) -> Node:
     return build.source
 
 
-def _widths(build: Builder, x: Node, spans: Shape, stride: Shape) -> Widths:
+def widths_of(build: Builder, x: Node, spans: Shape, stride: Shape) -> Widths:
     """The padding that the windows reach into, that of `ceil_mode` included."""
     before = per_axis(build.step.argument(3, "padding", 0), len(spans))
     reach = [(count - 1) * step + span for count, step, span in zip(build.shape[1:], stride, spans)]
     return [(side, max(end - side - size, 0)) for side, end, size in zip(before, reach, x.shape[1:])]
 
 
-def _window_of(build: Builder) -> tuple[Node, Shape, Shape]:
+def window_of(build: Builder) -> tuple[Node, Shape, Shape]:
     axes, window = 1 if "1d" in build.function else 2, build.step.argument(1, "kernel_size")
     return _spatial(build, axes), per_axis(window, axes), per_axis(build.step.argument(2, "stride") or window, axes)
 
@@ -97,13 +99,13 @@ def _pad_evenly(build: Builder, x: Node, widths: Widths, spans: Shape, stride: S
 
 
 def max_pool(build: Builder) -> Node:
-    x, window, stride = _window_of(build)
+    x, window, stride = window_of(build)
     dilation = per_axis(build.step.argument(4, "dilation", 1), len(window))
     spans = tuple((size - 1) * gap + 1 for size, gap in zip(window, dilation))
     if spans != window and max(dilation) > build.device.pool_dilation:
         most = build.device.pool_dilation
         raise Refusal(f"has dilation {max(dilation)}, and the {build.device.name} has up to {most}. Pool without it.")
-    widths = _widths(build, x, spans, stride)
+    widths = widths_of(build, x, spans, stride)
     if any(map(any, widths)) and is_nonnegative(x):
         build.note("as no value is negative, it is padded with zeros")
         x = _pad_evenly(build, x, widths, spans, stride)
@@ -121,8 +123,8 @@ def max_pool(build: Builder) -> Node:
 
 
 def avg_pool(build: Builder) -> Node:
-    (x, window, stride), argument = _window_of(build), build.step.argument
-    widths, divisor = _widths(build, x, window, stride), argument(6, "divisor_override")
+    (x, window, stride), argument = window_of(build), build.step.argument
+    widths, divisor = widths_of(build, x, window, stride), argument(6, "divisor_override")
     uncounted = any(map(any, widths)) and not argument(5, "count_include_pad", True)
     if not divisor and (uncounted or any(after > before for before, after in widths)):
         raise Refusal(
@@ -132,7 +134,8 @@ def avg_pool(build: Builder) -> Node:
     return build.affine(y, math.prod(window) / divisor) if divisor else y
 
 
-def adaptive(build: Builder) -> Node:
+def equal_windows(build: Builder) -> tuple[Node, Shape, Shape]:
+    """The operand of adaptive pooling, its window and its stride."""
     x = _spatial(build, 1 if "1d" in build.function else 2)
     window, stride = [], []
     for size, count in zip(x.shape[1:], build.shape[1:]):
@@ -142,22 +145,40 @@ def adaptive(build: Builder) -> Node:
             raise Refusal(f"pools {size} values to {count}, in windows that differ. Choose a size that divides {size}.")
         window.append(spans[0][1])
         stride.append(step)
+    return x, tuple(window), tuple(stride)
+
+
+def _as_pooling(build: Builder, x: Node, window: Shape, stride: Shape) -> Node:
     build.note(f"it becomes pooling with a window of {sizes_text(window)}")
-    return _windows(build, x, "max" if "max" in build.function else "avg", tuple(window), tuple(stride))
+    return _windows(build, x, "max" if "max" in build.function else "avg", window, stride)
 
 
-def reduction(build: Builder) -> Node:
+def adaptive(build: Builder) -> Node:
+    return _as_pooling(build, *equal_windows(build))
+
+
+def window_over(x: Node, axes: set[int]) -> Shape:
+    if 0 in axes or len(x.shape) > 3:
+        raise Refusal("reduces across channels, and the chip pools each channel alone. Use a 1x1 convolution.")
+    return tuple(size if axis in axes else 1 for axis, size in enumerate(x.shape[1:], 1))
+
+
+def _reduced(build: Builder, x: Node, axes: set[int]) -> Node:
+    return _as_pooling(build, x, window := window_over(x, axes), window)
+
+
+def reduction(build: Builder, reduce: Callable[[Builder, Node, set[int]], Node] = _reduced) -> Node:
     """`mean`, `sum`, `amax` or `max` along some axes."""
     if len(build.step.inputs) > 1:
         raise Refusal("takes the larger of two tensors, and the chip only adds or subtracts them. Use a sum.")
     x, dims = build.source, build.step.argument(1, "dim", build.step.kwargs.get("axis"))
     dims = [dims] if isinstance(dims, int) else dims if isinstance(dims, tuple | list) else []
     axes = {dim % (len(x.shape) + 1) - 1 for dim in dims}
-    if not axes or min(axes) < 1 or len(x.shape) > 3:
-        raise Refusal(
-            "reduces across channels or inputs, and the chip pools each channel alone. Use a 1x1 convolution."
-        )
-    window = tuple(size if axis in axes else 1 for axis, size in enumerate(x.shape[1:], 1))
-    build.note(f"it becomes pooling with a window of {sizes_text(window)}")
-    y = _windows(build, x, "max" if "max" in build.function else "avg", window, window)
-    return build.reshape(build.affine(y, math.prod(window)) if build.function == "sum" else y, build.shape)
+    if not axes or min(axes) < 0:
+        raise Refusal("reduces across the inputs of a batch. Name the axes, without the first.")
+    count = math.prod(x.shape[axis] for axis in axes)
+    if (order := transposes.order_of(x)) and 0 not in (early := {order[axis] for axis in axes}):
+        y = build.glue(ops.Transpose(order), reduce(build, x.inputs[0], early))
+    else:
+        y = reduce(build, x, axes)
+    return build.reshape(build.affine(y, count) if build.function == "sum" else y, build.shape)

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from torch import nn
 
 from bittrue.files import UnsupportedError
+from bittrue.graph.graph import Target
 from bittrue.layers.base import label
-from bittrue.targets.max7800x.devices import Device
 
 ACTIVATION = "is no activation of the chip's, which has ReLU and Abs. Use ReLU and train again, or put it last."
 # Matched against the name of a function or of a module's class, in lower case and without underscores
@@ -26,32 +26,41 @@ _ADVICE = {
     r"^(bmm|einsum|bilinear)": "multiplies activations together, and the chip's weights are fixed. Use nn.Linear.",
     r"throughaview|setitem": "writes into part of a tensor. Compute a new one, with torch.cat or with inplace=False.",
 }
+_STANDARD = {
+    r"[eu]lu$|glu|mish|softplus|softsign|shrink|erf": (
+        "is no activation that bittrue has in int8. Use ReLU, ReLU6, leaky ReLU, SiLU or hardswish, and train again."
+    ),
+    **_ADVICE,
+}
 MIXES_BATCH = "moves values along the batch axis. Keep that axis first, and treat each input alone."
 ESCAPES = "and the chip takes one path for every input. Remove that."
 
 
-def _advice(name: str) -> str | None:
-    word = name.lower().replace("_", "").replace(" ", "")
-    return next((text for pattern, text in _ADVICE.items() if re.search(pattern, word)), None)
-
-
-def advice_for(function: str) -> str:
+def advice_for(function: str, target: Target) -> str:
+    word, table = function.lower().replace("_", "").replace(" ", ""), _STANDARD if target.is_standard else _ADVICE
     fallback = f"calls '{function}', which has no exact form on the chip. Do it on the host, before or after the model."
-    return _advice(function) or fallback
+    return next((text for pattern, text in table.items() if re.search(pattern, word)), fallback)
 
 
-def by_class(model: nn.Module) -> dict[str, str]:
+def by_class(model: nn.Module, target: Target) -> dict[str, str]:
     """The modules that are refused whatever their input, for a model that cannot be run on a batch of floats."""
     kinds = (nn.RNNBase, nn.RNNCellBase, nn.MultiheadAttention, nn.Embedding, nn.EmbeddingBag)
     return {
         f"{label(path)} (nn.{type(module).__name__})": advice_for(
-            next(k.__name__ for k in kinds if isinstance(module, k))
+            next(k.__name__ for k in kinds if isinstance(module, k)), target
         )
         for path, module in model.named_modules()
         if isinstance(module, kinds)
     }
 
 
-def refuse(model: nn.Module, device: Device, problems: Mapping[str, str]) -> UnsupportedError:
+def title(model: nn.Module) -> str:
+    """An ONNX file goes by its own name."""
+    return getattr(model, "file_name", type(model).__name__)
+
+
+def refuse(model: nn.Module, target: Target, problems: Mapping[str, str]) -> UnsupportedError:
     lines = "".join(f"\n  {origin}: {text}" for origin, text in problems.items())
-    return UnsupportedError(f"{type(model).__name__} cannot be converted for the {device.name}:{lines}")
+    return UnsupportedError(
+        f"{title(model)} cannot be converted for {'the ' * (not target.is_standard)}{target.name}:{lines}"
+    )

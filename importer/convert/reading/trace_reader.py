@@ -1,6 +1,7 @@
 """From a trace of the float model to nodes, with everything that stands in the way reported together."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,15 +11,15 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from bittrue.graph import ops
-from bittrue.graph.graph import upstream
-from bittrue.importer.convert.float_graph import Input, Network, Node, Output, Refused, Weighted
+from bittrue.graph.graph import Target
+from bittrue.importer.convert.float_graph import Affine, Glue, Input, Network, Node, Output, Refused, Weighted
 from bittrue.importer.convert.reading import convolutions, elementwise, pooling, refusals
 from bittrue.importer.convert.reading.call_builder import Builder, Refusal, is_layer, origin
+from bittrue.importer.convert.standard.rules import rules_from
 from bittrue.layers.capture import movement
 from bittrue.layers.capture.graph_module import Call, glue_call
 from bittrue.layers.capture.recorder import trace
 from bittrue.layers.capture.tracing import Ref, Step, Trace, leaves
-from bittrue.targets.max7800x.devices import Device
 
 _SPELLINGS: dict[Callable[[Builder], Node], str] = {
     convolutions.linear: "linear",
@@ -40,6 +41,7 @@ _SPELLINGS: dict[Callable[[Builder], Node], str] = {
     elementwise.pad: "pad",
 }
 _RULES = {name: rule for rule, names in _SPELLINGS.items() for name in names.split()}
+_STANDARD_RULES = rules_from(_RULES)
 # What the host may do to an output. Each takes one tensor, and numbers.
 _HOSTED = {
     *("softmax", "log_softmax", "sigmoid", "logsigmoid", "log_sigmoid", "tanh", "hardsigmoid", "hardswish", "silu"),
@@ -72,13 +74,14 @@ def _host_call(step: Step, name: str) -> Call | None:
 
 
 class _Reader:
-    def __init__(self, traced: Trace, device: Device) -> None:
-        self.device, self.batch = device, traced.inputs[0].shape[0]
+    def __init__(self, traced: Trace, target: Target) -> None:
+        self.batch, self.rules = traced.inputs[0].shape[0], _STANDARD_RULES if target.is_standard else _RULES
+        self.uses = Counter([*traced.outputs, *(x for step in traced.upstream(traced.outputs) for x in step.inputs)])
         inputs = []
         for index, shape in enumerate(ref.shape[1:] for ref in traced.inputs):
             name, one = "x" if len(traced.inputs) == 1 else f"x{index}", torch.ones(()).expand(shape)
             inputs.append(Input(name=name, origin=f"input {index}", inputs=[], shape=shape, gain=one, offset=0 * one))
-        self.network = Network(inputs, [*inputs])
+        self.network = Network(inputs, [*inputs], target)
         self.known: dict[Ref, Node] = dict(zip(traced.inputs, inputs))
         self.hosted: dict[Ref, _Hosted] = {}
         self.problems = {origin(x.step): f"{x.cause}, {refusals.ESCAPES}" for x in traced.escapes}
@@ -87,13 +90,16 @@ class _Reader:
     def blame(self, step: Step, text: str) -> None:
         self.problems.setdefault(origin(step), text)
 
+    def advice(self, function: str) -> str:
+        return refusals.advice_for(function, self.network.target)
+
     def stand_in(self, ref: Ref) -> Node:
         return Refused(name="", origin="", inputs=[], shape=ref.shape[1:])
 
     def on_host(self, build: Builder) -> bool:
         step, name = build.step, {"radd": "add", "rmul": "mul", "truediv": "div"}.get(build.function, build.function)
         before = self.hosted.get(step.inputs[0])
-        if before is None and name not in _HOSTED:
+        if before is None and (name not in _HOSTED or name in self.rules):
             return False
         before = before or _Hosted(self.known[step.inputs[0]], (), ())
         if name in _HOSTED | _AFTER_HOSTED and (call := _host_call(step, name)):
@@ -110,11 +116,11 @@ class _Reader:
         return chains is not None
 
     def on_chip(self, build: Builder) -> Sequence[Node]:
-        step, rule = build.step, _RULES.get(build.function)
+        step, rule = build.step, self.rules.get(build.function)
         if any(ref.shape[:1] != (self.batch,) for ref in step.inputs):  # where the batch axis was lost is blamed
             only_moves = build.function in movement.RESHAPES or movement.is_copy(step)
             if rule is None and is_layer(step) and not only_moves:
-                raise Refusal(refusals.advice_for(build.function))
+                raise Refusal(self.advice(build.function))
             return []
         if (chains := movement.moves(step)) is not None:
             if "dropout" in step.name:
@@ -126,7 +132,7 @@ class _Reader:
             return results
         if rule is None:
             moves = build.function in {*movement.RESHAPES, "permute", "transpose", "t", "T", "getitem"}
-            raise Refusal(refusals.MIXES_BATCH if moves else refusals.advice_for(build.function))
+            raise Refusal(refusals.MIXES_BATCH if moves else self.advice(build.function))
         result = rule(build)
         if step.outputs[0].shape != (self.batch, *result.shape):
             raise Refusal(refusals.MIXES_BATCH)
@@ -140,14 +146,23 @@ class _Reader:
         """See to it that a tensor has a node, blaming whatever kept it from the chip."""
         if ref in self.hosted:
             for step in self.hosted[ref].steps:
-                self.blame(step, refusals.advice_for(step.name))
+                self.blame(step, self.advice(step.name))
         elif ref not in self.known and ref.step is not None:
             self.blame(ref.step, "its indices are used, and the chip gives none. Use only the values.")
         if ref not in self.known:
             self.known[ref] = self.stand_in(ref)
 
+    def is_first(self, ref: Ref) -> bool:
+        """Whether encode can make this tensor: nothing else uses it, and no layer has a part in it."""
+        node = self.known.get(ref)
+        while node and type(node) in (Affine, Glue) and len(node.inputs) == 1:
+            node = node.inputs[0]
+        while self.uses[ref] == 1 and ref.step is not None:
+            ref = ref.step.inputs[0]
+        return isinstance(node, Input) and self.uses[ref] == 1
+
     def read(self, step: Step) -> None:
-        build = Builder(self.network, self.device, step, self.known)
+        build = Builder(self.network, step, self.known, self.is_first(step.inputs[0]))
         if step.inputs[0] not in self.hosted:
             self.require(step.inputs[0])
         if self.on_host(build):
@@ -173,21 +188,20 @@ class _Reader:
             self.network.outputs.append(Output(self.known[ref]))
 
 
-def read(model: nn.Module, example: Sequence[Tensor], device: Device) -> Network:
+def read(model: nn.Module, example: Sequence[Tensor], target: Target) -> Network:
     """`example` is a batch of more than one input, so that the batch axis shows."""
     traced = trace(model, example)
-    reader = _Reader(traced, device)
+    reader = _Reader(traced, target)
     for step in traced.upstream(traced.outputs):
         reader.read(step)
     for index, ref in enumerate(traced.outputs):
         reader.output(index, ref)
     network = reader.network
-    wanted = [*network.inputs, *(output.node for output in network.outputs)]
-    network.nodes = upstream(network.nodes, wanted, lambda node: node, lambda node: node.inputs)
+    network.drop_unused()
     if not reader.problems and not any(isinstance(node, Weighted) for node in network.nodes):
         for hosted in reader.hosted.values():  # with nothing before them, they are the whole model
             for step in hosted.steps:
-                reader.blame(step, refusals.advice_for(step.name))
+                reader.blame(step, reader.advice(step.name))
     if reader.problems:
-        raise refusals.refuse(model, device, reader.problems)
+        raise refusals.refuse(model, target, reader.problems)
     return network

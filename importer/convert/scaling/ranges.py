@@ -1,7 +1,8 @@
 """Choosing each channel's range: the float value that 128 stands for."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -34,11 +35,7 @@ class Scaler:
         self._tie()
         while node := next((x for x in self.layers if self._is_stretched(x)), None):
             self._rescale(node)
-        self.wide = final_layers.wide_layers(network, weight_bits)
-        self.fitters = {}
-        for node in (x for x in self.layers if x.role != "copy"):
-            power = rows(self.observed[node.inputs[0]].power, node.channel_axis).mean(1)
-            self.fitters[node] = weights.Fitter(node, weights.bits_of(node, weight_bits), power)
+        self.use_bits(dict.fromkeys(self.layers, weight_bits))
         self._grids = {node: statistics.grid_step(node, x) for node, x in zip(network.inputs, samples)}
         ceilings = [(self.ties.channels[x], torch.tensor(-x.ceiling / TOP)) for x in self.fitters if x.ceiling]
         self._caps = -self._largest(ceilings, -math.inf)
@@ -46,6 +43,14 @@ class Scaler:
             (self.ties.values[node], peak.clamp(max=self.observed[node].limit) * self._headroom(node) / TOP)
             for node, peak in self._peaks.items()
         )
+
+    def use_bits(self, wanted: Mapping[Weighted, int]) -> None:
+        self.bits: dict[Any, int] = {node: weights.bits_of(node, wanted[node]) for node in self.layers}
+        self.wide = final_layers.wide_layers(self.network, self.bits)
+        self.fitters = {node: self.fitter(node, self.bits[node]) for node in self.layers if node.role != "copy"}
+
+    def fitter(self, node: Weighted, bits: int) -> weights.Fitter:
+        return weights.Fitter(node, bits, rows(self.observed[node.inputs[0]].power, node.channel_axis).mean(1))
 
     @property
     def layers(self) -> list[Weighted]:

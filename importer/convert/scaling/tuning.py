@@ -44,7 +44,7 @@ def _trial(scaler: Scaler, plan: Plan, probe: Samples) -> Plan:
         if isinstance(node, Input):
             y = _to_bytes(exact / ranges).clamp(-1, TOP)
         elif isinstance(node, Weighted) and node.role != "copy":
-            scaled, bits = layers[node], scaler.fitters[node].bits
+            scaled, bits = layers[node], layers[node].bits
             y = node.sums(inputs[0], weights.rounded(scaled.weight, bits, scaled.exponent), None)
             if scaled.bias is not None:
                 axis, bias = node.channel_axis or 1, scaled.bias
@@ -68,6 +68,17 @@ def _plan(scaler: Scaler, ranges: Tensor, equalization: str | None, corrects_bia
     ties = scaler.ties
     layers = {x: each.scaled(ranges[ties.columns[x]], ranges[ties.channels[x]]) for x, each in scaler.fitters.items()}
     return Plan(ranges, layers, equalization, corrects_biases)
+
+
+def first_plan(scaler: Scaler) -> Plan:
+    return _plan(scaler, scaler.ranges(EQUALIZATIONS[None]), None, corrects_biases=False)
+
+
+def noise_with(scaler: Scaler, plan: Plan, probe: Samples, node: Weighted, bits: int) -> float:
+    """The plan's noise, if this one layer had so many bits."""
+    ranges = plan.ranges[scaler.ties.columns[node]], plan.ranges[scaler.ties.channels[node]]
+    layers = plan.layers | {node: scaler.fitter(node, bits).scaled(*ranges)}
+    return _trial(scaler, replace(plan, layers=layers, corrects_biases=True), probe).noise
 
 
 def _tightened(scaler: Scaler, best: Plan, probe: Samples) -> Plan:

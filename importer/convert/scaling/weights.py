@@ -28,6 +28,7 @@ class Scaled:
     weight: Tensor
     bias: Tensor | None
     exponent: int
+    bits: int
 
 
 class Fitter:
@@ -72,12 +73,13 @@ class Fitter:
     def scaled(self, inputs: Tensor, outputs: Tensor) -> Scaled:
         node = self.node
         weight = node.weight * node.by_column(inputs) / node.by_row(outputs)
-        return Scaled(weight, None if node.bias is None else node.bias / outputs, self.fit(inputs, outputs)[1])
+        bias = None if node.bias is None else node.bias / outputs
+        return Scaled(weight, bias, self.fit(inputs, outputs)[1], self.bits)
 
 
 def identity(node: Weighted, bits: int) -> Scaled:
     """The quantizer would stretch a weight of 1 past its range. One that is a little larger is rounded to 1."""
-    return Scaled(node.weight * (1 + 0.4 * 2.0 ** (2 - bits)), None, -1)
+    return Scaled(node.weight * (1 + 0.4 * 2.0 ** (2 - bits)), None, -1, bits)
 
 
 def trainable(scaled: Scaled, bits: int) -> tuple[Tensor, Tensor | None, float]:

@@ -1,0 +1,79 @@
+"""Operators on int8 tensors that each have a scale and a zero point."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from bittrue.exporter.tflite.builder import Builder, Tensor
+from bittrue.files import UnsupportedError
+from bittrue.files.values import HIGHEST, LOWEST, Array
+from bittrue.graph.ops import resized
+from bittrue.importer.convert.standard.scales import Grid
+
+_MOST_JOINED = 10  # that tflite-micro concatenates at once
+_MOST_SLICES = 200
+
+
+def grid_of(x: Tensor) -> Grid:
+    assert x.scale is not None
+    return Grid(x.scale, x.zero)
+
+
+class Int8Builder(Builder):
+    def op(self, kind: str, *inputs: Tensor, grid: Grid | None = None, **rest: Any) -> Tensor:  # type: ignore[override]
+        """The result has the first input's grid, unless another is given."""
+        scale, zero = grid or grid_of(inputs[0])
+        return super().op(kind, *inputs, dtype=np.int8, scale=scale, zero=zero, **rest)
+
+    def stored(self, values: ArrayLike, grid: Grid) -> Tensor:
+        steps = np.rint(np.atleast_1d(values) / grid.scale) + grid.zero_point
+        tensor = self.constant(steps.clip(LOWEST, HIGHEST), np.int8, scale=grid.scale)
+        tensor.zero = grid.zero_point
+        return tensor
+
+    def by_channel(self, values: Array, steps: Array, dtype: Any, role: str, axis: int = 0) -> Tensor:
+        """`values` have their channels first, and the tensor has them at `axis`."""
+        whole, limits = np.rint(values / steps.reshape(-1, *[1] * (values.ndim - 1))), np.iinfo(dtype)
+        tensor = self.constant(whole.clip(limits.min, limits.max).swapaxes(0, axis), dtype, role, float(steps[0]))
+        if (steps != steps[0]).any():
+            tensor.channel_scales, tensor.channel_axis = steps.tolist(), axis
+        return tensor
+
+    def requantized(self, x: Tensor, grid: Grid) -> Tensor:
+        return x if grid_of(x) == grid else self.op("QUANTIZE", x, grid=grid)
+
+    def limited(self, x: Tensor, low: float, high: float) -> Tensor:
+        """Clamped, unless saturation sees to that."""
+        grid = grid_of(x)
+        if low / grid.scale + grid.zero_point > LOWEST + 0.5:
+            x = self.op("MAXIMUM", x, self.stored(low, grid))
+        if high / grid.scale + grid.zero_point < HIGHEST - 0.5:
+            x = self.op("MINIMUM", x, self.stored(high, grid))
+        return x
+
+    def concatenate(self, parts: list[Tensor], axis: int) -> Tensor:
+        while len(parts) > _MOST_JOINED:
+            parts = [super().concatenate(parts[:_MOST_JOINED], axis), *parts[_MOST_JOINED:]]
+        return super().concatenate(parts, axis)
+
+    def gather(self, x: Tensor, axis: int, indices: ArrayLike) -> Tensor:
+        """As a resize where it is one, and otherwise as slices that are joined."""
+        picks, size = np.asarray(indices), x.shape[axis]
+        if (factor := len(picks) // size) > 1 and np.array_equal(picks, np.arange(size).repeat(factor)):
+            is_image = len(x.shape) == 3 and axis < 2
+            image = (
+                x if is_image else self.reshape(x, (math.prod(x.shape[:axis]), size, math.prod(x.shape[axis + 1 :])))
+            )
+            shape = resized(image.shape, axis if is_image else 1, len(picks))
+            y = self.op("RESIZE_NEAREST_NEIGHBOR", image, self.constant(shape[:2], np.int32), shape=shape)
+            return self.reshape(y, resized(x.shape, axis, len(picks)))
+        spans: list[range] = []
+        for index in picks.tolist():
+            step = 0 if not spans else index - spans[-1][-1]
+            joins = step > 0 and (len(spans[-1]) == 1 or step == spans[-1].step)
+            spans[len(spans) - joins :] = [range(spans[-1][0], index + 1, step) if joins else range(index, index + 1)]
+            if len(spans) > _MOST_SLICES:
+                raise UnsupportedError(f"it picks values in more than {_MOST_SLICES} runs. Do that on the host.")
+        return self.concatenate([self.slice(x, axis, span) for span in spans], axis)

@@ -1,0 +1,234 @@
+"""Glue that the chip has no operation for, folded into weights or done by layers of its own."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from bittrue.files.values import Array, Shape
+from bittrue.graph import ops
+from bittrue.graph.graph import upstream
+from bittrue.importer.convert.float_graph import Glue, Input, Network, Node, Pool, Weighted, diagonal
+from bittrue.targets.max7800x.devices import Device
+
+_LAYOUT = {ops.Take: "picking values", ops.Pad: "padding", ops.Transpose: "transposing", ops.Concat: "joining"}
+_ZERO = -1  # as a position: padding
+_SHIFTS = {1: ((3, 0), (3, 1), (3, 2), (2, 0), (2, 1), (9, 0)), 2: ((3, 0), (3, 1), (3, 2))}  # kernels and paddings
+_MOST_SHIFTS = 6
+_MOST_FEATURES = 2**14  # that the chip flattens
+Shift = tuple[int, int, Shape]  # a kernel, its padding, and the tap on each axis that is 1
+
+
+def _is_move(node: object) -> bool:
+    return isinstance(node, Glue) and len(node.inputs) == 1
+
+
+def encoded_glue(network: Network, x: Input) -> list[Glue]:
+    """What the model does to an input before anything else, which `encode` takes over unless it only reshapes."""
+    chain: list[Glue] = []
+    while isinstance(reader := network.only_reader(chain[-1] if chain else x), Glue) and _is_move(reader):
+        chain.append(reader)
+    return chain if any(not isinstance(node.op, ops.Reshape) for node in chain) else []
+
+
+def _positions(chain: Sequence[Node]) -> Array:
+    """For each value at the end, its position in the operand of the first step."""
+    shape = chain[0].inputs[0].shape
+    x = torch.arange(1, math.prod(shape) + 1, dtype=torch.float64).reshape(1, *shape)
+    for node in chain:
+        x = node.compute(x)
+    return x[0].numpy().astype(np.int64) - 1
+
+
+def _gathered(weight: torch.Tensor, sources: Array, count: int) -> torch.Tensor:
+    """Weights for the inputs that a layer's own are taken from."""
+    kept = torch.from_numpy(sources != _ZERO)
+    empty = weight.new_zeros(len(weight), count, *weight.shape[2:])
+    return empty.index_add_(1, torch.from_numpy(sources)[kept], weight[:, kept])
+
+
+def _shifted(positions: Array, kernel: int, padding: int, tap: int) -> Array:
+    return np.pad(positions, padding, constant_values=_ZERO)[tap:][: max(len(positions) + 2 * padding - kernel + 1, 0)]
+
+
+def _taps(size: int, wanted: Array, step: int, layers: Sequence[tuple[int, int]]) -> list[int] | None:
+    """Along one axis: a tap for each layer, such that every `step`th result begins with the wanted positions."""
+    first = int(np.argmax(wanted != _ZERO))
+    left, found, taps = int(wanted[first]) - first * step + sum(padding for _, padding in layers), np.arange(size), []
+    for kernel, padding in layers:
+        taps.append(min(max(left, 0), kernel - 1))
+        left, found = left - taps[-1], _shifted(found, kernel, padding, taps[-1])
+    return taps if np.array_equal(found[::step][: len(wanted)], wanted) else None
+
+
+class _Rewriter:
+    def __init__(self, network: Network, device: Device, chain: Sequence[Node]) -> None:
+        self.network, self.device, self.source, self.last = network, device, chain[0].inputs[0], chain[-1]
+        self.origin = next(x.origin for x in chain if isinstance(x, Glue) and not isinstance(x.op, ops.Reshape))
+        self.positions, self.reader = _positions(chain), network.only_reader(chain[-1])
+
+    def finish(self, nodes: Sequence[Node], text: str) -> bool:
+        at = self.network.nodes.index(self.last)
+        self.network.redirect(self.last, nodes[-1] if nodes else self.source)
+        self.network.nodes[at:at] = nodes
+        self.network.note(self.origin, text)
+        return True
+
+    def into_linear(self) -> bool:
+        reader, size = self.reader, math.prod(self.source.shape)
+        if not (isinstance(reader, Weighted) and reader.kind == "Linear" and reader.role == "trained"):
+            return False
+        if self.positions.ndim > 1 or size > max(self.positions.size, min(2 * self.positions.size, _MOST_FEATURES)):
+            return False
+        reader.weight = _gathered(reader.weight, self.positions, size)
+        flat = Glue(
+            name=self.last.name, origin=self.origin, inputs=[self.source], shape=(size,), op=ops.Reshape((size,))
+        )
+        return self.finish([flat], f"it is folded into {reader.origin}")
+
+    def of_channels(self) -> bool:
+        channels, *sizes = self.source.shape
+        if list(self.positions.shape[1:]) != sizes or len(sizes) > 2:
+            return False
+        each = self.positions.reshape(len(self.positions), -1)
+        picks, reader, whole = each[:, 0] // each.shape[1], self.reader, np.arange(math.prod(self.source.shape))
+        if (each != np.pad(whole.reshape(channels, -1), ((0, 1), (0, 0)), constant_values=_ZERO)[picks]).any():
+            return False
+        if isinstance(reader, Weighted) and reader.kind != "Linear" and reader.role != "copy" and not reader.depthwise:
+            reader.weight = _gathered(reader.weight, picks, channels)
+            return self.finish([], f"it is folded into {reader.origin}")
+        layer = diagonal(self.last, self.last.name, self.origin, torch.ones(len(picks)))
+        layer.inputs, layer.weight = [self.source], _gathered(layer.weight, picks, channels)
+        return self.finish([layer], "its channels are arranged by a 1x1 convolution, which costs a layer")
+
+    def of_phases(self) -> bool:
+        """A pixel shuffle: each of a doubled image's four phases is a channel of the source."""
+        channels, *sizes = self.source.shape
+        if len(sizes) != 2 or list(self.positions.shape[1:]) != [2 * size for size in sizes]:
+            return False
+        weight, planes = torch.zeros(len(self.positions), channels, 3, 3), np.arange(math.prod(self.source.shape))
+        for row, column in np.ndindex(2, 2):
+            phase = self.positions[:, row::2, column::2]
+            picks = phase[:, 0, 0] // math.prod(sizes)
+            if not np.array_equal(phase, planes.reshape(self.source.shape)[picks]):
+                return False
+            weight[np.arange(len(picks)), picks, row + 1, column + 1] = 1
+        layer = replace(self._copy(self.source, torch.ones(()), (), 1), shape=self.last.shape, weight=weight)
+        layer.kind, layer.role = "ConvTranspose2d", "gain"
+        return self.finish([layer], "it becomes a transposed convolution, which costs a layer")
+
+    def _by_axis(self) -> list[Array] | None:
+        """The row and the column that each new row and column come from, if every channel is treated alike."""
+        channels, *sizes = self.source.shape
+        if self.positions.shape[:1] != (channels,) or self.positions.ndim != len(sizes) + 1 or len(sizes) not in (1, 2):
+            return None
+        picks = []
+        for axis, size in enumerate(sizes):
+            along = np.where(self.positions[0] < 0, _ZERO, self.positions[0] // math.prod(sizes[axis + 1 :]) % size)
+            picks.append(np.moveaxis(along, axis, 0).reshape(along.shape[axis], -1).max(1))
+        whole = np.arange(math.prod(self.source.shape)).reshape(self.source.shape)
+        rebuilt = np.pad(whole, [(0, 0), *[(0, 1)] * len(sizes)], constant_values=_ZERO)[:, *np.ix_(*picks)]
+        return picks if np.array_equal(rebuilt, self.positions) else None
+
+    def _copy(self, x: Node, taps: torch.Tensor, sizes: Sequence[int], padding: int) -> Weighted:
+        """A layer that applies these taps to each channel alone."""
+        layer = diagonal(x, f"{self.last.name}_copy", self.origin)
+        return replace(layer, shape=(x.shape[0], *sizes), weight=layer.weight * taps, padding=padding)
+
+    def _doubled(self, picks: Sequence[Array]) -> bool:
+        sizes, nodes = self.source.shape[1:], [self.source]
+        factor = len(picks[0]) // sizes[0]
+        repeats = all(np.array_equal(own, np.arange(size).repeat(factor)) for own, size in zip(picks, sizes))
+        if len(sizes) != 2 or factor not in (2, 4, 8, 16) or not repeats:
+            return False
+        taps = torch.tensor([0.0, 1.0, 1.0])
+        while nodes[-1].shape != self.last.shape:
+            layer = self._copy(nodes[-1], taps.outer(taps), [2 * size for size in nodes[-1].shape[1:]], 1)
+            nodes.append(replace(layer, kind="ConvTranspose2d"))
+        return self.finish(nodes[1:], "each doubling is a transposed convolution, which costs a layer")
+
+    def _serves(self, sizes: Shape) -> bool:
+        """Pooling does not mind further rows and columns, if they start no window."""
+        if isinstance(self.reader, Pool) and all(a >= b for a, b in zip(sizes, self.last.shape[1:])):
+            return self.reader.op.infer(ops.Value((self.source.shape[0], *sizes))).shape == self.reader.shape
+        return sizes == self.last.shape[1:]
+
+    def _shifts(self, picks: Sequence[Array], step: int) -> list[Shift] | None:
+        channels, *sizes = self.source.shape
+        pads = len(sizes) == 2 or channels <= (self.device.padded_conv1d_channels or channels)
+        kinds = sorted((x for x in _SHIFTS[len(sizes)] if pads or not x[1]), key=lambda x: x[0] - 2 * x[1])
+        for count in range(_MOST_SHIFTS + 1):
+            for layers in itertools.combinations_with_replacement(kinds, count):
+                growth = sum(2 * padding - kernel + 1 for kernel, padding in layers)
+                if not self._serves(tuple(-(-(size + growth) // step) for size in sizes)):
+                    continue
+                taps = [_taps(size, wanted, step, layers) for size, wanted in zip(sizes, picks)]
+                if all(x is not None for x in taps):
+                    return [(*layer, own) for layer, own in zip(layers, zip(*taps))]
+        return None
+
+    def of_pixels(self) -> bool:
+        if (picks := self._by_axis()) is None:
+            return False
+        steps = {int(step) for own in picks for step in np.diff(own[own != _ZERO])} or {1}
+        step, nodes, ones = max(steps), [self.source], (1,) * len(picks)
+        if (
+            len(steps) > 1
+            or step not in self.device.pool_strides["Max"]
+            or (shifts := self._shifts(picks, step)) is None
+        ):
+            return self._doubled(picks)
+        for kernel, padding, tap in shifts:
+            taps = torch.zeros([kernel] * len(picks))
+            taps[tap] = 1
+            layer = self._copy(nodes[-1], taps, [n + 2 * padding - kernel + 1 for n in nodes[-1].shape[1:]], padding)
+            if self.device.depthwise and len(picks) == 2 and len(layer.weight) > 1:
+                layer.weight, layer.depthwise = layer.weight.sum(1, True), True
+            nodes.append(layer)
+        if step > 1:
+            op = ops.Pool("max", ones, (step,) * len(picks), ones)
+            shape = op.infer(ops.Value(nodes[-1].shape)).shape
+            nodes.append(
+                Pool(name=f"{self.last.name}_subsample", origin=self.origin, inputs=nodes[-1:], shape=shape, op=op)
+            )
+        how = f"{len(shifts)} identity convolution(s) that shift, at a layer each" if shifts else "pooling"
+        return self.finish(nodes[1:], f"its rows and columns are put in place by {how}")
+
+
+def _left_to_the_chip(network: Network) -> list[Glue]:
+    """The glue between layers, but for reshapes and the joining of channels."""
+    layers = [node for node in network.nodes if not isinstance(node, Glue)]
+    encoded = {node for x in network.inputs for node in encoded_glue(network, x)}
+    inner = upstream(network.nodes, layers, lambda node: node, lambda node: node.inputs)
+    moves = (x for x in inner if isinstance(x, Glue) and type(x.op) in _LAYOUT and x.op != ops.Concat(0))
+    return [node for node in moves if node not in encoded]
+
+
+def _rewrite(network: Network, device: Device, node: Glue) -> bool:
+    """With as much as possible of the glue around it."""
+    before: list[Node] = []
+    while _is_move(source := (before or [node])[0].inputs[0]) and network.only_reader(source):
+        before.insert(0, source)
+    after: list[Node] = []
+    while isinstance(reader := network.only_reader((after or [node])[-1]), Glue) and _is_move(reader):
+        after.append(reader)
+    for end, start in itertools.product(range(len(after), -1, -1), range(len(before) + 1)):
+        rewriter = _Rewriter(network, device, [*before[start:], node, *after[:end]])
+        if rewriter.into_linear() or rewriter.of_channels() or rewriter.of_pixels() or rewriter.of_phases():
+            network.drop_unused()
+            return True
+    return False
+
+
+def remove_glue(network: Network, device: Device) -> None:
+    tried: set[Node] = set()
+    while node := next((x for x in _left_to_the_chip(network) if x not in tried), None):
+        if not (_is_move(node) and _rewrite(network, device, node)):
+            tried.add(node)
+    for node in _left_to_the_chip(network):
+        network.note(node.origin, f"{_LAYOUT[type(node.op)]} is left to the memory layout or the firmware")
+    for node in (node for x in network.inputs for node in encoded_glue(network, x)):
+        network.note(node.origin, "moving its input's values is left to encode")

@@ -1,0 +1,78 @@
+"""QuantizeLinear and DequantizeLinear. A pair rounds nothing here: it clips, and tells its scale."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.overrides import wrap_torch_function
+
+from bittrue.files import UnsupportedError
+from bittrue.files.values import Array
+
+
+class Weights(np.ndarray):
+    """A constant that was stored as integers. `steps` has the scale of each value."""
+
+    steps: Array | None = None
+
+
+def with_steps(values: Array, steps: Array) -> Weights:
+    weights = values.view(Weights)
+    weights.steps = steps
+    return weights
+
+
+@wrap_torch_function(lambda x, *_: (x,))
+def quantized(x: Tensor, scale: float, zero_point: int, low: int, high: int) -> Tensor:
+    """A call that a trace shows as one step. The three integers are of int8."""
+    return x.clamp((low - zero_point) * scale, (high - zero_point) * scale)
+
+
+@dataclass(frozen=True)
+class Stored:
+    """An activation between the two, as its real values."""
+
+    real: Tensor
+    scale: float
+    zero_point: int
+    low: int
+    high: int
+    offset: int  # from the file's type to int8
+    may_hide_relu: bool  # quantizers leave out a ReLU or ReLU6 wherever saturation does its work
+
+    def dequantized(self, keeps_scales: bool) -> Tensor:
+        if keeps_scales:
+            return quantized(self.real, self.scale, self.zero_point, self.low, self.high)
+        if not self.may_hide_relu or self.zero_point > self.low:
+            return self.real
+        return self.real.clamp(0, 6 if abs((self.high - self.low) * self.scale - 6) < self.scale / 2 else None)
+
+
+def _parameters(operands: Sequence[Any], attributes: dict[str, Any]) -> tuple[Array, Array]:
+    _, scale, zero = (*operands, None)[:3]
+    if isinstance(scale, Tensor) or isinstance(zero, Tensor) or attributes.get("block_size"):
+        raise UnsupportedError("its scales are computed, or are by blocks. Quantize statically, by tensor or channel.")
+    if not (np.isfinite(scale) & (scale > 0)).all():
+        raise UnsupportedError("its scale is not a positive number. Calibrate the quantizer on real data.")
+    default = np.zeros((), np.int8 if attributes.get("output_dtype") == 3 else np.uint8)
+    return scale.astype(np.float32), default if zero is None else zero
+
+
+def quantize_activation(operands: Sequence[Any], attributes: dict[str, Any], may_hide_relu: bool) -> Stored:
+    scale, zero = _parameters(operands, attributes)
+    if scale.size > 1 or zero.dtype not in (np.int8, np.uint8):
+        raise UnsupportedError(f"it has {scale.size} scale(s) of {zero.dtype}. Give activations one, and 8 bits.")
+    offset = -128 if zero.dtype == np.uint8 else 0
+    return Stored(operands[0], scale.item(), zero.item() + offset, -128, 127, offset, may_hide_relu)
+
+
+def on_constant(kind: str, operands: Sequence[Any], attributes: dict[str, Any]) -> Array:
+    x, (scale, zero) = np.asarray(operands[0]), _parameters(operands, attributes)
+    shape = [-1 if axis == attributes.get("axis", 1) % x.ndim else 1 for axis in range(x.ndim)]
+    steps, zeros = (part.reshape(shape if part.size > 1 else ()) for part in (scale, zero.astype(np.int64)))
+    if kind == "QuantizeLinear":
+        limits = np.iinfo(zero.dtype)
+        return np.asarray(np.clip(np.rint(x / steps) + zeros, limits.min, limits.max), zero.dtype)
+    return with_steps(np.asarray((x.astype(np.int64) - zeros) * steps, np.float32), np.broadcast_to(steps, x.shape))
