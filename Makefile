@@ -57,7 +57,7 @@ test-runtimes: $(INSTALLED)
 
 test-generator: $(INSTALLED)
 	test -n "$$BITTRUE_GENERATOR" || { echo "Set BITTRUE_GENERATOR to the folder of ai8x-synthesis."; exit 2; }
-	$(BIN)/pytest --quiet --numprocesses auto tests/targets tests/exporter/description
+	$(BIN)/pytest --quiet --numprocesses auto tests/targets tests/exporter/description tests/importer/convert
 
 bench: $(INSTALLED)
 	$(BIN)/python benchmarks/simulation.py

@@ -16,7 +16,7 @@ from bittrue.importer import weight_budget
 from bittrue.importer.checkpoint import unpickle
 from bittrue.importer.convert import folder as files
 from bittrue.importer.convert import source
-from bittrue.importer.convert.assembly import width
+from bittrue.importer.convert.assembly import identifier, width
 from bittrue.importer.convert.converter import Converted
 from bittrue.importer.convert.result import Conversion
 from bittrue.layers.capture.captured import capture
@@ -61,14 +61,14 @@ class ChipConversion(Conversion):
         """The generator takes a checkpoint's layers in order, so that is the description's, with any that it adds."""
         planned, placement = _describe.placed(model, shares_weights=False)
         theirs = _describe.checkpoint_of(planned, source.FACTORY, self.device)["state_dict"]
-        added = {name: x.weight.shape[0] for name, x in planned.weights.items() if name not in self._constructors}
-        ordered = {
-            key: value
-            for name in planned.weights
-            for key, value in (theirs if name in added else state).items()
-            if key.startswith(f"{name}.")
-        }
-        calls = {name: Call("ai8x.Conv2d", (n, n, 1), {"bias": False, **width(2)}) for name, n in added.items()}
+        ordered, calls = dict[str, Tensor](), dict[str, Call]()
+        taken = {name.lower() for name in self._constructors}
+        for name, x in planned.weights.items():
+            own = name if f"{name}.op.weight" in state else identifier(f"{name}_identity", taken)
+            if own != name:
+                calls[own] = Call("ai8x.Conv2d", (len(x.weight), len(x.weight), 1), {"bias": False, **width(2)})
+            entries = ((key.partition("."), value) for key, value in (state if own == name else theirs).items())
+            ordered |= {f"{own}.{rest}": value for (layer, _, rest), value in entries if layer == name}
         contents, checkpoint = self._contents(ordered | state, calls)
         text = _describe.proven_text(model, planned, placement, checkpoint, sample, "convert")
         contents[files.DESCRIPTION] = text.encode() + files.seal(text.encode())

@@ -28,12 +28,11 @@ from bittrue.importer.tflite.flatbuffer import read_network
 from bittrue.layers.capture.graph_module import Call, glue_call
 from bittrue.layers.capture.tracing import tensors_in
 from bittrue.precision.noise import decibels, relative_noise
+from bittrue.simulator.analysis.coding import ENTRY
 from bittrue.simulator.engines import exported
 from bittrue.simulator.engines.registry import open_engine
 
 MODEL = "model.tflite"
-ENTRY = "bittrue.conversion"  # in the file's metadata: the order of each input's and output's axes
-_ROOM_ON_NOISE = 1.5
 
 
 @dataclass(frozen=True)
@@ -85,7 +84,7 @@ def _measured(result: Int8Conversion, writer: Writer, probe: Samples) -> Int8Con
 def convert(network: Network, samples: Samples | None) -> Int8Conversion:
     """Without samples, the scales are those of a QDQ file."""
     inputs = scales.noise_for(network) if samples is None else samples
-    probe, chosen = statistics.probe(network, inputs), scales.Scales(network, inputs, 1 if samples else _ROOM_ON_NOISE)
+    probe, chosen = statistics.probe(network, inputs), scales.Scales(network, inputs, samples is not None)
     writer = Writer(network, chosen, scales.correct_biases(network, probe) if samples else {})
     if samples is None and chosen.calibrated:
         warn(
@@ -95,8 +94,8 @@ def convert(network: Network, samples: Samples | None) -> Int8Conversion:
     for op in (op for op in writer.builder.operators if op.kind == "TRANSPOSE"):
         network.note(op.output.name.rpartition("/")[0], "it needs its values in another order, which costs a TRANSPOSE")
     orders = {"inputs": [order for _, order in writer.inputs], "outputs": [order for _, order in writer.outputs]}
-    ports = ([tensor for tensor, _ in side] for side in (writer.inputs, writer.outputs))
-    content = flatbuffer.serialize(writer.builder, *ports, metadata={ENTRY: json.dumps(orders).encode()})
+    first, last = ([tensor for tensor, _ in side] for side in (writer.inputs, writer.outputs))
+    content = flatbuffer.serialize(writer.builder, first, last, {ENTRY: json.dumps(orders).encode()})
     encodings, decodings = [], []
     for x, (tensor, order) in zip(network.inputs, writer.inputs):
         scale, zero = grid_of(tensor)

@@ -15,7 +15,7 @@ from bittrue.files.arrays import HeldArray
 from bittrue.files.values import Shape
 from bittrue.graph.model import Model, require_runnable
 from bittrue.importer.source import Source, kind_of, split_source
-from bittrue.simulator.analysis.coding import Coding
+from bittrue.simulator.analysis.coding import Coding, of_tflite
 from bittrue.simulator.analysis.metrics import Scoring
 from bittrue.simulator.engines import exported
 from bittrue.targets.finding import find_target
@@ -104,7 +104,7 @@ def open_source(source: Source, possible: Possible, belief: samples.Belief = "li
 def stored_coding(model: PathLike) -> Coding | None:
     """The `encode` and `decode` of a file that `convert` wrote. Any other has none."""
     if kind_of(model) != "code":
-        return None
+        return of_tflite(model) if Path(model).suffix.lower() == ".tflite" else None
     from bittrue.importer.model_file import functions
 
     found = functions.of_conversion(split_source(model)[0], provided())

@@ -57,11 +57,11 @@ def _coding_for(model: ModelOptions, files: "InputFiles") -> "Coding | None":
     from bittrue._load import stored_coding
     from bittrue.files.values import HIGHEST, LOWEST
 
-    if model.input_range is not None:
-        return stored_coding(model.model) if model.input_range.lower() == "real" else None
-    floats = [array for array in files.arrays if array.dtype.kind == "f"]
-    if not floats or (coding := stored_coding(model.model)) is None:
+    floats, is_real = [x for x in files.arrays if x.dtype.kind == "f"], (model.input_range or "").lower() == "real"
+    if not (is_real or (floats and model.input_range is None)) or (coding := stored_coding(model.model)) is None:
         return None
+    if is_real:  # a TFLite file also takes real values in its own layout
+        return coding if coding.shapes is None or coding.shapes in files.possible_shapes() else None
     pieces = (x for array in floats for x in array.pieces(files.rows([array.shape[1:]])))
     if any((x != np.clip(np.round(x), LOWEST, HIGHEST)).any() for x in pieces):
         return coding

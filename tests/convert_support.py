@@ -31,6 +31,14 @@ def in_place(m, x):
     return m.b(y.relu_())
 
 
+def channels_last(m, x):
+    def layer(module, y):
+        return module(y.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+
+    y = (layer(m.a, (x - torch.tensor([0.1, 0.2, 0.3])) * torch.tensor([1, 2, 0.5])) * torch.arange(1.0, 5)).relu()
+    return m.c((layer(m.b, y) + y).flatten(1))
+
+
 def loud(layer, factor=12):
     layer.weight.data *= factor
     return layer
@@ -93,7 +101,7 @@ CASES = {
     "mean": (lambda: net(lambda m, x: m.b(m.a(x).relu().mean((2, 3))), same(), nn.Linear(4, 4)), IMAGE, 3),
     "sum and max": (lambda: net(lambda m, x: m.b(m.a(x).max(-1)[0].sum(2)), same(), nn.Linear(4, 4)), IMAGE, 4),
     "32x32 mean": (lambda: after(nn.AdaptiveAvgPool2d(1), conv(4, 4, 1)), (4, 32, 32), 3),
-    "17x19 mean": (lambda: after(nn.AdaptiveAvgPool2d(1), conv(4, 4, 1)), (4, 17, 19), 3),
+    "17x19 mean": (lambda: after(nn.AdaptiveAvgPool2d(1), conv(4, 4, 1)), (4, 17, 19), 4),
     "5x101 max": (lambda: after(nn.AdaptiveMaxPool2d(1)), (4, 5, 101), 4),
     "window of 20": (lambda: seq(nn.Conv1d(4, 4, 1), relu(), nn.AvgPool1d(20), nn.Conv1d(4, 4, 1)), (4, 100), 3),
     "residual": (lambda: net(in_place, same(), same()), IMAGE, 4),
@@ -109,10 +117,33 @@ CASES = {
         IMAGE,
         2,
     ),
-    "channel padding": (lambda: net(lambda m, x: m.a(x) + F.pad(x, (0, 0, 0, 0, 0, 4)), conv(4, 8, 1)), IMAGE, 2),
+    "channel padding": (lambda: net(lambda m, x: m.a(x) + F.pad(x, (0, 0, 0, 0, 0, 4)), conv(4, 8, 1)), IMAGE, 3),
     "shared": (lambda: net(lambda m, x: m.a(m.a(x).relu()), same()), IMAGE, 2),
     "two outputs": (lambda: net(lambda m, x: (y := m.a(x), m.b(y)), same(), same()), IMAGE, 2),
-    "upsampling": (lambda: after(nn.Upsample(scale_factor=2), nn.PixelShuffle(2), conv(1, 4, 3)), IMAGE, 2),
+    "upsampling": (lambda: after(nn.Upsample(scale_factor=4), same()), IMAGE, 4),
+    "pixel shuffle": (lambda: after(nn.PixelShuffle(2), conv(1, 4, 3)), IMAGE, 3),
+    "upsampled and shuffled": (lambda: after(nn.Upsample(scale_factor=2), nn.PixelShuffle(2), conv(1, 4, 3)), IMAGE, 4),
+    "first 5x5": (lambda: seq(conv(4, 4, 5, padding=2), relu(), same()), IMAGE, 2),
+    "first 7x4, strided": (lambda: seq(conv(4, 4, (7, 4), (3, 2), (3, 1), groups=2), relu(), same()), IMAGE, 2),
+    "first dilated": (lambda: conv(4, 4, 3, dilation=(3, 2), padding=(1, 2)), IMAGE, 1),
+    "first patches": (lambda: conv(4, 4, 4, 4), IMAGE, 1),
+    "first long": (lambda: seq(nn.Conv1d(4, 4, 33, 4, 16), relu(), nn.Conv1d(4, 4, 3)), (4, 64), 2),
+    "uneven padding": (lambda: after(nn.ZeroPad2d((0, 1, 0, 1)), conv(4, 4, 3, 2), relu(), same()), (4, 8, 10), 4),
+    "uneven pooling": (lambda: after(nn.MaxPool2d(3, 2, ceil_mode=True), same()), (4, 8, 10), 3),
+    "crop": (lambda: net(lambda m, x: m.b(m.a(x)[:, :, 3:-1, 1:-3]), same(), same()), IMAGE, 4),
+    "later causal": (
+        lambda: seq(nn.Conv1d(4, 4, 1), nn.ConstantPad1d((4, 0), 0), nn.Conv1d(4, 4, 3, dilation=2)),
+        SIGNAL,
+        4,
+    ),
+    "channel slices": (
+        lambda: net(lambda m, x: m.b((y := m.a(x))[:, :2].flip(1)) + y[:, 2:], same(), conv(2, 2, 1)),
+        IMAGE,
+        4,
+    ),
+    "channel shuffle": (lambda: after(nn.ChannelShuffle(2), same()), IMAGE, 2),
+    "channels last": (lambda: net(channels_last, conv(3, 4, 3, padding=1), same(), nn.Linear(4 * 36, 4)), (6, 6, 3), 4),
+    "decoder": (lambda: seq(nn.Linear(12, 24), nn.Unflatten(1, (4, 2, 3)), relu(), same()), VECTOR, 2),
     "relu6": (lambda: seq(loud(same()), nn.ReLU6(), same()), IMAGE, 2),
     "relu6 into a sum": (lambda: net(lambda m, x: F.relu6(m.a(x)) + m.b(x), loud(same()), loud(same())), IMAGE, 4),
     "relu6 of a sum": (lambda: net(lambda m, x: F.relu6(m.a(x) + x), loud(same(), 5)), IMAGE, 3),

@@ -25,7 +25,7 @@ from bittrue.importer.convert.standard.scales import Grid, Scales, limits_of, we
 _FIXED = {"LOGISTIC": Grid(1 / 256, -128), "SOFTMAX": Grid(1 / 256, -128), "TANH": Grid(1 / 128, 0)}
 _FIXED["LOG_SOFTMAX"] = Grid(1 / 16, 127)
 _ON_IMAGES = ("MAX_POOL_2D", "AVERAGE_POOL_2D", "RESIZE_BILINEAR")
-_FUSED = {(0, 6): "RELU6", (-1, 1): "RELU_N1_TO_1"}
+_FUSED: dict[tuple[float, float], str] = {(0, 6): "RELU6", (-1, 1): "RELU_N1_TO_1"}
 Order = Shape
 
 
@@ -38,7 +38,7 @@ class Layer:
 
 
 def _as_pair(sizes: Sequence[Any], filler: Any = 1) -> tuple[Any, Any]:
-    return (filler, *sizes)[-2:]  # type: ignore[return-value]
+    return (filler, *sizes)[-2:]
 
 
 def _stored(tensor: Tensor, node: Node, order: Order) -> Stored:
@@ -94,11 +94,10 @@ class Writer:
             reader = self.network.only_reader(between) if isinstance(between, Quantized) else between
             if type(reader) not in (Activation, Clamp) or not isinstance(reader, Node):
                 return end, low, high
-            for step in {between, reader}:
-                assert isinstance(step, Node)
-                self._fused.add(step)
-            bottom, top = limits_of(reader) or (low, high)
-            end, low, high = reader, min(max(low, bottom), top), min(max(high, bottom), top)
+            for end in (between, reader) if isinstance(between, Quantized) else (reader,):
+                self._fused.add(end)
+                bottom, top = limits_of(end) or (low, high)
+                low, high = min(max(low, bottom), top), min(max(high, bottom), top)
 
     def _keep(self, node: Node, end: Node, kind: str, y: Stored) -> None:
         self._known[end] = y
@@ -109,7 +108,7 @@ class Writer:
     ) -> None:
         """An operator with an activation of its own. `where` gives the result's order, or its places."""
         end, low, high = self._with_clamps(node)
-        activation = _FUSED.get((low, high), "RELU" if low == 0 else "NONE")  # type: ignore[arg-type]
+        activation = _FUSED.get((low, high), "RELU" if low == 0 else "NONE")
         grid = grid_of(operands[0]) if kind.endswith("POOL_2D") else self._scales.grid(end)
         y = self.builder.op(kind, *operands, shape=shape, grid=grid, fusedActivationFunction=activation, **options)
         left = {"NONE": (low, high), "RELU": (-math.inf, high)}.get(activation, (-math.inf, math.inf))
@@ -176,8 +175,8 @@ class Writer:
         weights, bias = self.parameters(image, weight, self._bias(node), node.steps)
         operands, order = (self.builder.constant((1, *whole), np.int32), weights, image, bias), channels_last(x.value)
         end, low, high = self._with_clamps(node)
-        options = {"grid": self._scales.grid(end), "padding": "SAME" if is_same else "VALID", **strides}
-        y = self.builder.op("TRANSPOSE_CONV", *operands, shape=whole, **options)
+        options = {"padding": "SAME" if is_same else "VALID", **strides}
+        y = self.builder.op("TRANSPOSE_CONV", *operands, shape=whole, grid=self._scales.grid(end), **options)
         for axis, start in enumerate(starts):
             y = self.builder.slice(y, axis, range(start, whole[axis]))
         self._keep(node, end, "TRANSPOSE_CONV", _stored(self.builder.limited(y, low, high), node, order))

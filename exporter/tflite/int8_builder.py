@@ -22,7 +22,7 @@ def grid_of(x: Tensor) -> Grid:
 
 
 class Int8Builder(Builder):
-    def op(self, kind: str, *inputs: Tensor, grid: Grid | None = None, **rest: Any) -> Tensor:  # type: ignore[override]
+    def op(self, kind: str, *inputs: Tensor, grid: Grid | None = None, **rest: Any) -> Tensor:
         """The result has the first input's grid, unless another is given."""
         scale, zero = grid or grid_of(inputs[0])
         return super().op(kind, *inputs, dtype=np.int8, scale=scale, zero=zero, **rest)

@@ -17,7 +17,7 @@ FLAGS = (
 )
 UNCALIBRATED = (
     "Its activations were never calibrated to the chip's range, which can cost most of the accuracy. "
-    "Calibrate the float model with bittrue.prepare_qat, and quantize that."
+    "Give bittrue quantize --model MODEL.py --calibration X.npy, or in Python use bittrue.prepare_qat first."
 )
 _DEPLOYED = re.compile(r"(^|\.)(op|bn)\.(weight|bias|running_mean|running_var)$")
 

@@ -33,6 +33,7 @@ _YAML_WORDS = ("input", "stop", "true", "false", "yes", "no", "on", "off", "null
 @dataclass(frozen=True)
 class Assembled:
     model: GraphModule
+    layers: dict[str, Any]
     constructors: dict[str, Call]  # of the layers, in the ai8x interface
     names: dict[Node, str]  # of the layers
     gains: dict[Node, float]  # the float value of 1 in a layer's result, apart from its range, while it trains
@@ -145,4 +146,4 @@ def assemble(scaler: Scaler, plan: Plan, device: Device, quantiles: Mapping[Node
             gains[node] = 2.0**-exponent
         tensors[node] = builder.add_layer(name, layer.operations(), operands)
     graph = builder.finish(Output(tensors[x.node]) for x in network.outputs)
-    return Assembled(GraphModule(graph, layers).eval(), constructors, names, gains, oversized)
+    return Assembled(GraphModule(graph, layers).eval(), layers, constructors, names, gains, oversized)

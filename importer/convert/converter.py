@@ -73,7 +73,7 @@ def _decoding(output: Output, scaler: Scaler, ranges: Tensor, built: assembly.As
     unit = 2 ** (6 + scaler.fitters[maker].bits) if isinstance(maker, Weighted) and maker in scaler.wide else 128
     scale = float(ranges[scaler.ties.values[output.node]].max()) * built.gains[maker] / unit
     names = sorted(built.names[x] for x in final_layers.makers(output.node) if x in built.names)
-    raw = {name: scale * 2.0 ** built.model.get_submodule(name).exponent for name in names}
+    raw = {name: scale * 2.0 ** built.layers[name].exponent for name in names}
     return Decoding(scale, unit, output.host, raw_scales=raw)
 
 
@@ -102,7 +102,7 @@ def _follow(policy: Any, scaler: Scaler, device: Device) -> dict[Node, float]:
 
 
 def _policy(scaler: Scaler, built: assembly.Assembled) -> dict[str, Any]:
-    layers = {built.names[node]: built.model.get_submodule(built.names[node]) for node in scaler.layers}
+    layers = {built.names[node]: built.layers[built.names[node]] for node in scaler.layers}
     own = {name: {"weight_bits": x.bits, "shift_quantile": float(x.shift_quantile)} for name, x in layers.items()}
     return {"weight_bits": 8, "overrides": own}
 
@@ -122,7 +122,7 @@ def convert(network: Network, samples: Samples, device: Device, widths: Widths) 
         tuple(_encoding(x, scaler, plan.ranges) for x in network.inputs),
         tuple(_decoding(output, scaler, plan.ranges, built) for output in network.outputs),
         network.rewrites,
-        types={name: type(built.model.get_submodule(name)).__name__ for name in built.constructors},
+        types={name: type(layer).__name__ for name, layer in built.layers.items()},
         policy=None if widths.budget is None else _policy(scaler, built),
     )
     shapes = [x.shape for x in built.model._graph.inputs.values()]

@@ -12,6 +12,7 @@ from bittrue.files.values import Array, Shape
 from bittrue.graph import ops
 from bittrue.graph.graph import upstream
 from bittrue.importer.convert.float_graph import Glue, Input, Network, Node, Pool, Weighted, diagonal
+from bittrue.importer.convert.reading.transposes import positions
 from bittrue.targets.max7800x.devices import Device
 
 _LAYOUT = {ops.Take: "picking values", ops.Pad: "padding", ops.Transpose: "transposing", ops.Concat: "joining"}
@@ -34,15 +35,6 @@ def encoded_glue(network: Network, x: Input) -> list[Glue]:
     return chain if any(not isinstance(node.op, ops.Reshape) for node in chain) else []
 
 
-def _positions(chain: Sequence[Node]) -> Array:
-    """For each value at the end, its position in the operand of the first step."""
-    shape = chain[0].inputs[0].shape
-    x = torch.arange(1, math.prod(shape) + 1, dtype=torch.float64).reshape(1, *shape)
-    for node in chain:
-        x = node.compute(x)
-    return x[0].numpy().astype(np.int64) - 1
-
-
 def _gathered(weight: torch.Tensor, sources: Array, count: int) -> torch.Tensor:
     """Weights for the inputs that a layer's own are taken from."""
     kept = torch.from_numpy(sources != _ZERO)
@@ -50,8 +42,8 @@ def _gathered(weight: torch.Tensor, sources: Array, count: int) -> torch.Tensor:
     return empty.index_add_(1, torch.from_numpy(sources)[kept], weight[:, kept])
 
 
-def _shifted(positions: Array, kernel: int, padding: int, tap: int) -> Array:
-    return np.pad(positions, padding, constant_values=_ZERO)[tap:][: max(len(positions) + 2 * padding - kernel + 1, 0)]
+def _shifted(found: Array, kernel: int, padding: int, tap: int) -> Array:
+    return np.pad(found, padding, constant_values=_ZERO)[tap:][: max(len(found) + 2 * padding - kernel + 1, 0)]
 
 
 def _taps(size: int, wanted: Array, step: int, layers: Sequence[tuple[int, int]]) -> list[int] | None:
@@ -68,7 +60,7 @@ class _Rewriter:
     def __init__(self, network: Network, device: Device, chain: Sequence[Node]) -> None:
         self.network, self.device, self.source, self.last = network, device, chain[0].inputs[0], chain[-1]
         self.origin = next(x.origin for x in chain if isinstance(x, Glue) and not isinstance(x.op, ops.Reshape))
-        self.positions, self.reader = _positions(chain), network.only_reader(chain[-1])
+        self.positions, self.reader = positions(chain), network.only_reader(chain[-1])
 
     def finish(self, nodes: Sequence[Node], text: str) -> bool:
         at = self.network.nodes.index(self.last)

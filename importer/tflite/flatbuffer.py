@@ -67,7 +67,7 @@ class Network:
     inputs: list[Tensor]
     outputs: list[Tensor]
     operators: list[Operator]
-    metadata: list[str]  # the entries' names
+    metadata: dict[str, Array]  # each entry's bytes
 
 
 def _vector(table: Any, field: str, most: int) -> Array:
@@ -126,6 +126,10 @@ def _options(table: Any, schema: Any, kinds: dict[int, str]) -> dict[str, Any]:
     }
 
 
+def _entry(model: Any, buffer: int, most: int) -> Array:
+    return _vector(model.Buffers(buffer), "Data", most) if buffer < model.BuffersLength() else np.zeros(0, np.uint8)
+
+
 def read_network(content: bytes) -> Network:
     """Its first subgraph. Damage raises whatever it leads to."""
     if content[4:8] != IDENTIFIER:
@@ -155,5 +159,5 @@ def read_network(content: bytes) -> Network:
         listed(graph, "Inputs"),
         listed(graph, "Outputs"),
         operators,
-        [_text(x.Name()) for x in _tables(model, "Metadata")],
+        {_text(x.Name()): _entry(model, x.Buffer(), len(content)) for x in _tables(model, "Metadata")},
     )

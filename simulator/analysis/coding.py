@@ -1,11 +1,18 @@
 """The way from a float model's data to its converted model, and back."""
 
+import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from bittrue.files import values
-from bittrue.files.values import Arrays, Shape
+import numpy as np
+
+from bittrue.files import PathLike, existing, place, reading, values
+from bittrue.files.values import HIGHEST, LOWEST, Array, Arrays, Shape
+from bittrue.importer.tflite.building import value_of
+from bittrue.importer.tflite.flatbuffer import read_network
+
+ENTRY = "bittrue.conversion"  # in a TFLite file's metadata: the order that it has each input's and output's axes in
 
 
 @dataclass(frozen=True)
@@ -24,3 +31,35 @@ class Coding:
 
     def decoded(self, outputs: Arrays) -> Arrays:
         return [values.as_array(y) for y in self.decode(outputs)]
+
+
+def of_tflite(path: PathLike) -> Coding | None:
+    """None for a file that `convert` did not write."""
+    with reading(path, "a TFLite model"), place(path):
+        if ENTRY not in (network := read_network(existing(path, "TFLite file").read_bytes())).metadata:
+            return None
+        orders = json.loads(network.metadata[ENTRY].tobytes())
+        inputs = [
+            (value_of(x), [0, *np.add(order, 1)]) for x, order in zip(network.inputs, orders["inputs"], strict=True)
+        ]
+        outputs = [
+            (value_of(y), np.argsort(order) + 1) for y, order in zip(network.outputs, orders["outputs"], strict=True)
+        ]
+        shapes = tuple(tuple((0, *x.shape)[axis] for axis in np.argsort(order)[1:]) for x, order in inputs)
+
+    def encode(batch: Any) -> tuple[Array, ...]:
+        steps = (
+            (x + np.float32(to.zero_point * (to.scale or 1))) / np.float32(to.scale)
+            for x, (to, _) in zip(values.as_arrays(batch), inputs)
+        )
+        return tuple(
+            np.rint(x).clip(LOWEST, HIGHEST).astype(np.int8).transpose(order) for x, (_, order) in zip(steps, inputs)
+        )
+
+    def decode(results: Arrays) -> Arrays:
+        real = (
+            (y.astype(np.float32) - own.zero_point) * np.float32(own.scale) for y, (own, _) in zip(results, outputs)
+        )
+        return [y.transpose(0, *order) if len(order) else y[:, 0] for y, (_, order) in zip(real, outputs)]
+
+    return Coding(encode, decode, shapes)

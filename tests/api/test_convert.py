@@ -127,7 +127,6 @@ def test_torchs_own_models_convert_or_are_refused_by_name(tmp_path):
     assert "ResNetBase" in good
     assert all(name in found["refused"] for name, found in results.items() if "snr_db" not in found)
     assert "mod (nn.LSTM)" in results["RNNDynamicModel"]["refused"]
-    assert "conv1 (nn.Conv2d): has a 5x5" in results["ModelForFusionWithBias"]["refused"]
 
 
 def test_nothing_outside_is_changed():
@@ -276,12 +275,13 @@ def test_models_written_for_torch_quantization(stage):
 
 def test_one_error_lists_all_that_is_refused():
     def forward(m, x):
-        x = m.rnn(m.gate(m.big(x)).flatten(2))[0]
+        x = m.rnn(m.gate(m.big(m.first(x))).flatten(2))[0]
         x = m.drop(m.attend(x, x, x)[0].transpose(0, 1)).transpose(0, 1)
         return m.fine(F.gelu(x))
 
     model = Net(
         forward,
+        first=nn.Conv2d(2, 2, 1),
         big=nn.Conv2d(2, 4, 5),
         gate=nn.Sigmoid(),
         rnn=nn.LSTM(4, 4, batch_first=True),
@@ -329,7 +329,7 @@ def test_nothing_is_approximated_in_silence(words):
 )
 def test_dilation_is_refused_for_the_true_reason(device, words):
     with pytest.raises(UnsupportedError, match=words):
-        bittrue.convert(nn.Conv2d(2, 2, 3, dilation=2), [images()], device)
+        bittrue.convert(nn.Sequential(nn.Conv2d(2, 2, 1), nn.Conv2d(2, 2, 3, dilation=2)), [images()], device)
 
 
 def test_a_result_that_is_too_large_comes_with_a_warning():

@@ -1,4 +1,5 @@
 import json
+import re
 import runpy
 import shlex
 from pathlib import Path
@@ -6,6 +7,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from convert_support import conv, onnx_file, seq
+from torch import nn
+
+import bittrue
+
+from support import DATA
 
 PLAIN = """
 import torch
@@ -29,7 +36,7 @@ def huge():
     return nn.Sequential(nn.Flatten(), nn.Linear(64, 1100))
 
 def refused():
-    return nn.Sequential(nn.Conv2d(1, 4, 5), nn.Tanh(), nn.Conv2d(4, 4, 1))
+    return nn.Sequential(nn.Conv2d(1, 4, 1), nn.Tanh(), nn.Conv2d(4, 4, 5))
 
 class Pair(nn.Linear):
     def __init__(self):
@@ -63,7 +70,12 @@ def test_other_commands_take_the_folder_as_it_is(cli, prepare, device):
     model, command = prepare("plain", 3)
     printed = cli(*command, "--arg", "classes=3", "--device", device, "--json", "result.json")
     assert not printed.err
-    assert sorted(path.name for path in Path("out").iterdir()) == ["model.py", "quantized.pth.tar", "sample.npy"]
+    assert sorted(path.name for path in Path("out").iterdir()) == [
+        "model.py",
+        "network.yaml",
+        "quantized.pth.tar",
+        "sample.npy",
+    ]
     assert "import os" not in Path("out/model.py").read_text()
     for words in (["compare"], ["export", "-o", "net.onnx"], ["inspect"], ["run", "-o", "out.npz"]):
         assert "warning" not in cli(*words, *named_in(printed)).err
@@ -75,6 +87,75 @@ def test_other_commands_take_the_folder_as_it_is(cli, prepare, device):
     assert np.abs(np.load("out/sample.npy") - x[0] / given["scale"]).max() <= 0.5001
     found = torch.tensor(np.load("out.npz")["output0"] * output["scale"]).log_softmax(1)
     assert torch.allclose(found, model(torch.tensor(x).float()), atol=0.02)
+
+
+def test_the_printed_formula_holds_for_the_chips_words(cli, prepare):
+    model, command = prepare()
+    model.head["linear"].weight.data *= 40  # which takes a final scale
+    torch.save(model.state_dict(), "float.pt")
+    printed = cli(*command, "--json", "result.json")
+    factor = float(re.search(r"y = output0 \* ([^,;]+)", printed.out)[1])
+    described = ["out/network.yaml", "-c", "out/quantized.pth.tar", "--sample", "out/sample.npy"]
+    cli("run", *described, "--layers", "-o", "out.npz")
+    words = np.load("out.npz")[[key for key in np.load("out.npz") if key.startswith("layer/")][-1]].reshape(1, -1)
+    expected = model(torch.tensor(np.load("floats.npy")[:1]).float())
+    assert torch.allclose(torch.tensor(words * factor).float().log_softmax(1), expected, atol=0.5)
+    (output,) = json.loads(Path("result.json").read_text())["outputs"]
+    assert [*output["raw_scales"].values()] == [pytest.approx(factor, 1e-5)] != [pytest.approx(output["scale"], 0.1)]
+    cli("diff", *named_in(printed), "--description", "out/network.yaml")
+
+
+def test_a_description_goes_only_with_its_own_conversion(cli, prepare):
+    cli(*prepare()[1])
+    text = Path("out/network.yaml").read_text()
+    Path("out/network.yaml").write_text(text + "# mine\n")
+    assert "was edited" in cli(*prepare()[1], status=2).err
+    Path("out/network.yaml").write_text(text)
+    assert "no network.yaml is written" in cli(*prepare("huge")[1]).err
+    assert not Path("out/network.yaml").exists()
+
+
+def test_a_budget_writes_a_policy_that_gives_the_same_again(cli, prepare):
+    command = prepare()[1]
+    printed = cli(*command, "--max-weight-bytes", 500, "--json", "result.json")
+    cli("inspect", *named_in(printed), "--json", "totals.json")
+    assert 400 < json.loads(Path("totals.json").read_text())["totals"]["weight_bytes"] <= 500
+    policy = json.loads(Path("result.json").read_text())["policy"]
+    assert len({x["weight_bits"] for x in policy["overrides"].values()}) > 1
+    cli(*command[:-1], "again", "--policy", "out/policy.yaml")
+    assert all(Path("again", x).read_bytes() == Path("out", x).read_bytes() for x in ("model.py", "quantized.pth.tar"))
+    assert "take 103 bytes" in cli(*command, "--max-weight-bytes", 50, status=2).err
+    Path("wrong.yaml").write_text("overrides:\n  head_liner: {weight_bits: 4}\n")
+    assert "Did you mean 'head_linear'" in cli(*command, "--policy", "wrong.yaml", status=2).err
+
+
+@pytest.mark.parametrize("device", ["MAX78000", "tflite-micro"])
+def test_an_onnx_file_is_converted_and_evaluated_on_its_float_data(cli, demo, device):
+    model, x = seq(conv(1, 4, 5), nn.ReLU(), conv(4, 3, 1)).eval(), torch.randn(32, 1, 8, 10)
+    np.save("x.npy", x.numpy())
+    np.save("y.npy", model(x).detach().numpy())
+    printed = cli(
+        "convert", onnx_file(model, x, "float.onnx"), "--calibration", "x.npy", "--device", device, "-o", "out"
+    )
+    scored = ["--inputs", "x.npy", "--labels", "y.npy", "--metric", "mse", "--float", "float.onnx"]
+    cli("evaluate", *named_in(printed), *scored, "--json", "scores.json")
+    scores = json.loads(Path("scores.json").read_text())
+    result = bittrue.convert("float.onnx", [x], device)
+    assert scores["metrics"] == bittrue.evaluate(result, None, [(x, np.load("y.npy"))], metric="mse").metrics
+    assert scores["float_metrics"]["mse"] < 1e-12 < scores["metrics"]["mse"] < np.load("y.npy").var() / 1000
+    cli("compare", *named_in(printed))
+
+
+def test_only_a_qdq_file_needs_no_calibration(cli, demo):
+    file = DATA / "onnx" / "torch_ptq.onnx"
+    assert not cli("convert", file, "--device", "tflite-micro", "-o", "out").err
+    assert "--calibration" in cli("convert", file, "-o", "chip", status=2).err
+    assert "without -c" in cli("convert", file, "-c", "trained.pth.tar", "-o", "chip", status=2).err
+    assert (
+        "have 8 bits" in cli("convert", file, "--device", "tflite-micro", "--weight-bits", 4, "-o", "out", status=2).err
+    )
+    Path("out/model.tflite").write_bytes(b"mine")
+    assert "would be overwritten" in cli("convert", file, "--device", "tflite-micro", "-o", "out", status=2).err
 
 
 def test_several_inputs_and_fewer_bits(cli, prepare):
@@ -95,7 +176,7 @@ def test_a_model_that_is_too_large_is_written_for_inspect(cli, prepare):
 
 def test_a_refusal_writes_nothing(cli, prepare):
     error = cli(*prepare("refused")[1], status=2).err
-    assert "0 (nn.Conv2d): has a 5x5" in error
+    assert "2 (nn.Conv2d): has a 5x5" in error
     assert "1 (nn.Tanh)" in error
     assert not Path("out").exists()
 

@@ -70,10 +70,13 @@ class Operator(nn.Module):
             raise InputError(f"its result is past the limit of {MAX_TENSOR_VALUES} values.")
         evaluator = ReferenceEvaluator(node, opsets={"": self.call.opset})
         feed = {name: np.asarray(x) for name, x in zip(node.input, operands) if name}
-        results = [*map(np.asarray, evaluator.run(None, feed))]  # type: ignore[arg-type]
-        if kind in _KEEPS_STEPS and (steps := getattr(operands[0], "steps", None)) is not None:
-            return [qdq.with_steps(results[0], evaluator.run(None, feed | {node.input[0]: steps})[0])]  # type: ignore[index]
-        return results
+
+        def evaluated(changed: dict[str, Any]) -> Any:
+            return evaluator.run(None, feed | changed)
+
+        if kind in _KEEPS_STEPS:
+            return [qdq.mapped(operands[0], lambda x: np.asarray(evaluated({node.input[0]: x})[0]))]
+        return [*map(np.asarray, evaluated({}))]
 
     def _on_stored(self, x: qdq.Stored, operands: Sequence[Any]) -> Sequence[Any]:
         kind, call = self.node.op_type, replace(self.call, operands=[x.real, *operands[1:]])

@@ -4,7 +4,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from bittrue.files import UnsupportedError
 from bittrue.files.values import Array, Shape
-from bittrue.importer.convert.onnx.qdq import Weights
+from bittrue.importer.convert.onnx import qdq
 
 Widths = list[tuple[int, int]]
 
@@ -48,7 +48,7 @@ class Call:
     def weight(self, outputs_axis: int) -> Any:
         """With the steps of its output channels, if the file has it quantized that way."""
         tensor, stored = self.tensor(1), self.operands[1]
-        if isinstance(stored, Weights) and stored.steps is not None:
+        if isinstance(stored, qdq.Weights) and stored.steps is not None:
             rows = np.moveaxis(stored.steps, outputs_axis, 0).reshape(stored.shape[outputs_axis], -1)
             tensor.steps = torch.tensor(rows[:, 0]) if (rows == rows[:, :1]).all() else None
         return tensor
@@ -72,7 +72,24 @@ def _padded(x: Tensor, widths: Widths, mode: str = "constant", value: float | No
     return functional.pad(x, [side for width in reversed(widths) for side in width], mode, value)
 
 
+def _on_one_row(call: Call, kernel: Sequence[int]) -> Call | None:
+    """Keras writes a 1D layer as a 2D one on an image of one row."""
+    if (
+        len(kernel) != 2
+        or (kernel[0], call.x.shape[2]) != (1, 1)
+        or call.x.shape[3] == 1
+        or any(call.get("pads", [0] * 4)[::2])
+    ):
+        return None
+    attributes = {key: value[1::2] if isinstance(value, list) else value for key, value in call.attributes.items()}
+    x, *rest = call.operands
+    weights = [qdq.mapped(weight, lambda values: values[:, :, 0]) for weight in rest[:1]]
+    return replace(call, operands=[x.squeeze(2), *weights, *rest[1:]], attributes=attributes)
+
+
 def _conv(call: Call) -> Tensor:
+    if row := _on_one_row(call, call.operands[1].shape[2:]):
+        return _conv(row).unsqueeze(2)
     x, weight = call.x, call.weight(0)
     stride, dilation, spans = _geometry(call, weight.shape[2:])
     widths = _widths(call, spans, stride)
@@ -121,6 +138,8 @@ def _gemm(call: Call) -> Tensor:
 def _pool(call: Call, kind: str) -> Tensor:
     """torch pads both sides alike, and `ceil_mode` makes up for one more at the end."""
     x, window = call.x, call.get("kernel_shape")
+    if row := _on_one_row(call, window):
+        return _pool(row, kind).unsqueeze(2)
     stride, dilation, spans = _geometry(call, window)
     widths, ceils = _widths(call, spans, stride), bool(call.get("ceil_mode"))
     counts_padding = bool(call.get("count_include_pad"))
@@ -180,10 +199,14 @@ def _hard_sigmoid(call: Call) -> Tensor:
     return (call.x * call.get("alpha", 0.2) + call.get("beta", 0.5)).clamp(0, 1)
 
 
+def _any_batch(call: Call, shape: list[int]) -> list[int]:
+    return [call.x.shape[0], *shape[1:]] if shape[:1] == [call.fixed_batch] else shape
+
+
 def _reshape(call: Call) -> Tensor:
     x, shape = call.x, call.numbers(1, default=[])
     shape = [x.shape[axis] if size == 0 and not call.get("allowzero") else size for axis, size in enumerate(shape)]
-    return x.reshape([x.shape[0], *shape[1:]] if shape[:1] == [call.fixed_batch] else shape)
+    return x.reshape(_any_batch(call, shape))
 
 
 def _squeeze(call: Call) -> Tensor:
@@ -277,6 +300,12 @@ def _space_to_depth(call: Call) -> Tensor:
     return _picked(y, 1, np.arange(y.shape[1]).reshape(call.x.shape[1], -1).T.ravel())
 
 
+def _batch_norm(call: Call) -> Tensor:
+    x, weight, bias, mean, variance = map(call.tensor, range(5))
+    trains = bool(call.get("training_mode"))
+    return functional.batch_norm(x, mean, variance, weight, bias, trains, 0.0, call.get("epsilon", 1e-5))
+
+
 def _cast(call: Call) -> Tensor:
     if call.get("to") not in (1, 10, 11, 16):  # ONNX's floating-point types
         raise UnsupportedError("it casts values to an integer type. Do that on the host, after the model.")
@@ -289,7 +318,12 @@ def _spatial(call: Call) -> Shape:
 
 def _arithmetic(call: Call, function: Callable[[Any, Any], Tensor]) -> Tensor:
     """A lone constant is a number, as it is in a model's own code."""
-    return function(*(x.item() if isinstance(x, np.ndarray) and x.size == 1 and x.ndim < 2 else call.tensor(at) for at, x in enumerate(call.operands)))
+    return function(
+        *(
+            x.item() if isinstance(x, np.ndarray) and x.size == 1 and x.ndim < 2 else call.tensor(at)
+            for at, x in enumerate(call.operands)
+        )
+    )
 
 
 def _plain(function: Callable[..., Tensor], *attributes: tuple[str, float]) -> Callable[[Call], Tensor]:
@@ -301,6 +335,7 @@ MOVES: dict[str, Callable[[Call], Any]] = {
     **dict.fromkeys(("Identity", "Dropout"), lambda call: call.x),
     "Concat": lambda call: torch.cat([*map(call.tensor, range(len(call.operands)))], call.get("axis")),
     "DepthToSpace": _depth_to_space,
+    "Expand": lambda call: call.x.expand(np.broadcast_shapes(call.x.shape, _any_batch(call, call.numbers(1)))),
     "Flatten": lambda call: call.x.reshape(math.prod(call.x.shape[: call.get("axis", 1)]), -1),
     "Gather": _gather,
     "MaxPool": functools.partial(_pool, kind="max"),
@@ -311,6 +346,7 @@ MOVES: dict[str, Callable[[Call], Any]] = {
     "SpaceToDepth": _space_to_depth,
     "Split": _split,
     "Squeeze": _squeeze,
+    "Tile": lambda call: call.x.repeat(call.numbers(1)),
     "Transpose": lambda call: call.x.permute(call.get("perm", [*range(call.x.ndim)][::-1])),
     "Unsqueeze": _unsqueeze,
 }
@@ -321,9 +357,7 @@ OPERATORS: dict[str, Callable[[Call], Any]] = {
     **{name: functools.partial(_arithmetic, function=function) for name, function in _ARITHMETIC.items()},
     "ArgMax": lambda call: call.x.argmax(call.get("axis", 0), bool(call.get("keepdims", 1))),
     "AveragePool": functools.partial(_pool, kind="avg"),
-    "BatchNormalization": lambda call: functional.batch_norm(
-        call.x, *map(call.tensor, (3, 4, 1, 2)), bool(call.get("training_mode")), 0.0, call.get("epsilon", 1e-5)
-    ),
+    "BatchNormalization": _batch_norm,
     "Cast": _cast,
     "Clip": _clip,
     "Conv": _conv,

@@ -1,6 +1,6 @@
 """QuantizeLinear and DequantizeLinear. A pair rounds nothing here: it clips, and tells its scale."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +22,12 @@ def with_steps(values: Array, steps: Array) -> Weights:
     weights = values.view(Weights)
     weights.steps = steps
     return weights
+
+
+def mapped(values: Array, move: Callable[[Array], Array]) -> Array:
+    """With its steps, if it has any, moved alike."""
+    steps = getattr(values, "steps", None)
+    return move(values) if steps is None else with_steps(move(np.asarray(values)), move(steps))
 
 
 @wrap_torch_function(lambda x, *_: (x,))
@@ -51,7 +57,7 @@ class Stored:
 
 
 def _parameters(operands: Sequence[Any], attributes: dict[str, Any]) -> tuple[Array, Array]:
-    _, scale, zero = (*operands, None)[:3]
+    scale, zero = operands[1], (*operands, None)[2]
     if isinstance(scale, Tensor) or isinstance(zero, Tensor) or attributes.get("block_size"):
         raise UnsupportedError("its scales are computed, or are by blocks. Quantize statically, by tensor or channel.")
     if not (np.isfinite(scale) & (scale > 0)).all():

@@ -38,9 +38,10 @@ def laid_out(
         return math.prod(len(planes) * (size + side - 1) for (planes, _, _), size in zip(layout(side), sizes))
 
     side = min(build.device.conv2d_kernels, key=values)
-    counts, lengths = [len(planes) for planes, _, _ in layout(side)], [size + side - 1 for size in sizes]
+    axis_layouts = layout(side)
+    counts, lengths = [len(planes) for planes, _, _ in axis_layouts], [size + side - 1 for size in sizes]
     picks = [
-        np.add.outer(planes, step * np.arange(n)) for (planes, _, _), step, n in zip(layout(side), stride, lengths)
+        np.add.outer(planes, step * np.arange(n)) for (planes, _, _), step, n in zip(axis_layouts, stride, lengths)
     ]
     room = [
         (lead, max(int(own.max()) + 1 - lead - size, 0)) for (lead, _), own, size in zip(widths, picks, x.shape[1:])
@@ -54,8 +55,8 @@ def laid_out(
 
     spread = weight.new_zeros(*weight.shape[:2], *counts, *[side] * axes)
     for tap in itertools.product(*map(range, weight.shape[2:])):
-        places = [(which[at], new[at]) for (_, which, new), at in zip(layout(side), tap)]
-        spread[:, :, *(plane for plane, _ in places), *(new for _, new in places)] = weight[:, :, *tap]
+        planes, taps = zip(*((int(which[at]), int(new[at])) for (_, which, new), at in zip(axis_layouts, tap)))
+        spread[(slice(None), slice(None), *planes, *taps)] = weight[:, :, *tap]
     build.note(
         f"encode lays out its input as {sizes_text(x.shape)}, for a kernel of {sizes_text((side,) * axes)}. "
         f"The host then loads {math.prod(x.shape) / before:.2g} times the values, and the layer has "

@@ -1,10 +1,14 @@
 """Moving transpositions past the steps that do not mind them, so that those of a channels-last model cancel."""
 
+import itertools
+import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
+import torch
 
-from bittrue.files.values import Shape
+from bittrue.files.values import Array, Shape
 from bittrue.graph import ops
 from bittrue.importer.convert.float_graph import Activation, Affine, Glue, Network, Node, Quantized, Sum
 
@@ -43,10 +47,41 @@ def transposed(network: Network, x: Node, order: Shape, like: Node) -> Node:
     return network.nodes[-1]
 
 
+def positions(chain: Sequence[Node]) -> Array:
+    """For each value at the end of some glue, its position in the first step's operand; or -1, for padding."""
+    shape = chain[0].inputs[0].shape
+    x = torch.arange(1, math.prod(shape) + 1, dtype=torch.float64).reshape(1, *shape)
+    for node in chain:
+        x = node.compute(x)
+    return x[0].numpy().astype(np.int64) - 1
+
+
+def _without_reshapes(network: Network, node: Glue) -> Node | None:
+    """Glue that returns to the rank that it began with, as picks along each axis and a transposition."""
+    chain: list[Node] = [node]
+    while len((x := chain[0].inputs[0]).shape) != len(node.shape) or len(chain) == 1:
+        if not isinstance(x, Glue) or isinstance(x.op, ops.Pad | ops.Concat):
+            return None
+        chain.insert(0, x)
+    found, axes = positions(chain), range(len(x.shape))
+    for order in itertools.permutations(axes) if len(axes) <= 3 else ():
+        early = found.transpose(inverse(order))
+        edges = (early[*(slice(None) if other == axis else 0 for other in axes)] for axis in axes)
+        picks = [np.unravel_index(edge, x.shape)[axis] for axis, edge in enumerate(edges)]
+        if np.array_equal(np.ravel_multi_index(np.ix_(*picks), x.shape), early):
+            for axis in (axis for axis in axes if picks[axis].tolist() != list(range(x.shape[axis]))):
+                op = ops.Take(axis, tuple(picks[axis].tolist()))
+                x = add(network, replace(node, inputs=[x], op=op, shape=op.infer(ops.Value(x.shape)).shape))
+            return transposed(network, x, order, node)
+    return None
+
+
 def add(network: Network, node: Node) -> Node:
     """Append the node, or a step that does its work ahead of its operands' transposition. Returns the result."""
     if order := order_of(node):
         return transposed(network, node.inputs[0], order, node)
+    if isinstance(node, Glue) and isinstance(node.op, ops.Reshape) and (plain := _without_reshapes(network, node)):
+        return plain
     order, *others = {*map(order_of, node.inputs)}
     if order is None or others or (early := permuted(node, inverse(order))) is None:
         network.nodes.append(node)

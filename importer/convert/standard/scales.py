@@ -16,7 +16,7 @@ from bittrue.importer.convert.scaling.calibration import Samples
 from bittrue.importer.convert.standard.nodes import Clamp, Operator
 
 _LARGEST_BIAS = 2**29  # which leaves an int32 room for the products
-_NOISE_INPUTS = 32
+_NOISE_INPUTS, _ROOM_ON_NOISE = 32, 1.5
 
 
 class Grid(NamedTuple):
@@ -33,6 +33,8 @@ class Grid(NamedTuple):
 
 def limits_of(node: object) -> tuple[float, float] | None:
     """Of a step that clamps, or of a layer's own activation."""
+    if isinstance(node, Quantized):
+        return node.limits
     if isinstance(node, Clamp):
         return node.low, node.high
     if isinstance(node, Activation):
@@ -69,17 +71,26 @@ def noise_for(network: Network) -> Samples:
 
 
 class Scales:
-    def __init__(self, network: Network, samples: Samples, room: float = 1.0) -> None:
-        """`room` widens every range that the samples give."""
-        self._network, self._room, self._observed = network, room, statistics.observe(network, samples)
+    def __init__(self, network: Network, samples: Samples, are_real: bool) -> None:
+        self._network, self._are_real, self._observed = network, are_real, statistics.observe(network, samples)
         self._steps = {x: statistics.grid_step(x, values) for x, values in zip(network.inputs, samples)}
         self.calibrated: list[Node] = []  # those that the file has no scale for
+
+    def _implied(self, node: Node) -> Quantized | None:
+        """A clamp stays within its operand's range, and so does a mean, for which real inputs tell a better one."""
+        stays = type(node) in (Activation, Clamp) or (getattr(node, "kind", None) == "MEAN" and not self._are_real)
+        source = node.inputs[0] if stays else None
+        while _keeps_values(source) and source and len(source.inputs) == 1:
+            source = source.inputs[0]
+        return source if isinstance(source, Quantized) else self._implied(source) if source else None
 
     def grid(self, node: Node) -> Grid:
         """Parts that are joined must share a grid, so each takes that of the whole."""
         chain, mark = _sharers(self._network, node)
         if mark:
             return Grid(mark.scale, mark.zero_point)
+        if known := self._implied(node):
+            return Grid(known.scale, known.zero_point)
         self.calibrated.append(node)
         whole = next((x for x in reversed(chain) if isinstance(getattr(x, "op", None), ops.Concat)), node)
         if isinstance(whole, Input) and (step := self._steps[whole]):
@@ -89,7 +100,8 @@ class Scales:
         low, high = float(seen.low.min()), float(seen.high.max())
         if (seen.largest == seen.largest.max()).sum() > 2:  # a peak that recurs is a bound, such as an image's white
             return Grid.over(low, high)
-        limit, room = math.inf if is_output else seen.limit, self._room * (1 + 1.25 * seen.count**-0.25)
+        limit = math.inf if is_output else seen.limit
+        room = 1 + 1.25 * seen.count**-0.25 if self._are_real else _ROOM_ON_NOISE
         return Grid.over(max(max(low, -limit) * room, floor), min(min(high, limit) * room, ceiling))
 
 

@@ -1,5 +1,7 @@
 """Each construct that conversion takes, against the float model itself on inputs that it has not seen."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from convert_support import CASES, decibels, lively
@@ -8,6 +10,16 @@ import bittrue
 from bittrue.layers.base import chip_layers
 
 from support import assert_same
+
+# What the warning says, where no layer can do the job.
+OFF_THE_CHIP = {
+    "much padding": "pads all sides alike",
+    "constant map": "fewer weight bits",
+    "padded max": "a reversal, upsampling, or a slice",
+    "ceil_mode": "padding outside a convolution",
+    "unequal strides": "the same on both axes",
+    "decoder": "moves values between channels",
+}
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
@@ -26,7 +38,9 @@ def test_the_chip_follows_the_float_model_and_so_do_the_files(name, tmp_path):
     assert_same([y.numpy() for y in trained], result.decode(outputs))
     assert len(chip_layers(result.model)) == layers
 
-    result.save(tmp_path, x)
+    with pytest.warns(bittrue.BittrueWarning, match=OFF_THE_CHIP[name]) if name in OFF_THE_CHIP else nullcontext():
+        result.save(tmp_path, x)
+    assert (tmp_path / "network.yaml").exists() == (name not in OFF_THE_CHIP)
     loaded = bittrue.load(tmp_path / "model.py", tmp_path / "quantized.pth.tar", encoded)
     assert_same(bittrue.Simulator(loaded, encoded, "torch").run(encoded), outputs)
     written = {}
