@@ -4,7 +4,6 @@ Along an axis, plane `o` holds the padded input's values `o`, `o + stride`, and 
 finds the original's tap `t` at its own tap `t // stride % side`, in the plane `t` less `stride` times that.
 """
 
-import itertools
 import math
 from collections.abc import Sequence
 
@@ -54,9 +53,11 @@ def laid_out(
     x = build.reshape(x, (weight.shape[1] * math.prod(counts), *lengths))
 
     spread = weight.new_zeros(*weight.shape[:2], *counts, *[side] * axes)
-    for tap in itertools.product(*map(range, weight.shape[2:])):
+    for index, tap in enumerate(np.ndindex(*weight.shape[2:])):
         planes, taps = zip(*((int(which[at]), int(new[at])) for (_, which, new), at in zip(axis_layouts, tap)))
-        spread[(slice(None), slice(None), *planes, *taps)] = weight[:, :, *tap]
+        spread.flatten(2)[:, :, int(np.ravel_multi_index(planes + taps, spread.shape[2:]))] = weight.flatten(2)[
+            :, :, index
+        ]
     build.note(
         f"encode lays out its input as {sizes_text(x.shape)}, for a kernel of {sizes_text((side,) * axes)}. "
         f"The host then loads {math.prod(x.shape) / before:.2g} times the values, and the layer has "
