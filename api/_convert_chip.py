@@ -53,7 +53,10 @@ class ChipConversion(Conversion):
         extras = {"clipping_method": "MAX_BIT_SHIFT", "device": self.device}
         checkpoint = {"arch": source.FACTORY, "epoch": 0, "extras": extras, "state_dict": state}
         text = source.model_file(self.model._graph, self._constructors, added, self.inputs, self.outputs)
-        return {files.MODEL: text.encode(), files.CHECKPOINT: unpickle.to_bytes(checkpoint)}, checkpoint
+        return {
+            files.MODEL: files.sealed((text.rstrip() + "\n").encode()),
+            files.CHECKPOINT: unpickle.to_bytes(checkpoint),
+        }, checkpoint
 
     def _described(
         self, model: Model, state: dict[str, Tensor], sample: np.ndarray
@@ -71,7 +74,7 @@ class ChipConversion(Conversion):
             ordered |= {f"{own}.{rest}": value for (layer, _, rest), value in entries if layer == name}
         contents, checkpoint = self._contents(ordered | state, calls)
         text = _describe.proven_text(model, planned, placement, checkpoint, sample, "convert")
-        contents[files.DESCRIPTION] = text.encode() + files.seal(text.encode())
+        contents[files.DESCRIPTION] = files.sealed(text.rstrip().encode())
         if planned.input_shape != sample.shape:
             contents[files.GENERATOR_SAMPLE] = _npy(sample.reshape(planned.input_shape))
         return contents, placement.options

@@ -1,6 +1,7 @@
 """Conversion for tflite-micro: the file is written, read back as any other, and measured on the simulator."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -33,6 +34,7 @@ from bittrue.simulator.engines import exported
 from bittrue.simulator.engines.registry import open_engine
 
 MODEL = "model.tflite"
+_POOR = 15  # dB
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,9 @@ class Int8Conversion(Conversion):
         return [Path(folder) / MODEL]
 
 
-def require_free(folder: Path) -> None:
+def require_free(folder: Path, named: Sequence[Path] = ()) -> None:
+    if (folder / MODEL).resolve() in [path.resolve() for path in named]:
+        raise InputError(f"{folder / MODEL}: is named in this command, and would be overwritten. Choose another name.")
     if (path := folder / MODEL).exists() and not (path.is_file() and ENTRY.encode() in path.read_bytes()):
         raise InputError(f"{path}: is no earlier conversion's, and would be overwritten. Write to another folder.")
 
@@ -107,4 +111,11 @@ def convert(network: Network, samples: Samples | None) -> Int8Conversion:
     result = Int8Conversion(
         model, network.target.name, tuple(encodings), tuple(decodings), network.rewrites, _content=content
     )
-    return _measured(result, writer, probe)
+    result = _measured(result, writer, probe)
+    for y, ratio in zip(network.outputs, result.snr):
+        if "SOFTMAX" in getattr(y.node, "kind", "") and ratio < _POOR:
+            warn(
+                f"{y.node.origin}: its result is only within {ratio:.0f} dB, as int8 fixes its steps. "
+                "Leave it out of the model, and apply it on the host."
+            )
+    return result

@@ -60,7 +60,7 @@ def measured(model: nn.Module, x: torch.Tensor, device: str) -> Any:
         if device != "tflite-micro" and not Path(folder, "network.yaml").exists():
             return "does not fit"
     encoded = result.encode(x[:HELD_OUT])
-    return worst_decibels(model, result, x[:HELD_OUT], bittrue.Simulator(result.model, encoded).run(encoded))
+    return float(worst_decibels(model, result, x[:HELD_OUT], bittrue.Simulator(result.model, encoded).run(encoded)))
 
 
 def main() -> None:

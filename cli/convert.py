@@ -98,10 +98,8 @@ def convert(
 
     target, path, files = find_target(device), split_source(model)[0], calibration or []
     refuse_overwriting(model=model, checkpoint=checkpoint, calibration=files, policy=policy, output=output, json=json)
-    if target.is_standard:
-        _convert_int8.require_free(output)
-    else:
-        folder.require_free(output, [x for x in (path, checkpoint, *files, json) if x])
+    require_free = _convert_int8.require_free if target.is_standard else folder.require_free
+    require_free(output, [x for x in (path, checkpoint, *files, json) if x])
     with ExitStack() as stack:
         plain: Any = path
         if path.suffix.lower() != ".onnx":

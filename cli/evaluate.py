@@ -9,7 +9,7 @@ import typer
 from bittrue.cli import options
 from bittrue.cli import output as out
 from bittrue.cli.options import ModelOptions, takes_model
-from bittrue.files import InputError, listing, place, warn
+from bittrue.files import InputError, existing, listing, place, warn
 
 if TYPE_CHECKING:
     from bittrue.files.samples import InputFiles
@@ -56,8 +56,12 @@ def _coding_for(model: ModelOptions, files: "InputFiles") -> "Coding | None":
 
     from bittrue._load import stored_coding
     from bittrue.files.values import HIGHEST, LOWEST
+    from bittrue.importer.source import kind_of
 
     floats, is_real = [x for x in files.arrays if x.dtype.kind == "f"], (model.input_range or "").lower() == "real"
+    is_described = floats and (is_real or model.input_range is None) and kind_of(model.model) == "description"
+    if is_described and b"Written by bittrue convert" in existing(model.model, "description").read_bytes():
+        warn(f"{model.model}: takes encoded inputs. For the float model's data, evaluate the model.py beside it.")
     if not (is_real or (floats and model.input_range is None)) or (coding := stored_coding(model.model)) is None:
         return None
     if is_real:  # a TFLite file also takes real values in its own layout

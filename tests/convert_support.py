@@ -31,6 +31,11 @@ def in_place(m, x):
     return m.b(y.relu_())
 
 
+def dense_block(m, x):
+    x = torch.cat([x, m.a(x).relu()], 1)
+    return m.c(torch.cat([x, m.b(x).relu()], 1))
+
+
 def channels_last(m, x):
     def layer(module, y):
         return module(y.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
@@ -143,6 +148,12 @@ CASES = {
     ),
     "channel shuffle": (lambda: after(nn.ChannelShuffle(2), same()), IMAGE, 2),
     "channels last": (lambda: net(channels_last, conv(3, 4, 3, padding=1), same(), nn.Linear(4 * 36, 4)), (6, 6, 3), 4),
+    "unequal parts": (
+        lambda: net(lambda m, x: m.c(torch.cat([m.a(x).relu(), m.b(x)], 1)), same(), conv(4, 7, 1), conv(11, 4, 1)),
+        IMAGE,
+        3,
+    ),
+    "dense block": (lambda: net(dense_block, same(), conv(8, 4, 1), conv(12, 4, 1)), IMAGE, 3),
     "decoder": (lambda: seq(nn.Linear(12, 24), nn.Unflatten(1, (4, 2, 3)), relu(), same()), VECTOR, 2),
     "relu6": (lambda: seq(loud(same()), nn.ReLU6(), same()), IMAGE, 2),
     "relu6 into a sum": (lambda: net(lambda m, x: F.relu6(m.a(x)) + m.b(x), loud(same()), loud(same())), IMAGE, 4),

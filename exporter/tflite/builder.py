@@ -94,6 +94,11 @@ class Builder:
     def reshape(self, x: Tensor, shape: Shape) -> Tensor:
         return x if x.shape == shape else self._reshape(x, shape)
 
+    def transpose(self, x: Tensor, shape: Shape, order: Shape) -> Tensor:
+        """Of `x` in that shape."""
+        axes = self.constant([0, *(axis + 1 for axis in order)], np.int32)
+        return self.op("TRANSPOSE", self.reshape(x, shape), axes, shape=tuple(shape[axis] for axis in order))
+
     def convert(self, x: Tensor, dtype: DTypeLike) -> Tensor:
         """The same whole numbers in another type. int8 and int16 saturate."""
         if x.dtype == dtype:

@@ -8,12 +8,14 @@ from numpy.typing import ArrayLike
 
 from bittrue.exporter.tflite.builder import Builder, Tensor
 from bittrue.files import UnsupportedError
-from bittrue.files.values import HIGHEST, LOWEST, Array
+from bittrue.files.values import HIGHEST, LOWEST, Array, Shape
+from bittrue.graph.int8_ops import Widths
 from bittrue.graph.ops import resized
 from bittrue.importer.convert.standard.scales import Grid
 
 _MOST_JOINED = 10  # that tflite-micro concatenates at once
 _MOST_SLICES = 200
+_MOST_AXES = 3  # beside the batch's, for most of its kernels
 
 
 def grid_of(x: Tensor) -> Grid:
@@ -53,7 +55,34 @@ class Int8Builder(Builder):
             x = self.op("MINIMUM", x, self.stored(high, grid))
         return x
 
+    def transpose(self, x: Tensor, shape: Shape, order: Shape) -> Tensor:
+        """With more axes than tflite-micro transposes, one is brought forward at a time."""
+        if len(shape) <= _MOST_AXES + 1:
+            return super().transpose(x, shape, order)
+        axes = list(range(len(shape)))
+        for place, axis in enumerate(order):
+            if (at := axes.index(axis)) > place:
+                parts = (axes[:place], axes[place:at], [axis], axes[at + 1 :])
+                x = super().transpose(x, tuple(math.prod(shape[i] for i in part) for part in parts), (0, 2, 1, 3))
+                axes.insert(place, axes.pop(at))
+        return x
+
+    def _around(self, x: Tensor, axis: int) -> Tensor:
+        """With three axes, of which this one is the second."""
+        return self.reshape(x, (math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])))
+
+    def pad(self, x: Tensor, widths: Widths) -> Tensor:
+        if len(x.shape) <= _MOST_AXES:
+            return super().pad(x, widths)
+        for axis in (axis for axis, width in enumerate(widths) if any(width)):
+            y = super().pad(self._around(x, axis), ((0, 0), widths[axis], (0, 0)))
+            x = self.reshape(y, resized(x.shape, axis, y.shape[1]))
+        return x
+
     def concatenate(self, parts: list[Tensor], axis: int) -> Tensor:
+        if len(parts[0].shape) > _MOST_AXES:
+            y = self.concatenate([self._around(x, axis) for x in parts], 1)
+            return self.reshape(y, resized(parts[0].shape, axis, y.shape[1]))
         while len(parts) > _MOST_JOINED:
             parts = [super().concatenate(parts[:_MOST_JOINED], axis), *parts[_MOST_JOINED:]]
         return super().concatenate(parts, axis)
@@ -61,11 +90,11 @@ class Int8Builder(Builder):
     def gather(self, x: Tensor, axis: int, indices: ArrayLike) -> Tensor:
         """As a resize where it is one, and otherwise as slices that are joined."""
         picks, size = np.asarray(indices), x.shape[axis]
+        if len(x.shape) > _MOST_AXES:
+            return self.reshape(self.gather(self._around(x, axis), 1, picks), resized(x.shape, axis, len(picks)))
         if (factor := len(picks) // size) > 1 and np.array_equal(picks, np.arange(size).repeat(factor)):
             is_image = len(x.shape) == 3 and axis < 2
-            image = (
-                x if is_image else self.reshape(x, (math.prod(x.shape[:axis]), size, math.prod(x.shape[axis + 1 :])))
-            )
+            image = x if is_image else self._around(x, axis)
             shape = resized(image.shape, axis if is_image else 1, len(picks))
             y = self.op("RESIZE_NEAREST_NEIGHBOR", image, self.constant(shape[:2], np.int32), shape=shape)
             return self.reshape(y, resized(x.shape, axis, len(picks)))

@@ -88,6 +88,4 @@ def _move(builder: Builder, x: Tensor, sources: Places) -> Tensor:
     if runs is None or len(runs) > _MOST_TRANSPOSED_AXES:
         return builder.gather(builder.reshape(x, (len(sources),)), 0, sources)
     stored = sorted(runs, key=lambda run: -run[1])
-    order = builder.constant([0, *(stored.index(run) + 1 for run in runs)], np.int32)
-    x = builder.reshape(x, tuple(length for length, _ in stored))
-    return builder.op("TRANSPOSE", x, order, shape=tuple(length for length, _ in runs))
+    return builder.transpose(x, tuple(length for length, _ in stored), tuple(map(stored.index, runs)))

@@ -49,6 +49,8 @@ def read(model: nn.Module, batches: Any, target: Target) -> tuple[Network, Sampl
         samples = None if batches is None else calibration.gather(batches, model)
         example = model.example(samples) if isinstance(model, OnnxModel) else samples
         assert example is not None
+        if isinstance(model, OnnxModel) and model.is_quantized and not target.is_standard:
+            model.drop_scales(calibration.some(example, 32))
         network = trace_reader.read(model, calibration.some(example, 2), target)
     except InputError as error:
         if problems := refusals.by_class(model, target):  # such a model takes indices or states, not batches of floats

@@ -21,6 +21,7 @@ from bittrue.layers import setting
 from bittrue.targets.max7800x.devices import Device
 
 MODEL, CHECKPOINT = "model.py", "quantized.pth.tar"
+_SEAL = b"\n\n# Checksum as written: "
 DESCRIPTION, POLICY = "network.yaml", "policy.yaml"
 GENERATOR_SAMPLE = "generator_sample.npy"  # where the generator wants the sample in another shape
 
@@ -100,14 +101,15 @@ def sample_names(count: int) -> list[str]:
     return [f"sample{index or ''}.npy" for index in range(count)]
 
 
-def seal(body: bytes) -> bytes:
-    return f"\n# Checksum as written: {zlib.crc32(body):08x}\n".encode()
+def sealed(body: bytes) -> bytes:
+    return body + _SEAL + f"{zlib.crc32(body):08x}\n".encode()
 
 
 def _is_ours(path: Path) -> bool:
+    """The model files of release 0.1 have no seal."""
     content = path.read_bytes() if path.is_file() else b""
-    if path.name == DESCRIPTION:
-        return content.endswith(seal(content[: -len(seal(b""))]))
+    if path.name == DESCRIPTION or (path.name == MODEL and _SEAL.strip() in content):
+        return content == sealed(content.rpartition(_SEAL)[0])
     return bool(content)
 
 
@@ -122,7 +124,11 @@ def require_free(folder: Path, sources: Sequence[Path]) -> None:
     present, header = [path for path in ours if path.exists()], source.HEADER.encode()
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder}: is a file. Name a folder to write.")
-    if used := [path for path in ours if path.resolve() in {other.resolve() for other in sources}]:
+    if used := [
+        path
+        for path in (*ours, folder / DESCRIPTION, folder / POLICY)
+        if path.resolve() in {other.resolve() for other in sources}
+    ]:
         raise InputError(
             f"{used[0]}: is named in this command, and would be overwritten. Choose another folder or name."
         )
@@ -130,6 +136,7 @@ def require_free(folder: Path, sources: Sequence[Path]) -> None:
         raise InputError(
             f"{present[0]}: is no earlier conversion's, and would be overwritten. Write to another folder."
         )
+    require_replaceable(folder / MODEL)
 
 
 def require_replaceable(path: Path) -> None:

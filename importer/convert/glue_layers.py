@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from torch.nn import functional
 
 from bittrue.files.values import Array, Shape
 from bittrue.graph import ops
@@ -25,6 +26,11 @@ Shift = tuple[int, int, Shape]  # a kernel, its padding, and the tap on each axi
 
 def _is_move(node: object) -> bool:
     return isinstance(node, Glue) and len(node.inputs) == 1
+
+
+def _is_dense(layer: Weighted) -> bool:
+    """Whether any of its channels can be any sum of its input's."""
+    return (layer.kind != "Linear" or len(layer.shape) == 1) and layer.role != "copy" and not layer.depthwise
 
 
 def encoded_glue(network: Network, x: Input) -> list[Glue]:
@@ -89,9 +95,16 @@ class _Rewriter:
         picks, reader, whole = each[:, 0] // each.shape[1], self.reader, np.arange(math.prod(self.source.shape))
         if (each != np.pad(whole.reshape(channels, -1), ((0, 1), (0, 0)), constant_values=_ZERO)[picks]).any():
             return False
-        if isinstance(reader, Weighted) and reader.kind != "Linear" and reader.role != "copy" and not reader.depthwise:
+        if isinstance(reader, Weighted) and _is_dense(reader):
             reader.weight = _gathered(reader.weight, picks, channels)
             return self.finish([], f"it is folded into {reader.origin}")
+        if isinstance(maker := self.source, Weighted) and _is_dense(maker) and self.network.only_reader(maker):
+            maker.weight = functional.pad(maker.weight, (0, 0) * (maker.weight.ndim - 1) + (0, 1))[picks]
+            maker.bias, maker.shape = (
+                None if maker.bias is None else functional.pad(maker.bias, (0, 1))[picks],
+                self.last.shape,
+            )
+            return self.finish([], f"it is folded into {maker.origin}")
         layer = diagonal(self.last, self.last.name, self.origin, torch.ones(len(picks)))
         layer.inputs, layer.weight = [self.source], _gathered(layer.weight, picks, channels)
         return self.finish([layer], "its channels are arranged by a 1x1 convolution, which costs a layer")
@@ -190,13 +203,16 @@ class _Rewriter:
         return self.finish(nodes[1:], f"its rows and columns are put in place by {how}")
 
 
-def _left_to_the_chip(network: Network) -> list[Glue]:
-    """The glue between layers, but for reshapes and the joining of channels."""
+def _between_layers(network: Network) -> list[Glue]:
     layers = [node for node in network.nodes if not isinstance(node, Glue)]
     encoded = {node for x in network.inputs for node in encoded_glue(network, x)}
     inner = upstream(network.nodes, layers, lambda node: node, lambda node: node.inputs)
-    moves = (x for x in inner if isinstance(x, Glue) and type(x.op) in _LAYOUT and x.op != ops.Concat(0))
-    return [node for node in moves if node not in encoded]
+    return [node for node in inner if isinstance(node, Glue) and node not in encoded]
+
+
+def _left_to_the_chip(network: Network) -> list[Glue]:
+    """All but reshapes and the joining of channels."""
+    return [node for node in _between_layers(network) if type(node.op) in _LAYOUT and node.op != ops.Concat(0)]
 
 
 def _rewrite(network: Network, device: Device, node: Glue) -> bool:
@@ -215,7 +231,28 @@ def _rewrite(network: Network, device: Device, node: Glue) -> bool:
     return False
 
 
+def _with_equal_parts(network: Network, node: Glue) -> None:
+    """The generator joins only parts of one width. Narrower ones get channels of zeros, which readers then skip."""
+    widths, real = [x.shape[0] for x in node.inputs], list[int]()
+    for index, (x, width) in enumerate(zip(node.inputs, widths)):
+        real += range(index * max(widths), index * max(widths) + width)
+        if width < max(widths):
+            op = ops.Pad(((0, max(widths) - width), *[(0, 0)] * (len(x.shape) - 1)))
+            node.inputs[index] = replace(node, inputs=[x], shape=(max(widths), *x.shape[1:]), op=op)
+            network.nodes.insert(network.nodes.index(node), node.inputs[index])
+    network.append_to(node, replace(node, inputs=[node], op=ops.Take(0, tuple(real))))
+    node.shape = (max(widths) * len(widths), *node.shape[1:])
+    network.note(node.origin, f"its parts are filled up to {max(widths)} channels each")
+
+
 def remove_glue(network: Network, device: Device) -> None:
+    for joined in (x for x in _between_layers(network) if x.op == ops.Concat(0) and len(x.shape) > 1):
+        leaves = [y for x in joined.inputs for y in (x.inputs if getattr(x, "op", None) == joined.op else [x])]
+        if len({x.shape for x in joined.inputs}) > 1 and len({x.shape for x in leaves}) == 1:  # as in a dense block
+            joined.inputs = leaves
+        elif len({x.shape for x in joined.inputs}) > 1:
+            _with_equal_parts(network, joined)
+    network.drop_unused()
     tried: set[Node] = set()
     while node := next((x for x in _left_to_the_chip(network) if x not in tried), None):
         if not (_is_move(node) and _rewrite(network, device, node)):

@@ -27,10 +27,16 @@ def operands(op: Operator, count: int) -> list[Tensor]:
     return found
 
 
+def numbers(tensor: Tensor, count: int) -> list[int]:
+    if tensor.dtype not in ("int32", "int64") or tensor.values.size != count:
+        raise InputError(f"its operand '{tensor.name}' is not {count} whole number(s).")
+    return tensor.values.ravel().tolist()
+
+
 def new_size(op: Operator) -> Shape:
     """The rows and columns of a resize. A file that computes them has only a placeholder for the result's shape."""
     sizes = op.outputs[0].shape[1:3]
-    if (asked := tuple(operands(op, 2)[1].values.ravel()[:4].tolist())) != sizes:
+    if (asked := tuple(numbers(operands(op, 2)[1], 2))) != sizes:
         raise InputError(f"it resizes to {asked}, but its result has shape {op.outputs[0].shape}.")
     return sizes
 

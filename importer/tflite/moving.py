@@ -5,15 +5,9 @@ import numpy as np
 from bittrue.files import InputError
 from bittrue.graph import int8_ops, ops
 from bittrue.importer.tflite.building import Builder, value_of
-from bittrue.importer.tflite.computing import new_size, operands
-from bittrue.importer.tflite.flatbuffer import Operator, Tensor
+from bittrue.importer.tflite.computing import new_size, numbers, operands
+from bittrue.importer.tflite.flatbuffer import Operator
 from bittrue.targets.tflite_micro.multipliers import nearest
-
-
-def _numbers(tensor: Tensor, count: int) -> list[int]:
-    if tensor.dtype not in ("int32", "int64") or tensor.values.size != count:
-        raise InputError(f"its operand '{tensor.name}' is not {count} whole number(s).")
-    return tensor.values.ravel().tolist()
 
 
 def reshape(build: Builder, op: Operator) -> str:
@@ -23,14 +17,14 @@ def reshape(build: Builder, op: Operator) -> str:
 
 def transpose(build: Builder, op: Operator) -> str:
     x, listed = operands(op, 2)
-    if sorted(order := _numbers(listed, len(x.shape))) != list(range(len(x.shape))):
+    if sorted(order := numbers(listed, len(x.shape))) != list(range(len(x.shape))):
         raise InputError(f"its order of axes is {order}.")
     return build.step(ops.Transpose(tuple(order)), build.read(x))
 
 
 def pad(build: Builder, op: Operator) -> str:
     (x, listed), filler = operands(op, 2), (*op.inputs, None)[2]
-    if min(widths := _numbers(listed, 2 * len(x.shape))) < 0:
+    if min(widths := numbers(listed, 2 * len(x.shape))) < 0:
         raise InputError(f"its padding is {widths}.")
     value = value_of(op.outputs[0]).zero_point if filler is None else int(filler.values.item())
     return build.step(int8_ops.Fill(tuple(zip(widths[::2], widths[1::2])), value), build.read(x))
@@ -58,7 +52,7 @@ def split(build: Builder, op: Operator, part: int) -> str:
         listed, x = operands(op, 2)
     else:
         x, _, listed = operands(op, 3)
-    axis = range(len(x.shape))[_numbers(listed, 1)[0]]
+    axis = range(len(x.shape))[numbers(listed, 1)[0]]
     start = sum(y.shape[axis] for y in op.outputs[:part])
     return build.take(build.read(x), axis, range(start, start + op.outputs[part].shape[axis]))
 
@@ -68,7 +62,7 @@ def slicing(build: Builder, op: Operator) -> str:
     if any(op.options.get(key) for key in ("ellipsisMask", "newAxisMask", "offset")):
         raise InputError("it has an ellipsis, a new axis or an offset, and tflite-micro takes none of them.")
     y = build.read(x)
-    for axis, (size, begin, end, *step) in enumerate(zip(x.shape, *(_numbers(each, len(x.shape)) for each in listed))):
+    for axis, (size, begin, end, *step) in enumerate(zip(x.shape, *(numbers(each, len(x.shape)) for each in listed))):
         open_start, open_end, is_index = (
             op.options.get(f"{key}Mask", 0) >> axis & 1 for key in ("begin", "end", "shrinkAxis")
         )

@@ -123,7 +123,7 @@ def test_torchs_own_models_convert_or_are_refused_by_name(tmp_path):
     assert done.returncode == 0, done.stderr
     results = json.loads((tmp_path / "all.json").read_text())
     good = [name for name, found in results.items() if found.get("snr_db", 0) >= 30]
-    assert len(good) >= (58 if torch.__version__ >= "2.13" else 25)  # the models are torch's, and older ones have fewer
+    assert len(good) >= (59 if torch.__version__ >= "2.13" else 25)  # the models are torch's, and older ones have fewer
     assert "ResNetBase" in good
     assert all(name in found["refused"] for name, found in results.items() if "snr_db" not in found)
     assert "mod (nn.LSTM)" in results["RNNDynamicModel"]["refused"]

@@ -107,10 +107,13 @@ def test_the_printed_formula_holds_for_the_chips_words(cli, prepare):
 
 def test_a_description_goes_only_with_its_own_conversion(cli, prepare):
     cli(*prepare()[1])
-    text = Path("out/network.yaml").read_text()
-    Path("out/network.yaml").write_text(text + "# mine\n")
-    assert "was edited" in cli(*prepare()[1], status=2).err
-    Path("out/network.yaml").write_text(text)
+    for path in (Path("out/network.yaml"), Path("out/model.py")):
+        path.write_bytes((content := path.read_bytes()) + b"# mine\n")
+        assert "was edited" in cli(*prepare()[1], status=2).err
+        path.write_bytes(content)
+        assert "would be overwritten" in cli(*prepare()[1], "--json", path, status=2).err
+    scored = ["-c", "out/quantized.pth.tar", "--inputs", "floats.npy", "--labels", "labels.npy"]
+    assert "evaluate the model.py beside it" in cli("evaluate", "out/network.yaml", *scored, status=2).err
     assert "no network.yaml is written" in cli(*prepare("huge")[1]).err
     assert not Path("out/network.yaml").exists()
 

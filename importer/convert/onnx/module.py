@@ -17,16 +17,17 @@ from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 from torch import Tensor, nn
 
-from bittrue.files import InputError, PathLike, UnsupportedError, place, reading
+from bittrue.files import InputError, PathLike, UnsupportedError, place, reading, warn
 from bittrue.files.onnx_reading import read_onnx
 from bittrue.files.values import MAX_TENSOR_VALUES, check_size
 from bittrue.graph.graph import Target
 from bittrue.importer.convert.onnx import operators, qdq
 from bittrue.importer.convert.reading import refusals
+from bittrue.precision.noise import decibels, relative_noise
 
 FIRST_OPSET = 11
+_MOST_UNSATURATED = 3e-3  # relative noise
 _QDQ = ("QuantizeLinear", "DequantizeLinear")
-_SUMS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "Add", "Sub", "Mul", "Sum", "BatchNormalization")
 _KEEPS_STEPS = ("Identity", "Transpose", "Reshape", "Squeeze", "Unsqueeze", "Flatten")
 _GROWS = {"ConstantOfShape": 0, "Expand": 1, "Tile": 1}  # with the operand that says by how much
 
@@ -59,7 +60,16 @@ class Operator(nn.Module):
         self.node, self.onnx_node = node, _title(node)
         self.attributes = {x.name: _attribute(x) for x in node.attribute}
         self.call = operators.Call((), self.attributes, opset, len(node.output), fixed_batch)
-        self.keeps_scales = self.follows_sum = False
+        self.maker = ""  # the kind of node that computes its first operand
+        self.limits: qdq.Limits | None = None  # of a DequantizeLinear whose scale is not kept
+        self.finds_limits = False
+
+    def dequantized(self, x: qdq.Stored) -> Tensor:
+        if self.finds_limits:
+            self.limits = x.hidden_limits()
+        if self.finds_limits or self.limits is None:
+            return x.marked()
+        return x.real if self.limits == qdq.UNLIMITED else x.real.clamp(*self.limits)
 
     def _constant(self, operands: Sequence[Any]) -> Sequence[Any]:
         node, kind = self.node, self.node.op_type
@@ -68,7 +78,9 @@ class Operator(nn.Module):
         size = math.prod(operands[_GROWS[kind]].tolist()) if kind in _GROWS else 0
         if max(size, abs(operands[1] - operands[0]) if kind == "Range" else 0) > MAX_TENSOR_VALUES:
             raise InputError(f"its result is past the limit of {MAX_TENSOR_VALUES} values.")
-        evaluator = ReferenceEvaluator(node, opsets={"": self.call.opset})
+        first, last = ([helper.make_empty_tensor_value_info(x) for x in xs if x] for xs in (node.input, node.output))
+        graph = helper.make_graph([node], "constant", first, last)  # given a bare node, it would ignore the opset
+        evaluator = ReferenceEvaluator(graph, opsets={"": self.call.opset})
         feed = {name: np.asarray(x) for name, x in zip(node.input, operands) if name}
 
         def evaluated(changed: dict[str, Any]) -> Any:
@@ -83,7 +95,7 @@ class Operator(nn.Module):
         if kind == "DequantizeLinear":
             if operands[1].item() != x.scale or (call.numbers(2) or [0])[0] + x.offset != x.zero_point:
                 raise UnsupportedError("its scale is not that of its QuantizeLinear. Export the model again.")
-            return [x.dequantized(self.keeps_scales)]
+            return [self.dequantized(x)]
         if kind == "Clip":  # to fewer bits
             low, high = (call.numbers(at, default=[end])[0] + x.offset for at, end in ((1, -999), (2, 999)))
             return [replace(x, low=max(x.low, low), high=min(x.high, high))]
@@ -104,7 +116,7 @@ class Operator(nn.Module):
         if isinstance(first, qdq.Stored):
             return self._on_stored(first, operands)
         if kind == "QuantizeLinear":
-            return [qdq.quantize_activation(operands, self.attributes, self.follows_sum)]
+            return [qdq.quantize_activation(operands, self.attributes, self.maker)]
         if kind == "DequantizeLinear":
             raise UnsupportedError("the model's input is quantized already. Export it with a float input.")
         results = operators.OPERATORS[kind](replace(self.call, operands=operands))
@@ -112,15 +124,13 @@ class Operator(nn.Module):
 
 
 class OnnxModel(nn.Module):
-    """Takes any batch size, also where the file has a fixed one. For a MAX7800x, a QDQ file is its float model."""
+    """Takes any batch size, also where the file has a fixed one."""
 
     def __init__(self, path: PathLike, target: Target) -> None:
         super().__init__()
         self.file_name, self.file = Path(path).name, read_onnx(path)
         with reading(path, "an ONNX model"), place(path):
             self._read(onnx.inliner.inline_local_functions(self.file) if self.file.functions else self.file, target)
-        for step in self.steps:
-            step.keeps_scales = target.is_standard
         self.forward = functools.partial(OnnxModel._run, self)
         names = (inspect.Parameter(f"x{at}", inspect.Parameter.POSITIONAL_ONLY) for at in range(len(self.ports)))
         self.forward.__signature__ = inspect.Signature(list(names))  # type: ignore[attr-defined]
@@ -145,7 +155,7 @@ class OnnxModel(nn.Module):
             varying.update(node.output if varies and node.op_type != "Shape" else ())
             makers.update(dict.fromkeys(node.output, node.op_type))
             self.steps.append(step := Operator(node, opset, self.fixed_batch))
-            step.follows_sum = any(makers.get(name) in _SUMS for name in node.input[:1])
+            step.maker = makers.get(node.input[0], "") if node.input else ""
             name = re.sub(r"\W+", "_", node.name.removesuffix(f"/{node.op_type}") or node.op_type).strip("_")
             self._modules[f"{name}_{len(self.steps)}" if not name or name in self._modules else name] = step
         if problems:
@@ -160,8 +170,23 @@ class OnnxModel(nn.Module):
                 )
             with place(step.onnx_node):
                 known.update(zip(step.node.output, step(*(known[name] for name in step.node.input))))
-        results = (known[name] for name in self.results)
-        return tuple(y.dequantized(self.steps[0].keeps_scales) if isinstance(y, qdq.Stored) else y for y in results)
+        if stored := [name for name in self.results if isinstance(known[name], qdq.Stored)]:
+            raise UnsupportedError(f"its output '{stored[0]}' is left quantized. Export it with a float output.")
+        return tuple(known[name] for name in self.results)
+
+    def drop_scales(self, batch: Sequence[Tensor]) -> None:
+        """From here on, a QDQ file is its float model, with the activations that the batch shows it to have had."""
+        for step in self.steps:
+            step.finds_limits = True
+        saturated = self(*batch)
+        for step in self.steps:
+            step.finds_limits = False
+        for name, before, after in zip(self.results, saturated, self(*batch)):
+            if before.is_floating_point() and (noise := relative_noise(before, after)) > _MOST_UNSATURATED:
+                warn(
+                    f"{self.file_name}: relies on saturation that the chip cannot copy. Without it, '{name}' is only "
+                    f"within {decibels(noise):.0f} dB. Check the result's accuracy, or convert the float model."
+                )
 
     def example(self, batch: tuple[Tensor, ...] | None) -> tuple[Tensor, ...]:
         """The batch, if it has the file's shapes; or zeros of those."""

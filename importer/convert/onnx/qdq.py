@@ -1,5 +1,6 @@
 """QuantizeLinear and DequantizeLinear. A pair rounds nothing here: it clips, and tells its scale."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,12 @@ from torch.overrides import wrap_torch_function
 
 from bittrue.files import UnsupportedError
 from bittrue.files.values import Array
+from bittrue.precision.noise import relative_noise
+
+Limits = tuple[float, float]
+UNLIMITED: Limits = (-math.inf, math.inf)
+_SUMS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "Add", "Sub", "Mul", "Sum", "BatchNormalization")
+_HARMLESS = 1e-3  # relative noise from saturation, such as outliers cause
 
 
 class Weights(np.ndarray):
@@ -46,14 +53,24 @@ class Stored:
     low: int
     high: int
     offset: int  # from the file's type to int8
-    may_hide_relu: bool  # quantizers leave out a ReLU or ReLU6 wherever saturation does its work
+    maker: str  # the kind of node that computes it; none for an input
 
-    def dequantized(self, keeps_scales: bool) -> Tensor:
-        if keeps_scales:
-            return quantized(self.real, self.scale, self.zero_point, self.low, self.high)
-        if not self.may_hide_relu or self.zero_point > self.low:
-            return self.real
-        return self.real.clamp(0, 6 if abs((self.high - self.low) * self.scale - 6) < self.scale / 2 else None)
+    def marked(self) -> Tensor:
+        return quantized(self.real, self.scale, self.zero_point, self.low, self.high)
+
+    def hidden_limits(self) -> Limits:
+        """Quantizers leave out an activation wherever saturation does its work. These values show whether one did."""
+        low, high = ((end - self.zero_point) * self.scale for end in (self.low, self.high))
+        below, above = (relative_noise(self.real, self.real.clamp(*ends)) for ends in ((low, None), (None, high)))
+        follows_sum = (
+            self.maker in _SUMS
+        )  # where an activation is free, and is kept even if these values do not need it
+        if self.maker and low == 0 and (below or follows_sum):
+            is_six = follows_sum and abs(high - 6) < self.scale / 2
+            return 0, 6 if is_six else high if above > _HARMLESS else math.inf
+        if self.maker and abs(low + high) < 1.5 * self.scale and below + above > _HARMLESS:
+            return (low - high) / 2, (high - low) / 2
+        return UNLIMITED
 
 
 def _parameters(operands: Sequence[Any], attributes: dict[str, Any]) -> tuple[Array, Array]:
@@ -66,12 +83,12 @@ def _parameters(operands: Sequence[Any], attributes: dict[str, Any]) -> tuple[Ar
     return scale.astype(np.float32), default if zero is None else zero
 
 
-def quantize_activation(operands: Sequence[Any], attributes: dict[str, Any], may_hide_relu: bool) -> Stored:
+def quantize_activation(operands: Sequence[Any], attributes: dict[str, Any], maker: str) -> Stored:
     scale, zero = _parameters(operands, attributes)
     if scale.size > 1 or zero.dtype not in (np.int8, np.uint8):
         raise UnsupportedError(f"it has {scale.size} scale(s) of {zero.dtype}. Give activations one, and 8 bits.")
     offset = -128 if zero.dtype == np.uint8 else 0
-    return Stored(operands[0], scale.item(), zero.item() + offset, -128, 127, offset, may_hide_relu)
+    return Stored(operands[0], scale.item(), zero.item() + offset, -128, 127, offset, maker)
 
 
 def on_constant(kind: str, operands: Sequence[Any], attributes: dict[str, Any]) -> Array:

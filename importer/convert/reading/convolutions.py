@@ -67,7 +67,8 @@ def _kernel_side(build: Builder, weight: Tensor, dilation: Shape, least: int = 1
     if side is None:
         raise Refusal(
             f"has a {sizes_text(kernel)} kernel, and the {build.device.name} has 1x1 and 3x3. "
-            f"Use 3x3 kernels and train again: a stack of {span // 2} sees as far."
+            f"Use 3x3 kernels and train again: a stack of {span // 2} sees as far. "
+            "Only a first layer that alone reads the input may have any kernel."
         )
     if kernel != (side, side):
         build.note(f"its {sizes_text(kernel)} kernel is filled up to {side}x{side} with zeros")

@@ -84,6 +84,8 @@ def _reduced(build: Builder, x: Node, axes: set[int]) -> Node:
     if "max" not in build.function:
         shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
         return _operator(build, "MEAN", x, shape=shape, axes=tuple(sorted(axes)))
+    if 0 in axes:
+        raise Refusal("takes the maximum across channels, which bittrue does not write in int8. Use their mean.")
     window = pooling.window_over(x, axes)
     return _pooled(build, x, "max", window, window)
 

@@ -39,6 +39,16 @@ def gated(m, x):
     return m.c(y * F.hardsigmoid(m.b(y.mean((2, 3), keepdim=True))))
 
 
+def detector_head(m, x):
+    y = m.a(x).view(-1, 3, 6, 9, 10).permute(0, 1, 3, 4, 2)
+    return torch.cat([y[..., :4] * 2, y[..., 4:].sigmoid()], -1)
+
+
+def five_axes(m, x):
+    y = F.pad(m.a(x).view(-1, 2, 3, 9, 10), (1, 0, 0, 1))
+    return (y * y.mean((3, 4), keepdim=True).tanh() + y[:, :1]).softmax(2).clamp(0.25, 0.4)
+
+
 ONLY_INT8 = {
     **{
         kind.__name__: (lambda kind=kind: seq(loud(same(), 3), kind(), same()))
@@ -62,11 +72,22 @@ ONLY_INT8 = {
     ),
     "softmax of pixels": lambda: seq(loud(same(), 2), nn.Softmax(1)),
     "linear on rows": lambda: after(nn.Linear(10, 5)),
+    "space to depth": lambda: net(lambda m, x: m.b(F.pixel_unshuffle(m.a(x)[:, :, :8], 2)), same(), conv(16, 4, 1)),
+    "depth to space": lambda: seq(conv(4, 12, 1), nn.PixelShuffle(2), conv(3, 4, 1)),
+    "detector head": lambda: net(detector_head, conv(4, 18, 1)),
+    "five axes": lambda: net(five_axes, conv(4, 6, 1)),
     "the input twice": lambda: net(lambda m, x: (m.a(x), x, x), same()),
 }
 EVERY = {name: case[:2] for name, case in CASES.items()} | {name: (make, IMAGE) for name, make in ONLY_INT8.items()}
 # The model itself mixes up the axes in these.
-TRANSPOSES = {"joined heads", "pixel shuffle", "upsampled and shuffled", "linear on rows"}
+TRANSPOSES = {
+    "joined heads",
+    "pixel shuffle",
+    "upsampled and shuffled",
+    "linear on rows",
+    "space to depth",
+    "depth to space",
+}
 
 
 def checked(result, x, folder):
@@ -144,7 +165,7 @@ QUANTIZERS = {
 }
 
 
-def quantized(folder, x, **options):
+def quantized(folder, x, model=None, **options):
     """By ONNX Runtime, which drops each ReLU and ReLU6 that saturation can stand in for."""
     from onnxruntime import quantization
 
@@ -154,7 +175,7 @@ def quantized(folder, x, **options):
         def get_next(self):
             return next(self.rows, None)
 
-    model = seq(
+    model = model or seq(
         block(4, 8),
         net(lambda m, x: (m.a(x) + x).relu(), block(8, 8, activate=False)),
         *(nn.MaxPool2d(2), nn.ZeroPad2d((0, 1, 0, 1)), loud(conv(8, 8, 3, 2, groups=8), 30), nn.ReLU6()),
@@ -193,6 +214,35 @@ def test_a_qdq_file_keeps_its_scales_and_is_its_float_model_on_a_chip(kind, tmp_
 
     chip = bittrue.convert(path, [x])
     assert worst_decibels(model, chip, x, bittrue.Simulator(chip.model, chip.encode(x)).run(chip.encode(x))) > 27
+
+
+HIDDEN = {
+    "after a maximum": lambda: (nn.MaxPool2d(2), relu()),
+    "after an average": lambda: (nn.AvgPool2d(2), relu()),
+    "after a reshape": lambda: (nn.Flatten(2), relu(), nn.Unflatten(2, (8, 8))),
+    "from 0 to 1": lambda: (nn.Hardtanh(0, 1),),
+    "from -1 to 1": lambda: (nn.Hardtanh(),),
+}
+
+
+@pytest.mark.parametrize("name", HIDDEN)
+def test_an_activation_that_the_quantizer_left_out_is_put_back(name, tmp_path):
+    x = torch.randn(64, 4, 8, 8)
+    model, path = quantized(tmp_path, x, seq(loud(same(), 3), *HIDDEN[name](), same()))
+    assert not {"Relu", "Clip"} & {node.op_type for node in onnx.load(path).graph.node}
+    assert decibels(model(x).detach().numpy(), bittrue.convert(path, [x]).predict(x)[0].detach().numpy()) > 27
+
+
+def test_saturation_that_the_chip_cannot_copy_is_named(tmp_path):
+    x = torch.randn(64, 4, 8, 8)
+    with pytest.warns(bittrue.BittrueWarning) as caught:
+        bittrue.convert(quantized(tmp_path, x, seq(loud(same(), 3), nn.Hardtanh(-0.5, 2), same()))[1], [x])
+    assert "relies on saturation" in str(caught.pop(bittrue.BittrueWarning).message)
+
+
+def test_a_softmax_of_many_classes_is_better_left_out():
+    with pytest.warns(bittrue.BittrueWarning, match="apply it on the host"):
+        bittrue.convert(seq(nn.Linear(4, 400), nn.Softmax(1)), [torch.randn(8, 4)], "tflite-micro")
 
 
 @pytest.mark.parametrize("name", ["torch_ptq", "torch_qat", "brevitas8", "brevitas4"])

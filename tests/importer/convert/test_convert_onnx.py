@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from convert_support import CASES, decibels, lively, onnx_file
+from convert_support import CASES, decibels, lively, net, onnx_file
 from int8_support import on_micro
 from onnx import helper, numpy_helper
 
@@ -35,6 +35,13 @@ def test_a_file_converts_as_its_model_does(name, way, tmp_path):
     expected = expected if isinstance(expected, tuple) else (expected,)
     assert min(decibels(a.numpy(), b.numpy()) for a, b in zip(expected, found, strict=True)) > 27
     assert len(result.noise) == layers
+
+
+@pytest.mark.parametrize("opset", [11, 12, 13, 17])
+def test_a_shape_that_is_computed(opset, tmp_path):
+    model, x = net(lambda m, x: m.a(x.view(x.size(0), -1)), torch.nn.Linear(12, 3)), torch.randn(32, 3, 4)
+    result = bittrue.convert(onnx_file(model, x, tmp_path / "net.onnx", opset=opset, free_batch=True), [x])
+    assert decibels(model(x).detach().numpy(), result.predict(x)[0].detach().numpy()) > 30
 
 
 @pytest.mark.parametrize("name", ["kws", "resnet", "mobile", "unet", "signal"])
