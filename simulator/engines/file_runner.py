@@ -65,7 +65,7 @@ class FileRunner(Runner):
             raise
         except Exception as error:
             cause = f"{self.runtime} cannot run it on a batch of {count} ({brief(error)})"
-            raise InputError(f"{self.name}: {cause}. Is it damaged?") from error
+            raise InputError(f"{self.name}: {cause}. Is it damaged, or has it what that runtime lacks?") from error
         if not all(isinstance(y, np.ndarray) and y.dtype.kind in "biuf" and (y.ndim or not spare) for y in run.outputs):
             raise InputError(f"{self.name}: has an output that is no batch of numbers. Is it of this model?")
         return Run([y[:count] for y in run.outputs], {k: y[:count] for k, y in run.layers.items()}) if spare else run
