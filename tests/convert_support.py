@@ -154,6 +154,12 @@ CASES = {
         3,
     ),
     "dense block": (lambda: net(dense_block, same(), conv(8, 4, 1), conv(12, 4, 1)), IMAGE, 3),
+    "1d upsampling": (
+        lambda: seq(nn.Conv1d(4, 4, 3), relu(), nn.Upsample(scale_factor=4), nn.Conv1d(4, 4, 3)),
+        SIGNAL,
+        5,
+    ),
+    "space to depth": (lambda: after(nn.PixelUnshuffle(2), conv(16, 4, 1)), (4, 8, 10), 3),
     "decoder": (lambda: seq(nn.Linear(12, 24), nn.Unflatten(1, (4, 2, 3)), relu(), same()), VECTOR, 2),
     "relu6": (lambda: seq(loud(same()), nn.ReLU6(), same()), IMAGE, 2),
     "relu6 into a sum": (lambda: net(lambda m, x: F.relu6(m.a(x)) + m.b(x), loud(same()), loud(same())), IMAGE, 4),

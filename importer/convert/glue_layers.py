@@ -82,10 +82,7 @@ class _Rewriter:
         if self.positions.ndim > 1 or size > max(self.positions.size, min(2 * self.positions.size, _MOST_FEATURES)):
             return False
         reader.weight = _gathered(reader.weight, self.positions, size)
-        flat = Glue(
-            name=self.last.name, origin=self.origin, inputs=[self.source], shape=(size,), op=ops.Reshape((size,))
-        )
-        return self.finish([flat], f"it is folded into {reader.origin}")
+        return self.finish([self._reshaped(self.source, (size,))], f"it is folded into {reader.origin}")
 
     def of_channels(self) -> bool:
         channels, *sizes = self.source.shape
@@ -143,17 +140,43 @@ class _Rewriter:
         layer = diagonal(x, f"{self.last.name}_copy", self.origin)
         return replace(layer, shape=(x.shape[0], *sizes), weight=layer.weight * taps, padding=padding)
 
+    def _reshaped(self, x: Node, shape: Shape) -> Node:
+        return Glue(name=self.last.name, origin=self.origin, inputs=[x], shape=shape, op=ops.Reshape(shape))
+
+    def _pooled(self, x: Node, window: Shape, step: int) -> Node:
+        op = ops.Pool("max", window, (step,) * len(window), (1,) * len(window))
+        shape = op.infer(ops.Value(x.shape)).shape
+        return Pool(name=f"{self.last.name}_subsample", origin=self.origin, inputs=[x], shape=shape, op=op)
+
     def _doubled(self, picks: Sequence[Array]) -> bool:
-        sizes, nodes = self.source.shape[1:], [self.source]
+        """A sequence is doubled as an image of one column, whose equal columns are pooled to one again."""
+        sizes, nodes, taps = self.source.shape[1:], [self.source], torch.tensor([0.0, 1.0, 1.0])
         factor = len(picks[0]) // sizes[0]
         repeats = all(np.array_equal(own, np.arange(size).repeat(factor)) for own, size in zip(picks, sizes))
-        if len(sizes) != 2 or factor not in (2, 4, 8, 16) or not repeats:
+        if factor not in (2, 4, 8, 16) or not repeats:
             return False
-        taps = torch.tensor([0.0, 1.0, 1.0])
-        while nodes[-1].shape != self.last.shape:
+        nodes += [self._reshaped(self.source, (*self.source.shape, 1))] * (len(sizes) == 1)
+        while nodes[-1].shape[1] < self.last.shape[1]:
             layer = self._copy(nodes[-1], taps.outer(taps), [2 * size for size in nodes[-1].shape[1:]], 1)
             nodes.append(replace(layer, kind="ConvTranspose2d"))
+        if len(sizes) == 1:
+            nodes.append(self._pooled(nodes[-1], (1, factor), 1))
+            nodes.append(self._reshaped(nodes[-1], self.last.shape))
         return self.finish(nodes[1:], "each doubling is a transposed convolution, which costs a layer")
+
+    def of_cells(self) -> bool:
+        """Space to depth: each channel is one of the four phases of a channel of the source."""
+        channels, *sizes = self.source.shape
+        if len(sizes) != 2 or [2 * size for size in self.positions.shape[1:]] != sizes or self.positions.min() < 0:
+            return False
+        picks, rows, columns = np.unravel_index(first := self.positions[:, 0, 0], self.source.shape)
+        phase = np.arange(math.prod(sizes)).reshape(sizes)[::2, ::2]
+        if max(rows.max(), columns.max()) > 1 or not np.array_equal(self.positions, first[:, None, None] + phase):
+            return False
+        layer = replace(self._copy(self.source, torch.ones(()), (), 1), shape=(len(picks), *sizes), role="gain")
+        layer.weight = torch.zeros(len(picks), channels, 3, 3)
+        layer.weight[np.arange(len(picks)), picks, rows + 1, columns + 1] = 1
+        return self.finish([layer, self._pooled(layer, (1, 1), 2)], "it becomes a convolution, which costs a layer")
 
     def _serves(self, sizes: Shape) -> bool:
         """Pooling does not mind further rows and columns, if they start no window."""
@@ -179,7 +202,7 @@ class _Rewriter:
         if (picks := self._by_axis()) is None:
             return False
         steps = {int(step) for own in picks for step in np.diff(own[own != _ZERO])} or {1}
-        step, nodes, ones = max(steps), [self.source], (1,) * len(picks)
+        step, nodes = max(steps), [self.source]
         if (
             len(steps) > 1
             or step not in self.device.pool_strides["Max"]
@@ -194,13 +217,12 @@ class _Rewriter:
                 layer.weight, layer.depthwise = layer.weight.sum(1, True), True
             nodes.append(layer)
         if step > 1:
-            op = ops.Pool("max", ones, (step,) * len(picks), ones)
-            shape = op.infer(ops.Value(nodes[-1].shape)).shape
-            nodes.append(
-                Pool(name=f"{self.last.name}_subsample", origin=self.origin, inputs=nodes[-1:], shape=shape, op=op)
-            )
+            nodes.append(self._pooled(nodes[-1], (1,) * len(picks), step))
         how = f"{len(shifts)} identity convolution(s) that shift, at a layer each" if shifts else "pooling"
         return self.finish(nodes[1:], f"its rows and columns are put in place by {how}")
+
+
+_WAYS = (_Rewriter.into_linear, _Rewriter.of_channels, _Rewriter.of_pixels, _Rewriter.of_phases, _Rewriter.of_cells)
 
 
 def _between_layers(network: Network) -> list[Glue]:
@@ -225,7 +247,7 @@ def _rewrite(network: Network, device: Device, node: Glue) -> bool:
         after.append(reader)
     for end, start in itertools.product(range(len(after), -1, -1), range(len(before) + 1)):
         rewriter = _Rewriter(network, device, [*before[start:], node, *after[:end]])
-        if rewriter.into_linear() or rewriter.of_channels() or rewriter.of_pixels() or rewriter.of_phases():
+        if any(way(rewriter) for way in _WAYS):
             network.drop_unused()
             return True
     return False

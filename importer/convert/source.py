@@ -78,7 +78,12 @@ def _encoding(name: str, encoding: Encoding) -> list[str]:
     x = f"torch.as_tensor({name}).float()"
     shifted = f"({x} - {constant(encoding.offset)})" if encoding.offset else x
     rounded = f"torch.round({shifted} / {constant(encoding.scale)}).clamp(-128, 127).to(torch.int8)"
-    return [f"{name} = {text}" for text in (rounded, *(expression(call, [name]) for call in encoding.layout))]
+    lines = [f"{name} = {text}" for text in (rounded, *(expression(call, [name]) for call in encoding.layout))]
+    check = [  # picking values would hide another size
+        f"if tuple(torch.as_tensor({name}).shape[1:]) != {encoding.shape}:",
+        f'    raise ValueError("{name} is no batch of {encoding.shape}")',
+    ]
+    return check * bool(encoding.layout) + lines
 
 
 def _forward(graph: Graph, inputs: Sequence[str]) -> tuple[list[str], list[str]]:

@@ -147,6 +147,8 @@ def test_an_onnx_file_is_converted_and_evaluated_on_its_float_data(cli, demo, de
     assert scores["metrics"] == bittrue.evaluate(result, None, [(x, np.load("y.npy"))], metric="mse").metrics
     assert scores["float_metrics"]["mse"] < 1e-12 < scores["metrics"]["mse"] < np.load("y.npy").var() / 1000
     cli("compare", *named_in(printed))
+    np.save("x.npy", torch.randn(32, 1, 9, 12).numpy())
+    assert "(1, 8, 10)" in cli("evaluate", *named_in(printed), *scored[:6], status=2).err
 
 
 def test_only_a_qdq_file_needs_no_calibration(cli, demo):

@@ -72,7 +72,6 @@ ONLY_INT8 = {
     ),
     "softmax of pixels": lambda: seq(loud(same(), 2), nn.Softmax(1)),
     "linear on rows": lambda: after(nn.Linear(10, 5)),
-    "space to depth": lambda: net(lambda m, x: m.b(F.pixel_unshuffle(m.a(x)[:, :, :8], 2)), same(), conv(16, 4, 1)),
     "depth to space": lambda: seq(conv(4, 12, 1), nn.PixelShuffle(2), conv(3, 4, 1)),
     "detector head": lambda: net(detector_head, conv(4, 18, 1)),
     "five axes": lambda: net(five_axes, conv(4, 6, 1)),
