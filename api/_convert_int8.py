@@ -67,8 +67,9 @@ def _permutation(order: Shape) -> tuple[Call, ...]:
 
 def _measured(result: Int8Conversion, writer: Writer, probe: Samples) -> Int8Conversion:
     network, graph = writer.network, result.model.graph
-    tensors = {op.outputs[0].name: op.layers[0] for op in read_network(result._content).operators}
-    shown = [Output(tensors[layer.result.tensor.name]) for layer in writer.layers]
+    written = zip(writer.builder.operators, read_network(result._content).operators, strict=True)
+    tensors = {op.output: read.layers[0] for op, read in written}
+    shown = [Output(tensors[layer.result.tensor]) for layer in writer.layers]
     model = type(result.model).of(replace(graph, outputs=tuple(shown)))
     stored = open_engine(model).run([x.numpy() for x in tensors_in(result.encode(probe))]).outputs
     layers = {layer.end: (layer, y) for layer, y in zip(writer.layers, stored)}

@@ -136,6 +136,14 @@ def test_the_noise_that_is_reported_is_the_files():
     assert result.noise["layer2"] == pytest.approx(measured, abs=0.01) == result.snr[0]
 
 
+def test_layers_with_long_names_that_differ_at_the_end():
+    model, x = nn.Sequential(), torch.randn(32, *IMAGE)
+    for index in range(2):
+        model.add_module(f"{'block' * 20}{index}", same())
+    noise = bittrue.convert(model, [x], "tflite-micro").noise
+    assert len(noise) == 2 and min(noise.values()) > 30
+
+
 def test_an_image_keeps_its_bytes():
     x = torch.randint(0, 256, (16, *IMAGE))
     assert torch.equal(
