@@ -147,7 +147,7 @@ def test_an_edit_to_the_model_and_an_upgrade_are_named(cli, recorded, monkeypatc
     printed = cli("golden", "check", recorded, "--json", "r.json", "--junit", "r.xml", status=1).out
     assert all(words in printed for words in ("first at conv4", "conv4: pooling changed", "onnxruntime changed from"))
     assert json.loads(Path("r.json").read_text())["sets"][0]["first"]["name"] == "conv4"
-    assert ElementTree.parse("r.xml").getroot().attrib["failures"] == "3"
+    assert ElementTree.parse("r.xml").getroot().attrib["failures"] == "4"  # with the native engine
 
 
 def test_a_weight_that_no_vector_shows_still_fails(tmp_path):
