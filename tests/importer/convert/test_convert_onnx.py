@@ -131,7 +131,8 @@ def test_a_node_is_read_as_onnx_runtime_runs_it_at_any_batch_size(kind, constant
     x = torch.randn(3, *attributes.get("shape", (1, 4, 6, 7))[1:])
     expected = [np.concatenate(parts) for parts in zip(*(run_onnx(path, row[None].numpy()) for row in x))]
     for found, wanted in zip(OnnxModel(path, TFLITE_MICRO)(x), expected, strict=True):
-        np.testing.assert_allclose(found.numpy(), wanted, 1e-5, 1e-5, strict=True)  # float32, in another order
+        assert found.shape == wanted.shape
+        np.testing.assert_allclose(found.numpy(), wanted, 1e-5, 1e-5)  # float32, in another order
 
 
 def test_a_misreading_is_refused(monkeypatch, tmp_path):
