@@ -3,6 +3,7 @@
 import atexit
 import os
 import sys
+import time
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -14,6 +15,13 @@ def _group() -> Any:
     return dist if dist and dist.is_available() and dist.is_initialized() else None
 
 
+def _leave() -> None:
+    if dist := _group():
+        # torch 2.3 holds the GIL while it joins gloo's threads, and they need that to free the last exchange's tensors.
+        time.sleep(0.1)
+        dist.destroy_process_group()
+
+
 def join_if_launched() -> None:
     """Under torchrun, join the other processes, unless the caller has done so."""
     if int(os.environ.get("WORLD_SIZE", "1")) > 1 and {"RANK", "MASTER_ADDR"} <= os.environ.keys() and not _group():
@@ -21,7 +29,7 @@ def join_if_launched() -> None:
 
         if dist.is_available():
             dist.init_process_group("gloo")
-            atexit.register(lambda: _group() and dist.destroy_process_group())
+            atexit.register(_leave)
 
 
 def position() -> tuple[int, int]:
