@@ -1,6 +1,5 @@
 """The folder of a conversion for a MAX7800x: one checkpoint serves both the model file and the description."""
 
-import io
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -32,11 +31,6 @@ class Written:
     command: str = ""
     obstacle: str = ""  # to a description, with what would help
     fits: bool = True
-
-
-def _npy(x: np.ndarray) -> bytes:
-    np.save(stream := io.BytesIO(), x.astype(np.int64))  # the type that the vendor's code generator reads
-    return stream.getvalue()
 
 
 @dataclass(frozen=True)
@@ -76,7 +70,7 @@ class ChipConversion(Conversion):
         text = _describe.proven_text(model, planned, placement, checkpoint, sample, "convert")
         contents[files.DESCRIPTION] = files.sealed(text.rstrip().encode())
         if planned.input_shape != sample.shape:
-            contents[files.GENERATOR_SAMPLE] = _npy(sample.reshape(planned.input_shape))
+            contents[files.GENERATOR_SAMPLE] = _describe.sample_bytes(sample.reshape(planned.input_shape))
         return contents, placement.options
 
     def write(self, folder: Path, example: Any) -> Written:
@@ -97,7 +91,7 @@ class ChipConversion(Conversion):
         except (MismatchError, UnsupportedError) as error:
             written = Written(paths, obstacle=f"no {files.DESCRIPTION} is written: {error}")
         contents = contents if written.description else self._contents(state, {})[0]
-        contents |= {name: _npy(x[0].numpy()) for name, x in zip(samples, encoded)}
+        contents |= {name: _describe.sample_bytes(x[0].numpy()) for name, x in zip(samples, encoded)}
         contents |= {files.POLICY: weight_budget.policy_text(self.policy).encode()} if self.policy else {}
         if written.description:
             files.require_replaceable(written.description)

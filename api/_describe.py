@@ -83,6 +83,11 @@ def command(folder: Path, device: str, options: list[str], sample: str = SAMPLE)
     return shlex.join([*start, *words, "--no-version-check", *options])
 
 
+def sample_bytes(sample: Array) -> bytes:
+    np.save(stream := io.BytesIO(), sample.astype(np.int64))  # the type that the vendor's code generator reads
+    return stream.getvalue()
+
+
 def _seal(*contents: bytes) -> bytes:
     return f"\n# Checksum of the three files as written: {zlib.crc32(b''.join(contents)):08x}\n".encode()
 
@@ -119,8 +124,7 @@ def describe(model: AnyModel, example: Any, folder: PathLike, *, arch: str = "ne
     device, options = opened.target.name, placement.options
     checkpoint = checkpoint_of(planned, arch, device)
     text = proven_text(opened, planned, placement, checkpoint, sample, "describe")
-    np.save(stream := io.BytesIO(), sample.reshape(planned.input_shape).astype(np.int64))
-    body, *others = text.encode(), unpickle.to_bytes(checkpoint), stream.getvalue()
+    body, *others = text.encode(), unpickle.to_bytes(checkpoint), sample_bytes(sample.reshape(planned.input_shape))
     write_folder(home, dict(zip(FILES, (body + _seal(body, *others), *others))))
     notes = [*placement.summary(), *planned.host, *placement.notes]
     words = command(home.resolve(), device, options)

@@ -1,5 +1,6 @@
 """The operations of standard int8 networks. Each holds what its kernel works out beforehand, and its result's type."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -10,6 +11,12 @@ from bittrue.graph import ops
 from bittrue.graph.ops import Op, Value
 
 Widths = tuple[tuple[int, int], ...]  # before and after each axis
+
+
+def same_padding(sizes: Sequence[int], spans: Sequence[int], stride: Sequence[int]) -> Widths:
+    """What gives `ceil(size / stride)` results on each axis. The odd row or column comes last."""
+    totals = (max((size - 1) // step * step + span - size, 0) for size, span, step in zip(sizes, spans, stride))
+    return tuple((total // 2, total - total // 2) for total in totals)
 
 
 @dataclass(frozen=True, eq=False)

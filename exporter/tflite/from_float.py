@@ -15,11 +15,10 @@ from bittrue.exporter.tflite.layout import Places, Stored, as_image, channels_la
 from bittrue.files import place
 from bittrue.files.values import LOWEST, Shape
 from bittrue.graph import ops
-from bittrue.graph.int8_ops import Widths
+from bittrue.graph.int8_ops import Widths, same_padding
 from bittrue.importer.convert import float_graph
 from bittrue.importer.convert.float_graph import Activation, Affine, Glue, Input, Network, Node, Quantized, Weighted
 from bittrue.importer.convert.standard.nodes import Clamp, Operator, Strided
-from bittrue.importer.convert.standard.rules import same_padding
 from bittrue.importer.convert.standard.scales import Grid, Scales, limits_of, weight_steps
 
 _FIXED = {"LOGISTIC": Grid(1 / 256, -128), "SOFTMAX": Grid(1 / 256, -128), "TANH": Grid(1 / 128, 0)}

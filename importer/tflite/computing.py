@@ -59,9 +59,8 @@ def _pair(op: Operator, pattern: str, *axes: str) -> Shape:
 
 
 def _padding(op: Operator, sizes: Shape, spans: Shape, stride: Shape) -> int8_ops.Widths:
-    """The odd row or column comes last."""
-    totals = [max((size - 1) // step * step + span - size, 0) for size, span, step in zip(sizes, spans, stride)]
-    return tuple((x // 2, x - x // 2) if op.options.get("padding", _SAME) == _SAME else (0, 0) for x in totals)
+    is_same = op.options.get("padding", _SAME) == _SAME
+    return int8_ops.same_padding(sizes, spans, stride) if is_same else ((0, 0),) * len(sizes)
 
 
 def _check_image(x: Tensor) -> None:

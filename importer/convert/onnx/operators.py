@@ -14,6 +14,7 @@ from torch.nn import functional
 
 from bittrue.files import UnsupportedError
 from bittrue.files.values import Array, Shape
+from bittrue.graph.int8_ops import same_padding
 from bittrue.importer.convert.onnx import qdq
 
 Widths = list[tuple[int, int]]
@@ -59,8 +60,8 @@ def _widths(call: Call, spans: Sequence[int], stride: Sequence[int]) -> Widths:
     if not mode.startswith("SAME"):
         pads = call.get("pads", [0] * 2 * axes)
         return list(zip(pads[:axes], pads[axes:]))
-    totals = [max((n - 1) // step * step + span - n, 0) for n, span, step in zip(call.x.shape[2:], spans, stride)]
-    return [(x // 2, x - x // 2) if mode == "SAME_UPPER" else (x - x // 2, x // 2) for x in totals]
+    widths = same_padding(call.x.shape[2:], spans, stride)
+    return [(less, more) if mode == "SAME_UPPER" else (more, less) for less, more in widths]
 
 
 def _geometry(call: Call, kernel: Sequence[int]) -> tuple[list[int], list[int], list[int]]:

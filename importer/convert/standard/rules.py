@@ -8,7 +8,7 @@ import torch
 
 from bittrue.files.values import Shape
 from bittrue.graph import ops
-from bittrue.graph.int8_ops import Widths
+from bittrue.graph.int8_ops import Widths, same_padding
 from bittrue.importer.convert.float_graph import KINDS, Node
 from bittrue.importer.convert.reading import convolutions, elementwise, pooling
 from bittrue.importer.convert.reading.call_builder import Builder, Refusal
@@ -38,11 +38,6 @@ def transposed(build: Builder) -> Node:
     return build.add(
         Strided, [x], build.shape, kind="ConvTranspose2d", weight=weight, bias=bias, steps=steps, **geometry
     )
-
-
-def same_padding(sizes: Shape, spans: Shape, stride: Shape) -> Widths:
-    totals = (max((size - 1) // step * step + span - size, 0) for size, span, step in zip(sizes, spans, stride))
-    return tuple((total // 2, total - total // 2) for total in totals)
 
 
 def _pooled(build: Builder, x: Node, kind: str, window: Shape, stride: Shape, widths: Widths | None = None) -> Node:

@@ -12,7 +12,7 @@ from bittrue.graph.graph import Node
 from bittrue.graph.int8_ops import Widths
 from bittrue.graph.passes.rewrites import as_phases
 from bittrue.simulator.engines.native.program import ProgramBuilder
-from bittrue.simulator.engines.native.views import View, allocated, merged
+from bittrue.simulator.engines.native.views import View, allocated, merged, rounded_up
 
 
 class Padding(NamedTuple):
@@ -89,7 +89,7 @@ def with_margins(
     sizes = tuple(size + sum(width) for size, width in zip(shape, padding.widths))
     whole = inside = allocated(sizes, axis, offset, multiple)
     if not any(padding.widths[axis]):  # with the unused channels, a margin is one run
-        inside = inside.sliced(axis, 0, -(-shape[axis] // multiple) * multiple)
+        inside = inside.sliced(axis, 0, rounded_up(shape[axis], multiple))
     for index, (size, (before, after)) in enumerate(zip(shape, padding.widths)):
         for first, count in ((0, before), (before + size, after)):
             if count:
