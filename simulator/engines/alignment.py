@@ -32,7 +32,9 @@ def _is_dense(op: ops.Op) -> bool:
 
 def _with_filler(weight: NDArray[np.int8]) -> NDArray[np.int8]:
     """With a last row and column of zeros, for `_FILLER` to index."""
-    return np.pad(weight, ((0, 1), (0, 1), *[(0, 0)] * (weight.ndim - 2)))
+    filled = np.zeros((len(weight) + 1, weight.shape[1] + 1, *weight.shape[2:]), np.int8)
+    filled[:-1, :-1] = weight
+    return filled
 
 
 def _light_order(weight: NDArray[np.int8]) -> list[int]:
@@ -89,7 +91,7 @@ class _Aligner(GraphBuilder):
     def convolution(self, node: Node, op: ops.Convolution, used: NDArray[np.bool_]) -> None:
         (x,), wanted = node.inputs, self.preferences
         outputs, channels = np.flatnonzero(used).tolist(), list(range(len(self.holds(x))))
-        weight, picks = _with_filler(op.weight)[:, self.holds(x)], channels  # the channel that each column reads
+        weight, picks = _with_filler(op.weight).take(self.holds(x), 1), channels  # the channel that each column reads
         fits = not (wanted.pair_channels and self.values[x].low < 0) or pairs_are_light(weight)
         # Only in an input is each channel one run of memory, and cheap to move if that run is long.
         if not fits and x in self.inputs and math.prod(self.values[x].shape[1:]) >= _LONG_RUN:
@@ -99,7 +101,7 @@ class _Aligner(GraphBuilder):
                 fits, weight, picks = True, _with_filler(weight)[:, order], order
         if fits and op.requantize is not None:  # so it is for the fast kernel
             fillers = [_FILLER] * (-len(picks) % wanted.input_multiple)
-            weight, picks = _with_filler(weight)[:, [*range(len(picks)), *fillers]], picks + fillers
+            weight, picks = _with_filler(weight).take([*range(len(picks)), *fillers], 1), picks + fillers
             outputs += [_FILLER] * (0 if isinstance(op, ops.ConvTranspose) else -len(outputs) % wanted.output_multiple)
         if picks != channels:
             x = self.add(ops.Take(0, tuple(max(pick, 0) for pick in picks)), [x], f"{node.name}/arranged")

@@ -1,10 +1,12 @@
 """Convolutions and linear layers, of both targets, as steps of the one tiled kernel."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from bittrue.files.values import Array
 from bittrue.graph import int8_ops, ops
 from bittrue.graph.graph import Node
 from bittrue.graph.passes.rewrites import as_phases
@@ -74,6 +76,27 @@ def _widened(op: ops.Conv, count: int) -> ops.Conv:
     return replace(op, weight=weight.reshape(-1, *weight.shape[2:]), stride=stride)
 
 
+def _table(build: Tensors, blocks: packing.Blocks, runs: packing.Runs, scale: Scaling) -> Array:
+    """A row for each Block of kernels/convolution.h."""
+
+    def places(rows: Array, dtype: Any, firsts: Array) -> Array:
+        return build.constant(rows, dtype) + firsts * (math.prod(rows.shape[1:]) * np.dtype(dtype).itemsize)
+
+    count, vectors = len(blocks.channels), blocks.channels.shape[1] // build.path.lanes
+    fields = scale.of_channels(np.minimum(blocks.channels, scale.table.shape[1] - 1)).less(runs.excess).table
+    scales = fields.reshape(-1, count, vectors, build.path.lanes).transpose(1, 2, 0, 3)
+    first_tap, first_run = (np.append(0, ends[:-1]) for ends in (blocks.ends, runs.ends))
+    columns = [
+        *(blocks.channels[:, 0], np.full(count, vectors), blocks.ends - first_tap, runs.ends - first_run),
+        places(blocks.taps, np.uint32, first_tap),
+        places(blocks.weights, np.int8, first_tap),
+        places(scales, np.uint32, np.arange(count)),
+        places(runs.lengths, np.uint32, first_run),
+        places(runs.starts, np.int16, first_run),
+    ]
+    return np.array(columns).T
+
+
 def _convolve(
     build: Tensors, node: Node, op: ops.Conv, scale: Scaling, x: View, y: View, stored: tuple[int, int]
 ) -> None:
@@ -83,18 +106,12 @@ def _convolve(
         blocks = packing.depthwise(weight[..., 0], window, build.path)
     else:
         blocks = packing.dense(weight, op.groups, window, build.path)
-    if build.path.adds_pairs:
-        blocks = (packing.in_pairs(block, *(end - build.path.centre for end in stored)) for block in blocks)
-    table, cycles = [], 0.0
-    for first, channels, taps, weights, run_lengths in blocks:
-        vectors = len(channels) // build.path.lanes
-        scales = scale.table.take(channels, 1, mode="clip").reshape(-1, vectors, build.path.lanes).swapaxes(0, 1)
-        places = build.constant(taps, np.uint32), build.constant(weights, np.int8), build.constant(scales, np.uint32)
-        table.append((first, vectors, len(taps), len(run_lengths), *places, build.constant(run_lengths, np.uint32)))
-        cycles += vectors * (len(taps) + _SCALING_TAPS) / 2
+    low, high = (end - build.path.centre for end in stored)
+    packed = (packing.in_pairs(x, low, high) if build.path.adds_pairs else (x, packing.no_runs(x)) for x in blocks)
+    table = np.vstack([_table(build, *each, scale) for each in packed])
     build.add(
         "depthwise" if is_depthwise else "convolve",
-        cycles,
+        table[:, 1] @ (table[:, 2] + _SCALING_TAPS) / 2,
         source=replace(x, shape=y.shape[1:], strides=tuple(a * b for a, b in zip(x.strides[1:], op.stride))),
         target=y.sliced(0, 0, 1),
         table=build.constant(table, np.int64),

@@ -32,6 +32,12 @@ class Scaling:
     def of_channels(self, channels: Any) -> "Scaling":
         return replace(self, table=self.table[:, channels])
 
+    def less(self, excess: Array) -> "Scaling":
+        """For sums that are too large by so much."""
+        table = self.table.copy()
+        table[0] -= excess << table[1]
+        return replace(self, table=table)
+
     def spread(self, lanes: int) -> Array:
         """One Scale, for operations that treat all channels alike."""
         return self.table.repeat(lanes, 1)

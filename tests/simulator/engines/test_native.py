@@ -125,7 +125,7 @@ def test_without_the_split_of_weights_only_the_paths_that_add_pairs_are_wrong(mo
     graph = chain((4, 4, 4), replace(conv(4, 8, weight=-128), requantize=None))
     x = [np.stack([np.full((4, 4, 4), end, np.int8) for end in (127, -128)])]
     assert not wrong_paths(graph, x, interpreted(graph, x))
-    monkeypatch.setattr(packing, "_without_overflow", lambda block, reach: block)
+    monkeypatch.setattr(packing, "_halved", lambda blocks, which: blocks)
     assert wrong_paths(graph, x, interpreted(graph, x)) == [x.name for x in paths.supported().values() if x.adds_pairs]
 
 
@@ -136,6 +136,16 @@ def test_runs_of_taps_at_the_limit_of_16_bits(weight, low):
     x = [np.stack([np.full(400, end, np.int8) for end in (127, -128, 0)])]
     expected = np.array([[127], [low], [0]]).repeat(9, 1) * 400 * weight
     assert not wrong_paths(chain((400,), ops.Clip(low, 127), layer), x, [expected])
+
+
+@pytest.mark.parametrize(("least", "most"), [(-20, 20), (-5, 40), (-40, 0), (43, 43), (-128, 127)])
+@pytest.mark.parametrize("low", [0, -128])
+def test_the_inputs_that_drive_each_run_to_its_ends(least, most, low):
+    weight = np.random.default_rng(most).integers(least, most + 1, (19, 203))
+    weight[:, 40:] >>= 2 * (least == -128)  # runs, beside pairs that must be split
+    x = np.vstack([np.where(weight > 0, 127, low), np.where(weight > 0, low, 127)])
+    layer = ops.Linear(weight=weight.astype(np.int8), bias=None, weight_bits=8, requantize=None)
+    assert not wrong_paths(chain((203,), ops.Clip(low, 127), layer), [x.astype(np.int8)], [x @ weight.T])
 
 
 def test_a_wide_layer_keeps_its_type_when_unused_channels_are_left_out():

@@ -4,20 +4,25 @@
 #define ADDS_PAIRS 1
 #define TARGET __attribute__((target("avx2")))
 #define TILE_ROWS(vectors) ((vectors) == 2 ? 4 : 8)
+#define RUN_ROWS(vectors) ((vectors) == 2 ? 6 : 8)
 
 #include "avx.h"
 
-INLINE Halves pairs(Words bytes, Words weights) {
-    return (Halves)_mm256_maddubs_epi16((__m256i)bytes, (__m256i)weights);
+/* With intrinsics, GCC forms all of a tile's products first, and has no registers left for the sums. */
+INLINE Words plus_pairs(Words halves, Words bytes, Words weights) {
+    Words pairs;
+    __asm__("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0" : "+x"(halves), "=x"(pairs) : "x"(bytes), "x"(weights));
+    return halves;
 }
 
-INLINE Words plus_halves(Words sums, Halves halves) {
-    return sums + (Words)_mm256_madd_epi16((__m256i)halves, _mm256_set1_epi16(1));
+INLINE Words plus_halves(Words sums, Words halves) {
+    const __m256i fours = _mm256_madd_epi16((__m256i)halves, _mm256_set1_epi16(1));
+    return sums + (Words)fours;
 }
 
 INLINE Words dot(Words sums, Words bytes, Words weights) {
-    const Words fours = plus_halves(words_of(0), pairs(bytes, weights));
-    __asm__("vpaddd %1, %0, %0" : "+x"(sums) : "x"(fours)); /* so that GCC leaves each sum in its register */
+    const __m256i pairs = _mm256_maddubs_epi16((__m256i)bytes, (__m256i)weights);
+    __asm__("vpaddd %1, %0, %0" : "+x"(sums) : "x"(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1))));
     return sums;
 }
 

@@ -7,9 +7,9 @@
 
 #include "scaling.h"
 
-/* Output channels that a tile takes at once. The last four are places in the constants. */
+/* Output channels that a tile takes at once. The last five are places in the constants. */
 typedef struct {
-    int64_t channel, vectors, tap_count, run_count, taps, weights, scales, run_lengths;
+    int64_t channel, vectors, tap_count, run_count, taps, weights, scales, run_lengths, run_starts;
 } Block;
 
 enum { MOST_ROWS = 12, MOST_VECTORS = 4, MOST_SUMS = 24, ITEMS_IN_CACHE = 240 };
@@ -72,7 +72,7 @@ INLINE void accumulate(Words *sums, const uint8_t **pixels, const uint32_t *taps
                 Words bytes = is_depthwise ? repeated(pixels[row] + tap + v * LANES) : broadcast(pixels[row] + tap);
                 Words *sum = sums + row * vectors + v;
                 if (in_halves)
-                    *sum = (Words)((Halves)*sum + pairs(bytes, weight[v]));
+                    *sum = plus_pairs(*sum, bytes, weight[v]);
                 else
                     *sum = dot(*sum, bytes, weight[v]);
             }
@@ -80,29 +80,32 @@ INLINE void accumulate(Words *sums, const uint8_t **pixels, const uint32_t *taps
     } while (++taps < end);
 }
 
-/* Where the weights prove that 16 bits hold a run of several taps, only each run's sums are widened. */
+/* Where the weights prove that 16 bits hold a run of several taps, only each run's sums are widened. They may wrap on
+ * their way. Each starts from a value that keeps its end within a signed half, and the bias takes those out again. */
 INLINE void sum_tile(Words *sums, const Work *work, const Block *block, size_t item, int rows, int vectors,
-                     bool is_depthwise) {
+                     bool is_depthwise, bool in_runs) {
     const uint8_t *source = work->source + (is_depthwise ? block->channel : 0), *pixels[MOST_ROWS];
     UNROLLED for (int row = 0; row < rows; row++) { pixels[row] = source + work->source_items[item + row]; }
     const uint32_t *taps = (const uint32_t *)(work->constants + block->taps);
     const uint32_t *length = (const uint32_t *)(work->constants + block->run_lengths);
     const Words *weights = (const Words *)(work->constants + block->weights);
-    if (!ADDS_PAIRS || !block->run_count) {
+    if (!in_runs) {
         accumulate(sums, pixels, taps, block->tap_count, weights, rows, vectors, is_depthwise, false);
         return;
     }
-    for (int64_t left = block->run_count; left; left--, taps += *length, weights += *length++ * vectors) {
+    const Words *starts = (const Words *)(work->constants + block->run_starts);
+    for (int64_t left = block->run_count; left;
+         left--, starts += vectors, taps += *length, weights += *length++ * vectors) {
         Words halves[MOST_SUMS];
-        UNROLLED for (int at = 0; at < rows * vectors; at++) { halves[at] = words_of(0); }
+        UNROLLED for (int at = 0; at < rows * vectors; at++) { halves[at] = starts[at % vectors]; }
         accumulate(halves, pixels, taps, *length, weights, rows, vectors, is_depthwise, true);
-        UNROLLED for (int at = 0; at < rows * vectors; at++) { sums[at] = plus_halves(sums[at], (Halves)halves[at]); }
+        UNROLLED for (int at = 0; at < rows * vectors; at++) { sums[at] = plus_halves(sums[at], halves[at]); }
     }
 }
 
 /* Needs `rows` items or more. The last tile steps back, and computes some pixels again. */
 INLINE void tiles(const Work *work, const Block *block, size_t first, size_t last, int rows, int vectors,
-                  bool is_depthwise) {
+                  bool is_depthwise, bool in_runs) {
     const int stages = (int)work->step->stages;
     const Scale *scales = (const Scale *)(work->constants + block->scales);
     const Bytes low = bytes_of(work->step->low), high = bytes_of(work->step->high);
@@ -111,7 +114,7 @@ INLINE void tiles(const Work *work, const Block *block, size_t first, size_t las
         const size_t item = least(first, last - rows);
         Words sums[MOST_SUMS];
         UNROLLED for (int at = 0; at < rows * vectors; at++) { sums[at] = initial(scales + at % vectors, stages); }
-        sum_tile(sums, work, block, item, rows, vectors, is_depthwise);
+        sum_tile(sums, work, block, item, rows, vectors, is_depthwise, in_runs);
         /* The usual stages have code of their own, without branches. */
         if (stages == 0) {
             scale_tile(sums, scales, 0, words_of(0), rows, vectors);
@@ -130,28 +133,38 @@ INLINE void tiles(const Work *work, const Block *block, size_t first, size_t las
 }
 
 /* Whole tiles, and for what is left the tile that wastes least. */
-INLINE void block_of(const Work *work, const Block *block, size_t first, size_t last, int vectors, bool is_depthwise) {
-    const size_t rows = TILE_ROWS(vectors), rest = (last - first) % rows;
+INLINE void block_of(const Work *work, const Block *block, size_t first, size_t last, int vectors, bool is_depthwise,
+                     bool in_runs) {
+    const size_t rows = in_runs ? RUN_ROWS(vectors) : TILE_ROWS(vectors), rest = (last - first) % rows;
     const size_t whole = last - first < rows || rest <= rows / 2 ? last - rest : last;
     const size_t threes = last - whole < 3 ? whole : last;
-    tiles(work, block, first, whole, rows, vectors, is_depthwise);
-    tiles(work, block, whole, threes, 3, vectors, is_depthwise);
-    tiles(work, block, threes, last, 1, vectors, is_depthwise);
+    tiles(work, block, first, whole, rows, vectors, is_depthwise, in_runs);
+    tiles(work, block, whole, threes, 3, vectors, is_depthwise, in_runs);
+    tiles(work, block, threes, last, 1, vectors, is_depthwise, in_runs);
 }
 
+INLINE void any_block(const Work *work, const Block *block, size_t first, size_t last, bool is_depthwise,
+                      bool in_runs) {
+    if (block->vectors == 1)
+        block_of(work, block, first, last, 1, is_depthwise, in_runs);
+    else if (block->vectors == 2 || TILE_VECTORS == 2)
+        block_of(work, block, first, last, 2, is_depthwise, in_runs);
+    else if (block->vectors == 3)
+        block_of(work, block, first, last, 3, is_depthwise, in_runs);
+    else
+        block_of(work, block, first, last, 4, is_depthwise, in_runs);
+}
+
+/* Runs have tiles of their own: they need the registers, and a shared tile would keep its sums in memory for both. */
 INLINE bool blocks(const Work *work, size_t first, size_t last, bool is_depthwise) {
     for (size_t end; first < last; first = end) {
         end = last - first < 2 * ITEMS_IN_CACHE ? last : first + ITEMS_IN_CACHE;
         const Block *block = work->table;
         for (int64_t left = work->step->count; left; left--, block++) {
-            if (block->vectors == 1)
-                block_of(work, block, first, end, 1, is_depthwise);
-            else if (block->vectors == 2 || TILE_VECTORS == 2)
-                block_of(work, block, first, end, 2, is_depthwise);
-            else if (block->vectors == 3)
-                block_of(work, block, first, end, 3, is_depthwise);
+            if (ADDS_PAIRS && block->run_count)
+                any_block(work, block, first, end, is_depthwise, true);
             else
-                block_of(work, block, first, end, 4, is_depthwise);
+                any_block(work, block, first, end, is_depthwise, false);
         }
     }
     return true;

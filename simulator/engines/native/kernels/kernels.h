@@ -2,6 +2,10 @@
  * the width of its widest tile, and TILE_ROWS(vectors), the pixels that its registers hold at each width. */
 #pragma once
 
+#ifndef RUN_ROWS /* the same, where sums are formed in 16 bits */
+#define RUN_ROWS TILE_ROWS
+#endif
+
 #include "convolution.h"
 #include "elementwise.h"
 #include "moving.h"

@@ -22,11 +22,12 @@ typedef VECTOR(uint8_t, 4 * LANES) Bytes;
 /* Adds to each lane the four products of its unsigned bytes, less the path's centre, and its signed weights. */
 INLINE Words dot(Words sums, Words bytes, Words weights);
 #if ADDS_PAIRS
-/* The same in two steps: the sum of each two products in 16 bits, and then each lane's two halves, read as signed. */
-INLINE Halves pairs(Words bytes, Words weights);
-INLINE Words plus_halves(Words sums, Halves halves);
+/* The same in two steps. Each lane has two signed halves, and a half takes two of its products; then a lane takes its
+ * halves. */
+INLINE Words plus_pairs(Words halves, Words bytes, Words weights);
+INLINE Words plus_halves(Words sums, Words halves);
 #else
-#define pairs(bytes, weights) (Halves){0}
+#define plus_pairs(halves, bytes, weights) (halves)
 #define plus_halves(sums, halves) (sums)
 #endif
 /* LANES bytes, four times over. */
