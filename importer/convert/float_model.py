@@ -63,7 +63,7 @@ def read(model: nn.Module, batches: Any, target: Target) -> tuple[Network, Sampl
         glue_layers.remove_glue(network, target)
     if all(isinstance(node, Input | Glue | Quantized) for node in network.nodes):
         raise UnsupportedError(
-            f"{refusals.title(model)}: computes nothing that a chip layer could. Is it the right model?"
+            f"{refusals.title(model)}: computes nothing that an integer layer could. Is it the right model?"
         )
     return network, samples
 

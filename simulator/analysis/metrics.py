@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from bittrue.files import InputError, suggest, values
+from bittrue.files import InputError, suggest, values, warn
 from bittrue.files.values import Array, Arrays, Shape
 from bittrue.graph.ops import Int64Array
 from bittrue.layers.training import distributed
@@ -136,6 +136,12 @@ class Classes(Score):
         scores, labels = self.unfolded(outputs[0]), values.as_array(labels)
         is_last = scores.ndim > 2 and not _fits(labels, scores.shape[2:]) and _fits(labels, scores.shape[1:-1])
         axis = self.axis or (-1 if is_last else 1)
+        is_cube = scores.ndim > 2 and scores.shape[1] > 1 and len({*scores.shape[1:]}) == 1
+        if is_cube and not self.axis and not self.confusion.size:
+            warn(
+                f"the first output has shape {scores.shape[1:]}, so the labels do not tell which axis has the classes, "
+                "and the first is taken. If the float model has its channels last, use a metric of your own."
+            )
         if scores.ndim < 2 or not 0 < scores.shape[axis] <= _MOST_CLASSES:
             raise InputError(
                 f"the model's first output is no list of up to {_MOST_CLASSES} class scores. Use another metric."

@@ -295,6 +295,15 @@ def test_encode_and_decode_may_move_the_channels(converted):
     assert result.metrics["iou"] == iou(c.labels, c.y.argmax(1))
 
 
+def test_an_output_whose_axes_cannot_be_told_apart_is_scored_with_a_warning(converted):
+    c, x = converted, REAL[..., :4]
+    conversion, labels = bittrue.convert(c.plain, [x]), c.labels[..., :4]
+    with pytest.warns(bittrue.BittrueWarning, match=r"\(4, 4, 4\).*channels last") as caught:
+        result = bittrue.evaluate(conversion, None, pieces(x, labels), metric="iou")
+    assert len(caught) == 1
+    assert result.metrics["iou"] == iou(labels, conversion.predict(x)[0].argmax(1).numpy())
+
+
 def test_a_converted_file_takes_float_data(converted, cli):
     c = converted
     np.save("hwc.npy", np.moveaxis(REAL, 1, -1).astype(np.float64))

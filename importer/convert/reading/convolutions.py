@@ -33,7 +33,7 @@ def linear(build: Builder) -> Node:
 def matmul(build: Builder) -> Node:
     if len(build.step.inputs) > 1:
         raise Refusal(
-            "multiplies two tensors that depend on the input, and the chip's weights are fixed. Use nn.Linear."
+            "multiplies two tensors that depend on the input, and a layer's weights are fixed. Use nn.Linear."
         )
     x, weight = build.source, build.constant(1, "other")
     if weight is None or weight.ndim != 2 or not x.shape:

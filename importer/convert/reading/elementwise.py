@@ -90,7 +90,7 @@ def multiply(build: Builder) -> Node:
         raise Refusal(f"{verb} two tensors that depend on the input, as a gate does. Add them, or drop the gate.")
     first, second = _operands(build)
     if build.step.kwargs.get("rounding_mode") or (divides and isinstance(second, Ref)):
-        raise Refusal("is a division that the chip does not have. Multiply by a constant.")
+        raise Refusal("is a division that cannot be converted. Multiply by a constant.")
     x, constant = (first, second) if isinstance(first, Ref) else (second, first)
     return build.affine(build.known[x], _constant(build, 1 / torch.as_tensor(constant) if divides else constant))
 

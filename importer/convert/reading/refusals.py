@@ -1,4 +1,4 @@
-"""What to say about the parts of a model that the chip cannot compute."""
+"""What to say about the parts of a model that the target cannot compute."""
 
 import re
 from collections.abc import Mapping
@@ -12,18 +12,18 @@ from bittrue.layers.base import label
 ACTIVATION = "is no activation of the chip's, which has ReLU and Abs. Use ReLU and train again, or put it last."
 # Matched against the name of a function or of a module's class, in lower case and without underscores
 _ADVICE = {
-    r"lstm|gru|rnn": "is recurrent, and the chip keeps no state. Use Conv1d layers with dilation, and train again.",
+    r"lstm|gru|rnn": "is recurrent, and a converted model keeps no state. Use Conv1d layers with dilation, and train again.",
     r"attention|transformer": "is attention, which multiplies activations together. Use convolutions, and train again.",
     r"embedding": "looks values up in a table. Do that on the host, and give the model the vectors as its input.",
     r"(layer|group|instance|rms|localresponse)norm": (
         "normalizes by each input's own statistics. Use batch normalization, which is folded, and train again."
     ),
-    r"3d": "works in three dimensions, and the chip has one or two. Take the depth as channels.",
+    r"3d": "works in three dimensions, and only one or two are converted. Take the depth as channels.",
     r"interpolate|upsample|gridsample": "interpolates. Use mode='nearest', or ConvTranspose2d with stride 2.",
     r"dropout": "drops values in evaluation mode too. Pass training=self.training.",
     r"softmax|normalize": "is left to the host only at the very end. Make it the last step, or drop it.",
     r"sigmoid|tanh|[eu]lu|silu|glu|swish|mish|softplus|softsign|shrink": ACTIVATION,
-    r"^(bmm|einsum|bilinear)": "multiplies activations together, and the chip's weights are fixed. Use nn.Linear.",
+    r"^(bmm|einsum|bilinear)": "multiplies activations together, and a layer's weights are fixed. Use nn.Linear.",
     r"throughaview|setitem": "writes into part of a tensor. Compute a new one, with torch.cat or with inplace=False.",
 }
 _STANDARD = {
@@ -33,12 +33,13 @@ _STANDARD = {
     **_ADVICE,
 }
 MIXES_BATCH = "moves values along the batch axis. Keep that axis first, and treat each input alone."
-ESCAPES = "and the chip takes one path for every input. Remove that."
+ESCAPES = "and a converted model takes one path for every input. Remove that."
 
 
 def advice_for(function: str, target: Target) -> str:
     word, table = function.lower().replace("_", "").replace(" ", ""), _STANDARD if target.is_standard else _ADVICE
-    fallback = f"calls '{function}', which has no exact form on the chip. Do it on the host, before or after the model."
+    lack = "bittrue does not write in int8" if target.is_standard else "has no exact form on the chip"
+    fallback = f"calls '{function}', which {lack}. Do it on the host, before or after the model."
     return next((text for pattern, text in table.items() if re.search(pattern, word)), fallback)
 
 

@@ -148,7 +148,7 @@ class _Reader:
             for step in self.hosted[ref].steps:
                 self.blame(step, self.advice(step.name))
         elif ref not in self.known and ref.step is not None:
-            self.blame(ref.step, "its indices are used, and the chip gives none. Use only the values.")
+            self.blame(ref.step, "its indices are used, and a converted layer gives none. Use only the values.")
         if ref not in self.known:
             self.known[ref] = self.stand_in(ref)
 
