@@ -1,6 +1,7 @@
-"""MLPerf Tiny's architectures, trained briefly on resized digits, and converted: python benchmarks/mlperf_tiny.py"""
+"""MLPerf Tiny's architectures, trained on resized digits, and converted: python benchmarks/mlperf_tiny.py"""
 
 import copy
+import logging
 import sys
 import tempfile
 import warnings
@@ -9,6 +10,7 @@ from typing import Any
 
 import torch
 from harness import show
+from onnxruntime import quantization
 from sklearn.datasets import load_digits
 from torch import nn
 from torch.nn import functional
@@ -16,9 +18,11 @@ from torch.nn import functional
 import bittrue
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from convert_support import MLPERF, worst_decibels
+from convert_support import MLPERF, decibels, onnx_file, worst_decibels
 
-HELD_OUT, CALIBRATION, EPOCHS = 450, 64, 6
+from support import run_onnx
+
+HELD_OUT, CALIBRATION, EPOCHS = 450, 64, 15
 
 
 def digits(shape: tuple[int, ...]) -> tuple[torch.Tensor, torch.Tensor]:
@@ -29,8 +33,10 @@ def digits(shape: tuple[int, ...]) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def trained(model: nn.Module, x: torch.Tensor, y: torch.Tensor) -> nn.Module:
-    optimizer = torch.optim.Adam(model.parameters(), 2e-3)
-    for rows in (rows for _ in range(EPOCHS) for rows in torch.randperm(len(x)).split(32)):
+    batches = [rows for _ in range(EPOCHS) for rows in torch.randperm(len(x)).split(32)]
+    optimizer = torch.optim.AdamW(model.parameters())
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 5e-3, len(batches))
+    for rows in batches:
         optimizer.zero_grad()
         found = model(x[rows])
         is_classifier = x.ndim > 2
@@ -41,6 +47,7 @@ def trained(model: nn.Module, x: torch.Tensor, y: torch.Tensor) -> nn.Module:
         )
         loss.backward()
         optimizer.step()
+        schedule.step()
     return model.eval()
 
 
@@ -63,16 +70,32 @@ def measured(model: nn.Module, x: torch.Tensor, device: str) -> Any:
     return float(worst_decibels(model, result, x[:HELD_OUT], bittrue.Simulator(result.model, encoded).run(encoded)))
 
 
+def by_runtime(model: nn.Module, x: torch.Tensor) -> float:
+    """The same figure for ONNX Runtime's quantizer, per channel."""
+
+    class Reader(quantization.CalibrationDataReader):
+        batches = iter([{"x": x[-CALIBRATION:].numpy()}])
+
+        def get_next(self) -> Any:
+            return next(self.batches, None)
+
+    with tempfile.TemporaryDirectory() as folder, torch.no_grad():
+        plain, qdq = onnx_file(model, x, Path(folder, "float.onnx"), free_batch=True), Path(folder, "qdq.onnx")
+        quantization.quantize_static(plain, qdq, Reader(), per_channel=True)
+        return float(decibels(model(x[:HELD_OUT]).numpy(), run_onnx(qdq, x[:HELD_OUT].numpy(), optimize=False)[0]))
+
+
 def main() -> None:
     warnings.simplefilter("ignore", bittrue.BittrueWarning)
+    logging.disable(logging.WARNING)  # the quantizer's advice
     rows, devices = [], ["tflite-micro", "MAX78000", "MAX78002"]
     for name, (make, shape) in MLPERF.items():
         torch.manual_seed(0)
         (x, y), fresh = digits(shape), make()
-        model = trained(copy.deepcopy(fresh), x[HELD_OUT:], y[HELD_OUT:])
-        untrained = measured(with_statistics(fresh, x), x, devices[0])
-        rows.append([name, *(measured(model, x, device) for device in devices), untrained])
-    show("Signal to noise of the output on held-out inputs, dB", ["", *devices, "untrained, tflite-micro"], rows)
+        models = trained(copy.deepcopy(fresh), x[HELD_OUT:], y[HELD_OUT:]), with_statistics(fresh, x)
+        for title, model in zip((name, f"{name}, untrained"), models):
+            rows.append([title, *(measured(model, x, device) for device in devices), by_runtime(model, x)])
+    show("Signal to noise of the output on held-out inputs, dB", ["", *devices, "ONNX Runtime's quantizer"], rows)
 
 
 if __name__ == "__main__":

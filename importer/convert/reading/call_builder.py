@@ -68,7 +68,7 @@ class Builder:
     def source(self) -> Node:
         """The one operand that depends on the model's inputs, which is the first."""
         if len(self.step.inputs) > 1 or self.step.argument(0, "input") is not self.step.inputs[0]:
-            raise Refusal("takes weights that depend on the input, and a converted layer's are fixed. Use a layer's own.")
+            raise Refusal("takes weights that depend on the input, and only fixed ones convert. Use a layer's own.")
         return self.known[self.step.inputs[0]]
 
     @property

@@ -12,7 +12,7 @@ from bittrue.layers.base import label
 ACTIVATION = "is no activation of the chip's, which has ReLU and Abs. Use ReLU and train again, or put it last."
 # Matched against the name of a function or of a module's class, in lower case and without underscores
 _ADVICE = {
-    r"lstm|gru|rnn": "is recurrent, and a converted model keeps no state. Use Conv1d layers with dilation, and train again.",
+    r"lstm|gru|rnn": "is recurrent, and no state is kept. Use Conv1d layers with dilation, and train again.",
     r"attention|transformer": "is attention, which multiplies activations together. Use convolutions, and train again.",
     r"embedding": "looks values up in a table. Do that on the host, and give the model the vectors as its input.",
     r"(layer|group|instance|rms|localresponse)norm": (
