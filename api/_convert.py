@@ -22,7 +22,16 @@ from bittrue.simulator.engines.onnxruntime import runtime
 from bittrue.targets.finding import find_target
 from bittrue.targets.max7800x.devices import Device
 
-_MOST_MISREAD, _MOST_ROUNDING = 1e-5, 0.1  # relative noise, in a float file and in a QDQ one
+_MOST_MISREAD, _MOST_ROUNDING = 1e-5, 0.1  # relative noise
+
+
+def _noise(wanted: np.ndarray, found: torch.Tensor) -> float:
+    """A tie may tip an index, and a file for one input may have squeezed its batch axis away."""
+    if wanted.dtype.kind != "f":
+        return 0.0
+    if found.shape not in (wanted.shape, (1, *wanted.shape)):
+        return np.inf
+    return relative_noise(torch.from_numpy(wanted).reshape(found.shape), found)
 
 
 def _check_on_runtime(model: OnnxModel, samples: Samples) -> None:
@@ -32,23 +41,23 @@ def _check_on_runtime(model: OnnxModel, samples: Samples) -> None:
     feed = {port.name: x.numpy().astype(dtype) for port, x, dtype in zip(model.ports, batch, types)}
     if any(x.dtype != np.float32 for x in feed.values()):
         return  # it rounds otherwise
+    unrounded, read = model.unrounded(batch)  # rounding would hide a misreading
     try:
-        expected = runtime.session(model.file, 1, optimize=False).run(None, feed)
+        expected = runtime.session(unrounded, 1, optimize=False).run(None, feed)
+        rounded = runtime.session(model.file, 1, optimize=False).run(None, feed) if model.is_quantized else []
     except Exception as error:
         return warn(f"{model.file_name}: ONNX Runtime cannot run it, so its reading is unchecked: {brief(error)}")
-    for name, wanted, found in zip(model.results, expected, model(*batch)):
-        if wanted.dtype.kind != "f":
-            continue
-        noise = relative_noise(torch.from_numpy(wanted), found) if wanted.shape == found.shape else np.inf
-        if model.is_quantized and noise > _MOST_ROUNDING:
-            warn(
-                f"{model.file_name}: without its rounding, '{name}' is only within {decibels(noise):.0f} dB of "
-                "what the file gives. Check the result's accuracy, or convert the float model."
-            )
-        elif not model.is_quantized and noise > _MOST_MISREAD:
+    for name, wanted, found in zip(model.results, expected, read):
+        if _noise(wanted, found) > _MOST_MISREAD:
             raise UnsupportedError(
                 f"{model.file_name}: bittrue reads it otherwise than ONNX Runtime does, and '{name}' differs. "
                 "Convert the torch model, and please report this."
+            )
+    for name, wanted, found in zip(model.results, rounded, model(*batch) if rounded else ()):
+        if (noise := _noise(wanted, found)) > _MOST_ROUNDING:
+            warn(
+                f"{model.file_name}: without its rounding, '{name}' is only within {decibels(noise):.0f} dB of "
+                "what the file gives. Check the result's accuracy, or convert the float model."
             )
 
 
@@ -79,6 +88,10 @@ def convert(
                 "batches."
             )
         network, samples = float_model.read(module, calibration, target)
+        if samples and all(x.min() == x.max() for x in samples):
+            warn(
+                f"every value of the calibration is {samples[0].max():g}, so its scales suit no real input. Give some."
+            )
         float_model.check_reading(module, network, tried := samples or noise_for(network))
         if isinstance(module, OnnxModel):
             _check_on_runtime(module, tried)

@@ -86,6 +86,23 @@ def _measured(result: Int8Conversion, writer: Writer, probe: Samples) -> Int8Con
     return replace(result, noise=noise, types=types, snr=snr)
 
 
+def _warn_if_poor(result: Int8Conversion, network: Network) -> None:
+    poor = [name for name, ratio in result.noise.items() if ratio < _POOR]
+    for index, (y, ratio) in enumerate(zip(network.outputs, result.snr)):
+        if ratio >= _POOR:
+            continue
+        if "SOFTMAX" in getattr(y.node, "kind", "") and len(poor) <= 1:
+            cause = "int8 fixes the steps of a softmax. Leave it out of the model, and apply it on the host."
+        elif poor[:1] == list(result.noise)[:1]:
+            cause = (
+                f"the first layer, {poor[0]}, is that poor already. An int8 input has one scale: if its channels "
+                "differ in range, normalize them on the host, and convert the model without that step."
+            )
+        else:
+            cause = "noise grows from layer to layer. Check the accuracy. Train on, or convert a QAT model's QDQ file."
+        warn(f"output {index} is only within {ratio:.0f} dB of the float model's: {cause}")
+
+
 def convert(network: Network, samples: Samples | None) -> Int8Conversion:
     """Without samples, the scales are those of a QDQ file."""
     inputs = scales.noise_for(network) if samples is None else samples
@@ -99,8 +116,9 @@ def convert(network: Network, samples: Samples | None) -> Int8Conversion:
     for op in (op for op in writer.builder.operators if op.kind == "TRANSPOSE"):
         network.note(op.output.name.rpartition("/")[0], "it needs its values in another order, which costs a TRANSPOSE")
     orders = {"inputs": [order for _, order in writer.inputs], "outputs": [order for _, order in writer.outputs]}
+    host = {"host": [[call.function.partition(".")[2] for call in y.host] for y in network.outputs]}
     first, last = ([tensor for tensor, _ in side] for side in (writer.inputs, writer.outputs))
-    content = flatbuffer.serialize(writer.builder, first, last, {ENTRY: json.dumps(orders).encode()})
+    content = flatbuffer.serialize(writer.builder, first, last, {ENTRY: json.dumps(orders | host).encode()})
     encodings, decodings = [], []
     for x, (tensor, order) in zip(network.inputs, writer.inputs):
         scale, zero = grid_of(tensor)
@@ -113,10 +131,5 @@ def convert(network: Network, samples: Samples | None) -> Int8Conversion:
         model, network.target.name, tuple(encodings), tuple(decodings), network.rewrites, _content=content
     )
     result = _measured(result, writer, probe)
-    for y, ratio in zip(network.outputs, result.snr):
-        if "SOFTMAX" in getattr(y.node, "kind", "") and ratio < _POOR:
-            warn(
-                f"{y.node.origin}: its result is only within {ratio:.0f} dB, as int8 fixes its steps. "
-                "Leave it out of the model, and apply it on the host."
-            )
+    _warn_if_poor(result, network)
     return result

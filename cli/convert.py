@@ -16,15 +16,20 @@ if TYPE_CHECKING:
     from bittrue.importer.convert.result import Conversion
     from bittrue.layers.capture.graph_module import Call
 
+_MOST_CHANNELS = 16  # whose scales are printed
+
 
 def _numbers(numbers: "Numbers") -> str:
-    return f"{numbers:.6g}" if isinstance(numbers, float) else f"{min(numbers):.6g}..{max(numbers):.6g} by channel"
+    if isinstance(numbers, float):
+        return f"{numbers:.6g}"
+    shown = ", ".join(f"{x:.6g}" for x in numbers[:_MOST_CHANNELS])
+    return f"[{shown}{', ... (--json has all)' * (len(numbers) > _MOST_CHANNELS)}][channel]"
 
 
-def _laid_out(calls: "Sequence[Call]") -> str:
+def _laid_out(calls: "Sequence[Call]", by: str) -> str:
     if len(calls) == 1 and calls[0].function == "torch.permute":
         return f", with its axes in the order {calls[0].args[0]}"
-    return ", and laid out as encode does" * bool(calls)
+    return f", and laid out as {by} does" * bool(calls)
 
 
 def show(result: "Conversion") -> None:
@@ -36,10 +41,11 @@ def show(result: "Conversion") -> None:
         out.say(line)
     for index, x in enumerate(result.inputs):
         shifted = f"(x - {_numbers(x.offset)})".replace("- -", "+ ") if x.offset else "x"
-        out.say(f"input{index} = round({shifted} / {_numbers(x.scale)}), clipped to -128..127{_laid_out(x.layout)}")
+        layout = _laid_out(x.layout, "encode")
+        out.say(f"input{index} = round({shifted} / {_numbers(x.scale)}), clipped to -128..127{layout}")
     for index, (y, ratio) in enumerate(zip(result.outputs, result.snr)):
         words = f"(output{index} - {y.zero_point})".replace("- -", "+ ") if y.zero_point else f"output{index}"
-        host = _laid_out(y.layout) + "".join(f", then {call.function.partition('.')[2]}" for call in y.host)
+        host = _laid_out(y.layout, "decode") + "".join(f", then {call.function.partition('.')[2]}" for call in y.host)
         scales = (
             y.raw_scales if len({*y.raw_scales.values()}) > 1 else {"": max(y.raw_scales.values(), default=y.scale)}
         )

@@ -62,13 +62,21 @@ def _coding_for(model: ModelOptions, files: "InputFiles") -> "Coding | None":
     is_described = floats and (is_real or model.input_range is None) and kind_of(model.model) == "description"
     if is_described and b"Written by bittrue convert" in existing(model.model, "description").read_bytes():
         warn(f"{model.model}: takes encoded inputs. For the float model's data, evaluate the model.py beside it.")
-    if not (is_real or (floats and model.input_range is None)) or (coding := stored_coding(model.model)) is None:
+    given = [x for x in files.arrays if x.dtype != np.int8] if model.input_range is None else []
+    if not (is_real or given) or (coding := stored_coding(model.model)) is None:
         return None
     if is_real:  # a TFLite file also takes real values in its own layout
         return coding if coding.shapes is None or coding.shapes in files.possible_shapes() else None
-    pieces = (x for array in floats for x in array.pieces(files.rows([array.shape[1:]])))
-    if any((x != np.clip(np.round(x), LOWEST, HIGHEST)).any() for x in pieces):
-        return coding
+    for array in floats or given:
+        if any((x != np.clip(np.round(x), LOWEST, HIGHEST)).any() for x in array.pieces(files.rows([array.shape[1:]]))):
+            if floats:
+                return coding
+            raise InputError(
+                f"{array}: holds integers outside -128..127, so it is not encoded. If the float model takes these very "
+                "numbers, pass --input-range real. If not, save the floats that it takes."
+            )
+    if not floats:
+        return None
     warn(
         f"{floats[0]}: holds only whole numbers in -128..127, and is taken as encoded already. If it is the float "
         "model's data, pass --input-range real; if not, --input-range chip."

@@ -44,6 +44,15 @@ def channels_last(m, x):
     return m.c((layer(m.b, y) + y).flatten(1))
 
 
+def focus(m, x):
+    even, odd = x[:, :, ::2], x[:, :, 1::2]
+    return m.a(torch.cat([even[..., ::2], odd[..., ::2], even[..., 1::2], odd[..., 1::2]], 1))
+
+
+def pooled_parts(m, x):
+    return m.c(torch.cat([(y := m.a(x).relu()).mean((2, 3)), m.b(y).mean((2, 3))], 1))
+
+
 def loud(layer, factor=12):
     layer.weight.data *= factor
     return layer
@@ -168,6 +177,11 @@ CASES = {
     "softmax": (lambda: seq(loud(nn.Linear(12, 4), 3), nn.Softmax(1)), VECTOR, 1),
     "log_softmax": (lambda: net(lambda m, x: (y := m.a(x), F.log_softmax(y, dim=1)), nn.Linear(12, 4)), VECTOR, 1),
     "sigmoid at the end": (lambda: net(lambda m, x: m.a(x).sigmoid().squeeze(1) * 2 - 1, nn.Linear(12, 1)), VECTOR, 1),
+    "shared slices": (lambda: net(focus, conv(16, 4, 1)), (4, 8, 10), 8),
+    "pooled parts": (lambda: net(pooled_parts, same(), conv(4, 7, 1), nn.Linear(11, 4)), IMAGE, 6),
+    "one row": (lambda: seq(conv(4, 4, 1), relu(), conv(4, 4, (1, 9), (1, 2), (0, 2))), (4, 1, 20), 3),
+    "one column": (lambda: seq(conv(4, 4, 1), relu(), conv(4, 4, (3, 1), dilation=3)), (4, 20, 1), 2),
+    "unit length": (lambda: net(lambda m, x: F.normalize(m.a(x)), nn.Linear(12, 8)), VECTOR, 1),
 }
 
 

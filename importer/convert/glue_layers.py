@@ -67,6 +67,7 @@ class _Rewriter:
         self.network, self.device, self.source, self.last = network, device, chain[0].inputs[0], chain[-1]
         self.origin = next(x.origin for x in chain if isinstance(x, Glue) and not isinstance(x.op, ops.Reshape))
         self.positions, self.reader = positions(chain), network.only_reader(chain[-1])
+        self.is_alone = all(network.only_reader(x) for x in (self.source, *chain[:-1]))  # in reading its source
 
     def finish(self, nodes: Sequence[Node], text: str) -> bool:
         at = self.network.nodes.index(self.last)
@@ -95,7 +96,7 @@ class _Rewriter:
         if isinstance(reader, Weighted) and _is_dense(reader):
             reader.weight = _gathered(reader.weight, picks, channels)
             return self.finish([], f"it is folded into {reader.origin}")
-        if isinstance(maker := self.source, Weighted) and _is_dense(maker) and self.network.only_reader(maker):
+        if isinstance(maker := self.source, Weighted) and _is_dense(maker) and self.is_alone:
             maker.weight = functional.pad(maker.weight, (0, 0) * (maker.weight.ndim - 1) + (0, 1))[picks]
             maker.bias, maker.shape = (
                 None if maker.bias is None else functional.pad(maker.bias, (0, 1))[picks],
@@ -240,7 +241,8 @@ def _left_to_the_chip(network: Network) -> list[Glue]:
 def _rewrite(network: Network, device: Device, node: Glue) -> bool:
     """With as much as possible of the glue around it."""
     before: list[Node] = []
-    while _is_move(source := (before or [node])[0].inputs[0]) and network.only_reader(source):
+    inner = _between_layers(network)
+    while _is_move(source := (before or [node])[0].inputs[0]) and source in inner:
         before.insert(0, source)
     after: list[Node] = []
     while isinstance(reader := network.only_reader((after or [node])[-1]), Glue) and _is_move(reader):
@@ -267,8 +269,14 @@ def _with_equal_parts(network: Network, node: Glue) -> None:
     network.note(node.origin, f"its parts are filled up to {max(widths)} channels each")
 
 
+def _joins_flattened(node: Node) -> bool:
+    """Whether its parts' first axis has rows and columns in it, and not only channels."""
+    sources = (x.inputs[0] if isinstance(x, Glue) and isinstance(x.op, ops.Reshape) else x for x in node.inputs)
+    return len(node.shape) == 1 and any(math.prod(x.shape[1:]) > 1 for x in sources)
+
+
 def remove_glue(network: Network, device: Device) -> None:
-    for joined in (x for x in _between_layers(network) if x.op == ops.Concat(0) and len(x.shape) > 1):
+    for joined in (x for x in _between_layers(network) if x.op == ops.Concat(0) and not _joins_flattened(x)):
         leaves = [y for x in joined.inputs for y in (x.inputs if getattr(x, "op", None) == joined.op else [x])]
         if len({x.shape for x in joined.inputs}) > 1 and len({x.shape for x in leaves}) == 1:  # as in a dense block
             joined.inputs = leaves

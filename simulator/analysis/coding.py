@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from bittrue.files import PathLike, existing, place, reading, values
+from bittrue.files import PathLike, existing, listing, place, reading, values, warn
 from bittrue.files.values import HIGHEST, LOWEST, Array, Arrays, Shape
 from bittrue.importer.tflite.building import value_of
 from bittrue.importer.tflite.flatbuffer import read_network
 
-ENTRY = "bittrue.conversion"  # in a TFLite file's metadata: the order that it has each input's and output's axes in
+ENTRY = "bittrue.conversion"  # in a TFLite file's metadata: the order of each port's axes, and the host's calls
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,11 @@ def of_tflite(path: PathLike) -> Coding | None:
             (value_of(y), np.argsort(order) + 1) for y, order in zip(network.outputs, orders["outputs"], strict=True)
         ]
         shapes = tuple(tuple((0, *x.shape)[axis] for axis in np.argsort(order)[1:]) for x, order in inputs)
+        if left := listing(dict.fromkeys(call for calls in orders["host"] for call in calls)):
+            warn(
+                f"{path}: leaves {left} to the host, so its outputs are scored without that, and a float model's with "
+                "it. Give labels to suit, or in Python evaluate what bittrue.convert returns."
+            )
 
     def encode(batch: Any) -> tuple[Array, ...]:
         steps = (

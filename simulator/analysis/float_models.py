@@ -37,7 +37,8 @@ def _onnx_file(path: PathLike) -> Predictor:
                     f"{path}: takes {listing(x.shape for x in ports)}, and fails on {listing(x.shape for x in full)}: "
                     f"{brief(error)}. Give the file that was converted."
                 ) from error
-        return [np.concatenate([np.atleast_1d(y) for y in outputs])[:count] for outputs in zip(*parts)]
+        # A file for one input may have squeezed its batch axis away.
+        return [(np.concatenate if ys[0].shape[:1] == (rows,) else np.stack)(ys)[:count] for ys in zip(*parts)]
 
     return run
 

@@ -328,6 +328,23 @@ def test_a_converted_file_takes_float_data(converted, cli):
     assert evaluated(cli, *CONVERTED, "--inputs", "x.npy", "--metric", "mse")["metrics"] == {"mse": 0}
 
 
+def test_integers_that_cannot_be_encoded_ones_get_advice_that_works(converted, cli):
+    np.save("bytes.npy", x := (REAL * 20).clip(0, 255).astype(np.uint8))
+    given = [*CONVERTED, "--inputs", "bytes.npy"]
+    said = cli("evaluate", *given, status=2).err
+    assert "--input-range real" in said and "uint8" not in said
+    expected = bittrue.evaluate(converted.conversion, None, [(x, converted.labels)]).top1
+    assert evaluated(cli, *given, "--input-range", "real")["top1"] == expected
+
+
+@pytest.mark.parametrize("end", [torch.nn.Identity, torch.nn.Softplus])
+def test_a_tflite_file_says_what_it_leaves_to_the_host(end, demo, cli):
+    bittrue.convert(torch.nn.Sequential(torch.nn.Conv2d(3, 3, 1), end()), [REAL], "tflite-micro").save("out")
+    np.save("x.npy", REAL)
+    said = cli("evaluate", "out/model.tflite", "--inputs", "x.npy", "--labels", "x.npy", "--metric", "mse").err
+    assert ("leaves softplus to the host" in said) == (end is torch.nn.Softplus)
+
+
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("rows", [1, 4, "free", "weights"])
 def test_a_converted_file_beside_its_float_model(rows, converted, cli):

@@ -1,5 +1,6 @@
 """Running an ONNX graph with torch calls. What does not depend on the inputs is left to ONNX's own evaluator."""
 
+import copy
 import functools
 import inspect
 import math
@@ -28,6 +29,8 @@ from bittrue.precision.noise import decibels, relative_noise
 FIRST_OPSET = 11
 _MOST_UNSATURATED = 3e-3  # relative noise
 _QDQ = ("QuantizeLinear", "DequantizeLinear")
+_LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+_SUMS = (*_LAYERS, "Add", "Sub", "Mul", "Sum", "BatchNormalization")
 _KEEPS_STEPS = ("Identity", "Transpose", "Reshape", "Squeeze", "Unsqueeze", "Flatten")
 _GROWS = {"ConstantOfShape": 0, "Expand": 1, "Tile": 1}  # with the operand that says by how much
 
@@ -60,7 +63,8 @@ class Operator(nn.Module):
         self.node, self.onnx_node = node, _title(node)
         self.attributes = {x.name: _attribute(x) for x in node.attribute}
         self.call = operators.Call((), self.attributes, opset, len(node.output), fixed_batch)
-        self.maker = ""  # the kind of node that computes its first operand
+        self.varies = False  # with the input
+        self.maker: qdq.Maker = "input"  # of its first operand
         self.limits: qdq.Limits | None = None  # of a DequantizeLinear whose scale is not kept
         self.finds_limits = False
 
@@ -108,6 +112,8 @@ class Operator(nn.Module):
 
     def forward(self, *operands: Any) -> Sequence[Any]:
         kind, first = self.node.op_type, next(iter(operands), None)
+        if any(isinstance(x, operators.Norm) for x in operands):
+            return [operators.on_norm(kind, replace(self.call, operands=operands))]
         if not any(isinstance(x, Tensor | qdq.Stored) for x in operands):
             return self._constant(operands)
         if kind == "Shape":
@@ -120,7 +126,7 @@ class Operator(nn.Module):
         if kind == "DequantizeLinear":
             raise UnsupportedError("the model's input is quantized already. Export it with a float input.")
         results = operators.OPERATORS[kind](replace(self.call, operands=operands))
-        return [results] if isinstance(results, Tensor) else results
+        return [results] if isinstance(results, Tensor | operators.Norm) else results
 
 
 class OnnxModel(nn.Module):
@@ -130,7 +136,8 @@ class OnnxModel(nn.Module):
         super().__init__()
         self.file_name, self.file = Path(path).name, read_onnx(path)
         with reading(path, "an ONNX model"), place(path):
-            self._read(onnx.inliner.inline_local_functions(self.file) if self.file.functions else self.file, target)
+            self.file = onnx.inliner.inline_local_functions(self.file) if self.file.functions else self.file
+            self._read(self.file, target)
         self.forward = functools.partial(OnnxModel._run, self)
         names = (inspect.Parameter(f"x{at}", inspect.Parameter.POSITIONAL_ONLY) for at in range(len(self.ports)))
         self.forward.__signature__ = inspect.Signature(list(names))  # type: ignore[attr-defined]
@@ -147,15 +154,17 @@ class OnnxModel(nn.Module):
         self.declared = [tuple(max(size.dim_value, 0) for size in x.type.tensor_type.shape.dim) for x in self.ports]
         self.fixed_batch = (self.declared[0] or (0,))[0] or None
         self.is_quantized = any(node.op_type in _QDQ for node in graph.node)
-        varying, makers, problems = {x.name for x in self.ports}, dict[str, str](), {}
+        varying, after_layer, makers, problems = {x.name for x in self.ports}, set[str](), dict[str, qdq.Maker](), {}
         self.steps: list[Operator] = []
         for node in graph.node:
             if cause := _obstacle(node, varies := not varying.isdisjoint(node.input), target):
                 problems[_title(node)] = cause
             varying.update(node.output if varies and node.op_type != "Shape" else ())
-            makers.update(dict.fromkeys(node.output, node.op_type))
+            after_layer.update(node.output if node.op_type in _LAYERS or after_layer.intersection(node.input) else ())
+            is_sum = node.op_type in _SUMS and node.output[0] in after_layer
+            makers.update(dict.fromkeys(node.output, "layer" if is_sum else "other"))
             self.steps.append(step := Operator(node, opset, self.fixed_batch))
-            step.maker = makers.get(node.input[0], "") if node.input else ""
+            step.varies, step.maker = varies, makers.get(next(iter(node.input), ""), "input")
             name = re.sub(r"\W+", "_", node.name.removesuffix(f"/{node.op_type}") or node.op_type).strip("_")
             self._modules[f"{name}_{len(self.steps)}" if not name or name in self._modules else name] = step
         if problems:
@@ -172,7 +181,24 @@ class OnnxModel(nn.Module):
                 known.update(zip(step.node.output, step(*(known[name] for name in step.node.input))))
         if stored := [name for name in self.results if isinstance(known[name], qdq.Stored)]:
             raise UnsupportedError(f"its output '{stored[0]}' is left quantized. Export it with a float output.")
+        if any(isinstance(known[name], operators.Norm) for name in self.results):
+            raise UnsupportedError(operators.ONLY_NORMALIZES)
         return tuple(known[name] for name in self.results)
+
+    def unrounded(self, batch: Sequence[Tensor]) -> tuple[onnx.ModelProto, tuple[Any, ...]]:
+        """The file with its activations left in float, and what it is read to compute on the batch."""
+        file, stored, limits = copy.deepcopy(self.file), set[str](), [step.limits for step in self.steps]
+        del file.graph.value_info[:]
+        for node, step in zip(file.graph.node, self.steps):
+            step.limits = qdq.UNLIMITED
+            if (node.op_type == "QuantizeLinear" and step.varies) or stored.intersection(node.input[:1]):
+                stored.update(() if node.op_type in ("DequantizeLinear", "Shape") else node.output)
+                if node.op_type in (*_QDQ, "Clip", "Cast"):
+                    node.CopyFrom(helper.make_node("Identity", node.input[:1], node.output, node.name))
+        found = self(*batch)
+        for step, own in zip(self.steps, limits):
+            step.limits = own
+        return file, found
 
     def drop_scales(self, batch: Sequence[Tensor]) -> None:
         """From here on, a QDQ file is its float model, with the activations that the batch shows it to have had."""

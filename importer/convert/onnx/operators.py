@@ -18,6 +18,7 @@ from bittrue.graph.int8_ops import same_padding
 from bittrue.importer.convert.onnx import qdq
 
 Widths = list[tuple[int, int]]
+ONLY_NORMALIZES = "a vector's length converts only as part of F.normalize. Take it on the host, after the model."
 
 
 @dataclass(frozen=True)
@@ -73,24 +74,23 @@ def _padded(x: Tensor, widths: Widths, mode: str = "constant", value: float | No
     return functional.pad(x, [side for width in reversed(widths) for side in width], mode, value)
 
 
-def _on_one_row(call: Call, kernel: Sequence[int]) -> Call | None:
-    """Keras writes a 1D layer as a 2D one on an image of one row."""
-    if (
-        len(kernel) != 2
-        or (kernel[0], call.x.shape[2]) != (1, 1)
-        or call.x.shape[3] == 1
-        or any(call.get("pads", [0] * 4)[::2])
-    ):
+def _as_sequence(call: Call, kernel: Sequence[int], compute: Callable[[Call], Tensor]) -> Tensor | None:
+    """Keras writes a 1D layer as a 2D one, on an image of one row or of one column."""
+    if len(kernel) != 2 or call.x.shape[2:].count(1) != 1:
         return None
-    attributes = {key: value[1::2] if isinstance(value, list) else value for key, value in call.attributes.items()}
+    axis = call.x.shape[2:].index(1)
+    if kernel[axis] > 1 or any(call.get("pads", [0] * 4)[axis::2]):
+        return None
+    attributes = {key: x[1 - axis :: 2] if isinstance(x, list) else x for key, x in call.attributes.items()}
     x, *rest = call.operands
-    weights = [qdq.mapped(weight, lambda values: values[:, :, 0]) for weight in rest[:1]]
-    return replace(call, operands=[x.squeeze(2), *weights, *rest[1:]], attributes=attributes)
+    weights = [qdq.mapped(weight, lambda values: values.squeeze(2 + axis)) for weight in rest[:1]]
+    operands = [x.squeeze(2 + axis), *weights, *rest[1:]]
+    return compute(replace(call, operands=operands, attributes=attributes)).unsqueeze(2 + axis)
 
 
 def _conv(call: Call) -> Tensor:
-    if row := _on_one_row(call, call.operands[1].shape[2:]):
-        return _conv(row).unsqueeze(2)
+    if (y := _as_sequence(call, call.operands[1].shape[2:], _conv)) is not None:
+        return y
     x, weight = call.x, call.weight(0)
     stride, dilation, spans = _geometry(call, weight.shape[2:])
     widths = _widths(call, spans, stride)
@@ -139,8 +139,8 @@ def _gemm(call: Call) -> Tensor:
 def _pool(call: Call, kind: str) -> Tensor:
     """torch pads both sides alike, and `ceil_mode` makes up for one more at the end."""
     x, window = call.x, call.get("kernel_shape")
-    if row := _on_one_row(call, window):
-        return _pool(row, kind).unsqueeze(2)
+    if (y := _as_sequence(call, window, functools.partial(_pool, kind=kind))) is not None:
+        return y
     stride, dilation, spans = _geometry(call, window)
     widths, ceils = _widths(call, spans, stride), bool(call.get("ceil_mode"))
     counts_padding = bool(call.get("count_include_pad"))
@@ -270,16 +270,31 @@ def _sources(call: Call, old: int, new: int, scale: float) -> Array:
     return found[mode]
 
 
+def _bilinear(call: Call, changed: dict[int, tuple[int, float]]) -> Tensor:
+    """`changed` has the new size and the scale of some axes. The channels may be first or last."""
+    x, channels = call.x, 3 if 1 in changed else 1
+    kind = call.get("coordinate_transformation_mode", "half_pixel")
+    for axis, (new, scale) in changed.items():
+        old = x.shape[axis]
+        usual = np.linspace(0, old - 1, new) if kind == "align_corners" else (np.arange(new) + 0.5) * old / new - 0.5
+        if not np.allclose(_sources(call, old, new, scale), usual, atol=1e-4) or (call.get("antialias") and new < old):
+            raise UnsupportedError(
+                f"it is bilinear with '{kind}' coordinates and a scale of {scale:g}, which bittrue does not write. "
+                "Resize to a whole size without antialiasing, with half-pixel centres or aligned corners."
+            )
+    size = [changed.get(axis, (x.shape[axis],))[0] for axis in (1, 2, 3) if axis != channels]
+    y = functional.interpolate(x.movedim(channels, 1), size, mode="bilinear", align_corners=kind == "align_corners")
+    return y.movedim(1, channels)
+
+
 def _resize(call: Call) -> Tensor:
     x, mode = call.x, call.get("mode", "nearest")
     axes, sizes = [axis % x.ndim for axis in call.get("axes", range(x.ndim))], call.numbers(3)
     scales = [new / x.shape[axis] for axis, new in zip(axes, sizes)] if sizes else call.numbers(2)
     sizes = sizes or [math.floor(x.shape[axis] * scale) for axis, scale in zip(axes, scales)]
     changed = {axis: (new, scale) for axis, new, scale in zip(axes, sizes, scales) if axis and scale != 1}
-    if mode == "linear" and x.ndim == 4 and 1 not in changed:
-        aligns = call.get("coordinate_transformation_mode") == "align_corners"
-        size = [changed.get(axis, (x.shape[axis],))[0] for axis in (2, 3)]
-        return functional.interpolate(x, size, mode="bilinear", align_corners=aligns)
+    if mode == "linear" and x.ndim == 4 and not {1, 3} <= {*changed}:
+        return _bilinear(call, changed)
     if mode != "nearest":
         raise UnsupportedError(f"it resizes in mode '{mode}'. Use 'nearest', or bilinear on rows and columns.")
     for axis, (new, scale) in changed.items():
@@ -325,6 +340,32 @@ def _arithmetic(call: Call, function: Callable[[Any, Any], Tensor]) -> Tensor:
             for at, x in enumerate(call.operands)
         )
     )
+
+
+@dataclass(frozen=True)
+class Norm:
+    """The length of a tensor along an axis, on its way to dividing it: that is how F.normalize is exported."""
+
+    x: Tensor
+    axis: int
+    least: float = 0.0
+
+
+def _norm(call: Call) -> Norm:
+    if len(axes := call.numbers(1, "axes", [])) != 1 or not call.get("keepdims", 1):
+        raise UnsupportedError(ONLY_NORMALIZES)
+    return Norm(call.x, axes[0])
+
+
+def on_norm(kind: str, call: Call) -> Tensor | Norm:
+    first, last = call.operands[0], call.operands[-1]
+    if kind == "Expand":
+        return first
+    if kind == "Clip" and isinstance(first, Norm) and call.numbers(2, default=[math.inf])[0] > 1e38:
+        return replace(first, least=max(first.least, *call.numbers(1, default=[0.0])))
+    if kind == "Div" and isinstance(last, Norm) and last.x is first:
+        return functional.normalize(first, dim=last.axis, eps=last.least)
+    raise UnsupportedError(ONLY_NORMALIZES)
 
 
 def _plain(function: Callable[..., Tensor], *attributes: tuple[str, float]) -> Callable[[Call], Tensor]:
@@ -374,6 +415,7 @@ OPERATORS: dict[str, Callable[[Call], Any]] = {
     "Max": functools.partial(_extreme, function=torch.maximum, bound="min"),
     "Min": functools.partial(_extreme, function=torch.minimum, bound="max"),
     "PRelu": _prelu,
+    "ReduceL2": _norm,
     "ReduceMax": functools.partial(_reduce, function=torch.amax),
     "ReduceMean": functools.partial(_reduce, function=torch.mean),
     "ReduceSum": functools.partial(_reduce, function=torch.sum),

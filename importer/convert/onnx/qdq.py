@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from torch import Tensor
@@ -15,7 +15,7 @@ from bittrue.precision.noise import relative_noise
 
 Limits = tuple[float, float]
 UNLIMITED: Limits = (-math.inf, math.inf)
-_SUMS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "Add", "Sub", "Mul", "Sum", "BatchNormalization")
+Maker = Literal["input", "layer", "other"]  # a layer takes in the arithmetic that follows it
 _HARMLESS = 1e-3  # relative noise from saturation, such as outliers cause
 
 
@@ -53,22 +53,22 @@ class Stored:
     low: int
     high: int
     offset: int  # from the file's type to int8
-    maker: str  # the kind of node that computes it; none for an input
+    maker: Maker
 
     def marked(self) -> Tensor:
         return quantized(self.real, self.scale, self.zero_point, self.low, self.high)
 
     def hidden_limits(self) -> Limits:
         """Quantizers leave out an activation wherever saturation does its work. These values show whether one did."""
+        if self.maker == "input":
+            return UNLIMITED
         low, high = ((end - self.zero_point) * self.scale for end in (self.low, self.high))
         below, above = (relative_noise(self.real, self.real.clamp(*ends)) for ends in ((low, None), (None, high)))
-        follows_sum = (
-            self.maker in _SUMS
-        )  # where an activation is free, and is kept even if these values do not need it
-        if self.maker and low == 0 and (below or follows_sum):
-            is_six = follows_sum and abs(high - 6) < self.scale / 2
+        is_free = self.maker == "layer"  # so it is kept even if these values do not need it
+        if low == 0 and (below or is_free):
+            is_six = is_free and abs(high - 6) < self.scale / 2
             return 0, 6 if is_six else high if above > _HARMLESS else math.inf
-        if self.maker and abs(low + high) < 1.5 * self.scale and below + above > _HARMLESS:
+        if abs(low + high) < 1.5 * self.scale and below + above > _HARMLESS:
             return (low - high) / 2, (high - low) / 2
         return UNLIMITED
 
@@ -83,7 +83,7 @@ def _parameters(operands: Sequence[Any], attributes: dict[str, Any]) -> tuple[Ar
     return scale.astype(np.float32), default if zero is None else zero
 
 
-def quantize_activation(operands: Sequence[Any], attributes: dict[str, Any], maker: str) -> Stored:
+def quantize_activation(operands: Sequence[Any], attributes: dict[str, Any], maker: Maker) -> Stored:
     scale, zero = _parameters(operands, attributes)
     if scale.size > 1 or zero.dtype not in (np.int8, np.uint8):
         raise UnsupportedError(f"it has {scale.size} scale(s) of {zero.dtype}. Give activations one, and 8 bits.")

@@ -111,6 +111,12 @@ def _convolve(
     build: Builder, x: Node, weight: Tensor, widths: Widths, stride: Shape, dilation: Shape, shape: Shape, **fields: Any
 ) -> Node:
     axes, device, spans = len(stride), build.device, spans_of(weight, dilation)
+    for flat, long in ((0, 1), (1, 0)) if axes == 2 and max(spans) > max(device.conv2d_kernels) else ():
+        if x.shape[1 + flat] == shape[1 + flat] == spans[flat] == 1 and not any(widths[flat]):
+            build.note(f"on an image of one {('row', 'column')[flat]}, it becomes a 1D convolution")
+            x, geometry = build.reshape(x, (x.shape[0], x.shape[1 + long])), ((stride[long],), (dilation[long],))
+            y = _convolve(build, x, weight.flatten(2), [widths[long]], *geometry, (shape[0], shape[1 + long]), **fields)
+            return build.reshape(y, shape)
     paddings, longest = device.conv2d_paddings if axes == 2 else device.conv1d_paddings, max(device.conv1d_kernels)
     if axes == 2:
         span, gap = _kernel_side(build, weight, dilation), 1

@@ -27,6 +27,7 @@ from onnx import numpy_helper
 from torch import nn
 
 import bittrue
+from bittrue.importer.convert.onnx.operators import OPERATORS
 from bittrue.importer.tflite.flatbuffer import read_network
 
 from support import DATA, assert_same, exporters, run_onnx
@@ -238,6 +239,37 @@ def test_an_activation_that_the_quantizer_left_out_is_put_back(name, tmp_path):
     model, path = quantized(tmp_path, x, seq(loud(same(), 3), *HIDDEN[name](), same()))
     assert not {"Relu", "Clip"} & {node.op_type for node in onnx.load(path).graph.node}
     assert decibels(model(x).detach().numpy(), bittrue.convert(path, [x]).predict(x)[0].detach().numpy()) > 27
+
+
+def test_scaling_the_pixels_gets_no_activation(tmp_path):
+    x = torch.rand(64, 4, 8, 8) * 255
+    model, path = quantized(tmp_path, x, net(lambda m, x: m.a(x * (1 / 255)), conv(4, 4, 5)))
+    result = bittrue.convert(path, [x])
+    assert len(result.noise) == 1
+    assert decibels(model(x).detach().numpy(), result.predict(x)[0].detach().numpy()) > 27
+
+
+@pytest.mark.parametrize("device", ["MAX78000", "tflite-micro"])
+def test_a_slight_misreading_does_not_hide_in_a_qdq_files_rounding(device, monkeypatch, tmp_path):
+    x = torch.randn(16, 4, 8, 8)
+    _, path = quantized(tmp_path, x, same())
+    monkeypatch.setitem(OPERATORS, "Conv", lambda call, conv=OPERATORS["Conv"]: conv(call) * 1.01)
+    with pytest.raises(bittrue.BittrueError, match="otherwise than ONNX Runtime"):
+        bittrue.convert(path, [x], device)
+
+
+def test_input_channels_of_unlike_ranges_are_named_as_the_cause():
+    ranges, layer = torch.tensor([1, 1, 200.0, 200]), nn.Linear(4, 4)
+    x = torch.randn(64, 4) * ranges
+    with pytest.warns(bittrue.BittrueWarning, match="first layer.*normalize them on the host"):
+        bittrue.convert(net(lambda m, x: m.a(x / ranges), layer), [x], "tflite-micro")
+    assert bittrue.convert(layer, [x / ranges], "tflite-micro").snr[0] > 30
+
+
+@pytest.mark.parametrize("device", ["MAX78000", "tflite-micro"])
+def test_a_calibration_of_one_value_is_named(device):
+    with pytest.warns(bittrue.BittrueWarning, match="every value of the calibration is 0"):
+        bittrue.convert(same(), [torch.zeros(8, *IMAGE)], device)
 
 
 def test_saturation_that_the_chip_cannot_copy_is_named(tmp_path):

@@ -44,6 +44,25 @@ def test_a_shape_that_is_computed(opset, tmp_path):
     assert decibels(model(x).detach().numpy(), result.predict(x)[0].detach().numpy()) > 30
 
 
+def test_a_file_for_one_input_may_squeeze_the_batch_axis_away(tmp_path):
+    model, x = net(lambda m, x: m.a(x).squeeze(), torch.nn.Conv2d(4, 3, 2)), torch.randn(32, 4, 2, 2)
+    result = bittrue.convert(path := onnx_file(model, x, tmp_path / "net.onnx"), [x])
+    scores = bittrue.evaluate(result, None, [(x, model(x).argmax(1))], float_model=path)
+    assert scores.float_metrics["top1"] == 1 and scores.top1 > 0.9
+
+
+def test_pooling_on_one_column_between_layers_with_their_channels_last(tmp_path):
+    def keras(m, x):
+        y = m.a(x[:, None].permute(0, 3, 1, 2)).permute(0, 2, 3, 1).squeeze(1).relu()
+        y = torch.nn.functional.max_pool2d(y[:, :, None].permute(0, 3, 1, 2), (2, 1)).permute(0, 2, 3, 1).squeeze(2)
+        return m.b(y[:, None].permute(0, 3, 1, 2))
+
+    model, x = net(keras, torch.nn.Conv2d(3, 8, (1, 5)), torch.nn.Conv2d(8, 4, (1, 3))), torch.randn(32, 24, 3)
+    result = bittrue.convert(onnx_file(model, x, tmp_path / "net.onnx"), [x])
+    assert decibels(model(x).detach().numpy(), result.predict(x)[0].detach().numpy()) > 30
+    assert result.write(tmp_path, x).description
+
+
 @pytest.mark.parametrize("name", ["kws", "resnet", "mobile", "unet", "signal"])
 def test_keras_files_reach_both_targets(name, tmp_path):
     path = DATA / "onnx" / f"keras_{name}.onnx"
@@ -122,6 +141,10 @@ NODES = [
         for rounding in ("floor", "ceil", "round_prefer_floor", "round_prefer_ceil")
     ),
     ("Resize", [None, None, [1, 4, 9, 14]], {"mode": "linear"}),
+    ("Resize", [None, np.float32([1, 2, 1.5, 1])], {"mode": "linear"}),
+    ("Resize", [None, None, [1, 4, 9, 14]], {"mode": "linear", "coordinate_transformation_mode": "align_corners"}),
+    ("Conv", [floats(2, 4, 3, 1)], {"pads": [2, 0, 1, 0], "strides": [2, 1], "shape": (1, 4, 9, 1)}),
+    ("MaxPool", [], {**WINDOW, "kernel_shape": [3, 1], "shape": (1, 4, 9, 1)}),
 ]
 
 
@@ -147,6 +170,11 @@ BAD = {
     r"node \(LSTM\): is recurrent": lambda path: one_node(path, "LSTM", floats(1, 4, 7), floats(1, 4, 1)),
     "in the QDQ format": lambda path: one_node(path, "DynamicQuantizeLinear", outputs=3),
     r"node \(Resize\): it resizes in mode 'cubic'": lambda path: one_node(path, "Resize", None, TWICE, mode="cubic"),
+    "'asymmetric' coordinates": lambda path: one_node(
+        path, "Resize", None, np.float32([1, 1, 2, 2]), mode="linear", coordinate_transformation_mode="asymmetric"
+    ),
+    "a scale of 1.5": lambda path: one_node(path, "Resize", None, TWICE, mode="linear"),
+    "only as part of F.normalize": lambda path: one_node(path, "ReduceL2", [1]),
     r"takes \(6, 7, 4\)": lambda path: one_node(path, "Relu", shape=(1, 6, 7, 4)),
     "cannot be read as an ONNX model": lambda path: path.write_bytes(one_node(path, "Relu").read_bytes()[:-9]),
     "bittrue's export": lambda path: bittrue.export(small_net(), noise(1, 3, 8, 8), path),
