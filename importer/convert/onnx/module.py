@@ -22,7 +22,8 @@ from bittrue.files import InputError, PathLike, UnsupportedError, place, reading
 from bittrue.files.onnx_reading import read_onnx
 from bittrue.files.values import MAX_TENSOR_VALUES, check_size
 from bittrue.graph.graph import Target
-from bittrue.importer.convert.onnx import operators, qdq
+from bittrue.importer.convert.onnx import norms, operators, qdq
+from bittrue.importer.convert.onnx.call import Call
 from bittrue.importer.convert.reading import refusals
 from bittrue.precision.noise import decibels, relative_noise
 
@@ -62,7 +63,7 @@ class Operator(nn.Module):
         super().__init__()
         self.node, self.onnx_node = node, _title(node)
         self.attributes = {x.name: _attribute(x) for x in node.attribute}
-        self.call = operators.Call((), self.attributes, opset, len(node.output), fixed_batch)
+        self.call = Call((), self.attributes, opset, len(node.output), fixed_batch)
         self.varies = False  # with the input
         self.maker: qdq.Maker = "input"  # of its first operand
         self.limits: qdq.Limits | None = None  # of a DequantizeLinear whose scale is not kept
@@ -112,8 +113,8 @@ class Operator(nn.Module):
 
     def forward(self, *operands: Any) -> Sequence[Any]:
         kind, first = self.node.op_type, next(iter(operands), None)
-        if any(isinstance(x, operators.Norm) for x in operands):
-            return [operators.on_norm(kind, replace(self.call, operands=operands))]
+        if any(isinstance(x, norms.Norm) for x in operands):
+            return [norms.on_norm(kind, replace(self.call, operands=operands))]
         if not any(isinstance(x, Tensor | qdq.Stored) for x in operands):
             return self._constant(operands)
         if kind == "Shape":
@@ -126,7 +127,7 @@ class Operator(nn.Module):
         if kind == "DequantizeLinear":
             raise UnsupportedError("the model's input is quantized already. Export it with a float input.")
         results = operators.OPERATORS[kind](replace(self.call, operands=operands))
-        return [results] if isinstance(results, Tensor | operators.Norm) else results
+        return [results] if isinstance(results, Tensor | norms.Norm) else results
 
 
 class OnnxModel(nn.Module):
@@ -181,8 +182,8 @@ class OnnxModel(nn.Module):
                 known.update(zip(step.node.output, step(*(known[name] for name in step.node.input))))
         if stored := [name for name in self.results if isinstance(known[name], qdq.Stored)]:
             raise UnsupportedError(f"its output '{stored[0]}' is left quantized. Export it with a float output.")
-        if any(isinstance(known[name], operators.Norm) for name in self.results):
-            raise UnsupportedError(operators.ONLY_NORMALIZES)
+        if any(isinstance(known[name], norms.Norm) for name in self.results):
+            raise UnsupportedError(norms.ONLY_NORMALIZES)
         return tuple(known[name] for name in self.results)
 
     def unrounded(self, batch: Sequence[Tensor]) -> tuple[onnx.ModelProto, tuple[Any, ...]]:
