@@ -9,7 +9,7 @@ STRICT = -Wall -Wextra -Werror -I"$$($(BIN)/python -c 'import sysconfig; print(s
 # A copy of the sources in the folder $(1), laid out as the installed package is.
 laid_out = rm -rf $(1) && mkdir -p $(1) && cp -Rp api $(1)/bittrue && cp -Rp $(SOURCES) $(1)/bittrue
 
-.PHONY: install demo test test-sanitized test-long test-oldest test-arm test-runtimes test-generator bench lint types
+.PHONY: install demo test test-slow test-sanitized test-long test-oldest test-arm test-runtimes test-generator bench lint types
 
 install: $(INSTALLED)
 
@@ -22,7 +22,10 @@ demo: $(INSTALLED)
 	$(BIN)/bittrue demo
 
 test: $(INSTALLED)
-	$(BIN)/pytest --quiet --numprocesses auto
+	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses auto -m "not slow"
+
+test-slow: $(INSTALLED)
+	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses auto -m slow
 
 test-sanitized: $(INSTALLED)
 	$(call laid_out,build/sanitized)

@@ -50,6 +50,7 @@ def test_every_package_is_listed():
 
 
 @pytest.mark.parametrize("engine", ["native", "onnxruntime"])
+@pytest.mark.slow
 def test_a_wheel_holds_only_bittrue_and_runs_the_demo(engine, tmp_path):
     source, unpacked = tmp_path / "source", tmp_path / "unpacked"
     shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__", "*.so"))

@@ -116,6 +116,7 @@ def test_small_steps_do_not_tip_the_scale_of_a_wide_layer(digits):
         assert np.abs(run(result, x)[0]).mean() / before == pytest.approx(factor, abs=0.03)
 
 
+@pytest.mark.slow
 def test_torchs_own_models_convert_or_are_refused_by_name(tmp_path):
     pytest.importorskip("expecttest")
     command = [ROOT / "benchmarks" / "conversion.py", "--survey-only", "--seeds", "3", "--json", tmp_path / "all.json"]

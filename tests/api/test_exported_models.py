@@ -45,6 +45,7 @@ modes = pytest.mark.parametrize("mode", ["full", "integer"])
 @needs_shared
 @modes
 @pytest.mark.parametrize("name", NETWORKS)
+@pytest.mark.slow
 def test_the_shared_networks(name, mode, cli, tmp_path):
     source, expected = network(name)
     path = bittrue.export(source, expected["input"], tmp_path / "net.onnx", mode).path

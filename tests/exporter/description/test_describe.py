@@ -68,6 +68,7 @@ def test_the_generator_builds_a_shared_network(name, cli, tmp_path):
 
 
 @needs_shared
+@pytest.mark.slow
 def test_the_published_descriptions_are_placed_again(cli, tmp_path):
     ratios = []
     for name, known in PUBLISHED.items():

@@ -93,6 +93,7 @@ for file in pathlib.Path(sys.argv[1]).glob("*.onnx"):
 
 
 @pytest.mark.skipif(not shutil.which("valgrind") or platform.machine() != "x86_64", reason="needs valgrind on x86-64")
+@pytest.mark.slow
 def test_exact_without_vnni(tmp_path):
     """valgrind offers AVX2 without VNNI, whatever the CPU has."""
     cases = [*saturating_cases(), *map(random_network, range(8))]
@@ -115,6 +116,7 @@ def test_exact_without_vnni(tmp_path):
 
 
 @pytest.mark.skipif(not shutil.which("valgrind") or platform.machine() != "x86_64", reason="needs valgrind on x86-64")
+@pytest.mark.slow
 def test_the_engine_notices_a_cpu_without_vnni():
     script = "from bittrue.simulator.engines.onnxruntime import cpu; print(cpu.saturating_here())"
     done = subprocess.run(["valgrind", "-q", "--tool=none", sys.executable, "-c", script], capture_output=True)

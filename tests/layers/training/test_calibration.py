@@ -254,6 +254,7 @@ torch.distributed.destroy_process_group()
 """
 
 
+@pytest.mark.slow
 def test_two_processes_calibrate_and_train_as_one(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("ranks.py").write_text(RANKS)
@@ -272,6 +273,7 @@ def test_two_processes_calibrate_and_train_as_one(tmp_path, monkeypatch):
     assert not torch.equal(trained[0]["0.op.weight"], model[0].op.weight)
 
 
+@pytest.mark.slow
 def test_the_example_goes_the_whole_way(tmp_path):
     subprocess.run([sys.executable, ROOT / "examples" / "train_digits.py", tmp_path, "--epochs", "3"], check=True)
     assert json.loads((tmp_path / "result.json").read_text())["chip_top1"] > 0.9

@@ -59,6 +59,7 @@ def recorded(cli, demo):
 
 
 @needs_shared
+@pytest.mark.slow
 def test_real_networks(cli, tmp_path):
     totals = np.zeros(2)
     for name in NETWORKS:

@@ -55,6 +55,7 @@ def killed(step, action):
 
 @needs_fork
 @pytest.mark.parametrize(("vectors", "where"), [(None, "."), (1, "sets/a")])
+@pytest.mark.slow
 def test_a_kill_at_any_step_leaves_a_whole_set(vectors, where, tmp_path, monkeypatch):
     """By `update`, and by `record --force` with fewer vectors in the working directory."""
     monkeypatch.chdir(tmp_path)

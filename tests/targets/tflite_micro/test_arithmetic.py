@@ -54,6 +54,7 @@ def test_small_networks_and_their_exports_as_models(seed, tmp_path):
 
 @needs_shared
 @pytest.mark.parametrize("name", ["ad01", "kws", "micro_speech", "mobilenet_v2", "person_detect", "resnet8", "vww"])
+@pytest.mark.slow
 def test_published_networks(name, tmp_path):
     assert_exact((SHARED / "int8" / f"{name}.tflite").read_bytes(), 10 if "mobilenet" in name else 100, tmp_path)
 

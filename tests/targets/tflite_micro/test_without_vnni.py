@@ -23,6 +23,7 @@ pickle.dump([onnxruntime.InferenceSession(file, options).run(None, feed) for fil
 
 
 @pytest.mark.skipif(not shutil.which("valgrind") or platform.machine() != "x86_64", reason="needs valgrind on x86-64")
+@pytest.mark.slow
 def test_exports_equal_the_oracle(tmp_path):
     jobs, expected = [], []
     for content in [*(single_operator(kind, 0) for kind in OPERATORS), *map(small_network, range(6))]:
