@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import onnx
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from bittrue import _convert_int8
 from bittrue._convert_chip import ChipConversion
@@ -18,43 +18,48 @@ from bittrue.importer.convert.result import Conversion
 from bittrue.importer.convert.scaling.calibration import Samples, some
 from bittrue.importer.convert.standard.scales import noise_for
 from bittrue.precision.noise import decibels, relative_noise
-from bittrue.simulator.engines.onnxruntime import runtime
+from bittrue.simulator.analysis.float_models import onnx_predictor
 from bittrue.targets.finding import find_target
 from bittrue.targets.max7800x.devices import Device
 
 _MOST_MISREAD, _MOST_ROUNDING = 1e-5, 0.1  # relative noise
+_SIGMOID_ERROR = 5e-7  # ONNX Runtime's is absolute, however small the result
+_CHECKED_INPUTS = 8
 
 
-def _noise(wanted: np.ndarray, found: torch.Tensor) -> float:
-    """A tie may tip an index, and a file for one input may have squeezed its batch axis away."""
-    if wanted.dtype.kind != "f":
+def _noise(wanted: Tensor, found: Tensor, slack: float) -> float:
+    """Without the differences of `slack` or less. A tie may tip an index."""
+    if not wanted.is_floating_point():
         return 0.0
-    if found.shape not in (wanted.shape, (1, *wanted.shape)):
+    if found.shape != wanted.shape:
         return np.inf
-    return relative_noise(torch.from_numpy(wanted).reshape(found.shape), found)
+    return relative_noise(wanted, wanted.where((found - wanted).abs() <= slack, found))
 
 
 def _check_on_runtime(model: OnnxModel, samples: Samples) -> None:
     """ONNX Runtime is the judge of what the file computes."""
-    batch = some(samples, model.fixed_batch or 4)
-    types = (onnx.helper.tensor_dtype_to_np_dtype(port.type.tensor_type.elem_type) for port in model.ports)
-    feed = {port.name: x.numpy().astype(dtype) for port, x, dtype in zip(model.ports, batch, types)}
-    if any(x.dtype != np.float32 for x in feed.values()):
+    if any(port.type.tensor_type.elem_type != onnx.TensorProto.FLOAT for port in model.ports):
         return  # it rounds otherwise
+    batch = some(samples, _CHECKED_INPUTS)
+
+    def on_runtime(file: onnx.ModelProto) -> list[Tensor]:
+        run = onnx_predictor(file, model.file_name, optimize=False)
+        return [*map(torch.from_numpy, run([x.numpy() for x in batch]))]
+
     unrounded, read = model.unrounded(batch)  # rounding would hide a misreading
     try:
-        expected = runtime.session(unrounded, 1, optimize=False).run(None, feed)
-        rounded = runtime.session(model.file, 1, optimize=False).run(None, feed) if model.is_quantized else []
-    except Exception as error:
-        return warn(f"{model.file_name}: ONNX Runtime cannot run it, so its reading is unchecked: {brief(error)}")
+        expected, rounded = on_runtime(unrounded), on_runtime(model.file) if model.is_quantized else []
+    except InputError as error:
+        cause = brief(error.__cause__ or error)
+        return warn(f"{model.file_name}: ONNX Runtime cannot run it, so its reading is unchecked: {cause}")
     for name, wanted, found in zip(model.results, expected, read):
-        if _noise(wanted, found) > _MOST_MISREAD:
+        if _noise(wanted, found, _SIGMOID_ERROR) > _MOST_MISREAD:
             raise UnsupportedError(
                 f"{model.file_name}: bittrue reads it otherwise than ONNX Runtime does, and '{name}' differs. "
                 "Convert the torch model, and please report this."
             )
     for name, wanted, found in zip(model.results, rounded, model(*batch) if rounded else ()):
-        if (noise := _noise(wanted, found)) > _MOST_ROUNDING:
+        if (noise := _noise(wanted, found, model.step_of(name))) > _MOST_ROUNDING:
             warn(
                 f"{model.file_name}: without its rounding, '{name}' is only within {decibels(noise):.0f} dB of "
                 "what the file gives. Check the result's accuracy, or convert the float model."

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from bittrue.files import InputError, PathLike, listing, muted, samples, values
+from bittrue.files import MAX_TEXT_BYTES, InputError, PathLike, existing, listing, muted, samples, values
 from bittrue.files.arrays import HeldArray
 from bittrue.files.values import Shape
 from bittrue.graph.model import Model, require_runnable
@@ -99,6 +99,13 @@ def open_source(source: Source, possible: Possible, belief: samples.Belief = "li
         raise InputError(f"{source.model}: has no rolling buffer to carry along. Leave out --sequence.")
     refusal = f"{source.model}: as a sequence, it can only be run or evaluated. Load it without that for one inference."
     return replace(model, lowered=None, refusal=refusal) if source.sequence else model
+
+
+def is_converted_for_a_chip(model: PathLike) -> bool:
+    """Both the model file and the description say so at their start."""
+    if kind_of(model) not in ("code", "description"):
+        return False
+    return b"Written by bittrue convert" in existing(split_source(model)[0], "model", MAX_TEXT_BYTES).read_bytes()[:500]
 
 
 def stored_coding(model: PathLike) -> Coding | None:

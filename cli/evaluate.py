@@ -9,7 +9,7 @@ import typer
 from bittrue.cli import options
 from bittrue.cli import output as out
 from bittrue.cli.options import ModelOptions, takes_model
-from bittrue.files import InputError, existing, listing, place, warn
+from bittrue.files import InputError, listing, place, warn
 
 if TYPE_CHECKING:
     from bittrue.files.samples import InputFiles
@@ -54,13 +54,13 @@ def _coding_for(model: ModelOptions, files: "InputFiles") -> "Coding | None":
     """That of a converted model, if the files hold its float model's data."""
     import numpy as np
 
-    from bittrue._load import stored_coding
-    from bittrue.files.values import HIGHEST, LOWEST
+    from bittrue._load import is_converted_for_a_chip, stored_coding
+    from bittrue.files.values import as_bytes
     from bittrue.importer.source import kind_of
 
     floats, is_real = [x for x in files.arrays if x.dtype.kind == "f"], (model.input_range or "").lower() == "real"
     is_described = floats and (is_real or model.input_range is None) and kind_of(model.model) == "description"
-    if is_described and b"Written by bittrue convert" in existing(model.model, "description").read_bytes():
+    if is_described and is_converted_for_a_chip(model.model):
         warn(f"{model.model}: takes encoded inputs. For the float model's data, evaluate the model.py beside it.")
     given = [x for x in files.arrays if x.dtype != np.int8] if model.input_range is None else []
     if not (is_real or given) or (coding := stored_coding(model.model)) is None:
@@ -68,7 +68,7 @@ def _coding_for(model: ModelOptions, files: "InputFiles") -> "Coding | None":
     if is_real:  # a TFLite file also takes real values in its own layout
         return coding if coding.shapes is None or coding.shapes in files.possible_shapes() else None
     for array in floats or given:
-        if any((x != np.clip(np.round(x), LOWEST, HIGHEST)).any() for x in array.pieces(files.rows([array.shape[1:]]))):
+        if any(as_bytes(x) is None for x in array.pieces(files.rows([array.shape[1:]]))):
             if floats:
                 return coding
             raise InputError(
@@ -93,8 +93,9 @@ def _open_converted(
 
     _load.require_weights(source := model.source(sequence=sequence))
     shapes = coding.shapes or next(iter(files.possible_shapes(batched_first=True)), ())
+    first = next(files.raw_batches(shapes, 1))
     with place(files.arrays[0]):
-        encoded = shapes_of(coding.encoded(coding.floats(next(files.raw_batches(shapes, 1)))))
+        encoded = shapes_of(coding.encoded(coding.floats(first)))
     named = replace(model, layout="chw").shapes()[0]  # a conversion's sample is in the chip's layout
     if named and encoded not in named:
         raise InputError(

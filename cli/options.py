@@ -132,6 +132,8 @@ class ModelOptions:
         _load.require_weights(source := self.source(**changed))
         given = self.files(inputs)
         subject = Subject(_load.open_source(source, *self.shapes(given)), given or self.files(self.sample), bool(given))
+        if subject.files:
+            subject.files.are_encoded = _load.is_converted_for_a_chip(self.model)
         if subject.files and (types := subject.model.input_types):
             from bittrue.files.samples import Port
 

@@ -82,6 +82,7 @@ class InputFiles:
         names = ("input", "x", "sample", "data", "images")
         self.arrays = [array for x in paths for array in ([x] if isinstance(x, StoredArray) else pick(x, *names))]
         self.ports: Sequence[Port] = ()  # the model's inputs, where they have types
+        self.are_encoded = False  # by a converted model's own `encode`, so that the usual ranges mean nothing
         self._range, self._channels_last = input_range, choose("layout", layout, LAYOUTS)
         choose("input range", input_range or "chip", {**values.RANGES, "real": None})
         for array in self.arrays:
@@ -138,7 +139,13 @@ class InputFiles:
         return zip(*(self._pieces(array, reading, rows) for array, reading in zip(self.arrays, self._readings(shapes))))
 
     def _converted(self, piece: Array, port: Port | None) -> Array:
-        if (self._range or "").lower() != "real":
+        is_real = (self._range or "").lower() == "real"
+        if self.are_encoded and (is_real or (self._range is None and values.as_bytes(piece) is None)):
+            raise InputError(
+                "a converted model takes the integers that encode in its model.py gives. Save encode(x), and give "
+                "that. Only evaluate takes the float model's data."
+            )
+        if not is_real:
             is_own = port and (self._range is None or port.dtype != "int8")
             if port and is_own and self._range:
                 raise InputError(f"the model takes {port.dtype}. Give that, or real values with --input-range real.")

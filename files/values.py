@@ -60,20 +60,20 @@ def _diagnose(low: float, high: float, whole: bool) -> str:
 
 
 @np.errstate(invalid="ignore")
-def _as_bytes(values: Array) -> Int8Array | None:
+def as_bytes(values: Array) -> Int8Array | None:
     integers = values.astype(np.int8, copy=False)
     return None if integers is not values and np.count_nonzero(integers != values) else integers
 
 
 def to_chip(values: Array, input_range: str | None = None) -> Int8Array:
     """Never wraps, clips or rounds, but for the conversion that `input_range` asks for."""
-    if input_range is None and (integers := _as_bytes(values)) is not None:
+    if input_range is None and (integers := as_bytes(values)) is not None:
         return integers
     input_range = (input_range or "chip").lower()
     bottom, top = choose("input range", input_range, RANGES)
     shifted = values.astype(np.float64) - 128 if input_range == "uint8" else values
     is_real = input_range in ("unit", "normalize")
-    if (not is_real or not values.size) and (integers := _as_bytes(shifted)) is not None:
+    if (not is_real or not values.size) and (integers := as_bytes(shifted)) is not None:
         return integers
     low, high = float(values.min()), float(values.max())
     if not math.isfinite(low + high):

@@ -9,11 +9,12 @@ from typing import Any, TypeVar
 import numpy as np
 import yaml
 
-from bittrue.files import InputError, reading
+from bittrue.files import InputError, listing, reading, warn
 
 POLICY_HEADER = "# A policy for quantization-aware training, written by bittrue.\n"
 START_EPOCH = 10  # as in the vendor's own policy: its train.py never starts at 0
 _MOST_PLANS = 20_000
+_RUINOUS = 0.1  # relative noise in the outputs from one layer, which is 10 dB
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,15 @@ def within_budget(choices: Mapping[K, Sequence[W]], budget: int) -> dict[K, W]:
         plan, index = divmod(int(kept[plan]), len(choices[key]))
         chosen[key] = choices[key][index]
     return {key: chosen[key] for key in choices}
+
+
+def warn_if_ruinous(chosen: Mapping[str, Width]) -> None:
+    if poor := {name: x.bits for name, x in chosen.items() if x.loss > _RUINOUS}:
+        dead = " Weights of 1 bit are -1 or 0, so between ReLUs a layer gives zeros, which training does not mend."
+        warn(
+            f"{listing(poor, 4)}: with the bits that this budget leaves, the outputs are not within 10 dB."
+            f"{dead * (1 in poor.values())} Check the accuracy, and allow more bytes or use fewer channels."
+        )
 
 
 def _plain(value: Any) -> Any:

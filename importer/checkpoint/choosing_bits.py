@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from bittrue.importer.checkpoint.calibrating import Inputs
-from bittrue.importer.weight_budget import Width, require_budget, weight_bytes, within_budget
+from bittrue.importer.weight_budget import Width, require_budget, warn_if_ruinous, weight_bytes, within_budget
 from bittrue.layers.arithmetic.quantizer import weight_exponent
 from bittrue.layers.base import chip_layers
 from bittrue.layers.capture.tracing import Compute, intercepted
@@ -95,5 +95,6 @@ def best_policy(model: nn.Module, original: nn.Module | None, batches: Sequence[
     choices = {name: [_Option(8, size, 0.0, 1.0)] for name, size in sizes.items()}  # a layer in software has no choice
     choices |= {name: list(options(layer, sizes[name])) for name, layer in free.items()}
     chosen = {name: x for name, x in within_budget(choices, budget).items() if name in free}
+    warn_if_ruinous(chosen)
     overrides = {name: {"weight_bits": x.bits, "shift_quantile": x.quantile} for name, x in chosen.items()}
     return {"weight_bits": 8, "shift_quantile": 1.0, "overrides": overrides}

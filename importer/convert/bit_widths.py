@@ -54,4 +54,6 @@ def within_budget(scaler: Scaler, probe: Samples, budget: int) -> dict[Weighted,
         tried = options(node) if node.role == "trained" else options(node)[:1]  # which lose nothing
         losses = (tuning.noise_with(scaler, plan, probe, node, bits) if node.role == "trained" else 0 for bits in tried)
         choices[node] = [Width(bits, weight_bytes(node.weight.numel(), bits), x) for bits, x in zip(tried, losses)]
-    return {node: width.bits for node, width in weight_budget.within_budget(choices, budget).items()}
+    chosen = weight_budget.within_budget(choices, budget)
+    weight_budget.warn_if_ruinous({node.origin: width for node, width in chosen.items()})
+    return {node: width.bits for node, width in chosen.items()}

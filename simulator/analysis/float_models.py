@@ -1,7 +1,7 @@
 """The float model that is scored beside the chip's, as a function of the same data."""
 
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -10,23 +10,32 @@ from bittrue.files.values import Arrays
 from bittrue.graph.model import Model
 from bittrue.simulator.analysis.evaluation import Predictor
 
+if TYPE_CHECKING:
+    import onnx
 
-def _onnx_file(path: PathLike) -> Predictor:
-    from bittrue.files.onnx_reading import read_onnx
+
+def onnx_predictor(file: "onnx.ModelProto", path: PathLike, optimize: bool = True) -> Predictor:
+    """For batches of any size, whatever the file's is."""
+    import onnx
+
     from bittrue.simulator.engines.onnxruntime.runtime import session
     from bittrue.simulator.engines.threads import default_threads
 
-    file = read_onnx(path)
     try:
-        opened = session(file, default_threads())
+        opened = session(file, default_threads(), optimize=optimize)
     except Exception as error:
         raise InputError(f"{path}: ONNX Runtime cannot load it: {brief(error)}. Export it again.") from error
     ports = opened.get_inputs()
-    types = [{"tensor(double)": np.float64, "tensor(float16)": np.float16}.get(x.type, np.float32) for x in ports]
+    declared = {x.name: x.type.tensor_type.elem_type for x in file.graph.input}
+    types = [onnx.helper.tensor_dtype_to_np_dtype(declared[x.name]) for x in ports]
     fixed = next((x.shape[0] for x in ports if x.shape and isinstance(x.shape[0], int)), 0)
 
     def run(inputs: Arrays) -> Arrays:
         count, parts = len(inputs[0]), []
+        if wrong := [kind for x, kind in zip(inputs, types) if kind.kind != "f" and (x.astype(kind) != x).any()]:
+            raise InputError(
+                f"{path}: takes {wrong[0]}, which does not hold these inputs. Give the data that it takes."
+            )
         for part in values.split(tuple(inputs), rows := fixed or count):
             full = [np.resize(x, (rows, *x.shape[1:])) for x in part]  # a last part that is short is repeated
             try:
@@ -67,7 +76,9 @@ def open_float_model(float_model: Any, model: Model, is_converted: bool) -> Pred
     """For a converted model, the module or ONNX file that it came from. For any other, its trained module."""
     is_file = isinstance(float_model, str | os.PathLike)
     if is_converted:
-        return _onnx_file(float_model) if is_file else _plain_module(float_model)
+        from bittrue.files.onnx_reading import read_onnx
+
+        return onnx_predictor(read_onnx(float_model), float_model) if is_file else _plain_module(float_model)
     from bittrue.layers.base import chip_layers
     from bittrue.layers.capture.captured import Captured
     from bittrue.layers.capture.deploy import copy_of

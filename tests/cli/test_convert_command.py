@@ -212,3 +212,16 @@ def test_only_an_earlier_conversion_is_replaced(cli, prepare):
 def test_bad_input_is_explained(cli, prepare, change, words):
     assert words in cli(*prepare()[1], *change, status=2).err
     assert not Path("out").exists()
+
+
+def test_float_data_for_another_command_is_sent_to_encode(cli, prepare):
+    model = named_in(cli(*prepare()[1]))
+    for options in ([], ["--input-range", "real"]):
+        said = cli("run", *model, "--inputs", "floats.npy", *options, "-o", "y.npz", status=2).err
+        assert "Save encode(x)" in said and "unit" not in said
+    np.save("encoded.npy", runpy.run_path("out/model.py")["encode"](torch.tensor(np.load("floats.npy")).float()))
+    cli("run", *model, "--inputs", "encoded.npy", "-o", "y.npz")
+
+
+def test_a_budget_that_silences_a_layer_is_named(cli, prepare):
+    assert "Weights of 1 bit are -1 or 0" in cli(*prepare()[1], "--max-weight-bytes", 103).err

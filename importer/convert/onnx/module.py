@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import graphlib
 import inspect
 import math
 import re
@@ -45,6 +46,16 @@ def _title(node: onnx.NodeProto) -> str:
     return f"{node.name or node.output[0]} ({node.op_type})"
 
 
+def _sort_nodes(graph: onnx.GraphProto) -> None:
+    """ONNX asks for this order, but ONNX Runtime does not, and its float16 converter breaks it."""
+    makers = {name: index for index, node in enumerate(graph.node) for name in node.output if name}
+    needs = {index: [makers[x] for x in node.input if x in makers] for index, node in enumerate(graph.node)}
+    if any(other > index for index, others in needs.items() for other in others):
+        nodes = [copy.deepcopy(graph.node[index]) for index in graphlib.TopologicalSorter(needs).static_order()]
+        del graph.node[:]
+        graph.node.extend(nodes)
+
+
 def _obstacle(node: onnx.NodeProto, varies: bool, target: Target) -> str | None:
     kind = node.op_type
     if re.search("^QLinear|^QGemm|Integer|DynamicQuantize", kind):
@@ -68,8 +79,10 @@ class Operator(nn.Module):
         self.maker: qdq.Maker = "input"  # of its first operand
         self.limits: qdq.Limits | None = None  # of a DequantizeLinear whose scale is not kept
         self.finds_limits = False
+        self.scale = 0.0  # of a DequantizeLinear, once it has run
 
     def dequantized(self, x: qdq.Stored) -> Tensor:
+        self.scale = x.scale
         if self.finds_limits:
             self.limits = x.hidden_limits()
         if self.finds_limits or self.limits is None:
@@ -138,6 +151,7 @@ class OnnxModel(nn.Module):
         self.file_name, self.file = Path(path).name, read_onnx(path)
         with reading(path, "an ONNX model"), place(path):
             self.file = onnx.inliner.inline_local_functions(self.file) if self.file.functions else self.file
+            _sort_nodes(self.file.graph)
             self._read(self.file, target)
         self.forward = functools.partial(OnnxModel._run, self)
         names = (inspect.Parameter(f"x{at}", inspect.Parameter.POSITIONAL_ONLY) for at in range(len(self.ports)))
@@ -185,6 +199,10 @@ class OnnxModel(nn.Module):
         if any(isinstance(known[name], norms.Norm) for name in self.results):
             raise UnsupportedError(norms.ONLY_NORMALIZES)
         return tuple(known[name] for name in self.results)
+
+    def step_of(self, result: str) -> float:
+        """The distance between the values that the file rounds a result to, or 0."""
+        return next((step.scale for step in self.steps if result in step.node.output), 0.0)
 
     def unrounded(self, batch: Sequence[Tensor]) -> tuple[onnx.ModelProto, tuple[Any, ...]]:
         """The file with its activations left in float, and what it is read to compute on the batch."""

@@ -97,6 +97,12 @@ def test_the_digits_keep_their_accuracy(cli, model):
     assert same(bittrue.quantize(model).checkpoint["state_dict"], torch.load("q.pth.tar")["state_dict"])
 
 
+def test_a_budget_that_silences_a_layer_is_named(cli, model):
+    said = cli("quantize", "float.pth.tar", *CALIBRATED, "--max-weight-bytes", DIGITS_BYTES // 8 + 4, "-o", "q.pth.tar")
+    assert "Weights of 1 bit are -1 or 0" in said.err
+    assert chip_top1(cli, "q.pth.tar") < 0.5
+
+
 def test_every_form_of_the_data_gives_the_same_and_the_model_stays_as_it_was(cli, model):
     x, before = np.load("cal.npy"), copy.deepcopy(model.train().state_dict())
     wanted = bittrue.quantize(model, calibration=x).checkpoint["state_dict"]
@@ -220,7 +226,7 @@ def test_bad_arguments_in_python(trained, model):
 
 
 def test_a_policy_is_written_beside_the_output_and_replaced(model):
-    for budget in (3000, DIGITS_BYTES):
+    for budget in (9000, DIGITS_BYTES):
         result = bittrue.quantize(model, "out/v1.2.pt", calibration=np.load("cal.npy")[:4], max_weight_bytes=budget)
         assert yaml.safe_load(Path("out/v1.2.policy.yaml").read_text()) == result.policy
 

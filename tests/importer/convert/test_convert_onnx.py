@@ -51,6 +51,29 @@ def test_a_file_for_one_input_may_squeeze_the_batch_axis_away(tmp_path):
     assert scores.float_metrics["top1"] == 1 and scores.top1 > 0.9
 
 
+@pytest.mark.parametrize("logit", [-14, -16, -20])
+def test_a_sigmoid_near_zero_is_no_misreading(logit, tmp_path):
+    model, x = torch.nn.Sequential(torch.nn.Linear(4, 1), torch.nn.Sigmoid()), torch.randn(16, 4)
+    model[0].bias.data.fill_(logit)
+    assert bittrue.convert(onnx_file(model, x, tmp_path / "net.onnx"), [x]).snr[0] > 30
+
+
+def test_nodes_that_are_out_of_order(tmp_path):
+    model, x = lively(CASES["residual"][0]()), torch.randn(16, *CASES["residual"][1])
+    file, expected = onnx.load(path := onnx_file(model, x, tmp_path / "net.onnx")), bittrue.convert(path, [x])
+    file.graph.node.reverse()
+    onnx.save(file, path)
+    assert torch.equal(bittrue.convert(path, [x]).predict(x)[0], expected.predict(x)[0])
+
+
+def test_a_file_that_takes_bytes_is_scored_beside_its_conversion(tmp_path):
+    model, x = net(lambda m, x: m.a(x.float() / 99), torch.nn.Linear(4, 3)), torch.randint(0, 256, (32, 4)).byte()
+    result, labels = bittrue.convert(path := onnx_file(model, x, tmp_path / "net.onnx"), [x]), model(x).argmax(1)
+    assert bittrue.evaluate(result, None, [(x, labels)], float_model=path).float_metrics["top1"] == 1
+    with pytest.raises(bittrue.BittrueError, match="takes uint8, which does not hold"):
+        bittrue.evaluate(result, None, [(x / 255, labels)], float_model=path)
+
+
 def test_pooling_on_one_column_between_layers_with_their_channels_last(tmp_path):
     def keras(m, x):
         y = m.a(x[:, None].permute(0, 3, 1, 2)).permute(0, 2, 3, 1).squeeze(1).relu()
