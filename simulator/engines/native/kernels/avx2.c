@@ -16,13 +16,12 @@ INLINE Words plus_pairs(Words halves, Words bytes, Words weights) {
 }
 
 INLINE Words plus_halves(Words sums, Words halves) {
-    const __m256i fours = _mm256_madd_epi16((__m256i)halves, _mm256_set1_epi16(1));
-    return sums + (Words)fours;
+    return sums + (Words)_mm256_madd_epi16((__m256i)halves, _mm256_set1_epi16(1));
 }
 
 INLINE Words dot(Words sums, Words bytes, Words weights) {
-    const __m256i pairs = _mm256_maddubs_epi16((__m256i)bytes, (__m256i)weights);
-    __asm__("vpaddd %1, %0, %0" : "+x"(sums) : "x"(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1))));
+    const Words fours = plus_halves(words_of(0), (Words)_mm256_maddubs_epi16((__m256i)bytes, (__m256i)weights));
+    __asm__("vpaddd %1, %0, %0" : "+x"(sums) : "x"(fours)); /* so that GCC leaves each sum in its register */
     return sums;
 }
 
