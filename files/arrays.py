@@ -14,6 +14,7 @@ from typing import IO, Any
 import numpy as np
 from numpy.lib import format as npy
 
+from bittrue.files import parsing
 from bittrue.files.errors import InputError, listing
 from bittrue.files.paths import MAX_FILE_BYTES, PathLike, atomic_file, existing, reading
 from bittrue.files.values import Array, Shape
@@ -55,7 +56,7 @@ class StoredArray:
         """Up to `rows` entries of the first axis at a time."""
         count, *shape = self.shape
         if self.fortran:
-            array = self.whole() if self.member else np.load(self.path, mmap_mode="r")
+            array = self.whole() if self.member else np.memmap(self.path, self.dtype, "r", self.start, self.shape, "F")
             yield from (np.ascontiguousarray(array[at : at + rows]) for at in range(0, count, rows))
             return
         with _opened(self.path, self.member) as stream:
@@ -82,7 +83,8 @@ class HeldArray(StoredArray):
 def _describe(path: Path, member: str | None, size: int) -> StoredArray:
     with _opened(path, member) as stream:
         read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
-        shape, fortran, dtype = read_header(stream)
+        with parsing.undisturbed():
+            shape, fortran, dtype = read_header(stream)
         array = StoredArray(path, member, shape, dtype, fortran, stream.tell())
         if dtype.kind in "biuf" and (
             min(shape, default=0) < 0 or array.start + math.prod(shape) * dtype.itemsize > size

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from bittrue.files import MAX_TEXT_BYTES, BittrueError, InputError, brief, existing, listing, suggest, warn
+from bittrue.files import MAX_TEXT_BYTES, BittrueError, InputError, brief, existing, listing, parsing, suggest, warn
 from bittrue.importer.model_file import imports, missing_imports
 
 Factory = Callable[..., Any]
@@ -68,7 +68,7 @@ def imported(path: Path, provided: Mapping[str, ModuleType]) -> Iterator[ModuleT
     """Run a model file, with `provided` importable and its neighbours too, and leave no trace in the process."""
     source = existing(path, "model file", MAX_TEXT_BYTES).resolve()
     module = ModuleType("bittrue_model_" + re.sub(r"\W", "_", source.stem))
-    with blamed(path, "running it"):
+    with blamed(path, "running it"), parsing.undisturbed():
         tree = ast.parse(source.read_bytes(), str(source))
     packages = imports.packages_around(source, tree)
     module.__file__, module.__package__ = str(source), ".".join(folder.name for folder in packages)

@@ -10,6 +10,8 @@ from pathlib import Path
 from types import CodeType
 from typing import Any
 
+from bittrue.files import parsing
+
 # While a model file runs: for each name that an import left unbound, where that was and why
 MISSING: ContextVar[dict[str, str]] = ContextVar("missing imports")
 _GUARD = """
@@ -38,7 +40,8 @@ def _guarded(statement: ast.stmt) -> list[ast.stmt]:
         name, is_from = alias.asname or alias.name.partition(".")[0], isinstance(statement, ast.ImportFrom)
         single = type(statement)(**{**vars(statement), "names": [alias]})
         text = _GUARD.format(module=__name__, name=name, replaces=bool(is_from or alias.asname), line=statement.lineno)
-        guard: Any = ast.parse(text).body[0]
+        with parsing.undisturbed():
+            guard: Any = ast.parse(text).body[0]
         for node in ast.walk(guard):
             ast.copy_location(node, statement)
         guard.body = [single]
@@ -54,7 +57,8 @@ def compiled(tree: ast.Module, path: str) -> CodeType:
 
 class _Loader(SourceFileLoader):
     def get_code(self, fullname: str) -> CodeType:
-        return compiled(ast.parse(self.get_data(self.path), self.path), self.path)
+        with parsing.undisturbed():
+            return compiled(ast.parse(self.get_data(self.path), self.path), self.path)
 
 
 class Neighbours(MetaPathFinder):

@@ -6,7 +6,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from bittrue.files import InputError
+from bittrue.files import InputError, parsing
 from bittrue.graph.model import Model
 from bittrue.importer.source import Source, split_source
 from bittrue.simulator.compare.results import Change
@@ -32,7 +32,8 @@ def options_of(model: Model) -> dict[str, Any]:
 def _literal(name: str, value: Any) -> str:
     """JSON would turn a tuple into a list."""
     try:
-        ast.literal_eval(repr(value))
+        with parsing.undisturbed():
+            ast.literal_eval(repr(value))
     except (ValueError, SyntaxError) as error:
         raise InputError(f"args: {name}={value!r} is no Python literal, so a golden set cannot store it.") from error
     return repr(value)
@@ -53,7 +54,8 @@ def source_of(golden: store.GoldenSet) -> Source | None:
     if sources is None:
         return None
     model, checkpoint, *_ = (*map(str, store.source_files(golden.folder, sources)), None)
-    arguments = {name: ast.literal_eval(text) for name, text in sources["args"].items()}
+    with parsing.undisturbed():
+        arguments = {name: ast.literal_eval(text) for name, text in sources["args"].items()}
     own = (None, {}, False) if checkpoint is None else (options["device"], arguments, options["avg_pool_rounding"])
     named = f"{model}:{sources['factory']}" if sources["factory"] else str(model)
     return Source(named, checkpoint, *own, no_bias=tuple(sources.get("no_bias", ())))

@@ -1,6 +1,8 @@
 """The library as a guest: in threads, in forked workers, beside a script's own modules, and in a pickle."""
 
+import ast
 import copy
+import gc
 import os
 import pickle
 import subprocess
@@ -16,6 +18,7 @@ import torch
 
 import bittrue
 from bittrue import ai8x
+from bittrue.files import arrays
 
 from support import assert_same, forward, noise, randomize, use
 
@@ -80,6 +83,54 @@ def test_loading_from_several_threads(expected):
     assert state() == before
     for axis, model in zip([1, 2] * 6, models):
         assert_same(forward(model, X), expected[axis])
+
+
+@pytest.fixture
+def interrupted():
+    """Calls a function while the collector runs often, and parses as another thread might whenever it does."""
+
+    def parse(*_):
+        ast.parse("0")
+
+    def call(function, *arguments, **options):
+        function(*arguments, **options)  # what it imports is not bittrue's to guard
+        thresholds = gc.get_threshold()
+        gc.set_threshold(1, 10**9, 10**9)
+        gc.callbacks.append(parse)
+        try:
+            return function(*arguments, **options)
+        finally:
+            gc.callbacks.remove(parse)
+            gc.set_threshold(*thresholds)
+
+    return call
+
+
+def test_loading_while_another_thread_parses(expected, interrupted):
+    assert_same(forward(interrupted(bittrue.load, "v2/m.py", "q.pt", X), X), expected[2])
+    assert gc.isenabled()
+
+
+@pytest.mark.parametrize("order", "CF")
+def test_reading_an_array_while_another_thread_parses(order, tmp_path, interrupted):
+    np.save(tmp_path / "x.npy", np.asarray(X, order=order))
+    assert_same(interrupted(lambda: list(arrays.pick(tmp_path / "x.npy", "input")[0].pieces(1))), [X[:1], X[1:]])
+
+
+def test_golden_sets_while_another_thread_parses(expected, interrupted):
+    folders = (f"golden{index}" for index in range(2))
+    options = {"checkpoint": "q.pt", "args": {"pretrained": (False, 0)}}
+    interrupted(lambda: bittrue.golden.record("v1/m.py", X, next(folders), **options))
+    assert interrupted(bittrue.golden.check, "golden1")
+
+
+def test_a_collector_that_is_off_stays_off(expected):
+    gc.disable()
+    try:
+        bittrue.load("v1/m.py", "q.pt", X)
+        assert not gc.isenabled()
+    finally:
+        gc.enable()
 
 
 def test_other_threads_keep_their_standard_output(expected, capsys):
