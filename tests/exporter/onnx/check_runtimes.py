@@ -41,6 +41,13 @@ def has_wide_sums_past_float32(graph):
     return any(node.value.magnitude > 2**24 for node in graph.nodes)
 
 
+def has_one_channel_padded_past_its_kernel(graph):
+    """OpenVINO's float convolution for AVX2 gets these wrong, differently from run to run."""
+    convolutions = [node.op for node in graph.nodes if isinstance(node.op, ops.Conv)]
+    single = [op for op in convolutions if op.weight.shape[:-2] == (1, 1)]
+    return any(max(pads) > size for op in single for pads, size in zip(op.padding, op.kernel))
+
+
 def has_groups_that_widen(graph):
     """OpenCV's QLinearConv gets some of these wrong."""
     convolutions = [node.op for node in graph.nodes if isinstance(node.op, ops.Convolution)]
@@ -49,11 +56,11 @@ def has_groups_that_widen(graph):
 
 # What the table excepts.
 GAPS = {
-    (in_reference, "full"): has_grouped_transposed_conv,
-    (in_reference, "simplified"): has_grouped_transposed_conv,
-    (in_openvino, "full"): has_wide_sums_past_float32,
-    (in_openvino, "integer"): has_wide_sums_past_float32,
-    (in_opencv, "integer"): has_groups_that_widen,
+    (in_reference, "full"): [has_grouped_transposed_conv],
+    (in_reference, "simplified"): [has_grouped_transposed_conv],
+    (in_openvino, "full"): [has_wide_sums_past_float32, has_one_channel_padded_past_its_kernel],
+    (in_openvino, "integer"): [has_wide_sums_past_float32],
+    (in_opencv, "integer"): [has_groups_that_widen],
 }
 
 
@@ -71,8 +78,8 @@ def case(request, tmp_path_factory):
 def test_a_file_is_exact_or_if_simplified_runs(case, run, mode, request):
     graph, export, expected = case
     file = export(mode)
-    if (gap := GAPS.get((run, mode))) and gap(graph):
-        request.applymarker(pytest.mark.xfail(reason=gap.__doc__))
+    for gap in GAPS.get((run, mode), []):
+        request.applymarker(pytest.mark.xfail(gap(graph), reason=gap.__doc__))
     found = run(*file)
     if mode == "simplified":
         assert [y.shape for y in found] == [y.shape for y in expected]
