@@ -59,12 +59,21 @@ def at_peak(threads: int) -> tuple[Callable[[], object], float]:
     return lambda: list(pool.map(loop, rounds)), sum(map(loop, rounds))
 
 
+def _await_quiet() -> None:
+    """Until the last contender's threads stop spinning, for a second at most. NumPy's go on for over 0.1 s."""
+    for _ in range(50):
+        before = time.process_time()
+        time.sleep(0.02)
+        if time.process_time() - before < 0.005:
+            return
+
+
 def interleaved(contenders: Mapping[str, Callable[[], object]], rounds: int = 5) -> dict[str, float]:
     """The median seconds a call. Each round gives every contender a turn, so that all meet the same machine."""
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, call in contenders.items():
-            time.sleep(0.02)  # lets the last one's threads stop spinning
+            _await_quiet()
             turn: list[float] = []
             while sum(turn) < 0.04:
                 start = time.perf_counter()

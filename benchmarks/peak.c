@@ -1,4 +1,4 @@
-/* The most 8-bit multiply-accumulates that a core does on one path: its own `dot`, on registers alone. */
+/* The most 8-bit multiply-accumulates that a core does on one path: its fastest form, on registers alone. */
 #include PATH_SOURCE
 
 #ifdef __x86_64__
@@ -15,7 +15,7 @@ TARGET double multiply(long rounds) {
     for (long round = 0; round < rounds; round++) {
         UNROLLED for (int i = 0; i < SUMS; i++) {
             __asm__ volatile("" : IN_A_REGISTER(bytes)); /* so that no product is taken out of the loop */
-            sums[i] = dot(sums[i], bytes, weights);
+            sums[i] = ADDS_PAIRS ? plus_pairs(sums[i], bytes, weights) : dot(sums[i], bytes, weights);
         }
     }
     UNROLLED for (int i = 0; i < SUMS; i++) { __asm__ volatile("" : IN_A_REGISTER(sums[i])); }
