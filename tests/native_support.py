@@ -9,6 +9,7 @@ import math
 import os
 import sys
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 
@@ -260,16 +261,22 @@ def on_path(name):
         os.environ[paths.SETTING] = before
 
 
+def as_on_any_cpu():
+    """This CPU's paths, with each shortest run that some CPU asks for."""
+    for path in paths.supported().values():
+        yield from (path._replace(shortest_run=taps) for taps in (2, 3)) if path.adds_pairs else [path]
+
+
 def wrong_paths(graph, batch, expected, threads=1):
     """Each backend runs twice, so that it also meets an arena with leftovers in it."""
     wrong = []
-    for name in paths.supported():
-        with on_path(name):
+    for path in as_on_any_cpu():
+        with mock.patch.object(paths, "chosen", lambda path=path: path):
             backend = NativeBackend(graph, threads)
         backend([x[::-1, ::-1] for x in batch])
         found = backend(batch)
-        wrong += [name] * (len(found) != len(expected) or not all(map(np.array_equal, found, expected)))
-    return wrong
+        wrong += [path.name] * (len(found) != len(expected) or not all(map(np.array_equal, found, expected)))
+    return list(dict.fromkeys(wrong))
 
 
 def try_seeds(seeds):

@@ -9,7 +9,6 @@ from bittrue.files.values import Array
 from bittrue.simulator.engines.native.paths import Path
 
 _HALF = np.iinfo(np.int16)
-_SHORTEST_RUN = 3  # in taps, on average. Below that, widening each tap is quicker
 _AT_ONCE = 2**16  # weights that are packed together
 
 
@@ -71,10 +70,10 @@ def no_runs(blocks: Blocks) -> Runs:
     return Runs(0 * blocks.ends, np.zeros(0), np.zeros((0, blocks.channels.shape[1], 2)), 0 * blocks.channels)
 
 
-def _runs(blocks: Blocks, least: Array, most: Array) -> Runs:
+def _runs(blocks: Blocks, least: Array, most: Array, shortest: int) -> Runs:
     """The fewest in which no half has more values to take than 16 bits tell apart."""
     spans, room, (count, pairs) = (most - least).T.ravel(), _HALF.max - _HALF.min, least.shape
-    if 2 * _SHORTEST_RUN * spans.mean() > room:  # the fullest of a run's halves has about twice the mean
+    if 2 * shortest * spans.mean() > room:  # the fullest of a run's halves has about twice the mean
         return no_runs(blocks)
     totals = spans.cumsum(dtype=np.int64)
     limits = totals.searchsorted(totals - spans + room, "right").reshape(pairs, count)
@@ -85,7 +84,7 @@ def _runs(blocks: Blocks, least: Array, most: Array) -> Runs:
         own, taps = [], end - at
         while at < end:
             own.append((at, at := min(furthest[at], end)))
-        runs += own if taps >= _SHORTEST_RUN * len(own) else []
+        runs += own if taps >= shortest * len(own) else []
         ends.append(len(runs))
     first, last = np.array(runs, np.int64).reshape(-1, 2).T
     lowest = _from_zero(least)
@@ -101,13 +100,13 @@ def _from_zero(rows: Array) -> Array:
     return totals.cumsum(0, out=totals)
 
 
-def in_pairs(blocks: Blocks, low: int, high: int) -> tuple[Blocks, Runs]:
+def in_pairs(blocks: Blocks, low: int, high: int, path: Path) -> tuple[Blocks, Runs]:
     """For a path that adds pairs of products in 16 bits, with bytes of low..high."""
     least, most = _bounds(blocks.weights, low, high)
     if least.min() < _HALF.min or most.max() > _HALF.max:
         blocks = _halved(blocks, (least.min(1) < _HALF.min) | (most.max(1) > _HALF.max))
         least, most = _bounds(blocks.weights, low, high)
-    return blocks, _runs(blocks, least, most)
+    return blocks, _runs(blocks, least, most, path.shortest_run)
 
 
 def dense(weight: Array, groups: int, window: Array, path: Path) -> Iterator[Blocks]:

@@ -17,13 +17,14 @@ except ImportError:
 
 
 class Path(NamedTuple):
-    """As kernels/step.h describes it."""
+    """As kernels/step.h describes it, and for the last field kernels/module.c."""
 
     name: str
     lanes: int
     vectors: int
     centre: int
     adds_pairs: bool
+    shortest_run: int
 
 
 @functools.cache

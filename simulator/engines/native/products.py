@@ -100,14 +100,14 @@ def _table(build: Tensors, blocks: packing.Blocks, runs: packing.Runs, scale: Sc
 def _convolve(
     build: Tensors, node: Node, op: ops.Conv, scale: Scaling, x: View, y: View, stored: tuple[int, int]
 ) -> None:
-    window = grid(op.kernel, np.multiply(x.strides[1:], op.dilation))
+    path, window = build.path, grid(op.kernel, np.multiply(x.strides[1:], op.dilation))
     weight = op.weight.reshape(*op.weight.shape[:2], -1).transpose(0, 2, 1)
     if is_depthwise := _is_depthwise(op) and y.item_size == 1:
-        blocks = packing.depthwise(weight[..., 0], window, build.path)
+        blocks = packing.depthwise(weight[..., 0], window, path)
     else:
-        blocks = packing.dense(weight, op.groups, window, build.path)
-    low, high = (end - build.path.centre for end in stored)
-    packed = (packing.in_pairs(x, low, high) if build.path.adds_pairs else (x, packing.no_runs(x)) for x in blocks)
+        blocks = packing.dense(weight, op.groups, window, path)
+    low, high = (end - path.centre for end in stored)
+    packed = (packing.in_pairs(x, low, high, path) if path.adds_pairs else (x, packing.no_runs(x)) for x in blocks)
     table = np.vstack([_table(build, *each, scale) for each in packed])
     build.add(
         "depthwise" if is_depthwise else "convolve",

@@ -24,14 +24,24 @@ static const Path *const paths[] = {
 enum { PATH_COUNT = sizeof paths / sizeof *paths };
 static bool is_usable[PATH_COUNT]; /* asking the CPU is slow in a virtual machine */
 
+/* The mean number of taps from which summing in 16 bits is quicker than widening each. On x86-64, widening is a
+ * multiplication too, and AMD's first Zen has only one narrow multiplier. No result depends on this. */
+static int shortest_run(void) {
+#if defined(__x86_64__)
+    if (__builtin_cpu_is("znver1"))
+        return 2;
+#endif
+    return 3;
+}
+
 static PyObject *supported_paths(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arguments)) {
     PyObject *found = PyList_New(0);
     for (int index = 0; found && index < PATH_COUNT; index++) {
         const Path *path = paths[index];
         if (!is_usable[index])
             continue;
-        PyObject *entry =
-            Py_BuildValue("siiii", path->name, path->lanes, path->vectors, path->centre, path->adds_pairs);
+        PyObject *entry = Py_BuildValue("siiiii", path->name, path->lanes, path->vectors, path->centre,
+                                        path->adds_pairs, shortest_run());
         if (!entry || PyList_Append(found, entry))
             Py_CLEAR(found);
         Py_XDECREF(entry);
