@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 
 import numpy as np
@@ -64,26 +64,34 @@ def _blank(batch: int, shape: Shape, dtype: torch.dtype = torch.float32) -> Tens
         return torch.from_numpy(np.zeros((batch, *shape), np.float64 if dtype is torch.float64 else np.float32))
 
 
+def _infer(
+    operations: Callable[[ChipLayer], Mapping[str, ops.Op]], layer: ChipLayer, *shapes: Shape
+) -> tuple[Shape, torch.dtype]:
+    values, dtype = [ops.Value(shape) for shape in shapes], torch.float32
+    for op in operations(layer).values():
+        values = [op.infer(*values)]
+        dtype = torch.float64 if isinstance(op, ops.Weighted) and op.needs_float64 else dtype
+    return values[0].shape, dtype
+
+
 class _Shapes:
     """Stands in for the chip layers of a model, and gives zeros of the right shape and type."""
 
     def __init__(self, model: nn.Module, shapes: Sequence[Shape]) -> None:
         self.model, self._shapes = model, shapes
         self.operations = functools.cache(lambda layer: layer.operations())
+        self._infer = functools.cache(functools.partial(_infer, self.operations))
 
     def _result(self, batch: int, name: str, layer: ChipLayer, _: Compute, operands: tuple[Tensor, ...]) -> Tensor:
-        values, dtype = [ops.Value(tuple(x.shape[1:])) for x in operands], torch.float32
         try:
-            for op in self.operations(layer).values():
-                values = [op.infer(*values)]
-                dtype = torch.float64 if isinstance(op, ops.Weighted) and op.needs_float64 else dtype
+            shape, dtype = self._infer(layer, *(tuple(x.shape[1:]) for x in operands))
         except InputError as error:
             if len(operands[0]) == 1 < batch:
                 raise InputError(
                     "gets a whole batch as one input. Write x.view(x.size(0), -1), not x.view(1, -1)."
                 ) from error
             raise
-        return _blank(len(operands[0]), values[0].shape, dtype)
+        return _blank(len(operands[0]), shape, dtype)
 
     def observe(self, batch: int, earlier: Observations | None = None) -> tuple[Trace, Observations]:
         inputs = [_blank(batch, shape) for shape in self._shapes]
@@ -122,7 +130,7 @@ def capture(model: nn.Module, shapes: Sequence[Shape], to_run: bool = True) -> C
     lower = functools.partial(lowering.lower, operations=stand_in.operations, device=deploy.setting_of(module).chip)
     traced, seen = stand_in.observe(2)  # again, since model code may read `ai8x.dev.simulate`
     lowered = lower(traced)
-    if lowered.graph is not None and (escape := _at_other_sizes(stand_in, traced, seen, lower, size)):
+    if lowered.graph is not None and (escape := _at_other_sizes(stand_in, traced, lowered.graph, seen, lower, size)):
         traced.escapes.append(escape)
         lowered = lower(traced)
     return _captured(module, traced, lowered)
@@ -167,12 +175,16 @@ def _captured(module: nn.Module, trace: Trace, lowered: lowering.Lowered) -> Cap
 
 
 def _at_other_sizes(
-    stand_in: _Shapes, traced: Trace, seen: Observations, lower: Callable[[Trace], lowering.Lowered], values: int
+    stand_in: _Shapes,
+    traced: Trace,
+    graph: Graph,
+    seen: Observations,
+    lower: Callable[[Trace], lowering.Lowered],
+    values: int,
 ) -> Escape | None:
     """What keeps a graph that was traced at batch size 2 from standing for every batch. An input has `values`."""
     # The batch size is followed while it is an int. A large batch shows what NumPy, say, has made of it.
     large = min(_LARGE_BATCH, 2**22 // max(values, 1)) if seen.sizes else 0
-    graph = lower(traced).graph
     for batch in (3, *([] if traced.squeezes_batch_axis else [1]), *([large] if large > 3 else [])):
         try:
             other = stand_in.observe(batch, seen if batch == 3 else None)[0]

@@ -14,6 +14,7 @@ from bittrue.files import place
 from bittrue.graph.graph import upstream
 from bittrue.layers.base import ChipLayer, chip_layers, label
 
+_SEQUENCES = (tuple, list)
 Compute = Callable[..., Tensor]
 # Receives the name of the call, the layer, the layer's own computation, and the operands.
 Interceptor = Callable[[str, ChipLayer, Compute, tuple[Tensor, ...]], Tensor]
@@ -42,10 +43,13 @@ def intercepted(model: nn.Module, interceptor: Interceptor) -> Iterator[None]:
 
 def leaves(tree: Any) -> Iterator[Any]:
     """What is inside nested tuples, lists, dicts and slices, in order."""
-    if isinstance(tree, slice):
+    if isinstance(tree, _SEQUENCES):
+        for branch in tree:
+            yield from leaves(branch)
+    elif isinstance(tree, slice):
         yield from (tree.start, tree.stop, tree.step)
-    elif isinstance(tree, Mapping | tuple | list):
-        for branch in tree.values() if isinstance(tree, Mapping) else tree:
+    elif isinstance(tree, Mapping):
+        for branch in tree.values():
             yield from leaves(branch)
     else:
         yield tree
@@ -99,7 +103,7 @@ class Step:
     module: nn.Module
     outputs: list[Ref] = field(default_factory=list)
 
-    @property
+    @functools.cached_property
     def inputs(self) -> list[Ref]:
         return [leaf for leaf in leaves((self.args, self.kwargs)) if isinstance(leaf, Ref)]
 
