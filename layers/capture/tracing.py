@@ -14,7 +14,7 @@ from bittrue.files import place
 from bittrue.graph.graph import upstream
 from bittrue.layers.base import ChipLayer, chip_layers, label
 
-_SEQUENCES = (tuple, list)
+_SEQUENCES = (tuple, list)  # `tuple | list` would be built anew for each leaf of each traced call
 Compute = Callable[..., Tensor]
 # Receives the name of the call, the layer, the layer's own computation, and the operands.
 Interceptor = Callable[[str, ChipLayer, Compute, tuple[Tensor, ...]], Tensor]
