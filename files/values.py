@@ -102,6 +102,16 @@ def to_type(values: Array, dtype: str) -> Array:
     return typed
 
 
+@np.errstate(over="ignore")
+def quantize(real: Array, scale: float, zero_point: int, dtype: str = "int8") -> Array:
+    """Quantize real values as TFLite's QUANTIZE operator does: divide in float32, and round ties away from zero."""
+    quotient = to_type(real, "float32") / np.float32(scale)
+    steps = quotient.astype(np.float64)  # adding a half in float32 could itself round
+    rounded = np.trunc(steps + np.copysign(0.5, steps))
+    limits = np.iinfo(dtype)
+    return np.clip(rounded + zero_point, limits.min, limits.max).astype(dtype)
+
+
 def typed(arrays: Sequence[Array], types: Types) -> Batch:
     return tuple(map(to_type, arrays, types) if types else map(to_chip, arrays))
 

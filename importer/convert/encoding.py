@@ -32,11 +32,31 @@ class Encoding:
                 f"the input has shape {tuple(x.shape)}, not that of a batch of {self.shape}. "
                 f"{values.shape_hint(tuple(x.shape), self.shape)}"
             )
-        scale, offset = (torch.tensor(part).reshape(self.by_channel) for part in (self.scale, self.offset))
-        x = torch.round((x - offset) / scale).clamp(LOWEST, HIGHEST).to(torch.int8)
+        x = self.quantize(x)
         for call in self.layout:
             x = call(x)
         return x.contiguous()
+
+    def quantize(self, x: Tensor) -> Tensor:
+        """As the generated `model.py` does it: in float32, with ties rounded to even."""
+        scale = torch.tensor(self.scale).reshape(self.by_channel)
+        offset = torch.tensor(self.offset).reshape(self.by_channel)
+        return torch.round((x - offset) / scale).clamp(LOWEST, HIGHEST).to(torch.int8)
+
+
+@dataclass(frozen=True)
+class Int8Encoding(Encoding):
+    """For a standard int8 model, whose offset is `-zero_point * scale`. Ties round as in TFLite's QUANTIZE."""
+
+    scale: float
+    offset: float
+
+    @property
+    def zero_point(self) -> int:
+        return round(-self.offset / self.scale)
+
+    def quantize(self, x: Tensor) -> Tensor:
+        return torch.from_numpy(values.quantize(values.as_array(x), self.scale, self.zero_point))
 
 
 @dataclass(frozen=True)
