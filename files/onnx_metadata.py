@@ -8,6 +8,7 @@ from typing import Literal
 import onnx
 
 OPSET, IR_VERSION = 17, 8
+VERSION = 2  # of these labels. Version 1 has no number, and its `tflite-micro` is today's `tflite-micro-2026-10`
 
 Exactness = Literal["exact", "inexact", "unproven"]
 
@@ -36,6 +37,7 @@ def stamp(
 ) -> None:
     model.producer_name, model.producer_version, model.ir_version = "bittrue", "", IR_VERSION
     properties = {
+        "version": str(VERSION),
         "device": device,
         "mode": mode,
         "exactness": exactness,

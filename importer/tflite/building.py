@@ -15,7 +15,8 @@ from bittrue.graph.builder import GraphBuilder
 from bittrue.graph.graph import input_name
 from bittrue.graph.ops import Value
 from bittrue.importer.tflite.flatbuffer import Tensor
-from bittrue.targets.tflite_micro.target import TFLITE_MICRO
+from bittrue.targets.tflite_micro.multipliers import Precision
+from bittrue.targets.tflite_micro.target import MicroBuild
 
 _MOST_KEPT = 4 * MAX_TENSOR_VALUES  # bytes of constants and indices, counted at each use
 
@@ -37,10 +38,15 @@ def value_of(tensor: Tensor) -> Value:
 
 
 class Builder(GraphBuilder):
-    def __init__(self, inputs: list[Tensor]) -> None:
-        super().__init__(TFLITE_MICRO, [value_of(x) for x in inputs])
+    def __init__(self, inputs: list[Tensor], target: MicroBuild) -> None:
+        super().__init__(target, [value_of(x) for x in inputs])
+        self._float32_multipliers = target.float32_multipliers
         self.layer, self._kept = "", 0
         self.names = {tensor.number: input_name(index) for index, tensor in enumerate(inputs)}
+
+    def precision(self, kind: str) -> Precision:
+        """In which the target forms the multipliers of this kind of operator."""
+        return np.float32 if kind in self._float32_multipliers else np.float64
 
     def keep(self, size: int) -> None:
         self._kept += size

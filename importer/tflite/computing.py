@@ -95,7 +95,8 @@ def _sums(
         check_size(ops.Pad(((0, 0), *sums.padding)).infer(value).shape)
         if math.prod(sums.kernel) > _MOST_TAPS or len(weight) % sums.groups:
             raise InputError(f"its weights have shape {weights.shape}, which does not suit its input.")
-    multiplier = multipliers.of_sums(value, scales, y)
+    precision = build.precision(op.kind) if len(scales) == 1 else np.float64
+    multiplier = multipliers.of_sums(value, scales, y, precision)
     scaled = int8_ops.ScaledSums(
         result=y, sums=sums, input_zero=value.zero_point, weight_scales=np.array(scales), multiplier=multiplier
     )
@@ -152,7 +153,7 @@ def binary(build: Builder, op: Operator) -> str:
     (a, b), y = operands(op, 2), _result(op)
     kind: Any = {"MAXIMUM": "max", "MINIMUM": "min"}.get(op.kind, op.kind.lower())
     first, second, rank = value_of(a), value_of(b), max(len(a.shape), len(b.shape), 1)
-    scaling = () if kind in ("max", "min") else multipliers.of_binary(kind, first, second, y)
+    scaling = () if kind in ("max", "min") else multipliers.of_binary(kind, first, second, y, build.precision(op.kind))
     step = int8_ops.Binary(result=y, kind=kind, zeros=(first.zero_point, second.zero_point), multipliers=scaling)
     return build.step(step, *(build.read(x, (1,) * (rank - len(x.shape)) + x.shape) for x in (a, b)))
 
@@ -218,4 +219,5 @@ def function(build: Builder, op: Operator) -> str:
     (x,), y = operands(op, 1), _result(op)
     if x.dtype == "float32":
         return build.step(int8_ops.Quantize(result=y), build.read(x))
-    return build.step(tables.table(FUNCTIONS[op.kind], value_of(x), y, op.options.get("alpha", 0.0)), build.read(x))
+    table = tables.table(FUNCTIONS[op.kind], value_of(x), y, op.options.get("alpha", 0.0), build.precision(op.kind))
+    return build.step(table, build.read(x))

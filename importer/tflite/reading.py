@@ -9,6 +9,7 @@ from bittrue.graph.graph import Graph, Output
 from bittrue.importer.tflite import computing, moving
 from bittrue.importer.tflite.building import Builder
 from bittrue.importer.tflite.flatbuffer import Network, Operator
+from bittrue.targets.tflite_micro.target import MicroBuild
 
 _MOST_LISTED = 200
 _MOVES: dict[str, Callable[[Builder, Operator], str]] = {
@@ -55,7 +56,7 @@ def _obstacle(op: Operator) -> str | None:
     return None if is_known else f"it computes in {' and '.join(dict.fromkeys(types))}, not int8"
 
 
-def to_graph(network: Network) -> Graph:
+def to_graph(network: Network, target: MicroBuild) -> Graph:
     operators = [op for op in network.operators if not _works_out_a_shape(op)]
     if refused := [f"\n  {op}: {cause}" for op in operators if (cause := _obstacle(op))]:
         more = f"\n  and {len(refused) - _MOST_LISTED} more" * (len(refused) > _MOST_LISTED)
@@ -67,7 +68,7 @@ def to_graph(network: Network) -> Graph:
         x.dtype not in (*_BYTES, "float32") for x in network.inputs
     ):
         raise InputError("needs an operator, an output, and inputs of int8, uint8 or float32.")
-    build = Builder(network.inputs)
+    build = Builder(network.inputs, target)
     for op in operators:
         with place(op), np.errstate(all="ignore"):
             for part, (build.layer, tensor) in enumerate(zip(op.layers, op.outputs)):

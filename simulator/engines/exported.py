@@ -10,14 +10,14 @@ import numpy as np
 import onnx
 from onnx.helper import tensor_dtype_to_np_dtype
 
-from bittrue.exporter.tflite.labels import ENTRY
-from bittrue.files import InputError, PathLike, existing, onnx_metadata, place, reading, warn
+from bittrue.exporter.tflite.labels import DEVICE_ENTRY, ENTRY
+from bittrue.files import InputError, PathLike, existing, in_words, onnx_metadata, place, reading, warn
 from bittrue.files.onnx_reading import cut, read_onnx
 from bittrue.files.values import Array, Arrays, Batch, Shape, typed
 from bittrue.graph import in_onnx
 from bittrue.graph.graph import Target
 from bittrue.graph.model import Interface, Model, Tail
-from bittrue.importer.tflite.flatbuffer import IDENTIFIER, read_network
+from bittrue.importer.tflite.flatbuffer import IDENTIFIER, Network, read_network
 from bittrue.importer.tflite.reading import to_graph
 from bittrue.simulator.engines.file_runner import FileRunner
 from bittrue.simulator.engines.litert.session import KERNELS, MICRO, IsolatedSession
@@ -26,6 +26,7 @@ from bittrue.simulator.engines.litert.tflite_file import TFLiteFile
 from bittrue.simulator.engines.onnxruntime import runtime
 from bittrue.simulator.engines.onnxruntime.onnx_file import OnnxFile
 from bittrue.targets.finding import find_target
+from bittrue.targets.tflite_micro.target import BUILDS, TFLITE_MICRO, MicroBuild
 
 
 def open_file(path: PathLike, interface: Interface | None) -> FileRunner:
@@ -91,19 +92,35 @@ def _as_it_is(file: FileRunner, target: Target, cause: str) -> Model:
     return Model(file.input_shapes, shapes, {}, types, target=target, lowered=None, refusal=refusal, file=file)
 
 
-def standard_model(content: bytes, path: PathLike) -> Model | None:
+def _build_for(network: Network, device: str | int | None) -> MicroBuild:
+    """The device that is asked for, or else the one that the file was converted for, or the default."""
+    if device is None and DEVICE_ENTRY in network.metadata:
+        device = network.metadata[DEVICE_ENTRY].tobytes().decode()
+    target = TFLITE_MICRO if device is None else find_target(device)
+    if not isinstance(target, MicroBuild):
+        raise InputError(
+            f"is a standard int8 file, which the {target.name} does not run. Leave the device out, or name "
+            f"{in_words(list(BUILDS))}."
+        )
+    return target
+
+
+def standard_model(content: bytes, path: PathLike, device: str | int | None = None) -> Model | None:
     """None for a file that bittrue exported for a chip."""
     with reading(path, "a TFLite model"), place(path):
         if ENTRY in (network := read_network(content)).metadata:
             return None
-        model = Model.of(to_graph(network))
+        model = Model.of(to_graph(network, _build_for(network, device)))
     return replace(model, file=StandardFile(content, f"{path}, on tflite-micro", model, MICRO))
 
 
-def open_model(path: PathLike) -> Model:
-    """Only a file that is as bittrue wrote it is taken for the graph that it names."""
+def open_model(path: PathLike, device: str | int | None = None) -> Model:
+    """Only a file that is as bittrue wrote it is taken for the graph that it names.
+
+    `device` chooses how a standard int8 file is computed. An export has its own.
+    """
     is_tflite = Path(path).suffix.lower() == ".tflite"
-    if is_tflite and (standard := standard_model(existing(path, "TFLite file").read_bytes(), path)):
+    if is_tflite and (standard := standard_model(existing(path, "TFLite file").read_bytes(), path, device)):
         return standard
     file = open_file(path, None)
     labels = (

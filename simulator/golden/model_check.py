@@ -15,7 +15,7 @@ from bittrue.simulator.engines.threads import default_threads
 from bittrue.simulator.golden.checking import add_tail, check_stored, tally
 from bittrue.simulator.golden.fingerprint.changes import changes as changed_layers
 from bittrue.simulator.golden.fingerprint.changes import taker
-from bittrue.simulator.golden.sources import circumstances, options_of
+from bittrue.simulator.golden.sources import circumstances, input_quantization, options_of, recorded_input_quantization
 from bittrue.simulator.golden.store import GoldenSet
 from bittrue.simulator.reference import with_reference
 
@@ -28,6 +28,16 @@ def _changed_returns(recorded: list[dict[str, str]], current: list[dict[str, str
     for index, (old, new) in enumerate(zip(recorded, current)):
         if old["value"] != new["value"]:
             yield Change("parameter", f"output{index}", f"output{index} changed from {old['value']} to {new['value']}")
+
+
+def _changed_input_quantization(golden: GoldenSet, model: Model) -> Iterator[Change]:
+    recorded = recorded_input_quantization(golden)
+    if recorded is None or not model.has_graph:
+        return
+    for index, (before, now) in enumerate(zip(recorded, input_quantization(model.graph))):
+        for key in now:
+            if before[key] != now[key]:
+                yield Change("parameter", key, f"input{index}: {key} changed from {before[key]} to {now[key]}")
 
 
 def _other_form(golden: GoldenSet, model: Model) -> bool:
@@ -43,6 +53,7 @@ def _changes(golden: GoldenSet, captured: Model, results: Arrays, outputs: int) 
     if not (calls_only := is_format_1 or _other_form(golden, captured)):
         named = captured.file is None  # a file's outputs have only their order
         returns = list(_changed_returns(recorded["returns"], parameters.returns(captured, results), named))
+    yield from _changed_input_quantization(golden, captured)
     for layer, parameter, text in changed_layers(recorded["layers"], layers):
         yield Change("parameter", parameter, text, layer)
     if outputs != len(recorded["outputs"]):

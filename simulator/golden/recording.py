@@ -18,7 +18,7 @@ from bittrue.simulator.compare import verified
 from bittrue.simulator.golden import board, header, store
 from bittrue.simulator.golden.finding import LAYERS
 from bittrue.simulator.golden.fingerprint.changes import taker
-from bittrue.simulator.golden.sources import libraries, options_of
+from bittrue.simulator.golden.sources import input_quantization, libraries, options_of
 from bittrue.simulator.golden.vectors.choosing import Vectors
 
 
@@ -90,6 +90,7 @@ def record(
         "libraries": libraries(),
         "mode": mode,
         "inputs": len(vectors.inputs),
+        "input_quantization": input_quantization(captured.graph) if captured.has_graph else None,
         "outputs": described,
         "stops_before_tail": stops_before_tail,
         "tail": taker(captured).tail(captured),

@@ -7,10 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from bittrue.files import InputError, parsing
+from bittrue.graph import in_onnx
+from bittrue.graph.graph import Graph
 from bittrue.graph.model import Model
 from bittrue.importer.source import Source, split_source
 from bittrue.simulator.compare.results import Change
+from bittrue.simulator.engines.exported import standard_model
+from bittrue.simulator.engines.litert.standard_file import StandardFile
 from bittrue.simulator.golden import store
+from bittrue.targets.finding import find_target
+from bittrue.targets.tflite_micro.target import TFLITE_MICRO
 
 _LIBRARIES = ("bittrue", "torch", "onnx", "onnxruntime", "onnxsim", "numpy")
 
@@ -56,9 +62,32 @@ def source_of(golden: store.GoldenSet) -> Source | None:
     model, checkpoint, *_ = (*map(str, store.source_files(golden.folder, sources)), None)
     with parsing.undisturbed():
         arguments = {name: ast.literal_eval(text) for name, text in sources["args"].items()}
-    own = (None, {}, False) if checkpoint is None else (options["device"], arguments, options["avg_pool_rounding"])
     named = f"{model}:{sources['factory']}" if sources["factory"] else str(model)
-    return Source(named, checkpoint, *own, no_bias=tuple(sources.get("no_bias", ())))
+    if checkpoint is None:  # An export has its own device, and a standard int8 file is computed as the set says.
+        is_standard_file = golden.is_standard and Path(named).suffix.lower() == ".tflite"
+        return Source(named, None, options["device"] if is_standard_file else None)
+    no_bias = tuple(sources.get("no_bias", ()))
+    return Source(named, checkpoint, options["device"], arguments, options["avg_pool_rounding"], no_bias=no_bias)
+
+
+def input_quantization(graph: Graph) -> list[dict[str, Any]]:
+    """What each input's integers stand for. No layer shows that if the input is first reshaped."""
+    return [{"scale": value.scale, "zero_point": value.zero_point} for value in graph.inputs.values()]
+
+
+def recorded_input_quantization(golden: store.GoldenSet) -> list[dict[str, Any]] | None:
+    """None for a model without a graph. Format 2 has it only in the graph of the stored model."""
+    if golden.manifest["version"] >= 3 or not golden.is_standard:
+        return golden.manifest.get("input_quantization")
+    graph, _ = in_onnx.extract(golden.model, find_target(golden.manifest["options"]["device"]))
+    return input_quantization(graph)
+
+
+def as_format_2_meant_it(golden: store.GoldenSet, model: Model) -> Model:
+    """A TFLite file that is loaded with the default device, read as it was when a set of format 2 was recorded."""
+    if golden.manifest["version"] >= 3 or model.target != TFLITE_MICRO or not isinstance(model.file, StandardFile):
+        return model
+    return standard_model(model.file.content, golden.folder, golden.manifest["options"]["device"]) or model
 
 
 def circumstances(golden: store.GoldenSet, source: Source | None) -> Iterator[Change]:

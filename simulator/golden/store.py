@@ -28,9 +28,9 @@ from bittrue.files.paths import (
 from bittrue.files.values import Array, Arrays, Batch, Shape, shapes_of, to_chip
 from bittrue.graph.model import Interface, Run
 from bittrue.simulator.golden.finding import FORMAT, LAYERS, MANIFEST, OWN_FILES, holds_a_set, seal
-from bittrue.targets.tflite_micro.target import TFLITE_MICRO
+from bittrue.targets.tflite_micro.target import BUILDS, renamed_since_d5b9320
 
-VERSION = 2
+VERSION = 3
 _VECTOR_FILES = f"{onnx_cases.VECTOR_FOLDERS}/*.pb"
 _RESTORE = "Restore the set from version control, or record it again with `bittrue golden record --force`."
 
@@ -56,7 +56,7 @@ class GoldenSet:
 
     @property
     def is_standard(self) -> bool:
-        return bool(self.manifest["options"]["device"] == TFLITE_MICRO.name)
+        return self.manifest["options"]["device"] in BUILDS
 
     @property
     def has_tail(self) -> bool:
@@ -178,6 +178,8 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         if manifest["checksum"] != seal(manifest):
             raise InputError(f"{path}: was edited: its checksum is wrong. {_RESTORE}")
         _require_types(manifest)
+    if manifest["version"] < 3:
+        manifest["options"]["device"] = renamed_since_d5b9320(manifest["options"]["device"])
     return manifest
 
 
@@ -210,7 +212,7 @@ def read(home: Path) -> GoldenSet:
 
     with reading(folder / MANIFEST, "a golden set"):
         inputs = tuple(stacked("input", manifest["inputs"]))
-        inputs = inputs if manifest["options"]["device"] == TFLITE_MICRO.name else tuple(map(to_chip, inputs))
+        inputs = inputs if manifest["options"]["device"] in BUILDS else tuple(map(to_chip, inputs))
         outputs = stacked("output", len(manifest["outputs"]))
         stored = arrays.stored_arrays(vouched(LAYERS))
         if sum(math.prod(x.shape) * x.dtype.itemsize for x in stored.values()) > MAX_FILE_BYTES:

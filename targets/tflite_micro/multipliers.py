@@ -1,4 +1,4 @@
-"""Real multipliers as a fraction and a shift. They are formed in float64: float32 would show in the last bit."""
+"""Real multipliers as a fraction and a shift. Whether one is formed in float32 or float64 shows in its last bits."""
 
 from typing import Any
 
@@ -39,8 +39,8 @@ def of_sums(x: Value, weight_scales: Array, y: Value, precision: Precision = np.
 def of_binary(kind: str, a: Value, b: Value, y: Value, precision: Precision = np.float64) -> tuple[Multiplier, ...]:
     first, second, result = (scale_of(x, precision) for x in (a, b, y))
     if kind in ("add", "sub"):
-        common = 2 * max(first, second)
-        return split(first / common), split(second / common), split(common / result / 2**20)
+        common = precision(2) * max(first, second)
+        return split(first / common), split(second / common), split(common / (precision(2**20) * result))
     return *([split(first / result)] if kind == "prelu" else []), split(first * second / result)
 
 

@@ -10,7 +10,7 @@ from bittrue.graph import fixed_point
 from bittrue.graph.fixed_point import TOP, halved, rescaled
 from bittrue.graph.int8_ops import Multiplier, Softmax, Table
 from bittrue.graph.ops import Value
-from bittrue.targets.tflite_micro.multipliers import scale_of, split, stored
+from bittrue.targets.tflite_micro.multipliers import Precision, scale_of, split, stored
 
 
 def _scaled(steps: Array, real: Any) -> Array:
@@ -37,7 +37,14 @@ def _sigmoid(function: str, steps: Array, x: Value) -> Array:
     return np.select([steps <= -radius, steps >= radius], [-128, 127], found)
 
 
-def _hard_swish(steps: Array, x: Value, y: Value) -> Array:
+def _rounding_shift_in_int16(values: Array, count: int) -> Array:
+    """The kernel's remainder mask is an int16 too. From 16 bits on it is all ones, and the result is 1 or -1."""
+    if count < 16:
+        return halved(values, count)
+    return np.where(values >= 0, 1, -1)
+
+
+def _hard_swish(steps: Array, x: Value, y: Value, precision: Precision) -> Array:
     """In 16 bits throughout."""
 
     def narrowed(real: Any) -> tuple[int, int]:
@@ -47,18 +54,20 @@ def _hard_swish(steps: Array, x: Value, y: Value) -> Array:
     def raised(values: Array, count: int) -> Array:
         return np.clip(values << count, -(2**15), 2**15 - 1)
 
-    fine, fine_scale = steps << 7, scale_of(x) / 128
-    factor, shift = narrowed(fine_scale / scale_of(y))
-    gate_factor, gate_shift = narrowed(fine_scale / (3 / 32768))
+    fine, fine_scale = steps << 7, scale_of(x, precision) / precision(128)
+    factor, shift = narrowed(fine_scale / scale_of(y, precision))
+    gate_factor, gate_shift = narrowed(fine_scale / precision(3 / 32768))
     if shift > 0:
         raise InputError("its output's scale is too small for the kernel's fixed point.")
+    if gate_shift > 31:
+        raise InputError("its input's scale is too large for the kernel's fixed point.")
     gate = (raised(fine, max(gate_shift - 1, 0)) * gate_factor + 2**14) >> 15
-    gate = (halved(raised(gate, gate_shift > 0), max(-gate_shift, 0)) + 2**15) >> 1
+    gate = (_rounding_shift_in_int16(raised(gate, gate_shift > 0), max(-gate_shift, 0)) + 2**15) >> 1
     product = gate * ((fine * factor + 2**14) >> 15)
-    return halved(np.sign(product) * (np.abs(product) >> 15), -shift) + y.zero_point
+    return _rounding_shift_in_int16(np.sign(product) * (np.abs(product) >> 15), -shift) + y.zero_point
 
 
-def table(function: str, x: Value, y: Value, slope: float = 0.0) -> Table:
+def table(function: str, x: Value, y: Value, slope: float, precision: Precision) -> Table:
     first = 0 if x.dtype == "uint8" else -128
     steps = np.arange(first, first + 256) - x.zero_point
     if y.dtype == "float32":
@@ -68,10 +77,12 @@ def table(function: str, x: Value, y: Value, slope: float = 0.0) -> Table:
     elif function == "Clip":  # ReLU6, which does not rescale
         values = np.clip(steps + x.zero_point, x.zero_point, stored(6, x))
     elif function in ("Relu", "LeakyRelu"):
-        below = _scaled(steps, abs(scale_of(x) * slope / scale_of(y))) * (-1 if slope < 0 else 1)
-        values = np.where(steps >= 0, _scaled(steps, scale_of(x) / scale_of(y)), below) + y.zero_point
+        input_scale, output_scale = scale_of(x, precision), scale_of(y, precision)
+        above = _scaled(steps, input_scale / output_scale)
+        below = _scaled(steps, abs(input_scale * precision(slope) / output_scale)) * (-1 if slope < 0 else 1)
+        values = np.where(steps >= 0, above, below) + y.zero_point
     else:
-        values = _hard_swish(steps, x, y) if function == "HardSwish" else _sigmoid(function, steps, x)
+        values = _hard_swish(steps, x, y, precision) if function == "HardSwish" else _sigmoid(function, steps, x)
     return Table(result=y, function=function, values=values.clip(y.low, y.high), first=first, slope=slope)
 
 

@@ -1,17 +1,22 @@
 """A standard int8 file on a TFLite runtime: the desktop's, or tflite-micro."""
 
 import functools
-import importlib.util
 
 import numpy as np
 
 from bittrue.files import place, reading
 from bittrue.files.values import Batch
-from bittrue.graph.model import Interface, Run
+from bittrue.graph import serialize
+from bittrue.graph.model import Interface, Model, Run
 from bittrue.importer.tflite.building import one_input
 from bittrue.importer.tflite.flatbuffer import IDENTIFIER, litert, read_network
+from bittrue.importer.tflite.reading import to_graph
 from bittrue.simulator.engines.file_runner import FileRunner
+from bittrue.simulator.engines.litert import micro_package
 from bittrue.simulator.engines.litert.session import MICRO, IsolatedSession
+from bittrue.targets.tflite_micro.target import MicroBuild
+
+_MEMORY_PLAN = b"OfflineMemoryAllocation"
 
 
 def _with_outputs(content: bytes, tensors: list[int]) -> bytes:
@@ -22,6 +27,8 @@ def _with_outputs(content: bytes, tensors: list[int]) -> bytes:
     for buffer in (buffer for buffer in model.buffers if buffer.offset > 1):
         buffer.data, buffer.offset = np.frombuffer(content, np.uint8, buffer.size, buffer.offset), 0
     model.subgraphs[0].outputs, model.signatureDefs = tensors, None
+    # A stored memory plan lets tensors share bytes, which outputs must not.
+    model.metadata = [entry for entry in model.metadata or () if entry.name != _MEMORY_PLAN]
     packer.Finish(model.Pack(packer), file_identifier=IDENTIFIER)
     return bytes(packer.Output())
 
@@ -33,7 +40,7 @@ class StandardFile(FileRunner):
 
     def __init__(self, content: bytes, name: str, interface: Interface, kernels: str = "XNNPACK") -> None:
         self.name, self.runtime = name, MICRO if kernels == MICRO else "LiteRT"
-        self._content, self._kernels = content, kernels
+        self.content, self._kernels, self._interface = content, kernels, interface
         with reading(name, "a TFLite model"), place(name):
             network = read_network(content)
         self._shapes = [x.shape for x in network.inputs]
@@ -44,15 +51,36 @@ class StandardFile(FileRunner):
 
     @property
     def is_available(self) -> bool:
-        return self._kernels != MICRO or importlib.util.find_spec("tflite_micro") is not None
+        return self.obstacle is None
+
+    @functools.cached_property
+    def obstacle(self) -> str | None:
+        """Why the installed tflite-micro package cannot judge this file, or None if it can."""
+        if self._kernels != MICRO:
+            return None
+        assert isinstance(self._interface, Model) and isinstance(self._interface.target, MicroBuild)
+        graph, wanted = self._interface.graph, self._interface.target
+        remedy = f"Get one that computes as {wanted.name} with: {micro_package.install_command(wanted)}"
+        version = micro_package.installed_version()
+        if version is None:
+            return f"the package is not installed. {remedy}"
+        installed = micro_package.build_of(version)
+        if installed is None:
+            return f"the arithmetic of the installed package, version {version}, is not known. {remedy}"
+        if installed != wanted and not serialize.are_equal(graph, to_graph(read_network(self.content), installed)):
+            return (
+                f"the installed package computes as the device {installed.name}, whose multipliers differ for this "
+                f"file. Add --device {installed.name} to compare that. {remedy}"
+            )
+        return None
 
     @functools.cached_property
     def _whole(self) -> IsolatedSession:
-        return IsolatedSession(self._content, 1, self._kernels)
+        return IsolatedSession(self.content, 1, self._kernels)
 
     @functools.cached_property
     def _opened(self) -> IsolatedSession:
-        return IsolatedSession(_with_outputs(self._content, [x.number for x in self.layers.values()]), 1, self._kernels)
+        return IsolatedSession(_with_outputs(self.content, [x.number for x in self.layers.values()]), 1, self._kernels)
 
     def compute(self, batch: Batch, layers: bool) -> Run:
         feed = [np.ascontiguousarray(x).reshape(shape) for x, shape in zip(batch, self._shapes)]

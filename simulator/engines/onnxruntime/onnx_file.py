@@ -14,7 +14,7 @@ from bittrue.graph.model import Interface, Run
 from bittrue.simulator.engines.file_runner import FileRunner
 from bittrue.simulator.engines.onnxruntime import runtime
 from bittrue.simulator.engines.threads import default_threads
-from bittrue.targets.tflite_micro.target import TFLITE_MICRO
+from bittrue.targets.tflite_micro.target import BUILDS, renamed_since_d5b9320
 
 _INTEGERS = {number for name, number in onnx.TensorProto.DataType.items() if "INT" in name}
 
@@ -34,7 +34,9 @@ class OnnxFile(FileRunner):
     ) -> None:
         self.name, self.model, self._options = name, model, (threads or default_threads(), optimize)
         self.properties = onnx_metadata.properties(model)
-        is_standard = self.properties.get("device") == TFLITE_MICRO.name
+        if "device" in self.properties and "version" not in self.properties:
+            self.properties["device"] = renamed_since_d5b9320(self.properties["device"])
+        is_standard = self.properties.get("device") in BUILDS
         with reading(name, "an ONNX model"):
             constants = {tensor.name for tensor in model.graph.initializer}
             inputs = {x.name: x.type.tensor_type for x in model.graph.input if x.name not in constants}

@@ -12,7 +12,7 @@ from bittrue.graph.int8_ops import Multiplier
 from bittrue.graph.ops import Int64Array
 from bittrue.targets.tflite_micro import multipliers
 
-_PRECISION = "the multiplier formed in float32"
+_PRECISION = "the multiplier in the other precision"
 
 
 def _rounded_once(x: Int64Array, fraction: Any, shift: Any) -> Int64Array:
@@ -28,9 +28,10 @@ def _in_sums(graph: Graph, node: Node, op: int8_ops.ScaledSums, x: Int64Array) -
     yield "", int8_interpreter.requantized(op, totals)
     if op.multiplier.shift.min() < 0:
         yield "single rounding", int8_interpreter.requantized(op, totals, _rounded_once)
-    other = multipliers.of_sums(graph.operand(node), op.weight_scales, op.result, np.float32)
-    if _differ((other,), (op.multiplier,)):
-        yield _PRECISION, int8_interpreter.requantized(replace(op, multiplier=other), totals)
+    for precision in (np.float32, np.float64):
+        other = multipliers.of_sums(graph.operand(node), op.weight_scales, op.result, precision)
+        if _differ((other,), (op.multiplier,)):
+            yield _PRECISION, int8_interpreter.requantized(replace(op, multiplier=other), totals)
     if isinstance(op.sums, ops.Conv) and op.input_zero and any(map(any, op.sums.padding)):
         flush = replace(op.sums, padding=((0, 0), (0, 0)))
         padded = np.pad(x, ((0, 0), (0, 0), *op.sums.padding))
@@ -49,9 +50,12 @@ def _unclamped(graph: Graph, node: Node, *operands: Int64Array) -> Iterator[tupl
         a, b = operands
         yield "", int8_interpreter.combined(op, a, b)
         yield "single rounding", int8_interpreter.combined(op, a, b, _rounded_once)
-        other = multipliers.of_binary(op.kind, graph.operand(node), graph.values[node.inputs[1]], op.result, np.float32)
-        if _differ(other, op.multipliers):
-            yield _PRECISION, int8_interpreter.combined(replace(op, multipliers=other), a, b)
+        for precision in (np.float32, np.float64):
+            other = multipliers.of_binary(
+                op.kind, graph.operand(node), graph.values[node.inputs[1]], op.result, precision
+            )
+            if _differ(other, op.multipliers):
+                yield _PRECISION, int8_interpreter.combined(replace(op, multipliers=other), a, b)
 
 
 def mutants(graph: Graph, node: Node, *operands: Int64Array) -> Iterator[tuple[str, Int64Array]]:
