@@ -10,7 +10,9 @@ import typer
 
 import bittrue
 from bittrue.cli import compare, convert, demo, describe, diff, evaluate, export, golden, inspect, output, quantize, run
+from bittrue.cli.writing import guarded
 from bittrue.files import BittrueError, BittrueWarning, MismatchError, brief
+from bittrue.files.output_kinds import RUN_RESULT
 from bittrue.simulator.engines.native import paths
 
 app = typer.Typer(
@@ -21,8 +23,23 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for module in (export, run, compare, evaluate, inspect, diff, describe, quantize, convert, demo):
-    app.command()(getattr(module, module.__name__.rpartition(".")[2]))  # each is named after its command
+_COMMANDS = (
+    guarded(export.export),
+    guarded(run.run, output=RUN_RESULT),
+    guarded(compare.compare),
+    guarded(evaluate.evaluate),
+    guarded(inspect.inspect),
+    guarded(diff.diff),
+    guarded(describe.describe),
+    guarded(quantize.quantize, more_outputs=("policy",)),
+    guarded(convert.convert),
+    guarded(demo.demo),
+)
+for command in _COMMANDS:
+    app.command()(command)
+for subcommand in golden.app.registered_commands:
+    assert subcommand.callback is not None
+    subcommand.callback = guarded(subcommand.callback)
 app.add_typer(golden.app, name="golden")
 
 

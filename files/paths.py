@@ -139,7 +139,12 @@ def _install(folder: Path, drop: tuple[str, ...]) -> None:
     """Move a committed copy's files into place. Wherever this is stopped, it can be run again."""
     committed, whole = folder / _COMMITTED, whole_copy(folder)
     if whole != folder:
-        for source in sorted((committed / _MOVING).rglob("*")):  # each folder comes before its files
+        for pattern in drop:
+            _drop(folder, pattern, whole)
+        # Each folder comes before its files. The record of an output folder comes last: until then, the older record
+        # must vouch for the older files.
+        sources = sorted((committed / _MOVING).rglob("*"), key=lambda path: (path.name.startswith(".bittrue-"), path))
+        for source in sources:
             place = folder / source.relative_to(committed / _MOVING)
             if source.is_dir() != (place.is_dir() and not place.is_symlink()):
                 _remove(place)
@@ -147,8 +152,6 @@ def _install(folder: Path, drop: tuple[str, ...]) -> None:
                 place.mkdir(exist_ok=True)
             else:
                 source.replace(place)
-        for pattern in drop:
-            _drop(folder, pattern, whole)
     if os.path.lexists(committed):
         committed.replace(_partial(committed))  # so that no reader meets half of it
     remove_partials(committed)

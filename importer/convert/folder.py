@@ -1,6 +1,7 @@
 """The files of `bittrue convert`: a float model's, in, and a converted model's, out."""
 
 import inspect
+import re
 import zlib
 from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from bittrue.files import InputError, PathLike, brief, listing, muted
+from bittrue.files.output_folders import FolderKind
 from bittrue.files.samples import InputFiles
 from bittrue.importer.checkpoint.reader import Checkpoint, read_checkpoint
 from bittrue.importer.checkpoint.weights import drop_folded_batchnorm, is_optional
@@ -24,6 +26,25 @@ MODEL, CHECKPOINT = "model.py", "quantized.pth.tar"
 _SEAL = b"\n\n# Checksum as written: "
 DESCRIPTION, POLICY = "network.yaml", "policy.yaml"
 GENERATOR_SAMPLE = "generator_sample.npy"  # where the generator wants the sample in another shape
+QAT_CHECKPOINT = "qat.pth.tar"  # with the float weights, to train on from
+TFLITE_MODEL = "model.tflite"
+
+
+def _find_unrecorded(folder: Path) -> dict[str, bool]:
+    """The files of a conversion that has no record. Nothing shows whether its weights have been fine-tuned."""
+    names = []
+    model_file = folder / MODEL
+    if model_file.is_file() and model_file.read_bytes().startswith(source.HEADER.encode()):
+        names += [MODEL, CHECKPOINT, QAT_CHECKPOINT, DESCRIPTION, POLICY, GENERATOR_SAMPLE, *sample_names(16)]
+    tflite_file = folder / TFLITE_MODEL
+    if tflite_file.is_file() and b"bittrue.conversion" in tflite_file.read_bytes():
+        names.append(TFLITE_MODEL)
+    return {name: False for name in names if (folder / name).is_file()}
+
+
+# One kind for both targets, so that a conversion for one removes the files of the other.
+_FIXED_NAMES = (MODEL, CHECKPOINT, QAT_CHECKPOINT, DESCRIPTION, POLICY, GENERATOR_SAMPLE, TFLITE_MODEL)
+FOLDER = FolderKind("convert", "|".join([*map(re.escape, _FIXED_NAMES), r"sample\d*\.npy"]), _find_unrecorded)
 
 
 def _fill(model: nn.Module, checkpoint: Checkpoint, path: Path) -> None:

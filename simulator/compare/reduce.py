@@ -1,6 +1,7 @@
 """The first layer that differs, alone, as a test case for a bug report."""
 
 import itertools
+import re
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -11,8 +12,10 @@ from numpy.typing import NDArray
 
 from bittrue.exporter.modes import Options, modes_of
 from bittrue.exporter.onnx import integer
-from bittrue.files import InputError, UnsupportedError, onnx_cases, onnx_metadata, warn, write_folder
-from bittrue.files.onnx_reading import cut, read_onnx
+from bittrue.files import UnsupportedError, onnx_cases, onnx_metadata, warn
+from bittrue.files.onnx_reading import cut
+from bittrue.files.output_folders import FolderKind
+from bittrue.files.outputs import Overwrite
 from bittrue.files.values import Batch, split
 from bittrue.graph import interpreter
 from bittrue.graph.graph import Graph, Output
@@ -22,6 +25,16 @@ from bittrue.simulator.engines.exported import open_file
 from bittrue.simulator.reference import with_reference
 
 _GRAPH_NAME = "reduced layer"
+_TENSOR_FILES = r"test_data_set_\d+/(input|output)_\d+\.pb"
+
+
+def _find_unrecorded(folder: Path) -> dict[str, bool]:
+    """Any other test case's tensors, which must not stay beside this model. Nothing shows them to be unchanged."""
+    names = [path.relative_to(folder).as_posix() for path in folder.glob(f"{onnx_cases.VECTOR_FOLDERS}/*.pb")]
+    return {name: False for name in names if re.fullmatch(_TENSOR_FILES, name)}
+
+
+_FOLDER = FolderKind("compare", rf"model\.onnx|data\.json|{_TENSOR_FILES}", _find_unrecorded)
 
 
 def _cut(file: onnx.ModelProto, layer: str, batch: Batch, run: Run) -> dict[str, bytes]:
@@ -49,16 +62,23 @@ def _rebuild(graph: Graph, layer: str, batch: Batch, run: Run) -> dict[str, byte
     return onnx_cases.as_files(model, [tensors[name] for name in inputs], [tensors[layer]])
 
 
+def require_free(folder: Path, overwrite: Overwrite) -> None:
+    """Checked before the layer is known. Tensors of an earlier case count as stale until then."""
+    _FOLDER.require_free(folder, (onnx_cases.MODEL, onnx_cases.TOLERANCES), overwrite)
+
+
 def require_harmless(folder: Path, against: Path | None) -> None:
-    """An older case may be replaced, but not a golden set or a model that happens to be called model.onnx."""
-    path = folder / onnx_cases.MODEL
-    if path.exists() and (
-        (against and against.resolve() == path.resolve()) or read_onnx(path).graph.name != _GRAPH_NAME
-    ):
-        raise InputError(f"{folder}: holds a {onnx_cases.MODEL} that --reduce would replace. Name another folder.")
+    require_free(folder, Overwrite().protecting(against))
 
 
-def save(model: Model, result: Comparison, batches: Iterable[Batch], against: Path | None, folder: Path) -> str | None:
+def save(
+    model: Model,
+    result: Comparison,
+    batches: Iterable[Batch],
+    against: Path | None,
+    folder: Path,
+    overwrite: Overwrite = Overwrite(),  # noqa: B008
+) -> str | None:
     """Returns the layer's name. It is cut from the ONNX file that differs; without one, it is exported afresh."""
     first, failed = result.first, next((check.name for check in result.checks if check.first), None)
     if first is None or first.kind != "layer" or first.element is None:
@@ -71,5 +91,5 @@ def save(model: Model, result: Comparison, batches: Iterable[Batch], against: Pa
     file = onnx.load_from_string(modes_of(model)["full"].build(captured, Options())) if failed == "mode full" else file
     run = captured.simulate(batch, layers=True)
     files = _rebuild(model.graph, first.name, batch, run) if file is None else _cut(file, first.name, batch, run)
-    write_folder(folder, files, drop=(onnx_cases.VECTOR_FOLDERS,))
+    _FOLDER.write(folder, files, overwrite)
     return first.name
