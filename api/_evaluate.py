@@ -40,6 +40,7 @@ def evaluate(
     ignore_label: int | None = None,
     unfold: int = 1,
     float_model: Any = None,
+    threshold: float | None = None,
 ) -> evaluation.Evaluation:
     """The score as the chip will have it, over any iterable of `(inputs, labels)`.
 
@@ -47,6 +48,9 @@ def evaluate(
     or its class. What has the label `ignore_label` is left out. `unfold` undoes `ai8x.fold` on the first output.
     `float_model` is scored beside it: the trained module, or what a conversion was made from, as a module or as the
     path of an ONNX file.
+
+    One output, or one channel, is class 1 where it exceeds `threshold`: by default 0.5 after a sigmoid. For any other
+    it must be given, such as 0 for a logit. A standard int8 model's output is compared as a real number.
 
     What `convert` returns needs no example. It takes the float model's data, and is scored after `decode`.
 
@@ -57,5 +61,5 @@ def evaluate(
     beside = None if float_model is None else open_float_model(float_model, opened, coding is not None)
     if sys.stderr.isatty() if progress is None else progress:
         batches = track(batches, "Evaluating", console=Console(stderr=True), transient=True)
-    with open_scoring(metric, ignore_label, unfold) as scoring:
+    with open_scoring(metric, ignore_label, unfold, threshold) as scoring:
         return evaluation.evaluate(opened, open_engine(opened, engine), batches, scoring, split, coding, beside)

@@ -17,6 +17,7 @@ from bittrue.graph.model import Model, require_runnable
 from bittrue.importer.source import Source, kind_of, split_source
 from bittrue.simulator.analysis.coding import Coding, of_tflite
 from bittrue.simulator.analysis.metrics import Scoring
+from bittrue.simulator.analysis.model_inputs import Origin
 from bittrue.simulator.engines import exported
 from bittrue.targets.finding import find_target
 from bittrue.targets.max7800x.described import Described
@@ -86,7 +87,7 @@ def open_source(source: Source, possible: Possible, belief: samples.Belief = "li
     elif kind == "description":
         from bittrue.importer.description import loading
 
-        model = loading.load(source, _known(possible))
+        model = loading.load(source, _known(possible), belief)
     else:
         from bittrue.layers.capture.captured import capture
 
@@ -118,16 +119,38 @@ def stored_coding(model: PathLike) -> Coding | None:
     return Coding(*found) if found else None
 
 
+def origin_of(model: PathLike) -> Origin | None:
+    """What `convert` left for reading the float model's data. None for a model that it did not write."""
+    folder = split_source(model)[0].parent
+    written_samples = [*folder.glob("sample*.npy"), folder / "generator_sample.npy"]
+    if kind_of(model) != "description":
+        coding = stored_coding(model)
+        if coding is None:
+            return None
+        return Origin(coding, written_samples if kind_of(model) == "code" else ())
+    if not is_converted_for_a_chip(model):
+        return None
+    model_file = folder / "model.py"
+    if not (model_file.is_file() and is_converted_for_a_chip(model_file)):
+        return Origin(None, written_samples)
+    from bittrue.importer.convert.stored_functions import StoredFunctions
+
+    functions = StoredFunctions(model_file)
+    return Origin(Coding(functions.encode, functions.decode), written_samples)
+
+
 @contextmanager
-def open_scoring(metric: Any, ignore_label: int | None, unfold: int) -> Iterator[Scoring]:
+def open_scoring(
+    metric: Any, ignore_label: int | None, unfold: int, threshold: float | None = None
+) -> Iterator[Scoring]:
     """A metric's file has its neighbours importable for as long as it is used."""
     if not (isinstance(metric, str) and split_source(metric)[0].suffix.lower() == ".py"):
-        yield Scoring(metric, ignore_label, unfold)
+        yield Scoring(metric, ignore_label, unfold, threshold)
         return
     from bittrue.importer.model_file import functions
 
     with functions.metric(metric, provided()) as own:
-        yield Scoring(own, ignore_label, unfold)
+        yield Scoring(own, ignore_label, unfold, threshold)
 
 
 def firmware_sample(path: Path, model: PathLike, shapes: Sequence[str]) -> samples.InputFiles:
@@ -138,7 +161,7 @@ def firmware_sample(path: Path, model: PathLike, shapes: Sequence[str]) -> sampl
     with muted():
         first = read_description(split_source(model)[0]).layers[0] if kind_of(model) == "description" else None
     x = read_sample(path, shape, first)
-    return samples.InputFiles([HeldArray(path, None, x.shape, x.dtype, False, 0, x)])
+    return samples.InputFiles([HeldArray(path, None, x.shape, x.dtype, False, 0, x)], "chip")
 
 
 def example_for(model: AnyModel, example: Any) -> values.Batch:

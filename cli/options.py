@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from bittrue.files.values import Array, Batch, Shape
     from bittrue.graph.model import Model
     from bittrue.importer.source import Source
+    from bittrue.simulator.analysis.model_inputs import ModelInputs, Origin
 
 
 def _option(*names: str, help: str, metavar: str | None = None) -> Any:
@@ -25,8 +26,8 @@ def _option(*names: str, help: str, metavar: str | None = None) -> Any:
 
 
 _RANGES = (
-    "Of input files: chip (-128..127), unit (-1..1), uint8 (0..255), normalize (0..1, as ai8x.normalize), "
-    "or real (quantized with a TFLite input's scale, or in evaluate by a converted model's encode)."
+    "Of input files: chip (the model's own integers), unit (-1..1), uint8 (0..255), normalize (0..1, as "
+    "ai8x.normalize), or real (a converted model's float data, or values to quantize with a TFLite input's scale)."
 )
 Json = Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Also write the result as JSON.")]
 Inputs = Annotated[
@@ -46,6 +47,10 @@ Metric = Annotated[
 ]
 IgnoreLabel = Annotated[int | None, typer.Option(metavar="N", help="Leave out whatever has this label.")]
 Unfold = Annotated[int, typer.Option(metavar="N", help="The first output is folded by this ratio, as by ai8x.fold.")]
+Threshold = Annotated[
+    float | None,
+    typer.Option(metavar="X", help="Score one output as two classes: it is class 1 above X. For a logit, give 0."),
+]
 
 
 @dataclass(frozen=True)
@@ -53,29 +58,29 @@ class Subject:
     """A loaded model, and what is known about its inputs."""
 
     model: "Model"
-    files: "InputFiles | None"  # --inputs, or else --sample
+    inputs: "ModelInputs | None"  # --inputs, or else --sample
     has_inputs: bool
+    origin: "Origin | None" = None  # if `convert` wrote the model
 
     def example(self, rows: int = 16) -> "Batch | None":
-        return next(self.files.batches(self.model.input_shapes, rows)) if self.files else None
+        return next(self.inputs.batches(rows)) if self.inputs else None
 
     def batches(self) -> "Iterator[Batch]":
         """To compare on: the inputs, or else any sample and the standard ones."""
         from bittrue.simulator import probes
 
-        shapes = self.model.input_shapes
-        if self.files is not None:
-            yield from output.with_progress(self.files.batches(shapes), self.files.count(shapes), "Comparing")
+        if self.inputs is not None:
+            yield from output.with_progress(self.inputs.batches(), self.inputs.count, "Comparing")
         if not self.has_inputs:
             yield probes.standard_for(self.model)
 
     def given(self) -> "Iterator[Batch]":
-        yield from self.require_files().batches(self.model.input_shapes)
+        yield from self.require_inputs().batches()
 
-    def require_files(self) -> "InputFiles":
-        if self.files is None:
+    def require_inputs(self) -> "ModelInputs":
+        if self.inputs is None:
             raise InputError("there is no input to run on. Give --inputs X.npy or --sample X.npy.")
-        return self.files
+        return self.inputs
 
 
 @dataclass(frozen=True)
@@ -122,37 +127,44 @@ class ModelOptions:
         return InputFiles(paths, self.input_range, self.layout) if paths else None
 
     def shapes(self, inputs: "InputFiles | None" = None) -> "tuple[list[tuple[Shape, ...]], Belief]":
-        from bittrue.files.samples import possible_shapes
+        """The shapes that the model's inputs may have."""
+        from bittrue._load import origin_of
+        from bittrue.simulator.analysis.model_inputs import possible_shapes
 
-        return possible_shapes(self.input_shape or (), inputs, self.files(self.sample))
+        return possible_shapes(self.input_shape or (), inputs, self.files(self.sample), origin_of(self.model))
 
-    def open(self, inputs: list[Path] | None = None, **changed: Any) -> Subject:
+    def open(self, inputs: list[Path] | None = None, is_decoded: bool = False, **changed: Any) -> Subject:
+        """`is_decoded` says that the command decodes a converted model's outputs if the data is real."""
         from bittrue import _load
+        from bittrue.simulator.analysis import model_inputs
 
-        _load.require_weights(source := self.source(**changed))
+        source = self.source(**changed)
+        _load.require_weights(source)
         given = self.files(inputs)
-        subject = Subject(_load.open_source(source, *self.shapes(given)), given or self.files(self.sample), bool(given))
-        if subject.files:
-            subject.files.are_encoded = _load.is_converted_for_a_chip(self.model)
-        if subject.files and (types := subject.model.input_types):
-            from bittrue.files.samples import Port
-
-            known = subject.model.graph.inputs.values() if subject.model.has_graph else ()
-            subject.files.ports = [Port(x.dtype, x.scale, x.zero_point) for x in known] or [*map(Port, types)]
+        sample = self.files(self.sample)
+        origin = _load.origin_of(self.model)
+        model = _load.open_source(source, *model_inputs.possible_shapes(self.input_shape or (), given, sample, origin))
+        files = given or sample
+        if files is None:
+            return Subject(model, None, False, origin)
+        if not (self.input_shape or (given and sample) or model.file):  # the shape comes from these files alone
+            files.require_channel_axis(model.input_shapes)
+        subject = Subject(model, model_inputs.read_for(model, files, origin, is_decoded), given is not None, origin)
         subject.example()  # so that bad inputs are reported before any slow work
         return subject
 
 
-def labels_beside(
-    path: Path, files: "InputFiles", shapes: "Sequence[Shape]", several: bool
-) -> "Iterator[Array | tuple[Array, ...]]":
-    """The labels for each of `files.batches(shapes)`. With `several`, a tuple if the file has label0, label1, ..."""
+def labels_beside(path: Path, inputs: "ModelInputs", several: bool) -> "Iterator[Array | tuple[Array, ...]]":
+    """The labels for each of `inputs.batches()`. With `several`, a tuple if the file has label0, label1, ..."""
     from bittrue.files.arrays import pick
 
     arrays = pick(path, "label", "y", "target", "targets")[: None if several else 1]
-    count, rows = files.count(shapes), files.rows(shapes)
-    for array in (array for array in arrays if (array.shape or (1,))[0] != count):
-        raise InputError(f"{array}: has shape {array.shape}, and there are {count} inputs. Give a label for each.")
+    for array in arrays:
+        if (array.shape or (1,))[0] != inputs.count:
+            raise InputError(
+                f"{array}: has shape {array.shape}, and there are {inputs.count} inputs. Give a label for each."
+            )
+    rows = inputs.files.rows(inputs.shapes)
     pieces = [array.pieces(rows) if array.shape else iter([array.whole()[None]]) for array in arrays]
     return zip(*pieces) if len(pieces) > 1 else pieces[0]
 

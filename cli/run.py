@@ -26,11 +26,13 @@ def run(
 
     suffixes.warn_if_foreign(output, "NumPy arrays", ".npz")
     subject = model.open(inputs, sequence=sequence)
-    files, shapes, simulator = subject.require_files(), subject.model.input_shapes, open_engine(subject.model, engine)
-    count, rows = files.count(shapes), min(64, subject.model.rows_within(2**23, every_layer=layers))
+    data = subject.require_inputs()
+    simulator = open_engine(subject.model, engine)
+    count = data.count
+    rows = min(64, subject.model.rows_within(2**23, every_layer=layers))
 
     def pieces() -> Iterator[dict[str, Any]]:
-        for batch in out.with_progress(files.batches(shapes, rows), count, "Running"):
+        for batch in out.with_progress(data.batches(rows), count, "Running"):
             result = simulator.run(batch, layers)
             outputs = {f"output{index}": y for index, y in enumerate(result.outputs)}
             yield outputs | {f"layer/{name}": y for name, y in result.layers.items()}

@@ -22,10 +22,10 @@ def measure(
     from bittrue.layers.capture.captured import with_module
     from bittrue.simulator.analysis.sensitivity import sensitivity
 
-    files, shapes = subject.require_files(), subject.model.input_shapes
-    trained, _ = load_module(model.source(simulate=False, checkpoint=checkpoint), [shapes])
-    answers = labels_beside(labels, files, shapes, not scoring.is_built_in) if labels else itertools.repeat(None)
-    batches = zip(map(list, files.batches(shapes)), answers)
+    inputs = subject.require_inputs()
+    trained, _ = load_module(model.source(simulate=False, checkpoint=checkpoint), [subject.model.input_shapes])
+    answers = labels_beside(labels, inputs, not scoring.is_built_in) if labels else itertools.repeat(None)
+    batches = zip(map(list, inputs.batches()), answers)
     return sensitivity(trained, with_module(subject.model).module, batches, scoring if labels else None)
 
 

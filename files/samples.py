@@ -1,6 +1,6 @@
 """Files of inputs, in the shapes, ranges and layouts that users save them in."""
 
-import itertools
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ import numpy as np
 
 from bittrue.files import values
 from bittrue.files.arrays import StoredArray, pick
-from bittrue.files.errors import InputError, choose, place, warn
+from bittrue.files.errors import InputError, choose, listing, place
 from bittrue.files.paths import PathLike
 from bittrue.files.values import Array, Batch, Shape
 
@@ -19,15 +19,6 @@ LAYOUTS = {"chw": False, "hwc": True}  # whether the channels come last
 
 # How far the first of several possible shapes is to be believed: the user named it, it is the usual reading, or neither
 Belief = Literal["named", "likely", "open"]
-
-
-@dataclass(frozen=True)
-class Port:
-    """An input that has a type, and perhaps a scale."""
-
-    dtype: str
-    scale: float | None = None
-    zero_point: int = 0
 
 
 @dataclass(frozen=True)
@@ -66,6 +57,19 @@ def shapes_of(options: Sequence[tuple[Reading, ...]], batched_first: bool = Fals
     return [tuple(reading.shape for reading in option) for option in ordered]
 
 
+def ambiguous_shape(first: tuple[Shape, ...], second: tuple[Shape, ...]) -> InputError:
+    """The error for data that a model takes both as one input and as a batch."""
+    batched, single = sorted((first, second), key=lambda shapes: math.prod(shapes[0]))
+    return InputError(
+        f"the data can be one input of shape {listing(single)} or a batch of {listing(batched)}, and the model takes "
+        f"both. Add {_shape_options(single)} for the first, or {_shape_options(batched)} for the second."
+    )
+
+
+def _shape_options(shapes: tuple[Shape, ...]) -> str:
+    return " ".join(f"--input-shape {','.join(map(str, shape))}" for shape in shapes)
+
+
 def parse_shape(text: str) -> Shape:
     sizes = text.strip("()[] ").lower().replace("x", ",").removesuffix(",").split(",")
     if not all(size.strip().isdecimal() and len(size) < 12 and int(size) for size in sizes):
@@ -81,23 +85,75 @@ class InputFiles:
     ) -> None:
         names = ("input", "x", "sample", "data", "images")
         self.arrays = [array for x in paths for array in ([x] if isinstance(x, StoredArray) else pick(x, *names))]
-        self.ports: Sequence[Port] = ()  # the model's inputs, where they have types
-        self.are_encoded = False  # by a converted model's own `encode`, so that the usual ranges mean nothing
-        self._range, self._channels_last = input_range, choose("layout", layout, LAYOUTS)
-        choose("input range", input_range or "chip", {**values.RANGES, "real": None})
+        self.input_range = None if input_range is None else input_range.lower()
+        self._layout = layout
+        self._channels_last = choose("layout", layout, LAYOUTS)
+        choose("input range", "chip" if input_range is None else input_range, {**values.RANGES, "real": None})
         for array in self.arrays:
             if not array.shape or not math.prod(array.shape):
                 raise InputError(f"{array}: has shape {array.shape}, and so holds no input.")
+
+    def in_layout(self, layout: str) -> "InputFiles":
+        return InputFiles(self.arrays, self.input_range, layout)
+
+    def in_range(self, input_range: str) -> "InputFiles":
+        return InputFiles(self.arrays, input_range, self._layout)
+
+    def only(self, index: int) -> "InputFiles":
+        """The file of one of the model's inputs."""
+        return InputFiles([self.arrays[index]], self.input_range, self._layout)
+
+    def _stored_pieces(self, array: StoredArray) -> Iterator[Array]:
+        return array.pieces(max(1, 2**21 // math.prod(array.shape[1:])))
+
+    @functools.cached_property
+    def has_fractions(self) -> bool:
+        floats = [array for array in self.arrays if array.dtype.kind == "f"]
+        return any((piece != np.floor(piece)).any() for array in floats for piece in self._stored_pieces(array))
+
+    @functools.cached_property
+    def fits_int8(self) -> bool:
+        others = [array for array in self.arrays if array.dtype != np.int8]
+        return all(values.as_bytes(piece) is not None for array in others for piece in self._stored_pieces(array))
+
+    def for_calibration(self) -> "InputFiles":
+        """Calibration also takes floats in the training range -1..1, where no other range could be meant."""
+        if self.input_range is not None or any(array.dtype.kind != "f" for array in self.arrays):
+            return self
+        spans = [(piece.min(), piece.max()) for array in self.arrays for piece in self._stored_pieces(array)]
+        if not all(low >= -1 and high <= 1 for low, high in spans):
+            return self
+        if all(low >= 0 for low, _ in spans):
+            raise InputError(
+                f"{self.arrays[0]}: lies within 0..1, so its range cannot be told. Pass --input-range normalize for "
+                "images that are still to go through ai8x.normalize, or --input-range unit if the model was trained "
+                "on these very numbers."
+            )
+        if not self.has_fractions:
+            raise InputError(
+                f"{self.arrays[0]}: holds only -1, 0 and 1, so its range cannot be told. Pass --input-range unit if "
+                "the model was trained on these very numbers, or --input-range chip if they are the chip's integers."
+            )
+        return self.in_range("unit")
 
     def possible_shapes(self, batched_first: bool = False) -> list[tuple[Shape, ...]]:
         return shapes_of(joint_readings([array.shape for array in self.arrays], self._channels_last), batched_first)
 
     def shapes_beside(self, sample: "InputFiles") -> list[tuple[Shape, ...]]:
         """The sample only gives the shape, and may be in the chip's layout whatever that of these files is."""
-        stored = shapes_of(joint_readings([array.shape for array in sample.arrays]))
-        offered = [*sample.possible_shapes(), *stored]
+        offered = [*sample.possible_shapes(), *sample.in_layout("chw").possible_shapes()]
         common = [shapes for shapes in self.possible_shapes(batched_first=True) if shapes in offered]
-        return list(dict.fromkeys([*common, *offered]))
+        return list(dict.fromkeys(common or offered))
+
+    def require_channel_axis(self, shapes: Sequence[Shape]) -> None:
+        """A colour image, (H, W, 3), must not pass for H grey images of three columns because the model takes those."""
+        for array, shape in zip(self.arrays, shapes):
+            is_colour_image = self._channels_last and len(array.shape) == 3 and array.shape[2] == 3
+            if is_colour_image and array.shape[0] > 1 and shape == (1, *array.shape[1:]):
+                raise InputError(
+                    f"{array}: can be one image with 3 channels, which the model does not take, or {array.shape[0]} "
+                    f"grey images of shape {shape}. Add {_shape_options((shape,))} if it is those."
+                )
 
     def _readings(self, shapes: Sequence[Shape]) -> list[Reading]:
         if len(shapes) != len(self.arrays):
@@ -138,41 +194,23 @@ class InputFiles:
         rows = rows or self.rows(shapes)
         return zip(*(self._pieces(array, reading, rows) for array, reading in zip(self.arrays, self._readings(shapes))))
 
-    def _converted(self, piece: Array, port: Port | None) -> Array:
-        is_real = (self._range or "").lower() == "real"
-        if self.are_encoded and (is_real or (self._range is None and values.as_bytes(piece) is None)):
+    def to_chip(self, piece: Array) -> Array:
+        """A piece of these files as a MAX7800x's input."""
+        converted = values.to_chip(piece, self.input_range)
+        if self.input_range is None and piece.dtype == np.uint8:
             raise InputError(
-                "a converted model takes the integers that encode in its model.py gives. Save encode(x), and give "
-                "that. Only evaluate takes the float model's data."
+                "is uint8, and can be an image in 0..255 or the chip's integers. Pass --input-range uint8 to subtract "
+                "128, or --input-range chip to take it as it is."
             )
-        if not is_real:
-            is_own = port and (self._range is None or port.dtype != "int8")
-            if port and is_own and self._range:
-                raise InputError(f"the model takes {port.dtype}. Give that, or real values with --input-range real.")
-            return values.to_type(piece, port.dtype) if port and is_own else values.to_chip(piece, self._range)
-        if port is None:
-            raise InputError(
-                "--input-range real is for a TFLite model, whose input has a scale. Use unit or normalize."
-            )
-        real = values.to_type(piece, "float32")
-        if port.scale is None:
-            return values.to_type(piece, port.dtype)
-        limits = np.iinfo(port.dtype)
-        steps = (real / np.float32(port.scale)).astype(np.float64)  # as the QUANTIZE operator has it
-        return (
-            (np.trunc(steps + np.copysign(0.5, steps)) + port.zero_point)
-            .clip(limits.min, limits.max)
-            .astype(port.dtype)
-        )
+        return converted
 
     def batches(self, shapes: Sequence[Shape], rows: int | None = None) -> Iterator[Batch]:
-        for index, pieces in enumerate(self.raw_batches(shapes, rows)):
+        """Batches of a MAX7800x's inputs."""
+        for pieces in self.raw_batches(shapes, rows):
             batch = []
-            for array, piece, port in itertools.zip_longest(self.arrays, pieces, self.ports):
+            for array, piece in zip(self.arrays, pieces):
                 with place(array):
-                    batch.append(self._converted(piece, port))
-                if not (index or port) and self._range is None and array.dtype == np.uint8:
-                    warn(f"{array}: is uint8, and is taken as it is. For an image in 0..255, pass --input-range uint8.")
+                    batch.append(self.to_chip(piece))
             yield tuple(batch)
 
 
@@ -183,5 +221,5 @@ def possible_shapes(
     if named:
         return shapes_of(joint_readings([parse_shape(text) for text in named])), "named"
     if inputs is not None:
-        return inputs.shapes_beside(sample) if sample else inputs.possible_shapes(True), "likely"
+        return inputs.shapes_beside(sample) if sample else inputs.possible_shapes(batched_first=True), "open"
     return sample.possible_shapes() if sample else [], "open"

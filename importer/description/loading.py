@@ -1,9 +1,11 @@
 """A description and its weights as a model."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
 from bittrue.files import InputError, listing, muted, place, values, warn
+from bittrue.files.samples import Belief, ambiguous_shape
 from bittrue.files.values import Shape
 from bittrue.graph import ops
 from bittrue.graph.graph import Output, upstream
@@ -28,7 +30,29 @@ def _input_rank(description: Description) -> int | None:
     return None
 
 
-def _best_lowering(weights: WeightSource, possible: Sequence[tuple[Shape, ...]], setting: Setting) -> Lowering:
+def _one_reading(lowered: Lowering, shapes: Sequence[Shape], setting: Setting) -> Lowering:
+    """Refuse data that fits both as one input and as a batch, unless the description tells which is meant."""
+    description = lowered.description
+    fitting = [lowered]
+    for shape in shapes:
+        if math.prod(shape) == math.prod(lowered.shape) or math.prod(shape) > values.MAX_TENSOR_VALUES:
+            continue
+        other = Lowering(lowered.weights, shape, setting)
+        if not other.misfits:
+            fitting.append(other)
+    rank = _input_rank(description)
+    fitting = [x for x in fitting if len(x.shape) == rank] or fitting
+    processor_count = (description.layers[0].processors or 0).bit_count()
+    fitting = [x for x in fitting if x.shape[0] == processor_count] or fitting
+    for other in fitting[1:]:
+        if math.prod(other.shape) != math.prod(fitting[0].shape):
+            raise ambiguous_shape((fitting[0].shape,), (other.shape,))
+    return fitting[0]
+
+
+def _best_lowering(
+    weights: WeightSource, possible: Sequence[tuple[Shape, ...]], setting: Setting, belief: Belief = "likely"
+) -> Lowering:
     """For the first of the shapes that a sample may stand for that fits, or else for the likeliest."""
     description, rank = weights.description, _input_rank(weights.description)
     if len(possible[0]) != 1:
@@ -40,8 +64,12 @@ def _best_lowering(weights: WeightSource, possible: Sequence[tuple[Shape, ...]],
     for shape in shapes:
         values.check_size(shape)
         tried.append(Lowering(weights, shape, setting))
-        if not tried[-1].misfits:
+        if tried[-1].misfits:
+            continue
+        if belief != "open" or weights.is_blank:  # blank weights fit any shape, and nothing is computed with them
             return tried[-1]
+        chosen = _one_reading(tried[-1], shapes[len(tried) :], setting)
+        return Lowering(weights, chosen.shape, setting)  # again, since `weights` keeps notes of its last use
     return tried[0]
 
 
@@ -110,7 +138,7 @@ def described(lowered: Lowering, no_bias: Sequence[int] = (), round_avg: bool = 
     return Described.of(graph, round_avg=round_avg, no_bias=no_bias, is_blank=lowered.weights.is_blank, **kept)
 
 
-def load(source: Source, possible: Sequence[tuple[Shape, ...]]) -> Described:
+def load(source: Source, possible: Sequence[tuple[Shape, ...]], belief: Belief = "likely") -> Described:
     """Without a checkpoint, the weights are zeros."""
     from bittrue.importer.checkpoint.reader import read_checkpoint  # these need torch
     from bittrue.importer.description.checkpoint_weights import FromCheckpoint
@@ -127,7 +155,7 @@ def load(source: Source, possible: Sequence[tuple[Shape, ...]]) -> Described:
         FromCheckpoint(description, checkpoint, source.no_bias) if checkpoint else WeightSource(description, classes)
     )
     setting = source.setting(checkpoint and checkpoint.extra("device"))
-    _require_fit(lowered := _best_lowering(weights, possible, setting))
+    _require_fit(lowered := _best_lowering(weights, possible, setting, belief))
     model = described(lowered, source.no_bias, source.round_avg)
     weights.announce()
     if not (source.sequence and description.buffer):

@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from bittrue.files import BittrueError, InputError, listing, muted, place, values, warn
-from bittrue.files.samples import Belief
+from bittrue.files.samples import Belief, ambiguous_shape
 from bittrue.files.values import MAX_TENSOR_VALUES, Shape
 from bittrue.importer.checkpoint import quantizing, weights
 from bittrue.importer.checkpoint.reader import Checkpoint, read_checkpoint
@@ -81,12 +81,7 @@ def _require_one_reading(model: nn.Module, shapes: Shapes, possible: Sequence[Sh
                 continue
         except BittrueError:
             continue
-        batched, single = sorted((shapes, other), key=lambda option: math.prod(option[0]))
-        one, each = (" ".join(f"--input-shape {','.join(map(str, x))}" for x in option) for option in (single, batched))
-        raise InputError(
-            f"the sample can be one input of shape {listing(single)} or a batch of {listing(batched)}, and the model "
-            f"takes both. Add {one} for the first, or {each} for the second."
-        )
+        raise ambiguous_shape(shapes, other)
 
 
 def _first_weight(checkpoint: Checkpoint | None) -> Shape:

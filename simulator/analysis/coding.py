@@ -1,4 +1,8 @@
-"""The way from a float model's data to its converted model, and back."""
+"""The way from a float model's data to its converted model, and back.
+
+A chip conversion has `encode` and `decode` in its `model.py`. For a converted TFLite file they are built here, from the
+scales of its inputs and outputs and the axis orders in its metadata.
+"""
 
 import json
 from collections.abc import Callable
@@ -7,8 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from bittrue.files import PathLike, existing, listing, place, reading, values, warn
-from bittrue.files.values import HIGHEST, LOWEST, Array, Arrays, Shape
+from bittrue.files import PathLike, existing, place, reading, values
+from bittrue.files.values import Array, Arrays, Shape
+from bittrue.graph.ops import Value
 from bittrue.importer.tflite.building import value_of
 from bittrue.importer.tflite.flatbuffer import read_network
 
@@ -20,6 +25,7 @@ class Coding:
     encode: Callable[[Any], Any]  # a batch of floats as the model's input. A tuple stands for several, both ways
     decode: Callable[[Arrays], Any]  # the list of an engine's outputs, as a list of the float model's
     shapes: tuple[Shape, ...] | None = None  # of the float model's inputs, if they are known
+    left_out: tuple[tuple[str, ...], ...] = ()  # for each output, the float model's last calls that `decode` lacks
 
     def floats(self, inputs: Any) -> Arrays:
         """A batch of the float model's inputs, checked. They are copies: torch warns of a file's read-only arrays."""
@@ -33,38 +39,52 @@ class Coding:
         return [values.as_array(y) for y in self.decode(outputs)]
 
 
+@dataclass(frozen=True)
+class _Port:
+    """An input or output of a converted TFLite file. Its axis `i` is the float model's axis `order[i]`."""
+
+    shape: Shape
+    scale: float
+    zero_point: int
+    order: Shape
+
+    @classmethod
+    def of(cls, value: Value, order: list[int]) -> "_Port":
+        if value.scale is None:
+            raise ValueError("an input or output has no scale")
+        return cls(value.shape, value.scale, value.zero_point, tuple(order))
+
+    @property
+    def float_shape(self) -> Shape:
+        return tuple(self.shape[axis] for axis in np.argsort(self.order))
+
+    def encode(self, real: Array) -> Array:
+        stored = values.quantize(real, self.scale, self.zero_point)
+        return stored.transpose(0, *np.add(self.order, 1))
+
+    def decode(self, stored: Array) -> Array:
+        real = (stored.astype(np.float32) - self.zero_point) * np.float32(self.scale)
+        if not self.order:  # the float model gives one number for each input, without an axis
+            return real[:, 0]
+        return real.transpose(0, *np.argsort(self.order) + 1)
+
+
 def of_tflite(path: PathLike) -> Coding | None:
     """None for a file that `convert` did not write."""
     with reading(path, "a TFLite model"), place(path):
-        if ENTRY not in (network := read_network(existing(path, "TFLite file").read_bytes())).metadata:
+        network = read_network(existing(path, "TFLite file").read_bytes())
+        if ENTRY not in network.metadata:
             return None
-        orders = json.loads(network.metadata[ENTRY].tobytes())
-        inputs = [
-            (value_of(x), [0, *np.add(order, 1)]) for x, order in zip(network.inputs, orders["inputs"], strict=True)
-        ]
-        outputs = [
-            (value_of(y), np.argsort(order) + 1) for y, order in zip(network.outputs, orders["outputs"], strict=True)
-        ]
-        shapes = tuple(tuple((0, *x.shape)[axis] for axis in np.argsort(order)[1:]) for x, order in inputs)
-        if left := listing(dict.fromkeys(call for calls in orders["host"] for call in calls)):
-            warn(
-                f"{path}: leaves {left} to the host, so its outputs are scored without that, and a float model's with "
-                "it. Give labels to suit, or in Python evaluate what bittrue.convert returns."
-            )
+        noted = json.loads(network.metadata[ENTRY].tobytes())
+        inputs = [_Port.of(value_of(x), order) for x, order in zip(network.inputs, noted["inputs"], strict=True)]
+        outputs = [_Port.of(value_of(y), order) for y, order in zip(network.outputs, noted["outputs"], strict=True)]
+        shapes = tuple(port.float_shape for port in inputs)
+        left_out = tuple(tuple(calls) for calls in noted["host"])
 
     def encode(batch: Any) -> tuple[Array, ...]:
-        steps = (
-            (x + np.float32(to.zero_point * (to.scale or 1))) / np.float32(to.scale)
-            for x, (to, _) in zip(values.as_arrays(batch), inputs)
-        )
-        return tuple(
-            np.rint(x).clip(LOWEST, HIGHEST).astype(np.int8).transpose(order) for x, (_, order) in zip(steps, inputs)
-        )
+        return tuple(port.encode(x) for port, x in zip(inputs, values.as_arrays(batch)))
 
     def decode(results: Arrays) -> Arrays:
-        real = (
-            (y.astype(np.float32) - own.zero_point) * np.float32(own.scale) for y, (own, _) in zip(results, outputs)
-        )
-        return [y.transpose(0, *order) if len(order) else y[:, 0] for y, (_, order) in zip(real, outputs)]
+        return [port.decode(y) for port, y in zip(outputs, results)]
 
-    return Coding(encode, decode, shapes)
+    return Coding(encode, decode, shapes, left_out)

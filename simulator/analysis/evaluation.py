@@ -10,6 +10,7 @@ from bittrue.files.values import Arrays
 from bittrue.graph.model import Model, Runner
 from bittrue.graph.ops import Int64Array
 from bittrue.layers.training import distributed
+from bittrue.simulator.analysis import scored_outputs
 from bittrue.simulator.analysis.coding import Coding
 from bittrue.simulator.analysis.metrics import Classes, Metrics, Scoring, as_json
 
@@ -73,13 +74,19 @@ def evaluate(
     split: bool = True,
     coding: Coding | None = None,
     float_model: Predictor | None = None,
+    is_encoded: bool = False,
 ) -> Evaluation:
-    """The total of all processes. With `split`, each is given all the data and takes its part."""
+    """The total of all processes. With `split`, each is given all the data and takes its part.
+
+    With a `coding`, the data is the float model's, unless it `is_encoded` already.
+    """
+    scored = scored_outputs.plan(model, scoring, coding, is_encoded)
+    encoding = None if is_encoded else coding
 
     def predict(inputs: Arrays) -> Arrays:
-        if coding is None:
-            return engine.run(inputs).outputs
-        return coding.decoded(engine.run(values.as_shaped(coding.encoded(inputs), model.input_shapes)).outputs)
+        if encoding is not None:
+            inputs = values.as_shaped(encoding.encoded(inputs), model.input_shapes)
+        return scored.convert(engine.run(inputs).outputs)
 
     distributed.join_if_launched()
     is_shared = distributed.position()[1] > 1
@@ -88,9 +95,8 @@ def evaluate(
     if is_shared and not scoring.is_built_in:
         # An object would report its own share, and torchmetrics' mAP aborts where the shares differ in size.
         raise InputError("a metric of your own cannot be shared among processes. Evaluate in one, without torchrun.")
-    # A converted model's outputs are laid out as its float model's, which may have its channels first or last.
-    chip, *beside = scoring.start(2 if float_model else 1, None if coding else -1 if model.target.is_standard else 1)
-    pairs = _checked(batches, model, coding)
+    chip, *beside = scored.scoring.start(2 if float_model else 1, scored.channel_axis)
+    pairs = _checked(batches, model, encoding)
     if split and is_shared:
         # Floating point may round a row differently in another batch.
         pairs = _share(pairs, by_row=not (coding or float_model or model.tail))
@@ -102,7 +108,8 @@ def evaluate(
             if float_model:
                 paused = time.perf_counter()
                 with place("the float model"):
-                    beside[0].add(float_model(inputs), labels)
+                    outputs = float_model(inputs)  # in the chip's numbers, unless the data is real
+                    beside[0].add(outputs if encoding else scored.convert(outputs), labels)
                 start += time.perf_counter() - paused
     except BittrueError as error:
         failure = error  # raised below in every process, so that none is left waiting

@@ -3,12 +3,12 @@
 import math
 from dataclasses import dataclass
 from fractions import Fraction
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 
-from bittrue.files import InputError, suggest, values, warn
+from bittrue.files import InputError, suggest, values
 from bittrue.files.values import Array, Arrays, Shape
 from bittrue.graph.ops import Int64Array
 from bittrue.layers.training import distributed
@@ -34,6 +34,7 @@ class Scoring:
     metric: Any = "top1"  # the name of a built-in one, or the user's own
     ignore_label: int | None = None
     unfold: int = 1
+    threshold: float | None = None  # above which a single score means class 1
 
     def __post_init__(self) -> None:
         if isinstance(self.metric, str) and self.metric not in BUILT_IN:
@@ -42,8 +43,16 @@ class Scoring:
             raise InputError(f"unfold is {self.unfold!r}. Give the ratio that the output is folded by, such as 4.")
         if self.ignore_label is not None and not isinstance(self.ignore_label, Integral):
             raise InputError(f"the label to ignore is {self.ignore_label!r}. Give one whole number, such as 255.")
-        if self.ignore_label is not None and not (self.is_built_in and BUILT_IN[self.metric] is Classes):
+        if self.ignore_label is not None and not self.is_of_classes:
             raise InputError("only the metrics top1 and iou can ignore a label. Leave that option out.")
+        if self.threshold is not None and not (isinstance(self.threshold, Real) and math.isfinite(self.threshold)):
+            raise InputError(f"the threshold is {self.threshold!r}. Give a finite number, such as 0 or 0.5.")
+        if self.threshold is not None and not self.is_of_classes:
+            raise InputError("only the metrics top1 and iou take a threshold. Leave that option out.")
+
+    @property
+    def is_of_classes(self) -> bool:
+        return self.is_built_in and BUILT_IN[self.metric] is Classes
 
     @property
     def is_built_in(self) -> bool:
@@ -98,8 +107,8 @@ def _squeezed(shape: Shape) -> Shape:
 
 
 def _fits(labels: Array, shape: Shape) -> bool:
-    """Whether each input's labels have this shape, or are that flattened."""
-    return _squeezed(labels.shape[1:]) in (_squeezed(shape), (math.prod(shape),))
+    """Whether each input's labels have this shape. Axes of size 1 do not count, since they reorder nothing."""
+    return _squeezed(labels.shape[1:]) == _squeezed(shape)
 
 
 class Classes(Score):
@@ -119,42 +128,69 @@ class Classes(Score):
                     "regression use the metric mse."
                 )
             labels = labels.argmax(1)
-        is_image = self.scoring.metric == "iou" or self.scoring.unfold > 1  # whose labels may be folded or transposed
-        is_as_many = labels.size == count * positions and (not labels.ndim or len(labels) == count)
-        if not is_as_many or (is_image and not _fits(labels, scores.shape[2:])):
-            ratio = math.isqrt(labels.size // (count * positions))
-            may_be_folded = scores.ndim == 4 and labels.shape[-2:] == tuple(ratio * x for x in scores.shape[2:])
+        if labels.shape[:1] in ((count,), ()) and labels.size == count * positions and _fits(labels, scores.shape[2:]):
+            return labels.reshape(count, positions)
+        remedy = "Give one class each."
+        if positions > 1:
+            remedy = f"Give one class each for every position, in the shape {(count, *scores.shape[2:])}."
+        ratio = math.isqrt(labels.size // (count * positions))
+        if scores.ndim == 4 and ratio > 1 and labels.shape[-2:] == tuple(ratio * x for x in scores.shape[2:]):
+            remedy += f" If the output is folded, pass --unfold {ratio * self.scoring.unfold}."
+        raise InputError(
+            f"{count} inputs with scores of shape {scores.shape[1:]} have labels of shape {labels.shape}. {remedy}"
+        )
+
+    def _class_axis(self, scores: Array, labels: Array) -> int:
+        if self.axis is not None:
+            return self.axis
+        is_first = _fits(labels, scores.shape[2:])
+        is_last = scores.ndim > 2 and _fits(labels, scores.shape[1:-1])
+        if is_first and is_last and scores.shape[1] > 1 and len(_squeezed(scores.shape[1:])) > 1:
             raise InputError(
-                f"{count} inputs with scores of shape {scores.shape[1:]} have labels of shape {labels.shape}. "
-                f"Give one class each{' for every position' * (positions > 1)}."
-                + f" If the output is folded, pass --unfold {ratio * self.scoring.unfold}."
-                * may_be_folded
+                f"the first output has shape {scores.shape[1:]}, and neither the model nor the labels tell whether "
+                "its classes are first or last. Use a metric of your own, which gets the output as it is."
             )
-        return labels.reshape(count, positions)
+        return -1 if is_last and not is_first else 1
+
+    def _class_scores(self, y: Array, labels: Array) -> Array:
+        """Scores with the classes on axis 1. A single score becomes two, of which the threshold picks the winner."""
+        threshold = self.scoring.threshold
+        if threshold is None:
+            if y.ndim == 1 or y.shape[self._class_axis(y, labels)] == 1:
+                raise InputError(
+                    "the model's first output is a single score, and no sigmoid at its end tells where class 1 starts. "
+                    "Pass --threshold 0 for a logit, or --threshold 0.5 for a probability (threshold= in Python). "
+                    "For a regression, use the metric mse."
+                )
+            return np.moveaxis(y, self._class_axis(y, labels), 1)
+        if not _fits(labels, y.shape[1:]):
+            raise InputError(
+                f"the first output has shape {y.shape}, and the labels {labels.shape}. With a threshold, each score "
+                "needs a label of 0 or 1, in the same shape. A model with a score for each class takes no threshold."
+            )
+        is_positive = (y > np.float64(threshold)).reshape(len(y), *_squeezed(y.shape[1:]))
+        return np.stack([~is_positive, is_positive], 1)
+
+    def _require_classes(self, labels: Array, classes: int) -> None:
+        wrong = labels[~((labels >= 0) & (labels < classes) & (labels == np.floor(labels)))]
+        if not wrong.size:
+            return
+        remedy = "Check the labels. If that one stands for no class, pass it as --ignore-label."
+        if self.scoring.threshold is not None:
+            remedy = "Save the labels as 0 and 1, also for a mask that is stored as 0 and 255."
+        raise InputError(f"a label is {wrong[0]}, and the model has classes 0..{classes - 1}. {remedy}")
 
     def add(self, outputs: Arrays, labels: Any) -> None:
-        scores, labels = self.unfolded(outputs[0]), values.as_array(labels)
-        is_last = scores.ndim > 2 and not _fits(labels, scores.shape[2:]) and _fits(labels, scores.shape[1:-1])
-        axis = self.axis or (-1 if is_last else 1)
-        is_cube = scores.ndim > 2 and scores.shape[1] > 1 and len({*scores.shape[1:]}) == 1
-        if is_cube and not self.axis and not self.confusion.size:
-            warn(
-                f"the first output has shape {scores.shape[1:]}, so the labels do not tell which axis has the classes, "
-                "and the first is taken. If the float model has its channels last, use a metric of your own."
-            )
-        if scores.ndim < 2 or not 0 < scores.shape[axis] <= _MOST_CLASSES:
+        labels = values.as_array(labels)
+        scores = self._class_scores(self.unfolded(outputs[0]), labels)
+        classes = scores.shape[1]
+        if not 0 < classes <= _MOST_CLASSES:
             raise InputError(
                 f"the model's first output is no list of up to {_MOST_CLASSES} class scores. Use another metric."
             )
-        scores = np.moveaxis(scores, axis, 1)
-        labels, classes = self._indices(labels, scores), scores.shape[1]
+        labels = self._indices(labels, scores)
         kept = np.not_equal(labels, math.nan if self.scoring.ignore_label is None else self.scoring.ignore_label)
-        wrong = kept & ~((labels >= 0) & (labels < classes) & (labels == np.floor(labels)))
-        if wrong.any():
-            raise InputError(
-                f"a label is {labels[wrong].flat[0]}, and the model has classes 0..{classes - 1}. Check the labels. "
-                "If that one stands for no class, pass it as --ignore-label."
-            )
+        self._require_classes(labels[kept], classes)
         labels = np.where(kept, labels, 0).astype(np.int64)
         scores = scores.reshape(len(scores), classes, labels.shape[1])
         own = np.take_along_axis(scores, labels[:, None], 1)
