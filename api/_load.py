@@ -51,7 +51,7 @@ def _open_export(source: Source, named: Possible) -> Model:
         raise InputError(
             f"{path}: holds its own weights and has no factory. Give it without a checkpoint or arguments."
         )
-    model = exported.open_model(path)
+    model = exported.open_model(path, source.device)
     if source.device is not None and (wanted := find_target(source.device).name) != model.target.name:
         raise InputError(f"{path}: was exported for the {model.target.name}, not the {wanted}. Leave the device out.")
     truncates = model.has_graph and any(getattr(x.op, "kind", "") == "avg" for x in model.graph.nodes)
@@ -200,7 +200,8 @@ def load(
 
     A model file is code, and is run. `example` is a batch, of which only the shape matters. `args` go to the
     factory, beside what the example and the checkpoint tell. A trained checkpoint is quantized, with a warning.
-    `device` is "MAX78000" by default, unless the checkpoint is one that `convert` made for another.
+    `device` is "MAX78000" by default, unless the checkpoint is one that `convert` made for another. For a
+    standard int8 file it is "tflite-micro" by default, or "tflite-micro-2026-10".
 
     `no_bias` lists the layers of a description that the generator's `--no-bias` does. With `sequence`, a
     description's rolling buffer is carried from each input to the next; only `Simulator` and `evaluate` take that.

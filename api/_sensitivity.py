@@ -19,6 +19,7 @@ def sensitivity(
     metric: Any = None,
     ignore_label: int | None = None,
     unfold: int = 1,
+    threshold: float | None = None,
 ) -> noise.Sensitivity:
     """Each layer's signal-to-quantization-noise ratios, saturation and unused range, worst first.
 
@@ -28,7 +29,7 @@ def sensitivity(
     With labels, each layer also has `lost`: how much worse the float model scores when that layer alone is the
     chip's. The keywords are those of `evaluate`. Without any, labels that are no classes are passed over.
     """
-    is_asked = metric is not None or ignore_label is not None or unfold != 1
-    with open_scoring("top1" if metric is None else metric, ignore_label, unfold) as scoring:
+    is_asked = metric is not None or ignore_label is not None or unfold != 1 or threshold is not None
+    with open_scoring("top1" if metric is None else metric, ignore_label, unfold, threshold) as scoring:
         pairs = labelled_in(batches, unwrap(float_model), paired=is_asked)
         return noise.sensitivity(float_model, chip_model, pairs, scoring if is_asked else None)

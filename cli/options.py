@@ -3,7 +3,7 @@
 import ast
 import inspect
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -29,6 +29,7 @@ _RANGES = (
     "Of input files: chip (the model's own integers), unit (-1..1), uint8 (0..255), normalize (0..1, as "
     "ai8x.normalize), or real (a converted model's float data, or values to quantize with a TFLite input's scale)."
 )
+_DEVICES = "MAX78000 (default), MAX78002 or AI84. For a TFLite file, tflite-micro (default) or tflite-micro-2026-10."
 Json = Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Also write the result as JSON.")]
 Inputs = Annotated[
     list[Path] | None,
@@ -98,10 +99,7 @@ class ModelOptions:
     input_shape: Annotated[
         list[str] | None, _option("--input-shape", metavar="3,32,32", help="One input's shape, in place of a sample.")
     ] = None
-    device: Annotated[str | None, _option("--device", metavar="NAME", help="MAX78000 (default), MAX78002 or AI84.")] = (
-        None
-    )
-
+    device: Annotated[str | None, _option("--device", metavar="NAME", help=_DEVICES)] = None
     arg: Annotated[list[str] | None, _option("--arg", metavar="NAME=VALUE", help="An argument for the factory.")] = None
     avg_pool_rounding: Annotated[bool, _option("--avg-pool-rounding", help="Round averages; do not truncate.")] = False
     no_bias: Annotated[
@@ -225,7 +223,6 @@ def takes_model_as(**changed: tuple[Any, Any] | None) -> Callable[[Command], Com
         _, *own = inspect.signature(command).parameters.values()
 
         def run(**arguments: Any) -> None:
-            refuse_overwriting(**arguments)
             command(ModelOptions(**{name: arguments.pop(name) for name in shared}), **arguments)
 
         parameters = [parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY) for parameter in (*own, *shared.values())]

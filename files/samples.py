@@ -139,12 +139,6 @@ class InputFiles:
     def possible_shapes(self, batched_first: bool = False) -> list[tuple[Shape, ...]]:
         return shapes_of(joint_readings([array.shape for array in self.arrays], self._channels_last), batched_first)
 
-    def shapes_beside(self, sample: "InputFiles") -> list[tuple[Shape, ...]]:
-        """The sample only gives the shape, and may be in the chip's layout whatever that of these files is."""
-        offered = [*sample.possible_shapes(), *sample.in_layout("chw").possible_shapes()]
-        common = [shapes for shapes in self.possible_shapes(batched_first=True) if shapes in offered]
-        return list(dict.fromkeys(common or offered))
-
     def require_channel_axis(self, shapes: Sequence[Shape]) -> None:
         """A colour image, (H, W, 3), must not pass for H grey images of three columns because the model takes those."""
         for array, shape in zip(self.arrays, shapes):
@@ -214,12 +208,27 @@ class InputFiles:
             yield tuple(batch)
 
 
+def narrowed(
+    possible: Sequence[tuple[Shape, ...]], offered: Sequence[tuple[Shape, ...]]
+) -> tuple[list[tuple[Shape, ...]], Belief]:
+    """Of the shapes that the inputs may have, those that a sample beside them offers too."""
+    common = list(dict.fromkeys(shapes for shapes in possible if shapes in offered))
+    if len({math.prod(shapes[0]) for shapes in common}) > 1:
+        return common, "open"
+    # With the sample's other shapes the model still opens, so that it is the inputs that an error is about.
+    return list(dict.fromkeys([*common, *offered])), "likely"
+
+
 def possible_shapes(
     named: Sequence[str], inputs: InputFiles | None, sample: InputFiles | None
 ) -> tuple[list[tuple[Shape, ...]], Belief]:
     """What a model's inputs may look like, the likeliest first."""
     if named:
         return shapes_of(joint_readings([parse_shape(text) for text in named])), "named"
-    if inputs is not None:
-        return inputs.shapes_beside(sample) if sample else inputs.possible_shapes(batched_first=True), "open"
-    return sample.possible_shapes() if sample else [], "open"
+    if inputs is None:
+        return sample.possible_shapes() if sample else [], "open"
+    possible = inputs.possible_shapes(batched_first=True)
+    if sample is None:
+        return possible, "open"
+    # The sample only gives the shape, and may be in the chip's layout whatever that of the inputs is.
+    return narrowed(possible, [*sample.possible_shapes(), *sample.in_layout("chw").possible_shapes()])

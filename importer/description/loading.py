@@ -68,8 +68,7 @@ def _best_lowering(
             continue
         if belief != "open" or weights.is_blank:  # blank weights fit any shape, and nothing is computed with them
             return tried[-1]
-        chosen = _one_reading(tried[-1], shapes[len(tried) :], setting)
-        return Lowering(weights, chosen.shape, setting)  # again, since `weights` keeps notes of its last use
+        return _one_reading(tried[-1], shapes[len(tried) :], setting)
     return tried[0]
 
 

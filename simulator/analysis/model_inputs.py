@@ -141,7 +141,7 @@ def possible_shapes(
         return possible, belief
     in_chip_layout = sample.in_layout("chw").possible_shapes()
     offered = [*_encoded_shapes(sample, coding, required=False).values(), *in_chip_layout]
-    return [shapes for shapes in possible if shapes in offered] or offered, belief
+    return samples.narrowed(possible, offered)
 
 
 def read_for(model: Model, files: InputFiles, origin: Origin | None = None, is_decoded: bool = False) -> ModelInputs:
@@ -156,7 +156,7 @@ def read_for(model: Model, files: InputFiles, origin: Origin | None = None, is_d
     if files.input_range is None and _is_written_sample(files, origin):
         return as_encoded
     if origin.coding is None:
-        _require_encoded_without_coding(files)
+        _require_encoded_without_coding(as_encoded)
         return as_encoded
 
     as_real = _as_real(model, files, origin.coding)
@@ -254,14 +254,23 @@ def _is_mostly_clipped(inputs: ModelInputs, encode: Encoder) -> bool:
     return 2 * clipped_count > nonzero_count
 
 
-def _require_encoded_without_coding(files: InputFiles) -> None:
-    is_int8 = all(array.dtype == np.int8 for array in files.arrays)
-    if files.input_range == "real" or not is_int8:
-        raise InputError(
-            f"{files.arrays[0]}: may be the float model's data, and this converted model comes without its encode. "
-            "If the data is encoded already, pass --input-range chip. If not, name the model in the folder that "
-            "bittrue convert wrote, with --input-range real."
-        )
+def _require_encoded_without_coding(inputs: ModelInputs) -> None:
+    """For a converted model that lacks its `encode`: an export, or a description in another folder."""
+    files = inputs.files
+    if files.input_range is None and _has_encoded_type(inputs):
+        return
+    if files.input_range == "real" and inputs.model.input_types and not any(map(_hides_its_layout, inputs.shapes)):
+        return  # the input's scale serves in place of encode
+    raise InputError(
+        f"{files.arrays[0]}: may be the float model's data, and this converted model comes without its encode. "
+        "If the data is encoded already, pass --input-range chip. If not, name the model in the folder that "
+        "bittrue convert wrote, with --input-range real."
+    )
+
+
+def _hides_its_layout(shape: Shape) -> bool:
+    """Whether data with its channels first has the same shape as with its channels last."""
+    return len(shape) > 1 and len(set(shape)) == 1 and shape[0] > 1
 
 
 def _require_stored_integers(inputs: ModelInputs) -> None:
