@@ -81,6 +81,8 @@ def table(function: str, x: Value, y: Value, slope: float, precision: Precision)
         above = _scaled(steps, input_scale / output_scale)
         below = _scaled(steps, abs(input_scale * precision(slope) / output_scale)) * (-1 if slope < 0 else 1)
         values = np.where(steps >= 0, above, below) + y.zero_point
+        if function == "Relu":  # a huge multiplier can wrap a positive step to a negative one
+            values = np.maximum(values, y.zero_point)
     else:
         values = _hard_swish(steps, x, y, precision) if function == "HardSwish" else _sigmoid(function, steps, x)
     return Table(result=y, function=function, values=values.clip(y.low, y.high), first=first, slope=slope)

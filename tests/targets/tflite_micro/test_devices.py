@@ -52,6 +52,16 @@ def test_hard_swish_at_extreme_scales(input_scale, output_scale, tmp_path):
     assert np.array_equal(found, on_micro(content, inputs)[0])
 
 
+def test_relu_clamps_what_a_huge_multiplier_wraps(tmp_path):
+    maker = Maker(0)
+    x = maker.input([1, 256], scale=266.0, zero=-128)
+    content = maker.content(maker.add("RELU", [x], maker.tensor([1, 256], scale=2.39e-7, zero=-60)))
+    (tmp_path / "net.tflite").write_bytes(content)
+    inputs = inputs_for(content, 1)
+    (found,) = bittrue.Simulator(bittrue.load(tmp_path / "net.tflite")).run(inputs)
+    assert np.array_equal(found, on_micro(content, inputs)[0])
+
+
 def test_a_chip_is_no_device_for_a_tflite_file(cli):
     assert "'tflite-micro-2026-10'" in cli("inspect", MULTIPLIERS, "--device", "MAX78000", status=2).err
 
