@@ -1,6 +1,7 @@
 """`bittrue.describe`."""
 
 import io
+import re
 import shlex
 import zlib
 from dataclasses import dataclass
@@ -14,7 +15,10 @@ from bittrue._load import AnyModel, as_model, example_for
 from bittrue.exporter.description.entries import NoFitError
 from bittrue.exporter.description.planner import Planned
 from bittrue.exporter.description.writing import word
-from bittrue.files import InputError, MismatchError, PathLike, existing, listing, muted, write_folder
+from bittrue.files import MismatchError, PathLike, muted
+from bittrue.files.output_folders import FolderKind
+from bittrue.files.outputs import Overwrite
+from bittrue.files.seals import with_unix_line_endings
 from bittrue.files.values import HIGHEST, LOWEST, Array
 from bittrue.graph.model import Model
 from bittrue.importer.checkpoint import unpickle
@@ -88,16 +92,24 @@ def sample_bytes(sample: Array) -> bytes:
     return stream.getvalue()
 
 
-def _seal(*contents: bytes) -> bytes:
-    return f"\n# Checksum of the three files as written: {zlib.crc32(b''.join(contents)):08x}\n".encode()
+def _find_unrecorded(folder: Path) -> dict[str, bool]:
+    """Release 0.1.0 kept no record, but ended the description with a checksum of all three files."""
+    if not all((folder / name).is_file() and not (folder / name).is_symlink() for name in FILES):
+        return {}
+    text, checkpoint, sample = ((folder / name).read_bytes() for name in FILES)
+    body, label, checksum = with_unix_line_endings(text).rpartition(b"\n# Checksum of the three files as written: ")
+    if not label:
+        return {}
+    is_unchanged = checksum == b"%08x\n" % zlib.crc32(body + checkpoint + sample)
+    return dict.fromkeys(FILES, is_unchanged)
 
 
-def _is_as_written(folder: Path) -> bool:
-    if not all((folder / name).is_file() for name in FILES):
-        return False
-    text, *others = (existing(folder / name, "file").read_bytes() for name in FILES)
-    body = text[: -len(_seal())]
-    return text == body + _seal(body, *others)
+FOLDER = FolderKind("describe", "|".join(map(re.escape, FILES)), _find_unrecorded)
+
+
+def notes_on(planned: Planned, placement: Placement) -> list[str]:
+    """The memory used, what is left to the host, and the generator's traps."""
+    return [*placement.summary(), *planned.host, *placement.notes]
 
 
 def placed(model: Model, shares_weights: bool = True) -> tuple[Planned, Placement]:
@@ -107,25 +119,39 @@ def placed(model: Model, shares_weights: bool = True) -> tuple[Planned, Placemen
     return trial_placement.placed(model, shares_weights)
 
 
-def describe(model: AnyModel, example: Any, folder: PathLike, *, arch: str = "network") -> DescribeResult:
+def write(model: AnyModel, example: Any, folder: Path, arch: str, overwrite: Overwrite) -> DescribeResult:
+    """What the function and the command share."""
+    FOLDER.require_free(folder, FILES, overwrite)
+    opened = as_model(model, example)
+    planned, placement = placed(opened)
+    sample = _noise(opened) if example is None else example_for(opened, example)[0][0]
+    device = opened.target.name
+    checkpoint = checkpoint_of(planned, word(arch), device)
+    contents = {
+        DESCRIPTION: proven_text(opened, planned, placement, checkpoint, sample, "describe").encode(),
+        CHECKPOINT: unpickle.to_bytes(checkpoint),
+        SAMPLE: sample_bytes(sample.reshape(planned.input_shape)),
+    }
+    FOLDER.write(folder, contents, overwrite)
+    return DescribeResult(
+        folder=folder,
+        device=device,
+        layers=len(placement.network.steps),
+        options=placement.options,
+        command=command(folder.resolve(), device, placement.options),
+        cycles=placement.total_cycles,
+        notes=notes_on(planned, placement),
+    )
+
+
+def describe(
+    model: AnyModel, example: Any, folder: PathLike, *, arch: str = "network", force: bool = False
+) -> DescribeResult:
     """Write `network.yaml`, `quantized.pth.tar` and `sample.npy`, from which the vendor's generator builds the model.
 
     `example` is a batch, whose first input becomes the sample; an exported file needs none. The description is
     placed, checked and compared with the model first. If the model does not fit, an error says why, and nothing is
-    written. `arch` names the network in the files.
+    written. `arch` names the network in the files. Only files that this function wrote and nobody has changed are
+    replaced, unless `force` is set.
     """
-    opened, home, arch = as_model(model, example), Path(folder), word(arch)
-    if (taken := [name for name in FILES if (home / name).exists()]) and not _is_as_written(home):
-        raise InputError(
-            f"{home}: has {listing(taken)}, edited or not from describe, which would be lost. Name a new folder."
-        )
-    planned, placement = placed(opened)
-    sample = _noise(opened) if example is None else example_for(opened, example)[0][0]
-    device, options = opened.target.name, placement.options
-    checkpoint = checkpoint_of(planned, arch, device)
-    text = proven_text(opened, planned, placement, checkpoint, sample, "describe")
-    body, *others = text.encode(), unpickle.to_bytes(checkpoint), sample_bytes(sample.reshape(planned.input_shape))
-    write_folder(home, dict(zip(FILES, (body + _seal(body, *others), *others))))
-    notes = [*placement.summary(), *planned.host, *placement.notes]
-    words = command(home.resolve(), device, options)
-    return DescribeResult(home, device, len(placement.network.steps), options, words, placement.total_cycles, notes)
+    return write(model, example, Path(folder), arch, Overwrite(force))

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from bittrue.files import BittrueError, InputError, PathLike, brief, warn
 from bittrue.files.values import Array
 from bittrue.importer.batches import inputs_in
+from bittrue.importer.modules import require_module
 from bittrue.importer.policy import read_policy
 from bittrue.layers import modes
 from bittrue.layers.capture import deploy
@@ -48,6 +49,7 @@ def prepare_qat(
     This folds batch normalization, calibrates on `batches` (inputs or `(input, label)` pairs, in -1..1), and applies
     the policy, a dict or a YAML file. It returns the optimizer, ready to go on. On an error nothing is changed.
     """
+    require_module(model, "prepare_qat")
     inner = modes.unwrap(model)
     deploy.setting_of(inner)
     settings = read_policy(policy, inner)

@@ -1,6 +1,7 @@
 """`bittrue.quantize`."""
 
 import copy
+import os
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -10,11 +11,14 @@ from typing import Any
 from torch import nn
 
 from bittrue._prepare_qat import collect, prepare_qat
-from bittrue.files import InputError, PathLike, atomic_file, warn, write_file
+from bittrue.files import InputError, PathLike, atomic_file, muted, warn, write_file
+from bittrue.files.outputs import Kind, Overwrite
 from bittrue.importer import weight_budget
 from bittrue.importer.checkpoint import calibrating, choosing_bits, quantizing, unpickle
 from bittrue.importer.checkpoint.quantizing import Options, Quantization
 from bittrue.importer.checkpoint.reader import Checkpoint, as_checkpoint, read_checkpoint
+from bittrue.importer.convert.folder import FINE_TUNED
+from bittrue.importer.modules import require_module
 from bittrue.layers import modes
 from bittrue.layers.base import chip_layers
 from bittrue.layers.capture import deploy
@@ -65,6 +69,23 @@ def policy_beside(output: PathLike) -> Path:
     return Path(output).parent / f"{name}.policy.yaml"
 
 
+def _is_quantized_checkpoint(path: Path) -> bool:
+    """What `quantize` writes can be made again. A trained checkpoint or a fine-tuned conversion cannot."""
+    with muted():
+        checkpoint = read_checkpoint(path)
+    is_from_quantizer = checkpoint.extra("clipping_method") is not None
+    return is_from_quantizer and checkpoint.is_quantized and not checkpoint.extra(FINE_TUNED)
+
+
+_QUANTIZED = Kind("an earlier result of bittrue quantize", _is_quantized_checkpoint)
+
+
+def require_free(output: PathLike, policy: Path | None, overwrite: Overwrite) -> None:
+    overwrite.protecting(policy).require_file(output, _QUANTIZED)
+    if policy is not None:
+        overwrite.require_file(policy, weight_budget.POLICY_FILE)
+
+
 def save(result: Quantization, output: PathLike, policy: Path | None) -> None:
     """The checkpoint takes its place last, so that it stays as it was if the policy cannot be written."""
     with atomic_file(output) as stream:
@@ -86,6 +107,7 @@ def quantize(
     arch: str | None = None,
     calibration: Iterable[Any] | None = None,
     max_weight_bytes: int | None = None,
+    force: bool = False,
 ) -> Quantization:
     """The checkpoint that goes to the chip, from a trained one's file or dict, or from the module itself.
 
@@ -96,21 +118,26 @@ def quantize(
     `calibration` fits a model that had no QAT to the chip's range, on a copy. It is an array of inputs, or batches as
     `prepare_qat` takes them: floats in -1..1, or the chip's integers. With it, `max_weight_bytes` chooses each layer's
     bits. That choice is the result's `policy`, and is written beside `output` as NAME.policy.yaml.
+
+    Only earlier results of this function are replaced, unless `force` is set.
     """
     options = Options(clip_method, scale, stddev, weight_bits, bn_eps, arch, calibration is not None, max_weight_bytes)
     policy = None if output is None or max_weight_bytes is None else policy_beside(output)
-    if policy is not None:
-        weight_budget.require_replaceable(policy)
+    if not isinstance(trained, str | os.PathLike | Mapping):
+        require_module(trained, "quantize")
+    if model is not None:
+        require_module(model, "quantize")
+    if output is not None:
+        inputs = (Path(trained),) if isinstance(trained, str | os.PathLike) else ()
+        require_free(output, policy, Overwrite(force, inputs))
     if isinstance(trained, nn.Module):
         model = modes.unwrap(trained)
         trained = {"state_dict": copy.deepcopy(model.state_dict())}  # or training on would change the result
     if isinstance(trained, Mapping):
         checkpoint = as_checkpoint(trained, Path("the checkpoint"))
-    elif output is not None and Path(output).resolve() == Path(trained).resolve():
-        raise InputError(f"{output}: is the trained checkpoint, which would be lost. Write to another file.")
     else:
         checkpoint = read_checkpoint(trained)
-    result = quantized(checkpoint, options, modes.unwrap(model) if isinstance(model, nn.Module) else model, calibration)
+    result = quantized(checkpoint, options, None if model is None else modes.unwrap(model), calibration)
     if output is not None:
         save(result, output, policy)
     return result

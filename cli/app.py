@@ -12,7 +12,7 @@ import bittrue
 from bittrue.cli import compare, convert, demo, describe, diff, evaluate, export, golden, inspect, output, quantize, run
 from bittrue.cli.writing import guarded
 from bittrue.files import BittrueError, BittrueWarning, MismatchError, brief
-from bittrue.files.output_kinds import RUN_RESULT
+from bittrue.files.output_kinds import EXPORT, RUN_RESULT
 from bittrue.simulator.engines.native import paths
 
 app = typer.Typer(
@@ -24,7 +24,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 _COMMANDS = (
-    guarded(export.export),
+    guarded(export.export, output=EXPORT),
     guarded(run.run, output=RUN_RESULT),
     guarded(compare.compare),
     guarded(evaluate.evaluate),

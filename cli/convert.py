@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from bittrue.cli import output as out
-from bittrue.cli.options import Json, parse_arguments, refuse_overwriting
+from bittrue.cli.options import Json, parse_arguments
 from bittrue.files import InputError, warn
+from bittrue.files.outputs import Overwrite
 
 if TYPE_CHECKING:
     from bittrue._convert_chip import ChipConversion
@@ -56,9 +57,11 @@ def show(result: "Conversion") -> None:
             out.say(f"That is for the chip's words. Those of bittrue run have the final scale, and take {y.scale:.6g}.")
 
 
-def _write_for_chip(result: "ChipConversion", output: Path, example: Any) -> dict[str, Any]:
-    written = result.write(output, example[: len(result.inputs)])
+def _write_for_chip(result: "ChipConversion", output: Path, example: Any, overwrite: Overwrite) -> dict[str, Any]:
+    written = result.write(output, example[: len(result.inputs)], overwrite)
     show(result)
+    for note in written.notes:
+        out.say(note)
     if written.obstacle:
         warn(written.obstacle)
     if result.policy:
@@ -70,10 +73,17 @@ def _write_for_chip(result: "ChipConversion", output: Path, example: Any) -> dic
     words += [] if result.device == "MAX78000" else ["--device", result.device]
     out.say(f"Wrote {output}, for the {result.device}. Other commands take it as: {shlex.join(map(str, words))}")
     description = written.description and str(written.description)
-    return {"files": [*map(str, written.files)], "description": description, "options": written.options}
+    return {
+        "files": [*map(str, written.files)],
+        "description": description,
+        "options": written.options,
+        "notes": written.notes,
+        "fits": written.fits,
+    }
 
 
 def convert(
+    overwrite: Overwrite,
     model: Annotated[
         str, typer.Argument(metavar="MODEL", help="FLOAT.onnx, or PLAIN.py[:factory], which is run as code.")
     ],
@@ -85,7 +95,9 @@ def convert(
         list[Path] | None,
         typer.Option(metavar="X.npy", help="A batch of the float model's inputs. Repeat it for a model with several."),
     ] = None,
-    device: Annotated[str, typer.Option(metavar="NAME", help="MAX78000, MAX78002 or tflite-micro.")] = "MAX78000",
+    device: Annotated[
+        str, typer.Option(metavar="NAME", help="MAX78000, MAX78002, tflite-micro or tflite-micro-2026-10.")
+    ] = "MAX78000",
     weight_bits: Annotated[int, typer.Option(metavar="N", help="1, 2, 4 or 8.")] = 8,
     max_weight_bytes: Annotated[int | None, typer.Option(metavar="N", help="Choose each layer's bits to fit.")] = None,
     policy: Annotated[Path | None, typer.Option(metavar="FILE", help="A QAT policy with each layer's bits.")] = None,
@@ -94,7 +106,6 @@ def convert(
 ) -> None:
     """Turn a float torch or ONNX model into a MAX7800x's layers and description, or into an int8 TFLite file."""
     import bittrue
-    from bittrue import _convert_int8
     from bittrue._convert_chip import ChipConversion
     from bittrue._load import provided
     from bittrue.importer.convert import folder
@@ -103,9 +114,9 @@ def convert(
     from bittrue.targets.max7800x.devices import MAX78002, Device
 
     target, path, files = find_target(device), split_source(model)[0], calibration or []
-    refuse_overwriting(model=model, checkpoint=checkpoint, calibration=files, policy=policy, output=output, json=json)
-    require_free = _convert_int8.require_free if target.is_standard else folder.require_free
-    require_free(output, [x for x in (path, checkpoint, *files, json) if x])
+    example = next(folder.calibration_batches(files)) if files else ()
+    chip_names = folder.names_for_a_chip(len(example), has_policy=max_weight_bytes is not None)
+    folder.FOLDER.require_free(output, [folder.TFLITE_MODEL] if target.is_standard else chip_names, overwrite)
     with ExitStack() as stack:
         plain: Any = path
         if path.suffix.lower() != ".onnx":
@@ -117,7 +128,6 @@ def convert(
             )
         elif checkpoint or arg:
             raise InputError(f"{path}: holds its own weights and has no factory. Give it without -c and --arg.")
-        example = next(folder.calibration_batches(files)) if files else ()
         if files and plain is not path:
             folder.require_inputs(plain, len(example), files[0])
         batches = folder.calibration_batches(files) if files else None
@@ -125,10 +135,13 @@ def convert(
             plain, batches, target.name, weight_bits, max_weight_bytes=max_weight_bytes, policy=policy
         )
     if isinstance(result, ChipConversion):
-        written = _write_for_chip(result, output, example)
+        written = _write_for_chip(result, output, example, overwrite)
     else:
         (file,) = result.save(output)
         show(result)
         out.say(f"Wrote {output}, for {result.device}. Other commands take it as: {shlex.quote(str(file))}")
-        written = {"files": [str(file)]}
+        written = {"files": [str(file)], "notes": [], "fits": True}
     out.write_json(json, {**result.to_json(), **written})
+    if not written["fits"]:
+        out.verdict(f"Does not fit the {result.device}.", False)
+        raise typer.Exit(1)

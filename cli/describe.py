@@ -5,7 +5,7 @@ import typer
 
 from bittrue.cli import output as out
 from bittrue.cli.options import Json, ModelOptions, takes_model
-from bittrue.files import InputError
+from bittrue.files.outputs import Overwrite
 
 if TYPE_CHECKING:
     from bittrue._describe import DescribeResult
@@ -21,6 +21,7 @@ def show(result: "DescribeResult") -> None:
 @takes_model
 def describe(
     model: ModelOptions,
+    overwrite: Overwrite,
     output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="The folder to write.")],
     json: Json = None,
 ) -> None:
@@ -29,10 +30,8 @@ def describe(
     from bittrue.importer.source import split_source
 
     path, factory = split_source(model.model)
-    written = {(output / name).resolve() for name in _describe.FILES}
-    for used in (x for x in (path, model.checkpoint, json) if x and x.resolve() in written):
-        raise InputError(f"{used}: would be overwritten. Write to another folder.")
+    _describe.FOLDER.require_free(output, _describe.FILES, overwrite)
     subject = model.open(checks_placement=False)
-    result = _describe.describe(subject.model, subject.example(1), output, arch=factory or path.stem)
+    result = _describe.write(subject.model, subject.example(1), output, factory or path.stem, overwrite)
     show(result)
     out.write_json(json, result.to_json())

@@ -5,6 +5,7 @@ import typer
 
 from bittrue.cli import output as out
 from bittrue.cli.options import Json, ModelOptions, takes_model
+from bittrue.cli.writing import Force
 
 if TYPE_CHECKING:
     from bittrue._export import Export
@@ -33,13 +34,14 @@ def export(
         bool, typer.Option("--channels-last", help="Make a TFLite file's inputs and outputs channels-last.")
     ] = False,
     json: Json = None,
+    force: Force = False,
 ) -> None:
     """Write the model as a file, having checked it against simulate mode."""
     import bittrue
 
     subject = model.open()
     options = {"simplify": simplify, "remove_clamp": remove_clamp, "channels_last": channels_last}
-    result = bittrue.export(subject.model, subject.example(), output, mode, **options)
+    result = bittrue.export(subject.model, subject.example(), output, mode, force=force, **options)
     reference = "the NumPy interpreter" if subject.model.target.is_standard else "simulate mode"
     out.say(f"Wrote {output}, {describe(result, reference)}.")
     out.write_json(json, result.to_json())

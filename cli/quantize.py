@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from bittrue.cli import output as out
-from bittrue.cli.options import Json, ModelOptions, refuse_overwriting, takes_model_as
+from bittrue.cli.options import Json, ModelOptions, takes_model_as
 from bittrue.files import InputError, warn
+from bittrue.files.outputs import Overwrite
 
 if TYPE_CHECKING:
     from bittrue.files.samples import InputFiles
@@ -49,6 +50,7 @@ def _show_check(found: dict[str, list[str]], json: Path | None) -> None:
 @takes_model_as(no_bias=None, model=(ModelFile, ""), checkpoint=None)
 def quantize(
     options: ModelOptions,
+    overwrite: Overwrite,
     trained: Annotated[Path, typer.Argument(metavar="TRAINED", help="The trained checkpoint.")],
     output: Annotated[Path | None, typer.Option("--output", "-o", metavar="QUANTIZED", help="Write this.")] = None,
     check: Annotated[Path | None, typer.Option(metavar="QUANTIZED", help="Does this follow from TRAINED?")] = None,
@@ -74,25 +76,23 @@ def quantize(
 ) -> None:
     """Make the checkpoint that goes to the chip, or check one."""
     from bittrue._load import load_module
-    from bittrue._quantize import policy_beside, quantized, save
+    from bittrue._quantize import policy_beside, quantized, require_free, save
     from bittrue.files import suffixes
     from bittrue.importer.checkpoint import provenance, quantizing
     from bittrue.importer.checkpoint.reader import as_checkpoint, read_checkpoint
-    from bittrue.importer.weight_budget import require_replaceable
 
     if (output is None) == (check is None):
         raise InputError("give either -o QUANTIZED, to write it, or --check QUANTIZED.")
-    if output is not None:
-        suffixes.warn_if_foreign(output, "a checkpoint", ".pth.tar")
     how = quantizing.Options(clip_method, scale, stddev, weight_bits, bn_eps, arch, bool(calibration), max_weight_bytes)
     if policy is not None and max_weight_bytes is None:
         raise InputError("--policy names the file that --max-weight-bytes writes. Add that, or leave --policy out.")
-    if output is not None and max_weight_bytes is not None:
-        policy = policy or policy_beside(output)
-        read = [trained, *(calibration or ()), *(options.sample or ())]
-        refuse_overwriting(output=policy, model=options.model, others=[*read, output, json])
-        require_replaceable(policy)
-        suffixes.warn_if_foreign(policy, "a policy", ".yaml")
+    if output is not None:
+        if max_weight_bytes is not None and policy is None:
+            policy = policy_beside(output)
+        require_free(output, policy, overwrite)
+        suffixes.warn_if_foreign(output, "a checkpoint", ".pth.tar")
+        if policy is not None:
+            suffixes.warn_if_foreign(policy, "a policy", ".yaml")
     checkpoint, model, batches = read_checkpoint(trained), None, None
     if options.model and not checkpoint.is_quantized:
         files = _calibration_files(options, calibration)

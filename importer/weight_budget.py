@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 import numpy as np
 import yaml
 
-from bittrue.files import InputError, listing, reading, warn
+from bittrue.files import MAX_TEXT_BYTES, InputError, existing, listing, seals, warn
+from bittrue.files.outputs import Kind
 
 POLICY_HEADER = "# A policy for quantization-aware training, written by bittrue.\n"
 START_EPOCH = 10  # as in the vendor's own policy: its train.py never starts at 0
@@ -96,21 +97,26 @@ class _Dumper(yaml.SafeDumper):
 _Dumper.add_representer(str, _Dumper.text)
 
 
-def policy_text(policy: Mapping[str, Any]) -> str:
-    """As YAML, with the two keys that the vendor's train.py requires. It fails on `overrides` without a mapping."""
+def _policy_body(policy: Mapping[str, Any]) -> str:
     settings = {"start_epoch": START_EPOCH, "weight_bits": 8, **_plain(policy)}
     settings["overrides"] = settings.pop("overrides", None) or {}
     return POLICY_HEADER + yaml.dump(settings, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
-def require_replaceable(path: Path) -> None:
-    """Only a policy that bittrue wrote may be written over."""
-    if not path.exists():
-        return
-    if path.is_file():
-        with reading(path, "a policy"), path.open(errors="replace") as stream:
-            if stream.readline(len(POLICY_HEADER)) == POLICY_HEADER:
-                return
-    raise InputError(
-        f"{path}: is no policy that bittrue wrote, and would be lost. Move it, or write under another name."
-    )
+def policy_text(policy: Mapping[str, Any]) -> str:
+    """As YAML, with the two keys that the vendor's train.py requires. It fails on `overrides` without a mapping."""
+    return seals.sealed(_policy_body(policy).encode(), seals.HASH_COMMENT).decode()
+
+
+def _is_unedited_policy(path: Path) -> bool:
+    """A policy is there to be adjusted, and its name is seldom the user's choice, so an edited one is kept."""
+    content = seals.with_unix_line_endings(existing(path, "policy", MAX_TEXT_BYTES).read_bytes())
+    if not content.startswith(POLICY_HEADER.encode()):
+        return False
+    if seals.has_seal(content):
+        return seals.is_intact(content, seals.HASH_COMMENT)
+    # Releases 0.1.0 wrote no seal. They wrote no other comment and no alias either.
+    return b"*" not in content and content.decode() == _policy_body(yaml.safe_load(content))
+
+
+POLICY_FILE = Kind("a policy that bittrue wrote and nobody has changed", _is_unedited_policy)

@@ -2,8 +2,7 @@
 
 import inspect
 import re
-import zlib
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
@@ -19,26 +18,34 @@ from bittrue.importer.checkpoint.weights import drop_folded_batchnorm, is_option
 from bittrue.importer.convert import source
 from bittrue.importer.model_file import factories
 from bittrue.importer.source import split_source
+from bittrue.importer.weight_budget import POLICY_HEADER
 from bittrue.layers import setting
 from bittrue.targets.max7800x.devices import Device
 
 MODEL, CHECKPOINT = "model.py", "quantized.pth.tar"
-_SEAL = b"\n\n# Checksum as written: "
 DESCRIPTION, POLICY = "network.yaml", "policy.yaml"
 GENERATOR_SAMPLE = "generator_sample.npy"  # where the generator wants the sample in another shape
 QAT_CHECKPOINT = "qat.pth.tar"  # with the float weights, to train on from
 TFLITE_MODEL = "model.tflite"
+FINE_TUNED = "fine_tuned"  # among the extras of a quantized checkpoint that was trained after its conversion
+
+
+def _contains(path: Path, mark: str) -> bool:
+    return path.is_file() and mark.encode() in path.read_bytes()
 
 
 def _find_unrecorded(folder: Path) -> dict[str, bool]:
     """The files of a conversion that has no record. Nothing shows whether its weights have been fine-tuned."""
-    names = []
-    model_file = folder / MODEL
-    if model_file.is_file() and model_file.read_bytes().startswith(source.HEADER.encode()):
-        names += [MODEL, CHECKPOINT, QAT_CHECKPOINT, DESCRIPTION, POLICY, GENERATOR_SAMPLE, *sample_names(16)]
-    tflite_file = folder / TFLITE_MODEL
-    if tflite_file.is_file() and b"bittrue.conversion" in tflite_file.read_bytes():
-        names.append(TFLITE_MODEL)
+    marks = {
+        MODEL: source.HEADER,
+        DESCRIPTION: "Written by bittrue convert",
+        TFLITE_MODEL: "bittrue.conversion",
+    }
+    names = [name for name, mark in marks.items() if _contains(folder / name, mark)]
+    if MODEL in names:
+        names += [CHECKPOINT, QAT_CHECKPOINT, GENERATOR_SAMPLE, *sample_names(16)]
+        if _contains(folder / POLICY, POLICY_HEADER.strip()):
+            names.append(POLICY)
     return {name: False for name in names if (folder / name).is_file()}
 
 
@@ -122,44 +129,7 @@ def sample_names(count: int) -> list[str]:
     return [f"sample{index or ''}.npy" for index in range(count)]
 
 
-def sealed(body: bytes) -> bytes:
-    return body + _SEAL + f"{zlib.crc32(body):08x}\n".encode()
-
-
-def _is_ours(path: Path) -> bool:
-    """The model files of release 0.1 have no seal."""
-    content = path.read_bytes() if path.is_file() else b""
-    if path.name == DESCRIPTION or (path.name == MODEL and _SEAL.strip() in content):
-        return content == sealed(content.rpartition(_SEAL)[0])
-    return bool(content)
-
-
-def outdated(folder: Path, written: Container[str]) -> list[str]:
-    """An earlier conversion's files that do not go with these."""
-    return [name for name in (DESCRIPTION, GENERATOR_SAMPLE) if name not in written and _is_ours(folder / name)]
-
-
-def require_free(folder: Path, sources: Sequence[Path]) -> None:
-    """Only an earlier conversion's files may be replaced."""
-    ours = [folder / name for name in (MODEL, CHECKPOINT, GENERATOR_SAMPLE, *sample_names(16))]
-    present, header = [path for path in ours if path.exists()], source.HEADER.encode()
-    if folder.exists() and not folder.is_dir():
-        raise InputError(f"{folder}: is a file. Name a folder to write.")
-    if used := [
-        path
-        for path in (*ours, folder / DESCRIPTION, folder / POLICY)
-        if path.resolve() in {other.resolve() for other in sources}
-    ]:
-        raise InputError(
-            f"{used[0]}: is named in this command, and would be overwritten. Choose another folder or name."
-        )
-    if present and not (ours[0].is_file() and ours[0].read_bytes().startswith(header)):
-        raise InputError(
-            f"{present[0]}: is no earlier conversion's, and would be overwritten. Write to another folder."
-        )
-    require_replaceable(folder / MODEL)
-
-
-def require_replaceable(path: Path) -> None:
-    if path.exists() and not _is_ours(path):
-        raise InputError(f"{path}: was edited, or is no conversion's, and would be overwritten. Move it away first.")
+def names_for_a_chip(input_count: int, has_policy: bool) -> list[str]:
+    """Every file that a conversion for a MAX7800x may write, as far as is known before it is made."""
+    names = [MODEL, CHECKPOINT, QAT_CHECKPOINT, DESCRIPTION, GENERATOR_SAMPLE, *sample_names(input_count)]
+    return [*names, POLICY] if has_policy else names

@@ -81,12 +81,13 @@ def imported(path: Path, provided: Mapping[str, ModuleType]) -> Iterator[ModuleT
 
 
 def _offered(module: ModuleType) -> list[str]:
-    """The factories that the file lists, or else its own functions, or else its own modules."""
-    listed = getattr(module, "models", None)
-    if isinstance(listed, list | tuple) and (
-        names := [x["name"] for x in listed if isinstance(x, dict) and "name" in x]
-    ):
-        return names
+    """The factories that the file lists and still has, or else its own functions, or else its own modules."""
+    listed = vars(module).get("models")
+    entries = listed if isinstance(listed, list | tuple) else ()
+    names = [entry["name"] for entry in entries if isinstance(entry, dict) and "name" in entry]
+    present = [name for name in names if isinstance(name, str) and callable(vars(module).get(name))]
+    if present:
+        return present
     own = {k: v for k, v in vars(module).items() if getattr(v, "__module__", None) == module.__name__ and k[0] != "_"}
     functions = [name for name, value in own.items() if inspect.isfunction(value)]
     trainers = [name for name in functions if "pretrained" in inspect.signature(own[name]).parameters]
