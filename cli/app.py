@@ -10,12 +10,14 @@ import typer
 
 import bittrue
 from bittrue.cli import compare, convert, demo, describe, diff, evaluate, export, golden, inspect, output, quantize, run
+from bittrue.cli.help import Command, Group
 from bittrue.cli.writing import guarded
 from bittrue.files import BittrueError, BittrueWarning, MismatchError, brief
 from bittrue.files.output_kinds import EXPORT, RUN_RESULT
 from bittrue.simulator.engines.native import paths
 
 app = typer.Typer(
+    cls=Group,
     help="Will the deployed network compute exactly what you evaluated?",
     epilog="Exit status: 0 done or equal; 1 a mismatch, a regression or no fit; 2 could not check.",
     no_args_is_help=True,
@@ -36,11 +38,12 @@ _COMMANDS = (
     guarded(demo.demo),
 )
 for command in _COMMANDS:
-    app.command()(command)
+    app.command(cls=Command)(command)
 for subcommand in golden.app.registered_commands:
     assert subcommand.callback is not None
     subcommand.callback = guarded(subcommand.callback)
-app.add_typer(golden.app, name="golden")
+    subcommand.cls = Command
+app.add_typer(golden.app, name="golden", cls=Group)
 
 
 def _print_version(wanted: bool) -> None:

@@ -13,7 +13,7 @@ from bittrue.files.outputs import Overwrite
 
 if TYPE_CHECKING:
     from bittrue._convert_chip import ChipConversion
-    from bittrue.importer.convert.encoding import Numbers
+    from bittrue.importer.convert.encoding import Encoding, Numbers
     from bittrue.importer.convert.result import Conversion
     from bittrue.layers.capture.graph_module import Call
 
@@ -33,6 +33,16 @@ def _laid_out(calls: "Sequence[Call]", by: str) -> str:
     return f", and laid out as {by} does" * bool(calls)
 
 
+def _formula(encoding: "Encoding") -> str:
+    from bittrue.importer.convert.encoding import Int8Encoding
+
+    scale = _numbers(encoding.scale)
+    if isinstance(encoding, Int8Encoding):
+        return f"round(x / {scale}) + {encoding.zero_point}, with ties away from zero".replace("+ -", "- ")
+    shifted = f"(x - {_numbers(encoding.offset)})".replace("- -", "+ ") if encoding.offset else "x"
+    return f"round({shifted} / {scale})"
+
+
 def show(result: "Conversion") -> None:
     out.table(
         ["layer", "type", ">signal to noise, dB"], [(x, result.types[x], f"{y:.1f}") for x, y in result.noise.items()]
@@ -40,10 +50,8 @@ def show(result: "Conversion") -> None:
     out.say("")
     for line in result.rewrites:
         out.say(line)
-    for index, x in enumerate(result.inputs):
-        shifted = f"(x - {_numbers(x.offset)})".replace("- -", "+ ") if x.offset else "x"
-        layout = _laid_out(x.layout, "encode")
-        out.say(f"input{index} = round({shifted} / {_numbers(x.scale)}), clipped to -128..127{layout}")
+    for index, encoding in enumerate(result.inputs):
+        out.say(f"input{index} = {_formula(encoding)}, clipped to -128..127{_laid_out(encoding.layout, 'encode')}")
     for index, (y, ratio) in enumerate(zip(result.outputs, result.snr)):
         words = f"(output{index} - {y.zero_point})".replace("- -", "+ ") if y.zero_point else f"output{index}"
         host = _laid_out(y.layout, "decode") + "".join(f", then {call.function.partition('.')[2]}" for call in y.host)

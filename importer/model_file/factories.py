@@ -80,12 +80,16 @@ def imported(path: Path, provided: Mapping[str, ModuleType]) -> Iterator[ModuleT
         yield module
 
 
-def _offered(module: ModuleType) -> list[str]:
-    """The factories that the file lists and still has, or else its own functions, or else its own modules."""
+def _listed(module: ModuleType) -> list[str]:
+    """The names in the file's `models` list, which may be out of date."""
     listed = vars(module).get("models")
     entries = listed if isinstance(listed, list | tuple) else ()
-    names = [entry["name"] for entry in entries if isinstance(entry, dict) and "name" in entry]
-    present = [name for name in names if isinstance(name, str) and callable(vars(module).get(name))]
+    return [str(entry["name"]) for entry in entries if isinstance(entry, dict) and "name" in entry]
+
+
+def _offered(module: ModuleType) -> list[str]:
+    """The factories that the file lists and still has, or else its own functions, or else its own modules."""
+    present = [name for name in _listed(module) if callable(vars(module).get(name))]
     if present:
         return present
     own = {k: v for k, v in vars(module).items() if getattr(v, "__module__", None) == module.__name__ and k[0] != "_"}
@@ -99,6 +103,11 @@ def find_factory(module: ModuleType, path: Path, name: str | None, arch: str | N
     wanted = name or arch
     if wanted and callable(factory := getattr(module, wanted, None)):
         return factory
+    if offered and wanted in _listed(module):
+        raise InputError(
+            f"{path}: its models list names '{wanted}', which the file does not define. "
+            f"Name one of {listing(offered)}, as in {path}:{offered[0]}."
+        )
     if name is None and len(offered) == 1 and callable(factory := getattr(module, offered[0], None)):
         if arch:
             warn(
