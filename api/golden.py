@@ -16,7 +16,7 @@ from bittrue.simulator.compare.results import Change, Comparison
 from bittrue.simulator.golden import board, checking, finding, header, recording, store
 from bittrue.simulator.golden.checking import GoldenReport
 from bittrue.simulator.golden.model_check import check_model
-from bittrue.simulator.golden.sources import circumstances, describe_source, source_of
+from bittrue.simulator.golden.sources import as_format_2_meant_it, describe_source, is_unchanged, source_of
 from bittrue.simulator.golden.vectors import choosing
 from bittrue.simulator.reference import with_reference
 from bittrue.targets.finding import find_target
@@ -131,12 +131,16 @@ def _current(golden: store.GoldenSet, model: "AnyModel | None") -> tuple[Model |
         return _load.open_source(source, [golden.input_shapes], "named") if source else None, source
 
 
+def _recorded_model(golden: store.GoldenSet) -> Model | None:
+    sources = golden.manifest["sources"]
+    if sources is None or not all(is_unchanged(golden, key) for key in sources["checksums"]):
+        return None
+    return _current(golden, None)[0]
+
+
 def _check_current(golden: store.GoldenSet, model: Model | None, source: Source | None) -> Comparison:
     if model is None:
-        note = "The set names no sources, so only its stored model is run. The test that recorded it checks the rest."
-        return Comparison(
-            [checking.check_stored(golden, [])], len(golden.inputs[0]), [note], [*circumstances(golden, None)]
-        )
+        return checking.check_without_model(golden)
     if model.file is not None and not model.has_graph:
         result = checking.check_files(golden, model.file.name, None)
         result.changes.append(Change("parameter", "model", model.refusal.removesuffix(".")))
@@ -144,16 +148,30 @@ def _check_current(golden: store.GoldenSet, model: Model | None, source: Source 
     return check_model(golden, model, source)
 
 
-def _check(folder: Path, model: "AnyModel | None", against: PathLike | None, outputs: PathLike | None) -> Comparison:
+def _check(
+    folder: Path, model: "AnyModel | None", against: PathLike | None, outputs: PathLike | None, partial: bool = False
+) -> Comparison:
     golden = store.read(folder)
+    firmware = golden.manifest.get("firmware")
     if against is None and outputs is None:
-        result = _check_current(golden, *_current(golden, model))
+        current, source = _current(golden, model)
+        if current is not None:
+            current = as_format_2_meant_it(golden, current)
+            if firmware and source:
+                firmware = board.firmware_of(current)
+        result = _check_current(golden, current, source)
     elif model is None:
-        result = checking.check_files(golden, against, outputs)
+        result = checking.check_files(golden, against, outputs, partial, lambda: _recorded_model(golden))
     else:
         raise InputError("give a model, or files to check in its place, but not both.")
     checking.advise(golden, result)
+    result.checks += checking.check_headers(golden, firmware)
     return result
+
+
+def _require_outputs_if_partial(outputs: PathLike | None, partial: bool) -> None:
+    if partial and outputs is None:
+        raise InputError("--partial (partial=True) is for a board's results. Give those in --outputs, or leave it out.")
 
 
 def check(
@@ -161,12 +179,15 @@ def check(
     model: "AnyModel | None" = None,
     against: PathLike | None = None,
     outputs: PathLike | None = None,
+    partial: bool = False,
 ) -> GoldenReport:
     """Check the sets in and below these folders: against their sources, or `model`, a file, or a board's dump.
 
-    The result is true only if nothing differs. A set that is missing or damaged raises an error.
+    The result is true only if nothing differs, and at least one set was checked against one of those. `partial`
+    accepts a board's results for only some values. A set that is missing or damaged raises an error.
     """
-    return GoldenReport({folder: _check(folder, model, against, outputs) for folder in finding.find(folders)})
+    _require_outputs_if_partial(outputs, partial)
+    return GoldenReport({folder: _check(folder, model, against, outputs, partial) for folder in finding.find(folders)})
 
 
 def _update(folder: Path, model: "AnyModel | None") -> Comparison:

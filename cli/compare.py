@@ -39,6 +39,7 @@ def compare(
     model: ModelOptions,
     against: Annotated[Path | None, typer.Option(metavar="FILE", help=_AGAINST)] = None,
     inputs: Inputs = None,
+    partial: Annotated[bool, typer.Option("--partial", help="Accept a board's results for only some values.")] = False,
     reduce: Annotated[Path | None, typer.Option(metavar="DIR", help="Save the first layer that differs.")] = None,
     float_checkpoint: Annotated[
         Path | None, typer.Option("--float", metavar="FILE", help="A trained checkpoint: show where accuracy is lost.")
@@ -73,10 +74,12 @@ def compare(
         noise = sensitivity.measure(model, subject, float_checkpoint, labels, scoring) if float_checkpoint else None
     result = None
     if folder:
-        result = firmware.against_folder(subject.model, next(subject.given()), folder)
+        result = firmware.against_folder(subject.model, next(subject.given()), folder, partial)
     elif against:
-        result = firmware.against_print_out(subject.model, subject.given(), against)
+        result = firmware.against_print_out(subject.model, subject.given(), against, partial)
     if result is None:
+        if partial:
+            raise InputError("--partial is for a generated folder or a board's print-out, in --against. Leave it out.")
         result = comparison.compare(subject.model, subject.batches(), against)
     elif reduce is not None:
         raise InputError(f"{against}: shows no layers, so there is none to save. Leave out --reduce.")

@@ -8,7 +8,7 @@ import typer
 from bittrue.cli import output as out
 from bittrue.cli import reports
 from bittrue.cli.options import Inputs, Json, ModelOptions, refuse_overwriting, takes_model
-from bittrue.files import BittrueError
+from bittrue.files import BittrueError, InputError
 from bittrue.simulator.golden.finding import MOST_VECTORS, require_count
 
 if TYPE_CHECKING:
@@ -90,6 +90,7 @@ def check(
     folders: Folders,
     against: Annotated[Path | None, typer.Option(metavar="FILE", help="Check this ONNX or TFLite file.")] = None,
     outputs: Annotated[Path | None, typer.Option(metavar="FILE", help="Check a board's dump instead.")] = None,
+    partial: Annotated[bool, typer.Option("--partial", help="Accept a board's results for only some values.")] = False,
     json: Json = None,
     junit: reports.Junit = None,
     html: reports.Html = None,
@@ -98,12 +99,16 @@ def check(
     from bittrue import golden
 
     refuse_overwriting(against=against, outputs=outputs, json=json, junit=junit, html=html)
-    report = _each_set(folders, lambda folder: golden._check(folder, None, against, outputs), json, junit, html)
-    passed = sum(map(bool, report.sets.values()))
-    out.verdict(f"\n{passed} of {len(report.sets)} golden set(s) passed.", bool(report))
+    golden._require_outputs_if_partial(outputs, partial)
+    report = _each_set(
+        folders, lambda folder: golden._check(folder, None, against, outputs, partial), json, junit, html
+    )
+    out.verdict(f"\n{report.summary}", bool(report))
     out.write_json(json, report.to_json())
     reports.write("bittrue golden check", {str(folder): result for folder, result in report.sets.items()}, junit, html)
-    reports.conclude(*report.sets.values())
+    if not report.checked:
+        raise InputError("no set was checked against a model, as none names its sources. Run the tests that made them.")
+    reports.conclude(*report.checked)
 
 
 @app.command()

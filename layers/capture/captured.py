@@ -136,9 +136,21 @@ def capture(model: nn.Module, shapes: Sequence[Shape], to_run: bool = True) -> C
     return _captured(module, traced, lowered)
 
 
+def _doubt_about_tail(trace: Trace, tail: Sequence[Step]) -> str | None:
+    """Why an ONNX file of the tail may give other results than torch, on inputs that were not tried."""
+    used = {*trace.outputs, *(ref for step in tail for ref in step.inputs)}
+    for step in tail:
+        if not movement.has_fixed_shape(step):
+            return f"{step} gives a shape that may depend on a tensor's values"
+        positions = movement.positions_with_ties(step)
+        if positions is not None and positions in used:
+            return f"{step} orders equal values in one way in torch, and in another in ONNX"
+    return None
+
+
 def _captured(module: nn.Module, trace: Trace, lowered: lowering.Lowered) -> Captured:
-    varying = next((step for step in lowered.tail if not movement.has_fixed_shape(step)), None)
-    doubt, refusal = f"{varying} gives a shape that may depend on a tensor's values" if varying else None, ""
+    doubt = _doubt_about_tail(trace, lowered.tail)
+    refusal = ""
     if trace.escapes:
         refusal = (
             f"{trace.escapes[0]}, so the model may take another path for another batch, and no file can "

@@ -43,6 +43,7 @@ _PLAINLY_SHAPED = _PLAIN | {
     *("linear", "batch_norm", "conv1d", "conv2d", "conv_transpose2d"),
     *(f"{kind}_pool{axes}d" for kind in ("avg", "adaptive_avg") for axes in (1, 2)),
 }
+_SORTING = {"topk", "sort", "argsort", "kthvalue", "median", "nanmedian", "mode"}
 _AXIS_ARGUMENT = {"split": "dim", "split_with_sizes": "dim", "tensor_split": "dim", "roll": "dims"}  # the third
 
 
@@ -63,6 +64,13 @@ def has_fixed_shape(step: Step) -> bool:
     except Exception:
         return step.name in COPIES | {"__setitem__"}
     return True
+
+
+def positions_with_ties(step: Step) -> Ref | None:
+    """The positions that a sorting call returns. torch and ONNX put equal values in different orders."""
+    if step.layer or step.name not in _SORTING:
+        return None
+    return step.outputs[-1] if step.outputs[-1].dtype == torch.int64 else None
 
 
 def indexes_every_input(index: Any, shape: Shape) -> bool:

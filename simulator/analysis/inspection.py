@@ -18,8 +18,8 @@ from bittrue.targets.max7800x import fit, stages
 from bittrue.targets.max7800x.described import Described
 from bittrue.targets.max7800x.devices import Device, device_of
 from bittrue.targets.max7800x.layer_limits import Breach
-from bittrue.targets.max7800x.placement.cautions import other_numbers
-from bittrue.targets.max7800x.placement.check import Placement, check, is_checked
+from bittrue.targets.max7800x.placement.cautions import not_checked, other_numbers
+from bittrue.targets.max7800x.placement.check import Placement, check, is_checked, unchecked_placement
 from bittrue.targets.max7800x.placement.steps import Fault
 from bittrue.targets.max7800x.stages import Stage
 
@@ -49,6 +49,18 @@ class Inspection:
     violations: tuple[fit.Violation, ...]
     notes: tuple[str, ...]
     placement: Placement | None = None
+    placement_checked: bool = False  # in full; for a description, its own placement and not one that was planned
+
+    @property
+    def verdict(self) -> str:
+        name = self.device.name
+        if self.violations:
+            return f"Does not fit the {name}: {len(self.violations)} limit(s) broken."
+        if self.placement_checked:
+            return f"Within the limits of the {name}, and every value is where it is read."
+        if not self.device.capacity:
+            return f"Within the limits of the {name} that are known."
+        return f"Within the limits of the {name}. The placement is not checked, or only in part: see the notes."
 
     def limit(self, total: str) -> int | None:
         return getattr(self.device.capacity, total, None)
@@ -65,6 +77,7 @@ class Inspection:
         return {
             "device": self.device.name,
             "fits": not self.violations,
+            "placement_checked": self.placement_checked,
             "layers": [asdict(row) for row in self.rows],
             "totals": {**self.totals, "cycles": self.totals.get("cycles")},
             "limits": {total: self.limit(total) for total in self.totals if total != "cycles"},
@@ -150,6 +163,10 @@ def inspect_model(model: Model, trained: bool, plan: bool = True) -> Inspection:
         notes = [*placement.notes, f"Placed as bittrue describe would, in {len(placement.network.steps)} layers."]
         cycles = {step.layer.label: count for step, count in zip(placement.network.steps, placement.cycles)}
         rows = tuple(replace(row, cycles=cycles.get(word(row.name))) for row in rows)
+    placement_checked = placement is not None and not any(not_checked(placement.network))
+    if isinstance(model, Described) and not model.description.is_placed:
+        placement_checked = False
+        notes.append(unchecked_placement(model.description))
     if placement and placement.total_cycles:
         totals["cycles"] = placement.total_cycles
     if model.tail:
@@ -159,7 +176,8 @@ def inspect_model(model: Model, trained: bool, plan: bool = True) -> Inspection:
         notes.append(f"Without a checkpoint, shifts are not known, and accumulator bounds are for any weights.{biases}")
     if not (described or placement):
         notes.append("The count of layers is the least that a description needs: passthrough layers may add to it.")
-    return Inspection(device_of(graph), rows, totals, tuple(result.violations), tuple(notes), placement)
+    violations = tuple(result.violations)
+    return Inspection(device_of(graph), rows, totals, violations, tuple(notes), placement, placement_checked)
 
 
 def warn_unless_it_fits(model: Model) -> None:

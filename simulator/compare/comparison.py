@@ -8,9 +8,11 @@ from bittrue.files import PathLike, UnsupportedError
 from bittrue.files.values import Batch, split
 from bittrue.graph import interpreter
 from bittrue.graph.model import Model, Run, Runner
+from bittrue.simulator.compare import tails
 from bittrue.simulator.compare.results import Comparison, Tally, require_same_outputs
 from bittrue.simulator.engines.exported import every_way, open_file
 from bittrue.simulator.engines.litert.standard_file import StandardFile
+from bittrue.simulator.engines.onnxruntime.onnx_file import OnnxFile
 from bittrue.simulator.engines.registry import ENGINES, REFERENCE, open_engine
 from bittrue.simulator.reference import with_reference
 
@@ -44,8 +46,8 @@ def every_exact_form(model: Model) -> tuple[list[Runner], list[str]]:
             refusals.append(f"Not compared: {name}: {error}")
     if not runners:
         raise UnsupportedError("\n".join(refusals))
-    if isinstance(model.file, StandardFile) and not model.file.is_available:
-        return runners, [*refusals, "Not compared: tflite-micro itself. Get it with: pip install tflite-micro"]
+    if isinstance(model.file, StandardFile) and model.file.obstacle:
+        return runners, [*refusals, f"Not compared: tflite-micro itself: {model.file.obstacle}"]
     return [*runners, *([model.file] if model.file else [])], refusals
 
 
@@ -65,13 +67,29 @@ def compare_with(model: Model, batches: Iterable[Batch], runners: Sequence[Runne
         count += len(batch[0])
     for runner, tally in zip(runners, tallies):
         tally.check.notes += runner.hazards if tally.check.first else ()
-    notes = [f"The host computes {model.tail} in floating point; the comparison is exact up to there."]
+    notes = [f"The host computes {model.tail} in floating point, whose last bits depend on the runtime."]
     return Comparison([tally.check for tally in tallies], count, notes if any(inexact) else [])
+
+
+def _compare_with_file(captured: Model, batches: Iterable[Batch], path: PathLike) -> Comparison:
+    """Unlike a fresh export, a file may have another tail than the model."""
+    file = open_file(path, captured)
+    result = compare_with(captured, batches, [file])
+    if captured.tail is None or file.stops_before_tail:
+        return result
+    (check,) = result.checks
+    from_chip = [index for index, is_hosted in enumerate(captured.hosted) if not is_hosted]
+    is_settled = isinstance(file, OnnxFile) and tails.judge(check, tails.exported_forms(captured, from_chip), file)
+    if not is_settled:
+        tails.require_equal_floats(check, "Check a file that bittrue export wrote, or one that stops before the tail.")
+    return result
 
 
 def compare(model: Model, batches: Iterable[Batch], against: PathLike | None) -> Comparison:
     captured = with_reference(model)
-    runners, refusals = every_exact_form(captured) if against is None else ([open_file(against, captured)], [])
+    if against is not None:
+        return _compare_with_file(captured, batches, against)
+    runners, refusals = every_exact_form(captured)
     result = compare_with(captured, batches, runners)
     result.notes += refusals
     return result

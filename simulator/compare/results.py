@@ -69,6 +69,11 @@ class TensorResult:
             row, *rest = at = np.unravel_index(differs.argmax(), differs.shape)
             self.element = Element((first_input + int(row), *map(int, rest)), float(expected[at]), float(actual[at]))
 
+    def add_present(self, expected: Array, actual: Array, present: NDArray[np.bool_]) -> None:
+        """Compare only the values that `present` marks. The rest of `actual` means nothing."""
+        self.add(expected, np.where(present, actual, expected), 0)
+        self.compared -= int((~present).sum())
+
     def __str__(self) -> str:
         if self.shapes:
             return f"{self.name} has shape {self.shapes[1]}, where {self.shapes[0]} is expected"
@@ -96,6 +101,8 @@ class Check:
     name: str
     tensors: list[TensorResult] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    faults: list[str] = field(default_factory=list)  # what is wrong besides values, such as a board's failed self-test
+    unchecked: list[str] = field(default_factory=list)  # what should have been compared and was not, with the remedy
 
     @property
     def compared(self) -> int:
@@ -111,16 +118,27 @@ class Check:
         """The first layer that differs, or else the first output."""
         return next((x for x in self.tensors if x.differing and x.kind != "tail"), None)
 
+    @property
+    def differs(self) -> bool:
+        return self.first is not None or bool(self.faults)
+
+    @property
+    def differing_floats(self) -> list[TensorResult]:
+        """The float results of the host's tail that differ. Their last bits depend on the runtime."""
+        return [x for x in self.tensors if x.kind == "tail" and x.differing]
+
     def __bool__(self) -> bool:
-        return self.compared > 0 and self.first is None
+        return self.compared > 0 and not self.differs and not self.unchecked
 
     def __str__(self) -> str:
+        sentences = [*self.faults, *self.unchecked]
         if self.first is not None:
-            return f"{self.name}: differs first at {self.first}."
-        if not self:
-            return f"{self.name}: nothing was compared."
-        tails = "".join(f" In the host's float tail, {x}." for x in self.tensors if x.kind == "tail" and x.differing)
-        return f"{self.name}: all {self.compared:,} values are equal.{tails}"
+            sentences.insert(0, f"differs first at {self.first}.")
+        elif not sentences:
+            sentences.append(f"all {self.compared:,} values are equal." if self else "nothing was compared.")
+        if self.first is None:
+            sentences += [f"In the host's float tail, {x}." for x in self.differing_floats]
+        return f"{self.name}: {' '.join(sentences)}"
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -131,6 +149,8 @@ class Check:
             "first": self.first and self.first.to_json(),
             "tensors": [tensor.to_json() for tensor in self.tensors],
             "notes": self.notes,
+            "faults": self.faults,
+            "unchecked": self.unchecked,
         }
 
 
@@ -151,13 +171,14 @@ class Change:
 
 @dataclass
 class Comparison:
-    """True only if values were compared and all are equal."""
+    """True only if values were compared, all are equal, and nothing was left unchecked."""
 
     checks: list[Check]
     count: int  # of inputs
     notes: list[str] = field(default_factory=list)
     changes: list[Change] = field(default_factory=list)
     error: str | None = None  # why nothing could be checked
+    skipped: str | None = None  # why a golden set was not checked against a model. Its stored file was still run
 
     @property
     def first(self) -> TensorResult | None:
@@ -165,16 +186,25 @@ class Comparison:
 
     @property
     def differs(self) -> bool:
-        return self.first is not None or any(change.fails for change in self.changes)
+        return any(check.differs for check in self.checks) or any(change.fails for change in self.changes)
+
+    @property
+    def is_only_skipped(self) -> bool:
+        """Whether there was no model to check, and nothing else is wrong."""
+        return self.skipped is not None and all(self.checks) and not self.differs
 
     def __bool__(self) -> bool:
-        return bool(self.checks) and all(self.checks) and not self.differs
+        return bool(self.checks) and all(self.checks) and not self.differs and self.skipped is None
 
     def __str__(self) -> str:
+        if self.error:
+            return self.error
         lines = [line for check in self.checks for line in (str(check), *check.notes)]
-        return self.error or "\n".join(
-            [*lines, *(f"Since the recording, {x.text}." for x in self.changes), *self.notes]
-        )
+        lines += [f"Since the recording, {change.text}." for change in self.changes]
+        lines += self.notes
+        if self.skipped:
+            lines.append(self.skipped)
+        return "\n".join(lines)
 
     def __repr__(self) -> str:
         return f"<Comparison: {self}>"  # this is what a failed `assert` shows
@@ -188,6 +218,7 @@ class Comparison:
             "changes": [{**vars(change), "fails": change.fails} for change in self.changes],
             "notes": self.notes,
             "error": self.error,
+            "skipped": self.skipped,
         }
 
 
@@ -202,12 +233,13 @@ class Tally:
         self._tensors.setdefault((name, kind), TensorResult(name, kind)).add(expected, actual, self._count)
 
     def add(self, expected: Run, actual: Run, count: int, hosted: Sequence[bool] = ()) -> None:
-        """`hosted` tells which outputs come from the host's float tail."""
+        """`hosted` tells which outputs come from the host's float tail. Its integers and truth values are judged."""
         for name, values in expected.layers.items():
             if name in actual.layers:
                 self._add(name, "layer", values, actual.layers[name])
         for index, (wanted, found) in enumerate(zip(expected.outputs, actual.outputs)):
-            self._add(f"output{index}", "tail" if hosted and hosted[index] else "output", wanted, found)
+            is_float_tail = bool(hosted) and hosted[index] and wanted.dtype.kind == "f"
+            self._add(f"output{index}", "tail" if is_float_tail else "output", wanted, found)
         self.check.tensors, self._count = list(self._tensors.values()), self._count + count
 
 

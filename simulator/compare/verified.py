@@ -42,7 +42,11 @@ def _require_equal(captured: Model, example: Batch, runners: Sequence[Runner]) -
             f"{getattr(captured, 'obstacle', None)} cannot be exported exactly. {failed} Use mode 'simplified'."
         )
     if captured.tail and failed.first and failed.first.kind == "output":
-        raise UnsupportedError(f"torch does not export {captured.tail} faithfully. {failed} Rewrite that.")
+        cause = f": {captured.doubt}" if captured.doubt else ""
+        raise UnsupportedError(
+            f"torch does not export {captured.tail} faithfully{cause}. {failed} "
+            "Rewrite that, or use mode 'integer', which leaves it to the host."
+        )
     raise MismatchError(f"the export is not exact, so nothing was written. {failed} Please report this.")
 
 

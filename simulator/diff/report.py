@@ -26,12 +26,11 @@ from bittrue.simulator.diff.matching import Matching
 from bittrue.targets.max7800x.described import Described
 from bittrue.targets.max7800x.description import Description, Layer
 from bittrue.targets.max7800x.devices import device_of
-from bittrue.targets.max7800x.placement.cautions import other_numbers
-from bittrue.targets.max7800x.placement.check import every_fault, is_checked
+from bittrue.targets.max7800x.placement.cautions import not_checked, other_numbers
+from bittrue.targets.max7800x.placement.check import every_fault, is_checked, unchecked_placement
 from bittrue.targets.max7800x.placement.steps import Network
 
 _WORKING_VALUES = 2**22
-_UNPLACED = "Not checked: the placement in memory, as the description has none."
 _UNTRAINED = "Without a checkpoint, only the structure is compared: not weights, bits, shifts, values or bias memory."
 
 
@@ -202,7 +201,12 @@ def diff(
             described = _blank(description, described, setting)
         found += _placement(described, matched)
         notes += other_numbers(Network(described, described.description))
-    notes += [_UNPLACED] * (not description.is_placed) + [_UNTRAINED] * (batches is None)
+        if is_checked(described):
+            notes += not_checked(Network(described, described.description))
+    if not description.is_placed:
+        notes.append(unchecked_placement(description))
+    if batches is None:
+        notes.append(_UNTRAINED)
     count, first = _first_difference(graph, lowered, matching.pairs, batches) if builds and batches else (0, None)
     ordered = sorted(found, key=lambda difference: difference.line)
     return Diff(description.path, tuple(ordered), matched, count, first, tuple(notes), builds)

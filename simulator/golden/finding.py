@@ -14,6 +14,7 @@ from bittrue.files.paths import MAX_FILE_BYTES, PathLike, whole_copy
 
 MANIFEST, LAYERS, FORMAT = "golden.json", "layers.npz", "bittrue-golden"
 MOST_VECTORS = 1024
+STORED_MODEL = "The stored model of a bittrue golden set."  # its doc_string, which is among the first bytes
 OWN_FILES = (MANIFEST, LAYERS, "model.onnx", "data.json", "test_data_set_*/*.pb")
 
 
@@ -32,6 +33,24 @@ def _holds_only_layers(path: Path) -> bool:
         return False
 
 
+def _is_stored_model(model: Path) -> bool:
+    """Whether a `model.onnx` without a set around it is a set's, and no ordinary export.
+
+    Since format 3 it says so. An earlier one is like any export of its release, so it is taken for a set's if it is
+    alone in its folder, and that folder lies beside a set or in a folder named `golden`.
+    """
+    start = _start(model)
+    if STORED_MODEL.encode() in start:
+        return True
+    if b"bittrue" not in start or any(path.is_file() and path != model for path in model.parent.glob("[!.]*")):
+        return False
+    folder = model.parent.resolve()
+    if "golden" not in folder.parts[-3:] and not any(folder.parent.glob(f"*/{MANIFEST}")):
+        return False
+    content = _start(model, MAX_FILE_BYTES)
+    return b"bittrue.graph" not in content or b'{"version":1,' in content
+
+
 def holds_a_set(folder: Path) -> bool:
     """Also one that has lost files; not another tool's `golden.json` or test data, nor a case of `--reduce`."""
     folder = whole_copy(folder)
@@ -44,17 +63,22 @@ def holds_a_set(folder: Path) -> bool:
         return True
     if layers.is_file():
         return _holds_only_layers(layers)
-    if has_test_data and _start(model):
+    if not has_test_data:
+        return _is_stored_model(model)
+    if _start(model):
         return b"bittrue" in _start(model) and b"reduced layer" not in _start(model, MAX_FILE_BYTES)
     tensors = (_start(path) for vector in vectors for path in vector.glob("*.pb"))
-    return any(b"input0" in x or b"output0" in x for x in tensors) if vectors else has_test_data
+    return not vectors or any(b"input0" in x or b"output0" in x for x in tensors)
 
 
 def _folders(top: Path) -> Iterator[Path]:
     """Each folder once, however many links lead to it."""
 
     def unreadable(error: OSError) -> None:
-        warn(f"{error.filename}: cannot be searched for golden sets ({error.strerror}).")
+        raise InputError(
+            f"{error.filename}: cannot be searched for golden sets ({error.strerror}). "
+            "Make it readable, or name only the folders that hold sets."
+        ) from error
 
     seen = set()
     for name, children, files in os.walk(top, onerror=unreadable, followlinks=True):

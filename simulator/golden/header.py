@@ -2,12 +2,13 @@
 
 import re
 import textwrap
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from bittrue.files import MAX_FILE_BYTES, warn
+from bittrue.files import MAX_FILE_BYTES, reading, warn
 from bittrue.files.values import HIGHEST, LOWEST, Arrays
 from bittrue.simulator.golden import board, store
 from bittrue.simulator.golden.store import GoldenSet
@@ -94,13 +95,33 @@ def may_rewrite(path: Path) -> bool:
     return False
 
 
-def outdated(golden: GoldenSet) -> list[Path]:
-    """The set's headers that hold other vectors. White space does not count."""
-    paths = [recorded_with(golden.folder, golden.manifest), *lying_in(golden.folder.resolve())]
-    return [
-        path
-        for path in dict.fromkeys(filter(None, paths))
-        if is_header(path)
-        and path.stat().st_size <= MAX_FILE_BYTES
-        and b"".join(path.read_bytes().split()) != b"".join(c_header(golden, path.name).encode().split())
-    ]
+def _definitions(text: bytes) -> bytes:
+    """A header's arrays with their sizes and load addresses, without white space. Empty if it has none."""
+    found = re.search(rb"#defineGOLDEN_VECTORS.*};", b"".join(text.split()), re.DOTALL)
+    return found[0] if found else b""
+
+
+def stale(golden: GoldenSet, firmware: dict[str, Any] | None) -> dict[Path, str]:
+    """The set's headers that a board must no longer be given, each with the cause.
+
+    `firmware` is the description's placement as it is now. What a user has put before or after the arrays, such as a
+    licence, does not count.
+    """
+    named = recorded_with(golden.folder, golden.manifest)
+    paths = [path for path in (named, *lying_in(golden.folder.resolve())) if path and path.is_file()]
+    current = replace(golden, manifest={**golden.manifest, "firmware": firmware})
+    causes = {}
+    for path in dict.fromkeys(paths):
+        if path.stat().st_size > MAX_FILE_BYTES:
+            continue
+        with reading(path, "a C header"):
+            found = _definitions(path.read_bytes())
+        if not found and not is_header(path):
+            continue  # the name is now that of another file
+        if found and _definitions(c_header(current, path.name).encode()) in found:
+            continue
+        if found and _definitions(c_header(golden, path.name).encode()) in found:
+            causes[path] = "is stale: the description now has another load address or layout."
+        else:
+            causes[path] = "is stale: it holds other vectors."
+    return causes

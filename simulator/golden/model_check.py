@@ -7,17 +7,27 @@ from bittrue.files.values import Arrays
 from bittrue.graph import interpreter
 from bittrue.graph.model import Model, Run
 from bittrue.importer.source import Source
-from bittrue.simulator.compare.results import Change, Comparison
+from bittrue.simulator.compare import tails
+from bittrue.simulator.compare.results import Change, Check, Comparison
 from bittrue.simulator.engines.exported import every_way
 from bittrue.simulator.engines.native import paths
 from bittrue.simulator.engines.registry import ENGINES
 from bittrue.simulator.engines.threads import default_threads
 from bittrue.simulator.golden.checking import add_tail, check_stored, tally
+from bittrue.simulator.golden.fingerprint import coding
 from bittrue.simulator.golden.fingerprint.changes import changes as changed_layers
 from bittrue.simulator.golden.fingerprint.changes import taker
-from bittrue.simulator.golden.sources import circumstances, input_quantization, options_of, recorded_input_quantization
-from bittrue.simulator.golden.store import GoldenSet
+from bittrue.simulator.golden.sources import (
+    circumstances,
+    input_quantization,
+    is_unchanged,
+    options_of,
+    recorded_input_quantization,
+)
+from bittrue.simulator.golden.store import GoldenSet, path_in, update_advice
 from bittrue.simulator.reference import with_reference
+from bittrue.targets.max7800x.described import Described
+from bittrue.targets.max7800x.placement.check import first_fault, unchecked_placement
 
 
 def _changed_returns(recorded: list[dict[str, str]], current: list[dict[str, str]], named: bool) -> Iterator[Change]:
@@ -41,7 +51,7 @@ def _changed_input_quantization(golden: GoldenSet, model: Model) -> Iterator[Cha
 
 
 def _other_form(golden: GoldenSet, model: Model) -> bool:
-    """Whether one tail is a file's nodes and the other a module's code, so that only their calls' names compare."""
+    """Whether one tail is a file's nodes and the other a module's code, so that their expressions do not compare."""
     return golden.has_tail and model.tail is not None and bool(model.tail.file) != bool(golden.tail_checksum)
 
 
@@ -68,6 +78,44 @@ def _changes(golden: GoldenSet, captured: Model, results: Arrays, outputs: int) 
     for name, value in options_of(captured).items():
         if recorded["options"].get(name) != value:
             yield Change("option", name, f"option {name} changed from {recorded['options'].get(name)} to {value}")
+
+
+def _compare_tail_nodes(result: Comparison, golden: GoldenSet, captured: Model) -> None:
+    """A file's tail and a module's have no expression in common, so both are compared as ONNX nodes."""
+    recorded = golden.manifest.get("tail_nodes")
+    current = list(tails.exported_forms(captured))
+    if not (recorded and current):
+        cause = "One is a file's and the other a module's, and their arguments cannot be compared."
+        result.checks.append(Check("the host's tail", unchecked=[f"{cause} {update_advice(golden)} to record it."]))
+    elif change := tails.change_between(recorded, current):
+        result.changes.append(Change("parameter", "tail", change))
+
+
+def _compare_code(result: Comparison, golden: GoldenSet) -> None:
+    """What no vector can show of the model file. Where an earlier format did not record it, the bytes must be equal."""
+    sources = golden.manifest["sources"]
+    path = path_in(golden.folder, sources["model"])
+    for function in coding.changed_functions(sources["coding"], path) if sources.get("coding") else ():
+        result.changes.append(Change("parameter", function, f"`{function}` changed in {sources['model']}"))
+    if "coding" in sources or is_unchanged(golden, "model"):
+        return
+    if coding.is_converted(path):
+        lacking = "`encode` and `decode`"
+    elif golden.manifest["version"] == 1 and golden.has_tail:
+        lacking = "the arguments of the host's tail"
+    else:
+        return
+    cause = f"has changed, and a set of format {golden.manifest['version']} does not hold {lacking}."
+    remedy = f"{update_advice(golden)} if the change is intended."
+    result.checks.append(Check(sources["model"], unchecked=[f"{cause} {remedy}"]))
+
+
+def _check_placement(result: Comparison, model: Described) -> None:
+    """A description's values are computed wherever it puts them, so no vector shows a wrong placement."""
+    if fault := first_fault(model):
+        result.checks.append(Check("placement", faults=[fault]))
+    elif not model.description.is_placed:
+        result.notes.append(unchecked_placement(model.description))
 
 
 def check_model(golden: GoldenSet, model: Model, source: Source | None) -> Comparison:
@@ -99,7 +147,13 @@ def check_model(golden: GoldenSet, model: Model, source: Source | None) -> Compa
     if as_integer and sum(model.hosted) > len(golden.tail_results) and not changes:
         gives = "gives" if golden.manifest["version"] == 1 else "gives in floating point"
         notes.append(f"The host's tail ({model.tail}) makes the same calls; what it {gives} is not checked.")
+    checks.append(check_stored(golden, checks))
+    result = Comparison(checks, len(inputs[0]), notes, changes)
     if _other_form(golden, model):
-        notes.append("One tail is a file's and the other a module's, so their calls' arguments are not compared.")
-    changes += circumstances(golden, source)
-    return Comparison([*checks, check_stored(golden, checks)], len(inputs[0]), notes, changes)
+        _compare_tail_nodes(result, golden, captured)
+    if source is not None:
+        _compare_code(result, golden)
+    if isinstance(model, Described):
+        _check_placement(result, model)
+    result.changes += circumstances(golden, source)
+    return result

@@ -14,9 +14,9 @@ from bittrue.files.paths import remove_partials, write_file
 from bittrue.files.values import Array
 from bittrue.graph import interpreter
 from bittrue.graph.model import Model, Run
-from bittrue.simulator.compare import verified
+from bittrue.simulator.compare import tails, verified
 from bittrue.simulator.golden import board, header, store
-from bittrue.simulator.golden.finding import LAYERS
+from bittrue.simulator.golden.finding import LAYERS, STORED_MODEL
 from bittrue.simulator.golden.fingerprint.changes import taker
 from bittrue.simulator.golden.sources import input_quantization, libraries, options_of
 from bittrue.simulator.golden.vectors.choosing import Vectors
@@ -27,7 +27,9 @@ def _export(captured: Model, vectors: Vectors) -> tuple[str, onnx.ModelProto]:
         mode, file = "integer", verified.build(captured, vectors.inputs, "integer", Options())
     except UnsupportedError:
         mode, file = "full", verified.build(captured, vectors.inputs, "full", Options())
-    return mode, onnx.load_from_string(file.content)
+    model = onnx.load_from_string(file.content)
+    model.doc_string = STORED_MODEL
+    return mode, model
 
 
 def _warn_if_constant(folder: Path, outputs: dict[str, Array], run: Run) -> None:
@@ -94,6 +96,7 @@ def record(
         "outputs": described,
         "stops_before_tail": stops_before_tail,
         "tail": taker(captured).tail(captured),
+        "tail_nodes": list(tails.exported_forms(captured)) if captured.tail else [],
         "returns": taker(captured).returns(captured, run.outputs),
         "c_header": c_header and store.path_from(folder, c_header),
         "vectors": vectors.origins,

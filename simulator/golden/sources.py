@@ -15,6 +15,7 @@ from bittrue.simulator.compare.results import Change
 from bittrue.simulator.engines.exported import standard_model
 from bittrue.simulator.engines.litert.standard_file import StandardFile
 from bittrue.simulator.golden import store
+from bittrue.simulator.golden.fingerprint import coding
 from bittrue.targets.finding import find_target
 from bittrue.targets.tflite_micro.target import TFLITE_MICRO
 
@@ -52,7 +53,20 @@ def describe_source(source: Source, folder: Path) -> dict[str, Any]:
     arguments = {name: _literal(name, value) for name, value in sorted(source.args.items())}
     checksums = {key: store.sha256(file.read_bytes()) for key, file in files.items()}
     dropped = {"no_bias": list(source.no_bias)} if source.no_bias else {}
-    return {"checkpoint": None, **relative, **dropped, "factory": factory, "args": arguments, "checksums": checksums}
+    sources = {"checkpoint": None, **relative, **dropped, "factory": factory, "args": arguments, "checksums": checksums}
+    return {**sources, "coding": coding.coding_of(path) if coding.is_converted(path) else {}}
+
+
+def is_unchanged(golden: store.GoldenSet, key: str) -> bool:
+    """Whether the set's `model` or `checkpoint` file has the recorded bytes. Line ends do not count in a model file."""
+    sources = golden.manifest["sources"]
+    path = store.path_in(golden.folder, sources[key])
+    if not path.is_file():
+        return False
+    versions = [path.read_bytes()]
+    if path.suffix.lower() == ".py":
+        versions.append(versions[0].replace(b"\r\n", b"\n"))
+    return sources["checksums"][key] in map(store.sha256, versions)
 
 
 def source_of(golden: store.GoldenSet) -> Source | None:

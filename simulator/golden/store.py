@@ -163,6 +163,11 @@ def _present(path: Path, limit: int = MAX_FILE_BYTES) -> Path:
 
 def read_manifest(folder: Path) -> dict[str, Any]:
     folder = whole_copy(folder)
+    if [own for own in OWN_FILES if any(folder.glob(own))] == [onnx_cases.MODEL]:
+        raise InputError(
+            f"{folder / MANIFEST}: is missing, and only {onnx_cases.MODEL} is left. {_RESTORE} "
+            "If that file is meant to stand alone, give it another name."
+        )
     path = _present(folder / MANIFEST, MAX_TEXT_BYTES)
     with reading(path, "a golden set's manifest"):
         manifest = json.loads(path.read_bytes())

@@ -50,9 +50,14 @@ def _section(title: str, result: Comparison) -> Iterator[Element]:
     if result.error:
         yield tag("p", f"Could not check: {result.error}", class_="bad")
         return
-    yield tag(
-        "p", f"{'Equal' if result else 'Not equal'}, on {result.count:,} inputs.", class_="good" if result else "bad"
-    )
+    if result:
+        yield tag("p", f"Equal, on {result.count:,} inputs.", class_="good")
+    elif result.differs:
+        yield tag("p", f"Not equal, on {result.count:,} inputs.", class_="bad")
+    elif not result.is_only_skipped:
+        yield tag("p", "Could not check everything.", class_="bad")
+    if result.skipped:
+        yield tag("p", result.skipped)
     if result.changes:
         yield tag("p", "Since the recording:")
         yield tag("ul", *(tag("li", change.text, class_="bad" * change.fails) for change in result.changes))

@@ -7,6 +7,7 @@ from xml.etree import ElementTree
 from bittrue.simulator.compare.results import Comparison
 
 _NOT_XML = re.compile("[^\t\n\x20-\x7e\xa0-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
+_COUNTED = {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}
 
 
 def visible(text: object) -> str:
@@ -14,14 +15,17 @@ def visible(text: object) -> str:
     return _NOT_XML.sub(lambda found: ascii(found[0])[1:-1], str(text))
 
 
-def _cases(result: Comparison) -> list[tuple[str, str | None, str]]:
+def _cases(result: Comparison, is_skipping_an_error: bool) -> list[tuple[str, str | None, str]]:
     """The name, the kind of trouble, and the details."""
     if result.error:
         return [("could not check", "error", result.error)]
     cases = []
     for check in result.checks:
         details = "\n".join([str(check), *(str(x) for x in check.tensors if x.differing), *check.notes])
-        cases.append((check.name, None if check else "failure" if check.first else "error", details))
+        trouble = "failure" if check.differs else "error"
+        cases.append((check.name, None if check else trouble, details))
+    if result.skipped:
+        cases.append(("the model", "error" if is_skipping_an_error else "skipped", result.skipped))
     if result.changes:
         failing = any(change.fails for change in result.changes)
         cases.append(
@@ -32,14 +36,15 @@ def _cases(result: Comparison) -> list[tuple[str, str | None, str]]:
 
 def render(results: Mapping[str, Comparison]) -> bytes:
     root = ElementTree.Element("testsuites", name="bittrue")
+    all_are_skipped = all(result.skipped for result in results.values())
     for title, result in results.items():
         suite = ElementTree.SubElement(root, "testsuite", name=visible(title))
-        for name, trouble, details in _cases(result):
+        for name, trouble, details in _cases(result, all_are_skipped):
             case = ElementTree.SubElement(suite, "testcase", classname=visible(title), name=visible(name))
             summary = {"message": visible(details.partition("\n")[0])} if trouble else {}
             ElementTree.SubElement(case, trouble or "system-out", summary).text = visible(details)
     for group in (root, *root):
-        for attribute, tag in (("tests", "testcase"), ("failures", "failure"), ("errors", "error")):
+        for attribute, tag in _COUNTED.items():
             group.set(attribute, str(len(list(group.iter(tag)))))
     ElementTree.indent(root)
     return ElementTree.tostring(root, "utf-8", xml_declaration=True)

@@ -306,17 +306,15 @@ def test_an_edited_tail_does_not_pass_in_silence(tmp_path):
     path = bittrue.export(source := small_net(lambda y: (y / 4096).softmax(1)), X, tmp_path / "net.onnx").path
     for name, model in (("file", path), ("module", source)):
         bittrue.golden.record(model, X[:1], tmp_path / name, vectors=2)
-        result = bittrue.golden.check(tmp_path / name, against=path)
-        assert result
-        assert "was edited" not in str(result)
+        assert bittrue.golden.check(tmp_path / name, against=path)
     fixed, turned = onnx.load(path), onnx.load(path)
     fixed.graph.input[0].type.tensor_type.shape.dim[0].dim_value = 1
     next(x for x in turned.graph.node if x.op_type == "Softmax").attribute[0].i = 0
-    for name, file, passes in (("file", turned, False), ("module", turned, True), ("file", fixed, True)):
+    for name, file, passes in (("file", turned, False), ("module", turned, False), ("file", fixed, True)):
         onnx.save(file, path)
         result = bittrue.golden.check(tmp_path / name, against=path)
         assert bool(result) == passes
-        assert ("its float tail is not compared" if passes else "host's tail changed") in str(result)
+        assert ("host's tail changed" in str(result)) != passes
 
 
 @pytest.mark.filterwarnings("ignore:the file stops before")

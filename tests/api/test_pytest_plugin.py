@@ -84,7 +84,7 @@ def test_the_advice_mends_a_changed_or_damaged_set_of_a_test(demo):
     Path("golden/test_user/test_digits/data.json").unlink()
     assert "Record it with pytest --golden-update" in run_pytest()
     assert "1 passed" in run_pytest("--golden-update")
-    assert bittrue.golden.check("golden")
+    assert "1 passed" in run_pytest()
 
 
 def test_sets_behind_links_and_what_is_left_of_sets_are_collected(tmp_path, monkeypatch):

@@ -84,7 +84,7 @@ def test_a_set_goes_to_a_board_and_back(cli):
     if compiler := shutil.which("cc"):
         subprocess.run([compiler, "-fsyntax-only", "-x", "c", "set.h"], check=True)
     Path("log.txt").write_text(printed([*answers[:2], answers[2][:1]]))
-    assert "first 2 of the set's 4" in said(cli("golden", "check", "set", "--outputs", "log.txt"))
+    assert "first 3 of 4" in said(cli("golden", "check", "set", "--outputs", "log.txt", "--partial"))
     Path("log.txt").write_text(printed([answers[0], answers[0]]))
     cli("golden", "check", "set", "--outputs", "log.txt", status=1)
     cli("golden", "update", "set")

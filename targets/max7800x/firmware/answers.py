@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from bittrue.files import InputError
 from bittrue.files.values import Array
@@ -14,6 +15,7 @@ from bittrue.targets.max7800x.placement.layout import LANES, Indices
 
 _CLASS = re.compile(r"\[ *([-+]?[0-9]{1,10}) *\] *-> *Class +([0-9]{1,9})")
 _CHECK = re.compile(r"\(volatile uint32_t \*\) *(0x\w{8})\)+(?: & (0x\w{1,8})\))? != (0x\w{8})\)")
+_SELF_TEST_FAILED = re.compile(r"\*\*\* *FAIL *\*\*\*|Data mismatch")  # as the generated main.c prints them
 Expected = dict[int, int]  # bytes by their address on the bus
 
 
@@ -40,12 +42,13 @@ def read_known_answer(path: Path) -> Expected:
     else:
         lines = _CHECK.findall(read_text(path, "known answer"))
         checks = [(int(at, 16), int(mask or "0xffffffff", 16), int(word, 16)) for at, mask, word in lines]
-    return {
-        at + lane: word >> 8 * lane & 255
-        for at, mask, word in checks
-        for lane in range(LANES)
-        if mask >> 8 * lane & 255
-    }
+    expected: Expected = {}
+    for at, mask, word in checks:
+        for lane in range(LANES):
+            byte = word >> 8 * lane & 255
+            if mask >> 8 * lane & 255 and expected.setdefault(at + lane, byte) != byte:
+                raise InputError(f"{path}: lists two values for the address {at + lane:#x}. Generate it again.")
+    return expected
 
 
 def unload_order(shape: tuple[int, ...], wide: bool) -> Indices:
@@ -57,27 +60,55 @@ def unload_order(shape: tuple[int, ...], wide: bool) -> Indices:
 
 @dataclass(frozen=True)
 class PrintOut:
-    values: Array  # a row for each whole vector, in the order (C, H, W)
-    notes: tuple[str, ...]
+    """What a board printed. Both arrays have a row for each result that it began, in the order (C, H, W)."""
+
+    values: Array
+    present: NDArray[np.bool_]  # False where a line is missing
+    failure: str | None  # where the board says that its own known-answer test failed
+
+
+def _failure(lines: list[str]) -> str | None:
+    for number, line in enumerate(lines, 1):
+        if found := _SELF_TEST_FAILED.search(line):
+            return f"The board's own known-answer test failed: line {number} says '{found[0]}'."
+    return None
+
+
+def _results(path: Path, lines: list[str], size: int) -> list[dict[int, int]]:
+    """The value of each class, for each result. A class that is not above the one before starts the next result."""
+    results: list[dict[int, int]] = []
+    previous = size
+    for number, line in enumerate(lines, 1):
+        for match in _CLASS.finditer(line):
+            value, label = map(int, match.groups())
+            if label >= size:
+                raise InputError(
+                    f"{path}, line {number}: has class {label}, and the model has {size} outputs. "
+                    "Is the firmware another network's?"
+                )
+            if label <= previous:
+                results.append({})
+            results[-1][label] = value
+            previous = label
+    return results
 
 
 def read_print_out(path: Path, shapes: list[tuple[int, ...]], wide: bool) -> PrintOut | None:
-    """None if the file has no line such as `[ -10733] -> Class 0: 33.3%`."""
-    lines = enumerate(re.split(r"\r*\n|\r", read_text(path, "print-out")), 1)
-    if not (found := [(number, *map(int, x)) for number, line in lines for x in _CLASS.findall(line)]):
+    """None if the file has neither a line such as `[ -10733] -> Class 0: 33.3%`, nor a failed self-test."""
+    lines = re.split(r"\r*\n|\r", read_text(path, "print-out"))
+    failure = _failure(lines)
+    has_results = any(_CLASS.search(line) for line in lines)
+    if not has_results and failure is None:
         return None
-    if len(shapes) != 1:
+    if has_results and len(shapes) != 1:
         raise InputError(f"{path}: a print-out has one output, and the model {len(shapes)}. Dump them all as numbers.")
-    size = int(np.prod(shapes[0]))
-    for position, (number, _, label) in enumerate(found):
-        if label != position % size:
-            raise InputError(
-                f"{path}, line {number}: has class {label}, where class {position % size} of the model's {size} "
-                "belongs. A line was lost, or the firmware is another network's. Capture it again from the start."
-            )
-    count, rest = divmod(len(found), size)
-    if not count:
-        raise InputError(f"{path}: ends at class {rest - 1}, and the model has {size}. Capture a whole result.")
-    printed = np.array([value for _, value, _ in found[: count * size]]).reshape(count, size)
-    notes = [f"{path} ends within a vector, at class {rest - 1}, which is left out."] * bool(rest)
-    return PrintOut(printed[:, np.argsort(unload_order(shapes[0], wide))].reshape(count, *shapes[0]), tuple(notes))
+    positions = unload_order(shapes[0], wide)
+    results = _results(path, lines, len(positions))
+    values = np.zeros((len(results), len(positions)), np.int64)
+    present = np.zeros(values.shape, bool)
+    for row, result in enumerate(results):
+        printed = positions[list(result)]
+        values[row, printed] = list(result.values())
+        present[row, printed] = True
+    shape = (len(results), *shapes[0])
+    return PrintOut(values.reshape(shape), present.reshape(shape), failure)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from bittrue.files import warn
 from bittrue.targets.max7800x import fit
 from bittrue.targets.max7800x.described import Described
+from bittrue.targets.max7800x.description import Description
 from bittrue.targets.max7800x.devices import device_of
 from bittrue.targets.max7800x.placement import (
     bias_memory,
@@ -147,11 +148,27 @@ def every_fault(model: Described, search: bool = True) -> list[Fault]:
     return broken + check(model, not broken, search).faults
 
 
+def first_fault(model: Described) -> str | None:
+    """Why the chip will not compute what a placed description says, with the place. None if nothing is known."""
+    faults = every_fault(model, search=False) if is_checked(model) else []
+    if not faults:
+        return None
+    where = f"{model.description.path}:{faults[0].line}: layer {faults[0].layer.label}"
+    return f"{where}: {faults[0].cause} So the chip will not compute this. bittrue inspect gives a remedy."
+
+
+def unchecked_placement(description: Description) -> str:
+    """The note for a description that has too few masks to follow its values through memory."""
+    placed = sum(layer.processors is not None for layer in description.layers)
+    return (
+        f"Not checked: the description's own placement in memory, as {placed} of its {len(description.layers)} layers "
+        "have processors, and the generator needs them in all. bittrue describe writes a placement."
+    )
+
+
 def warn_of_faults(model: Described) -> None:
     """For the commands that compute what a description says, wherever it puts it."""
-    path = model.description.path
     for caution in cautions.other_numbers(Network(model, model.description)):
-        warn(f"{path}: {caution}")
-    for fault in every_fault(model, search=False)[:1] if is_checked(model) else ():
-        where = f"{path}:{fault.line}: layer {fault.layer.label}"
-        warn(f"{where}: {fault.cause} So the chip will not compute this. bittrue inspect gives a remedy.")
+        warn(f"{model.description.path}: {caution}")
+    if fault := first_fault(model):
+        warn(fault)

@@ -36,7 +36,7 @@ def test_a_set_of_format_1_says_what_it_lacks(cli, tmp_path):
     printed = cli("golden", "check", folder).out
     assert "format 1, which does not cover" in printed
     cli(*advised(printed))
-    assert store.read_manifest(folder / "set")["version"] == 2
+    assert store.read_manifest(folder / "set")["version"] == store.VERSION
     assert "format 1" not in cli("golden", "check", folder).out
 
 

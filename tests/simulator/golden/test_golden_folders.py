@@ -87,7 +87,7 @@ def test_a_kill_at_any_step_leaves_a_whole_set(vectors, where, tmp_path, monkeyp
         assert all(whole[name] == x for name, x in [old, new][found[-1]].items() if "notes" not in name)
         assert all((folder / name).is_file() for name in ("notes.txt", "golden.json", "layers.npz", "vectors.h"))
         report = bittrue.golden.check(tmp_path / "sets", model=models[found[-1]] if step % 8 == 0 else None)
-        assert report
+        assert report if step % 8 == 0 else report.sets[folder].is_only_skipped
         assert list(report.sets) == [folder]
         killed(step * 7 % 23, writes[0])  # and again while that is being tidied
         store.read(folder)
@@ -167,10 +167,9 @@ def test_a_set_that_has_lost_files_is_found(tmp_path):
         folder.mkdir()
         for name in kept:
             (shutil.copytree if "." not in name else shutil.copy)(whole / name, folder / name)
-        assert finding.holds_a_set(folder) == (kept != ("model.onnx",)), kept  # that alone is any export
-        if kept != ("model.onnx",):
-            with pytest.raises(bittrue.BittrueError, match="is missing"):
-                bittrue.golden.check(folder)
+        assert finding.holds_a_set(folder), kept
+        with pytest.raises(bittrue.BittrueError, match="is missing"):
+            bittrue.golden.check(folder)
 
 
 def test_other_test_data_is_no_set(cli, demo):
@@ -222,7 +221,7 @@ def test_the_header_is_kept_up_to_date(path, cli, demo):
     assert Path(path).read_text() != first
     assert not leftover.exists()
     Path(path).write_text(first)
-    assert "holds other vectors. Run `bittrue golden update set`" in cli("golden", "check", "set").out
+    assert "holds other vectors. Run `bittrue golden update set`" in cli("golden", "check", "set", status=1).out
     cli("golden", "update", "set")
     assert "other vectors" not in cli("golden", "check", "set").out
     cli("golden", "record", *demo, "--vectors", "1", "-o", "set", "--force")
