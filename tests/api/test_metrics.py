@@ -295,12 +295,10 @@ def test_encode_and_decode_may_move_the_channels(converted):
     assert result.metrics["iou"] == iou(c.labels, c.y.argmax(1))
 
 
-def test_an_output_whose_axes_cannot_be_told_apart_is_scored_with_a_warning(converted):
+def test_an_output_whose_axes_have_one_size_is_scored_by_its_channels(converted):
     c, x = converted, REAL[..., :4]
     conversion, labels = bittrue.convert(c.plain, [x]), c.labels[..., :4]
-    with pytest.warns(bittrue.BittrueWarning, match=r"\(4, 4, 4\).*channels last") as caught:
-        result = bittrue.evaluate(conversion, None, pieces(x, labels), metric="iou")
-    assert len(caught) == 1
+    result = bittrue.evaluate(conversion, None, pieces(x, labels), metric="iou")
     assert result.metrics["iou"] == iou(labels, conversion.predict(x)[0].argmax(1).numpy())
 
 
@@ -315,13 +313,13 @@ def test_a_converted_file_takes_float_data(converted, cli):
         "x.npy --sample out/sample.npy",
         "hwc.npy --layout hwc --sample out/sample.npy",
         "encoded.npy",
-        "whole.npy",
+        "whole.npy --input-range chip",
         "unit.npy --input-range unit",
     ):
         found = evaluated(cli, *CONVERTED, "--metric", "iou", "--inputs", *given.split())
         assert found["metrics"]["iou"] == iou(c.labels, c.y.argmax(1)), given
 
-    assert "--input-range real" in cli("evaluate", *CONVERTED, "--inputs", "whole.npy").err
+    assert "--input-range real" in cli("evaluate", *CONVERTED, "--inputs", "whole.npy", status=2).err
     expected = bittrue.evaluate(c.conversion, None, [(c.encoded, c.labels)]).top1
     assert evaluated(cli, *CONVERTED, "--inputs", "whole.npy", "--input-range", "real")["top1"] == expected
     np.save("y.npy", c.y)
@@ -338,11 +336,15 @@ def test_integers_that_cannot_be_encoded_ones_get_advice_that_works(converted, c
 
 
 @pytest.mark.parametrize("end", [torch.nn.Identity, torch.nn.Softplus])
-def test_a_tflite_file_says_what_it_leaves_to_the_host(end, demo, cli):
+def test_a_tflite_file_is_not_scored_without_what_it_leaves_to_the_host(end, demo, cli):
     bittrue.convert(torch.nn.Sequential(torch.nn.Conv2d(3, 3, 1), end()), [REAL], "tflite-micro").save("out")
     np.save("x.npy", REAL)
-    said = cli("evaluate", "out/model.tflite", "--inputs", "x.npy", "--labels", "x.npy", "--metric", "mse").err
-    assert ("leaves softplus to the host" in said) == (end is torch.nn.Softplus)
+    np.save("classes.npy", REAL.argmax(1))
+    command = ["evaluate", "out/model.tflite", "--inputs", "x.npy", "--labels"]
+    cli(*command, "classes.npy")  # softplus keeps the largest score
+    is_cut_short = end is torch.nn.Softplus
+    said = cli(*command, "x.npy", "--metric", "mse", status=2 if is_cut_short else 0).err
+    assert ("leaves softplus to the host" in said) == is_cut_short
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")

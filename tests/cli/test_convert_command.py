@@ -214,13 +214,13 @@ def test_bad_input_is_explained(cli, prepare, change, words):
     assert not Path("out").exists()
 
 
-def test_float_data_for_another_command_is_sent_to_encode(cli, prepare):
+def test_float_data_for_another_command_goes_through_encode(cli, prepare):
     model = named_in(cli(*prepare()[1]))
-    for options in ([], ["--input-range", "real"]):
-        said = cli("run", *model, "--inputs", "floats.npy", *options, "-o", "y.npz", status=2).err
-        assert "Save encode(x)" in said and "unit" not in said
     np.save("encoded.npy", runpy.run_path("out/model.py")["encode"](torch.tensor(np.load("floats.npy")).float()))
-    cli("run", *model, "--inputs", "encoded.npy", "-o", "y.npz")
+    cli("run", *model, "--inputs", "encoded.npy", "-o", "expected.npz")
+    for options in ([], ["--input-range", "real"]):
+        cli("run", *model, "--inputs", "floats.npy", *options, "-o", "y.npz")
+        assert np.array_equal(np.load("y.npz")["output0"], np.load("expected.npz")["output0"])
 
 
 def test_a_budget_that_silences_a_layer_is_named(cli, prepare):

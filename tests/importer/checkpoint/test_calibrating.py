@@ -116,7 +116,7 @@ def test_every_form_of_the_data_gives_the_same_and_the_model_stays_as_it_was(cli
         assert cli("quantize", "float.pth.tar", *CALIBRATED, *options.split(), "-o", "q.pth.tar").err == ""
         assert same(torch.load("q.pth.tar")["state_dict"], wanted)
     np.save("cal.npy", image.transpose(0, 3, 1, 2) / 255)
-    assert "--input-range normalize" in cli("quantize", "float.pth.tar", *CALIBRATED, "-o", "q.pth.tar").err
+    assert "--input-range normalize" in cli("quantize", "float.pth.tar", *CALIBRATED, "-o", "q.pth.tar", status=2).err
 
 
 def test_the_keys_keep_their_order_and_missing_flags_are_added(model):

@@ -33,8 +33,10 @@ def test_run_evaluate_and_compare(net, cli):
     found = np.load("y.npz")
     assert found["output0"].dtype == expected[0].dtype and np.array_equal(found["output0"], expected[0])
     assert sum(name.startswith("layer/") for name in found) >= len(KINDS)
-    np.save("labels.npy", expected[0].argmax(-1).reshape(9, -1))
-    assert "top-1 100.00%" in cli("evaluate", "net.tflite", "--inputs", "x.npy", "--labels", "labels.npy").out
+    np.save("labels.npy", expected[0])
+    assert (
+        "mse 0," in cli("evaluate", "net.tflite", "--inputs", "x.npy", "--labels", "labels.npy", "--metric", "mse").out
+    )
     cli("compare", "net.tflite", "--json", "c.json")
     names = [check["name"] for check in json.loads(Path("c.json").read_text())["checks"]]
     assert names == [
