@@ -4,7 +4,8 @@ Data is either *encoded*, that is, the model's own integers in its own layout, o
 is its float model's, and goes through `encode`. Any other standard int8 model's is quantized with its input's scale.
 
 `--input-range` says which it is. Without that option, fractions are real, and int8 in the model's layout is encoded.
-Whole numbers that can be either are refused, unless both readings give the model the same input.
+Whole numbers that can be either are refused, unless both readings give the model the same input. That goes for int8
+too, if it lies in the range that the model was calibrated for, as small sensor counts do.
 """
 
 import math
@@ -162,7 +163,7 @@ def read_for(model: Model, files: InputFiles, origin: Origin | None = None, is_d
     as_real = _as_real(model, files, origin.coding)
     if _is_real_for_sure(files):
         is_in_own_layout = model.input_types and model.input_shapes in files.possible_shapes()
-        if as_real is None and is_in_own_layout and files.input_range == "real":
+        if as_real is None and is_in_own_layout and files.input_range == "real" and not is_decoded:
             return as_encoded  # and quantized with the input's scale, as for any other TFLite file
         if as_real is None:
             _refuse_shape(model, files, origin.coding)

@@ -229,15 +229,20 @@ def test_one_image_is_not_run_as_its_rows(option, cli):
     assert run(cli, *given, *rows).shape == (16, 3, 8)
 
 
+GREY_MODEL = """
+import ai8x, torch
+def net(**kwargs):
+    return torch.nn.Sequential(ai8x.Conv2d(1, 2, 1, bias=True, **kwargs))
+"""
+
+
 @pytest.mark.parametrize("described", [False, True])
 @pytest.mark.parametrize("channels", [1, 3])
 def test_an_image_is_not_run_as_narrow_grey_images(channels, described, cli):
     use()
     model = randomize(nn.Sequential(ai8x.Conv2d(1, 2, 1, **bits())))
     bittrue.describe(model, noise(1, 1, 16, 16), ".", arch="net")
-    Path("model.py").write_text(
-        "import ai8x, torch\ndef net(**kwargs):\n    return torch.nn.Sequential(ai8x.Conv2d(1, 2, 1, bias=True, **kwargs))"
-    )
+    Path("model.py").write_text(GREY_MODEL)
     torch.save({"arch": "net", "state_dict": model.state_dict()}, "own.pth.tar")
     words = ["network.yaml", "-c", "quantized.pth.tar"] if described else ["model.py", "-c", "own.pth.tar"]
     np.save("image.npy", noise(16, 16, channels))
