@@ -13,13 +13,17 @@ from torch import Tensor
 from bittrue.exporter.tflite import flatbuffer
 from bittrue.exporter.tflite.from_float import Writer
 from bittrue.exporter.tflite.int8_builder import grid_of
-from bittrue.files import InputError, PathLike, listing, warn, write_folder
+from bittrue.exporter.tflite.labels import DEVICE_ENTRY
+from bittrue.files import InputError, PathLike, listing
+from bittrue.files.outputs import Overwrite
 from bittrue.files.values import Shape
 from bittrue.graph import ops
 from bittrue.graph.graph import Output
-from bittrue.importer.convert import assembly
-from bittrue.importer.convert.encoding import Decoding, Encoding
+from bittrue.importer.convert import assembly, qdq_notes
+from bittrue.importer.convert.encoding import Decoding, Int8Encoding
 from bittrue.importer.convert.float_graph import Network
+from bittrue.importer.convert.folder import FOLDER, TFLITE_MODEL
+from bittrue.importer.convert.onnx.module import OnnxModel
 from bittrue.importer.convert.reading.transposes import inverse
 from bittrue.importer.convert.result import Conversion
 from bittrue.importer.convert.scaling import statistics
@@ -34,7 +38,6 @@ from bittrue.simulator.engines import exported
 from bittrue.simulator.engines.registry import open_engine
 
 MODEL = "model.tflite"
-_POOR = 15  # dB
 
 
 @dataclass(frozen=True)
@@ -48,10 +51,12 @@ class Int8Conversion(Conversion):
         outputs = open_engine(self.model).run([x.numpy() for x in tensors_in(self.encode(*inputs))]).outputs
         return self.decode([torch.from_numpy(y) for y in outputs])
 
-    def save(self, folder: PathLike, example: Any = None) -> list[Path]:
-        require_free(Path(folder))
-        write_folder(folder, {MODEL: self._content})
-        return [Path(folder) / MODEL]
+    def write(self, folder: Path, overwrite: Overwrite) -> list[Path]:
+        FOLDER.write(folder, {TFLITE_MODEL: self._content}, overwrite)
+        return [folder / TFLITE_MODEL]
+
+    def save(self, folder: PathLike, example: Any = None, *, force: bool = False) -> list[Path]:
+        return self.write(Path(folder), Overwrite(force))
 
 
 def require_free(folder: Path, named: Sequence[Path] = ()) -> None:
@@ -65,71 +70,79 @@ def _permutation(order: Shape) -> tuple[Call, ...]:
     return (glue_call(ops.Transpose(order), ()),) if order != tuple(sorted(order)) else ()
 
 
+def _layer_results(result: Int8Conversion, writer: Writer, probe: Samples) -> list[Tensor]:
+    """What each of the writer's layers gives in the written file, as real values in the float model's layout."""
+    operators = zip(writer.builder.operators, read_network(result._content).operators, strict=True)
+    names = {written.output: read.layers[0] for written, read in operators}
+    outputs = tuple(Output(names[layer.result.tensor]) for layer in writer.layers)
+    model = type(result.model).of(replace(result.model.graph, outputs=outputs))
+    inputs = [x.numpy() for x in tensors_in(result.encode(probe))]
+    results = []
+    for layer, stored in zip(writer.layers, open_engine(model).run(inputs).outputs):
+        scale, zero_point = grid_of(layer.result.tensor)
+        integers = stored.reshape(len(stored), -1)[:, layer.result.places]
+        results.append(torch.from_numpy((integers.astype(np.float32) - zero_point) * scale))
+    return results
+
+
 def _measured(result: Int8Conversion, writer: Writer, probe: Samples) -> Int8Conversion:
-    network, graph = writer.network, result.model.graph
-    written = zip(writer.builder.operators, read_network(result._content).operators, strict=True)
-    tensors = {op.output: read.layers[0] for op, read in written}
-    shown = [Output(tensors[layer.result.tensor]) for layer in writer.layers]
-    model = type(result.model).of(replace(graph, outputs=tuple(shown)))
-    stored = open_engine(model).run([x.numpy() for x in tensors_in(result.encode(probe))]).outputs
-    layers = {layer.end: (layer, y) for layer, y in zip(writer.layers, stored)}
-    noise, types, taken = {}, {}, set[str]()
+    """The result with the signal-to-noise ratios of its layers and outputs."""
+    network = writer.network
+    layers = {layer.end: (layer, y) for layer, y in zip(writer.layers, _layer_results(result, writer, probe))}
+    noise: dict[str, float] = {}
+    types: dict[str, str] = {}
+    taken: set[str] = set()
     for node, _, exact in network.walk(probe):
-        if node in layers:
-            layer, y = layers[node]
-            scale, zero = grid_of(layer.result.tensor)
-            real = (y.reshape(len(y), -1)[:, layer.result.places].astype(np.float32) - zero) * scale
-            name = assembly.identifier(layer.node.name, taken)
-            noise[name], types[name] = decibels(relative_noise(exact, torch.from_numpy(real))), layer.kind
-    outputs = replace(result, outputs=tuple(replace(y, host=()) for y in result.outputs)).predict(probe)
-    snr = [decibels(relative_noise(*pair)) for pair in zip(network.run(probe), outputs)]
+        if node not in layers:
+            continue
+        layer, found = layers[node]
+        # What a QDQ file cuts off is no noise: its saturation often stands in for a ReLU.
+        limits = scales.saturation_after(network, node)
+        name = assembly.identifier(layer.node.name, taken)
+        noise[name] = decibels(relative_noise(exact.clamp(*limits), found.clamp(*limits)))
+        types[name] = layer.kind
+    without_tail = replace(result, outputs=tuple(replace(y, host=()) for y in result.outputs))
+    snr = [decibels(relative_noise(*pair)) for pair in zip(network.run(probe), without_tail.predict(probe))]
     return replace(result, noise=noise, types=types, snr=snr)
 
 
-def _warn_if_poor(result: Int8Conversion, network: Network) -> None:
-    poor = [name for name, ratio in result.noise.items() if ratio < _POOR]
-    for index, (y, ratio) in enumerate(zip(network.outputs, result.snr)):
-        if ratio >= _POOR:
-            continue
-        if "SOFTMAX" in getattr(y.node, "kind", "") and len(poor) <= 1:
-            cause = "int8 fixes the steps of a softmax. Leave it out of the model, and apply it on the host."
-        elif poor[:1] == list(result.noise)[:1]:
-            cause = (
-                f"the first layer, {poor[0]}, is that poor already. An int8 input has one scale: if its channels "
-                "differ in range, normalize them on the host, and convert the model without that step."
-            )
-        else:
-            cause = "noise grows from layer to layer. Check the accuracy. Train on, or convert a QAT model's QDQ file."
-        warn(f"output {index} is only within {ratio:.0f} dB of the float model's: {cause}")
-
-
-def convert(network: Network, samples: Samples | None) -> Int8Conversion:
-    """Without samples, the scales are those of a QDQ file."""
-    inputs = scales.noise_for(network) if samples is None else samples
-    probe, chosen = statistics.probe(network, inputs), scales.Scales(network, inputs, samples is not None)
-    writer = Writer(network, chosen, scales.correct_biases(network, probe) if samples else {})
-    if samples is None and chosen.calibrated:
-        warn(
-            f"{listing(dict.fromkeys(x.origin for x in chosen.calibrated), 4)}: the file gives its result no scale, so "
-            "that is estimated on noise. Add --calibration X.npy, some real inputs."
-        )
-    for op in (op for op in writer.builder.operators if op.kind == "TRANSPOSE"):
-        network.note(op.output.name.rpartition("/")[0], "it needs its values in another order, which costs a TRANSPOSE")
-    orders = {"inputs": [order for _, order in writer.inputs], "outputs": [order for _, order in writer.outputs]}
-    host = {"host": [[call.function.partition(".")[2] for call in y.host] for y in network.outputs]}
-    first, last = ([tensor for tensor, _ in side] for side in (writer.inputs, writer.outputs))
-    content = flatbuffer.serialize(writer.builder, first, last, {ENTRY: json.dumps(orders | host).encode()})
+def _written(network: Network, writer: Writer) -> Int8Conversion:
+    """Serialize the writer's operators, and read the file back."""
+    for op in writer.builder.operators:
+        if op.kind == "TRANSPOSE":
+            scope = op.output.name.rpartition("/")[0]
+            network.note(scope, "it needs its values in another order, which costs a TRANSPOSE")
+    coding = {
+        "inputs": [order for _, order in writer.inputs],
+        "outputs": [order for _, order in writer.outputs],
+        "host": [[call.function.partition(".")[2] for call in y.host] for y in network.outputs],
+    }
+    inputs = [tensor for tensor, _ in writer.inputs]
+    outputs = [tensor for tensor, _ in writer.outputs]
+    metadata = {ENTRY: json.dumps(coding).encode(), DEVICE_ENTRY: network.target.name.encode()}
+    content = flatbuffer.serialize(writer.builder, inputs, outputs, metadata)
     encodings, decodings = [], []
     for x, (tensor, order) in zip(network.inputs, writer.inputs):
         scale, zero = grid_of(tensor)
-        encodings.append(Encoding(x.shape, scale, -zero * scale + 0.0, layout=_permutation(order)))
+        encodings.append(Int8Encoding(x.shape, scale, -zero * scale + 0.0, layout=_permutation(order)))
     for y, (tensor, order) in zip(network.outputs, writer.outputs):
         layout = _permutation(inverse(order)) if order else (glue_call(ops.Reshape(()), ()),)
         decodings.append(Decoding(grid_of(tensor).scale, 1, y.host, tensor.zero, layout))
     model = exported.standard_model(content, MODEL)
-    result = Int8Conversion(
+    return Int8Conversion(
         model, network.target.name, tuple(encodings), tuple(decodings), network.rewrites, _content=content
     )
-    result = _measured(result, writer, probe)
-    _warn_if_poor(result, network)
-    return result
+
+
+def convert(network: Network, samples: Samples, are_real: bool, qdq_file: OnnxModel | None) -> Int8Conversion:
+    """Samples that are not real are noise. They serve only to measure, so `qdq_file` must then give every scale."""
+    probe = statistics.probe(network, samples)
+    chosen = scales.Scales(network, samples, are_real)
+    writer = Writer(network, chosen, scales.correct_biases(network, probe) if are_real else {})
+    if chosen.calibrated and not are_real:
+        origins = listing(dict.fromkeys(node.origin for node in chosen.calibrated), 4)
+        raise InputError(f"{origins}: the file gives its result no scale. Add --calibration X.npy, some real inputs.")
+    if qdq_file is not None:
+        qdq_notes.note_int8_weights(network, writer.rounded, qdq_file.layers_with_quantized_weights())
+        qdq_notes.note_new_scales(network, chosen.calibrated)
+    return _measured(_written(network, writer), writer, probe)

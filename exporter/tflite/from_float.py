@@ -48,6 +48,7 @@ class Writer:
     def __init__(self, network: Network, scales: Scales, biases: Mapping[Weighted, torch.Tensor]) -> None:
         self.network, self._scales, self._biases = network, scales, biases
         self.builder, self.layers = Int8Builder(), list[Layer]()
+        self.rounded: list[Node] = []  # the layers whose weights get scales that no QDQ file gave them
         self._known: dict[Node, Stored] = {}
         self._fused: set[Node] = set()
         self.inputs = [self._input(index, x) for index, x in enumerate(network.inputs)]
@@ -116,10 +117,20 @@ class Writer:
         self._keep(node, end, kind, result)
 
     def parameters(
-        self, x: Tensor, weight: torch.Tensor, bias: torch.Tensor, given: torch.Tensor | None = None, axis: int = 0
+        self,
+        node: Node,
+        x: Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor,
+        given: torch.Tensor | None = None,
+        axis: int = 0,
     ) -> tuple[Tensor, Tensor]:
-        """tflite-micro wants a bias in every depthwise layer, so all get one."""
-        steps = weight_steps(weight, bias, scale := grid_of(x).scale, given)
+        """A layer's weight and bias as integers. tflite-micro wants a bias in every depthwise layer, so all get one."""
+        scale = grid_of(x).scale
+        steps = weight_steps(weight, bias, scale, given)
+        keeps_steps = given is not None and np.array_equal(steps, given.numpy())
+        if isinstance(node, Weighted) and not keeps_steps:
+            self.rounded.append(node)
         return (
             self.builder.by_channel(weight.double().numpy(), steps, np.int8, "weight", axis),
             self.builder.by_channel(bias.double().numpy(), steps * np.float32(scale), np.int32, "bias"),
@@ -160,7 +171,7 @@ class Writer:
         }
         if is_depthwise := 1 < node.groups == image.shape[2]:
             options["depthMultiplier"] = len(weight) // node.groups
-        parameters = self.parameters(image, weight, self._bias(node), node.steps, 3 * is_depthwise)
+        parameters = self.parameters(node, image, weight, self._bias(node), node.steps, 3 * is_depthwise)
         self.compute(node, "DEPTHWISE_" * is_depthwise + "CONV_2D", (image, *parameters), shape, order, **options)
 
     def _transposed(
@@ -171,7 +182,7 @@ class Writer:
         same = tuple(before for before, _ in same_padding(shape[:2], weight.shape[1:3], _as_pair(node.stride)))
         starts = (0, 0) if (is_same := any(starts) and starts == same) else starts
         whole = (shape[0] + starts[0], shape[1] + starts[1], shape[2])
-        weights, bias = self.parameters(image, weight, self._bias(node), node.steps)
+        weights, bias = self.parameters(node, image, weight, self._bias(node), node.steps)
         operands, order = (self.builder.constant((1, *whole), np.int32), weights, image, bias), channels_last(x.value)
         end, low, high = self._with_clamps(node)
         options = {"padding": "SAME" if is_same else "VALID", **strides}
@@ -190,7 +201,7 @@ class Writer:
         if len(node.shape) == 1 and (sequence := self._wanted_sequence(node)) is not None:
             weight, bias, steps = weight[sequence], bias[sequence], None if steps is None else steps[sequence]
             where = np.argsort(sequence).astype(np.int32)  # type: ignore[assignment]
-        operands = (rows, *self.parameters(rows, weight, bias, steps))
+        operands = (rows, *self.parameters(node, rows, weight, bias, steps))
         self.compute(node, "FULLY_CONNECTED", operands, node.shape, where, keepNumDims=len(node.shape) > 1)
 
     def affine(self, node: Affine, x: Stored) -> None:
@@ -200,7 +211,7 @@ class Writer:
         gain, offset = by_pixel[:, 0] if bool((by_pixel == by_pixel[:, :1]).all()) else both
         fits = len(x.tensor.shape) == 3 and x.tensor.shape[2] == len(gain)
         image = self.builder.reshape(x.tensor, x.tensor.shape if fits else (1, both.shape[1] // len(gain), len(gain)))
-        operands = (image, *self.parameters(image, gain.reshape(-1, 1, 1, 1), offset, axis=3))
+        operands = (image, *self.parameters(node, image, gain.reshape(-1, 1, 1, 1), offset, axis=3))
         options = {"padding": "VALID", "strideH": 1, "strideW": 1, "depthMultiplier": 1}
         self.compute(node, "DEPTHWISE_CONV_2D", operands, image.shape, x.places, **options)
 
@@ -254,6 +265,7 @@ class Writer:
             operands = [builder.constant(sorted(order.index(axis) + 1 for axis in options["axes"]), np.int32)]
             fields = {"keepDims": True}
         elif kind == "PRELU":
+            self.rounded.append(node)
             slopes = options["slopes"].numpy().transpose(order)
             operands = [builder.stored(slopes, Grid(float(np.float32(max(np.abs(slopes).max(), 1e-6) / 127)), 0))]
         else:

@@ -1,27 +1,24 @@
-"""From the user's model to its nodes, which are then checked against it."""
+"""From the user's model to its nodes: a private copy is traced, rewritten for the target, and checked."""
 
 from typing import Any
 
 import torch
 from torch import nn
 
-from bittrue.files import InputError, UnsupportedError, brief, listing
+from bittrue.files import InputError, UnsupportedError, listing
 from bittrue.graph.graph import Target
-from bittrue.importer.convert import fusing, glue_layers
-from bittrue.importer.convert.encoding import Decoding
+from bittrue.importer.convert import fusing, glue_layers, reading_check
 from bittrue.importer.convert.float_graph import Glue, Input, Network, Quantized
 from bittrue.importer.convert.onnx.module import OnnxModel
 from bittrue.importer.convert.reading import mixed, refusals, trace_reader, transposes
 from bittrue.importer.convert.scaling import calibration
-from bittrue.importer.convert.scaling.calibration import Samples
+from bittrue.importer.convert.scaling.calibration import Calibration, Samples
+from bittrue.importer.convert.standard.scales import noise_for
 from bittrue.layers.base import label
 from bittrue.layers.capture import deploy
-from bittrue.layers.capture.tracing import tensors_in
-from bittrue.precision.noise import relative_noise
 from bittrue.targets.max7800x.devices import Device
 
 _OBSERVERS = frozenset(["ObserverBase", "FakeQuantizeBase"])  # by name, as torch.ao.quantization is on its way out
-_MOST_MISREAD = 1e-6  # relative noise between the model and its nodes: far above float32's, far below a byte's
 
 
 def private(model: Any) -> nn.Module:
@@ -43,19 +40,28 @@ def private(model: Any) -> nn.Module:
     return mixed.with_plain_layers(copy)
 
 
-def read(model: nn.Module, batches: Any, target: Target) -> tuple[Network, Samples | None]:
-    """Only an ONNX file, which has its inputs' shapes, can do without batches."""
+def _traced(model: nn.Module, batches: Any, target: Target) -> tuple[Network, Calibration | None]:
     try:
-        samples = None if batches is None else calibration.gather(batches, model)
-        example = model.example(samples) if isinstance(model, OnnxModel) else samples
+        given = None if batches is None else calibration.gather(batches, model)
+        example = None if given is None else given.samples
+        if isinstance(model, OnnxModel):
+            example = model.example(example)
+            if model.is_quantized and not target.is_standard:
+                model.drop_scales(calibration.some(example, 32))
         assert example is not None
-        if isinstance(model, OnnxModel) and model.is_quantized and not target.is_standard:
-            model.drop_scales(calibration.some(example, 32))
-        network = trace_reader.read(model, calibration.some(example, 2), target)
+        return trace_reader.read(model, calibration.some(example, 2), target), given
     except InputError as error:
         if problems := refusals.by_class(model, target):  # such a model takes indices or states, not batches of floats
             raise refusals.refuse(model, target, problems) from error
         raise
+
+
+def read(model: nn.Module, batches: Any, target: Target) -> tuple[Network, Samples]:
+    """The model's nodes, checked against it, and the inputs to measure on.
+
+    Only a QDQ file can do without `batches`. Noise within its input ranges then takes their place.
+    """
+    network, given = _traced(model, batches, target)
     if isinstance(target, Device):
         transposes.take_into_inputs(network)
     fusing.fuse(network)
@@ -65,25 +71,9 @@ def read(model: nn.Module, batches: Any, target: Target) -> tuple[Network, Sampl
         raise UnsupportedError(
             f"{refusals.title(model)}: computes nothing that an integer layer could. Is it the right model?"
         )
+    samples = noise_for(network) if given is None else given.samples
+    calibration.require_variation(samples)
+    reading_check.check_reading(model, network, samples)
+    if given is not None and not isinstance(model, OnnxModel):  # a file declares its types
+        reading_check.check_input_types(model, samples, given.dtypes)
     return network, samples
-
-
-def check_reading(model: nn.Module, network: Network, samples: Samples) -> None:
-    """The nodes must compute what the model does, on other inputs and at another batch size than were traced."""
-    batch = calibration.some(samples, 5)
-    try:
-        expected = tensors_in(model(*(x.clone() for x in batch)))
-    except Exception as error:
-        raise InputError(
-            f"{refusals.title(model)}.forward fails on a batch of {len(batch[0])}: {brief(error)}\n"
-            "Make it take any batch size."
-        ) from error
-    for index, (output, found) in enumerate(zip(network.outputs, network.run(batch))):
-        found, wanted = Decoding(1.0, 1, output.host)(found), expected[index]
-        if not wanted.is_floating_point():
-            continue  # indices, which a tie may tip
-        if found.shape != wanted.shape or relative_noise(wanted, found) > _MOST_MISREAD:
-            raise UnsupportedError(
-                f"{refusals.title(model)}: output {index} is not what the calls seen in forward compute. Does it keep "
-                "state, draw random numbers, or depend on the batch size? Make it a function of each input alone."
-            )

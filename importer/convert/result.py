@@ -60,7 +60,7 @@ class Conversion:
         outputs = tensors_in(self.model(*(x.to(where) / 128 for x in tensors_in(self.encode(*inputs)))))
         return self.decode([y * decoding.unit for y, decoding in zip(outputs, self.outputs)])
 
-    def save(self, folder: PathLike, example: Any = None) -> list[Path]:
+    def save(self, folder: PathLike, example: Any = None, *, force: bool = False) -> list[Path]:
         raise NotImplementedError
 
     def to_json(self) -> dict[str, Any]:

@@ -6,7 +6,8 @@ import graphlib
 import inspect
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,20 +20,27 @@ from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 from torch import Tensor, nn
 
-from bittrue.files import InputError, PathLike, UnsupportedError, place, reading, warn
+from bittrue.files import InputError, PathLike, UnsupportedError, place, reading
 from bittrue.files.onnx_reading import read_onnx
 from bittrue.files.values import MAX_TENSOR_VALUES, check_size
 from bittrue.graph.graph import Target
 from bittrue.importer.convert.onnx import norms, operators, qdq
 from bittrue.importer.convert.onnx.call import Call
 from bittrue.importer.convert.reading import refusals
-from bittrue.precision.noise import decibels, relative_noise
+from bittrue.precision.noise import relative_noise
 
 FIRST_OPSET = 11
-_MOST_UNSATURATED = 3e-3  # relative noise
-_QDQ = ("QuantizeLinear", "DequantizeLinear")
+_MOST_UNSATURATED = 3e-3  # relative noise at the outputs, from the saturation that is left out
+# Saturation is kept where it changes its tensor by more than this relative noise. Each is tried in turn, as keeping it
+# can cost a layer: the first keeps only activations, and the last keeps all that has any effect.
+_SATURATION_THRESHOLDS = (math.inf, 1e-2, 1e-3, 0.0)
+QDQ = ("QuantizeLinear", "DequantizeLinear")
 _LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _SUMS = (*_LAYERS, "Add", "Sub", "Mul", "Sum", "BatchNormalization")
+_TAILS = (  # operators that may be left to the host
+    *("ArgMax", "Softmax", "LogSoftmax", "Sigmoid", "Tanh", "Exp", "Log", "ReduceL2"),
+    *("Elu", "Selu", "Mish", "Softplus", "HardSwish", "LeakyRelu"),
+)
 _KEEPS_STEPS = ("Identity", "Transpose", "Reshape", "Squeeze", "Unsqueeze", "Flatten")
 _GROWS = {"ConstantOfShape": 0, "Expand": 1, "Tile": 1}  # with the operand that says by how much
 
@@ -62,9 +70,15 @@ def _obstacle(node: onnx.NodeProto, varies: bool, target: Target) -> str | None:
         return "computes on integers. Quantize statically in the QDQ format, or give the float model."
     if any(x.type == x.GRAPH for x in node.attribute):
         return "is control flow. Export the model by tracing it."
-    if kind in _QDQ or (node.domain in ("", "ai.onnx") and (not varies or kind in (*operators.OPERATORS, "Shape"))):
+    if kind in QDQ or (node.domain in ("", "ai.onnx") and (not varies or kind in (*operators.OPERATORS, "Shape"))):
         return None
     return refusals.advice_for(kind, target)
+
+
+def _holds(dtype: np.dtype, x: Tensor) -> bool:
+    """Whether an integer or boolean type has all these values."""
+    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return torch.equal(x, x.round().clamp(float(low), float(high)))
 
 
 class Operator(nn.Module):
@@ -78,20 +92,19 @@ class Operator(nn.Module):
         self.varies = False  # with the input
         self.maker: qdq.Maker = "input"  # of its first operand
         self.limits: qdq.Limits | None = None  # of a DequantizeLinear whose scale is not kept
-        self.finds_limits = False
+        self.saturation_threshold: float | None = None  # while it is set, `limits` are chosen from the values
         self.scale = 0.0  # of a DequantizeLinear, once it has run
 
     def dequantized(self, x: qdq.Stored) -> Tensor:
         self.scale = x.scale
-        if self.finds_limits:
-            self.limits = x.hidden_limits()
-        if self.finds_limits or self.limits is None:
+        if self.saturation_threshold is not None:
+            self.limits = x.limits_to_keep(self.saturation_threshold)
             return x.marked()
-        return x.real if self.limits == qdq.UNLIMITED else x.real.clamp(*self.limits)
+        return x.marked() if self.limits is None else qdq.clamped(x.real, self.limits)
 
     def _constant(self, operands: Sequence[Any]) -> Sequence[Any]:
         node, kind = self.node, self.node.op_type
-        if kind in _QDQ:
+        if kind in QDQ:
             return [qdq.on_constant(kind, operands, self.attributes)]
         size = math.prod(operands[_GROWS[kind]].tolist()) if kind in _GROWS else 0
         if max(size, abs(operands[1] - operands[0]) if kind == "Range" else 0) > MAX_TENSOR_VALUES:
@@ -167,71 +180,149 @@ class OnnxModel(nn.Module):
         self.ports = [x for x in graph.input if x.name not in self.constants]
         self.results = [y.name for y in graph.output]
         self.declared = [tuple(max(size.dim_value, 0) for size in x.type.tensor_type.shape.dim) for x in self.ports]
+        self.input_types = [helper.tensor_dtype_to_np_dtype(x.type.tensor_type.elem_type) for x in self.ports]
         self.fixed_batch = (self.declared[0] or (0,))[0] or None
-        self.is_quantized = any(node.op_type in _QDQ for node in graph.node)
-        varying, after_layer, makers, problems = {x.name for x in self.ports}, set[str](), dict[str, qdq.Maker](), {}
-        self.steps: list[Operator] = []
-        for node in graph.node:
-            if cause := _obstacle(node, varies := not varying.isdisjoint(node.input), target):
-                problems[_title(node)] = cause
-            varying.update(node.output if varies and node.op_type != "Shape" else ())
-            after_layer.update(node.output if node.op_type in _LAYERS or after_layer.intersection(node.input) else ())
-            is_sum = node.op_type in _SUMS and node.output[0] in after_layer
-            makers.update(dict.fromkeys(node.output, "layer" if is_sum else "other"))
-            self.steps.append(step := Operator(node, opset, self.fixed_batch))
-            step.varies, step.maker = varies, makers.get(next(iter(node.input), ""), "input")
-            name = re.sub(r"\W+", "_", node.name.removesuffix(f"/{node.op_type}") or node.op_type).strip("_")
-            self._modules[f"{name}_{len(self.steps)}" if not name or name in self._modules else name] = step
+        self.is_quantized = any(node.op_type in QDQ for node in graph.node)
+        self.steps = [Operator(node, opset, self.fixed_batch) for node in graph.node]
+        self._classify_steps()
+        problems = self._problems(target)
         if problems:
             raise UnsupportedError("cannot be converted:" + "".join(f"\n  {x}: {y}" for x, y in problems.items()))
+        for position, step in enumerate(self.steps, 1):
+            self._modules[self._free_name(step.node, position)] = step
 
-    def _run(self, *inputs: Tensor) -> tuple[Any, ...]:
+    def _classify_steps(self) -> None:
+        """Tell each step whether it depends on the inputs, and what makes its first operand."""
+        varying = {port.name for port in self.ports}
+        after_layer: set[str] = set()
+        makers: dict[str, qdq.Maker] = {}
+        for step in self.steps:
+            node = step.node
+            step.varies = not varying.isdisjoint(node.input)
+            step.maker = makers.get(node.input[0], "input") if node.input else "input"
+            if step.varies and node.op_type != "Shape":
+                varying.update(node.output)
+            if node.op_type in _LAYERS or after_layer.intersection(node.input):
+                after_layer.update(node.output)
+            is_sum = node.op_type in _SUMS and node.output[0] in after_layer
+            makers.update(dict.fromkeys(node.output, "layer" if is_sum else "other"))
+
+    def _problems(self, target: Target) -> dict[str, str]:
+        """The nodes that cannot be converted, each with the cause and a remedy."""
+        integers = {port.name for port, dtype in zip(self.ports, self.input_types) if dtype.kind in "iu"}
+        problems = {}
+        for step in self.steps:
+            kind = step.node.op_type
+            takes_integers = not integers.isdisjoint(step.node.input)
+            if kind == "ArgMax" or (takes_integers and kind not in ("Cast", "Shape", "DequantizeLinear")):
+                integers.update(step.node.output)
+            cause = _obstacle(step.node, step.varies, target)
+            if kind == "Div" and takes_integers and step.varies:
+                cause = "divides integers, which truncates. Cast them to float first, or divide on the host."
+            if cause:
+                problems[step.onnx_node] = cause
+        return problems
+
+    def _free_name(self, node: onnx.NodeProto, position: int) -> str:
+        """The node's name for its submodule. It must not be another's, nor an attribute such as `forward`."""
+        name = re.sub(r"\W+", "_", node.name.removesuffix(f"/{node.op_type}") or node.op_type).strip("_")
+        if name not in self._modules and hasattr(self, name):
+            name = f"layer_{name}"
+        while not name or name in self._modules:
+            name = f"{name}_{position}"
+        return name
+
+    def compute(self, inputs: Sequence[Tensor], go_on_from: Mapping[str, Tensor] | None = None) -> dict[str, Any]:
+        """Every tensor of the file, by name. Nodes read the values in `go_on_from` in place of those computed here."""
         known: dict[str, Any] = {"": None, **self.constants, **{port.name: x for port, x in zip(self.ports, inputs)}}
+        replaced = go_on_from or {}
+
+        def operand(name: str) -> Any:
+            if name in replaced and replaced[name].shape == known[name].shape:
+                return replaced[name].to(known[name].dtype)
+            return known[name]
+
         for step in self.steps:
             if missing := [name for name in step.node.input if name not in known]:
                 raise UnsupportedError(
                     f"{step.onnx_node}: reads '{missing[0]}', which is no result that can be converted."
                 )
             with place(step.onnx_node):
-                known.update(zip(step.node.output, step(*(known[name] for name in step.node.input))))
+                known.update(zip(step.node.output, step(*map(operand, step.node.input))))
+        if absent := [name for name in self.results if name not in known]:
+            raise UnsupportedError(f"its output '{absent[0]}' is no result that can be converted. Do not export it.")
         if stored := [name for name in self.results if isinstance(known[name], qdq.Stored)]:
             raise UnsupportedError(f"its output '{stored[0]}' is left quantized. Export it with a float output.")
         if any(isinstance(known[name], norms.Norm) for name in self.results):
             raise UnsupportedError(norms.ONLY_NORMALIZES)
+        return known
+
+    def _run(self, *inputs: Tensor) -> tuple[Any, ...]:
+        known = self.compute(inputs)
         return tuple(known[name] for name in self.results)
 
     def step_of(self, result: str) -> float:
         """The distance between the values that the file rounds a result to, or 0."""
         return next((step.scale for step in self.steps if result in step.node.output), 0.0)
 
-    def unrounded(self, batch: Sequence[Tensor]) -> tuple[onnx.ModelProto, tuple[Any, ...]]:
-        """The file with its activations left in float, and what it is read to compute on the batch."""
-        file, stored, limits = copy.deepcopy(self.file), set[str](), [step.limits for step in self.steps]
-        del file.graph.value_info[:]
-        for node, step in zip(file.graph.node, self.steps):
+    def ahead_of_tail(self, result: str) -> list[str]:
+        """The operands of each argmax, softmax and the like between the last layers and this output."""
+        needed = {result}
+        operands = []
+        for step in reversed(self.steps):
+            node = step.node
+            if needed.isdisjoint(node.output) or not step.varies or node.op_type in (*_LAYERS, "Shape"):
+                continue
+            needed.update(node.input)
+            if node.op_type in _TAILS and step.maker != "input":
+                operands.append(node.input[0])
+        return operands
+
+    def checked_tensors(self) -> list[str]:
+        """The tensors ahead of the outputs' tails, and then the outputs."""
+        ahead = [name for result in self.results for name in self.ahead_of_tail(result)]
+        return list(dict.fromkeys([*ahead, *self.results]))
+
+    def layers_with_quantized_weights(self) -> set[str]:
+        """The nodes that read a constant which the file has quantized, by their names in messages."""
+        dequantized: set[str] = set()
+        layers = set()
+        for step in self.steps:
+            node = step.node
+            if not step.varies and (node.op_type == "DequantizeLinear" or dequantized.intersection(node.input)):
+                dequantized.update(node.output)
+            elif dequantized.intersection(node.input[1:2]):
+                layers.add(step.onnx_node)
+        return layers
+
+    @contextmanager
+    def without_saturation(self) -> Iterator[None]:
+        """Within this, quantizing an activation does nothing."""
+        saved = [step.limits for step in self.steps]
+        for step in self.steps:
             step.limits = qdq.UNLIMITED
-            if (node.op_type == "QuantizeLinear" and step.varies) or stored.intersection(node.input[:1]):
-                stored.update(() if node.op_type in ("DequantizeLinear", "Shape") else node.output)
-                if node.op_type in (*_QDQ, "Clip", "Cast"):
-                    node.CopyFrom(helper.make_node("Identity", node.input[:1], node.output, node.name))
-        found = self(*batch)
-        for step, own in zip(self.steps, limits):
-            step.limits = own
-        return file, found
+        try:
+            yield
+        finally:
+            for step, limits in zip(self.steps, saved):
+                step.limits = limits
 
     def drop_scales(self, batch: Sequence[Tensor]) -> None:
-        """From here on, a QDQ file is its float model, with the activations that the batch shows it to have had."""
-        for step in self.steps:
-            step.finds_limits = True
-        saturated = self(*batch)
-        for step in self.steps:
-            step.finds_limits = False
-        for name, before, after in zip(self.results, saturated, self(*batch)):
-            if before.is_floating_point() and (noise := relative_noise(before, after)) > _MOST_UNSATURATED:
-                warn(
-                    f"{self.file_name}: relies on saturation that the chip cannot copy. Without it, '{name}' is only "
-                    f"within {decibels(noise):.0f} dB. Check the result's accuracy, or convert the float model."
-                )
+        """From here on, a QDQ file is its float model, with the saturation that the batch shows it to rely on."""
+        for threshold in _SATURATION_THRESHOLDS:
+            for step in self.steps:
+                step.saturation_threshold = threshold
+            saturated = self.compute(batch)
+            for step in self.steps:
+                step.saturation_threshold = None
+            kept = self.compute(batch)
+            noises = [
+                relative_noise(saturated[name], kept[name])
+                for name in self.checked_tensors()
+                if isinstance(kept[name], Tensor) and kept[name].is_floating_point()
+            ]
+            if max(noises, default=0.0) <= _MOST_UNSATURATED:
+                return
 
     def example(self, batch: tuple[Tensor, ...] | None) -> tuple[Tensor, ...]:
         """The batch, if it has the file's shapes; or zeros of those."""
@@ -247,5 +338,11 @@ class OnnxModel(nn.Module):
                 raise InputError(
                     f"the calibration has inputs of shape {found}, and '{port.name}' of {self.file_name} takes "
                     f"{tuple(n or 'any' for n in declared[1:])}. Give them so, with the channels where it has them."
+                )
+        for port, dtype, x in zip(self.ports, self.input_types, batch):
+            if dtype.kind in "biu" and not _holds(dtype, x):
+                raise InputError(
+                    f"'{port.name}' of {self.file_name} takes {dtype}, which does not hold the calibration's values, "
+                    f"from {x.min():g} to {x.max():g}. Give the integers that the file takes, without scaling them."
                 )
         return batch

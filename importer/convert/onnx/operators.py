@@ -152,6 +152,16 @@ def _cast(call: Call) -> Tensor:
     return call.x
 
 
+def _argmax(call: Call) -> Tensor:
+    """torch gives the first of equal values. The last is the first in reverse order."""
+    axis = call.get("axis", 0)
+    keeps_axis = bool(call.get("keepdims", 1))
+    if not call.get("select_last_index"):
+        return call.x.argmax(axis, keeps_axis)
+    last = call.x.shape[axis] - 1
+    return last - picked(call.x, axis, range(last, -1, -1)).argmax(axis, keeps_axis)
+
+
 def _spatial(call: Call) -> Shape:
     return tuple(range(2, call.x.ndim))
 
@@ -195,7 +205,7 @@ OPERATORS: dict[str, Callable[[Call], Any]] = {
     **{name: _plain(getattr(torch, name.lower())) for name in ("Abs", "Exp", "Log", "Neg", "Sigmoid", "Tanh")},
     **{name: _plain(getattr(functional, name.lower())) for name in ("HardSwish", "Mish", "Relu", "Selu", "Softplus")},
     **{name: functools.partial(_arithmetic, function=function) for name, function in _ARITHMETIC.items()},
-    "ArgMax": lambda call: call.x.argmax(call.get("axis", 0), bool(call.get("keepdims", 1))),
+    "ArgMax": _argmax,
     "AveragePool": functools.partial(windows.pool, kind="avg"),
     "BatchNormalization": _batch_norm,
     "Cast": _cast,

@@ -55,14 +55,25 @@ class Stored:
     offset: int  # from the file's type to int8
     maker: Maker
 
+    @property
+    def limits(self) -> Limits:
+        """The real values at which it saturates."""
+        return (self.low - self.zero_point) * self.scale, (self.high - self.zero_point) * self.scale
+
     def marked(self) -> Tensor:
         return quantized(self.real, self.scale, self.zero_point, self.low, self.high)
+
+    def limits_to_keep(self, most_noise: float) -> Limits:
+        """Its own limits, if saturation changes these values by more than `most_noise`. Otherwise an activation's."""
+        hidden = self.hidden_limits()
+        noise = relative_noise(self.real.clamp(*self.limits), self.real.clamp(*hidden))
+        return self.limits if noise > most_noise else hidden
 
     def hidden_limits(self) -> Limits:
         """Quantizers leave out an activation wherever saturation does its work. These values show whether one did."""
         if self.maker == "input":
             return UNLIMITED
-        low, high = ((end - self.zero_point) * self.scale for end in (self.low, self.high))
+        low, high = self.limits
         below, above = (relative_noise(self.real, self.real.clamp(*ends)) for ends in ((low, None), (None, high)))
         is_free = self.maker == "layer"  # so it is kept even if these values do not need it
         if low == 0 and (below or is_free):
@@ -71,6 +82,16 @@ class Stored:
         if abs(low + high) < 1.5 * self.scale and below + above > _HARMLESS:
             return (low - high) / 2, (high - low) / 2
         return UNLIMITED
+
+
+def clamped(x: Tensor, limits: Limits) -> Tensor:
+    """Clamp with calls that a MAX7800x has. Its layers saturate at 0..c or -c..c, so other limits are shifted."""
+    low, high = limits
+    if limits == UNLIMITED:
+        return x
+    if low in (0, -high):
+        return x.clamp(low, high)
+    return (x - low).clamp(0, high - low) + low
 
 
 def _parameters(operands: Sequence[Any], attributes: dict[str, Any]) -> tuple[Array, Array]:

@@ -43,7 +43,7 @@ _SPELLINGS: dict[Callable[[Builder], Node], str] = {
 _RULES = {name: rule for rule, names in _SPELLINGS.items() for name in names.split()}
 _STANDARD_RULES = rules_from(_RULES)
 # What the host may do to an output. Each takes one tensor, and numbers.
-_HOSTED = {
+HOSTED = {
     *("softmax", "log_softmax", "sigmoid", "logsigmoid", "log_sigmoid", "tanh", "hardsigmoid", "hardswish", "silu"),
     *("gelu", "elu", "selu", "celu", "mish", "leaky_relu", "softplus", "softsign", "normalize", "exp", "log", "argmax"),
 }
@@ -99,11 +99,11 @@ class _Reader:
     def on_host(self, build: Builder) -> bool:
         step, name = build.step, {"radd": "add", "rmul": "mul", "truediv": "div"}.get(build.function, build.function)
         before = self.hosted.get(step.inputs[0])
-        if before is None and (name not in _HOSTED or name in self.rules):
+        if before is None and (name not in HOSTED or name in self.rules):
             return False
         before = before or _Hosted(self.known[step.inputs[0]], (), ())
-        if name in _HOSTED | _AFTER_HOSTED and (call := _host_call(step, name)):
-            own = (step,) if name in _HOSTED else ()
+        if name in HOSTED | _AFTER_HOSTED and (call := _host_call(step, name)):
+            own = (step,) if name in HOSTED else ()
             self.hosted[step.outputs[0]] = _Hosted(before.node, (*before.calls, call), (*before.steps, *own))
             return True
         chains = movement.moves(step)

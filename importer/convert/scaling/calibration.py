@@ -4,7 +4,7 @@ import inspect
 import math
 import random
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,6 +17,11 @@ Samples = tuple[Tensor, ...]  # for each input of the model, all that are kept
 _FEWEST, _MOST, _MOST_VALUES = 64, 2048, 2**25
 
 
+class Calibration(NamedTuple):
+    samples: Samples  # in float32
+    dtypes: tuple[torch.dtype, ...]  # in which each input was given
+
+
 def as_floats(inputs: Any) -> Tensor:
     array = values.as_array(inputs)
     tensor = torch.from_numpy(np.array(array, np.float32, order="C"))
@@ -25,7 +30,13 @@ def as_floats(inputs: Any) -> Tensor:
     return tensor
 
 
-def _batches(calibration: Any, model: nn.Module) -> Iterator[Samples]:
+def _dtype(inputs: Any) -> torch.dtype:
+    """The type of integer or boolean inputs, and float32 for any other."""
+    dtype = values.as_array(inputs).dtype
+    return torch.from_numpy(np.zeros(0, dtype.name)).dtype if dtype.kind in "biu" else torch.float32
+
+
+def _batches(calibration: Any, model: nn.Module) -> Iterator[Calibration]:
     if isinstance(calibration, Tensor | np.ndarray):
         calibration = [calibration]  # iterating over it would drop the batch axis
     elif isinstance(calibration, tuple) and all(isinstance(part, Tensor | np.ndarray) for part in calibration):
@@ -40,7 +51,8 @@ def _batches(calibration: Any, model: nn.Module) -> Iterator[Samples]:
     shapes = None
     for index, given in enumerate(calibration):
         with place(f"calibration batch {index}"):
-            batch = tuple(map(as_floats, inputs_of(given, model)))
+            inputs = tuple(inputs_of(given, model))
+            batch = tuple(map(as_floats, inputs))
             found = [tuple(x.shape) for x in batch]
             if any(len(shape) < 2 or shape[0] != found[0][0] for shape in found):
                 raise InputError(f"it has shapes {found}. Each input needs a batch axis, of the same size.")
@@ -51,14 +63,17 @@ def _batches(calibration: Any, model: nn.Module) -> Iterator[Samples]:
                 raise InputError(
                     f"it has shapes {found}, and the first had inputs of {shapes}. The chip takes one size."
                 )
-        yield batch
+        yield Calibration(batch, tuple(map(_dtype, inputs)))
 
 
-def gather(calibration: Any, model: nn.Module) -> Samples:
+def gather(calibration: Any, model: nn.Module) -> Calibration:
     """Read the batches once. Of many inputs, an even random choice is kept, which is the same each time."""
     kept: list[Samples] = []
-    chooser, seen = random.Random(0), 0
-    for batch in _batches(calibration, model):
+    chooser = random.Random(0)
+    seen = 0
+    dtypes: tuple[torch.dtype, ...] = ()
+    for batch, batch_dtypes in _batches(calibration, model):
+        dtypes = dtypes or batch_dtypes
         room = min(max(_MOST_VALUES // sum(math.prod(x.shape[1:]) for x in batch), _FEWEST), _MOST)
         for one in zip(*batch):
             seen += 1
@@ -67,7 +82,17 @@ def gather(calibration: Any, model: nn.Module) -> Samples:
                 kept[at : at + 1] = [tuple(x.clone() for x in one)]
     if not kept:
         raise InputError("the calibration holds no input. Give some batches of real data, 64 inputs or more in all.")
-    return tuple(torch.stack(column) for column in zip(*kept))
+    return Calibration(tuple(torch.stack(column) for column in zip(*kept)), dtypes)
+
+
+def require_variation(samples: Samples) -> None:
+    """Refuse a placeholder, such as zeros: its scales would suit no real input."""
+    for index, x in enumerate(samples):
+        if x.min() == x.max():
+            raise InputError(
+                f"input {index}: every value of the calibration is {x.max():g}, so its scales would suit no real "
+                "input. Give 64 or more real inputs."
+            )
 
 
 def some(samples: Samples, count: int) -> Samples:

@@ -16,7 +16,7 @@ from bittrue.importer.convert.scaling.calibration import Samples
 from bittrue.importer.convert.standard.nodes import Clamp, Operator
 
 _LARGEST_BIAS = 2**29  # which leaves an int32 room for the products
-_NOISE_INPUTS, _ROOM_ON_NOISE = 32, 1.5
+_NOISE_INPUTS = 32
 
 
 class Grid(NamedTuple):
@@ -55,6 +55,12 @@ def _sharers(network: Network, node: Node) -> tuple[list[Node], Quantized | None
     readers = network.readers(chain[-1])
     marks = [x for x in readers if isinstance(x, Quantized)]
     return chain, max(marks, key=lambda x: x.scale) if marks and len(marks) == len(readers) else None
+
+
+def saturation_after(network: Network, node: Node) -> tuple[float, float]:
+    """The limits to which a QDQ file saturates the node's result before anything computes with it."""
+    _, mark = _sharers(network, node)
+    return (-math.inf, math.inf) if mark is None else mark.limits
 
 
 def noise_for(network: Network) -> Samples:
@@ -101,7 +107,7 @@ class Scales:
         if (seen.largest == seen.largest.max()).sum() > 2:  # a peak that recurs is a bound, such as an image's white
             return Grid.over(low, high)
         limit = math.inf if is_output else seen.limit
-        room = 1 + 1.25 * seen.count**-0.25 if self._are_real else _ROOM_ON_NOISE
+        room = 1 + 1.25 * seen.count**-0.25
         return Grid.over(max(max(low, -limit) * room, floor), min(min(high, limit) * room, ceiling))
 
 

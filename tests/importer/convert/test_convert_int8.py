@@ -267,16 +267,22 @@ def test_input_channels_of_unlike_ranges_are_named_as_the_cause():
 
 
 @pytest.mark.parametrize("device", ["MAX78000", "tflite-micro"])
-def test_a_calibration_of_one_value_is_named(device):
-    with pytest.warns(bittrue.BittrueWarning, match="every value of the calibration is 0"):
+def test_a_calibration_of_one_value_is_refused(device):
+    with pytest.raises(bittrue.BittrueError, match="every value of the calibration is 0"):
         bittrue.convert(same(), [torch.zeros(8, *IMAGE)], device)
 
 
-def test_saturation_that_the_chip_cannot_copy_is_named(tmp_path):
+@pytest.mark.parametrize("tail", [False, True])
+def test_saturation_at_uneven_limits_is_kept_on_the_chip(tail, tmp_path):
     x = torch.randn(64, 4, 8, 8)
-    with pytest.warns(bittrue.BittrueWarning) as caught:
-        bittrue.convert(quantized(tmp_path, x, seq(loud(same(), 3), nn.Hardtanh(-0.5, 2), same()))[1], [x])
-    assert "relies on saturation" in str(caught.pop(bittrue.BittrueWarning).message)
+    body = seq(loud(same(), 3), nn.Hardtanh(-0.5, 2), same())
+    _, path = quantized(tmp_path, x, net(lambda m, x: m.a(x).argmax(1), body) if tail else body)
+    result = bittrue.convert(path, [x])
+    expected = on_runtime(path, x)
+    found = result.predict(x)[0].detach().numpy()
+    assert np.mean(expected == found) > 0.95 if tail else decibels(expected, found) > 30
+    result.save(tmp_path / "out", x)
+    assert (tmp_path / "out" / "network.yaml").exists()
 
 
 def test_a_softmax_of_many_classes_is_better_left_out():
@@ -288,8 +294,8 @@ def test_a_softmax_of_many_classes_is_better_left_out():
 def test_other_quantizers(name, tmp_path):
     path, x = DATA / "onnx" / f"{name}.onnx", torch.randn(16, 3, 16, 16)
     if name.startswith("brevitas"):  # which leaves the last layer's result in float
-        with pytest.warns(bittrue.BittrueWarning, match="Gemm.*gives its result no scale"):
-            assert bittrue.convert(path, device="tflite-micro").snr[0] > 15
+        with pytest.raises(bittrue.BittrueError, match="Gemm.*gives its result no scale. Add --calibration"):
+            bittrue.convert(path, device="tflite-micro")
     result = bittrue.convert(path, [x] if name.startswith("brevitas") else None, "tflite-micro")
     assert decibels(on_runtime(path, x), result.decode(checked(result, x, tmp_path)[0])[0]) > 30
 
