@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,10 +9,11 @@ from typing import Any
 from bittrue import _load
 from bittrue._load import AnyModel
 from bittrue.files import InputError, PathLike, place, reading, values
+from bittrue.files.outputs import Overwrite
 from bittrue.graph.model import Model
-from bittrue.importer.source import Source, kind_of
+from bittrue.importer.source import Source, kind_of, split_source
 from bittrue.simulator.compare.results import Change, Comparison
-from bittrue.simulator.golden import board, checking, finding, header, recording, store
+from bittrue.simulator.golden import board, checking, finding, header_files, recording, store
 from bittrue.simulator.golden.checking import GoldenReport
 from bittrue.simulator.golden.model_check import check_model
 from bittrue.simulator.golden.sources import as_format_2_meant_it, describe_source, is_unchanged, source_of
@@ -54,29 +54,27 @@ def _require_agreement(model: Model, device: str | int | None, rounding: bool) -
         raise InputError(f"avg_pool_rounding is {rounding}, and the module {does} its averages. {remedy}")
 
 
-def _earlier_header(folder: Path) -> Path | None:
-    """That of the set which is being replaced, which would otherwise keep the old vectors."""
-    with suppress(InputError):
-        path = header.recorded_with(folder, store.read_manifest(folder))
-        return path if path and header.is_header(path) else None
-    return None
+def _require_free(folder: Path, source: Source | None, c_header: PathLike | None, overwrite: Overwrite) -> Path | None:
+    """Refuse, before any work, unless a new set and its C header may be written. Returns the header's path."""
+    if not overwrite.force:
+        store.require_vacant(folder)
+    sources = [] if source is None else [split_source(source.model)[0]]
+    if source is not None and source.checkpoint is not None:
+        sources.append(Path(source.checkpoint))
+    store.require_apart(folder, *sources)
+    store.require_apart(folder, c_header, sources=sources)
+    path = header_files.of_earlier_set(folder) if c_header is None else Path(c_header)
+    header_files.require_replaceable(folder, path, overwrite.protecting(*sources))
+    return path
 
 
 def _record(
-    model: Model,
-    given: values.Batch,
-    source: Source | None,
-    folder: Path,
-    vectors: int,
-    c_header: PathLike | None,
+    model: Model, given: values.Batch, source: Source | None, folder: Path, vectors: int, c_header: Path | None
 ) -> Recording:
-    captured, sources = with_reference(model), None if source is None else describe_source(source, folder)
-    store.require_apart(folder, *store.source_files(folder, sources))
-    store.require_apart(folder, c_header, sources=store.source_files(folder, sources))
-    path = _earlier_header(folder) if c_header is None else Path(c_header)
-    recording.record(
-        captured, choosing.choose(captured, given, vectors), sources, folder, path, board.firmware_of(model)
-    )
+    captured = with_reference(model)
+    sources = None if source is None else describe_source(source, folder)
+    chosen = choosing.choose(captured, given, vectors)
+    recording.record(captured, chosen, sources, folder, c_header, board.firmware_of(model))
     golden = store.read(folder)
     return Recording(folder, *(golden.manifest[key] for key in ("mode", "vectors", "coverage")))
 
@@ -99,23 +97,25 @@ def record(
 
     `model` is a module, or a file with the arguments of `bittrue.load`. A set made from files names them, so that
     `check` can load them again; one made from a module needs that module passed to `check`. A module has its own
-    `device` and `avg_pool_rounding`, which these must not contradict. `vectors` is at most 1,024.
+    `device` and `avg_pool_rounding`, which these must not contradict. `vectors` is at most 1,024. `force` replaces
+    a set that is there, and a file in the place of the C header.
     """
     finding.require_count(vectors)
     if avg_pool_rounding not in (False, True):
         raise InputError(f"avg_pool_rounding is {avg_pool_rounding!r}. Give True or False.")
-    if not force:
-        store.require_vacant(Path(folder))
     if isinstance(model, str | os.PathLike):
         source = Source(model, checkpoint, device, args or {}, bool(avg_pool_rounding), no_bias=tuple(no_bias))
+        header = _require_free(Path(folder), source, c_header, Overwrite(force))
         _load.require_weights(source)
         has_shapes = example is None or kind_of(model) == "export"
         opened = _load.open_source(source, [] if has_shapes else [values.shapes_of(values.as_example(example))])
-        return _record(opened, _given(opened, example), source, Path(folder), vectors, c_header)
+        return _record(opened, _given(opened, example), source, Path(folder), vectors, header)
     if checkpoint is not None or args or no_bias:
         raise InputError("checkpoint and args go with a model file. For a module, load the weights into it first.")
-    _require_agreement(opened := _load.as_model(model, example), device, avg_pool_rounding)
-    return _record(opened, _given(opened, example), None, Path(folder), vectors, c_header)
+    header = _require_free(Path(folder), None, c_header, Overwrite(force))
+    opened = _load.as_model(model, example)
+    _require_agreement(opened, device, avg_pool_rounding)
+    return _record(opened, _given(opened, example), None, Path(folder), vectors, header)
 
 
 def _given(model: Model, example: Any) -> values.Batch:
@@ -190,8 +190,13 @@ def check(
     return GoldenReport({folder: _check(folder, model, against, outputs, partial) for folder in finding.find(folders)})
 
 
-def _update(folder: Path, model: "AnyModel | None") -> Comparison:
+def _update(folder: Path, model: "AnyModel | None", force: bool = False) -> Comparison:
     golden = store.read(folder)
+    header = header_files.recorded_with(folder, golden.manifest)
+    store.require_apart(folder, header)
+    writes_header = header is not None and header_files.may_rewrite(header)
+    overwrite = Overwrite(force).protecting(*store.source_files(folder, golden.manifest["sources"]))
+    header_files.require_replaceable(folder, header if writes_header else None, overwrite)
     current, source = _current(golden, model)
     if current is None:
         raise InputError(
@@ -202,16 +207,14 @@ def _update(folder: Path, model: "AnyModel | None") -> Comparison:
     # Updated from a module, a set keeps its sources: without them, `check` would pass whatever became of them.
     sources = golden.manifest["sources"] if source is None else describe_source(source, folder)
     vectors = choosing.Vectors(golden.inputs, golden.manifest["vectors"], coverage)
-    path = header.recorded_with(folder, golden.manifest)
-    store.require_apart(folder, path)
     firmware = golden.manifest.get("firmware") if source is None else board.firmware_of(current)
-    recording.record(captured, vectors, sources, folder, path, firmware, path is not None and header.may_rewrite(path))
+    recording.record(captured, vectors, sources, folder, header, firmware, writes_header)
     return change
 
 
-def update(*folders: PathLike, model: "AnyModel | None" = None) -> GoldenReport:
-    """Record the same inputs again, and write their C header again.
+def update(*folders: PathLike, model: "AnyModel | None" = None, force: bool = False) -> GoldenReport:
+    """Record the same inputs again, and write their C header again. One that was edited is replaced only with `force`.
 
     The result is the check against the old recording: it tells what changed.
     """
-    return GoldenReport({folder: _update(folder, model) for folder in finding.find(folders)})
+    return GoldenReport({folder: _update(folder, model, force) for folder in finding.find(folders)})

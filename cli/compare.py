@@ -6,8 +6,9 @@ import typer
 
 from bittrue.cli import output as out
 from bittrue.cli import reports
-from bittrue.cli.options import IgnoreLabel, Inputs, Json, Metric, ModelOptions, Unfold, takes_model
+from bittrue.cli.options import IgnoreLabel, Inputs, Json, Metric, ModelOptions, Threshold, Unfold, takes_model
 from bittrue.files import InputError
+from bittrue.files.outputs import Overwrite
 
 if TYPE_CHECKING:
     from bittrue.targets.max7800x.firmware.folder import Folder
@@ -28,8 +29,9 @@ def _as_generated(model: ModelOptions, folder: "Folder") -> ModelOptions:
         "--no-bias": model.no_bias and {*model.source().no_bias} != {*noted.source().no_bias},
         "--avg-pool-rounding": model.avg_pool_rounding > noted.avg_pool_rounding,
     }
-    for option in (option for option, contradicts in given.items() if contradicts):
-        raise InputError(f"{folder.answer.parent}: was generated with another {option}. Leave that option out.")
+    for option, contradicts in given.items():
+        if contradicts:
+            raise InputError(f"{folder.answer.parent}: was generated with another {option}. Leave that option out.")
     shape = next((x[0] for x in model.shapes()[0]), folder.input_shape)
     return replace(noted, input_shape=(shape and [",".join(map(str, shape))]) or None)
 
@@ -37,6 +39,7 @@ def _as_generated(model: ModelOptions, folder: "Folder") -> ModelOptions:
 @takes_model
 def compare(
     model: ModelOptions,
+    overwrite: Overwrite,
     against: Annotated[Path | None, typer.Option(metavar="FILE", help=_AGAINST)] = None,
     inputs: Inputs = None,
     partial: Annotated[bool, typer.Option("--partial", help="Accept a board's results for only some values.")] = False,
@@ -50,6 +53,7 @@ def compare(
     metric: Metric = None,
     ignore_label: IgnoreLabel = None,
     unfold: Unfold = 1,
+    threshold: Threshold = None,
     json: Json = None,
     junit: reports.Junit = None,
     html: reports.Html = None,
@@ -58,19 +62,20 @@ def compare(
     from bittrue._load import open_scoring
     from bittrue.cli import sensitivity
     from bittrue.simulator.compare import comparison, firmware
-    from bittrue.simulator.compare.reduce import require_harmless, save
+    from bittrue.simulator.compare.reduce import require_free, save
     from bittrue.targets.max7800x.firmware.folder import read_folder
 
-    if (labels or metric or ignore_label is not None or unfold != 1) and not (labels and float_checkpoint):
+    scores_layers = labels or metric or ignore_label is not None or unfold != 1 or threshold is not None
+    if scores_layers and not (labels and float_checkpoint):
         raise InputError("each layer's score needs both --float and --labels. For the model's, use bittrue evaluate.")
     if reduce is not None:
-        require_harmless(reduce, against)
+        require_free(reduce, overwrite)
     against = against.parent if against and against.name == "sampleoutput.h" else against
     folder = read_folder(against) if against and against.is_dir() else None
     if folder and inputs:
         raise InputError(f"{against}: is checked on its own sample. Leave out --inputs.")
     subject = (_as_generated(model, folder) if folder else model).open(inputs)
-    with open_scoring(metric or "top1", ignore_label, unfold) as scoring:
+    with open_scoring(metric or "top1", ignore_label, unfold, threshold) as scoring:
         noise = sensitivity.measure(model, subject, float_checkpoint, labels, scoring) if float_checkpoint else None
     result = None
     if folder:
@@ -86,7 +91,7 @@ def compare(
     reports.show(result)
     if noise is not None:
         sensitivity.show(noise)
-    if reduce is not None and (layer := save(subject.model, result, subject.batches(), against, reduce)):
+    if reduce is not None and (layer := save(subject.model, result, subject.batches(), against, reduce, overwrite)):
         out.say(f"Saved {layer} alone in {reduce}, with its input and the output that is expected.")
     out.write_json(json, result.to_json() | ({"sensitivity": noise.to_json()} if noise else {}))
     reports.write("bittrue compare", {model.model: result}, junit, html, sensitivity.figures(noise) if noise else ())

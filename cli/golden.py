@@ -7,8 +7,10 @@ import typer
 
 from bittrue.cli import output as out
 from bittrue.cli import reports
-from bittrue.cli.options import Inputs, Json, ModelOptions, refuse_overwriting, takes_model
+from bittrue.cli.options import Inputs, Json, ModelOptions, takes_model
+from bittrue.cli.writing import Force
 from bittrue.files import BittrueError, InputError
+from bittrue.files.outputs import Overwrite
 from bittrue.simulator.golden.finding import MOST_VECTORS, require_count
 
 if TYPE_CHECKING:
@@ -35,10 +37,11 @@ def _show_coverage(coverage: dict[str, Any]) -> None:
 @takes_model
 def record(
     model: ModelOptions,
+    overwrite: Overwrite,
     output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="The folder of the set.")],
     inputs: Inputs = None,
     vectors: Annotated[int, typer.Option(metavar="N", help=f"How many inputs to keep, at most {MOST_VECTORS:,}.")] = 16,
-    force: Annotated[bool, typer.Option("--force", help="Replace a set that is there.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Replace a set, or a file that is in the way.")] = False,
     c_header: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the vectors as C arrays.")] = None,
     json: Json = None,
 ) -> None:
@@ -48,12 +51,11 @@ def record(
     from bittrue import golden
     from bittrue.simulator.golden import store
 
-    if not force:
-        store.require_vacant(output)
-    store.require_apart(output, json, c_header)
+    store.require_apart(output, json)
+    header = golden._require_free(output, model.source(), c_header, overwrite)
     subject = model.open(inputs)
     given = golden._given(subject.model, subject.example(max(vectors + 1, 64)))
-    result = golden._record(subject.model, given, model.source(), output, vectors, c_header)
+    result = golden._record(subject.model, given, model.source(), output, vectors, header)
     if result.coverage:
         _show_coverage(result.coverage)
     else:
@@ -98,7 +100,6 @@ def check(
     """Load the sources again, simulate, export afresh, and compare all that with the recording."""
     from bittrue import golden
 
-    refuse_overwriting(against=against, outputs=outputs, json=json, junit=junit, html=html)
     golden._require_outputs_if_partial(outputs, partial)
     report = _each_set(
         folders, lambda folder: golden._check(folder, None, against, outputs, partial), json, junit, html
@@ -112,11 +113,11 @@ def check(
 
 
 @app.command()
-def update(folders: Folders, json: Json = None) -> None:
+def update(folders: Folders, force: Force = False, json: Json = None) -> None:
     """Record the same inputs again, write their C header again, and say what changed."""
     from bittrue import golden
 
-    report = _each_set(folders, lambda folder: golden._update(folder, None), json)
+    report = _each_set(folders, lambda folder: golden._update(folder, None, force), json)
     done = [result for result in report.sets.values() if not result.error]
     out.say(f"\nUpdated {len(done)} of {len(report.sets)} golden set(s); {sum(x.differs for x in done)} changed.")
     out.write_json(json, report.to_json())

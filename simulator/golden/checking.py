@@ -16,7 +16,7 @@ from bittrue.simulator.compare.results import Check, Comparison, Tally, TensorRe
 from bittrue.simulator.engines.exported import open_file, tail_checksum
 from bittrue.simulator.engines.file_runner import FileRunner
 from bittrue.simulator.engines.onnxruntime.onnx_file import OnnxFile
-from bittrue.simulator.golden import dumps, header
+from bittrue.simulator.golden import dumps, header_files
 from bittrue.simulator.golden.sources import circumstances
 from bittrue.simulator.golden.store import GoldenSet, update_advice
 from bittrue.simulator.reference import with_reference
@@ -96,8 +96,13 @@ def check_headers(golden: GoldenSet, firmware: dict[str, Any] | None) -> list[Ch
     """A failed check for each of the set's C headers that is stale. `firmware` tells where inputs are loaded now."""
     if whole_copy(golden.folder) != golden.folder:  # the interrupted write has still to replace them
         return []
-    remedy = f"{update_advice(golden)} to write it again."
-    return [Check(str(path), faults=[f"{cause} {remedy}"]) for path, cause in header.stale(golden, firmware).items()]
+    checks = []
+    for path, cause in header_files.stale(golden, firmware).items():
+        fault = f"{cause} {update_advice(golden)} to write it again."
+        if not header_files.is_as_written(path, golden.folder):
+            fault += " That needs --force (force=True), as it may have been edited."
+        checks.append(Check(str(path), faults=[fault]))
+    return checks
 
 
 def check_without_model(golden: GoldenSet) -> Comparison:

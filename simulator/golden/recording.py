@@ -15,7 +15,7 @@ from bittrue.files.values import Array
 from bittrue.graph import interpreter
 from bittrue.graph.model import Model, Run
 from bittrue.simulator.compare import tails, verified
-from bittrue.simulator.golden import board, header, store
+from bittrue.simulator.golden import board, header, header_files, store
 from bittrue.simulator.golden.finding import LAYERS, STORED_MODEL
 from bittrue.simulator.golden.fingerprint.changes import taker
 from bittrue.simulator.golden.sources import input_quantization, libraries, options_of
@@ -106,7 +106,7 @@ def record(
     }
     files = {**onnx_cases.as_files(model, vectors.inputs, outputs), LAYERS: layers.getvalue()}
     expected = Run(onnx_cases.stacked(files.__getitem__, "output", len(outputs), len(vectors.origins)), run.layers)
-    headers = [*header.lying_in(folder), *([c_header] if c_header and write_header else [])]
+    headers = [*header_files.lying_in(folder), *([c_header] if c_header and write_header else [])]
     for path in headers:
         board.warn_unless_unloadable(firmware, path)
     _write(store.GoldenSet(folder, manifest, model, vectors.inputs, expected, tail_results), files, headers)

@@ -29,7 +29,7 @@ def edit(path, old, new):
 def test_a_wrong_placement_fails(case, cli):
     case("firmware-files")
     cli("golden", "record", *NET, "--vectors", "2", "-o", "set")
-    edit("net.yaml", "out_offset: 0x4000", "out_offset: 0x0004")
+    edit("net.yaml", "out_offset: 0x2000", "out_offset: 0x0004")
     cli("inspect", *NET, status=1)
     assert "the chip will not compute this" in cli("golden", "check", "set", status=1).out
     cli("compare", *NET, "--against", ".", status=1)
@@ -42,14 +42,39 @@ def test_a_stale_load_address_fails(preface, case, cli):
     cli("golden", "record", *NET, "--vectors", "2", "-o", "without")
     Path("set.h").write_text(preface + Path("set.h").read_text())
     cli("golden", "check", "set")
-    edit("net.yaml", "out_offset: 0x4000", "out_offset: 0x4000\n    in_offset: 0x100")
+    edit("net.yaml", "out_offset: 0x2000", "out_offset: 0x2000, in_offset: 0x100")
     cli("inspect", *NET)
     assert "another load address" in cli("golden", "check", "set", status=1).out
     cli("golden", "check", "without")
-    if not preface:
-        cli("golden", "update", "set")
-        assert "copy it to 0x50400100" in Path("set.h").read_text()
-        cli("golden", "check", "set")
+    if preface:
+        assert "nobody has changed" in cli("golden", "update", "set", status=2).err
+    cli("golden", "update", "set", *(["--force"] if preface else []))
+    assert "copy it to 0x50400100" in Path("set.h").read_text()
+    cli("golden", "check", "set")
+
+
+def test_only_an_unchanged_header_is_replaced(case, cli):
+    case("firmware-files")
+    record = ["golden", "record", *NET, "--vectors", "1", "--c-header", "main.h", "-o"]
+    Path("main.h").write_text("int mine;")
+    assert "--force" in cli(*record, "first", status=2).err
+    assert not Path("first").exists()
+    assert Path("main.h").read_text() == "int mine;"
+    cli(*record, "first", "--force")
+    cli(*record, "second")
+    edit("main.h", "#endif", "int mine;\n#endif")
+    cli(*record, "third", status=2)
+    cli("golden", "update", "second", status=2)
+    assert "int mine;" in Path("main.h").read_text()
+
+
+@pytest.mark.parametrize("addition", ["", "int mine;\n"])
+def test_a_released_header_is_replaced_unless_it_was_edited(addition, tmp_path, cli):
+    folder = shutil.copytree(DATA / "release-d5b9320" / "multipliers", tmp_path / "copy")
+    (folder / "vectors.h").write_text((folder / "vectors.h").read_text() + addition)
+    cli("golden", "check", folder)
+    cli("golden", "update", folder, status=2 if addition else 0)
+    assert (folder / "vectors.h").read_text().endswith(addition)
 
 
 def test_inspect_does_not_vouch_for_a_placement_that_it_did_not_check(demo, cli):
@@ -93,7 +118,7 @@ def test_a_set_with_only_its_model_left_is_an_error(demo, cli):
 
 def test_a_dump_has_one_scale_for_all_outputs(tmp_path):
     use()
-    layers = {name: ai8x.Linear(4, 2, wide=True, **bits()) for name in "ab"}
+    layers = {name: ai8x.Linear(4, 2, bias=True, wide=True, **bits()) for name in "ab"}
     for layer in layers.values():
         layer.op.weight.data.fill_(3)
         layer.op.bias.data.zero_()

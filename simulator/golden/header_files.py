@@ -1,0 +1,111 @@
+"""The C headers that belong to a golden set: where they are, whether they are stale, and which may be written again.
+
+A set's headers are the one that its manifest names, and any other of bittrue's in its folder.
+"""
+
+import re
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from bittrue.files import MAX_FILE_BYTES, InputError, reading, seals, warn
+from bittrue.files.outputs import Kind, Overwrite
+from bittrue.simulator.golden import header, store
+from bittrue.simulator.golden.store import GoldenSet
+
+_MARK = header.MARK.encode()
+
+
+def _content(path: Path) -> bytes:
+    """Empty for what cannot be a header."""
+    with reading(path, "a C header"):
+        return path.read_bytes() if path.is_file() and path.stat().st_size <= MAX_FILE_BYTES else b""
+
+
+def _starts_with_mark(path: Path) -> bool:
+    try:
+        if not path.is_file():
+            return False
+        with path.open("rb") as stream:
+            return stream.read(len(_MARK)) == _MARK
+    except (OSError, ValueError):
+        return False
+
+
+def _definitions(text: bytes) -> bytes:
+    """A header's arrays with their sizes and load addresses, without white space. Empty if it has none."""
+    found = re.search(rb"#defineGOLDEN_VECTORS.*};", b"".join(text.split()), re.DOTALL)
+    return found[0] if found else b""
+
+
+def is_header(path: Path) -> bool:
+    """Whether the file is a header that bittrue wrote, even if it was edited since."""
+    return _starts_with_mark(path) or bool(_definitions(_content(path)))
+
+
+def is_as_written(path: Path, folder: Path) -> bool:
+    """Earlier releases wrote no checksum, so such a header must be exactly that of the set which is in `folder`."""
+    content = _content(path)
+    if not content.startswith(_MARK):
+        return False
+    if seals.has_seal(content):
+        return seals.is_intact(content, seals.C_COMMENT)
+    with suppress(InputError):
+        return seals.with_unix_line_endings(content) == header.unsealed_text(store.read(folder), path.name).encode()
+    return False
+
+
+def recorded_with(folder: Path, manifest: dict[str, Any]) -> Path | None:
+    return store.path_in(folder, manifest["c_header"]) if manifest.get("c_header") else None
+
+
+def of_earlier_set(folder: Path) -> Path | None:
+    """That of the set which is being replaced, which would otherwise keep the old vectors."""
+    with suppress(InputError):
+        path = recorded_with(folder, store.read_manifest(folder))
+        return path if path and is_header(path) else None
+    return None
+
+
+def lying_in(folder: Path) -> list[Path]:
+    """Format 1 does not name its header, so this is the only way to find it."""
+    return [x for x in sorted(folder.glob("[!.]*")) if not x.is_symlink() and _starts_with_mark(x)]
+
+
+def may_rewrite(path: Path) -> bool:
+    """A set's word alone is no reason to replace a file that never was a header, or to make folders."""
+    if is_header(path) or (path.parent.is_dir() and not path.exists() and not path.is_symlink()):
+        return True
+    found = "is no longer bittrue's" if path.parent.is_dir() else "has lost its folder"
+    warn(f"{path}: the set's C header {found}, so it is not written.")
+    return False
+
+
+def require_replaceable(folder: Path, named: Path | None, overwrite: Overwrite) -> None:
+    """Refuse, before any work, unless the `named` header and those in the folder may be written."""
+    kind = Kind("a C header that bittrue wrote and nobody has changed", lambda path: is_as_written(path, folder))
+    for path in (named, *lying_in(folder)):
+        if path is not None:
+            overwrite.require_file(path, kind)
+
+
+def stale(golden: GoldenSet, firmware: dict[str, Any] | None) -> dict[Path, str]:
+    """The set's headers that a board must no longer be given, each with the cause.
+
+    `firmware` is the description's placement as it is now. What a user has put before or after the arrays, such as a
+    licence, does not count.
+    """
+    current = replace(golden, manifest={**golden.manifest, "firmware": firmware})
+    causes = {}
+    for path in (recorded_with(golden.folder, golden.manifest), *lying_in(golden.folder.resolve())):
+        if path is None or not is_header(path):
+            continue
+        found = _definitions(_content(path))
+        if _definitions(header.c_header(current, path.name).encode()) in found:
+            continue
+        if _definitions(header.c_header(golden, path.name).encode()) in found:
+            causes[path] = "is stale: the description now has another load address or layout."
+        else:
+            causes[path] = "is stale: it holds other vectors."
+    return causes
