@@ -1,6 +1,7 @@
 """The folder of a conversion for a MAX7800x: one checkpoint serves both the model file and the description."""
 
 import hashlib
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -65,11 +66,17 @@ class ChipConversion(Conversion):
 
     _constructors: dict[str, Call] = field(default_factory=dict, repr=False)
     _checksum_as_converted: str = field(default="", repr=False)
+    _policy_file: Path | None = field(default=None, repr=False)  # an input, which may lie in the folder to be written
 
     @classmethod
-    def of(cls, converted: Converted) -> "ChipConversion":
-        checksum = _checksum_of_weights(converted.result.model)
-        return cls(**vars(converted.result), _constructors=converted.constructors, _checksum_as_converted=checksum)
+    def of(cls, converted: Converted, policy: Mapping[str, Any] | PathLike | None = None) -> "ChipConversion":
+        """`policy` is the one that the conversion was given."""
+        return cls(
+            **vars(converted.result),
+            _constructors=converted.constructors,
+            _checksum_as_converted=_checksum_of_weights(converted.result.model),
+            _policy_file=None if policy is None or isinstance(policy, Mapping) else Path(policy).absolute(),
+        )
 
     def _is_fine_tuned(self) -> bool:
         return _checksum_of_weights(self.model) != self._checksum_as_converted
@@ -145,7 +152,7 @@ class ChipConversion(Conversion):
         """
         if example is None:
             raise InputError("there is no example. Give a batch of the float model's inputs, for the sample.")
-        written = self.write(Path(folder), example, Overwrite(force))
+        written = self.write(Path(folder), example, Overwrite(force).protecting(self._policy_file))
         if not written.fits:
             warn(written.obstacle)
         return written.files
