@@ -115,6 +115,7 @@ def convert(
     """Turn a float torch or ONNX model into a MAX7800x's layers and description, or into an int8 TFLite file."""
     import bittrue
     from bittrue._convert_chip import ChipConversion
+    from bittrue._convert_int8 import Int8Conversion
     from bittrue._load import provided
     from bittrue.importer.convert import folder
     from bittrue.importer.source import split_source
@@ -145,7 +146,8 @@ def convert(
     if isinstance(result, ChipConversion):
         written = _write_for_chip(result, output, example, overwrite)
     else:
-        (file,) = result.save(output)
+        assert isinstance(result, Int8Conversion)
+        (file,) = result.write(output, overwrite)
         show(result)
         out.say(f"Wrote {output}, for {result.device}. Other commands take it as: {shlex.quote(str(file))}")
         written = {"files": [str(file)], "notes": [], "fits": True}

@@ -47,12 +47,7 @@ def show(result: "Inspection") -> None:
         out.say(f"note: {note}")
     for violation in result.violations:
         out.verdict(result.words(violation), False)
-    if result.violations:
-        out.verdict(f"Does not fit the {device.name}: {len(result.violations)} limit(s) broken.", False)
-    elif result.placement:
-        out.verdict(f"Within the limits of the {device.name}, and every value is where it is read.", True)
-    else:
-        out.verdict(f"Within the limits of the {device.name}{'' if device.capacity else ' that are known'}.", True)
+    out.verdict(result.verdict, not result.violations)
 
 
 def _show_standard(found: dict[str, Any]) -> None:

@@ -1,16 +1,12 @@
-from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from bittrue.cli import output as out
 from bittrue.cli.options import Json, ModelOptions, takes_model_as
-from bittrue.files import InputError, warn
+from bittrue.files import InputError
 from bittrue.files.outputs import Overwrite
-
-if TYPE_CHECKING:
-    from bittrue.files.samples import InputFiles
 
 ModelFile = Annotated[
     str,
@@ -18,19 +14,6 @@ ModelFile = Annotated[
         "--model", metavar="MODEL.py", help="To calibrate, or to fold batch normalization.", rich_help_panel="Model"
     ),
 ]
-
-
-def _calibration_files(options: ModelOptions, paths: list[Path] | None) -> "InputFiles | None":
-    """Floats within -1..1 are what the model was trained on, so they need no --input-range."""
-    files = options.files(paths)
-    if files is None or options.input_range or any(x.dtype.kind != "f" for x in files.arrays):
-        return files
-    spans = [(piece.min(), piece.max()) for x in files.arrays for piece in x.pieces(64)]
-    if not all(low >= -1 and high <= 1 for low, high in spans):
-        return files
-    if all(low >= 0 for low, _ in spans):
-        warn(f"{files.arrays[0]}: is within 0..1, and is taken as it is. For images, pass --input-range normalize.")
-    return replace(options, input_range="unit").files(paths)
 
 
 def _show_check(found: dict[str, list[str]], json: Path | None) -> None:
@@ -95,7 +78,9 @@ def quantize(
             suffixes.warn_if_foreign(policy, "a policy", ".yaml")
     checkpoint, model, batches = read_checkpoint(trained), None, None
     if options.model and not checkpoint.is_quantized:
-        files = _calibration_files(options, calibration)
+        files = options.files(calibration)
+        if files is not None:
+            files = files.for_calibration()
         model, shapes = load_module(options.source(simulate=False, checkpoint=trained), *options.shapes(files))
         if files is not None:
             batches = out.with_progress(files.batches(shapes), files.count(shapes), "Calibrating")

@@ -29,6 +29,8 @@ def show(result: "Comparison") -> None:
         out.say(f"Since the recording, {change.text}.", "red" if change.fails else "")
     for note in result.notes:
         out.say(note)
+    if result.skipped:
+        out.say(result.skipped, "yellow")
 
 
 def write(
@@ -53,5 +55,9 @@ def conclude(*results: "Comparison") -> None:
         raise typer.Exit(2)
     if any(result.differs for result in results):
         raise typer.Exit(1)
+    for result in results:
+        for check in result.checks:
+            if check.unchecked:
+                raise InputError(f"{check.name}: could not be checked in full. " + " ".join(check.unchecked))
     if not all(results):
-        raise InputError("nothing could be compared exactly: the file shows only the host's float results.")
+        raise InputError("nothing could be compared.")

@@ -67,17 +67,13 @@ def require_free(folder: Path, overwrite: Overwrite) -> None:
     _FOLDER.require_free(folder, (onnx_cases.MODEL, onnx_cases.TOLERANCES), overwrite)
 
 
-def require_harmless(folder: Path, against: Path | None) -> None:
-    require_free(folder, Overwrite().protecting(against))
-
-
 def save(
     model: Model,
     result: Comparison,
     batches: Iterable[Batch],
     against: Path | None,
     folder: Path,
-    overwrite: Overwrite = Overwrite(),  # noqa: B008
+    overwrite: Overwrite,
 ) -> str | None:
     """Returns the layer's name. It is cut from the ONNX file that differs; without one, it is exported afresh."""
     first, failed = result.first, next((check.name for check in result.checks if check.first), None)

@@ -91,7 +91,8 @@ def test_the_same_model_gives_the_same_bytes_from_any_file(cli, demo):
     for folder, arguments in ("a", demo), ("b", demo), ("a", demo), ("c", ["model.onnx", *demo[3:]]):
         cli("describe", *arguments, "-o", folder)
     a, b, c = ({x.name: x.read_bytes() for x in Path(folder).iterdir()} for folder in "abc")
-    assert a == b == c and len(a) == 3
+    assert a == b == c
+    assert sorted(a) == [".bittrue-describe.json", "network.yaml", "quantized.pth.tar", "sample.npy"]
     assert [x["name"] for x in yaml.safe_load(a["network.yaml"])["layers"]][:2] == ["conv1", "conv2"]
 
 
@@ -100,10 +101,10 @@ def test_no_file_of_the_users_is_replaced(cli, demo):
     assert "would be overwritten" in cli("describe", *demo, "-o", ".", status=2).err
     cli("describe", *demo, "-o", "edited")
     Path("edited/network.yaml").write_text(Path("edited/network.yaml").read_text().replace("ReLU", "None"))
-    assert "would be lost" in cli("describe", *demo, "-o", "edited", status=2).err
+    assert "would be overwritten" in cli("describe", *demo, "-o", "edited", status=2).err
     Path("mine").mkdir()
     Path("mine/network.yaml").write_text("layers: []")
-    assert "would be lost" in cli("describe", *demo, "-o", "mine", status=2).err
+    assert "would be overwritten" in cli("describe", *demo, "-o", "mine", status=2).err
     assert Path("quantized.pth.tar").read_bytes() == before and Path("mine/network.yaml").read_text() == "layers: []"
 
 
