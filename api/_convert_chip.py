@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from bittrue import _describe
 from bittrue.exporter.description.entries import NoFitError
 from bittrue.files import InputError, MismatchError, PathLike, UnsupportedError, warn
-from bittrue.files.outputs import Overwrite
+from bittrue.files.outputs import UNFORCED, Overwrite
 from bittrue.graph.model import Model
 from bittrue.importer import weight_budget
 from bittrue.importer.checkpoint import unpickle
@@ -121,7 +121,7 @@ class ChipConversion(Conversion):
             contents[files.GENERATOR_SAMPLE] = _describe.sample_bytes(sample.reshape(planned.input_shape))
         return _Described(contents, placement.options, _describe.notes_on(planned, placement))
 
-    def write(self, folder: Path, example: Any, overwrite: Overwrite) -> Written:
+    def write(self, folder: Path, example: Any, overwrite: Overwrite = UNFORCED) -> Written:
         if not all(map(len, encoded := tensors_in(self.encode(example)))):
             raise InputError("the example is an empty batch. Give at least one input.")
         captured = capture(self.model, [tuple(x.shape[1:]) for x in encoded])

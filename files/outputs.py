@@ -86,3 +86,6 @@ class Overwrite:
         raise InputError(
             f"{file}: is not {kind.description}, and would be overwritten. Write to another file, or add {FORCE}."
         )
+
+
+UNFORCED = Overwrite()

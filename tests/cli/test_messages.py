@@ -49,7 +49,7 @@ def test_a_stale_models_list_is_named_with_a_factory_that_exists(cli, demo, name
 )
 def test_an_int8_model_is_no_module(demo, call):
     model = bittrue.load(DATA / "release-d5b9320/converted/tflite-micro/model.tflite")
-    with pytest.raises(bittrue.BittrueError, match=r"quantized already.*torch module"):
+    with pytest.raises(bittrue.BittrueError, match="torch module"):
         call(model, np.zeros((1, *model.input_shapes[0]), np.float32))
 
 

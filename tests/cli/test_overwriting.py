@@ -1,5 +1,6 @@
 """A named output replaces an earlier output of its kind, and nothing else without --force."""
 
+import itertools
 import json
 import os
 import shutil
@@ -128,7 +129,7 @@ def test_every_report_may_be_replaced_by_the_next(cli, model):
         cli(*command, "--json", "report.json")
         seen.append(json.loads(Path("report.json").read_text()))
         Path("report.json").write_bytes(Path("report.json").read_bytes().replace(b"\n", b"\r\n"))
-    assert all(first != second for first, second in zip(seen, seen[1:]))
+    assert all(first != second for first, second in itertools.pairwise(seen))
     assert_refused(cli, ["inspect", *MODEL, "--json", "set/golden.json"], "set/golden.json")
     assert_refused(cli, ["export", *MODEL, "-o", "set/model.onnx"], "set/model.onnx")
 

@@ -15,6 +15,8 @@ import bittrue
 
 from support import DATA, assert_same
 
+pytestmark = pytest.mark.filterwarnings("ignore:output 0 is only within")  # with few bits
+
 RELEASE = DATA / "release-d5b9320" / "converted"
 CONVERT = ["convert", "float.onnx", "--calibration", "x.npy", "-o", "out"]
 FOR_TFLITE = [*CONVERT, "--device", "tflite-micro"]
@@ -144,32 +146,24 @@ def test_a_fine_tuned_result_counts_as_changed(cli, x):
     assert contents()["qat.pth.tar"] != saved["qat.pth.tar"]
 
 
-class Residuals(nn.Module):
-    """The generator needs identity layers for these adds, which the model file then has too."""
-
-    def __init__(self):
-        super().__init__()
-        self.first, self.second, self.third, self.last = conv(1, 4, 1), conv(4, 4, 1), conv(4, 4, 1), conv(4, 2, 1)
-
-    def forward(self, x):
-        a = self.first(x).relu()
-        b = self.second(a).relu()
-        return self.last(torch.cat([a, b], 1)[:, 2:6] + self.third(a + b))
-
-
 def test_training_goes_on_from_the_saved_checkpoint(cli, x):
-    result = fine_tuned(bittrue.convert(Residuals(), [x], weight_bits=4), x)
+    # A passthrough layer cannot pool 68 channels, so the description adds a layer, which the checkpoints must have too.
+    model = seq(conv(1, 68, 1), nn.ReLU(), nn.MaxPool2d(2), nn.MaxPool2d(2), conv(68, 4, 1))
+    result = fine_tuned(bittrue.convert(model, [x], weight_bits=4), x)
     result.save("out", x)
+    assert "an identity that network.yaml needs" in Path("out/model.py").read_text()
     bittrue.ai8x.set_device(85, simulate=False, round_avg=False)
     resumed = runpy.run_path("out/model.py")["converted"]()
     resumed.load_state_dict(torch.load("out/qat.pth.tar")["state_dict"])
     encoded = result.encode(x) / 128
-    for model in (result.model, resumed):
-        model.zero_grad()
-        model(encoded).square().sum().backward()
-        torch.optim.SGD(model.parameters(), 1e-3).step()
+    before = resumed(encoded)
+    for copy in (result.model, resumed):
+        copy.zero_grad()
+        copy(encoded).square().sum().backward()
+        torch.optim.SGD(copy.parameters(), 1e-3).step()
     assert_same([resumed(encoded).detach().numpy()], [result.model(encoded).detach().numpy()])
-    assert not torch.equal(resumed.last.op.weight, torch.load("out/qat.pth.tar")["state_dict"]["last.op.weight"])
+    assert not torch.equal(resumed(encoded), before)
+    bittrue.describe(resumed, result.encode(x), "further")
     cli("quantize", "out/qat.pth.tar", "--check", "out/quantized.pth.tar")
 
 
