@@ -52,7 +52,7 @@ def convert(
         if isinstance(target, Device):
             if qdq_file is not None:
                 qdq_notes.note_chip_weights(network, qdq_file.layers_with_quantized_weights())
-            result = ChipConversion.of(converter.convert(network, samples, target, widths))
+            result = ChipConversion.of(converter.convert(network, samples, target, widths), policy)
         else:
             result = _convert_int8.convert(network, samples, calibration is not None, qdq_file)
         if qdq_file is not None:

@@ -1,7 +1,6 @@
 """Conversion for tflite-micro: the file is written, read back as any other, and measured on the simulator."""
 
 import json
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -57,13 +56,6 @@ class Int8Conversion(Conversion):
 
     def save(self, folder: PathLike, example: Any = None, *, force: bool = False) -> list[Path]:
         return self.write(Path(folder), Overwrite(force))
-
-
-def require_free(folder: Path, named: Sequence[Path] = ()) -> None:
-    if (folder / MODEL).resolve() in [path.resolve() for path in named]:
-        raise InputError(f"{folder / MODEL}: is named in this command, and would be overwritten. Choose another name.")
-    if (path := folder / MODEL).exists() and not (path.is_file() and ENTRY.encode() in path.read_bytes()):
-        raise InputError(f"{path}: is no earlier conversion's, and would be overwritten. Write to another folder.")
 
 
 def _permutation(order: Shape) -> tuple[Call, ...]:

@@ -24,12 +24,13 @@ _MOST_MISREAD = 1e-5  # relative noise
 _MOST_ROUNDING = 0.1  # relative noise
 _SIGMOID_ERROR = 5e-7  # ONNX Runtime's is absolute, however small the result
 _CHECKED_INPUTS = 8
+_MEASURED_INPUTS = 32  # rounding noise scatters, and needs more
 
 
-def _batch(model: OnnxModel, samples: Samples) -> Samples:
+def _batch(model: OnnxModel, samples: Samples, count: int) -> Samples:
     """Some of the samples. Noise that stands in for a calibration is rounded where the file takes integers."""
     batch = []
-    for x, dtype in zip(some(samples, _CHECKED_INPUTS), model.input_types):
+    for x, dtype in zip(some(samples, count), model.input_types):
         if dtype.kind in "iu":
             x = x.round().clamp(float(np.iinfo(dtype).min), float(np.iinfo(dtype).max))
         batch.append(x)
@@ -62,7 +63,7 @@ def _misreading(model: OnnxModel, name: str) -> UnsupportedError:
 
 def check_reading(model: OnnxModel, samples: Samples) -> None:
     """Refuse a file that is misread, or that ONNX Runtime cannot run."""
-    batch = _batch(model, samples)
+    batch = _batch(model, samples, _CHECKED_INPUTS)
     expected = _on_runtime(model, reference.without_rounding(model), batch)
     with model.without_saturation():
         found = model.compute(batch, go_on_from=expected)
@@ -77,7 +78,7 @@ def check_rounding(model: OnnxModel, samples: Samples, ratios: Sequence[float]) 
     `ratios` are the conversion's signal-to-noise ratios, which are measured against the file without its rounding.
     Where one is good although the rounding changes that output, the conversion does not follow the file.
     """
-    batch = _batch(model, samples)
+    batch = _batch(model, samples, _MEASURED_INPUTS)
     rounded = _on_runtime(model, model.file, batch)
     unrounded = model.compute(batch)
     for result, ratio in zip(model.results, ratios):

@@ -95,7 +95,8 @@ def test_a_trained_cnn_loses_at_most_a_point_and_exports_exactly(digits, tmp_pat
 
 def test_fine_tuning_recovers_what_few_bits_lose(digits, tmp_path):
     model, (seen, labels), (x, y) = digits
-    result = bittrue.convert(model, [seen[:64]], weight_bits=2)
+    with pytest.warns(bittrue.BittrueWarning, match="2-bit weights.*fine-tune"):
+        result = bittrue.convert(model, [seen[:64]], weight_bits=2)
     assert {layer.bits for layer in chip_layers(result.model).values() if hasattr(layer, "op")} == {2}
     before = points(run(result, x)[0], y)
     train(result.model.train().parameters(), result.model, result.encode(seen) / 128, labels, 3, 2e-3)

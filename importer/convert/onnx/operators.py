@@ -16,6 +16,9 @@ from bittrue.files.values import Shape
 from bittrue.importer.convert.onnx import norms, resizing, windows
 from bittrue.importer.convert.onnx.call import Call, picked
 
+_SELU_ALPHA = 1.6732632423543772
+_SELU_GAMMA = 1.0507009873554805
+
 
 def _linear(call: Call, is_transposed: bool, bias: Tensor | None = None, factor: float = 1.0) -> Tensor:
     stored = call.weight(0 if is_transposed else -1)
@@ -73,6 +76,13 @@ def _prelu(call: Call) -> Tensor:
 
 def _hard_sigmoid(call: Call) -> Tensor:
     return (call.x * call.get("alpha", 0.2) + call.get("beta", 0.5)).clamp(0, 1)
+
+
+def _selu(call: Call) -> Tensor:
+    """torch's has fixed constants, which are ONNX's defaults."""
+    if not call.attributes:
+        return functional.selu(call.x)
+    return functional.elu(call.x, call.get("alpha", _SELU_ALPHA)) * call.get("gamma", _SELU_GAMMA)
 
 
 def _any_batch(call: Call, shape: list[int]) -> list[int]:
@@ -203,7 +213,7 @@ MOVES: dict[str, Callable[[Call], Any]] = {
 OPERATORS: dict[str, Callable[[Call], Any]] = {
     **MOVES,
     **{name: _plain(getattr(torch, name.lower())) for name in ("Abs", "Exp", "Log", "Neg", "Sigmoid", "Tanh")},
-    **{name: _plain(getattr(functional, name.lower())) for name in ("HardSwish", "Mish", "Relu", "Selu", "Softplus")},
+    **{name: _plain(getattr(functional, name.lower())) for name in ("HardSwish", "Mish", "Relu", "Softplus")},
     **{name: functools.partial(_arithmetic, function=function) for name, function in _ARITHMETIC.items()},
     "ArgMax": _argmax,
     "AveragePool": functools.partial(windows.pool, kind="avg"),
@@ -227,6 +237,7 @@ OPERATORS: dict[str, Callable[[Call], Any]] = {
     "ReduceMax": functools.partial(_reduce, function=torch.amax),
     "ReduceMean": functools.partial(_reduce, function=torch.mean),
     "ReduceSum": functools.partial(_reduce, function=torch.sum),
+    "Selu": _selu,
     "Softmax": functools.partial(_softmax, function=functional.softmax),
     "Sum": lambda call: functools.reduce(torch.add, map(call.tensor, range(len(call.operands)))),
 }

@@ -11,9 +11,10 @@ from bittrue.files.values import Array
 from bittrue.importer.convert.onnx.call import Call, picked
 
 
-def _sources(call: Call, old: int, new: int, scale: float) -> Array:
+def _sources(call: Call, old: int, new: int, scale: float, dtype: type[np.floating] = np.float64) -> Array:
     """Where in the old axis each value of the new one lies."""
-    index, mode = np.arange(new), call.get("coordinate_transformation_mode", "half_pixel")
+    index = np.arange(new, dtype=dtype)
+    mode = call.get("coordinate_transformation_mode", "half_pixel")
     found = {
         "asymmetric": index / scale,
         "half_pixel": (index + 0.5) / scale - 0.5,
@@ -43,18 +44,34 @@ def _bilinear(call: Call, changed: dict[int, tuple[int, float]]) -> Tensor:
     return y.movedim(1, channels)
 
 
+def _changed_axes(call: Call) -> dict[int, tuple[int, float]]:
+    """The new size and the scale of each axis that is resized, other than the batch's."""
+    shape = call.x.shape
+    axes = [axis % len(shape) for axis in call.get("axes", range(len(shape)))]
+    sizes = call.numbers(3)
+    policy = call.get("keep_aspect_ratio_policy", "stretch")
+    if not sizes:
+        scales = call.numbers(2)
+        sizes = [math.floor(np.float32(shape[axis] * scale)) for axis, scale in zip(axes, scales)]
+    else:
+        scales = [new / shape[axis] for axis, new in zip(axes, sizes)]
+        if policy != "stretch":
+            common = min(scales) if policy == "not_larger" else max(scales)
+            scales = [common] * len(axes)
+            sizes = [math.floor(shape[axis] * common + 0.5) for axis in axes]
+    return {axis: (new, scale) for axis, new, scale in zip(axes, sizes, scales) if axis and scale != 1}
+
+
 def resize(call: Call) -> Tensor:
-    x, mode = call.x, call.get("mode", "nearest")
-    axes, sizes = [axis % x.ndim for axis in call.get("axes", range(x.ndim))], call.numbers(3)
-    scales = [new / x.shape[axis] for axis, new in zip(axes, sizes)] if sizes else call.numbers(2)
-    sizes = sizes or [math.floor(x.shape[axis] * scale) for axis, scale in zip(axes, scales)]
-    changed = {axis: (new, scale) for axis, new, scale in zip(axes, sizes, scales) if axis and scale != 1}
+    x = call.x
+    mode = call.get("mode", "nearest")
+    changed = _changed_axes(call)
     if mode == "linear" and x.ndim == 4 and not {1, 3} <= {*changed}:
         return _bilinear(call, changed)
     if mode != "nearest":
         raise UnsupportedError(f"it resizes in mode '{mode}'. Use 'nearest', or bilinear on rows and columns.")
     for axis, (new, scale) in changed.items():
-        at = _sources(call, x.shape[axis], new, scale)
+        at = _sources(call, x.shape[axis], new, scale, np.float32)  # as ONNX Runtime, or it would pick a neighbour
         rounded = {"floor": np.floor(at), "ceil": np.ceil(at), "round_prefer_ceil": np.floor(at + 0.5)}
         x = picked(x, axis, rounded.get(call.get("nearest_mode"), np.ceil(at - 0.5)).clip(0, x.shape[axis] - 1))
     return x

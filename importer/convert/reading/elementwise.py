@@ -64,16 +64,28 @@ def _constant(build: Builder, value: Any) -> Tensor:
     return constant
 
 
-def _operands(build: Builder) -> tuple[Any, Any]:
+def binary_arguments(build: Builder) -> tuple[Any, Any, Any]:
+    """The left and right operands of arithmetic, and `alpha`, by which an addition multiplies the right one."""
+    step = build.step
+    first = step.argument(0, "input")
+    if build.function in ("add", "sub") and len(step.args) == 3:  # torch's older form, add(input, alpha, other)
+        return first, step.args[2], step.args[1]
+    second = step.argument(1, "other")
+    alpha = step.argument(2, "alpha", 1)
+    if build.function in ("rsub", "rdiv", "rtruediv"):
+        return second, first, alpha
+    return first, second, alpha
+
+
+def _require_equal_shapes(build: Builder) -> None:
     if any(ref.shape != build.step.outputs[0].shape for ref in build.step.inputs):
         raise Refusal("broadcasts a tensor, and the chip combines only equal shapes. Concatenate, or drop the branch.")
-    first, second = build.step.argument(0, "input"), build.step.argument(1, "other")
-    return (second, first) if build.function in ("rsub", "rdiv", "rtruediv") else (first, second)
 
 
 def add(build: Builder) -> Node:
-    first, second = _operands(build)
-    subtracts, alpha = "sub" in build.function, build.step.kwargs.get("alpha", 1)
+    _require_equal_shapes(build)
+    first, second, alpha = binary_arguments(build)
+    subtracts = "sub" in build.function
     factor = -alpha if subtracts else alpha
     if not isinstance(second, Ref):
         return build.affine(build.known[first], 1.0, factor * _constant(build, second))
@@ -88,7 +100,8 @@ def multiply(build: Builder) -> Node:
     if len(build.step.inputs) > 1:
         verb = "divides" if divides else "multiplies"
         raise Refusal(f"{verb} two tensors that depend on the input, as a gate does. Add them, or drop the gate.")
-    first, second = _operands(build)
+    _require_equal_shapes(build)
+    first, second, _ = binary_arguments(build)
     if build.step.kwargs.get("rounding_mode") or (divides and isinstance(second, Ref)):
         raise Refusal("is a division that cannot be converted. Multiply by a constant.")
     x, constant = (first, second) if isinstance(first, Ref) else (second, first)

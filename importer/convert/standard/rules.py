@@ -92,11 +92,13 @@ def reduction(build: Builder) -> Node:
 def _of_two(build: Builder, kind: str) -> Node:
     if len(build.step.inputs) != 2 or len({len(ref.shape) for ref in build.step.inputs}) > 1:
         raise Refusal("needs two tensors of one rank that depend on the input. With a number, use clamp.")
-    return _operator(build, kind, *(build.known[ref] for ref in build.step.inputs))
+    first, second, _ = elementwise.binary_arguments(build)
+    return _operator(build, kind, build.known[first], build.known[second])
 
 
 def add(build: Builder) -> Node:
-    if len({ref.shape for ref in build.step.inputs}) == 1 or "alpha" in build.step.kwargs:
+    _, _, alpha = elementwise.binary_arguments(build)
+    if len({ref.shape for ref in build.step.inputs}) == 1 or alpha != 1:
         return elementwise.add(build)
     return _of_two(build, "SUB" if "sub" in build.function else "ADD")
 
@@ -128,7 +130,11 @@ def prelu(build: Builder) -> Node:
 
 def softmax(build: Builder) -> Node:
     rank = len(build.shape) + 1
-    if not (dim := build.step.argument(1, "dim", 1) % rank):
+    dim = build.step.argument(1, "dim", build.step.kwargs.get("axis"))
+    if dim is None:
+        dim = 0 if rank in (1, 3) else 1  # torch's own choice
+    dim %= rank
+    if dim == 0:
         raise Refusal("is taken across the batch. Give it dim=1.")
     return _operator(build, build.function.upper(), axis=dim - 1)
 

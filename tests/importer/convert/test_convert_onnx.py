@@ -164,6 +164,18 @@ NODES = [
         for rounding in ("floor", "ceil", "round_prefer_floor", "round_prefer_ceil")
     ),
     ("Resize", [None, None, [1, 4, 9, 14]], {"mode": "linear"}),
+    *(
+        ("Resize", [None, None, [5, 12]], {"axes": [2, 3], "keep_aspect_ratio_policy": policy})
+        for policy in ("not_larger", "not_smaller")
+    ),
+    (
+        "Resize",
+        [None, np.float32([1, 1, 1 / 3, 0.6])],
+        {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"},
+    ),
+    ("Resize", [None, np.float32([1, 1, 0.7, 0.7])], {"shape": (1, 2, 10, 20)}),
+    ("Selu", [], {}),
+    ("Selu", [], {"gamma": 3.0}),
     ("Resize", [None, np.float32([1, 2, 1.5, 1])], {"mode": "linear"}),
     ("Resize", [None, None, [1, 4, 9, 14]], {"mode": "linear", "coordinate_transformation_mode": "align_corners"}),
     ("Conv", [floats(2, 4, 3, 1)], {"pads": [2, 0, 1, 0], "strides": [2, 1], "shape": (1, 4, 9, 1)}),

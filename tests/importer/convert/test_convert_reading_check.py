@@ -63,6 +63,25 @@ def test_a_module_of_any_float_type_converts_with_ties_behind_its_argmax(dtype, 
     assert (found == model(x)).float().mean() > 0.9
 
 
+SPELLINGS = {
+    "alpha before the operand": lambda y: torch.add(y, -3, y.relu()),
+    "alpha after the operand": lambda y: torch.rsub(y, 1, -2),
+    "a reversed subtraction that broadcasts": lambda y: torch.rsub(y.mean(2, True), y),
+    "operands by keyword": lambda y: torch.sub(other=y, input=y.mean(2, True)),
+    "a softmax's axis": lambda y: torch.softmax(y, axis=2),
+    "a softmax without an axis": lambda y: torch.nn.functional.softmax(y.flatten(1)),
+}
+
+
+@pytest.mark.filterwarnings("ignore:This overload of add", "ignore:This overload of rsub", "ignore:Implicit dimension")
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_rare_spellings_are_read_as_torch_computes_them(name):
+    model = net(lambda m, x: SPELLINGS[name](m.a(x)).flatten(1).argmax(1), nn.Linear(6, 4))
+    x = torch.randn(256, 3, 6) * 3
+    (found,) = bittrue.convert(model, [x], "tflite-micro").predict(x)
+    assert (found == model(x)).float().mean() > 0.9
+
+
 BY_TYPE = {
     "scales only bytes": lambda m, x: m.a(x.float() / 255 if x.dtype == torch.uint8 else x).argmax(1),
     "wraps around": lambda m, x: m.a((x - 128).float()),
