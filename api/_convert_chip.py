@@ -55,7 +55,9 @@ def _trained_form(layer: str, quantized: dict[str, Tensor]) -> dict[str, Tensor]
     """The float weights of a layer without a bias, from which quantizing gives these integers again."""
     state = {key: value for key, value in quantized.items() if key.startswith(f"{layer}.")}
     exponent = state[f"{layer}.output_shift"] - (state[f"{layer}.weight_bits"] - 1)
-    state[f"{layer}.op.weight"] = state[f"{layer}.op.weight"] * 2.0**exponent
+    integers = state[f"{layer}.op.weight"]
+    # A weight of exactly 1 would get the next lower shift and saturate. A quarter step more rounds away again.
+    state[f"{layer}.op.weight"] = (integers + integers.sign() / 4) * 2.0**exponent
     state[f"{layer}.adjust_output_shift"] = torch.ones(1)
     return state
 
@@ -95,7 +97,13 @@ class ChipConversion(Conversion):
         if self._is_fine_tuned():
             extras[files.FINE_TUNED] = True
         checkpoint = {"arch": source.FACTORY, "epoch": 0, "extras": extras, "state_dict": state}
-        text = source.model_file(self.model._graph, self._constructors, added, self.inputs, self.outputs)
+        # The generator takes weights by position, so a model that is trained on must save them in this order again.
+        calls = self._constructors | added
+        with_weights = [key.removesuffix(".op.weight") for key in state if key.endswith(".op.weight")]
+        in_order = iter(with_weights)
+        names = [next(in_order) if name in with_weights else name for name in calls]
+        constructors = {name: calls[name] for name in names}
+        text = source.model_file(self.model._graph, constructors, added, self.inputs, self.outputs)
         return {
             files.MODEL: (text.rstrip() + "\n").encode(),
             files.CHECKPOINT: unpickle.to_bytes(checkpoint),

@@ -66,12 +66,25 @@ def convert(cli, model, shape, status=0):
     return cli("convert", file, "--calibration", "x.npy", "-o", "out", "--json", "report.json", status=status)
 
 
+class TwoHeads(nn.Module):
+    """The generated `ml_data` has room for the second head alone, and `cnn_unload` writes both."""
+
+    def __init__(self):
+        super().__init__()
+        self.trunk = conv(1, 4, 3)
+        self.heads = nn.ModuleList([conv(4, 8, 1), conv(4, 4, 1)])
+
+    def forward(self, x):
+        x = self.trunk(x).relu()
+        return self.heads[0](x), self.heads[1](x)
+
+
 def test_convert_gives_the_cautions_that_describe_does(cli, demo):
-    printed = convert(cli, seq(conv(1, 5, 3), nn.ReLU()), (1, 5, 5))
+    printed = convert(cli, TwoHeads(), (1, 5, 5))
     model = ["out/model.py", "-c", "out/quantized.pth.tar", "--sample", "out/sample.npy"]
     cli("describe", *model, "-o", "described", "--json", "described.json")
     notes = json.loads(Path("described.json").read_text())["notes"]
-    assert any("ml_data" in note for note in notes)
+    assert any("cnn_unload needs room" in note for note in notes)
     assert all(note in printed.out for note in notes)
     assert json.loads(Path("report.json").read_text())["notes"] == notes
 

@@ -164,6 +164,9 @@ def test_training_goes_on_from_the_saved_checkpoint(cli, x):
     assert_same([resumed(encoded).detach().numpy()], [result.model(encoded).detach().numpy()])
     assert not torch.equal(resumed(encoded), before)
     bittrue.describe(resumed, result.encode(x), "further")
+    bittrue.quantize(resumed, "further.pth.tar")
+    weights = ["-c", "further.pth.tar", "--sample", "out/sample.npy"]
+    cli("diff", "out/model.py", *weights, "--description", "out/network.yaml")
     cli("quantize", "out/qat.pth.tar", "--check", "out/quantized.pth.tar")
 
 
