@@ -187,25 +187,6 @@ def parse_arguments(pairs: list[str] | None) -> dict[str, Any]:
     return arguments
 
 
-_WRITTEN = ("output", "json", "junit", "html", "c_header")
-_CODE = ("metric", "float_model")
-
-
-def refuse_overwriting(**arguments: Any) -> None:
-    """No output of a command may take the place of one of its inputs, or of another output."""
-    named = [
-        (key, Path(str(path).rpartition(".py:")[0] + ".py" if ".py:" in str(path) else path).resolve())
-        for key, value in arguments.items()
-        for path in (value if isinstance(value, list) else [value])
-        if isinstance(path, Path) or (key == "model" and path) or (key in _CODE and ".py" in str(path))
-    ]
-    for key, path in named:
-        if key in _WRITTEN and any(path == other and key != other_key for other_key, other in named):
-            raise InputError(
-                f"{path}: is named twice in this command, and would be overwritten. Write to another file."
-            )
-
-
 Command = Callable[..., None]
 
 

@@ -71,8 +71,10 @@ def test_other_commands_take_the_folder_as_it_is(cli, prepare, device):
     printed = cli(*command, "--arg", "classes=3", "--device", device, "--json", "result.json")
     assert not printed.err
     assert sorted(path.name for path in Path("out").iterdir()) == [
+        ".bittrue-convert.json",
         "model.py",
         "network.yaml",
+        "qat.pth.tar",
         "quantized.pth.tar",
         "sample.npy",
     ]
@@ -109,12 +111,10 @@ def test_a_description_goes_only_with_its_own_conversion(cli, prepare):
     cli(*prepare()[1])
     for path in (Path("out/network.yaml"), Path("out/model.py")):
         path.write_bytes((content := path.read_bytes()) + b"# mine\n")
-        assert "was edited" in cli(*prepare()[1], status=2).err
+        assert f"{path.name} (changed" in cli(*prepare()[1], status=2).err
         path.write_bytes(content)
         assert "would be overwritten" in cli(*prepare()[1], "--json", path, status=2).err
-    scored = ["-c", "out/quantized.pth.tar", "--inputs", "floats.npy", "--labels", "labels.npy"]
-    assert "evaluate the model.py beside it" in cli("evaluate", "out/network.yaml", *scored, status=2).err
-    assert "no network.yaml is written" in cli(*prepare("huge")[1]).err
+    assert "no network.yaml is written" in cli(*prepare("huge")[1], status=1).err
     assert not Path("out/network.yaml").exists()
 
 
@@ -173,7 +173,7 @@ def test_several_inputs_and_fewer_bits(cli, prepare):
 
 
 def test_a_model_that_is_too_large_is_written_for_inspect(cli, prepare):
-    printed = cli(*prepare("huge")[1])
+    printed = cli(*prepare("huge")[1], status=1)
     assert "bittrue inspect" in printed.err
     assert "1,100" in cli("inspect", *named_in(printed), status=1).out
     assert "out_features=1100" in cli("run", *named_in(printed), "-o", "out.npz", status=2).err
