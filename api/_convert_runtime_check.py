@@ -18,6 +18,7 @@ from bittrue.importer.convert.poor_results import POOR_DECIBELS
 from bittrue.importer.convert.reading_check import difference
 from bittrue.importer.convert.scaling.calibration import Samples, some
 from bittrue.precision.noise import decibels
+from bittrue.simulator.analysis.evaluation import Predictor
 from bittrue.simulator.analysis.float_models import onnx_predictor
 
 _MOST_MISREAD = 1e-5  # relative noise
@@ -37,11 +38,18 @@ def _batch(model: OnnxModel, samples: Samples, count: int) -> Samples:
     return tuple(batch)
 
 
+def _predictor(file: onnx.ModelProto, name: str) -> Predictor:
+    try:
+        return onnx_predictor(file, name, optimize=False)
+    except InputError:  # onnx's own default opset is often newer than ONNX Runtime's latest
+        return onnx_predictor(reference.with_settled_opset(file), name, optimize=False)
+
+
 def _on_runtime(model: OnnxModel, file: onnx.ModelProto, batch: Samples) -> dict[str, Tensor]:
     """The values that ONNX Runtime gives the checked tensors in `file`, which is the model's or a copy of it."""
     names = model.checked_tensors()
     try:
-        run = onnx_predictor(reference.in_float32(file, names), model.file_name, optimize=False)
+        run = _predictor(reference.in_float32(file, names), model.file_name)
         values = run([x.numpy() for x in batch])
     except InputError as error:
         raise UnsupportedError(

@@ -14,6 +14,9 @@ from onnx import TensorProto, helper, numpy_helper
 from bittrue.importer.convert.onnx.module import QDQ, OnnxModel
 
 _OTHER_FLOATS = (TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE)
+# ONNX Runtime lags behind the opsets of the onnx package. Every supported release runs this one. The later ones give
+# the operators that convert only further types and attributes, and ONNX Runtime refuses a node that uses those.
+_SETTLED_OPSET = 22
 _IR_VERSION = 10  # which every supported ONNX Runtime loads. Later ones only add types that do not convert
 
 
@@ -41,6 +44,15 @@ def in_float32(file: onnx.ModelProto, outputs: Sequence[str]) -> onnx.ModelProto
                 _store_as_float32(attribute.t)
             elif attribute.name in ("to", "dtype", "output_dtype") and attribute.i in _OTHER_FLOATS:
                 attribute.i = TensorProto.FLOAT
+    return file
+
+
+def with_settled_opset(file: onnx.ModelProto) -> onnx.ModelProto:
+    """A copy that declares an opset which ONNX Runtime has. One that even the onnx package does not know is kept."""
+    file = copy.deepcopy(file)
+    for opset in file.opset_import:
+        if opset.domain in ("", "ai.onnx") and opset.version <= onnx.defs.onnx_opset_version():
+            opset.version = min(opset.version, _SETTLED_OPSET)
     return file
 
 

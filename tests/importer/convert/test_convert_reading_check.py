@@ -11,7 +11,7 @@ from torch import nn
 import bittrue
 from bittrue.importer.convert.onnx.operators import OPERATORS
 
-from support import run_onnx
+from support import DATA, run_onnx
 
 both_targets = pytest.mark.parametrize("device", ["MAX78000", "tflite-micro"])
 TAILS = {
@@ -176,6 +176,20 @@ def test_integer_arithmetic_is_not_taken_for_real_arithmetic(words, tmp_path):
 def test_a_calibration_that_the_files_type_cannot_hold_is_refused(tmp_path):
     with pytest.raises(bittrue.BittrueError, match="takes uint8, which does not hold the calibration's values"):
         bittrue.convert(classifier(tmp_path / "net.onnx", np.uint8), [inputs(np.uint8) / 255])
+
+
+def test_a_file_of_onnxs_newest_opset_is_checked_too(monkeypatch, tmp_path):
+    path = classifier(tmp_path / "net.onnx", opset=onnx.defs.onnx_opset_version())
+    x = inputs(np.float32)
+    assert bittrue.convert(path, [x]).snr[0] > 30
+    monkeypatch.setitem(OPERATORS, "Gemm", lambda call, gemm=OPERATORS["Gemm"]: gemm(call) * 1.01)
+    with pytest.raises(bittrue.BittrueError, match="otherwise than ONNX Runtime"):
+        bittrue.convert(path, [x])
+
+
+def test_the_onnx_model_case_is_one_chip_layer():
+    folder = DATA / "cases" / "onnx-model"
+    assert len(bittrue.convert(folder / "float.onnx", [np.load(folder / "cal.npy")]).noise) == 1
 
 
 def test_a_file_that_cannot_be_checked_is_refused(tmp_path):
