@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
+from bittrue.exporter.modes import ENCODED_INPUTS
 from bittrue.files import MAX_TEXT_BYTES, InputError, PathLike, existing, listing, muted, samples, values
 from bittrue.files.arrays import HeldArray
 from bittrue.files.values import Shape
 from bittrue.graph.model import Model, require_runnable
 from bittrue.importer.source import Source, kind_of, split_source
-from bittrue.simulator.analysis.coding import Coding, of_tflite
+from bittrue.simulator.analysis.coding import ENTRY, Coding, of_tflite
 from bittrue.simulator.analysis.metrics import Scoring
 from bittrue.simulator.analysis.model_inputs import Origin
 from bittrue.simulator.engines import exported
@@ -30,6 +31,9 @@ if TYPE_CHECKING:
 
 AnyModel: TypeAlias = "nn.Module | Model"
 Possible = Sequence[tuple[Shape, ...]]  # the shapes that the inputs may have, the likeliest first
+
+_WRITTEN_BY_CONVERT = b"Written by bittrue convert"
+_DESCRIBED_FROM_CONVERSION = b"Its input is encoded as bittrue convert chose."
 
 
 def provided() -> dict[str, ModuleType]:
@@ -92,6 +96,8 @@ def open_source(source: Source, possible: Possible, belief: samples.Belief = "li
         from bittrue.layers.capture.captured import capture
 
         model = capture(*load_module(source, possible, belief), to_run=source.enforce_limits)
+    if is_converted(source.model):
+        model = replace(model, is_converted=True)
     if source.enforce_limits and model.has_graph and kind != "code":
         require_runnable(model.input_shapes, (node.value.shape for node in model.graph.nodes))
         if isinstance(model, Described) and source.checks_placement:
@@ -102,11 +108,18 @@ def open_source(source: Source, possible: Possible, belief: samples.Belief = "li
     return replace(model, lowered=None, refusal=refusal) if source.sequence else model
 
 
-def is_converted_for_a_chip(model: PathLike) -> bool:
-    """Both the model file and the description say so at their start."""
-    if kind_of(model) not in ("code", "description"):
-        return False
-    return b"Written by bittrue convert" in existing(split_source(model)[0], "model", MAX_TEXT_BYTES).read_bytes()[:500]
+def _opening(model: PathLike) -> bytes:
+    """Where a model file or a description says who wrote it."""
+    return existing(split_source(model)[0], "model", MAX_TEXT_BYTES).read_bytes()[:500]
+
+
+def is_converted(model: PathLike) -> bool:
+    """Whether `convert` wrote the file, or the model that it was exported or described from."""
+    if kind_of(model) == "export":
+        content = existing(split_source(model)[0], "model").read_bytes()
+        return ENTRY.encode() in content or ENCODED_INPUTS.encode() in content
+    opening = _opening(model)
+    return _WRITTEN_BY_CONVERT in opening or _DESCRIBED_FROM_CONVERSION in opening
 
 
 def stored_coding(model: PathLike) -> Coding | None:
@@ -120,18 +133,17 @@ def stored_coding(model: PathLike) -> Coding | None:
 
 
 def origin_of(model: PathLike) -> Origin | None:
-    """What `convert` left for reading the float model's data. None for a model that it did not write."""
-    folder = split_source(model)[0].parent
-    written_samples = [*folder.glob("sample*.npy"), folder / "generator_sample.npy"]
-    if kind_of(model) != "description":
-        coding = stored_coding(model)
-        if coding is None:
-            return None
-        return Origin(coding, written_samples if kind_of(model) == "code" else ())
-    if not is_converted_for_a_chip(model):
+    """What there is for reading the float model's data. None for a model that does not come from a conversion."""
+    path = split_source(model)[0]
+    if not path.is_file() or not is_converted(model):  # a missing file is reported when it is opened
         return None
-    model_file = folder / "model.py"
-    if not (model_file.is_file() and is_converted_for_a_chip(model_file)):
+    if kind_of(model) == "export":
+        return Origin(stored_coding(model))
+    written_samples = [*path.parent.glob("sample*.npy"), path.parent / "generator_sample.npy"]
+    if kind_of(model) == "code":
+        return Origin(stored_coding(model), written_samples)
+    model_file = path.parent / "model.py"
+    if not all(file.is_file() and _WRITTEN_BY_CONVERT in _opening(file) for file in (path, model_file)):
         return Origin(None, written_samples)
     from bittrue.importer.convert.stored_functions import StoredFunctions
 

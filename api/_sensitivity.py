@@ -7,6 +7,7 @@ from torch import nn
 
 from bittrue._load import open_scoring
 from bittrue.importer.batches import labelled_in
+from bittrue.importer.modules import require_module
 from bittrue.layers.modes import unwrap
 from bittrue.simulator.analysis import sensitivity as noise
 
@@ -29,6 +30,8 @@ def sensitivity(
     With labels, each layer also has `lost`: how much worse the float model scores when that layer alone is the
     chip's. The keywords are those of `evaluate`. Without any, labels that are no classes are passed over.
     """
+    require_module(float_model, "sensitivity")
+    require_module(chip_model, "sensitivity")
     is_asked = metric is not None or ignore_label is not None or unfold != 1 or threshold is not None
     with open_scoring("top1" if metric is None else metric, ignore_label, unfold, threshold) as scoring:
         pairs = labelled_in(batches, unwrap(float_model), paired=is_asked)

@@ -5,11 +5,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+import onnx
+
 from bittrue.exporter.onnx import int8, int8_conventional, integer
 from bittrue.exporter.tflite import writer
 from bittrue.files import InputError, choose, onnx_metadata, suffixes
 from bittrue.graph import in_onnx
 from bittrue.graph.model import Model
+
+# A metadata key in exports of a converted model: the float model's data must not be taken for their input.
+ENCODED_INPUTS = "bittrue.encoded_inputs"
 
 
 @dataclass(frozen=True)
@@ -35,9 +40,15 @@ def left_out(model: Model, traced: bool = False, exact: bool = True) -> str:
     return "" if traced and (exact or not model.tail.file) else str(model.tail)
 
 
+def _note_conversion(file: onnx.ModelProto, model: Model) -> None:
+    if model.is_converted:
+        file.metadata_props.add(key=ENCODED_INPUTS, value="true")
+
+
 def _integer(model: Model, options: Options) -> bytes:
     file = integer.build(model.graph)
     onnx_metadata.note_left_out(file, left_out(model))
+    _note_conversion(file, model)
     in_onnx.embed(file, model.graph)
     return file.SerializeToString(deterministic=True)
 
@@ -50,13 +61,15 @@ def _traced(rounds: bool, model: Model, options: Options) -> bytes:
         return model.tail.file
     file = traced.build(with_module(model), rounds=rounds, remove_clamp=options.remove_clamp, tidy=options.simplify)
     onnx_metadata.note_left_out(file, left_out(model, traced=True, exact=rounds))
+    _note_conversion(file, model)
     if rounds and not model.doubt:
         in_onnx.embed(file, model.graph, model.tail)
     return file.SerializeToString(deterministic=True)
 
 
 def _tflite(model: Model, options: Options) -> bytes:
-    return writer.build(model.graph, channels_last=options.channels_last, left_out=left_out(model))
+    marks = [ENCODED_INPUTS] if model.is_converted else []
+    return writer.build(model.graph, channels_last=options.channels_last, left_out=left_out(model), marks=marks)
 
 
 MODES = {
@@ -71,6 +84,7 @@ def _standard(mode: str, model: Model, options: Options) -> bytes:
     if options.remove_clamp:
         raise InputError("remove_clamp is for the MAX7800x: QuantizeLinear always saturates. Leave it out.")
     file = int8_conventional.build(model.graph) if mode == "simplified" else int8.build(model.graph, mode)
+    _note_conversion(file, model)
     if mode != "simplified":
         in_onnx.embed(file, model.graph)
     return file.SerializeToString(deterministic=True)

@@ -1,6 +1,6 @@
 """A whole graph as a TFLite file: its inputs, a converter for each operation, and its outputs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -83,8 +83,11 @@ def _emit_output(builder: Builder, x: Stored, exponent: int, order: Shape) -> Te
     return builder.named(y, builder.scope, start)
 
 
-def build(graph: Graph, *, channels_last: bool = False, left_out: str = "") -> bytes:
-    """`channels_last` leaves the inputs and the outputs in the order that the layers use."""
+def build(graph: Graph, *, channels_last: bool = False, left_out: str = "", marks: Sequence[str] = ()) -> bytes:
+    """`channels_last` leaves the inputs and the outputs in the order that the layers use.
+
+    `marks` are the names of further metadata entries, which hold "true".
+    """
     graph.require_supported("mode 'tflite'", _CONVERTERS)
     builder = Builder()
     stored: dict[str, Stored] = {}
@@ -109,4 +112,5 @@ def build(graph: Graph, *, channels_last: bool = False, left_out: str = "") -> b
         outputs.append(_emit_output(builder, stored[output.tensor], output.exponent, orders[builder.scope]))
     moved = tuple(name for name, order in orders.items() if list(order) != sorted(order))
     described = labels.Labels(graph.target.name, moved, layers, left_out)
-    return flatbuffer.serialize(builder, inputs, outputs, {labels.ENTRY: described.encode()})
+    metadata = {labels.ENTRY: described.encode(), **dict.fromkeys(marks, b"true")}
+    return flatbuffer.serialize(builder, inputs, outputs, metadata)
