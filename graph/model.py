@@ -79,6 +79,7 @@ class Model(Interface):
     refusal: str = ""  # why there is no graph, with the remedy
     tail: Tail | None = field(default=None, repr=False)
     round_avg: bool = False
+    is_converted: bool = False  # whether its inputs are what a conversion's `encode` gives
     doubt: str | None = None  # why an export of the whole module, tail included, cannot be called exact
     file: Runner | None = field(default=None, repr=False)  # that it was read from
     # For a sequence of inputs: the same network with its state as a last input, and the next state as a last output.

@@ -62,7 +62,7 @@ def prepare(demo):
 
 
 def named_in(printed):
-    return shlex.split(printed.out.rpartition("take it as: ")[2])
+    return shlex.split(printed.out.rpartition("take it as: ")[2].splitlines()[0])
 
 
 @pytest.mark.parametrize("device", ["MAX78000", "MAX78002"])
