@@ -250,8 +250,8 @@ def _is_mostly_clipped(inputs: ModelInputs, encode: Encoder) -> bool:
         neighbours = encode([x - np.sign(x) for x in real])
         for limit, other_limit, neighbour in zip(far_out, opposite, neighbours):
             is_nonzero = limit != other_limit
-            nonzero_count += np.count_nonzero(is_nonzero)
-            clipped_count += np.count_nonzero(is_nonzero & (neighbour == limit))
+            nonzero_count += int(np.count_nonzero(is_nonzero))
+            clipped_count += int(np.count_nonzero(is_nonzero & (neighbour == limit)))
     return 2 * clipped_count > nonzero_count
 
 
