@@ -147,6 +147,8 @@ def _depth_to_space(call: Call) -> Tensor:
 
 def _space_to_depth(call: Call) -> Tensor:
     y = functional.pixel_unshuffle(call.x, call.get("blocksize"))
+    if call.get("mode", "DCR") == "CRD":
+        return y
     return picked(y, 1, np.arange(y.shape[1]).reshape(call.x.shape[1], -1).T.ravel())
 
 

@@ -193,6 +193,13 @@ def test_a_node_is_read_as_onnx_runtime_runs_it_at_any_batch_size(kind, constant
         np.testing.assert_allclose(found.numpy(), wanted, 1e-5, 1e-5)  # float32, in another order
 
 
+def test_space_to_depth_in_torchs_own_order(tmp_path):
+    path = one_node(tmp_path / "node.onnx", "SpaceToDepth", opset=28, shape=(1, 3, 4, 6), blocksize=2, mode="CRD")
+    x = torch.randn(1, 3, 4, 6)
+    expected = x.reshape(1, 3, 2, 2, 3, 2).permute(0, 1, 3, 5, 2, 4).reshape(1, 12, 2, 3)  # as ONNX defines it
+    assert torch.equal(OnnxModel(path, TFLITE_MICRO)(x)[0], expected)
+
+
 def test_a_misreading_is_refused(monkeypatch, tmp_path):
     path = one_node(tmp_path / "node.onnx", "Conv", floats(2, 4, 3, 3))
     monkeypatch.setitem(operators.OPERATORS, "Conv", lambda call, conv=operators.OPERATORS["Conv"]: conv(call) * 1.01)
