@@ -55,6 +55,7 @@ class Tail:
     finish: Callable[[Batch, Mapping[str, Array]], Arrays]  # the outputs, from the inputs and those layers
     file: bytes = b""  # the ONNX file that holds it, where no module does
     checksum: str = ""  # of its nodes there
+    tied: Sequence[int] = ()  # the outputs that depend on how a sort orders equal values, which runtimes do differently
 
     def __str__(self) -> str:
         return listing(dict.fromkeys(self.calls)) or "a constant"

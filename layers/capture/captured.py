@@ -136,20 +136,22 @@ def capture(model: nn.Module, shapes: Sequence[Shape], to_run: bool = True) -> C
     return _captured(module, traced, lowered)
 
 
-def _doubt_about_tail(trace: Trace, tail: Sequence[Step]) -> str | None:
-    """Why an ONNX file of the tail may give other results than torch, on inputs that were not tried."""
-    used = {*trace.outputs, *(ref for step in tail for ref in step.inputs)}
+def _sorts_whose_positions_count(trace: Trace, tail: Sequence[Step]) -> list[Step]:
+    used = {*trace.outputs, *(ref for step in tail for ref in step.inputs)} - {None}
+    return [step for step in tail if movement.positions_with_ties(step) in used]
+
+
+def _doubt_about_tail(tail: Sequence[Step], sorts: Sequence[Step]) -> str | None:
+    """Why an ONNX file of the tail may give other results than torch."""
     for step in tail:
         if not movement.has_fixed_shape(step):
             return f"{step} gives a shape that may depend on a tensor's values"
-        positions = movement.positions_with_ties(step)
-        if positions is not None and positions in used:
-            return f"{step} orders equal values in one way in torch, and in another in ONNX"
-    return None
+    return f"{sorts[0]} orders equal values in one way in torch, and in another in ONNX" if sorts else None
 
 
 def _captured(module: nn.Module, trace: Trace, lowered: lowering.Lowered) -> Captured:
-    doubt = _doubt_about_tail(trace, lowered.tail)
+    sorts = _sorts_whose_positions_count(trace, lowered.tail)
+    doubt = _doubt_about_tail(lowered.tail, sorts)
     refusal = ""
     if trace.escapes:
         refusal = (
@@ -169,6 +171,7 @@ def _captured(module: nn.Module, trace: Trace, lowered: lowering.Lowered) -> Cap
         [not inexact.isdisjoint(trace.upstream([ref])) for ref in trace.outputs],
         [step.name for step in trace.upstream(trace.outputs, through_layers=False) if step.layer],
         functools.partial(running.finish_on_host, module, trace),
+        tied=[index for index, ref in enumerate(trace.outputs) if not set(sorts).isdisjoint(trace.upstream([ref]))],
     )
     return Captured(
         tuple(ref.shape[1:] for ref in trace.inputs),

@@ -26,6 +26,8 @@ def _engine(model: Model, name: str) -> Runner:
 
 
 def _export(model: Model, name: str) -> Runner:
+    if modes_of(model)[name].traced and model.tail and model.tail.tied:
+        raise UnsupportedError(f"it is not exact for this model, as {model.doubt}.")
     file = next(every_way(modes_of(model)[name].build(model, Options()), f"mode {name}", model))
     file.name = f"mode {name}"
     return file

@@ -34,6 +34,10 @@ def _require_equal(captured: Model, example: Batch, runners: Sequence[Runner]) -
         result = comparison.compare_with(captured, _trial_batches(captured, example), runners)
     except InputError as error:
         raise UnsupportedError(f"{error}\nNothing was written. Does the model take any batch size?") from error
+    for check, runner in zip(result.checks, runners):
+        if captured.tail and not runner.stops_before_tail:  # such a file is labelled unproven for these outputs
+            tied = [f"output{index}" for index in captured.tail.tied]
+            check.tensors = [x for x in check.tensors if x.kind == "layer" or x.name not in tied]
     if result:
         return result.checks[0].compared
     failed = next(check for check in result.checks if not check)
@@ -42,9 +46,8 @@ def _require_equal(captured: Model, example: Batch, runners: Sequence[Runner]) -
             f"{getattr(captured, 'obstacle', None)} cannot be exported exactly. {failed} Use mode 'simplified'."
         )
     if captured.tail and failed.first and failed.first.kind == "output":
-        cause = f": {captured.doubt}" if captured.doubt else ""
         raise UnsupportedError(
-            f"torch does not export {captured.tail} faithfully{cause}. {failed} "
+            f"torch does not export {captured.tail} faithfully. {failed} "
             "Rewrite that, or use mode 'integer', which leaves it to the host."
         )
     raise MismatchError(f"the export is not exact, so nothing was written. {failed} Please report this.")

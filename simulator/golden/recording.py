@@ -14,7 +14,8 @@ from bittrue.files.paths import remove_partials, write_file
 from bittrue.files.values import Array
 from bittrue.graph import interpreter
 from bittrue.graph.model import Model, Run
-from bittrue.simulator.compare import tails, verified
+from bittrue.simulator.compare import comparison, tails, verified
+from bittrue.simulator.engines.exported import every_way
 from bittrue.simulator.golden import board, header, header_files, store
 from bittrue.simulator.golden.finding import LAYERS, STORED_MODEL
 from bittrue.simulator.golden.fingerprint.changes import taker
@@ -22,11 +23,24 @@ from bittrue.simulator.golden.sources import input_quantization, libraries, opti
 from bittrue.simulator.golden.vectors.choosing import Vectors
 
 
+def _require_same_order_of_ties(captured: Model, vectors: Vectors, content: bytes) -> None:
+    """A stored model that includes the tail must give the recorded results, or the set could never pass."""
+    if captured.tail is None or not captured.tail.tied:
+        return
+    result = comparison.compare_with(captured, [vectors.inputs], [next(every_way(content, "mode full", captured))])
+    if not result:
+        raise UnsupportedError(
+            f"the host's tail ({captured.tail}) orders equal values in one way in torch, and in another in ONNX. "
+            f"{result.checks[0]} Record a model that returns the values ahead of the sort."
+        )
+
+
 def _export(captured: Model, vectors: Vectors) -> tuple[str, onnx.ModelProto]:
     try:
         mode, file = "integer", verified.build(captured, vectors.inputs, "integer", Options())
     except UnsupportedError:
         mode, file = "full", verified.build(captured, vectors.inputs, "full", Options())
+        _require_same_order_of_ties(captured, vectors, file.content)
     model = onnx.load_from_string(file.content)
     model.doc_string = STORED_MODEL
     return mode, model

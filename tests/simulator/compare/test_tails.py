@@ -10,7 +10,7 @@ import torch
 import bittrue
 from bittrue import ai8x
 
-from support import DATA, noise, small_net
+from support import DATA, Net, noise, small_net
 
 pytestmark = pytest.mark.filterwarnings("ignore::bittrue.BittrueWarning")
 X = noise(2, 3, 8, 8)
@@ -96,9 +96,21 @@ def test_sorted_values_are_exact(tmp_path):
     assert bittrue.export(small_net(lambda y: y.topk(2)[0]), X, tmp_path / "net.onnx").exactness == "exact"
 
 
-def test_ties_that_show_refuse_the_export(tmp_path):
-    model = small_net(lambda y: y.clamp(0, 0).repeat(1, 4).topk(3)[1])
+def test_ties_that_show(tmp_path):
+    def tail(y):
+        return y.clamp(0, 0).repeat(1, 4).topk(3)[1]
+
+    model = small_net(tail)
     assert not np.array_equal(torch.zeros(20).topk(3)[1], [0, 1, 2])  # which ONNX specifies
-    with pytest.raises(bittrue.BittrueError, match="orders equal values.*mode 'integer'"):
-        bittrue.export(model, X, tmp_path / "net.onnx")
-    assert bittrue.export(model, X, tmp_path / "net.onnx", "integer").exactness == "exact"
+    with pytest.warns(bittrue.BittrueWarning, match="orders equal values.*unproven"):
+        path = bittrue.export(model, X, tmp_path / "net.onnx").path
+    assert bittrue.compare(model, X, path).differs
+    assert bittrue.export(model, X, path, "integer").exactness == "exact"
+    result = bittrue.compare(model, X)
+    assert result
+    assert "Not compared: mode full" in str(result)
+    bittrue.golden.record(model, X, tmp_path / "set", vectors=2)
+    assert bittrue.golden.check(tmp_path / "set", model=model)
+    without_graph = Net(lambda s, x: tail(s.a(torch.maximum(x, x.flip(1))).flatten(1)), a=model.conv1)
+    with pytest.raises(bittrue.BittrueError, match="ahead of the sort"):
+        bittrue.golden.record(without_graph, X, tmp_path / "other", vectors=2)
