@@ -111,6 +111,6 @@ def test_ties_that_show(tmp_path):
     assert "Not compared: mode full" in str(result)
     bittrue.golden.record(model, X, tmp_path / "set", vectors=2)
     assert bittrue.golden.check(tmp_path / "set", model=model)
-    without_graph = Net(lambda s, x: tail(s.a(torch.maximum(x, x.flip(1))).flatten(1)), a=model.conv1)
+    without_graph = Net(lambda s, x: tail(s.a(torch.maximum(x, x.flip(1))).flatten(1)[:, :5]), a=model.conv1)
     with pytest.raises(bittrue.BittrueError, match="ahead of the sort"):
         bittrue.golden.record(without_graph, X, tmp_path / "other", vectors=2)

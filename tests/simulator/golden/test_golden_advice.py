@@ -196,7 +196,7 @@ def test_a_file_that_ends_elsewhere(tmp_path):
     onnx.save(bare, file)
     with pytest.raises(bittrue.BittrueError, match="--mode integer"):
         bittrue.golden.check(tmp_path / "set", against=file)
-    assert bittrue.golden.check(tmp_path / "set", against=bittrue.export(model, X, file, "integer").path)
+    assert bittrue.golden.check(tmp_path / "set", against=bittrue.export(model, X, file, "integer", force=True).path)
 
 
 @pytest.mark.parametrize(
