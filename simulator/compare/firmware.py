@@ -93,7 +93,7 @@ def against_folder(model: Model, sample: Batch, folder: Folder, partial: bool = 
         computed = tensors[step.layer.label]
         values, listed = _take_listed(network, step, computed, unclaimed)
         tensor = TensorResult(step.layer.label, "output")
-        tensor.add_present(computed, values, listed.any(-1))
+        tensor.add_present(computed, values, np.asarray(listed.any(-1)))
         check.tensors.append(tensor)
         if not listed.all():
             missing = f"It lists only {listed.all(-1).sum():,} of layer {tensor.name}'s {computed.size:,} values."
