@@ -201,7 +201,7 @@ def test_a_file_that_is_wrong_on_one_kernel_set_is_not_written(tmp_path, monkeyp
     path.write_bytes(b"older")
     monkeypatch.setattr("bittrue.exporter.tflite.requantizing._NUDGE", 1)
     with pytest.raises(bittrue.BittrueError, match="not exact.*kernels.*conv1"):
-        bittrue.export(small_net(), X, path)
+        bittrue.export(small_net(), X, path, force=True)
     assert [file.read_bytes() for file in tmp_path.iterdir()] == [b"older"]
 
 
