@@ -66,8 +66,11 @@ def _noise(model: Model) -> Array:
 def proven_text(
     model: Model, planned: Planned, placement: Placement, checkpoint: dict[str, Any], sample: Array, writer: str
 ) -> str:
-    options, noise = " ".join(placement.options) or "none", _noise(model)
-    remarks = f"Written by bittrue {writer} for the {model.target.name}.", f"Generator options: {options}"
+    options = " ".join(placement.options) or "none"
+    remarks = [f"Written by bittrue {writer} for the {model.target.name}.", f"Generator options: {options}"]
+    if model.is_converted and writer != "convert":
+        remarks.append("Its input is encoded as bittrue convert chose.")  # so that real data is not taken for encoded
+    noise = _noise(model)
     text = planned.text(checkpoint["arch"], remarks)
     with muted():
         weights = as_checkpoint(checkpoint, Path(CHECKPOINT))
