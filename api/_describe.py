@@ -71,7 +71,7 @@ def proven_text(
     if model.is_converted and writer != "convert":
         remarks.append("Its input is encoded as bittrue convert chose.")  # so that real data is not taken for encoded
     noise = _noise(model)
-    text = planned.text(checkpoint["arch"], remarks)
+    text = planned.text(checkpoint["arch"], tuple(remarks))
     with muted():
         weights = as_checkpoint(checkpoint, Path(CHECKPOINT))
         result = diff(model, trial_placement.parsed(text), weights, [(np.unique(np.stack([sample, noise]), axis=0),)])
