@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from bittrue._simulator import Simulator
     from bittrue.files import BittrueError, BittrueWarning
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # ONNX Runtime reads it once, so it must precede any import of that
 
