@@ -16,7 +16,7 @@ def compare(model: AnyModel, example: Any, against: PathLike | None = None, *, i
     `inputs` is a batch or an iterator of batches. The default is the example, with extreme and seeded random inputs.
     """
     opened = as_model(model, batch := example_for(model, example))
-    batches: Iterable[values.Batch] = [batch, probes.standard_for(opened)]
+    batches: Iterable[values.Batch] = [batch, probes.default_inputs(opened)]
     if inputs is not None:
         given = inputs if isinstance(inputs, Iterator) else [inputs]
         batches = (values.as_batch(x, opened.input_shapes, opened.input_types) for x in given)

@@ -15,6 +15,7 @@ from bittrue.importer.convert.onnx.module import OnnxModel
 from bittrue.importer.convert.result import Conversion
 from bittrue.targets.finding import find_target
 from bittrue.targets.max7800x.devices import Device
+from bittrue.targets.tflite_micro.target import MicroBuild
 
 
 def convert(
@@ -40,7 +41,7 @@ def convert(
     with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False), torch.random.fork_rng([]):
         module = OnnxModel(model, target) if isinstance(model, str | os.PathLike) else float_model.private(model)
         qdq_file = module if isinstance(module, OnnxModel) and module.is_quantized else None
-        if calibration is None and not (target.is_standard and qdq_file is not None):
+        if calibration is None and not (isinstance(target, MicroBuild) and qdq_file is not None):
             raise InputError(
                 "there is no calibration. Add --calibration X.npy, 64 or more real inputs; in Python, an iterable of "
                 "batches."

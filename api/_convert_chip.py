@@ -103,7 +103,7 @@ class ChipConversion(Conversion):
         in_order = iter(with_weights)
         names = [next(in_order) if name in with_weights else name for name in calls]
         constructors = {name: calls[name] for name in names}
-        text = source.model_file(self.model._graph, constructors, added, self.inputs, self.outputs)
+        text = source.model_file(self.model._graph, self.device, constructors, added, self.inputs, self.outputs)
         return {
             files.MODEL: (text.rstrip() + "\n").encode(),
             files.CHECKPOINT: unpickle.to_bytes(checkpoint),

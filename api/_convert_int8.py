@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bittrue.exporter.tflite import flatbuffer
 from bittrue.exporter.tflite.from_float import Writer
 from bittrue.exporter.tflite.int8_builder import grid_of
-from bittrue.exporter.tflite.labels import DEVICE_ENTRY
 from bittrue.files import InputError, PathLike, listing
 from bittrue.files.outputs import Overwrite
+from bittrue.files.tflite.metadata import DEVICE_ENTRY
+from bittrue.files.tflite.writer import write_network
 from bittrue.files.values import Shape
 from bittrue.graph import ops
 from bittrue.graph.graph import Output
@@ -28,7 +28,7 @@ from bittrue.importer.convert.result import Conversion
 from bittrue.importer.convert.scaling import statistics
 from bittrue.importer.convert.scaling.calibration import Samples
 from bittrue.importer.convert.standard import scales
-from bittrue.importer.tflite.flatbuffer import read_network
+from bittrue.importer.tflite.naming import layer_names
 from bittrue.layers.capture.graph_module import Call, glue_call
 from bittrue.layers.capture.tracing import tensors_in
 from bittrue.precision.noise import decibels, relative_noise
@@ -64,10 +64,9 @@ def _permutation(order: Shape) -> tuple[Call, ...]:
 
 def _layer_results(result: Int8Conversion, writer: Writer, probe: Samples) -> list[Tensor]:
     """What each of the writer's layers gives in the written file, as real values in the float model's layout."""
-    operators = zip(writer.builder.operators, read_network(result._content).operators, strict=True)
-    names = {written.output: read.layers[0] for written, read in operators}
+    names = {op.outputs[0]: layer_names(index, op)[0] for index, op in enumerate(writer.builder.operators)}
     outputs = tuple(Output(names[layer.result.tensor]) for layer in writer.layers)
-    model = type(result.model).of(replace(result.model.graph, outputs=outputs))
+    model = type(result.model).of(replace(result.model.graph, outputs=outputs), result.model.target)
     inputs = [x.numpy() for x in tensors_in(result.encode(probe))]
     results = []
     for layer, stored in zip(writer.layers, open_engine(model).run(inputs).outputs):
@@ -102,7 +101,7 @@ def _written(network: Network, writer: Writer) -> Int8Conversion:
     """Serialize the writer's operators, and read the file back."""
     for op in writer.builder.operators:
         if op.kind == "TRANSPOSE":
-            scope = op.output.name.rpartition("/")[0]
+            scope = op.outputs[0].name.rpartition("/")[0]
             network.note(scope, "it needs its values in another order, which costs a TRANSPOSE")
     coding = {
         "inputs": [order for _, order in writer.inputs],
@@ -112,14 +111,14 @@ def _written(network: Network, writer: Writer) -> Int8Conversion:
     inputs = [tensor for tensor, _ in writer.inputs]
     outputs = [tensor for tensor, _ in writer.outputs]
     metadata = {ENTRY: json.dumps(coding).encode(), DEVICE_ENTRY: network.target.name.encode()}
-    content = flatbuffer.serialize(writer.builder, inputs, outputs, metadata)
+    content = write_network(writer.builder.finish(inputs, outputs, metadata))
     encodings, decodings = [], []
     for x, (tensor, order) in zip(network.inputs, writer.inputs):
         scale, zero = grid_of(tensor)
         encodings.append(Int8Encoding(x.shape, scale, -zero * scale + 0.0, layout=_permutation(order)))
     for y, (tensor, order) in zip(network.outputs, writer.outputs):
         layout = _permutation(inverse(order)) if order else (glue_call(ops.Reshape(()), ()),)
-        decodings.append(Decoding(grid_of(tensor).scale, 1, y.host, tensor.zero, layout))
+        decodings.append(Decoding(grid_of(tensor).scale, 1, y.host, tensor.zero_point, layout))
     model = exported.standard_model(content, MODEL)
     return Int8Conversion(
         model, network.target.name, tuple(encodings), tuple(decodings), network.rewrites, _content=content

@@ -26,6 +26,7 @@ from bittrue.importer.checkpoint.reader import as_checkpoint
 from bittrue.simulator.analysis import trial_placement
 from bittrue.simulator.diff.report import diff
 from bittrue.targets.max7800x import fit, stages
+from bittrue.targets.max7800x.devices import device_of
 from bittrue.targets.max7800x.placement.check import Placement
 
 DESCRIPTION, CHECKPOINT, SAMPLE = FILES = ("network.yaml", "quantized.pth.tar", "sample.npy")
@@ -116,7 +117,8 @@ def notes_on(planned: Planned, placement: Placement) -> list[str]:
 
 
 def placed(model: Model, shares_weights: bool = True) -> tuple[Planned, Placement]:
-    for x in fit.check(model.graph, stages.fewest_stages(model.graph), placed=True).violations:
+    device = device_of(model)
+    for x in fit.check(model.graph, device, stages.fewest_stages(model.graph, device), placed=True).violations:
         cause = f"{x.breach.what}: {x.breach.figure}, and the {model.target.name} allows {x.breach.limit}."
         raise NoFitError(x.layer, cause, x.breach.remedy)
     return trial_placement.placed(model, shares_weights)

@@ -15,6 +15,7 @@ from bittrue.files import MAX_TEXT_BYTES, InputError, PathLike, existing, listin
 from bittrue.files.arrays import HeldArray
 from bittrue.files.values import Shape
 from bittrue.graph.model import Model, require_runnable
+from bittrue.graph.ops import Pool
 from bittrue.importer.source import Source, kind_of, split_source
 from bittrue.simulator.analysis.coding import ENTRY, Coding, of_tflite
 from bittrue.simulator.analysis.metrics import Scoring
@@ -58,7 +59,7 @@ def _open_export(source: Source, named: Possible) -> Model:
     model = exported.open_model(path, source.device)
     if source.device is not None and (wanted := find_target(source.device).name) != model.target.name:
         raise InputError(f"{path}: was exported for the {model.target.name}, not the {wanted}. Leave the device out.")
-    truncates = model.has_graph and any(getattr(x.op, "kind", "") == "avg" for x in model.graph.nodes)
+    truncates = model.has_graph and any(isinstance(x.op, Pool) and x.op.kind == "avg" for x in model.graph.nodes)
     if source.round_avg and not model.round_avg and (truncates or not model.has_graph):
         raise InputError(f"{path}: its averages are as it was exported. Leave out avg-pool-rounding, or export again.")
     if named and model.input_shapes not in named:
@@ -102,10 +103,13 @@ def open_source(source: Source, possible: Possible, belief: samples.Belief = "li
         require_runnable(model.input_shapes, (node.value.shape for node in model.graph.nodes))
         if isinstance(model, Described) and source.checks_placement:
             warn_of_faults(model)
-    if source.sequence and model.carried is None:
+    if not source.sequence:
+        return model
+    if not (model.has_graph and model.graph.states):
         raise InputError(f"{source.model}: has no rolling buffer to carry along. Leave out --sequence.")
-    refusal = f"{source.model}: as a sequence, it can only be run or evaluated. Load it without that for one inference."
-    return replace(model, lowered=None, refusal=refusal) if source.sequence else model
+    return model.as_sequence(
+        f"{source.model}: as a sequence, it can only be run or evaluated. Load it without that for one inference."
+    )
 
 
 def _opening(model: PathLike) -> bytes:

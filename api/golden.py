@@ -203,7 +203,7 @@ def _update(folder: Path, model: "AnyModel | None", force: bool = False) -> Comp
             f"{folder}: names no sources. Update it from its test (pytest --golden-update), or pass the model."
         )
     change = _check_current(golden, captured := with_reference(current), source)
-    coverage = choosing.measure(captured.graph, golden.inputs) if captured.has_graph else None
+    coverage = choosing.measure(captured, golden.inputs) if captured.has_graph else None
     # Updated from a module, a set keeps its sources: without them, `check` would pass whatever became of them.
     sources = golden.manifest["sources"] if source is None else describe_source(source, folder)
     vectors = choosing.Vectors(golden.inputs, golden.manifest["vectors"], coverage)

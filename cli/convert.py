@@ -125,7 +125,7 @@ def convert(
     target, path, files = find_target(device), split_source(model)[0], calibration or []
     example = next(folder.calibration_batches(files)) if files else ()
     chip_names = folder.names_for_a_chip(len(example), has_policy=max_weight_bytes is not None)
-    folder.FOLDER.require_free(output, [folder.TFLITE_MODEL] if target.is_standard else chip_names, overwrite)
+    folder.FOLDER.require_free(output, chip_names if isinstance(target, Device) else [folder.TFLITE_MODEL], overwrite)
     with ExitStack() as stack:
         plain: Any = path
         if path.suffix.lower() != ".onnx":

@@ -42,6 +42,6 @@ def export(
     subject = model.open()
     options = {"simplify": simplify, "remove_clamp": remove_clamp, "channels_last": channels_last}
     result = bittrue.export(subject.model, subject.example(), output, mode, force=force, **options)
-    reference = "the NumPy interpreter" if subject.model.target.is_standard else "simulate mode"
+    reference = subject.model.reference_name
     out.say(f"Wrote {output}, {describe(result, reference)}.")
     out.write_json(json, result.to_json())

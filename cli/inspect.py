@@ -73,10 +73,10 @@ def inspect(model: ModelOptions, json: Json = None, html: reports.Html = None) -
     from bittrue.simulator.analysis.int8_inspection import inspect_graph
 
     opened = open_source(model.source(enforce_limits=False), *model.shapes())
-    if opened.target.is_standard:
+    if not opened.target.has_simulate_mode:
         if html is not None:
             raise InputError("--html draws the memories of a MAX7800x. Use --json for this model.")
-        _show_standard(found := inspect_graph(opened.graph))
+        _show_standard(found := inspect_graph(opened.graph, opened.target.name))
         return out.write_json(json, found)
     result = inspect_model(opened, trained=model.checkpoint is not None or opened.file is not None)
     show(result)

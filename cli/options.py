@@ -73,7 +73,7 @@ class Subject:
         if self.inputs is not None:
             yield from output.with_progress(self.inputs.batches(), self.inputs.count, "Comparing")
         if not self.has_inputs:
-            yield probes.standard_for(self.model)
+            yield probes.default_inputs(self.model)
 
     def given(self) -> "Iterator[Batch]":
         yield from self.require_inputs().batches()

@@ -1,14 +1,14 @@
-"""The export modes."""
+"""The export modes: one row for each kind of file that a model can be written as."""
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 import onnx
 
-from bittrue.exporter.onnx import int8, int8_conventional, integer
-from bittrue.exporter.tflite import writer
+from bittrue.exporter.onnx import conventional
+from bittrue.exporter.onnx.integer import writer as integer_writer
+from bittrue.exporter.tflite import writer as tflite_writer
 from bittrue.files import InputError, choose, onnx_metadata, suffixes
 from bittrue.graph import in_onnx
 from bittrue.graph.model import Model
@@ -29,74 +29,82 @@ class Mode:
     suffix: str
     build: Callable[[Model, Options], bytes]
     exact: bool = True
-    traced: bool = False  # so it holds the model's own code too, and onnxsim may tidy it
-    option: str | None = None  # that it alone takes
+    traces_simulate_mode: bool = False
+    option: str | None = None  # the field of `Options` that only this mode takes
+
+    def is_traced(self, model: Model) -> bool:
+        """Whether the file comes from tracing the torch layers. It then holds the model's own code, tail included."""
+        return self.traces_simulate_mode and model.target.has_simulate_mode
 
 
 def left_out(model: Model, traced: bool = False, exact: bool = True) -> str:
     """The host's calls that a file of such a mode stops before, or that the model's own file did."""
     if model.tail is None:
-        return getattr(model.file, "left_out", "")
-    return "" if traced and (exact or not model.tail.file) else str(model.tail)
+        return model.file.left_out if model.file else ""
+    # A tail that was read from a file can only be written as part of that same exact file.
+    keeps_tail = traced and (exact or not model.tail.file)
+    return "" if keeps_tail else str(model.tail)
 
 
-def _note_conversion(file: onnx.ModelProto, model: Model) -> None:
+def _label(file: onnx.ModelProto, model: Model, left_out_calls: str) -> None:
+    onnx_metadata.note_left_out(file, left_out_calls)
     if model.is_converted:
         file.metadata_props.add(key=ENCODED_INPUTS, value="true")
 
 
-def _integer(model: Model, options: Options) -> bytes:
-    file = integer.build(model.graph)
-    onnx_metadata.note_left_out(file, left_out(model))
-    _note_conversion(file, model)
+def _from_graph(model: Model, mode: str) -> bytes:
+    file = integer_writer.build(model.graph, model.target.name, mode, float_sums=mode == "full")
+    _label(file, model, left_out(model))
     in_onnx.embed(file, model.graph)
     return file.SerializeToString(deterministic=True)
 
 
-def _traced(rounds: bool, model: Model, options: Options) -> bytes:
+def _from_trace(model: Model, options: Options, rounds: bool) -> bytes:
     from bittrue.exporter.onnx import traced  # these need torch
     from bittrue.layers.capture.captured import with_module
 
     if rounds and model.tail and model.tail.file:
         return model.tail.file
     file = traced.build(with_module(model), rounds=rounds, remove_clamp=options.remove_clamp, tidy=options.simplify)
-    onnx_metadata.note_left_out(file, left_out(model, traced=True, exact=rounds))
-    _note_conversion(file, model)
+    _label(file, model, left_out(model, traced=True, exact=rounds))
     if rounds and not model.doubt:
         in_onnx.embed(file, model.graph, model.tail)
     return file.SerializeToString(deterministic=True)
 
 
-def _tflite(model: Model, options: Options) -> bytes:
-    marks = [ENCODED_INPUTS] if model.is_converted else []
-    return writer.build(model.graph, channels_last=options.channels_last, left_out=left_out(model), marks=marks)
+def _full(model: Model, options: Options) -> bytes:
+    if MODES["full"].is_traced(model):
+        return _from_trace(model, options, rounds=True)
+    return _from_graph(model, "full")
 
 
-MODES = {
-    "full": Mode(".onnx", functools.partial(_traced, True), traced=True),
-    "simplified": Mode(".onnx", functools.partial(_traced, False), exact=False, traced=True, option="remove_clamp"),
-    "integer": Mode(".onnx", _integer),
-    "tflite": Mode(".tflite", _tflite, option="channels_last"),
-}
-
-
-def _standard(mode: str, model: Model, options: Options) -> bytes:
+def _simplified(model: Model, options: Options) -> bytes:
+    if MODES["simplified"].is_traced(model):
+        return _from_trace(model, options, rounds=False)
     if options.remove_clamp:
         raise InputError("remove_clamp is for the MAX7800x: QuantizeLinear always saturates. Leave it out.")
-    file = int8_conventional.build(model.graph) if mode == "simplified" else int8.build(model.graph, mode)
-    _note_conversion(file, model)
-    if mode != "simplified":
-        in_onnx.embed(file, model.graph)
+    file = conventional.build(model.graph, model.target.name)
+    _label(file, model, left_out(model))
     return file.SerializeToString(deterministic=True)
 
 
-_STANDARD_MODES = {
-    name: Mode(".onnx", functools.partial(_standard, name), x.exact) for name, x in MODES.items() if x.suffix == ".onnx"
+def _integer(model: Model, options: Options) -> bytes:
+    return _from_graph(model, "integer")
+
+
+def _tflite(model: Model, options: Options) -> bytes:
+    marks = [ENCODED_INPUTS] if model.is_converted else []
+    return tflite_writer.build(
+        model.graph, model.target.name, channels_last=options.channels_last, left_out=left_out(model), marks=marks
+    )
+
+
+MODES = {
+    "full": Mode(".onnx", _full, traces_simulate_mode=True),
+    "simplified": Mode(".onnx", _simplified, exact=False, traces_simulate_mode=True, option="remove_clamp"),
+    "integer": Mode(".onnx", _integer),
+    "tflite": Mode(".tflite", _tflite, option="channels_last"),
 }
-
-
-def modes_of(model: Model) -> dict[str, Mode]:
-    return _STANDARD_MODES if model.target.is_standard else MODES
 
 
 def mode_for(path: Path, name: str | None, options: Options) -> str:

@@ -10,6 +10,7 @@ import onnx
 OPSET, IR_VERSION = 17, 8
 VERSION = 2  # of these labels. Version 1 has no number, and its `tflite-micro` is today's `tflite-micro-2026-10`
 
+TYPED_INPUT_RANGE = "that of each input's type"
 Exactness = Literal["exact", "inexact", "unproven"]
 
 
@@ -33,15 +34,16 @@ def stamp(
     mode: str,
     exactness: Exactness,
     layers: Mapping[str, StoredLayer],
-    input_range: str = "-128..127",
+    typed_inputs: bool = False,
 ) -> None:
+    """With `typed_inputs`, each input has the range of its own type. Otherwise it holds int8 values in any type."""
     model.producer_name, model.producer_version, model.ir_version = "bittrue", "", IR_VERSION
     properties = {
         "version": str(VERSION),
         "device": device,
         "mode": mode,
         "exactness": exactness,
-        "input_range": input_range,
+        "input_range": TYPED_INPUT_RANGE if typed_inputs else "-128..127",
         "layers": json.dumps({name: asdict(layer) for name, layer in layers.items()}, separators=(",", ":")),
     }
     onnx.helper.set_model_props(model, {f"bittrue.{key}": value for key, value in properties.items()})

@@ -11,6 +11,7 @@ from pathlib import Path
 from bittrue.files.outputs import Kind
 from bittrue.files.paths import existing
 from bittrue.files.seals import with_unix_line_endings
+from bittrue.files.tflite.metadata import INDICES_ENTRY
 
 # The keys that each report has had in every release. A report may have more.
 _REPORT_KEYS = {
@@ -69,7 +70,7 @@ def _is_export(path: Path) -> bool:
 
     content = existing(path, "export").read_bytes()
     if content[4:8] == b"TFL3":
-        return _TFLITE_LABELS in content
+        return _TFLITE_LABELS in content or INDICES_ENTRY.encode() in content
     # A golden set and a reduced layer hold an export, but as one part of a whole.
     real = path.resolve()
     if real.name == onnx_cases.MODEL and any(real.parent.glob(onnx_cases.VECTOR_FOLDERS)):

@@ -1,8 +1,4 @@
-"""Integer networks as plain data: operations, shapes and value ranges, and the models around them. No torch."""
+"""Integer networks as plain data, and the interpreter that defines what they compute. No torch.
 
-from bittrue.graph.builder import GraphBuilder
-from bittrue.graph.graph import HALF_UP, Graph, Node, Output, Target, input_name, upstream
-from bittrue.graph.model import Interface, Model, Run, Runner, Tail, join, require_runnable
-
-__all__ = ["HALF_UP", "Graph", "GraphBuilder", "Node", "Output", "Target", "input_name", "upstream"]
-__all__ += ["Interface", "Model", "Run", "Runner", "Tail", "join", "require_runnable"]
+Start with `graph.py` for the structure, `ops/` for the operations, and `interpreter.py` for their arithmetic.
+"""

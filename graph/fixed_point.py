@@ -1,6 +1,7 @@
-"""Fixed-point arithmetic as tflite-micro has it, on int64 arrays. A number of "Qn" has n integer bits of its 31.
+"""The interpreter's fixed-point arithmetic, on int64 arrays that hold int32 numbers.
 
-The softmax functions use only NumPy's operators and ufuncs, so that the ONNX exporter can trace them.
+A number "in Qn" has a sign, n integer bits and 31 - n fraction bits. The functions give the same bits as gemmlowp's,
+on which tflite-micro builds.
 """
 
 import math
@@ -8,80 +9,124 @@ from typing import Any
 
 import numpy as np
 
-TOP = 2**31 - 1  # which stands for 1 in Q0
+from bittrue.files.values import Array
+from bittrue.graph.ops import Multiplier, Rounding
+
+INT32_MAX = 2**31 - 1  # which also stands for 1 in Q0
+Integers = Any  # an int, or an array of int64
 
 
-def _q0(real: float) -> int:
+def _in_q0(real: float) -> int:
     return round(real * 2**31)
 
 
-def wrapped(x: Any) -> Any:
-    """What is left in an int32."""
+def wrap_to_int32(x: Integers) -> Integers:
     return (x + 2**31) % 2**32 - 2**31
 
 
-def times(a: Any, b: Any) -> Any:
-    """The high half of the doubled product, with halves rounded up."""
+def rounding_high_multiply(a: Integers, b: Integers) -> Integers:
+    """`a * b / 2**31`, with halves rounded up. For Qm times Qn, the product is in Q(m + n)."""
     return (a * b + 2**30) >> 31
 
 
-def halved(x: Any, count: Any) -> Any:
-    """`x / 2**count`, with halves away from zero."""
-    return (2 * x + (1 << count) - (x < 0)) >> (count + 1)
+def rounding_shift_right(x: Integers, bits: Integers) -> Integers:
+    """`x / 2**bits`, with halves rounded away from zero."""
+    return (2 * x + (1 << bits) - (x < 0)) >> (bits + 1)
 
 
-def doubled(x: Any, count: Any) -> Any:
-    return np.minimum(np.maximum(x << count, -TOP - 1), TOP)
+def saturating_shift_left(x: Integers, bits: Integers) -> Integers:
+    return np.clip(x << bits, -INT32_MAX - 1, INT32_MAX)
 
 
-def rescaled(x: Any, fraction: Any, shift: Any) -> Any:
-    """`x * fraction / 2**31 * 2**shift`, rounded twice."""
-    return halved(times(wrapped(x << np.maximum(shift, 0)), fraction), np.maximum(-shift, 0))
+def multiply(x: Array, multiplier: Multiplier, channel_shape: tuple[int, ...] = ()) -> Array:
+    """`x` times the multiplier, in its rounding. `channel_shape` makes one for each channel broadcast against `x`."""
+    exponent = multiplier.exponent
+    if exponent is not None:  # as a shift, this holds for accumulators past 32 bits too
+        return x << exponent if exponent >= 0 else (x + (1 << (-exponent - 1))) >> -exponent
+    fraction = np.array(multiplier.fractions, np.int64).reshape(channel_shape)
+    shift = np.array(multiplier.shifts, np.int64).reshape(channel_shape)
+    if multiplier.rounding == Rounding.ONCE:
+        return (x * fraction + (1 << (30 - shift))) >> (31 - shift)
+    operand = wrap_to_int32(x << np.maximum(shift, 0))
+    return rounding_shift_right(rounding_high_multiply(operand, fraction), np.maximum(-shift, 0))
 
 
-def exponential(x: Any, integer_bits: int) -> Any:
-    """Of numbers up to 0, in Q0: a series around -1/8, times a factor for each higher bit."""
-    quarter = 1 << 29 - integer_bits
+def _exponential_near_zero(x: Array) -> Array:
+    """`exp(x)` in Q0, for x in Q0 from -1/4 up to 0, by four terms of the Taylor series around -1/8."""
+    offset = x + 2**28
+    square = rounding_high_multiply(offset, offset)
+    cube = rounding_high_multiply(square, offset)
+    quarter_of_fourth_power = rounding_shift_right(rounding_high_multiply(square, square), 2)
+    third_and_fourth_terms = rounding_high_multiply(quarter_of_fourth_power + cube, _in_q0(1 / 3))
+    higher_terms = rounding_shift_right(third_and_fourth_terms + square, 1)
+    at_centre = _in_q0(math.exp(-1 / 8))
+    return at_centre + rounding_high_multiply(at_centre, offset + higher_terms)
+
+
+def exponential(x: Array, integer_bits: int) -> Array:
+    """`exp(x)` in Q0, for x of at most 0 with so many integer bits.
+
+    x is split into a whole number of quarters and a rest from -1/4 up to 0. Each bit of the number of quarters then
+    multiplies the exponential of the rest by a constant.
+    """
+    quarter = 1 << (29 - integer_bits)
     rest = x % quarter - quarter
-    offset = (rest << integer_bits) + 2**28
-    square = times(offset, offset)
-    series = halved(times(halved(times(square, square), 2) + times(square, offset), _q0(1 / 3)) + square, 1)
-    result = _q0(math.exp(-1 / 8)) + times(_q0(math.exp(-1 / 8)), offset + series)
+    quarters = (rest - x) // quarter
+    result = _exponential_near_zero(rest << integer_bits)
     for bit in range(integer_bits + 2):
-        result = np.where((rest - x) // quarter >> bit & 1, times(result, _q0(math.exp(-(2**bit) / 4))), result)
-    return np.where(x == 0, TOP, result)
+        factor = _in_q0(math.exp(-(2**bit) / 4))
+        result = np.where((quarters >> bit) & 1, rounding_high_multiply(result, factor), result)
+    return np.where(x == 0, INT32_MAX, result)
 
 
-def twice_reciprocal(x: Any) -> Any:
+def two_over_one_plus(x: Array) -> Array:
     """`2 / (1 + x)` in Q2, for x in Q0 from 0 to 1, by three steps of Newton's method."""
-    half = (x + TOP + 1) >> 1
-    guess = _q0(12 / 17) + times(half, _q0(-8 / 17))
+    denominator = (x + INT32_MAX + 1) >> 1  # (1 + x) / 2, in Q0
+    estimate = _in_q0(12 / 17) + rounding_high_multiply(denominator, _in_q0(-8 / 17))  # 48/17 - 32/17 * denominator
     for _ in range(3):
-        guess = guess + doubled(times(guess, 2**29 - times(half, guess)), 2)
-    return guess
+        error = 2**29 - rounding_high_multiply(denominator, estimate)
+        estimate = estimate + saturating_shift_left(rounding_high_multiply(estimate, error), 2)
+    return estimate
 
 
-def _headroom(x: Any) -> Any:
-    """The leading zeros of an int32 of at least 2**18."""
-    return 13 - sum((x >= 2**bit) * 1 for bit in range(19, 31))
+def one_over_one_plus(x: Array) -> Array:
+    """`1 / (1 + x)` in Q0, for x in Q0 from 0 to 1."""
+    return saturating_shift_left(two_over_one_plus(x), 1)
 
 
-def softmax(exponentials: Any, total: Any) -> Any:
-    """In steps of 1/256, from the exponentials in Q0 and their sum in Q12."""
-    zeros = _headroom(total)
-    reciprocal = doubled(twice_reciprocal((total << zeros) - 2**31), 1)
-    return halved(times(reciprocal, exponentials), 35 - zeros)
+def leading_zeros(x: Array) -> Array:
+    """Of a positive int32."""
+    _, bit_length = np.frexp(x.astype(np.float64))
+    return 32 - bit_length.astype(np.int64)
 
 
-def logarithm(x: Any) -> Any:
-    """From Q12, at least 1, to Q5: a power of the root of 2, and a rational function of what is left."""
-    root, fourth = _q0(0.5**0.5), 2**0.25
-    first, second = _headroom(x), _headroom(times(x, root)) - 1
-    rest = np.minimum(doubled(times(doubled(x, first - 1), root), 1), doubled(x, second))
-    power = np.maximum(((12 - first) << 25) + 2**23, ((12 - second) << 25) - 2**23)
-    middle, distance = (rest + _q0(1 / fourth) + 1) >> 1, 2 * (rest - _q0(1 / fourth))
-    square = times(distance, distance)
-    above = times(distance, rest) + times(times(distance, square), _q0(11 / 240 * fourth))
-    below = times(middle, _q0(2 / fourth - fourth) + distance + times(_q0(fourth / 20), square))
-    reciprocal = doubled(twice_reciprocal(below + times(_q0(fourth / 4), distance)), 1)
-    return doubled(times(power, _q0(math.log(2))) + times(halved(above, 6), reciprocal), 1)
+def logarithm(x: Array) -> Array:
+    """The natural logarithm in Q5, of x in Q12 that is at least 1.
+
+    x is split into an odd power of the fourth root of 2, and a rest. The power gives a multiple of log(2), and the
+    logarithm of the rest is a rational function.
+    """
+    square_root_of_half = _in_q0(0.5**0.5)
+    fourth_root = 2**0.25
+
+    # Two ways to split x, of which the one with the smaller rest is taken.
+    first_zeros = leading_zeros(x)
+    first_rest = rounding_high_multiply(saturating_shift_left(x, first_zeros - 1), square_root_of_half)
+    second_zeros = leading_zeros(rounding_high_multiply(x, square_root_of_half)) - 1
+    second_rest = saturating_shift_left(x, second_zeros)
+    rest = np.minimum(saturating_shift_left(first_rest, 1), second_rest)
+    power = np.maximum(((12 - first_zeros) << 25) + 2**23, ((12 - second_zeros) << 25) - 2**23)  # of 2, in Q6
+
+    centre = _in_q0(1 / fourth_root)
+    midpoint = (rest + centre + 1) >> 1
+    distance = 2 * (rest - centre)
+    square = rounding_high_multiply(distance, distance)
+    cube = rounding_high_multiply(distance, square)
+    numerator = rounding_high_multiply(distance, rest) + rounding_high_multiply(cube, _in_q0(11 / 240 * fourth_root))
+    factor = _in_q0(2 / fourth_root - fourth_root) + distance + rounding_high_multiply(_in_q0(fourth_root / 20), square)
+    denominator_less_one = rounding_high_multiply(midpoint, factor)
+    denominator_less_one = denominator_less_one + rounding_high_multiply(_in_q0(fourth_root / 4), distance)
+
+    of_rest = rounding_high_multiply(rounding_shift_right(numerator, 6), one_over_one_plus(denominator_less_one))
+    of_power = rounding_high_multiply(power, _in_q0(math.log(2)))
+    return saturating_shift_left(of_power + of_rest, 1)

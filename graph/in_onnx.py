@@ -1,6 +1,7 @@
 """The graph that an exact ONNX file computes, kept in that file's metadata under a checksum of the file.
 
-Weights are not stored twice: the graph refers to the file's own, where it has them in a form that is easy to undo.
+Weights are not stored twice. Where the file has an array's values in a form that is easy to undo (with the axes in
+another order, 128 added, or times a power of two), the stored graph refers to that tensor.
 """
 
 import base64
@@ -8,6 +9,7 @@ import hashlib
 import json
 import math
 import zlib
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -16,88 +18,124 @@ from numpy.typing import NDArray
 from onnx import numpy_helper
 
 from bittrue.files import InputError, onnx_metadata
-from bittrue.files.values import MAX_TENSOR_VALUES, Array
-from bittrue.graph import serialize
-from bittrue.graph.graph import Graph, Target
+from bittrue.files.values import MAX_TENSOR_VALUES, Array, Shape
+from bittrue.graph import format_1, serialize
+from bittrue.graph.graph import Graph
 from bittrue.graph.model import Tail
 
-_VERSION = 1
+_READERS = {1: format_1.from_json, serialize.VERSION: serialize.from_json}
 _TAIL_FIELDS = ("calls", "hosted", "inexact", "reads")
 
 
 def checksum(file: onnx.ModelProto, text: str = "") -> str:
-    """Of all that decides what the file computes, however its tensors are stored."""
-    graph, digest = file.graph, hashlib.sha256(text.encode())
+    """Of the text, and of all that decides what the file computes, however its tensors are stored."""
+    graph = file.graph
+    digest = hashlib.sha256(text.encode())
     for part in (*file.opset_import, *file.functions, *graph.input, *graph.output, *graph.sparse_initializer):
         digest.update(part.SerializeToString(deterministic=True))
     for node in graph.node:
         digest.update(repr((node.domain, node.op_type, [*node.input], [*node.output])).encode())
-        digest.update(b"".join(x.SerializeToString(deterministic=True) for x in node.attribute))
-    for tensor in sorted(graph.initializer, key=lambda x: x.name):
+        digest.update(b"".join(attribute.SerializeToString(deterministic=True) for attribute in node.attribute))
+    for tensor in sorted(graph.initializer, key=lambda tensor: tensor.name):
         digest.update(repr((tensor.name, tensor.data_type, [*tensor.dims])).encode())
         digest.update(numpy_helper.to_array(tensor).tobytes())
     return digest.hexdigest()
 
 
-def _signed(tensor: onnx.TensorProto, swapped: bool) -> NDArray[np.float64]:
+def _signed_values(tensor: onnx.TensorProto, order: Shape) -> NDArray[np.float64]:
+    """The tensor's values, flattened with its axes in this order. Unsigned weights have 128 added, which is undone."""
     array = numpy_helper.to_array(tensor)
-    return (array.swapaxes(0, 1) if swapped else array).astype(np.float64).ravel() - 128 * (array.dtype == np.uint8)
+    offset = 128 if array.dtype == np.uint8 else 0
+    return array.transpose(order).astype(np.float64).ravel() - offset
 
 
-def _pattern(values: Array) -> tuple[bytes, float]:
-    """What arrays share that differ by a power of two, and the largest magnitude."""
-    peak = float(np.abs(values).max()) or 1.0
-    return hashlib.sha256((values / peak + 0.0).tobytes()).digest(), peak
+def _swapped_order(rank: int) -> Shape:
+    return (1, 0, *range(2, rank))
+
+
+def _likely_orders(rank: int) -> Iterator[Shape]:
+    """The orders of an ONNX weight's axes in which a graph may hold it."""
+    yield _swapped_order(rank)  # of a matrix product, or a transposed convolution
+    if rank == 4:
+        yield (0, 2, 3, 1)  # TFLite's convolution
+        yield (1, 2, 3, 0)  # TFLite's depthwise convolution
+    yield tuple(range(rank))
+
+
+def _normalized_digest(values: NDArray[np.float64]) -> tuple[bytes, float]:
+    """A digest that arrays share if they differ by a power of two, and the largest magnitude."""
+    peak = float(np.abs(values).max(initial=0)) or 1.0
+    normalized = values / peak + 0.0  # adding 0 turns -0.0 into 0.0
+    return hashlib.sha256(normalized.tobytes()).digest(), peak
+
+
+class _ArrayStore:
+    """Stores an array as a reference to one of the file's tensors if it can, and otherwise compressed, as text."""
+
+    def __init__(self, file: onnx.ModelProto) -> None:
+        self._tensors: dict[bytes, tuple[onnx.TensorProto, Shape, float]] = {}
+        for tensor in file.graph.initializer:
+            if len(tensor.dims) > 1 and math.prod(tensor.dims):
+                for order in _likely_orders(len(tensor.dims)):
+                    digest, peak = _normalized_digest(_signed_values(tensor, order))
+                    self._tensors[digest] = tensor, order, peak
+
+    def __call__(self, array: Array) -> dict[str, Any]:
+        layout = {"dtype": array.dtype.str, "shape": array.shape}
+        digest, peak = _normalized_digest(array.astype(np.float64).ravel())
+        if digest in self._tensors:
+            tensor, order, tensor_peak = self._tensors[digest]
+            factor = peak / tensor_peak
+            if np.array_equal(_signed_values(tensor, order) * factor, array.ravel()):
+                return {**layout, "tensor": tensor.name, "order": order, "factor": factor}
+        return {**layout, "data": base64.b64encode(zlib.compress(array.tobytes())).decode()}
+
+
+def _fetch_array(tensors: dict[str, onnx.TensorProto], entry: dict[str, Any]) -> Array:
+    if "tensor" in entry:
+        tensor = tensors[entry["tensor"]]
+        if "order" in entry:
+            order = tuple(entry["order"])
+        else:  # format 1 has only these two
+            order = _swapped_order(len(tensor.dims)) if entry["swapped"] else tuple(range(len(tensor.dims)))
+        values = _signed_values(tensor, order) * entry["factor"]
+    else:
+        data = zlib.decompressobj().decompress(base64.b64decode(entry["data"]), MAX_TENSOR_VALUES)
+        values = np.frombuffer(data, entry["dtype"])
+    return np.array(values, entry["dtype"]).reshape(entry["shape"])
+
+
+def _labels_as_text(file: onnx.ModelProto) -> str:
+    labels = onnx_metadata.properties(file)
+    return json.dumps(sorted((key, text) for key, text in labels.items() if key != "checksum"))
 
 
 def embed(file: onnx.ModelProto, graph: Graph, tail: Tail | None = None) -> None:
-    held = {}
-    for tensor in (x for x in file.graph.initializer if len(x.dims) > 1 and math.prod(x.dims)):
-        for swapped in (True, False):
-            pattern, peak = _pattern(_signed(tensor, swapped))
-            held[pattern] = tensor, swapped, peak
-
-    def store(array: Array) -> dict[str, Any]:
-        layout = {"dtype": array.dtype.str, "shape": array.shape}
-        pattern, peak = _pattern(array.astype(np.float64).ravel())
-        if pattern in held:
-            tensor, swapped, their_peak = held[pattern]
-            if np.array_equal(_signed(tensor, swapped) * (peak / their_peak), array.ravel()):
-                return {**layout, "tensor": tensor.name, "swapped": swapped, "factor": peak / their_peak}
-        return {**layout, "data": base64.b64encode(zlib.compress(array.tobytes())).decode()}
-
-    content = {"version": _VERSION, **serialize.to_json(graph, store)}
+    """Add the graph and the checksum to the file's metadata. This must be the last change to the file."""
+    content = serialize.to_json(graph, _ArrayStore(file))
     content["tail"] = tail and {key: getattr(tail, key) for key in _TAIL_FIELDS}
-    text = json.dumps(content, separators=(",", ":"))
-    file.metadata_props.add(key="bittrue.graph", value=text)
-    file.metadata_props.add(key="bittrue.checksum", value=checksum(file, _labels(file)))
-
-
-def _labels(file: onnx.ModelProto) -> str:
-    return json.dumps(sorted((key, x) for key, x in onnx_metadata.properties(file).items() if key != "checksum"))
+    file.metadata_props.add(key="bittrue.graph", value=json.dumps(content, separators=(",", ":")))
+    file.metadata_props.add(key="bittrue.checksum", value=checksum(file, _labels_as_text(file)))
 
 
 def is_edited(file: onnx.ModelProto) -> bool:
+    """Whether the file had a graph embedded, and has been changed since."""
     labels = onnx_metadata.properties(file)
-    return bool(labels.keys() & {"graph", "checksum"}) and labels.get("checksum") != checksum(file, _labels(file))
+    if "graph" not in labels and "checksum" not in labels:
+        return False
+    return labels.get("checksum") != checksum(file, _labels_as_text(file))
 
 
 def tail_reads(file: onnx.ModelProto) -> list[str]:
+    """The layers from which the file's tail starts."""
     return json.loads(onnx_metadata.properties(file)["graph"])["tail"]["reads"]
 
 
-def extract(file: onnx.ModelProto, target: Target) -> tuple[Graph, dict[str, Any] | None]:
-    """The graph and the tail's fields, of a file that has them and is not edited."""
-    content, tensors = json.loads(onnx_metadata.properties(file)["graph"]), {x.name: x for x in file.graph.initializer}
-    if content["version"] != _VERSION:
+def extract(file: onnx.ModelProto) -> tuple[Graph, dict[str, Any] | None]:
+    """The graph and the fields of the tail, from a file that has them and is not edited."""
+    content = json.loads(onnx_metadata.properties(file)["graph"])
+    if content["version"] not in _READERS:
         raise InputError(f"its graph has format {content['version']}, from a later bittrue. Upgrade bittrue.")
-
-    def fetch(entry: dict[str, Any]) -> Array:
-        if "tensor" in entry:
-            values = _signed(tensors[entry["tensor"]], entry["swapped"]) * entry["factor"]
-        else:
-            data = zlib.decompressobj().decompress(base64.b64decode(entry["data"]), MAX_TENSOR_VALUES)
-            values = np.frombuffer(data, entry["dtype"])
-        return np.array(values, entry["dtype"]).reshape(entry["shape"])
-
-    return serialize.from_json(content, target, fetch), content["tail"]
+    tensors = {tensor.name: tensor for tensor in file.graph.initializer}
+    graph = _READERS[content["version"]](content, lambda entry: _fetch_array(tensors, entry))
+    return graph, content["tail"]

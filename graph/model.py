@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
@@ -10,8 +10,9 @@ import numpy as np
 from bittrue.files import InputError, UnsupportedError, listing
 from bittrue.files.values import MAX_TENSOR_VALUES, Array, Arrays, Batch, Shape, Types
 from bittrue.graph import interpreter
-from bittrue.graph.graph import Graph, Target
-from bittrue.graph.ops import Pool
+from bittrue.graph.graph import Graph
+from bittrue.graph.ops import FLOAT32_EXACT, Pool
+from bittrue.graph.target import Target
 
 MAX_NETWORK_VALUES = 2**29  # of all the tensors for one input
 
@@ -21,23 +22,26 @@ class Run:
     """What a network computes for a batch."""
 
     outputs: Arrays  # final scale included
-    layers: dict[str, Array] = field(default_factory=dict)  # the chip's integers
+    layers: dict[str, Array] = field(default_factory=dict)  # each layer's integers, by its name
 
 
 def join(runs: list[Run]) -> Run:
+    """One run for the batches of several."""
     if len(runs) == 1:
         return runs[0]
     outputs = [np.concatenate(parts) for parts in zip(*(run.outputs for run in runs))]
-    return Run(outputs, {name: np.concatenate([run.layers[name] for run in runs]) for name in runs[0].layers})
+    layers = {name: np.concatenate([run.layers[name] for run in runs]) for name in runs[0].layers}
+    return Run(outputs, layers)
 
 
 class Runner:
     """An engine or a file: something that should compute what a model does."""
 
     name: str
-    stops_before_tail = False
-    notes: tuple[str, ...] = ()
-    hazards: tuple[str, ...] = ()  # notes that matter only if it differs
+    stops_before_tail = False  # whether its outputs are those ahead of the host's tail
+    left_out = ""  # the host's calls that a file says it stops before
+    notes: tuple[str, ...] = ()  # shown with every comparison of it
+    hazards: tuple[str, ...] = ()  # notes that are shown only if it differs
 
     def run(self, inputs: Sequence[Array], layers: bool = False) -> Run:
         """`inputs` have the right shapes and at least one row. Their values may still have to be checked."""
@@ -46,15 +50,15 @@ class Runner:
 
 @dataclass(frozen=True)
 class Tail:
-    """What the host computes after the graph."""
+    """What the host computes after the graph, such as a softmax or an argmax in the model's own code."""
 
-    calls: Sequence[str]
+    calls: Sequence[str]  # the names of the functions
     hosted: Sequence[bool]  # for each of the model's outputs, whether the host computes it
-    inexact: Sequence[bool]  # and whether floating point has a part in that, so that runtimes may differ
+    inexact: Sequence[bool]  # for each output, whether floating point has a part in it, so that runtimes may differ
     reads: Sequence[str]  # the layers that the outputs are made from
-    finish: Callable[[Batch, Mapping[str, Array]], Arrays]  # the outputs, from the inputs and those layers
-    file: bytes = b""  # the ONNX file that holds it, where no module does
-    checksum: str = ""  # of its nodes there
+    finish: Callable[[Batch, Mapping[str, Array]], Arrays]  # gives the outputs, from the inputs and those layers
+    file: bytes = b""  # the ONNX file that holds the tail, for a model that was read from one
+    checksum: str = ""  # of the tail's nodes in that file
     tied: Sequence[int] = ()  # the outputs that depend on how a sort orders equal values, which runtimes do differently
 
     def __str__(self) -> str:
@@ -68,35 +72,44 @@ class Interface:
     input_shapes: tuple[Shape, ...]
     output_shapes: tuple[Shape, ...]
     layer_shapes: Mapping[str, Shape]
-    input_types: Types = None  # on a standard target. On any other, inputs are the chip's bytes, in any type
+    input_types: Types = None  # None for a model with simulate mode, which takes bytes in any type
 
 
 @dataclass(frozen=True, kw_only=True)
 class Model(Interface):
-    """A graph, and what lies around it. Code that is no integer operation, or an inexact file, leaves it without."""
+    """A graph, and what lies around it: its target, the host's tail, and the file that it was read from.
+
+    Not every model has a graph. Code that is no integer operation has none, and neither has an inexact file.
+    """
 
     target: Target
-    lowered: Graph | None = field(repr=False)
+    lowered: Graph | None = field(repr=False)  # the graph, if there is one
     refusal: str = ""  # why there is no graph, with the remedy
     tail: Tail | None = field(default=None, repr=False)
-    round_avg: bool = False
-    is_converted: bool = False  # whether its inputs are what a conversion's `encode` gives
+    round_avg: bool = False  # the option avg_pool_rounding of simulate mode
+    is_converted: bool = False  # whether its inputs are what a conversion's encode gives
     doubt: str | None = None  # why an export of the whole module, tail included, cannot be called exact
-    file: Runner | None = field(default=None, repr=False)  # that it was read from
-    # For a sequence of inputs: the same network with its state as a last input, and the next state as a last output.
-    carried: "Model | None" = field(default=None, repr=False)
+    file: Runner | None = field(default=None, repr=False)  # the file that it was read from, on that file's runtime
+    # Set if the model takes its inputs as one sequence: the model for one inference, whose graph has the states.
+    single_step: "Model | None" = field(default=None, repr=False)
 
     @classmethod
-    def of(cls, graph: Graph, **more: Any) -> Self:
+    def of(cls, graph: Graph, target: Target, **more: Any) -> Self:
+        """With the interface that the graph has. `more` gives further fields, or replaces those."""
         derived: dict[str, Any] = {
-            "input_shapes": tuple(x.shape for x in graph.inputs.values()),
-            "output_shapes": tuple(graph.values[x.tensor].shape for x in graph.outputs),
-            "layer_shapes": {node.name: node.value.shape for node in graph.layers},
-            "round_avg": any(isinstance(node.op, Pool) and node.op.rounding for node in graph.nodes),
+            "input_shapes": tuple(value.shape for value in graph.inputs.values()),
+            "output_shapes": tuple(graph.values[output.tensor].shape for output in graph.outputs),
+            "layer_shapes": {layer.name: layer.value.shape for layer in graph.layers},
         }
-        if graph.target.is_standard:
-            derived["input_types"] = tuple(str(x.dtype) for x in graph.inputs.values())
-        return cls(target=graph.target, lowered=graph, **(derived | more))
+        if target.has_simulate_mode:
+            derived["round_avg"] = any(isinstance(node.op, Pool) and node.op.rounding for node in graph.nodes)
+        else:
+            derived["input_types"] = tuple(value.dtype for value in graph.inputs.values())
+        return cls(target=target, lowered=graph, **(derived | more))
+
+    def as_sequence(self, refusal: str) -> Self:
+        """The model that carries its states from each input to the next. Only an engine takes that."""
+        return replace(self, lowered=None, refusal=refusal, single_step=self)
 
     @property
     def has_graph(self) -> bool:
@@ -110,22 +123,36 @@ class Model(Interface):
 
     @property
     def hosted(self) -> Sequence[bool]:
+        """For each output, whether the host computes it."""
         return self.tail.hosted if self.tail else [False] * len(self.output_shapes)
 
+    @property
+    def reference_name(self) -> str:
+        """What its engines and exports are compared with, for messages."""
+        return "simulate mode" if self.target.has_simulate_mode else "the NumPy interpreter"
+
     def simulate(self, batch: Batch, layers: bool = False, threads: int | None = None) -> Run:
-        """The reference of every comparison: here the interpreter, and for a model with a module that."""
+        """The reference of every comparison. Here that is the interpreter; a model with a torch module runs that."""
         tensors = interpreter.run(self.graph, batch)
-        found = {name: tensors[name].astype(self.layer_dtype(name)) for name in self.layer_shapes if layers}
-        return Run([tensors[x.tensor].astype(self.layer_dtype(x.tensor)) for x in self.graph.outputs], found)
+        results = interpreter.outputs(self.graph, tensors)
+        outputs = [y.astype(dtype) for y, dtype in zip(results, self.output_dtypes())]
+        shown = self.layer_shapes if layers else ()
+        return Run(outputs, {name: tensors[name].astype(self.layer_dtype(name)) for name in shown})
 
     def warn_if_unproven(self) -> None:
-        pass
+        """Only a model with code of its own has anything to warn of."""
+
+    def output_dtypes(self) -> list[np.dtype[Any]]:
+        """The types in which the graph's outputs are returned: their own, or in simulate mode an exact float."""
+        values = [self.graph.values[output.tensor] for output in self.graph.outputs]
+        if self.input_types:
+            return [np.dtype(value.dtype) for value in values]
+        return [np.dtype(np.float32 if value.magnitude <= FLOAT32_EXACT else np.float64) for value in values]
 
     def layer_dtype(self, name: str) -> type[np.generic]:
         if self.lowered is None:
-            return np.float64  # glue of unknown meaning may feed it anything
-        value = self.lowered.values[name]
-        return np.dtype(value.dtype).type if value.dtype else np.int8 if value.is_byte else np.int32
+            return np.float64  # code of unknown meaning may feed the layer anything
+        return np.dtype(self.lowered.values[name].dtype).type
 
     def rows_within(self, values: int, every_layer: bool = False) -> int:
         """How many inputs keep the largest layer, or all the layers together, within so many values."""
@@ -134,6 +161,7 @@ class Model(Interface):
 
 
 def require_runnable(inputs: Sequence[Shape], tensors: Iterable[Shape]) -> None:
+    """Refuse a network whose tensors, for one input, would take too much memory."""
     sizes = [1, *map(math.prod, tensors)]
     if max(sizes) > MAX_TENSOR_VALUES or sum(sizes) > MAX_NETWORK_VALUES:
         raise InputError(

@@ -20,7 +20,7 @@ Kind = Literal["add", "sub", "xor", "or"]
 
 def _bitwise(kind: Kind, *operands: Tensor) -> Tensor:
     """On the chip's bytes, of values as training has them."""
-    integers = simulate.combine(ops.Eltwise(kind), tuple(widened(operand) * 128 for operand in operands))
+    integers = simulate.combine(ops.Elementwise.saturating(kind), tuple(widened(operand) * 128 for operand in operands))
     return integers.to(operands[0].dtype) / 128
 
 
@@ -91,10 +91,10 @@ class Eltwise(ChipLayer):
         super()._load_from_state_dict(state_dict, prefix, local_metadata, *args, **kwargs)
 
     def operations(self) -> dict[str, ops.Op]:
-        return {"op": ops.Eltwise(self.kind)}
+        return {"op": ops.Elementwise.saturating(self.kind)}
 
     def integer(self, *operands: Tensor) -> Tensor:
-        return simulate.combine(ops.Eltwise(self.kind), tuple(map(widened, operands))).contiguous()
+        return simulate.combine(ops.Elementwise.saturating(self.kind), tuple(map(widened, operands))).contiguous()
 
     def real(self, *operands: Tensor) -> Tensor:
         y = functools.reduce(self.f, operands)
@@ -107,7 +107,7 @@ class Eltwise(ChipLayer):
         if not simulating and self.kind in ("add", "sub") and form.saturates:
             return None
         own = traceable.Form(form.rounds, form.saturates and (simulating or self.clamps))
-        step = traceable.Eltwise(ops.Eltwise(self.kind), own)
+        step = traceable.Eltwise(ops.Elementwise.saturating(self.kind), own)
         frozen = traceable.Frozen({"op": step}, form, (1, 1) if simulating else (128, 1 / 128), self._exponent)
         return frozen.to(self.activation_threshold.device)
 

@@ -59,15 +59,15 @@ class FusedSoftwareLinearReLU(WeightedLayer):
         self.activate = get_activation("ReLU" if relu else None)
         self._widen()
 
-    def requantize(self) -> ops.Requantize:
-        return ops.Requantize(0, self.activation, self.setting.FC_ACTIVATION_BITS)
+    def rescale(self) -> ops.Rescale:
+        return ops.Rescale.from_shift(0, self.activation, self.setting.FC_ACTIVATION_BITS)
 
     def quantize_parameters(self) -> None:
         self.store(quantizer.quantize_values(self.op.weight, self.op.bias, 8, 1.0))
 
     def weighted_op(self) -> ops.Weighted:
         bias = None if self.op.bias is None else parameters.whole(self.op.bias)
-        return parameters.weighted_op(self.op, self.op.weight, bias, 8, self.requantize())
+        return parameters.weighted_op(self.op, self.op.weight, bias, 8, self.rescale())
 
     def operations(self) -> dict[str, ops.Op]:
         return {"op": self.weighted_op()}

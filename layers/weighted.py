@@ -73,7 +73,7 @@ class WeightedLayer(ChipLayer):
     def bits(self) -> int:
         return 8
 
-    def requantize(self) -> ops.Requantize | None:
+    def rescale(self) -> ops.Rescale | None:
         raise NotImplementedError
 
     def weighted_op(self) -> ops.Weighted:
@@ -81,7 +81,7 @@ class WeightedLayer(ChipLayer):
 
     @property
     def needs_float64(self) -> bool:
-        return self.op is not None and self.requantize() is None and self.weighted_op().needs_float64
+        return self.op is not None and self.rescale() is None and self.weighted_op().needs_float64
 
     def holds_integers(self) -> bool:
         return quantizer.looks_quantized(self.op.weight, still_adjusting=not self.setting.simulate)
@@ -101,7 +101,7 @@ class WeightedLayer(ChipLayer):
 
     def _apply_integers(self, x: Tensor, pooling: ops.Pool | None = None) -> Tensor:
         sources = [part for part in (self.op.weight, self.op.bias) if part is not None]
-        key = (self.requantize(), self.bits)
+        key = (self.rescale(), self.bits)
         if self._prepared is None or not self._prepared.still_holds(sources, key):
             op = self.weighted_op()
             with torch.inference_mode(False):  # the result outlives this call, and may meet autograd later
@@ -256,9 +256,9 @@ class QuantizationAwareModule(WeightedLayer):
         bits = self.bits
         self.assign(output_shift=shift, weight_bits=bits, bias_bits=bits, adjust_output_shift=0, quantize_activation=1)
 
-    def requantize(self, output_shift: float | None = None) -> ops.Requantize | None:
+    def rescale(self, output_shift: float | None = None) -> ops.Rescale | None:
         shift = self.output_shift.nan_to_num(0, 0, 0) if output_shift is None else output_shift
-        return None if self.wide else ops.Requantize(int(shift) + 8 - self.bits, self.activation)
+        return None if self.wide else ops.Rescale.from_shift(int(shift) + 8 - self.bits, self.activation)
 
     def weighted_op(self) -> ops.Weighted:
         weight, stored, shift = self.op.weight, self.op.bias, None
@@ -266,7 +266,7 @@ class QuantizationAwareModule(WeightedLayer):
             values, shift = self._quantized()
             weight, stored = values.weight, values.bias
         bias = None if stored is None else stored_weights.accumulator_bias(parameters.whole(stored), self.bits)
-        return parameters.weighted_op(self.op, weight, bias, self.bits, self.requantize(shift))
+        return parameters.weighted_op(self.op, weight, bias, self.bits, self.rescale(shift))
 
     def _pool_op(self) -> ops.Pool:
         return parameters.pool_op(self.pool, self.setting.round_avg)

@@ -1,7 +1,7 @@
 """Targets by name."""
 
 from bittrue.files import InputError, choose
-from bittrue.graph.graph import Target
+from bittrue.graph.target import Target
 from bittrue.targets.max7800x.devices import DEVICES, find_device
 from bittrue.targets.tflite_micro.target import BUILDS
 

@@ -5,6 +5,7 @@ As a program, it tries every path of this CPU: `native_support.py COUNT [FIRST_S
 
 import collections
 import contextlib
+import functools
 import math
 import os
 import sys
@@ -14,16 +15,27 @@ from unittest import mock
 import numpy as np
 
 from bittrue.files import InputError
-from bittrue.graph import int8_ops, interpreter, ops
+from bittrue.graph import bodies, interpreter, ops
 from bittrue.graph.builder import GraphBuilder
 from bittrue.graph.graph import Node, Output
 from bittrue.simulator.engines.native import paths
 from bittrue.simulator.engines.native.backend import NativeBackend
-from bittrue.targets.max7800x.devices import MAX78002
-from bittrue.targets.tflite_micro import multipliers, tables
-from bittrue.targets.tflite_micro.target import TFLITE_MICRO
+from bittrue.targets.tflite_micro import tables
+from bittrue.targets.tflite_micro.arithmetic import Arithmetic
 
 CHANNELS = (1, 2, 3, 4, 5, 8, 8, 12, 16, 16, 17, 24, 32, 48, 64, 67, 100)
+
+
+class Body:
+    """Adds the nodes of one layer, and refuses a tensor that would make the test slow."""
+
+    def __init__(self, builder):
+        self._builder = builder
+
+    def add(self, op, *inputs):
+        if math.prod(self._builder.infer(op, inputs).shape) > 60_000:
+            raise InputError("too large")
+        return self._builder.add(op, inputs)
 
 
 class Maker:
@@ -32,7 +44,7 @@ class Maker:
     def __init__(self, seed):
         self.rng = np.random.default_rng(seed)
         sizes = self.pick((), (self.number(1, 40),), *[tuple(self.pick(1, 2, 3, 5, 8, 12, 16, 19) for _ in "hw")] * 4)
-        self.build = GraphBuilder(self.target, [self.input((self.pick(*CHANNELS), *sizes))])
+        self.build = GraphBuilder([self.input((self.pick(*CHANNELS), *sizes))])
         self.names, self.values = list(self.build.values), self.build.values
         for _ in range(self.pick(1, 1, 2, 3, 5, 8)):
             with contextlib.suppress(InputError):  # such as a window that does not fit
@@ -53,9 +65,7 @@ class Maker:
         return tuple(self.pick((0, 0), (1, 1), (1, 1), self.numbers(2, 0, 1, 2)) for _ in range(count))
 
     def add(self, op, *inputs):
-        if math.prod(self.build.infer(op, inputs).shape) > 60_000:
-            raise InputError("too large")
-        self.names.append(self.build.add(op, inputs))
+        self.names.append(Body(self.build).add(op, *inputs))
         return self.names[-1]
 
     def like(self, x):
@@ -97,7 +107,7 @@ class Maker:
         size = 40 * math.sqrt((weight.astype(float) ** 2).sum() / outputs) + 1
         reach = self.pick(size, size, size, size, size, 2**20, 2**31 - 1)
         bias = self.pick(None, *[self.rng.integers(-int(reach), int(reach) + 1, outputs)] * 3)
-        return kind(weight=weight, bias=bias, weight_bits=8, requantize=None, **geometry), size
+        return kind(weight=weight, bias=bias, weight_bits=8, rescale=None, **geometry), size
 
     def pool(self, axes):
         sizes = self.numbers(axes, 1, 2, 2, 3, 7), self.numbers(axes, 1, 2, 3), self.numbers(axes, 1, 1, 1, 2)
@@ -134,8 +144,6 @@ class Maker:
 
 
 class ChipMaker(Maker):
-    target = MAX78002
-
     def input(self, shape):
         return ops.Value(shape)
 
@@ -152,23 +160,33 @@ class ChipMaker(Maker):
         if kind == "sums":
             op, size = self.sums(x, transposed=True)
             shift = self.pick(*[13 - round(math.log2(size))] * 5, self.number(-15, 15))
-            step = ops.Requantize(shift, self.pick(None, "relu", "relu", "abs"))
-            self.add(replace(op, requantize=self.pick(*[step] * 12, None, None, replace(step, bits=16))), x)
+            step = ops.Rescale.from_shift(shift, self.pick(None, "relu", "relu", "abs"))
+            self.add(
+                replace(
+                    op, rescale=self.pick(*[step] * 12, None, None, ops.Rescale.from_shift(shift, step.activation, 16))
+                ),
+                x,
+            )
         elif kind == "pool" and len(value.shape) in (2, 3):
             self.add(self.pool(len(value.shape) - 1), x)
         elif kind == "eltwise":
             others = [self.like(x) for _ in range(self.pick(1, 1, 1, 2, 15))]
-            self.add(ops.Eltwise(self.pick("add", "add", "sub", "xor", "or")), x, *others)
+            self.add(ops.Elementwise.saturating(self.pick("add", "add", "sub", "xor", "or")), x, *others)
         elif kind == "clip":
-            self.add(ops.Clip(*self.pick((0, 127), sorted(self.rng.integers(-140, 140, 2).tolist()))), x)
+            self.add(ops.Clamp(*self.pick((0, 127), sorted(self.rng.integers(-140, 140, 2).tolist()))), x)
         elif kind == "shift" and value.magnitude < 2**28:
-            self.add(ops.ShiftLeft(2), x)
+            self.add(ops.Rescale(left_shift=2), x)
         elif value.magnitude < 2**31:
             self.move(x)
 
 
 class Int8Maker(Maker):
-    target = TFLITE_MICRO
+    """Layers with scales, which round once in some graphs and twice in others."""
+
+    def __init__(self, seed):
+        rounding = ops.Rounding.ONCE if seed % 6 == 5 else ops.Rounding.TWICE
+        self.arithmetic = Arithmetic(rounding=rounding)
+        super().__init__(seed)
 
     def input(self, shape):
         return self.pick(
@@ -188,56 +206,75 @@ class Int8Maker(Maker):
         return ops.Value(shape, *(ends if clamps else (-128, 127)), min(max(scale, 1e-9), 1e9), zero, "int8")
 
     def padding(self, widths, value):
-        return int8_ops.Fill(widths, self.pick(value.zero_point, value.zero_point, self.number(-128, 127)))
+        return ops.Pad(widths, self.pick(value.zero_point, value.zero_point, self.number(-128, 127)))
+
+    def end_layer(self, name, result):
+        """Only a layer's last node has a scale, and may be read by the next one or be an output."""
+        self.build.set_quantization(result.scale, result.zero_point)
+        self.names.append(name)
+
+    def to_result(self, multiplier, result):
+        return ops.Rescale(multiplier, output_zero=result.zero_point, clamp=result.range)
 
     def grow(self, x):
         value, rank = self.values[x], len(self.values[x].shape)
         kind = self.pick(*["sums"] * 6, "pool", "binary", "binary", "mean", "table", "softmax", "move", "move", "move")
+        body = Body(self.build)
         if value.dtype == "float32":
-            self.add(int8_ops.Quantize(result=self.pick(self.result(0.05, (), False), self.unsigned())), x)
+            y = self.pick(self.result(0.05, (), False), self.unsigned())
+            self.add(ops.Quantize(y.scale, y.zero_point, y.dtype), x)
         elif value.dtype == "uint8" or kind == "table":
-            y = self.result(value.scale, (), False)
-            self.add(
-                tables.table(self.pick("LeakyRelu", "Identity"), value, self.pick(y, y, y, self.unsigned()), 0.1), x
-            )
+            y = self.pick(*[self.result(value.scale, (), False)] * 3, self.unsigned())
+            kernel = self.pick(functools.partial(tables.leaky_relu, 0.1), tables.requantize)
+            self.end_layer(body.add(tables.tabulate(kernel, value, y, self.arithmetic), x), y)
         elif kind == "sums":
-            op, size = self.sums(x)
+            op, size = self.sums(x, transposed=True)
             scales = self.pick(np.array([2.0**-7]), self.rng.uniform(0.004, 0.02, len(op.weight))).astype(np.float32)
             scales[0] *= self.pick(*[1] * 12, 1e-7, 1e4, 0)
             y = self.result(value.scale * 0.01 * size / 40)
-            multiplier = multipliers.of_sums(value, scales, y)
-            parts = {"sums": op, "input_zero": value.zero_point, "weight_scales": scales, "multiplier": multiplier}
-            self.add(int8_ops.ScaledSums(result=y, **parts), x)
+            rescale = self.to_result(self.arithmetic.for_weights(value, scales, y), y)
+            self.end_layer(body.add(replace(op, rescale=rescale, input_zero=value.zero_point), x), y)
         elif kind == "pool" and rank == 3:
             pool = replace(self.pool(2), dilation=(1, 1))
             padding = tuple(self.pick((0, 0), ((n - 1) // 2, n // 2)) for n in pool.window)
-            self.add(int8_ops.PaddedPool(result=self.result(value.scale), pool=pool, padding=padding), x)
+            y = self.result(value.scale)
+            self.end_layer(bodies.pooling(body, x, replace(pool, padding=padding), y.range), y)
         elif kind == "binary":
-            self.binary(x)
+            self.binary(body, x)
         elif kind == "mean":
             axes = tuple(axis for axis in range(rank) if self.pick(False, True)) or (rank - 1,)
             y = self.result(value.scale * self.pick(0.1, 1))
-            multiplier = multipliers.of_mean(value, y, math.prod(value.shape[axis] for axis in axes))
-            self.add(int8_ops.Mean(result=y, axes=axes, input_zero=value.zero_point, multiplier=multiplier), x)
+            multiplier = self.arithmetic.for_mean(value, y, math.prod(value.shape[axis] for axis in axes))
+            self.end_layer(bodies.mean(body, x, axes, value.zero_point, self.to_result(multiplier, y)), y)
         elif kind == "softmax" and value.shape[-1] < 4096:
             is_log = self.pick(False, False, False, True)
-            y = ops.Value((), -128, 127, *((1 / 16, 127) if is_log else (1 / 256, -128)), "int8")
-            self.add(tables.softmax(replace(value, scale=self.rng.uniform(0.001, 0.4)), y, 1.0, is_log), x)
+            y = ops.Value((), -128, 127, *((1 / 16, 127) if is_log else (1 / 256, -128)))
+            op = tables.softmax(replace(value, scale=self.rng.uniform(0.001, 0.4)), y, 1.0, is_log)
+            self.end_layer(body.add(op, x), y)
         else:
             self.move(x)
 
-    def binary(self, x):
+    def binary(self, body, x):
         kind, other = self.pick("add", "add", "sub", "mul", "prelu", "max", "min"), self.like(x)
         if self.pick(False, True):
             shape = tuple(self.pick(n, 1) if n > 1 else self.pick(1, 1, 3) for n in self.values[x].shape)
-            other = self.add(int8_ops.Constant(result=self.result(0.02, (), False), values=self.weights(*shape)), x)
+            other = body.add(ops.Constant(self.weights(*shape)), x)
+            self.end_layer(other, self.result(0.02, (), False))
         operands = self.pick((x, other), (other, x))
         a, b = (self.values[name] for name in operands)
+        zeros = (a.zero_point, b.zero_point)
         y = self.result(a.scale * b.scale * 50 if kind == "mul" else max(a.scale, b.scale) * self.pick(1, 2, 1e-3))
-        scaling = () if kind in ("max", "min") else multipliers.of_binary(kind, a, b, y)
-        self.add(
-            int8_ops.Binary(result=y, kind=kind, zeros=(a.zero_point, b.zero_point), multipliers=scaling), *operands
-        )
+        if kind in ("add", "sub"):
+            *own, last = self.arithmetic.for_sum(a, b, y)
+            name = bodies.scaled_sum(body, kind, operands, zeros, own, self.to_result(last, y))
+        elif kind == "mul":
+            name = bodies.scaled_product(body, operands, zeros, self.to_result(self.arithmetic.for_product(a, b, y), y))
+        elif kind == "prelu":
+            negative = self.to_result(self.arithmetic.for_product(a, b, y), y)
+            name = bodies.prelu(body, operands, zeros, self.arithmetic.for_ratio(a, y), negative)
+        else:
+            name = bodies.extremum(body, kind, operands)
+        self.end_layer(name, y)
 
 
 def random_case(seed):
@@ -249,7 +286,7 @@ def random_case(seed):
     x[-1] = maker.pick(x[-1], x[-1], np.where(x[-1] < 0, -128, 127), 127, -128)
     if value.dtype == "float32":
         x = (x + maker.rng.choice([0, 0.3, 0.5], x.shape)) / 16
-    return maker.graph, [(x + 128 * (value.dtype == "uint8")).astype(value.dtype or "int8")], maker.pick(1, 2, 3)
+    return maker.graph, [(x + 128 * (value.dtype == "uint8")).astype(value.dtype)], maker.pick(1, 2, 3)
 
 
 @contextlib.contextmanager

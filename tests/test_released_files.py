@@ -8,6 +8,7 @@ import pytest
 from support_tflite import packed, unpacked
 
 import bittrue
+from bittrue.graph import serialize
 
 from support import DATA
 
@@ -38,6 +39,27 @@ def test_exports_keep_their_arithmetic(mode):
         assert all(map(np.array_equal, bittrue.Simulator(model).run(EVERY_BYTE), expected))
     by_default = bittrue.Simulator(bittrue.load(source)).run(EVERY_BYTE)
     assert not any(map(np.array_equal, by_default[:3], expected))  # so the fixture does show the multipliers
+
+
+def test_a_stored_graph_of_format_1_is_todays_graph(tmp_path):
+    stored = bittrue.load(RELEASED / "operators" / "set" / "model.onnx")
+    current = bittrue.load(RELEASED / "operators" / "net.tflite", device="tflite-micro-2026-10")
+    assert [(x.name, x.kind, x.value) for x in stored.graph.layers] == [
+        (x.name, x.kind, x.value) for x in current.graph.layers
+    ]
+    assert serialize.differing_layers(stored.graph, current.graph) == []
+    assert bittrue.export(stored, None, tmp_path / "qdq.onnx", "simplified").exactness == "inexact"
+    with pytest.raises(bittrue.BittrueError, match="Use the TFLite file that it was exported from"):
+        bittrue.export(stored, None, tmp_path / "net.tflite")
+
+
+def test_a_changed_weight_fails_its_released_set_though_no_vector_shows_it(cli, tmp_path):
+    folder = shutil.copytree(RELEASED / "multipliers", tmp_path / "multipliers")
+    model = unpacked((folder / "net.tflite").read_bytes())
+    weights = model.subgraphs[0].tensors[model.subgraphs[0].operators[0].inputs[1]]
+    weights.quantization.scale = [np.nextafter(weights.quantization.scale[0], np.float32(0))]
+    (folder / "net.tflite").write_bytes(packed(model))
+    assert "0_fully_connected: parameters changed" in cli("golden", "check", folder / "set", status=1).out
 
 
 def test_an_inexact_export_keeps_its_device():

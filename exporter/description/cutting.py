@@ -8,7 +8,7 @@ from bittrue.exporter.description.entries import Entry, NoFitError, Reading, fol
 from bittrue.files.values import HIGHEST, Shape
 from bittrue.graph import ops
 from bittrue.graph.graph import Graph, Node, input_name
-from bittrue.targets.max7800x.devices import device_of
+from bittrue.targets.max7800x.devices import Device
 from bittrue.targets.max7800x.stages import runs_in_software
 
 _GLUE = {
@@ -16,7 +16,7 @@ _GLUE = {
     ops.Take: "a reversal, upsampling, or a slice other than of rows that leaves out the last",
     ops.Concat: "a concatenation along rows or columns",
     ops.Pad: "padding outside a convolution",
-    ops.Clip: "a clamp",
+    ops.Clamp: "a clamp",
 }
 
 
@@ -29,7 +29,7 @@ class Cut:
 
 def _is_relu(graph: Graph, node: Node) -> bool:
     op, x = node.op, graph.operand(node)
-    return isinstance(op, ops.Clip) and x.is_byte and op.low == 0 and op.high >= min(x.high, HIGHEST)
+    return isinstance(op, ops.Clamp) and x.is_byte and op.low == 0 and op.high >= min(x.high, HIGHEST)
 
 
 def _chip_outputs(graph: Graph) -> tuple[list[str], list[str]]:
@@ -65,8 +65,8 @@ def _loaded_shape(graph: Graph) -> Shape:
 
 
 class _Cutter:
-    def __init__(self, graph: Graph, weights_of: Callable[[Node], Hashable]) -> None:
-        capacity = device_of(graph).capacity
+    def __init__(self, graph: Graph, device: Device, weights_of: Callable[[Node], Hashable]) -> None:
+        capacity = device.capacity
         assert capacity
         self._graph, self._weights_of, self._newer = graph, weights_of, capacity.memory.second_generation
         shape = _loaded_shape(graph)
@@ -230,7 +230,7 @@ class _Cutter:
             return self._weighted(node, op)
         if isinstance(op, ops.Pool):
             return self._pooled(node, op)
-        if isinstance(op, ops.Eltwise) or op == ops.Concat(0):
+        if isinstance(op, ops.Elementwise) or op == ops.Concat(0):
             return self._joined(node)
         if isinstance(op, ops.Take):
             return self._cropped(node, op)
@@ -261,12 +261,12 @@ def _name(node: Node) -> str:
     return node.layer or node.name.lstrip("/")
 
 
-def cut(graph: Graph, weights_of: Callable[[Node], Hashable]) -> Cut:
+def cut(graph: Graph, device: Device, weights_of: Callable[[Node], Hashable]) -> Cut:
     outputs, host_steps = _chip_outputs(graph)
     if not outputs:
         raise NoFitError("the model", "it has no layer for the chip to run.", "Build it from ai8x layers.")
     used = replace(graph, nodes=tuple(graph.needed_for(output.tensor for output in graph.outputs)))
-    cutter = _Cutter(used, weights_of)
+    cutter = _Cutter(used, device, weights_of)
     for node in graph.needed_for(outputs):
         cutter.visit(node)
         if node.name in outputs:

@@ -86,7 +86,7 @@ class Entry:
 
     @property
     def is_wide(self) -> bool:
-        return self.op is not None and self.op.requantize is None
+        return self.op is not None and self.op.rescale is None
 
     @property
     def is_depthwise(self) -> bool:
@@ -107,7 +107,7 @@ class Entry:
             weight=np.eye(channels, dtype=np.int8)[..., None, None],
             bias=None,
             weight_bits=2,
-            requantize=ops.Requantize(7, "relu" if activation else None),
+            rescale=ops.Rescale.from_shift(7, "relu" if activation else None),
             stride=(1, 1),
             padding=((0, 0), (0, 0)),
             dilation=(1, 1),

@@ -83,7 +83,7 @@ def plan(model: Model, shares_weights: bool = True) -> Planned:
             blank if shares_weights else node.name,
         )
 
-    cut = cutting.cut(with_glue_folded(model.graph), weights_of)
+    cut = cutting.cut(with_glue_folded(model.graph), device_of(model), weights_of)
     arrangement = arranging.arrange(cut, has_read_gap=capacity.memory.second_generation)
     entries = arrangement.entries
     writing.name_entries(entries)

@@ -46,7 +46,7 @@ def name_entries(entries: Sequence[Entry]) -> None:
 
 def weights_of(op: ops.Weighted) -> Weights:
     weight = ops.swap_channels(op.weight, op.groups) if isinstance(op, ops.ConvTranspose) else op.weight
-    shift = op.requantize.shift - 8 + op.weight_bits if op.requantize else 0
+    shift = op.rescale.total_shift - 8 + op.weight_bits if op.rescale else 0
     return Weights(weight, stored_weights.stored_bias(op) if op.offsets.any() else None, op.weight_bits, shift)
 
 
@@ -114,7 +114,7 @@ def _keys(plan: Plan, entry: Entry, owner: Entry, reshapes_input: bool) -> Itera
     yield from [("flatten", "true")] * entry.flattens
     yield from _operation(op)
     if op:
-        activation = op.requantize and op.requantize.activation
+        activation = op.rescale and op.rescale.activation
         yield "activate", {"relu": "ReLU", "abs": "Abs", None: "None"}[activation or None]
         yield "quantization", "binary" if op.weight_bits == 1 and op.weight.max() > 0 else op.weight_bits
     options = {

@@ -3,7 +3,7 @@
 import onnx
 from onnx import numpy_helper
 
-from bittrue.exporter.onnx import pairs
+from bittrue.exporter.onnx.integer import pairs
 from bittrue.files import listing, onnx_metadata
 
 # Where each operator has its weights. Both have the activations' zero point as input 2.

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from bittrue.exporter.tflite import layout
-from bittrue.exporter.tflite.builder import Builder, Tensor
+from bittrue.exporter.tflite.builder import TFLiteBuilder
 from bittrue.exporter.tflite.layout import Stored
 from bittrue.exporter.tflite.requantizing import Kernel, weighted
+from bittrue.files.tflite.model import Tensor
 from bittrue.files.values import Shape
 from bittrue.graph import ops
 from bittrue.graph.ops import Value
@@ -37,7 +38,7 @@ def _ungrouped(op: ops.Conv) -> ops.Conv:
     return replace(op, weight=weight.reshape(len(op.weight), -1, *op.kernel), groups=1)
 
 
-def conv(builder: Builder, op: ops.Conv, result: Value, x: Stored) -> Stored:
+def conv(builder: TFLiteBuilder, op: ops.Conv, result: Value, x: Stored) -> Stored:
     image, padding = layout.image_of(builder, x), ((0, 0), *op.padding)[-2:]
     op = replace(op, weight=op.weight.reshape(*op.weight.shape[:2], *_planar(op.kernel)))
     reaches = [gap * (size - 1) for size, gap in zip(op.kernel, _planar(op.dilation))]
@@ -54,7 +55,7 @@ def conv(builder: Builder, op: ops.Conv, result: Value, x: Stored) -> Stored:
     return _image(weighted(builder, kernel, op, image, x.value, result), result)
 
 
-def conv_transpose(builder: Builder, op: ops.ConvTranspose, result: Value, x: Stored) -> Stored:
+def conv_transpose(builder: TFLiteBuilder, op: ops.ConvTranspose, result: Value, x: Stored) -> Stored:
     channels, height, width = result.shape
     phases = rewrites.as_phases(op, phases_first=op.groups == 1)
     y = conv(builder, phases, result.reshaped((4 * channels, height // 2, width // 2)), x).tensor
@@ -63,7 +64,7 @@ def conv_transpose(builder: Builder, op: ops.ConvTranspose, result: Value, x: St
     return _image(builder.op("DEPTH_TO_SPACE", y, shape=(height, width, channels), blockSize=2), result)
 
 
-def linear(builder: Builder, op: ops.Linear, result: Value, x: Stored) -> Stored:
+def linear(builder: TFLiteBuilder, op: ops.Linear, result: Value, x: Stored) -> Stored:
     if len(x.value.shape) == 1:  # the weights take the order that the features have, so a flatten moves nothing
         op = replace(op, weight=op.weight[:, np.argsort(x.places)])
         rows = builder.reshape(x.tensor, x.value.shape)
@@ -73,7 +74,7 @@ def linear(builder: Builder, op: ops.Linear, result: Value, x: Stored) -> Stored
     return Stored.in_order(weighted(builder, kernel, op, rows, x.value, result), result, layout.plain(result))
 
 
-def _maximum(builder: Builder, op: ops.Pool, result: Value, image: Tensor) -> Tensor:
+def _maximum(builder: TFLiteBuilder, op: ops.Pool, result: Value, image: Tensor) -> Tensor:
     window, stride, dilation, sizes = map(_planar, (op.window, op.stride, op.dilation, result.shape[1:]))
     if max(dilation) == 1 and op.area > 1:
         options: dict[str, Any] = dict(zip(("filterHeight", "filterWidth", "strideH", "strideW"), (*window, *stride)))
@@ -85,7 +86,7 @@ def _maximum(builder: Builder, op: ops.Pool, result: Value, image: Tensor) -> Te
     return image
 
 
-def _average(builder: Builder, op: ops.Pool, result: Value, image: Tensor, signed: bool) -> Tensor:
+def _average(builder: TFLiteBuilder, op: ops.Pool, result: Value, image: Tensor, signed: bool) -> Tensor:
     """`(8 * sum + bias) / (8 * area)` is at least 2 / (8 * area) from a tie, twice what any kernel errs by."""
     channels = result.shape[0]
     kernel = _sliding("DEPTHWISE_CONV_2D", result, op.stride, op.dilation, padding="VALID", depthMultiplier=1)
@@ -101,14 +102,14 @@ def _average(builder: Builder, op: ops.Pool, result: Value, image: Tensor, signe
     return builder.op("ADD", mean(bias, relu=True), builder.with_constant("MINIMUM", mean(-bias, relu=False), 0))
 
 
-def pool(builder: Builder, op: ops.Pool, result: Value, x: Stored) -> Stored:
+def pool(builder: TFLiteBuilder, op: ops.Pool, result: Value, x: Stored) -> Stored:
     image = layout.image_of(builder, x)
     if op.kind == "max" or op.area == 1:
         return _image(_maximum(builder, op, result, image), result)
     return _image(_average(builder, op, result, image, signed=x.value.low < 0), result)
 
 
-def _bitwise(builder: Builder, op: ops.Eltwise, first: Tensor, second: Tensor) -> Tensor:
+def _bitwise(builder: TFLiteBuilder, op: ops.Elementwise, first: Tensor, second: Tensor) -> Tensor:
     """There is no operator for or, and the one for xor is missing from some kernel sets."""
     row = builder.with_constant("MUL", builder.convert(first, np.float32), 256)
     index = builder.with_constant("ADD", builder.op("ADD", row, builder.convert(second, np.float32)), 257 * 128)
@@ -116,7 +117,7 @@ def _bitwise(builder: Builder, op: ops.Eltwise, first: Tensor, second: Tensor) -
     return builder.op("GATHER", table, builder.convert(index, np.int32), shape=first.shape, axis=0)
 
 
-def eltwise(builder: Builder, op: ops.Eltwise, result: Value, *operands: Stored) -> Stored:
+def eltwise(builder: TFLiteBuilder, op: ops.Elementwise, result: Value, *operands: Stored) -> Stored:
     order = layout.cheapest_order(operands)
     shape = layout.as_image(layout.permuted(result.shape, order))
     shape = shape if len(shape) in (1, 3) else (operands[0].places.size,)

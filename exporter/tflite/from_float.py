@@ -9,13 +9,13 @@ import numpy as np
 import torch
 
 from bittrue.exporter.tflite import layout
-from bittrue.exporter.tflite.builder import Tensor
 from bittrue.exporter.tflite.int8_builder import Int8Builder, grid_of
 from bittrue.exporter.tflite.layout import Places, Stored, as_image, channels_last, permuted, plain
 from bittrue.files import place
+from bittrue.files.tflite.model import Tensor
 from bittrue.files.values import LOWEST, Shape
 from bittrue.graph import ops
-from bittrue.graph.int8_ops import Widths, same_padding
+from bittrue.graph.ops import Widths, same_padding
 from bittrue.importer.convert import float_graph
 from bittrue.importer.convert.float_graph import Activation, Affine, Glue, Input, Network, Node, Quantized, Weighted
 from bittrue.importer.convert.standard.nodes import Clamp, Operator, Strided
@@ -149,7 +149,7 @@ class Writer:
         if not any(map(any, widths)) or widths == same_padding(sizes, spans, stride):
             return image, "SAME" if any(map(any, widths)) else "VALID"
         every = (*_as_pair(widths, (0, 0)), (0, 0))
-        if fill in (None, image.zero):
+        if fill in (None, image.zero_point):
             return self.builder.pad(image, every), "VALID"
         shape, filler = ops.Pad(every).infer(ops.Value(image.shape)).shape, self.builder.stored(-1e30, grid_of(image))
         return self.builder.op(

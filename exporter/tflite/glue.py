@@ -6,14 +6,15 @@ import math
 import numpy as np
 
 from bittrue.exporter.tflite import layout
-from bittrue.exporter.tflite.builder import Builder, Tensor, held_as
+from bittrue.exporter.tflite.builder import TFLiteBuilder, held_as
 from bittrue.exporter.tflite.layout import Stored
+from bittrue.files.tflite.model import Tensor
 from bittrue.files.values import Shape
 from bittrue.graph import ops
 from bittrue.graph.ops import Value
 
 
-def _along(builder: Builder, x: Stored, order: Shape, axis: int) -> tuple[Tensor, int]:
+def _along(builder: TFLiteBuilder, x: Stored, order: Shape, axis: int) -> tuple[Tensor, int]:
     """`x` in this order, with no more axes than every operator takes, and where `axis` then is."""
     shape, at = layout.permuted(x.value.shape, order), order.index(axis)
     if len(shape) > 3:
@@ -21,18 +22,18 @@ def _along(builder: Builder, x: Stored, order: Shape, axis: int) -> tuple[Tensor
     return x.arranged(builder, order, layout.as_image(shape)), at + (len(shape) == 2)
 
 
-def reshape(builder: Builder, op: ops.Reshape, result: Value, x: Stored) -> Stored:
+def reshape(builder: TFLiteBuilder, op: ops.Reshape, result: Value, x: Stored) -> Stored:
     places = x.places.reshape(op.shape)
     if layout.axes_are_independent(places):
         return Stored(x.tensor, result, places)
     return Stored.in_order(x.arranged(builder, layout.plain(x.value)), result, layout.plain(result))
 
 
-def transpose(builder: Builder, op: ops.Transpose, result: Value, x: Stored) -> Stored:
+def transpose(builder: TFLiteBuilder, op: ops.Transpose, result: Value, x: Stored) -> Stored:
     return Stored(x.tensor, result, x.places.transpose(op.order))
 
 
-def take(builder: Builder, op: ops.Take, result: Value, x: Stored) -> Stored:
+def take(builder: TFLiteBuilder, op: ops.Take, result: Value, x: Stored) -> Stored:
     order = layout.cheapest_order([x])
     tensor, axis = _along(builder, x, order, op.axis)
     if span := op.as_slice:
@@ -40,14 +41,14 @@ def take(builder: Builder, op: ops.Take, result: Value, x: Stored) -> Stored:
     return Stored.in_order(builder.gather(tensor, axis, op.indices), result, order)
 
 
-def concat(builder: Builder, op: ops.Concat, result: Value, *parts: Stored) -> Stored:
+def concat(builder: TFLiteBuilder, op: ops.Concat, result: Value, *parts: Stored) -> Stored:
     order = layout.cheapest_order(parts)
     tensors, axes = zip(*(_along(builder, part, order, op.axis) for part in parts))
     joined = builder.concatenate([builder.convert(tensor, held_as(result)) for tensor in tensors], axes[0])
     return Stored.in_order(joined, result, order)
 
 
-def concat_features(builder: Builder, op: ops.Concat, result: Value, *parts: Stored) -> Stored:
+def concat_features(builder: TFLiteBuilder, op: ops.Concat, result: Value, *parts: Stored) -> Stored:
     """For linear layers, which take their features in any order: flattened images are joined as they lie."""
     tensors = [builder.convert(builder.reshape(x.tensor, x.value.shape), held_as(result)) for x in parts]
     starts = itertools.accumulate((x.places.size for x in parts), initial=0)
@@ -55,7 +56,7 @@ def concat_features(builder: Builder, op: ops.Concat, result: Value, *parts: Sto
     return Stored(builder.concatenate(tensors, 0), result, places)
 
 
-def pad(builder: Builder, op: ops.Pad, result: Value, x: Stored) -> Stored:
+def pad(builder: TFLiteBuilder, op: ops.Pad, result: Value, x: Stored) -> Stored:
     order = layout.cheapest_order([x])
     for axis, width in enumerate(op.widths):
         if any(width):
@@ -66,13 +67,13 @@ def pad(builder: Builder, op: ops.Pad, result: Value, x: Stored) -> Stored:
     return Stored(x.tensor, result, x.places)
 
 
-def _elements(builder: Builder, x: Stored, result: Value) -> Tensor:
+def _elements(builder: TFLiteBuilder, x: Stored, result: Value) -> Tensor:
     """`x` in a type that holds both it and the result, with no more axes than every operator takes."""
     tensor = builder.reshape(x.tensor, (x.places.size,)) if len(x.tensor.shape) not in (1, 2, 3) else x.tensor
     return builder.convert(tensor, held_as(Value((), min(x.value.low, result.low), max(x.value.high, result.high))))
 
 
-def clip(builder: Builder, op: ops.Clip, result: Value, x: Stored) -> Stored:
+def clip(builder: TFLiteBuilder, op: ops.Clamp, result: Value, x: Stored) -> Stored:
     y = _elements(builder, x, result)
     if result.low > x.value.low:
         y = builder.with_constant("MAXIMUM", y, result.low)
@@ -81,7 +82,7 @@ def clip(builder: Builder, op: ops.Clip, result: Value, x: Stored) -> Stored:
     return Stored(builder.convert(y, held_as(result)), result, x.places)
 
 
-def shift_left(builder: Builder, op: ops.ShiftLeft, result: Value, x: Stored) -> Stored:
+def shift_left(builder: TFLiteBuilder, op: ops.Rescale, result: Value, x: Stored) -> Stored:
     y = _elements(builder, x, result)
-    y = builder.with_constant("MUL", builder.convert(y, np.float32) if y.dtype == np.int8 else y, 1 << op.bits)
+    y = builder.with_constant("MUL", builder.convert(y, np.float32) if y.dtype == "int8" else y, 1 << op.left_shift)
     return Stored(builder.convert(y, held_as(result)), result, x.places)

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from bittrue.exporter.tflite.builder import Builder, Tensor
+from bittrue.exporter.tflite.builder import TFLiteBuilder
 from bittrue.files import UnsupportedError
+from bittrue.files.tflite.model import Tensor
 from bittrue.files.values import HIGHEST, LOWEST, Array, Shape
-from bittrue.graph.int8_ops import Widths
-from bittrue.graph.ops import resized
+from bittrue.graph.ops import Widths, resized
 from bittrue.importer.convert.standard.scales import Grid
 
 _MOST_JOINED = 10  # that tflite-micro concatenates at once
@@ -20,10 +20,10 @@ _MOST_AXES = 3  # beside the batch's, for most of its kernels
 
 def grid_of(x: Tensor) -> Grid:
     assert x.scale is not None
-    return Grid(x.scale, x.zero)
+    return Grid(x.scale, x.zero_point)
 
 
-class Int8Builder(Builder):
+class Int8Builder(TFLiteBuilder):
     def op(self, kind: str, *inputs: Tensor, grid: Grid | None = None, **rest: Any) -> Tensor:
         """The result has the first input's grid, unless another is given."""
         scale, zero = grid or grid_of(inputs[0])
@@ -32,7 +32,7 @@ class Int8Builder(Builder):
     def stored(self, values: ArrayLike, grid: Grid) -> Tensor:
         steps = np.rint(np.atleast_1d(values) / grid.scale) + grid.zero_point
         tensor = self.constant(steps.clip(LOWEST, HIGHEST), np.int8, scale=grid.scale)
-        tensor.zero = grid.zero_point
+        tensor.set_quantization(grid.scale, grid.zero_point)
         return tensor
 
     def by_channel(self, values: Array, steps: Array, dtype: Any, role: str, axis: int = 0) -> Tensor:
@@ -40,7 +40,7 @@ class Int8Builder(Builder):
         whole, limits = np.rint(values / steps.reshape(-1, *[1] * (values.ndim - 1))), np.iinfo(dtype)
         tensor = self.constant(whole.clip(limits.min, limits.max).swapaxes(0, axis), dtype, role, float(steps[0]))
         if (steps != steps[0]).any():
-            tensor.channel_scales, tensor.channel_axis = steps.tolist(), axis
+            tensor.set_quantization(steps, axis=axis)
         return tensor
 
     def requantized(self, x: Tensor, grid: Grid) -> Tensor:

@@ -7,7 +7,6 @@ from dataclasses import asdict, dataclass
 from bittrue.files.values import Shape
 
 ENTRY = "bittrue"
-DEVICE_ENTRY = "bittrue.device"  # of a standard int8 file: the build of tflite-micro that it was written for
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from bittrue.exporter.tflite.builder import Builder, Tensor
+from bittrue.exporter.tflite.builder import TFLiteBuilder
+from bittrue.files.tflite.model import Tensor
 from bittrue.files.values import Shape
 from bittrue.graph.ops import Value
 from bittrue.graph.passes.rewrites import strided_runs
@@ -32,7 +33,7 @@ class Stored:
     def lies_in(self, order: Shape) -> bool:
         return bool((np.diff(self.places.transpose(order).ravel()) == 1).all())
 
-    def arranged(self, builder: Builder, order: Shape, shape: Shape | None = None) -> Tensor:
+    def arranged(self, builder: TFLiteBuilder, order: Shape, shape: Shape | None = None) -> Tensor:
         """The values with their axes in this order, reshaped to `shape` if that is given."""
         if order not in self._moved:
             self._moved[order] = _move(builder, self.tensor, self.places.transpose(order).ravel())
@@ -57,7 +58,7 @@ def as_image(shape: Shape) -> Shape:
     return (1, *shape) if len(shape) == 2 else shape
 
 
-def image_of(builder: Builder, x: Stored) -> Tensor:
+def image_of(builder: TFLiteBuilder, x: Stored) -> Tensor:
     order = channels_last(x.value)
     return x.arranged(builder, order, as_image(permuted(x.value.shape, order)))
 
@@ -80,7 +81,7 @@ def axes_are_independent(places: Places) -> bool:
     return np.array_equal(sum(edges), places)
 
 
-def _move(builder: Builder, x: Tensor, sources: Places) -> Tensor:
+def _move(builder: TFLiteBuilder, x: Tensor, sources: Places) -> Tensor:
     """A tensor that has, at each position, what `x` has at that position's source."""
     runs = strided_runs(sources)
     if runs is not None and len(runs) <= 1:

@@ -12,8 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from bittrue.exporter.tflite.builder import Builder, Tensor, held_as
+from bittrue.exporter.tflite.builder import TFLiteBuilder, held_as
 from bittrue.files import UnsupportedError
+from bittrue.files.tflite.model import Tensor
 from bittrue.files.values import Array, Shape
 from bittrue.graph import ops
 from bittrue.graph.ops import Value
@@ -40,38 +41,40 @@ class Kernel:
     def is_depthwise(self) -> bool:
         return self.kind == "DEPTHWISE_CONV_2D"
 
-    def weights(self, builder: Builder, weight: Array, scale: float) -> Tensor:
+    def weights(self, builder: TFLiteBuilder, weight: Array, scale: float) -> Tensor:
         """`weight` has the graph's axes: outputs, inputs of one group, kernel."""
         laid_out = weight.transpose(1, 2, 3, 0) if self.is_depthwise else np.moveaxis(weight, 1, -1)
         return builder.constant(laid_out, np.int8, "weight", scale)
 
-    def quantized(self, builder: Builder, x: Tensor, weight: Array, bias: Array, scale: float, relu: bool) -> Tensor:
+    def quantized(
+        self, builder: TFLiteBuilder, x: Tensor, weight: Array, bias: Array, scale: float, relu: bool
+    ) -> Tensor:
         """`(sums of the stored numbers + bias) * scale`, rounded as the kernel likes, saturated to the type of `x`."""
         assert x.scale is not None
         weights = self.weights(builder, weight, scale / x.scale)
-        biases = builder.constant(bias, np.int32 if x.dtype == np.int8 else np.int64, "bias", scale)
+        biases = builder.constant(bias, np.int32 if x.dtype == "int8" else np.int64, "bias", scale)
         options = {**self.options, "fusedActivationFunction": "RELU" if relu else "NONE"}
         return builder.op(self.kind, x, weights, biases, shape=self.shape, **options)
 
-    def in_float(self, builder: Builder, x: Tensor, weight: Array, bias: Array) -> Tensor:
+    def in_float(self, builder: TFLiteBuilder, x: Tensor, weight: Array, bias: Array) -> Tensor:
         weights = builder.convert(self.weights(builder, weight, 1.0), np.float32)
         biases = builder.constant(bias, np.float32, "bias")
         return builder.op(self.kind, x, weights, biases, shape=self.shape, **self.options)
 
 
 # Each form gives None where its bound does not hold.
-Form = Callable[[Builder, Kernel, ops.Weighted, Tensor, Value], Tensor | None]
+Form = Callable[[TFLiteBuilder, Kernel, ops.Weighted, Tensor, Value], Tensor | None]
 
 
-def _step_within(op: ops.Weighted, operand: Value, dropped_bits: range) -> ops.Requantize | None:
-    step = op.requantize
+def _step_within(op: ops.Weighted, operand: Value, dropped_bits: range) -> ops.Rescale | None:
+    step = op.rescale
     if step is None or step.bits != 8 or not operand.is_byte or step.dropped_bits not in dropped_bits:
         return None
     # Accumulators are up to four times the chip's, and a scale above 1 is applied as a left shift in 32 bits.
     return step if (op.accumulator_bound() + 1) << (2 + max(-step.dropped_bits, 0)) < 2**31 else None
 
 
-def _on_int8(builder: Builder, kernel: Kernel, op: ops.Weighted, x: Tensor, operand: Value) -> Tensor | None:
+def _on_int8(builder: TFLiteBuilder, kernel: Kernel, op: ops.Weighted, x: Tensor, operand: Value) -> Tensor | None:
     """The fastest form. Where there is rounding, it computes `2 * acc + 1`, by doubling either factor.
 
     No weight of -128 may meet an input of -128: Arm kernels without dot products add pairs of products in 16 bits.
@@ -98,7 +101,7 @@ def _on_int8(builder: Builder, kernel: Kernel, op: ops.Weighted, x: Tensor, oper
     return builder.op("ABS", y) if step.activation == "abs" else y
 
 
-def _on_int16(builder: Builder, kernel: Kernel, op: ops.Weighted, x: Tensor, operand: Value) -> Tensor | None:
+def _on_int16(builder: TFLiteBuilder, kernel: Kernel, op: ops.Weighted, x: Tensor, operand: Value) -> Tensor | None:
     """With 16-bit activations there is room for `4 * acc + 2`, which a fraction of 1/2 keeps off every tie."""
     if (step := _step_within(op, operand, INT16_DROPPED_BITS)) is None:
         return None
@@ -109,25 +112,25 @@ def _on_int16(builder: Builder, kernel: Kernel, op: ops.Weighted, x: Tensor, ope
     return builder.op("ABS", y) if step.activation == "abs" else y
 
 
-def _activated(builder: Builder, rounded: Tensor, step: ops.Requantize) -> Tensor:
+def _activated(builder: TFLiteBuilder, rounded: Tensor, step: ops.Rescale) -> Tensor:
     y = builder.clip(rounded, *step.limits)
     return builder.op("ABS", y) if step.activation == "abs" else y
 
 
-def _in_float(builder: Builder, kernel: Kernel, op: ops.Weighted, x: Tensor, operand: Value) -> Tensor | None:
+def _in_float(builder: TFLiteBuilder, kernel: Kernel, op: ops.Weighted, x: Tensor, operand: Value) -> Tensor | None:
     """No integer kernel gives out its accumulator, as a wide layer does. float32 sums are exact up to 2**24."""
     if not op.fits_float32(operand.magnitude):
         return None
-    step = op.requantize
+    step = op.rescale
     sums = kernel.in_float(builder, builder.convert(x, np.float32), op.weight, op.offsets + (step.half if step else 0))
     if step is None:
         return sums
     return _activated(builder, builder.op("FLOOR", builder.with_constant("MUL", sums, 2.0**-step.dropped_bits)), step)
 
 
-def _in_parts(builder: Builder, kernel: Kernel, op: ops.Weighted, x: Tensor, operand: Value) -> Tensor | None:
+def _in_parts(builder: TFLiteBuilder, kernel: Kernel, op: ops.Weighted, x: Tensor, operand: Value) -> Tensor | None:
     """The last resort: runs of channels are summed in float32, and those sums as integers."""
-    step, x = op.requantize, builder.convert(x, np.float32)
+    step, x = op.rescale, builder.convert(x, np.float32)
     half = step.half if step else 0
     dtype = np.int32 if op.accumulator_bound(operand.magnitude) + half < 2**31 else np.int64
     if dtype == np.int64 and (step is None or step.bits + step.dropped_bits > 31):
@@ -154,7 +157,9 @@ def _in_parts(builder: Builder, kernel: Kernel, op: ops.Weighted, x: Tensor, ope
 _FORMS: tuple[Form, ...] = (_on_int8, _on_int16, _in_float, _in_parts)  # in order of preference
 
 
-def weighted(builder: Builder, kernel: Kernel, op: ops.Weighted, x: Tensor, operand: Value, result: Value) -> Tensor:
+def weighted(
+    builder: TFLiteBuilder, kernel: Kernel, op: ops.Weighted, x: Tensor, operand: Value, result: Value
+) -> Tensor:
     for form in _FORMS:
         if (y := form(builder, kernel, op, x, operand)) is not None:
             return builder.convert(y, held_as(result))

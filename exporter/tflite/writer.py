@@ -1,116 +1,34 @@
-"""A whole graph as a TFLite file: its inputs, a converter for each operation, and its outputs."""
+"""A graph as a TFLite file, in one of two ways.
 
-from collections.abc import Callable, Sequence
+Layers that came from a TFLite file are written as that file defined them (`definitions.py`). The result is exact on the
+build of tflite-micro that the model was read for, since it is the same network.
 
-import numpy as np
+Any other graph is lowered to operators whose results are the same on every set of kernels (`lowering.py`). That is
+possible for a graph that only shifts.
+"""
 
-from bittrue.exporter.onnx import integer
-from bittrue.exporter.tflite import arithmetic, flatbuffer, glue, labels, layout
-from bittrue.exporter.tflite.builder import Builder, Tensor
-from bittrue.exporter.tflite.layout import Stored
-from bittrue.files import onnx_metadata, place
-from bittrue.files.values import Shape
-from bittrue.graph import ops
-from bittrue.graph.graph import Graph, Node
+from collections.abc import Sequence
+from dataclasses import replace
 
-_CONVERTERS: dict[type[ops.Op], Callable[..., Stored]] = {
-    ops.Conv: arithmetic.conv,
-    ops.ConvTranspose: arithmetic.conv_transpose,
-    ops.Linear: arithmetic.linear,
-    ops.Pool: arithmetic.pool,
-    ops.Eltwise: arithmetic.eltwise,
-    ops.Reshape: glue.reshape,
-    ops.Transpose: glue.transpose,
-    ops.Take: glue.take,
-    ops.Concat: glue.concat,
-    ops.Pad: glue.pad,
-    ops.Clip: glue.clip,
-    ops.ShiftLeft: glue.shift_left,
-}
-_FLOAT64_FRACTION_BITS = 52
+from bittrue.exporter.tflite import definitions, lowering
+from bittrue.files import InputError
+from bittrue.files.tflite.model import metadata_entry
+from bittrue.files.tflite.writer import write_network
+from bittrue.graph.graph import Graph
 
 
-def _converter(graph: Graph, node: Node) -> Callable[..., Stored]:
-    if isinstance(node.op, ops.Concat) and len(node.value.shape) == 1:
-        readers = {type(reader.op) for reader in graph.readers(node.name)}
-        if readers == {ops.Linear}:
-            return glue.concat_features
-    return _CONVERTERS[type(node.op)]
+def build(
+    graph: Graph, device: str = "", *, channels_last: bool = False, left_out: str = "", marks: Sequence[str] = ()
+) -> bytes:
+    """`device` and `left_out` label the file, and `marks` name further metadata entries, which hold "true".
 
-
-def _has_channels(graph: Graph, tensor: str) -> bool:
-    """Whether something slides over this tensor, or over what is made of it with the same axes."""
-    reached = {tensor}
-    for node in graph.nodes:
-        if not reached.isdisjoint(node.inputs):
-            if isinstance(node.op, ops.Convolution | ops.Pool):
-                return True
-            if not isinstance(node.op, ops.Linear | ops.Reshape | ops.Transpose):
-                reached.add(node.name)
-    return False
-
-
-def _emit_input(builder: Builder, graph: Graph, name: str, channels_last: bool) -> tuple[Tensor, Shape, Stored]:
-    """The file's input, the order of its axes, and what the first layers read."""
-    value = graph.inputs[name]
-    inner = layout.channels_last(value) if _has_channels(graph, name) else layout.plain(value)
-    order = layout.plain(value)
-    if channels_last:
-        order = inner = layout.channels_last(value) if len(value.shape) == 3 else inner
-    port = builder.tensor(builder.scope, layout.permuted(value.shape, order), np.int8)
-    return port, order, Stored.in_order(Stored.in_order(port, value, order).arranged(builder, inner), value, inner)
-
-
-def _output_order(x: Stored, channels_last: bool) -> Shape:
-    """What the model has itself put in the order that it is stored in, such as a detector's rows of boxes, stays so."""
-    plain, last = layout.plain(x.value), layout.channels_last(x.value)
-    return last if channels_last and (x.lies_in(last) or not x.lies_in(plain)) else plain
-
-
-def _scaled(builder: Builder, y: Tensor, exponent: int) -> Tensor:
-    if y.dtype == np.float32:
-        return builder.with_constant("MUL", y, 2.0**exponent)
-    # No kernel multiplies in float64, so add to the exponent field of each number but zero.
-    nonzero = builder.convert(builder.convert(y, np.bool_), np.int64)
-    change = builder.with_constant("MUL", nonzero, exponent << _FLOAT64_FRACTION_BITS)
-    return builder.op("BITCAST", builder.op("ADD", builder.op("BITCAST", y, dtype=np.int64), change), dtype=np.float64)
-
-
-def _emit_output(builder: Builder, x: Stored, exponent: int, order: Shape) -> Tensor:
-    start = len(builder.tensors)
-    y = builder.convert(x.arranged(builder, order), integer.output_dtype(x.value, exponent))
-    y = builder.reshape(_scaled(builder, y, exponent) if exponent else y, layout.permuted(x.value.shape, order))
-    return builder.named(y, builder.scope, start)
-
-
-def build(graph: Graph, *, channels_last: bool = False, left_out: str = "", marks: Sequence[str] = ()) -> bytes:
-    """`channels_last` leaves the inputs and the outputs in the order that the layers use.
-
-    `marks` are the names of further metadata entries, which hold "true".
+    `channels_last` leaves a lowered graph's inputs and outputs in the order that its layers use.
     """
-    graph.require_supported("mode 'tflite'", _CONVERTERS)
-    builder = Builder()
-    stored: dict[str, Stored] = {}
-    inputs, outputs, layers, orders = [], [], {}, {}
-    for index, name in enumerate(graph.inputs):
-        builder.scope = f"input{index}"
-        port, orders[builder.scope], stored[name] = _emit_input(builder, graph, name, channels_last)
-        inputs.append(port)
-    for node in graph.nodes:
-        builder.scope, start = node.name, len(builder.tensors)
-        with place(node.layer or node.name):
-            y = _converter(graph, node)(builder, node.op, node.value, *(stored[name] for name in node.inputs))
-        if node.ends_layer:
-            order = layout.cheapest_order([y])
-            tensor = builder.named(y.arranged(builder, order), onnx_metadata.tensor_name(node.name), start)
-            y = Stored.in_order(tensor, node.value, order)
-            layers[node.name] = labels.StoredLayer(tensor.name, node.value.shape, order)
-        stored[node.name] = y
-    for index, output in enumerate(graph.outputs):
-        builder.scope = f"output{index}"
-        orders[builder.scope] = _output_order(stored[output.tensor], channels_last)
-        outputs.append(_emit_output(builder, stored[output.tensor], output.exponent, orders[builder.scope]))
-    moved = tuple(name for name, order in orders.items() if list(order) != sorted(order))
-    described = labels.Labels(graph.target.name, moved, layers, left_out)
-    metadata = {labels.ENTRY: described.encode(), **dict.fromkeys(marks, b"true")}
-    return flatbuffer.serialize(builder, inputs, outputs, metadata)
+    if not graph.definitions:
+        network = lowering.to_network(graph, device, channels_last=channels_last, left_out=left_out)
+    elif channels_last:
+        raise InputError("channels_last is for the MAX7800x. A TFLite model keeps its own layout. Leave it out.")
+    else:
+        network = definitions.to_network(graph, device)
+    metadata = network.metadata | {mark: metadata_entry(b"true") for mark in marks}
+    return write_network(replace(network, metadata=metadata))

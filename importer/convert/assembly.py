@@ -121,7 +121,7 @@ def _fill(layer: QuantizationAwareModule, node: Weighted, scaled: weights.Scaled
 def assemble(scaler: Scaler, plan: Plan, device: Device, quantiles: Mapping[Node, float] | None = None) -> Assembled:
     network = scaler.network
     encoded = [[x, *glue_layers.encoded_glue(network, x)] for x in network.inputs]
-    builder = GraphBuilder(device, [ops.Value(chain[-1].shape) for chain in encoded])
+    builder = GraphBuilder([ops.Value(chain[-1].shape) for chain in encoded])
     tensors: dict[Node, str] = {node: name for chain, name in zip(encoded, builder.values) for node in chain}
     final, gains = final_layers.final_layers(network), dict.fromkeys(network.nodes, 1.0)
     layers, constructors, names, oversized, taken = {}, {}, {}, list[str](), set[str]()

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from bittrue.files import InputError, PathLike, UnsupportedError, in_words
-from bittrue.graph.graph import Target
+from bittrue.graph.target import Target
 from bittrue.importer import weight_budget
 from bittrue.importer.convert.float_graph import Weighted
 from bittrue.importer.convert.scaling import tuning, weights
@@ -13,6 +13,7 @@ from bittrue.importer.convert.scaling.calibration import Samples
 from bittrue.importer.convert.scaling.ranges import Scaler
 from bittrue.importer.weight_budget import Width, weight_bytes
 from bittrue.targets.max7800x.devices import WIDTHS, Device
+from bittrue.targets.tflite_micro.target import MicroBuild
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class Widths:
     policy: Mapping[str, Any] | PathLike | None = None
 
     def check(self, target: Target) -> None:
-        if target.is_standard and (self.bits, self.budget, self.policy) != (8, None, None):
+        if isinstance(target, MicroBuild) and (self.bits, self.budget, self.policy) != (8, None, None):
             raise InputError(f"the weights of {target.name} have 8 bits. Leave out their bits, budget and policy.")
         if isinstance(self.bits, bool) or self.bits not in WIDTHS:
             raise InputError(f"weight_bits is {self.bits!r}, and the chip has {in_words(WIDTHS)}. Choose one of these.")

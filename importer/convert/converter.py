@@ -77,15 +77,15 @@ def _decoding(output: Output, scaler: Scaler, ranges: Tensor, built: assembly.As
     return Decoding(scale, unit, output.host, raw_scales=raw)
 
 
-def _warn_unless_it_fits(graph: Graph, oversized: list[str]) -> None:
+def _warn_unless_it_fits(graph: Graph, device: Device, oversized: list[str]) -> None:
     broken = [
         f"{x.layer}: {x.breach.what}: {x.breach.figure}, and it allows {x.breach.limit}"
-        for x in fit.check(graph, stages.fewest_stages(graph)).violations
+        for x in fit.check(graph, device, stages.fewest_stages(graph, device)).violations
     ]
     if broken or oversized:
         unloadable = "\nUntil that is mended, only inspect loads its model file." * bool(oversized)
         warn(
-            f"the converted model does not fit the {graph.target.name}. bittrue inspect lists every limit, "
+            f"the converted model does not fit the {device.name}. bittrue inspect lists every limit, "
             "with a remedy." + "".join(f"\n  {line}" for line in (broken or oversized)[:4]) + unloadable
         )
 
@@ -126,5 +126,5 @@ def convert(network: Network, samples: Samples, device: Device, widths: Widths) 
         policy=None if widths.budget is None else _policy(scaler, built),
     )
     shapes = [x.shape for x in built.model._graph.inputs.values()]
-    _warn_unless_it_fits(capture(built.model, shapes).graph, built.oversized)
+    _warn_unless_it_fits(capture(built.model, shapes).graph, device, built.oversized)
     return Converted(_measured(result, scaler, plan.ranges, built, probe), built.constructors)

@@ -11,7 +11,8 @@ from torch.nn import functional
 
 from bittrue.files.values import Shape
 from bittrue.graph import ops
-from bittrue.graph.graph import Target, upstream
+from bittrue.graph.graph import upstream
+from bittrue.graph.target import Target
 from bittrue.layers.arithmetic import kernels
 from bittrue.layers.capture.graph_module import Call, glue_call
 

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from bittrue.files import InputError, UnsupportedError, listing
-from bittrue.graph.graph import Target
+from bittrue.graph.target import Target
 from bittrue.importer.convert import fusing, glue_layers, reading_check
 from bittrue.importer.convert.float_graph import Glue, Input, Network, Quantized
 from bittrue.importer.convert.onnx.module import OnnxModel
@@ -46,7 +46,7 @@ def _traced(model: nn.Module, batches: Any, target: Target) -> tuple[Network, Ca
         example = None if given is None else given.samples
         if isinstance(model, OnnxModel):
             example = model.example(example)
-            if model.is_quantized and not target.is_standard:
+            if model.is_quantized and isinstance(target, Device):
                 model.drop_scales(calibration.some(example, 32))
         assert example is not None
         return trace_reader.read(model, calibration.some(example, 2), target), given

@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from bittrue.files.values import Shape
 from bittrue.graph import ops
 from bittrue.importer.convert.float_graph import (
     Activation,
@@ -21,6 +22,8 @@ from bittrue.importer.convert.float_graph import (
     is_nonnegative,
     per_channel,
 )
+from bittrue.targets.max7800x.devices import Device
+from bittrue.targets.tflite_micro.target import MicroBuild
 
 
 def _commutes(node: Node, gain: Tensor, offset: Tensor) -> bool:
@@ -30,7 +33,7 @@ def _commutes(node: Node, gain: Tensor, offset: Tensor) -> bool:
     return node.op.kind == "avg" or node.op.area == 1 or bool((gain >= 0).all())
 
 
-def _spread(values: Tensor, shape: ops.Shape) -> Tensor:
+def _spread(values: Tensor, shape: Shape) -> Tensor:
     """Values that are the same within each channel, at another spatial size."""
     return values[:, *[slice(1)] * (values.ndim - 1)].expand(shape)
 
@@ -53,7 +56,7 @@ def _fold_backward(network: Network, affine: Affine) -> bool:
     if factors is None or shifts is None:
         return False
     if isinstance(node, Input):
-        if not factors.all() or network.target.is_standard:  # such a file takes the float model's own input
+        if not factors.all() or isinstance(network.target, MicroBuild):  # such a file takes the float model's own input
             return False
         node.gain, node.offset = node.gain * gain, node.offset * gain + offset
         network.note(affine.origin, "it is folded into encode")
@@ -93,7 +96,7 @@ def _fold_forward(network: Network, affine: Affine) -> bool:
     return True
 
 
-def _with_channels(network: Network, node: Node, shape: ops.Shape) -> None:
+def _with_channels(network: Network, node: Node, shape: Shape) -> None:
     """Let a node that treats each value alone work on another shape."""
     source, original = node.inputs[0], node.shape
     before = Glue(name=f"{node.name}_in", origin=node.origin, inputs=[source], shape=shape, op=ops.Reshape(shape))
@@ -147,7 +150,7 @@ def _fuse_activation(network: Network, node: Activation) -> None:
         for layer in layers:
             layer.function, layer.ceiling = layer.function or node.function, node.ceiling
         network.bypass(node)
-    elif not network.target.is_standard:
+    elif isinstance(network.target, Device):
         own_layer(network, node)
 
 
@@ -162,7 +165,7 @@ def _fuse_affine(network: Network, node: Affine, last_resort: bool) -> None:
     folds = (_fold_backward, _fold_forward) if early else (_fold_forward, _fold_backward)
     if (bool((node.gain == 1).all()) and not node.offset.any()) or any(fold(network, node) for fold in folds):
         network.bypass(node)
-    elif last_resort and not network.target.is_standard:
+    elif last_resort and isinstance(network.target, Device):
         own_layer(network, node)
 
 
@@ -182,5 +185,5 @@ def fuse(network: Network) -> None:
             _fuse_affine(network, node, last_resort=type(network.only_reader(node)) is not Affine)
         elif type(node) is Activation:
             _fuse_activation(network, node)
-        elif isinstance(node, Sum) and not network.target.is_standard:
+        elif isinstance(node, Sum) and isinstance(network.target, Device):
             _merge_sums(network, node)

@@ -8,6 +8,7 @@ from bittrue.importer.convert.float_graph import Network, Output
 from bittrue.importer.convert.result import Conversion
 from bittrue.importer.convert.standard.nodes import Operator
 from bittrue.layers.weighted import QuantizationAwareModule
+from bittrue.targets.tflite_micro.target import MicroBuild
 
 POOR_DECIBELS = 15
 _SUDDEN_DROP = 15  # dB from one layer to the next
@@ -18,7 +19,7 @@ def _ends_in_softmax(output: Output) -> bool:
 
 
 def _fewest_weight_bits(result: Conversion, network: Network) -> int:
-    if network.target.is_standard:
+    if isinstance(network.target, MicroBuild):
         return 8
     layers = [layer for layer in result.model.children() if isinstance(layer, QuantizationAwareModule)]
     return min((layer.bits for layer in layers if layer.op is not None), default=8)
@@ -46,7 +47,7 @@ def _cause(result: Conversion, network: Network, poor_outputs: Sequence[Output])
                 f"the ratio falls to {after:.0f} dB at {name}, whose result is small beside the values that it is "
                 "computed from. Look for outliers in the calibration, or train with batch normalization ahead of it."
             )
-    remedy = "convert a QAT model's QDQ file" if network.target.is_standard else "fine-tune the result"
+    remedy = "convert a QAT model's QDQ file" if isinstance(network.target, MicroBuild) else "fine-tune the result"
     return f"noise grows from layer to layer. Check the accuracy. Train the float model further, or {remedy}."
 
 

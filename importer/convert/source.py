@@ -103,6 +103,7 @@ def _forward(graph: Graph, inputs: Sequence[str]) -> tuple[list[str], list[str]]
 
 def model_file(
     graph: Graph,
+    device: str,
     layers: Mapping[str, Call],
     added: Mapping[str, Call],
     encodings: Sequence[Encoding],
@@ -126,7 +127,7 @@ def model_file(
 
     return _TEMPLATE.format(
         header=HEADER,
-        device=graph.target.name,
+        device=device,
         factory=FACTORY,
         functional="import torch.nn.functional as F\n"
         * any("= F." in line for line in (*statements, *encoded, *decodings)),

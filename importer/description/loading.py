@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from bittrue.files import InputError, listing, muted, place, values, warn
+from bittrue.files import InputError, listing, place, values, warn
 from bittrue.files.samples import Belief, ambiguous_shape
 from bittrue.files.values import Shape
 from bittrue.graph import ops
@@ -134,7 +134,9 @@ def described(lowered: Lowering, no_bias: Sequence[int] = (), round_avg: bool = 
     nodes = tuple(replace(node, exponent=scales.get(node.name, 0)) for node in graph.nodes)
     graph = replace(graph, nodes=nodes, outputs=tuple(Output(x.tensor, scales.get(x.tensor, 0)) for x in graph.outputs))
     kept = {key: getattr(lowered, key) for key in ("description", "origins", "reads", "stored", "buffer_states")}
-    return Described.of(graph, round_avg=round_avg, no_bias=no_bias, is_blank=lowered.weights.is_blank, **kept)
+    return Described.of(
+        graph, lowered.device, round_avg=round_avg, no_bias=no_bias, is_blank=lowered.weights.is_blank, **kept
+    )
 
 
 def load(source: Source, possible: Sequence[tuple[Shape, ...]], belief: Belief = "likely") -> Described:
@@ -157,8 +159,4 @@ def load(source: Source, possible: Sequence[tuple[Shape, ...]], belief: Belief =
     _require_fit(lowered := _best_lowering(weights, possible, setting, belief))
     model = described(lowered, source.no_bias, source.round_avg)
     weights.announce()
-    if not (source.sequence and description.buffer):
-        return model
-    with muted():
-        carried = described(Lowering(weights, lowered.shape, setting, carried=True))
-    return replace(model, carried=carried)
+    return model

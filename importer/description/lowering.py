@@ -10,7 +10,7 @@ from bittrue.files import InputError, values
 from bittrue.files.values import Shape
 from bittrue.graph import ops
 from bittrue.graph.builder import GraphBuilder
-from bittrue.graph.graph import Output, input_name
+from bittrue.graph.graph import Output, State, input_name
 from bittrue.graph.ops import Value
 from bittrue.importer.description import operations
 from bittrue.importer.description.misfits import Misfit, MisfitError, contradictions
@@ -23,15 +23,16 @@ _CHECK_SIZES = "Check the input's shape, and the pad, pooling and in_sequences u
 
 
 class Lowering(GraphBuilder):
-    """With `carried`, a rolling buffer is a second input and a last output. Otherwise it starts as zeros."""
+    """Builds a description's graph. A rolling buffer becomes the graph's state, which starts as zeros."""
 
-    def __init__(self, weights: WeightSource, shape: Shape, setting: Setting, carried: bool = False) -> None:
+    def __init__(self, weights: WeightSource, shape: Shape, setting: Setting) -> None:
         description = self.description = weights.description
         frames = [(description.buffer.channels, description.buffer.frames)] if description.buffer else []
-        super().__init__(setting.chip, [Value(x) for x in (shape, *(frames if carried else ()))])
+        super().__init__([Value(shape)])
         self.reads: dict[int, list[str]] = {}
         self.stored: dict[int, Stored] = {}
         self.weights, self.shape, self._setting = weights, shape, setting
+        self.device = setting.chip
         self.origins: dict[str, Layer] = {}  # of each node
         self.keys: dict[str, str] = {}  # each weighted layer's name in the checkpoint
         self.misfits: list[Misfit] = []
@@ -39,7 +40,7 @@ class Lowering(GraphBuilder):
         self.final_scales: dict[str, float] = {}  # as the checkpoint has them, by layer
         self._taken: dict[int, Parameters] = {}
         self._shapes_hold = True
-        self.buffer_states = [input_name(1) if carried else self._zeros(x) for x in frames]
+        self.buffer_states = [self._zeros(x) for x in frames]
         try:
             for layer in description.layers:
                 self._layer = layer  # at which misfits are noted
@@ -54,13 +55,16 @@ class Lowering(GraphBuilder):
             # Weights of another kind than the operation explain why its input did not suit it.
             self.misfits = [*(x for x in self.misfits if x.layer is not error.misfit.layer), error.misfit]
         outputs = [x.label for x in description.layers if x.output and x.label in self.values]
-        self.graph = self.finish(map(Output, outputs + self.buffer_states[-1:] * carried))
+        states = [State(self.buffer_states[0], self.buffer_states[-1])] if self.buffer_states else []
+        self.graph = self.finish(map(Output, outputs), states)
 
     def _zeros(self, shape: Shape) -> str:
-        """A graph has no constants, so they are made of the input."""
+        """Made of the input, since no chip layer gives a constant. Golden sets have recorded these steps."""
         values.check_size(shape)
         flat = self._reshaped(input_name(0), (math.prod(self._shape(input_name(0))),))
-        return self._reshaped(self._glue(ops.Clip(0, 0), self._glue(ops.Take(0, (0,) * math.prod(shape)), flat)), shape)
+        return self._reshaped(
+            self._glue(ops.Clamp(0, 0), self._glue(ops.Take(0, (0,) * math.prod(shape)), flat)), shape
+        )
 
     def _frames(self, start: int, stop: int | None = None) -> str:
         state = self.buffer_states[-1]
@@ -219,7 +223,7 @@ class Lowering(GraphBuilder):
                 x, *others = (self._pooled(f"pool{i}", layer, operand) for i, operand in enumerate((x, *others)))
                 pending = False
             step = layer.eltwise if pending or layer.has_weights else None
-            x = self._call(step, {"op": ops.Eltwise(layer.eltwise)}, x, *others)
+            x = self._call(step, {"op": ops.Elementwise.saturating(layer.eltwise)}, x, *others)
         if not layer.has_weights:
             if pending:
                 self._pooled(None, layer, x)

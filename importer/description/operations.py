@@ -93,7 +93,7 @@ def weighted(layer: Layer, parameters: Parameters, device: Device, misfits: list
         "weight": weight.clip(LOWEST, HIGHEST).astype(np.int8),
         "bias": None if bias is None else stored_weights.accumulator_bias(bias.clip(-(2**31), 2**31), bits),
         "weight_bits": bits,
-        "requantize": None if layer.output_width == 32 else ops.Requantize(shift, activation),
+        "rescale": None if layer.output_width == 32 else ops.Rescale.from_shift(shift, activation),
     }
     stride, pad, dilation = (per_axis(layer, key, axes) for key in ("stride", "pad", "dilation"))
     if layer.operation == "convtranspose2d":

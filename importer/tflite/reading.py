@@ -1,80 +1,157 @@
-"""From a standard int8 file to a graph, or to one error that lists all that stands in the way."""
+"""From a standard int8 file to a graph, or to one error that lists all that stands in the way.
+
+Each operator becomes a layer. Its body comes from the operator's function in `READERS`, in the arithmetic of the
+target. Its definition is copied from the file.
+"""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
 from bittrue.files import InputError, UnsupportedError, place
+from bittrue.files.tflite.model import Network, Operator, Tensor
+from bittrue.graph.definition import Activation, Definition, Parameter
 from bittrue.graph.graph import Graph, Output
-from bittrue.importer.tflite import computing, moving
-from bittrue.importer.tflite.building import Builder
-from bittrue.importer.tflite.flatbuffer import Network, Operator
+from bittrue.importer.tflite import elementwise, movement, naming, reductions, weighted
+from bittrue.importer.tflite.layer_builder import LayerBuilder, NetworkBuilder
+from bittrue.targets.tflite_micro import tables
 from bittrue.targets.tflite_micro.target import MicroBuild
 
-_MOST_LISTED = 200
-_MOVES: dict[str, Callable[[Builder, Operator], str]] = {
-    **dict.fromkeys(("RESHAPE", "SQUEEZE", "EXPAND_DIMS"), moving.reshape),
-    **dict.fromkeys(("CONCATENATION", "PACK"), moving.concatenation),
-    **dict.fromkeys(("STRIDED_SLICE", "SLICE"), moving.slicing),
-    "TRANSPOSE": moving.transpose,
-    "RESIZE_NEAREST_NEIGHBOR": moving.nearest_neighbour,
+Reader = Callable[[LayerBuilder], str]  # adds a layer's body, and returns the name of its result
+
+_FOR_ANY_TYPE: dict[str, Reader] = {  # int8, uint8 or float32
+    "RESHAPE": movement.reshape,
+    "SQUEEZE": movement.reshape,
+    "EXPAND_DIMS": movement.reshape,
+    "TRANSPOSE": movement.transpose,
+    "CONCATENATION": movement.concatenation,
+    "PACK": movement.pack,
+    "SPLIT": movement.split,
+    "SPLIT_V": movement.split_v,
+    "SLICE": movement.plain_slice,
+    "STRIDED_SLICE": movement.strided_slice,
+    "RESIZE_NEAREST_NEIGHBOR": movement.resize_nearest_neighbor,
 }
-_SPLITS = ("SPLIT", "SPLIT_V")
-_READERS: dict[str, Callable[[Builder, Operator], str]] = {
-    **_MOVES,
-    **dict.fromkeys(("CONV_2D", "DEPTHWISE_CONV_2D"), computing.convolution),
-    **dict.fromkeys(("ADD", "SUB", "MUL", "PRELU", "MAXIMUM", "MINIMUM"), computing.binary),
-    **dict.fromkeys(("MAX_POOL_2D", "AVERAGE_POOL_2D"), computing.pooling),
-    **dict.fromkeys(("SOFTMAX", "LOG_SOFTMAX"), computing.softmax),
-    **dict.fromkeys(("PAD", "PADV2"), moving.pad),
-    **dict.fromkeys(computing.FUNCTIONS, computing.function),
-    "TRANSPOSE_CONV": computing.transposed_convolution,
-    "FULLY_CONNECTED": computing.dense,
-    "MEAN": computing.mean,
-    "RESIZE_BILINEAR": computing.bilinear,
+READERS: dict[str, Reader] = {
+    **_FOR_ANY_TYPE,
+    "PAD": movement.pad,
+    "PADV2": movement.pad,
+    "CONV_2D": weighted.conv_2d,
+    "DEPTHWISE_CONV_2D": weighted.depthwise_conv_2d,
+    "TRANSPOSE_CONV": weighted.transpose_conv,
+    "FULLY_CONNECTED": weighted.fully_connected,
+    "ADD": partial(elementwise.sum_or_difference, "add"),
+    "SUB": partial(elementwise.sum_or_difference, "sub"),
+    "MUL": elementwise.mul,
+    "PRELU": elementwise.prelu,
+    "MAXIMUM": partial(elementwise.extremum, "max"),
+    "MINIMUM": partial(elementwise.extremum, "min"),
+    "QUANTIZE": elementwise.quantize,
+    "DEQUANTIZE": partial(elementwise.function, tables.dequantize),
+    "RELU": partial(elementwise.function, tables.relu),
+    "RELU6": partial(elementwise.function, tables.relu6),
+    "LEAKY_RELU": elementwise.leaky_relu,
+    "HARD_SWISH": partial(elementwise.function, tables.hard_swish),
+    "LOGISTIC": partial(elementwise.function, tables.logistic),
+    "TANH": partial(elementwise.function, tables.tanh),
+    "MAX_POOL_2D": partial(reductions.pooling, "max"),
+    "AVERAGE_POOL_2D": partial(reductions.pooling, "avg"),
+    "MEAN": reductions.mean,
+    "RESIZE_BILINEAR": reductions.resize_bilinear,
+    "SOFTMAX": reductions.softmax,
+    "LOG_SOFTMAX": reductions.softmax,
 }
+
 _BYTES = ("int8", "uint8")
+_INDICES = ("int32", "int64")
+_TAKES_ITS_RESULTS_SHAPE = ("RESHAPE", "TRANSPOSE_CONV")  # as an operand, which Keras has other operators work out
+_MOST_LISTED = 200  # refused operators in one message
 
 
-def _works_out_a_shape(op: Operator) -> bool:
-    return op.kind in ("SHAPE", "STRIDED_SLICE", "PACK") and op.outputs[0].dtype in ("int32", "int64")
+def _works_out_a_shape(operator: Operator) -> bool:
+    """Such operators are skipped, since the file declares every shape."""
+    gives_indices = any(tensor.dtype in _INDICES for tensor in operator.outputs[:1])
+    return operator.kind in ("SHAPE", "STRIDED_SLICE", "PACK") and gives_indices
 
 
-def _obstacle(op: Operator) -> str | None:
-    if op.kind not in (*_READERS, *_SPLITS):
+def _has_known_types(kind: str, types: list[str]) -> bool:
+    """`types` are those of the operands, without biases and indices, and then of the results."""
+    if kind == "QUANTIZE":
+        return len(types) == 2 and types[0] in (*_BYTES, "float32") and types[1] in _BYTES
+    if kind == "DEQUANTIZE":
+        return len(types) == 2 and types[0] in _BYTES and types[1] == "float32"
+    allowed = (*_BYTES, "float32") if kind in _FOR_ANY_TYPE else ("int8",)
+    return len(set(types)) == 1 and types[0] in allowed
+
+
+def _obstacle(operator: Operator) -> str | None:
+    """Why the operator cannot be read, if it cannot."""
+    if operator.kind not in READERS:
         return "bittrue has no such operator"
-    tensors = [x for x in (*op.inputs, *op.outputs) if x is not None]
-    if any(x.is_unusual for x in tensors):
+    if not operator.outputs:
+        return "it has no result"
+    operands = [tensor for tensor in operator.inputs if tensor is not None]
+    if any(tensor.is_sparse_or_variable for tensor in (*operands, *operator.outputs)):
         return "it has a sparse tensor, or one that lasts between inferences"
-    types = [x.dtype for x in tensors if x in op.outputs or x.dtype not in ("int32", "int64")]
-    if op.kind == "QUANTIZE":
-        is_known = len(types) == 2 and types[0] in (*_BYTES, "float32") and types[1] in _BYTES
-    elif op.kind == "DEQUANTIZE":
-        is_known = len(types) == 2 and types[0] in _BYTES and types[1] == "float32"
-    else:
-        is_known = {*types} == {"int8"} or (op.kind in (*_MOVES, *_SPLITS) and {*types} in ({"uint8"}, {"float32"}))
-    return None if is_known else f"it computes in {' and '.join(dict.fromkeys(types))}, not int8"
+    types = [tensor.dtype for tensor in operands if tensor.dtype not in _INDICES]
+    types += [tensor.dtype for tensor in operator.outputs]
+    if not _has_known_types(operator.kind, types):
+        return f"it computes in {' and '.join(dict.fromkeys(types))}, not int8"
+    return None
+
+
+def _require_readable(network: Network, operators: dict[int, Operator]) -> None:
+    refusals = []
+    for index, operator in operators.items():
+        obstacle = _obstacle(operator)
+        if obstacle:
+            refusals.append(f"\n  {naming.describe(index, operator)}: {obstacle}")
+    if len(refusals) > _MOST_LISTED:
+        refusals[_MOST_LISTED:] = [f"\n  and {len(refusals) - _MOST_LISTED} more"]
+    if refusals:
+        raise UnsupportedError(
+            f"is not a standard int8 network:{''.join(refusals)}\nConvert the model with full int8 quantization, "
+            "from operators that docs/tflite-micro.md lists, and give the file before any NPU's compiler."
+        )
+    has_known_inputs = all(tensor.dtype in (*_BYTES, "float32") for tensor in network.inputs)
+    if not (network.inputs and network.outputs and operators and has_known_inputs):
+        raise InputError("needs an operator, an output, and inputs of int8, uint8 or float32.")
+
+
+def _operand(builder: NetworkBuilder, operator: Operator, tensor: Tensor | None) -> Activation | Parameter | None:
+    if tensor is None:
+        return None
+    if tensor in builder.names:
+        return Activation(builder.names[tensor], tensor.shape)
+    if tensor.data is not None:
+        builder.reserve(tensor.data.size)
+        return Parameter(tensor.values, tensor.scales, tensor.zero_points, tensor.quantized_axis)
+    if operator.kind in _TAKES_ITS_RESULTS_SHAPE:
+        return Parameter(np.array(operator.outputs[0].shape, np.int32), tensor.scales, tensor.zero_points)
+    return None
+
+
+def _add_operator(builder: NetworkBuilder, index: int, operator: Operator) -> None:
+    names = naming.layer_names(index, operator)
+    operands = tuple(_operand(builder, operator, tensor) for tensor in operator.inputs)
+    results = tuple(Activation(name, tensor.shape) for name, tensor in zip(names, operator.outputs))
+    definition = Definition(operator.kind, operator.options, operands, results, index)
+    for result_index, name in enumerate(names):
+        layer = LayerBuilder(builder, operator, result_index, name)
+        layer.finish(READERS[operator.kind](layer))
+        builder.definitions[name] = definition
 
 
 def to_graph(network: Network, target: MicroBuild) -> Graph:
-    operators = [op for op in network.operators if not _works_out_a_shape(op)]
-    if refused := [f"\n  {op}: {cause}" for op in operators if (cause := _obstacle(op))]:
-        more = f"\n  and {len(refused) - _MOST_LISTED} more" * (len(refused) > _MOST_LISTED)
-        raise UnsupportedError(
-            f"is not a standard int8 network:{''.join(refused[:_MOST_LISTED])}{more}\nConvert the model with full int8 "
-            "quantization, from operators that docs/tflite-micro.md lists, and give the file before any NPU's compiler."
-        )
-    if not (network.inputs and network.outputs and operators) or any(
-        x.dtype not in (*_BYTES, "float32") for x in network.inputs
-    ):
-        raise InputError("needs an operator, an output, and inputs of int8, uint8 or float32.")
-    build = Builder(network.inputs, target)
-    for op in operators:
-        with place(op), np.errstate(all="ignore"):
-            for part, (build.layer, tensor) in enumerate(zip(op.layers, op.outputs)):
-                build.end_layer(
-                    moving.split(build, op, part) if op.kind in _SPLITS else _READERS[op.kind](build, op), tensor
-                )
-    for tensor in (tensor for tensor in network.outputs if tensor.number not in build.names):
-        raise InputError(f"its output '{tensor.name}' is not computed from its inputs.")
-    return build.finish(Output(build.names[tensor.number]) for tensor in network.outputs)
+    numbered = zip(naming.operator_indices(network), network.operators)
+    operators = {index: operator for index, operator in numbered if not _works_out_a_shape(operator)}
+    _require_readable(network, operators)
+    builder = NetworkBuilder(network.inputs, target)
+    for index, operator in operators.items():
+        with place(naming.describe(index, operator)), np.errstate(all="ignore"):
+            _add_operator(builder, index, operator)
+    for tensor in network.outputs:
+        if tensor not in builder.names:
+            raise InputError(f"its output '{tensor.name}' is not computed from its inputs.")
+    return builder.finish(Output(builder.names[tensor]) for tensor in network.outputs)

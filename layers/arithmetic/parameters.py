@@ -6,13 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from bittrue.files.values import HIGHEST, LOWEST
+from bittrue.files.values import HIGHEST, LOWEST, Shape
 from bittrue.graph import ops
 from bittrue.graph.ops import swap_channels
 from bittrue.layers.arithmetic.kernels import Operation
 
 
-def per_axis(size: Any, axes: int) -> ops.Shape:
+def per_axis(size: Any, axes: int) -> Shape:
     sizes = tuple(map(int, size)) if isinstance(size, tuple | list) else (int(size),)
     return sizes * axes if len(sizes) == 1 else sizes
 
@@ -35,10 +35,10 @@ def torch_weight(op: ops.Weighted) -> np.ndarray:
 
 
 def weighted_op(
-    module: Operation, weight: Tensor, bias: ops.Int64Array | None, bits: int, step: ops.Requantize | None
+    module: Operation, weight: Tensor, bias: ops.Int64Array | None, bits: int, step: ops.Rescale | None
 ) -> ops.Weighted:
     integers = whole(weight).clip(LOWEST, HIGHEST).astype(np.int8)
-    common: dict[str, Any] = {"bias": bias, "weight_bits": bits, "requantize": step}
+    common: dict[str, Any] = {"bias": bias, "weight_bits": bits, "rescale": step}
     if isinstance(module, nn.Linear):
         return ops.Linear(weight=integers, **common)
     padding = per_axis(module.padding, weight.ndim - 2)

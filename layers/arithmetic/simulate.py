@@ -33,7 +33,7 @@ class PreparedWeights:
     def __init__(
         self, op: ops.Weighted, weight: Tensor, sources: list[Tensor], key: object, input_magnitude: int
     ) -> None:
-        self._step, self._outputs = op.requantize, len(op.weight)
+        self._step, self._outputs = op.rescale, len(op.weight)
         self._key, self._sources = key, [source.detach().clone() for source in sources]
         self._fits = op.fits_float32(input_magnitude)
         self._on_cpu = weight.device.type == "cpu"
@@ -88,7 +88,7 @@ class PreparedWeights:
             return y
 
 
-def combine(op: ops.Eltwise, operands: tuple[Tensor, ...]) -> Tensor:
+def combine(op: ops.Elementwise, operands: tuple[Tensor, ...]) -> Tensor:
     if op.kind in ("add", "sub"):
         return functools.reduce(torch.add if op.kind == "add" else torch.sub, operands).clamp(LOWEST, HIGHEST)
     bytes_ = (operand.round().clamp(LOWEST, HIGHEST).to(torch.int8) for operand in operands)

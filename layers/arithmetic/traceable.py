@@ -63,7 +63,7 @@ class Weighted(_Step):
     ) -> None:
         """`weight` is the operation's, laid out as `module` takes it."""
         super().__init__()
-        self.step, self.form = op.requantize, form
+        self.step, self.form = op.rescale, form
         self.apply_weights = functools.partial(kernels.apply_weights, module)
         self.scale = 2.0**-self.step.dropped_bits if self.step else 1.0
         self.in_float64 = form.rounds and not op.fits_float32(input_magnitude)
@@ -119,7 +119,7 @@ class Weighted(_Step):
 class Eltwise(_Step):
     table: Tensor
 
-    def __init__(self, op: ops.Eltwise, form: Form) -> None:
+    def __init__(self, op: ops.Elementwise, form: Form) -> None:
         super().__init__()
         self.kind, self.form = op.kind, form
         if op.kind in ("xor", "or"):

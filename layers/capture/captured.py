@@ -127,7 +127,7 @@ def capture(model: nn.Module, shapes: Sequence[Shape], to_run: bool = True) -> C
     tensors = [ref.shape[1:] for step in first.steps for ref in step.outputs]
     require_runnable(shapes, tensors if to_run else ())
     stand_in, size = _Shapes(module, shapes), sum(map(math.prod, tensors))
-    lower = functools.partial(lowering.lower, operations=stand_in.operations, device=deploy.setting_of(module).chip)
+    lower = functools.partial(lowering.lower, operations=stand_in.operations)
     traced, seen = stand_in.observe(2)  # again, since model code may read `ai8x.dev.simulate`
     lowered = lower(traced)
     if lowered.graph is not None and (escape := _at_other_sizes(stand_in, traced, lowered.graph, seen, lower, size)):

@@ -14,6 +14,7 @@ from bittrue.files.values import Shape
 from bittrue.graph import ops
 from bittrue.graph.graph import Graph, Node
 from bittrue.graph.model import Model
+from bittrue.graph.passes.shift_arithmetic import require_shift_arithmetic
 from bittrue.layers import setting
 from bittrue.layers.arithmetic.parameters import torch_weight
 from bittrue.layers.base import ChipLayer
@@ -22,7 +23,7 @@ from bittrue.layers.eltwise import Add, BitwiseOr, BitwiseXor, Sub
 from bittrue.layers.linear import FusedSoftwareLinearReLU
 from bittrue.layers.weighted import QuantizationAwareModule
 from bittrue.targets.max7800x import stored_weights
-from bittrue.targets.max7800x.devices import MAX78000, device_of
+from bittrue.targets.max7800x.devices import device_of
 from bittrue.targets.max7800x.stages import runs_in_software
 
 _NAMESPACES = {"torch": torch, "F": functional, "operator": operator}
@@ -63,9 +64,9 @@ def glue_call(op: ops.Op, shape: Shape, exponent: int = 0) -> Call:
             return Call("operator.getitem", ((*[slice(None)] * (axis + 1), op.as_slice or list(indices)),))
         case ops.Pool(kind="max", window=window):
             return Call(f"F.max_pool{len(window)}d", (window, op.stride, 0, op.dilation))
-        case ops.Clip(low=low, high=high):
+        case ops.Clamp(low=low, high=high):
             return Call("torch.clamp", (low * 2.0**exponent, high * 2.0**exponent))
-        case ops.ShiftLeft():  # the exponent falls by as much
+        case ops.Rescale() if op.is_left_shift:  # the exponent falls by as much
             return Call("torch.clone")
     raise UnsupportedError(f"torch has no form of the operation {type(op).__name__} between layers.")
 
@@ -79,7 +80,8 @@ class GraphModule(nn.Module):
         for node in graph.nodes:
             exponents[node.name] = node.exponent
             if node.layer is None:
-                exponents[node.name] = exponents[node.inputs[0]] - getattr(node.op, "bits", 0)
+                left_shift = node.op.left_shift if isinstance(node.op, ops.Rescale) else 0
+                exponents[node.name] = exponents[node.inputs[0]] - left_shift
                 self._glue[node.name] = glue_call(node.op, graph.operand(node).shape, exponents[node.name])
         self._modules.update(layers)  # add_module refuses names with a dot, and those of a module's own attributes
 
@@ -118,7 +120,7 @@ def torch_op(op: ops.Weighted, bias: ops.Int64Array | None, scale: float = 1.0) 
 
 def _chip_layer(nodes: Sequence[Node]) -> ChipLayer:
     first, op = nodes[0].op, nodes[-1].op
-    if isinstance(op, ops.Eltwise):
+    if isinstance(op, ops.Elementwise):
         return next(kind for kind in (Add, Sub, BitwiseXor, BitwiseOr) if kind.kind == op.kind)()
     pooling = pool = None
     if isinstance(first, ops.Pool):
@@ -126,7 +128,7 @@ def _chip_layer(nodes: Sequence[Node]) -> ChipLayer:
         pool = pool_module(pooling, *first.sizes, len(first.window))
     if not isinstance(op, ops.Weighted):
         return QuantizationAwareModule(pooling, None, False, 8, 8, True, pool)
-    step, bits = op.requantize, op.weight_bits
+    step, bits = op.rescale, op.weight_bits
     activation = {"relu": "ReLU", "abs": "Abs", None: None}[step.activation if step else None]
     if runs_in_software(nodes[-1]):
         software = FusedSoftwareLinearReLU(1, 1, relu=bool(activation))
@@ -134,15 +136,15 @@ def _chip_layer(nodes: Sequence[Node]) -> ChipLayer:
         return software
     module = torch_op(op, None if op.bias is None else stored_weights.stored_bias(op))
     layer = QuantizationAwareModule(pooling, activation, step is None, bits, bits, True, pool, module)
-    layer.assign(output_shift=step.shift - 8 + bits if step else 0)
+    layer.assign(output_shift=step.total_shift - 8 + bits if step else 0)
     return layer
 
 
 def as_module(model: Model) -> GraphModule:
     """In simulate mode, without the host's tail."""
     graph, layers = model.graph, {}
-    graph.require_supported("simulate mode", MAX78000.operations)
-    with setting.using(setting.Setting(device_of(graph), True, model.round_avg)), torch.inference_mode(False):
+    require_shift_arithmetic(graph, "simulate mode")
+    with setting.using(setting.Setting(device_of(model), True, model.round_avg)), torch.inference_mode(False):
         for nodes in (nodes for nodes in graph.calls if nodes[0].layer):
             layer = layers[nodes[-1].name] = _chip_layer(nodes)
             if nodes[-1].exponent:

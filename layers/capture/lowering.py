@@ -16,7 +16,6 @@ from bittrue.layers.base import ChipLayer
 from bittrue.layers.capture import movement
 from bittrue.layers.capture.buffers import BLANKS, Buffer
 from bittrue.layers.capture.tracing import Escape, Ref, Step, Trace, leaves
-from bittrue.targets.max7800x.devices import Device
 
 Operations = Callable[[ChipLayer], Mapping[str, ops.Op]]
 
@@ -32,8 +31,8 @@ class Lowered:
 
 
 class _Lowering(GraphBuilder):
-    def __init__(self, trace: Trace, operations: Operations, device: Device) -> None:
-        super().__init__(device, [ops.Value(ref.shape[1:]) for ref in trace.inputs])
+    def __init__(self, trace: Trace, operations: Operations) -> None:
+        super().__init__([ops.Value(ref.shape[1:]) for ref in trace.inputs])
         self.operations = operations
         # Glue is applied to the chip's integers, and a final scale is carried along to the outputs.
         self.known = {ref: Output(name) for ref, name in zip(trace.inputs, self.values)}
@@ -123,7 +122,7 @@ class _Lowering(GraphBuilder):
             if step.name == "stack":
                 chain.append(ops.Reshape((*ref.shape[1 : axis + 1], 1, *ref.shape[axis + 1 :])))
             if extra := self.known[ref].exponent - exponent:
-                chain.append(ops.ShiftLeft(extra))
+                chain.append(ops.Rescale(left_shift=extra))
             tensors.append(self.chain(chain, self.known[ref]).tensor)
         fits = all(self.holds(step.outputs[0], self.known[ref]) for ref in parts)
         if not fits or any(self.values[tensor].magnitude >= 2**31 for tensor in tensors):
@@ -161,7 +160,7 @@ class _Lowering(GraphBuilder):
         low, high = max(low, min(value.low, high)), min(high, max(value.high, low))
         if low % 1 or high % 1 or low > high or (value.is_byte and not ops.Value((), int(low), int(high)).is_byte):
             return None
-        return self.chain([ops.Clip(int(low), int(high))], source)
+        return self.chain([ops.Clamp(int(low), int(high))], source)
 
     def cast(self, step: Step) -> Output | None:
         return self.known[step.inputs[0]] if isinstance(step.args[0], Ref) else None
@@ -182,8 +181,8 @@ _RULES: dict[str, Callable[[_Lowering, Step], Output | None]] = {
 }
 
 
-def lower(trace: Trace, operations: Operations, device: Device) -> Lowered:
-    lowering = _Lowering(trace, operations, device)
+def lower(trace: Trace, operations: Operations) -> Lowered:
+    lowering = _Lowering(trace, operations)
     live = trace.upstream([*trace.outputs, *(step.outputs[0] for step in trace.layer_steps)])
     foreign = [step for step in live if not lowering.lower(step)]
     on_chip = {*trace.feeding_layers, *trace.layer_steps}

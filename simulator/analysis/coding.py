@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from bittrue.files import PathLike, existing, place, reading, values
+from bittrue.files.tflite.reader import read_network
 from bittrue.files.values import Array, Arrays, Shape
 from bittrue.graph.ops import Value
-from bittrue.importer.tflite.building import value_of
-from bittrue.importer.tflite.flatbuffer import read_network
+from bittrue.importer.tflite.layer_builder import value_of
 
 ENTRY = "bittrue.conversion"  # in a TFLite file's metadata: the order of each port's axes, and the host's calls
 

@@ -90,7 +90,7 @@ def evaluate(
 
     distributed.join_if_launched()
     is_shared = distributed.position()[1] > 1
-    if model.carried and is_shared:
+    if model.single_step and is_shared:
         raise InputError("a sequence cannot be shared among processes. Evaluate it in one.")
     if is_shared and not scoring.is_built_in:
         # An object would report its own share, and torchmetrics' mAP aborts where the shares differ in size.

@@ -93,7 +93,7 @@ class Inspection:
 def _operation_text(op: ops.Op) -> str:
     if isinstance(op, ops.Pool):
         return f"{op.kind} pool {sizes_text(op.window)}"
-    if isinstance(op, ops.Eltwise):
+    if isinstance(op, ops.Elementwise):
         return op.kind
     if not isinstance(op, ops.Weighted):
         return "passthrough"
@@ -101,7 +101,7 @@ def _operation_text(op: ops.Op) -> str:
     if isinstance(op, ops.Convolution):
         kind = "transposed" if isinstance(op, ops.ConvTranspose) else "grouped" if op.groups > 1 else "conv"
         text = f"{'depthwise' if len(op.weight) == op.groups > 1 else kind} {sizes_text(op.kernel)}"
-    return f"{text} {(op.requantize.activation or '') if op.requantize else 'wide'}".strip()
+    return f"{text} {(op.rescale.activation or '') if op.rescale else 'wide'}".strip()
 
 
 def _any_weights_bound(op: ops.Weighted) -> int:
@@ -115,7 +115,7 @@ def _row(graph: Graph, stage: Stage, trained: bool, shared: bool, described: boo
     shapes = tuple(graph.values[x].shape for x in stage.inputs(graph))
     if (op := stage.weighted) is None:
         return Row(stage.name, includes, operation, shapes, last.value.shape)
-    shift = op.requantize.shift if trained and op.requantize else None
+    shift = op.rescale.total_shift if trained and op.rescale else None
     cost = op.multiplications(graph.operand(last)), 0 if shared else math.ceil(fit.weight_bytes(op))
     bound = op.accumulator_bound() if trained else _any_weights_bound(op)
     return Row(stage.name, includes, operation, shapes, last.value.shape, op.weight_bits, shift, *cost, bound)
@@ -144,10 +144,10 @@ def inspect_model(model: Model, trained: bool, plan: bool = True) -> Inspection:
     With `plan`, a model that has no placement is given one, to see whether it fits.
     """
     graph, described = model.graph, isinstance(model, Described)
-    layers = model.stages if isinstance(model, Described) else stages.fewest_stages(graph)
+    layers = model.stages if isinstance(model, Described) else stages.fewest_stages(graph, device_of(model))
     firsts = {stage.weights: stage for stage in reversed(layers)}
     rows = tuple(_row(graph, stage, trained, firsts[stage.weights] is not stage, described) for stage in layers)
-    result, placement = fit.check(graph, layers, is_checked(model)), None
+    result, placement = fit.check(graph, device_of(model), layers, is_checked(model)), None
     notes, totals = list(dict.fromkeys(result.notes)), {**result.totals, "macs": sum(row.macs for row in rows)}
     if isinstance(model, Described):
         lines = {layer.label: layer.line for layer in model.description.layers}
@@ -177,14 +177,14 @@ def inspect_model(model: Model, trained: bool, plan: bool = True) -> Inspection:
     if not (described or placement):
         notes.append("The count of layers is the least that a description needs: passthrough layers may add to it.")
     violations = tuple(result.violations)
-    return Inspection(device_of(graph), rows, totals, violations, tuple(notes), placement, placement_checked)
+    return Inspection(device_of(model), rows, totals, violations, tuple(notes), placement, placement_checked)
 
 
 def warn_unless_it_fits(model: Model) -> None:
     """A description's placement has been warned of when it was loaded."""
     if (
         model.has_graph
-        and not model.target.is_standard
+        and isinstance(model.target, Device)
         and not is_checked(model)
         and (found := inspect_model(model, True, plan=False)).violations
     ):

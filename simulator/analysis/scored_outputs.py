@@ -34,12 +34,12 @@ class ScoredOutputs:
 
 def plan(model: Model, scoring: Scoring, coding: Coding | None, is_encoded: bool) -> ScoredOutputs:
     """Outputs are decoded if the data is real. A single class score always is, so a threshold has one meaning."""
-    own_axis = -1 if model.target.is_standard else 1
+    own_axis = _channel_axis_of_batch(model)
     is_binary = scoring.is_of_classes and (scoring.threshold is not None or _has_one_channel(model, scoring))
     if coding is not None and (is_binary or not is_encoded):
         _require_whole_model(coding, scoring, is_binary)
         scored = ScoredOutputs(coding.decoded, _decoded_channel_axis(model, coding), scoring)
-    elif is_binary and model.target.is_standard:
+    elif is_binary and model.input_types:
         scored = ScoredOutputs(_dequantizer(model), own_axis, scoring)
     else:
         scored = ScoredOutputs(list, own_axis, scoring)
@@ -48,9 +48,13 @@ def plan(model: Model, scoring: Scoring, coding: Coding | None, is_encoded: bool
     return scored
 
 
+def _channel_axis_of_batch(model: Model) -> int:
+    return -1 if model.target.channel_axis < 0 else model.target.channel_axis + 1
+
+
 def _has_one_channel(model: Model, scoring: Scoring) -> bool:
     shape = model.output_shapes[0] or (1,)
-    channels = shape[-1] if model.target.is_standard else shape[0]
+    channels = shape[model.target.channel_axis]
     return channels // scoring.unfold**2 == 1
 
 
@@ -74,24 +78,25 @@ def _dequantizer(model: Model) -> Callable[[Arrays], Arrays]:
     return lambda outputs: [(outputs[0].astype(np.float64) - output.zero_point) * scale]
 
 
-def _operator(node: Node) -> str:
-    """A standard int8 model's layers are named by index and operator, as in `3_conv_2d`."""
-    return (node.layer or "").partition("_")[2]
+def _operator(model: Model, node: Node) -> str:
+    """The kind of the file's operator that the node is part of, in lower case. A chip layer or glue has none."""
+    definition = model.graph.definitions.get(node.layer or "")
+    return definition.kind.lower() if definition else ""
 
 
 def _last_node(model: Model, skipped: set[str]) -> Node | None:
     """The node that computes the first output, leaving aside TFLite operators of the `skipped` kinds."""
     graph = model.graph
     node = graph.by_name.get(graph.outputs[0].tensor)
-    while node is not None and model.target.is_standard and _operator(node) in skipped:
+    while node is not None and _operator(model, node) in skipped:
         node = graph.by_name.get(node.inputs[0])
     return node
 
 
 def _gives_probability(model: Model, coding: Coding | None) -> bool:
-    if model.target.is_standard:
+    if model.has_graph:
         node = _last_node(model, _KEEP_VALUES)
-        if node is not None and _operator(node) == "logistic":
+        if node is not None and _operator(model, node) == "logistic":
             return True
     if coding is not None:
         return _decodes_to_probability(model, coding)
@@ -115,10 +120,10 @@ def _decoded_channel_axis(model: Model, coding: Coding) -> int | None:
     node = _last_node(model, _KEEP_ORDER_OF_AXES) if model.has_graph else None
     if node is None or node.layer is None or model.tail is not None:
         return None
-    if model.target.is_standard and _operator(node) in _KEEP_VALUES:
+    if _operator(model, node) in _KEEP_VALUES:
         return None  # the values were moved after the last layer
     outputs: Arrays = [np.ones((1, *shape), np.float32) for shape in model.output_shapes]
-    np.moveaxis(outputs[0], -1 if model.target.is_standard else 1, 0)[0] = 100  # marks the first channel
+    np.moveaxis(outputs[0], _channel_axis_of_batch(model), 0)[0] = 100  # marks the first channel
     marked = coding.decoded(outputs)[0]
     varying = [axis for axis in range(1, marked.ndim) if (marked != marked.take([0], axis)).any()]
     if varying == [1]:

@@ -50,9 +50,9 @@ def _without_rounding(float_model: nn.Module) -> nn.Module:
 def _weights(real: WeightedLayer, chip: WeightedLayer) -> tuple[float, float]:
     """How much larger the chip's effective weights are meant to be than the float model's, and their SQNR."""
     op = chip.weighted_op()
-    found = parameters.torch_weight(op) * (2.0**-op.requantize.dropped_bits if op.requantize else 1.0)
+    found = parameters.torch_weight(op) * (2.0**-op.rescale.dropped_bits if op.rescale else 1.0)
     wanted, gain = real.op.weight.detach().double().numpy(), 1.0
-    if op.requantize is None:  # nothing records the power of two that stretched a wide layer's weights
+    if op.rescale is None:  # nothing records the power of two that stretched a wide layer's weights
         fit = float((found * wanted).sum()) / (energy(wanted) or 1)
         gain = 2.0 ** round(math.log2(fit)) if fit > 0 else 1.0
     elif isinstance(real, QuantizationAwareModule) and isinstance(chip, QuantizationAwareModule):

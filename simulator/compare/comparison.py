@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Iterable, Sequence
 
-from bittrue.exporter.modes import Options, modes_of
+from bittrue.exporter.modes import MODES, Options
 from bittrue.files import PathLike, UnsupportedError
 from bittrue.files.values import Batch, split
 from bittrue.graph import interpreter
@@ -13,7 +13,7 @@ from bittrue.simulator.compare.results import Comparison, Tally, require_same_ou
 from bittrue.simulator.engines.exported import every_way, open_file
 from bittrue.simulator.engines.litert.standard_file import StandardFile
 from bittrue.simulator.engines.onnxruntime.onnx_file import OnnxFile
-from bittrue.simulator.engines.registry import ENGINES, REFERENCE, open_engine
+from bittrue.simulator.engines.registry import engines_to_compare, open_engine
 from bittrue.simulator.reference import with_reference
 
 _WORKING_VALUES = 2**23  # in all layers together
@@ -26,20 +26,17 @@ def _engine(model: Model, name: str) -> Runner:
 
 
 def _export(model: Model, name: str) -> Runner:
-    if modes_of(model)[name].traced and model.tail and model.tail.tied:
+    if MODES[name].is_traced(model) and model.tail and model.tail.tied:
         raise UnsupportedError(f"it is not exact for this model, as {model.doubt}.")
-    file = next(every_way(modes_of(model)[name].build(model, Options()), f"mode {name}", model))
+    file = next(every_way(MODES[name].build(model, Options()), f"mode {name}", model))
     file.name = f"mode {name}"
     return file
 
 
 def every_exact_form(model: Model) -> tuple[list[Runner], list[str]]:
     """Each engine and export mode that takes the model, and why any other does not."""
-    skipped = (REFERENCE, "litert") if model.target.is_standard else (REFERENCE,)
-    makers = {f"engine {name}": functools.partial(_engine, model, name) for name in ENGINES if name not in skipped}
-    makers |= {
-        f"mode {name}": functools.partial(_export, model, name) for name, mode in modes_of(model).items() if mode.exact
-    }
+    makers = {f"engine {name}": functools.partial(_engine, model, name) for name in engines_to_compare(model)}
+    makers |= {f"mode {name}": functools.partial(_export, model, name) for name, mode in MODES.items() if mode.exact}
     runners, refusals = [], []
     for name in sorted(makers, key=lambda name: "lite" in name):  # those of the optional extra come last
         try:

@@ -118,7 +118,7 @@ def against_print_out(model: Model, batches: Iterable[Batch], path: Path, partia
         return None
     graph = model.graph
     last = [node.op for node in graph.needed_for(x.tensor for x in graph.outputs) if node.layer][-1:]
-    wide = any(isinstance(op, ops.Weighted) and op.requantize is None for op in last)
+    wide = any(isinstance(op, ops.Weighted) and op.rescale is None for op in last)
     printed = answers.read_print_out(path, [graph.values[x.tensor].shape for x in graph.outputs], wide)
     if printed is None:
         return None

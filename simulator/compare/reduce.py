@@ -10,8 +10,8 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from bittrue.exporter.modes import Options, modes_of
-from bittrue.exporter.onnx import integer
+from bittrue.exporter.modes import MODES, Options
+from bittrue.exporter.onnx.integer import writer
 from bittrue.files import UnsupportedError, onnx_cases, onnx_metadata, warn
 from bittrue.files.onnx_reading import cut
 from bittrue.files.output_folders import FolderKind
@@ -50,14 +50,15 @@ def _cut(file: onnx.ModelProto, layer: str, batch: Batch, run: Run) -> dict[str,
     return onnx_cases.as_files(model, [known[port.name] for port in model.graph.input], [known[output]])
 
 
-def _rebuild(graph: Graph, layer: str, batch: Batch, run: Run) -> dict[str, bytes]:
+def _rebuild(graph: Graph, device: str, layer: str, batch: Batch, run: Run) -> dict[str, bytes]:
     nodes = tuple(node for node in graph.nodes if node.layer == layer)
     tensors: dict[str, NDArray[np.int64]] = interpreter.with_glue(graph, batch, run.layers)
-    inputs = {name: graph.values[name] for name in nodes[0].inputs}
-    if not all(value.is_byte for value in inputs.values()):
+    own = {node.name for node in nodes}
+    inputs = {name: graph.values[name] for node in nodes for name in node.inputs if name not in own}
+    if not all(value.is_byte or value.dtype == "float32" for value in inputs.values()):
         raise UnsupportedError(f"{layer}: takes values wider than 8 bits, so it cannot be saved alone.")
     alone = replace(graph, inputs=inputs, nodes=nodes, outputs=(Output(layer),))
-    model = integer.build(alone)
+    model = writer.build(alone, device)
     model.graph.name = _GRAPH_NAME
     return onnx_cases.as_files(model, [tensors[name] for name in inputs], [tensors[layer]])
 
@@ -84,8 +85,12 @@ def save(
     captured, rows = with_reference(model), (row for batch in batches for row in split(batch, 1))
     batch = next(itertools.islice(rows, first.element.index[0], None))
     file = getattr(open_file(against, model), "model", None) if against else None
-    file = onnx.load_from_string(modes_of(model)["full"].build(captured, Options())) if failed == "mode full" else file
+    file = onnx.load_from_string(MODES["full"].build(captured, Options())) if failed == "mode full" else file
     run = captured.simulate(batch, layers=True)
-    files = _rebuild(model.graph, first.name, batch, run) if file is None else _cut(file, first.name, batch, run)
+    files = (
+        _rebuild(model.graph, model.target.name, first.name, batch, run)
+        if file is None
+        else _cut(file, first.name, batch, run)
+    )
     _FOLDER.write(folder, files, overwrite)
     return first.name

@@ -15,7 +15,7 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from bittrue.exporter.modes import Options, modes_of
+from bittrue.exporter.modes import MODES, Options
 from bittrue.files import UnsupportedError, onnx_metadata, reading
 from bittrue.graph.model import Model
 from bittrue.simulator.compare.results import Check
@@ -125,7 +125,7 @@ def exported_forms(captured: Model, skipped: Container[int] = ()) -> Iterator[Ta
     """The model's tail as mode `full` writes it, with onnxsim and without. None at all if torch cannot export it."""
     for simplify in (True, False):
         try:
-            content = modes_of(captured)["full"].build(captured, Options(simplify=simplify))
+            content = MODES["full"].build(captured, Options(simplify=simplify))
         except UnsupportedError:
             return
         yield nodes_of(onnx.load_from_string(content), skipped)

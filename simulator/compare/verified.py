@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import onnx
 
-from bittrue.exporter.modes import Options, left_out, modes_of
+from bittrue.exporter.modes import MODES, Options, left_out
 from bittrue.files import InputError, MismatchError, UnsupportedError, brief, onnx_metadata, warn
 from bittrue.files.values import Batch
 from bittrue.graph.model import Model, Runner
@@ -26,7 +26,7 @@ class Verified(NamedTuple):
 def _trial_batches(captured: Model, example: Batch) -> list[Batch]:
     """Two batch sizes, one of them 1, so that a frozen batch axis shows."""
     rest = tuple(x[1:_EXAMPLE_ROWS] for x in example)
-    return [tuple(x[:1] for x in example), probes.join(rest, probes.standard_for(captured))]
+    return [tuple(x[:1] for x in example), probes.join(rest, probes.default_inputs(captured))]
 
 
 def _require_equal(captured: Model, example: Batch, runners: Sequence[Runner]) -> int:
@@ -54,7 +54,7 @@ def _require_equal(captured: Model, example: Batch, runners: Sequence[Runner]) -
 
 
 def _checked(captured: Model, example: Batch, name: str, options: Options) -> Verified:
-    mode = modes_of(captured)[name]
+    mode = MODES[name]
     content = mode.build(captured, options)
     try:
         if mode.suffix == ".onnx":
@@ -67,22 +67,23 @@ def _checked(captured: Model, example: Batch, name: str, options: Options) -> Ve
             runners[0].run(batch)  # it must at least run
         return Verified(content, "inexact", 0)
     return Verified(
-        content, "unproven" if mode.traced and captured.doubt else "exact", _require_equal(captured, example, runners)
+        content,
+        "unproven" if mode.is_traced(captured) and captured.doubt else "exact",
+        _require_equal(captured, example, runners),
     )
 
 
 def build(captured: Model, example: Batch, name: str, options: Options) -> Verified:
-    if (mode := modes_of(captured).get(name)) is None:
-        raise UnsupportedError(f"a model for {captured.target.name} has no mode '{name}'. Export it as ONNX.")
+    mode = MODES[name]
     try:
         verified = _checked(captured, example, name, options)
     except (MismatchError, UnsupportedError, InputError) as error:
-        if not (mode.traced and options.simplify) or error.subject == "exporter":
+        if not (mode.is_traced(captured) and options.simplify) or error.subject == "exporter":
             raise
         verified = _checked(captured, example, name, replace(options, simplify=False))  # onnxsim may be at fault
     if verified.exactness == "unproven":
         captured.warn_if_unproven()
-    if calls := left_out(captured, mode.traced, mode.exact):
+    if calls := left_out(captured, mode.is_traced(captured), mode.exact):
         remedy = "Mode 'full' keeps it." if captured.tail else "Only its source, in mode 'full', keeps it."
         warn(f"the file stops before {calls}, which is left to the host. {remedy}")
     return verified

@@ -91,11 +91,11 @@ def _numbers(site: Site, a: ops.Weighted, b: ops.Weighted) -> Iterator[Differenc
     elif not same and (_kind(a), getattr(a, "groups", 1)) == (_kind(b), getattr(b, "groups", 1)):
         fix = "Compare them on the quantized checkpoint, which bittrue quantize --model makes."
         yield site.say("weights", "weight_source", "its weights or biases are not the model's.", fix)
-    elif a.requantize and b.requantize and a.requantize.shift != b.requantize.shift:
-        fix = f"Set output_shift: {b.requantize.shift - 8 + a.weight_bits}, or remove it."
+    elif a.rescale and b.rescale and a.rescale.total_shift != b.rescale.total_shift:
+        fix = f"Set output_shift: {b.rescale.total_shift - 8 + a.weight_bits}, or remove it."
         if a.weight_bits != b.weight_bits and site.layer.output_shift is None:
             fix = bits if site.layer.quantization else f"Set quantization: {b.weight_bits}."
-        shifts = (f"a total shift of {step.shift}" for step in (a.requantize, b.requantize))
+        shifts = (f"a total shift of {step.total_shift}" for step in (a.rescale, b.rescale))
         yield site.contrast("shift", "output_shift quantization weight_source", next(shifts), next(shifts), fix)
 
 
@@ -104,11 +104,11 @@ def of_weighted(site: Site, ours: Node, theirs: Node, own_weights: bool) -> Iter
     a, b = ours.op, theirs.op
     assert isinstance(a, ops.Weighted) and isinstance(b, ops.Weighted)
     yield from _geometry(site, ours, theirs)
-    width, wanted_width = (op.requantize.bits if op.requantize else 32 for op in (a, b))
+    width, wanted_width = (op.rescale.bits if op.rescale else 32 for op in (a, b))
     if width != wanted_width:
         fix = f"Set output_width: {wanted_width}." if wanted_width in (8, 32) else "Leave this layer to the processor."
         yield site.contrast("width", "output_width", f"an output of {width} bits", f"one of {wanted_width}", fix)
-    activation, wanted = site.layer.activate or "None", _ACTIVATIONS[b.requantize.activation if b.requantize else None]
+    activation, wanted = site.layer.activate or "None", _ACTIVATIONS[b.rescale.activation if b.rescale else None]
     if activation != wanted:
         described, modelled = ("no activation" if x == "None" else x for x in (activation, wanted))
         yield site.contrast("activation", "activate", described, modelled, f"Set activate: {wanted}.")

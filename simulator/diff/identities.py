@@ -19,17 +19,17 @@ def without_identities(lowered: Lowering, model: Graph) -> Graph:
         op = node.op
         if not isinstance(op, ops.Weighted) or lowered.keys[node.name] in own or not _is_identity(op):
             return node
-        assert op.requantize
-        if node.value.shape != lowered.graph.operand(node).shape or op.requantize.activation == "abs":
+        assert op.rescale
+        if node.value.shape != lowered.graph.operand(node).shape or op.rescale.activation == "abs":
             return node
-        return replace(node, op=ops.Clip(0, HIGHEST) if op.requantize.activation else ops.Reshape(node.value.shape))
+        return replace(node, op=ops.Clamp(0, HIGHEST) if op.rescale.activation else ops.Reshape(node.value.shape))
 
     return replace(lowered.graph, nodes=tuple(map(plain, lowered.graph.nodes)))
 
 
 def _is_identity(op: ops.Weighted) -> bool:
     """Apart from its activation."""
-    if op.requantize is None or op.offsets.any() or isinstance(op, ops.ConvTranspose):
+    if op.rescale is None or op.offsets.any() or isinstance(op, ops.ConvTranspose):
         return False
     kernel, depthwise = list(op.weight.shape)[2:], getattr(op, "groups", 1) > 1
     wanted = np.zeros(op.weight.shape)
@@ -37,7 +37,7 @@ def _is_identity(op: ops.Weighted) -> bool:
     if op.weight[0].size != math.prod(kernel) * (1 if depthwise else len(wanted)):
         return False
     centre = wanted[(..., *(size // 2 for size in kernel))]
-    centre[diagonal, diagonal * (not depthwise)] = 2.0**op.requantize.dropped_bits
+    centre[diagonal, diagonal * (not depthwise)] = 2.0**op.rescale.dropped_bits
     centred = not isinstance(op, ops.Conv) or op.padding == tuple(
         (k // 2 * d,) * 2 for k, d in zip(kernel, op.dilation)
     )

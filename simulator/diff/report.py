@@ -131,7 +131,7 @@ def _first_difference(
 def _notes(matching: Matching, tail: Tail | None) -> tuple[str, ...]:
     """What the model computes after the description's outputs is lost unless the firmware does it."""
     steps = [str(tail)] if tail else []
-    if any(isinstance(op, ops.Clip) for op in matching.left_to_host):
+    if any(isinstance(op, ops.Clamp) for op in matching.left_to_host):
         steps.insert(0, "a ReLU or clamp")
     left = f"The model goes on with {listing(steps)}, which the description leaves to the host. That is not compared."
     return (left,) if steps else ()

@@ -48,7 +48,7 @@ def _meaning(node: Node) -> Hashable:
 
 def unordered(op: ops.Op | None) -> int | None:
     """From which operand on their order does not matter."""
-    return (1 if op.kind == "sub" else 0) if isinstance(op, ops.Eltwise) else None
+    return (1 if op.kind == "sub" else 0) if isinstance(op, ops.Elementwise) else None
 
 
 class Terms:
@@ -77,16 +77,16 @@ class Terms:
         op, shape, first = node.op, seen_shape(graph.operand(node).shape), operands[0]
         if isinstance(op, ops.Reshape) or (isinstance(op, ops.Pool) and op.area == 1 and set(op.stride) == {1}):
             return replace(first, copies=(*first.copies, node.name)) if node.layer else first
-        if isinstance(op, ops.Clip):  # its ends count only where values reach them
+        if isinstance(op, ops.Clamp):  # its ends count only where values reach them
             known = graph.operand(node)
-            op = ops.Clip(LOWEST if op.low <= known.low else op.low, HIGHEST if op.high >= known.high else op.high)
-            return first if op == ops.Clip(LOWEST, HIGHEST) else self._applied(replace(node, op=op), operands, None)
-        if isinstance(op, ops.Pool) and op.kind == "max" and isinstance(first.op, ops.Clip):
+            op = ops.Clamp(LOWEST if op.low <= known.low else op.low, HIGHEST if op.high >= known.high else op.high)
+            return first if op == ops.Clamp(LOWEST, HIGHEST) else self._applied(replace(node, op=op), operands, None)
+        if isinstance(op, ops.Pool) and op.kind == "max" and isinstance(first.op, ops.Clamp):
             return self._applied(replace(node, op=first.op), [self.of(graph, node, list(first.parts))], None)
         if op == ops.Concat(0):
             parts = [part for x in operands for part in (x.parts if x.op == op else (x,))]
             return first if len(parts) == 1 else self._applied(node, parts, None)
-        if isinstance(op, ops.Eltwise):
+        if isinstance(op, ops.Elementwise):
             return self._applied(node, operands, None)
         if not (isinstance(op, ops.Pool) or (isinstance(op, ops.Take) and op.axis)):
             return self._applied(node, operands, shape)

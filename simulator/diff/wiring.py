@@ -19,7 +19,7 @@ def _is_crop(term: Term) -> bool:
 
 
 def _is_join(term: Term) -> bool:
-    return isinstance(term.op, ops.Eltwise) or term.op == ops.Concat(0)
+    return isinstance(term.op, ops.Elementwise) or term.op == ops.Concat(0)
 
 
 def _is_pool(term: Term) -> bool:
@@ -60,7 +60,7 @@ class Wiring:
         labels = replace(self, labels=known)._inputs_for(theirs)
         fix = "Make the model's steps with the description's layers, or change the model."
         if labels:
-            joined = isinstance(theirs.op, ops.Eltwise) and len(labels) > 1
+            joined = isinstance(theirs.op, ops.Elementwise) and len(labels) > 1
             step = f" and eltwise: {getattr(theirs.op, 'kind', '')}" if joined and not site.layer.eltwise else ""
             step = " and no eltwise" if site.layer.eltwise and theirs.op == ops.Concat(0) else step
             fix = f"Set in_sequences: [{', '.join(labels)}]{step}."
@@ -110,7 +110,7 @@ class Wiring:
             return
         alike = ours.sources == theirs.sources
         for late, early, first in ((ours, theirs, "true"), (theirs, ours, "false")):
-            pools_first = isinstance(early.op, ops.Eltwise) and all(map(_is_pool, early.parts))
+            pools_first = isinstance(early.op, ops.Elementwise) and all(map(_is_pool, early.parts))
             if alike and pools_first and _is_pool(late) and late.parts[0].op == early.op:
                 order = ("after", "before") if late is ours else ("before", "after")
                 message = "the description pools {} the element-wise step, and the model {} it.".format(*order)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from bittrue.exporter.onnx.pairs import LIGHT, pairs_are_light
+from bittrue.exporter.onnx.integer.pairs import LIGHT, pairs_are_light
 from bittrue.graph import ops
 from bittrue.graph.builder import GraphBuilder
 from bittrue.graph.graph import Graph, Node, Output
@@ -27,7 +27,7 @@ class Preferences:
 
 
 def _is_dense(op: ops.Op) -> bool:
-    return isinstance(op, ops.Convolution) and op.groups == 1
+    return isinstance(op, ops.Convolution) and op.groups == 1 and op.only_shifts
 
 
 def _with_filler(weight: NDArray[np.int8]) -> NDArray[np.int8]:
@@ -73,7 +73,7 @@ def _used_channels(graph: Graph, nodes: list[Node]) -> dict[str, NDArray[np.bool
 
 class _Aligner(GraphBuilder):
     def __init__(self, graph: Graph, preferences: Preferences) -> None:
-        super().__init__(graph.target, list(graph.inputs.values()))
+        super().__init__(list(graph.inputs.values()))
         self.preferences, self.original, self.inputs = preferences, graph.values, graph.inputs
         self.changed: dict[str, list[int]] = {}  # for each channel of a tensor, the original one that it holds
 
@@ -99,7 +99,7 @@ class _Aligner(GraphBuilder):
                 fits, weight, picks = True, shared, [0, 1, 1, 2]
             elif len(order := _light_order(weight)) <= max(1.25 * len(channels), 2 * wanted.input_multiple):
                 fits, weight, picks = True, _with_filler(weight)[:, order], order
-        if fits and op.requantize is not None:  # so it is for the fast kernel
+        if fits and op.rescale is not None:  # so it is for the fast kernel
             fillers = [_FILLER] * (-len(picks) % wanted.input_multiple)
             weight, picks = _with_filler(weight).take([*range(len(picks)), *fillers], 1), picks + fillers
             outputs += [_FILLER] * (0 if isinstance(op, ops.ConvTranspose) else -len(outputs) % wanted.output_multiple)
@@ -127,6 +127,8 @@ class _Aligner(GraphBuilder):
 
 def align(graph: Graph, preferences: Preferences) -> Graph:
     """The outputs stay as they are, and the layers lose their names."""
+    if not any(_is_dense(node.op) for node in graph.nodes):
+        return graph
     nodes = graph.needed_for(output.tensor for output in graph.outputs)
     aligner, used = _Aligner(graph, preferences), _used_channels(graph, nodes)
     for node in nodes:

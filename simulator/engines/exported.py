@@ -10,14 +10,16 @@ import numpy as np
 import onnx
 from onnx.helper import tensor_dtype_to_np_dtype
 
-from bittrue.exporter.tflite.labels import DEVICE_ENTRY, ENTRY
+from bittrue.exporter.tflite.labels import ENTRY
 from bittrue.files import InputError, PathLike, existing, in_words, onnx_metadata, place, reading, warn
 from bittrue.files.onnx_reading import cut, read_onnx
+from bittrue.files.tflite.metadata import DEVICE_ENTRY
+from bittrue.files.tflite.model import IDENTIFIER, Network
+from bittrue.files.tflite.reader import read_network
 from bittrue.files.values import Array, Arrays, Batch, Shape, typed
 from bittrue.graph import in_onnx
-from bittrue.graph.graph import Target
-from bittrue.graph.model import Interface, Model, Tail
-from bittrue.importer.tflite.flatbuffer import IDENTIFIER, Network, read_network
+from bittrue.graph.model import Interface, Model, Runner, Tail
+from bittrue.graph.target import Target
 from bittrue.importer.tflite.reading import to_graph
 from bittrue.simulator.engines.file_runner import FileRunner
 from bittrue.simulator.engines.litert.session import KERNELS, MICRO, IsolatedSession
@@ -25,6 +27,7 @@ from bittrue.simulator.engines.litert.standard_file import StandardFile
 from bittrue.simulator.engines.litert.tflite_file import TFLiteFile
 from bittrue.simulator.engines.onnxruntime import runtime
 from bittrue.simulator.engines.onnxruntime.onnx_file import OnnxFile
+from bittrue.simulator.engines.registry import open_engine
 from bittrue.targets.finding import find_target
 from bittrue.targets.tflite_micro.target import BUILDS, TFLITE_MICRO, MicroBuild
 
@@ -41,9 +44,14 @@ def open_file(path: PathLike, interface: Interface | None) -> FileRunner:
     return OnnxFile(read_onnx(file), str(file), interface)
 
 
-def every_way(content: bytes, name: str, interface: Interface) -> Iterator[FileRunner]:
+def every_way(content: bytes, name: str, interface: Interface) -> Iterator[Runner]:
     """A fresh export as its runtime runs it by default, and then in each other way that it has."""
-    if content[4:8] == IDENTIFIER:
+    read_back = standard_model(content, name) if content[4:8] == IDENTIFIER else None
+    if read_back:  # a standard int8 file, which no runtime of the desktop's computes as its device does
+        engine = open_engine(read_back)
+        engine.name = f"{name}, read back"
+        yield engine
+    elif content[4:8] == IDENTIFIER:
         yield from (TFLiteFile(content, f"{name}, on {kernels} kernels", interface, kernels) for kernels in KERNELS)
     else:
         yield OnnxFile(model := onnx.load_from_string(content), name, interface)
@@ -85,7 +93,7 @@ def tail_checksum(file: OnnxFile) -> str:
 
 def _as_it_is(file: FileRunner, target: Target, cause: str) -> Model:
     """Its shapes are found by running it."""
-    types = file.input_types if target.is_standard else None
+    types = None if target.has_simulate_mode else file.input_types
     zeros = file.run(typed([np.zeros((2, *shape), np.int8) for shape in file.input_shapes], types))
     refusal = f"{file.name}: {cause}, so it can only be run as it is. Name its source, or an exact ONNX export of that."
     shapes = tuple(y.shape[1:] for y in zeros.outputs)
@@ -110,7 +118,8 @@ def standard_model(content: bytes, path: PathLike, device: str | int | None = No
     with reading(path, "a TFLite model"), place(path):
         if ENTRY in (network := read_network(content)).metadata:
             return None
-        model = Model.of(to_graph(network, _build_for(network, device)))
+        target = _build_for(network, device)
+        model = Model.of(to_graph(network, target), target)
     return replace(model, file=StandardFile(content, f"{path}, on tflite-micro", model, MICRO))
 
 
@@ -144,10 +153,10 @@ def open_model(path: PathLike, device: str | int | None = None) -> Model:
         target = find_target(labels["device"])
         edited = isinstance(file, OnnxFile) and in_onnx.is_edited(file.model)
         if isinstance(file, OnnxFile) and "graph" in labels and not edited:
-            graph, described = in_onnx.extract(file.model, target)
+            graph, described = in_onnx.extract(file.model)
             tail = _tail(file, described) if described else None
             shapes = {"output_shapes": tuple(map(_declared, file.model.graph.output))} if tail else {}
-            return Model.of(graph, tail=tail, file=file, **shapes)
+            return Model.of(graph, target, tail=tail, file=file, **shapes)
     cause = "it holds no graph, as only exact ONNX files of this release or later do"
     if edited:
         cause = "it was edited after its export"

@@ -8,7 +8,7 @@ import numpy as np
 
 from bittrue.files import BittrueError, InputError, brief, listing, place
 from bittrue.files.values import MAX_TENSOR_VALUES, Array, Batch, Shape, check_size, split
-from bittrue.graph import Interface, Run, Runner, join
+from bittrue.graph.model import Interface, Run, Runner, join
 
 Declared = Sequence[tuple[Any, Sequence[int | None] | None]]  # each input's type and sizes; None for what is left open
 
@@ -18,18 +18,17 @@ class FileRunner(Runner):
 
     runtime: str
     layers: dict[str, Any]  # where the file has each layer that can be seen
-    left_out: str  # the host's calls that it says it stops before
 
     def __getstate__(self) -> dict[str, Any]:
         """Sessions cannot be copied. They are cached properties, so a copy opens its own."""
         return {key: x for key, x in vars(self).items() if key not in ("_whole", "_opened")}
 
-    def accept(self, declared: Declared, interface: Interface | None, is_standard: bool = False) -> None:
+    def accept(self, declared: Declared, interface: Interface | None, keeps_types: bool = False) -> None:
         own = tuple(tuple(size or 0 for size in (sizes or ())[1:]) for _, sizes in declared)
         shapes = self.input_shapes = interface.input_shapes if interface else own
         self._fixed_rows = next((sizes[0] for _, sizes in declared if sizes and sizes[0]), 0)
         self.input_types = tuple(np.dtype(dtype).name for dtype, _ in declared)
-        wanted = interface.input_types if interface else self.input_types if is_standard else None
+        wanted = interface.input_types if interface else self.input_types if keeps_types else None
         with place(self.name):
             if wanted and wanted != self.input_types:
                 raise InputError(

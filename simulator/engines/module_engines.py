@@ -11,11 +11,11 @@ from bittrue.graph.model import Model, Run, Runner, join
 from bittrue.layers.capture import running
 from bittrue.layers.capture.captured import with_module
 from bittrue.simulator import probes
-from bittrue.simulator.engines.graph_engine import WORKING_VALUES, output_dtypes
+from bittrue.simulator.engines.graph_engine import WORKING_VALUES
 from bittrue.simulator.engines.onnxruntime.onnx_file import OnnxFile
 
 
-class TorchEngine(Runner):
+class SimulateModeEngine(Runner):
     def __init__(self, model: Model, threads: int) -> None:
         self._model, self._threads = with_module(model), threads
 
@@ -28,7 +28,7 @@ class TorchEngine(Runner):
         run = join([Run([] if tail else x.outputs, {name: x.layers[name] for name in kept}) for x in pieces])
         if tail:
             return Run(tail.finish(batch, run.layers), run.layers if layers else {})
-        return Run([y.astype(x, copy=False) for y, x in zip(run.outputs, output_dtypes(model.graph))], run.layers)
+        return Run([y.astype(x, copy=False) for y, x in zip(run.outputs, model.output_dtypes())], run.layers)
 
 
 class TracedEngine(Runner):
@@ -38,7 +38,7 @@ class TracedEngine(Runner):
         self._model = captured = with_module(model)
         captured.warn_if_unproven()
         self._file = OnnxFile(traced.build(captured, rounds=True, tidy=False), "full", captured, threads)
-        batch = probes.standard(model.input_shapes)
+        batch = probes.default_batch(model.input_shapes)
         expected = captured.simulate(batch, layers=True).layers
         if not all(np.array_equal(y, expected[name]) for name, y in self.run(batch, layers=True).layers.items()):
             raise UnsupportedError(f"{captured.obstacle} is not exact in ONNX Runtime. Use engine 'torch'.")
@@ -49,13 +49,12 @@ class TracedEngine(Runner):
         return Run(running.finish_on_host(self._model.module, self._model.trace, batch, found), found if layers else {})
 
 
-def default_without_graph(model: Model) -> str:
+def warn_that_no_chip_runs_it(model: Model) -> None:
+    """For a model without a graph, which only torch computes."""
     captured = with_module(model)
-    cause, remedy = (
-        " is no operation of the chip's",
-        "Use an ai8x layer in its place, such as ai8x.Add or ai8x.AvgPool2d.",
-    )
+    consequence = "so this is what torch computes and no chip will."
     if captured.trace.escapes:
-        cause, remedy = "", "Remove that."
-    warn(f"{captured.obstacle}{cause}, so this is what torch computes and no chip will. {remedy}")
-    return "torch"
+        warn(f"{captured.obstacle}, {consequence} Remove that.")
+    else:
+        remedy = "Use an ai8x layer in its place, such as ai8x.Add or ai8x.AvgPool2d."
+        warn(f"{captured.obstacle} is no operation of the chip's, {consequence} {remedy}")

@@ -1,19 +1,20 @@
 """The engines, by name. Each that is listed here is offered by every command, and compared by `compare`."""
 
 import functools
-import importlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
-from bittrue.exporter.tflite import writer
+from bittrue.exporter.tflite import lowering
 from bittrue.files import InputError, UnsupportedError, choose, values
-from bittrue.files.values import Array, Shape
+from bittrue.files.tflite.writer import write_network
+from bittrue.files.values import Array
 from bittrue.graph import interpreter
 from bittrue.graph.graph import Graph
 from bittrue.graph.model import Model, Run, Runner, join
+from bittrue.graph.passes import states
+from bittrue.graph.passes.shift_arithmetic import only_shifts, require_shift_arithmetic
 from bittrue.simulator.engines.graph_engine import Backend, GraphEngine
 from bittrue.simulator.engines.litert.session import Session
 from bittrue.simulator.engines.native import paths
@@ -23,31 +24,48 @@ from bittrue.simulator.engines.onnxruntime.onnx_file import OnnxFile
 from bittrue.simulator.engines.threads import default_threads
 
 
-def _interpret(graph: Graph, threads: int) -> Backend:
-    return lambda batch: interpreter.outputs(graph, interpreter.run(graph, batch))
+class _InterpreterBackend(Backend):
+    def __init__(self, graph: Graph, threads: int) -> None:
+        self._graph = graph
+
+    def __call__(self, batch: Sequence[Array]) -> values.Arrays:
+        return interpreter.outputs(self._graph, interpreter.run(self._graph, batch))
 
 
-def _litert(graph: Graph, threads: int) -> Backend:
-    return Session(writer.build(graph), threads).run
+class _LiteRTBackend(Backend):
+    def __init__(self, graph: Graph, threads: int) -> None:
+        require_shift_arithmetic(graph, "engine 'litert'", f"Use '{fastest()}' or 'numpy'.")
+        self._session = Session(write_network(lowering.to_network(graph)), threads)
 
-
-def _with_torch() -> Any:
-    return importlib.import_module("bittrue.simulator.engines.module_engines")
+    def __call__(self, batch: Sequence[Array]) -> values.Arrays:
+        return self._session.run(batch)
 
 
 def _onnxruntime(model: Model, threads: int) -> Runner:
     if model.has_graph:
         return GraphEngine(OnnxRuntimeBackend, model, threads)
-    return _with_torch().TracedEngine(model, threads)
+    from bittrue.simulator.engines.module_engines import TracedEngine  # this needs torch
+
+    return TracedEngine(model, threads)
 
 
-REFERENCE = "torch"
+def _torch(model: Model, threads: int) -> Runner:
+    """Simulate mode for a model that has it, and otherwise the graph on torch's operators. Both need torch."""
+    if model.target.has_simulate_mode:
+        from bittrue.simulator.engines.module_engines import SimulateModeEngine
+
+        return SimulateModeEngine(model, threads)
+    from bittrue.simulator.engines.torch_backend import TorchBackend
+
+    return GraphEngine(TorchBackend, model, threads)
+
+
 ENGINES: dict[str, Callable[[Model, int], Runner]] = {
-    "numpy": functools.partial(GraphEngine, _interpret),
+    "numpy": functools.partial(GraphEngine, _InterpreterBackend),
     "native": functools.partial(GraphEngine, NativeBackend),
     "onnxruntime": _onnxruntime,
-    "torch": lambda model, threads: _with_torch().TorchEngine(model, threads),
-    "litert": functools.partial(GraphEngine, _litert),
+    "torch": _torch,
+    "litert": functools.partial(GraphEngine, _LiteRTBackend),
 }
 
 
@@ -55,55 +73,83 @@ def fastest() -> str:
     return "native" if paths.is_built() else "onnxruntime"
 
 
-class _AsItIs(Runner):
+def engines_to_compare(model: Model) -> list[str]:
+    """All but the model's reference, which would only be compared with itself, and those that need not take it."""
+    skipped = {"torch"}  # the reference in simulate mode. A model without that is compared without importing torch
+    if not model.target.has_simulate_mode:
+        skipped.add("numpy")
+    if model.has_graph and not only_shifts(model.graph):
+        skipped.add("litert")
+    return [name for name in ENGINES if name not in skipped]
+
+
+class _FileAsItIs(Runner):
     """A file that has no graph, on its own runtime, with results of the types that the engines give."""
 
-    def __init__(self, file: Runner, types: values.Types) -> None:
-        self._file, self._types = file, types
+    def __init__(self, file: Runner, input_types: values.Types) -> None:
+        self._file = file
+        self._input_types = input_types
 
     def run(self, inputs: Sequence[Array], layers: bool = False) -> Run:
-        run = self._file.run(values.typed(inputs, self._types), layers)
-        if self._types or not self._file.stops_before_tail:
+        run = self._file.run(values.typed(inputs, self._input_types), layers)
+        if self._input_types or not self._file.stops_before_tail:
             return run
         return replace(run, outputs=[y.astype(np.result_type(y, np.float32)) for y in run.outputs])
 
 
-class _Carrying(Runner):
-    """Takes its inputs as one sequence, over all calls, from a state of zeros."""
+class _SequenceEngine(Runner):
+    """Takes its inputs as one sequence, over all calls, and carries the graph's states from each to the next."""
 
-    def __init__(self, engine: Runner, shape: Shape) -> None:
-        self._engine, self._state, self.name = engine, np.zeros((1, *shape), np.int8), engine.name
+    def __init__(self, model: Model, name: str | None, threads: int | None) -> None:
+        self._input_types = model.input_types
+        self._output_count = len(model.graph.outputs)
+        stepping = Model.of(states.with_states_as_ports(model.graph), model.target, round_avg=model.round_avg)
+        self._engine = open_engine(stepping, name, threads)
+        self.name = self._engine.name
+        initial = states.initial_states(model.graph)
+        any_input = [np.zeros((1, *shape), np.int8) for shape in model.input_shapes]  # it only tells the batch size
+        self._states = interpreter.outputs(initial, interpreter.run(initial, any_input))
 
     def run(self, inputs: Sequence[Array], layers: bool = False) -> Run:
         runs = []
-        for row in values.split(tuple(map(values.to_chip, inputs)), 1):
-            run = self._engine.run([*row, self._state], layers)
-            self._state = run.outputs[-1].astype(np.int8)
-            runs.append(Run(run.outputs[:-1], run.layers))
+        for one_input in values.split(values.typed(inputs, self._input_types), 1):
+            run = self._engine.run([*one_input, *self._states], layers)
+            self._states = run.outputs[self._output_count :]
+            runs.append(Run(run.outputs[: self._output_count], run.layers))
         return join(runs)
+
+
+def _open_file_as_it_is(model: Model, file: Runner, name: str | None) -> Runner:
+    runtime = "onnxruntime" if isinstance(file, OnnxFile) else "litert"
+    if name is not None and name.lower() != runtime:
+        raise UnsupportedError(
+            f"engine '{name.lower()}' needs a graph, and only '{runtime}' runs a file as it is. {model.refusal}"
+        )
+    engine = _FileAsItIs(file, model.input_types)
+    engine.name = runtime
+    return engine
+
+
+def _default_engine(model: Model) -> str:
+    if model.has_graph:
+        return fastest()
+    from bittrue.simulator.engines.module_engines import warn_that_no_chip_runs_it  # this needs torch
+
+    warn_that_no_chip_runs_it(model)
+    return "torch"
 
 
 def open_engine(model: Model, name: str | None = None, threads: int | None = None) -> Runner:
     """The default is the fastest that is exact for the model."""
     if threads is not None and threads < 1:
         raise InputError(f"threads is {threads}. Give at least 1, or None for torch's number.")
-    if model.carried:
-        return _Carrying(open_engine(model.carried, name, threads), model.carried.input_shapes[-1])
-    make = choose("engine", name or fastest(), ENGINES)
-    if model.target.is_standard and (name or "").lower() in ("torch", "litert"):
-        raise UnsupportedError(
-            f"engine '{name}' lacks the rounding of {model.target.name}. Use '{fastest()}' or 'numpy'."
-        )
+    if name is not None:
+        choose("engine", name, ENGINES)
+    if model.single_step:
+        return _SequenceEngine(model.single_step, name, threads)
     if model.file is not None and not model.has_graph:
-        own = "onnxruntime" if isinstance(model.file, OnnxFile) else "litert"
-        if (name := (name or own).lower()) != own:
-            raise UnsupportedError(
-                f"engine '{name}' needs a graph, and only '{own}' runs a file as it is. {model.refusal}"
-            )
-        engine: Runner = _AsItIs(model.file, model.input_types)
-    else:
-        if name is None and not model.has_graph:
-            make = ENGINES[name := _with_torch().default_without_graph(model)]
-        engine = make(model, threads or default_threads())
-    engine.name = (name or fastest()).lower()
+        return _open_file_as_it_is(model, model.file, name)
+    name = (name or _default_engine(model)).lower()
+    engine = ENGINES[name](model, threads or default_threads())
+    engine.name = name
     return engine

@@ -83,7 +83,7 @@ def advise(golden: GoldenSet, result: Comparison) -> None:
             "The set has format 1, which does not cover the arguments and results of the host's tail, the outputs' "
             f"names, or glue that no vector shows. {update} to cover them."
         )
-    if golden.manifest["version"] == 2 and golden.is_standard:
+    if golden.manifest["version"] == 2 and golden.keeps_types:
         result.notes.append(
             "The set has format 2, so it computes as the device tflite-micro-2026-10. Firmware so far computes as "
             "tflite-micro. To move the set there, record it again with `bittrue golden record --force`."

@@ -21,7 +21,7 @@ def chip_outputs(golden: GoldenSet) -> Arrays:
     narrow = all(layer.get("output_bits", 8) == 8 for layer in golden.manifest["layers"].values())
     for y, described in zip(golden.expected.outputs, golden.manifest["outputs"]):
         values = y.astype(np.float64) / 2.0 ** described["final_scale"]
-        if y.dtype.kind == "i" or golden.is_standard:
+        if y.dtype.kind == "i" or golden.keeps_types:
             found.append(y)
         elif described["host"] or (values % 1).any() or np.abs(values).max() >= 2**31:
             found.append(values)
@@ -43,7 +43,7 @@ def unsealed_text(golden: GoldenSet, name: str) -> str:
         f"{MARK} Each row is one vector, in the order (channel, row, column).",
         " * Outputs are the chip's integers: firmware multiplies them by 2^FINAL_SCALE. */",
     ]
-    if golden.is_standard:
+    if golden.keeps_types:
         remarks = [f"{MARK} Each row is one vector, in the tensor's own type and layout. */"]
     lines = [
         *remarks,
@@ -59,7 +59,7 @@ def unsealed_text(golden: GoldenSet, name: str) -> str:
         macro, kind = f"GOLDEN_{tensor.upper()}", _C_TYPES.get(values.dtype.name, f"{values.dtype}_t")
         comment = more[tensor][1] if tensor in more else " x ".join(map(str, values.shape[1:]))
         lines.append(f"\n#define {macro}_SIZE {values[0].size} /* {comment} */")
-        lines += [] if scale is None or golden.is_standard else [f"#define {macro}_FINAL_SCALE ({scale})"]
+        lines += [] if scale is None or golden.keeps_types else [f"#define {macro}_FINAL_SCALE ({scale})"]
         lines.append(f"static const {kind} golden_{tensor}[GOLDEN_VECTORS][{macro}_SIZE] = {{")
         for row in values:
             numbers = ", ".join(map(hex if values.dtype.kind == "u" and tensor in more else repr, row.ravel().tolist()))

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from bittrue.exporter.modes import Options, modes_of
+from bittrue.exporter.modes import MODES, Options
 from bittrue.files.values import Arrays
-from bittrue.graph import interpreter
+from bittrue.graph import in_onnx, interpreter
 from bittrue.graph.model import Model, Run
 from bittrue.importer.source import Source
 from bittrue.simulator.compare import tails
@@ -14,9 +14,9 @@ from bittrue.simulator.engines.native import paths
 from bittrue.simulator.engines.registry import ENGINES
 from bittrue.simulator.engines.threads import default_threads
 from bittrue.simulator.golden.checking import add_tail, check_stored, tally
-from bittrue.simulator.golden.fingerprint import coding
+from bittrue.simulator.golden.fingerprint import coding, taking
+from bittrue.simulator.golden.fingerprint.changes import Fingerprint
 from bittrue.simulator.golden.fingerprint.changes import changes as changed_layers
-from bittrue.simulator.golden.fingerprint.changes import taker
 from bittrue.simulator.golden.sources import (
     circumstances,
     input_quantization,
@@ -55,23 +55,37 @@ def _other_form(golden: GoldenSet, model: Model) -> bool:
     return golden.has_tail and model.tail is not None and bool(model.tail.file) != bool(golden.tail_checksum)
 
 
+def _layer_fingerprints(golden: GoldenSet, model: Model) -> tuple[Fingerprint, Fingerprint]:
+    """The recorded one and the current one, in a form in which they compare."""
+    recorded = golden.manifest["layers"]
+    if golden.manifest["version"] == 1:
+        return recorded, taking.layers_of_format_1(model)
+    current = taking.layers(model)
+    if golden.keeps_types and not all("kind" in fields for fields in (*recorded.values(), *current.values())):
+        # Format 2 hashed the classes of its release, and exports of that release lack their operators' definitions.
+        # The set's stored model has the graph that was recorded, so the layers' bodies can be compared instead.
+        stored_graph, _ = in_onnx.extract(golden.model)
+        return taking.layers_in_graph(stored_graph, by_body=True), taking.layers_in_graph(model.graph, by_body=True)
+    return recorded, current
+
+
 def _changes(golden: GoldenSet, captured: Model, results: Arrays, outputs: int) -> Iterator[Change]:
     """`results` are the model's outputs, and `outputs` the number that a file of the set's mode has."""
-    recorded, parameters = golden.manifest, taker(captured)
-    is_format_1, returns = recorded["version"] == 1, []
-    layers = (parameters.fingerprint_of_format_1 if is_format_1 else parameters.fingerprint)(captured)
+    recorded = golden.manifest
+    is_format_1 = recorded["version"] == 1
+    returns = []
     if not (calls_only := is_format_1 or _other_form(golden, captured)):
         named = captured.file is None  # a file's outputs have only their order
-        returns = list(_changed_returns(recorded["returns"], parameters.returns(captured, results), named))
+        returns = list(_changed_returns(recorded["returns"], taking.returns(captured, results), named))
     yield from _changed_input_quantization(golden, captured)
-    for layer, parameter, text in changed_layers(recorded["layers"], layers):
+    for layer, parameter, text in changed_layers(*_layer_fingerprints(golden, captured)):
         yield Change("parameter", parameter, text, layer)
     if outputs != len(recorded["outputs"]):
         yield Change(
             "parameter", "outputs", f"the number of outputs changed from {len(recorded['outputs'])} to {outputs}"
         )
     # The calls' names depend on their spelling, so from format 2 on they only sum up a change that is known.
-    if (calls_only or returns) and (tail := parameters.tail(captured)) != recorded["tail"]:
+    if (calls_only or returns) and (tail := taking.tail(captured)) != recorded["tail"]:
         before, now = (", ".join(calls) or "nothing" for calls in (recorded["tail"], tail))
         yield Change("parameter", "tail", f"the host's tail changed from {before} to {now}")
     yield from returns
@@ -132,11 +146,13 @@ def check_model(golden: GoldenSet, model: Model, source: Source | None) -> Compa
         return Run(interpreter.outputs(model.graph, interpreter.with_glue(model.graph, inputs, run.layers)), run.layers)
 
     run = as_recorded(whole := captured.simulate(inputs, layers=True))
-    content = modes_of(model)["integer" if as_integer else "full"].build(captured, Options())
+    content = MODES["integer" if as_integer else "full"].build(captured, Options())
     fresh = next(every_way(content, "fresh export", captured)).run(inputs, layers=True)
     checks = [
         add_tail(
-            tally(golden, "interpreter" if model.target.is_standard else "simulate mode", run), golden, whole.outputs
+            tally(golden, "simulate mode" if model.target.has_simulate_mode else "interpreter", run),
+            golden,
+            whole.outputs,
         ),
         tally(golden, "fresh export", fresh),
     ]

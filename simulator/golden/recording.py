@@ -18,7 +18,7 @@ from bittrue.simulator.compare import comparison, tails, verified
 from bittrue.simulator.engines.exported import every_way
 from bittrue.simulator.golden import board, header, header_files, store
 from bittrue.simulator.golden.finding import LAYERS, STORED_MODEL
-from bittrue.simulator.golden.fingerprint.changes import taker
+from bittrue.simulator.golden.fingerprint import taking
 from bittrue.simulator.golden.sources import input_quantization, libraries, options_of
 from bittrue.simulator.golden.vectors.choosing import Vectors
 
@@ -109,13 +109,13 @@ def record(
         "input_quantization": input_quantization(captured.graph) if captured.has_graph else None,
         "outputs": described,
         "stops_before_tail": stops_before_tail,
-        "tail": taker(captured).tail(captured),
+        "tail": taking.tail(captured),
         "tail_nodes": list(tails.exported_forms(captured)) if captured.tail else [],
-        "returns": taker(captured).returns(captured, run.outputs),
+        "returns": taking.returns(captured, run.outputs),
         "c_header": c_header and store.path_from(folder, c_header),
         "vectors": vectors.origins,
         "coverage": vectors.coverage,
-        "layers": taker(captured).fingerprint(captured),
+        "layers": taking.layers(captured),
         **({"firmware": firmware} if firmware else {}),
     }
     files = {**onnx_cases.as_files(model, vectors.inputs, outputs), LAYERS: layers.getvalue()}

@@ -16,7 +16,6 @@ from bittrue.simulator.engines.exported import standard_model
 from bittrue.simulator.engines.litert.standard_file import StandardFile
 from bittrue.simulator.golden import store
 from bittrue.simulator.golden.fingerprint import coding
-from bittrue.targets.finding import find_target
 from bittrue.targets.tflite_micro.target import TFLITE_MICRO
 
 _LIBRARIES = ("bittrue", "torch", "onnx", "onnxruntime", "onnxsim", "numpy")
@@ -78,7 +77,7 @@ def source_of(golden: store.GoldenSet) -> Source | None:
         arguments = {name: ast.literal_eval(text) for name, text in sources["args"].items()}
     named = f"{model}:{sources['factory']}" if sources["factory"] else str(model)
     if checkpoint is None:  # An export has its own device, and a standard int8 file is computed as the set says.
-        is_standard_file = golden.is_standard and Path(named).suffix.lower() == ".tflite"
+        is_standard_file = golden.keeps_types and Path(named).suffix.lower() == ".tflite"
         return Source(named, None, options["device"] if is_standard_file else None)
     no_bias = tuple(sources.get("no_bias", ()))
     return Source(named, checkpoint, options["device"], arguments, options["avg_pool_rounding"], no_bias=no_bias)
@@ -91,9 +90,9 @@ def input_quantization(graph: Graph) -> list[dict[str, Any]]:
 
 def recorded_input_quantization(golden: store.GoldenSet) -> list[dict[str, Any]] | None:
     """None for a model without a graph. Format 2 has it only in the graph of the stored model."""
-    if golden.manifest["version"] >= 3 or not golden.is_standard:
+    if golden.manifest["version"] >= 3 or not golden.keeps_types:
         return golden.manifest.get("input_quantization")
-    graph, _ = in_onnx.extract(golden.model, find_target(golden.manifest["options"]["device"]))
+    graph, _ = in_onnx.extract(golden.model)
     return input_quantization(graph)
 
 

@@ -28,7 +28,8 @@ from bittrue.files.paths import (
 from bittrue.files.values import Array, Arrays, Batch, Shape, shapes_of, to_chip
 from bittrue.graph.model import Interface, Run
 from bittrue.simulator.golden.finding import FORMAT, LAYERS, MANIFEST, OWN_FILES, holds_a_set, seal
-from bittrue.targets.tflite_micro.target import BUILDS, renamed_since_d5b9320
+from bittrue.targets.finding import find_target
+from bittrue.targets.tflite_micro.target import renamed_since_d5b9320
 
 VERSION = 3
 _VECTOR_FILES = f"{onnx_cases.VECTOR_FOLDERS}/*.pb"
@@ -51,12 +52,13 @@ class GoldenSet:
     @property
     def interface(self) -> Interface:
         layers = {name: y.shape[1:] for name, y in self.expected.layers.items()}
-        types = tuple(x.dtype.name for x in self.inputs) if self.is_standard else None
+        types = tuple(x.dtype.name for x in self.inputs) if self.keeps_types else None
         return Interface(self.input_shapes, tuple(y.shape[1:] for y in self.expected.outputs), layers, types)
 
     @property
-    def is_standard(self) -> bool:
-        return self.manifest["options"]["device"] in BUILDS
+    def keeps_types(self) -> bool:
+        """Whether its inputs and outputs have the model's own types, and not those of simulate mode."""
+        return _keeps_types(self.manifest)
 
     @property
     def has_tail(self) -> bool:
@@ -67,6 +69,19 @@ class GoldenSet:
         """The start of the checksum of the tail's nodes, if it was recorded from a file that holds them."""
         value = next((x["value"] for x in self.manifest.get("returns", ())), "")
         return value.rpartition("#")[2].rstrip(")") if value.startswith("onnx(") else ""
+
+
+def _keeps_types(manifest: dict[str, Any]) -> bool:
+    return not find_target(manifest["options"]["device"]).has_simulate_mode
+
+
+def _upgrade_format_2(manifest: dict[str, Any]) -> None:
+    """For standard int8, that format had another meaning of the device's name, and no brackets around a layer's."""
+    device = manifest["options"]["device"]
+    manifest["options"]["device"] = renamed_since_d5b9320(device)
+    if manifest["options"]["device"] != device:
+        for output in manifest["returns"]:
+            output["value"] = f"<{output['value']}>"
 
 
 def sha256(content: bytes) -> str:
@@ -183,8 +198,8 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         if manifest["checksum"] != seal(manifest):
             raise InputError(f"{path}: was edited: its checksum is wrong. {_RESTORE}")
         _require_types(manifest)
-    if manifest["version"] < 3:
-        manifest["options"]["device"] = renamed_since_d5b9320(manifest["options"]["device"])
+    if manifest["version"] == 2:
+        _upgrade_format_2(manifest)
     return manifest
 
 
@@ -217,7 +232,7 @@ def read(home: Path) -> GoldenSet:
 
     with reading(folder / MANIFEST, "a golden set"):
         inputs = tuple(stacked("input", manifest["inputs"]))
-        inputs = inputs if manifest["options"]["device"] in BUILDS else tuple(map(to_chip, inputs))
+        inputs = inputs if _keeps_types(manifest) else tuple(map(to_chip, inputs))
         outputs = stacked("output", len(manifest["outputs"]))
         stored = arrays.stored_arrays(vouched(LAYERS))
         if sum(math.prod(x.shape) * x.dtype.itemsize for x in stored.values()) > MAX_FILE_BYTES:

@@ -4,9 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from bittrue.files import UnsupportedError, choose
-from bittrue.graph import ops
-from bittrue.graph.graph import HALF_UP, Graph, Target
 from bittrue.graph.model import Model
+from bittrue.graph.target import Target
 
 KIB = 1024
 WIDTHS = (1, 2, 4, 8)  # of weights
@@ -54,11 +53,8 @@ class Capacity:
 class Device(Target):
     """The one table of limits, which the constructors, conversion and `inspect` all read."""
 
-    rounding: str = HALF_UP
-    operations: frozenset[type[ops.Op]] = frozenset(  # with the glue, which is the memory layout's or the host's
-        {ops.Conv, ops.ConvTranspose, ops.Linear, ops.Pool, ops.Eltwise}
-        | {ops.Reshape, ops.Transpose, ops.Take, ops.Concat, ops.Pad, ops.Clip, ops.ShiftLeft}
-    )
+    has_simulate_mode: bool = True
+    channel_axis: int = 0
     number: int
     capacity: Capacity | None
     weight_inputs: int = 256
@@ -168,7 +164,7 @@ def find_device(name: str | int) -> Device:
     return by_die.get(str(name).upper()) or choose("device", name, {device.name: device for device in DEVICES})
 
 
-def device_of(model: Graph | Model) -> Device:
+def device_of(model: Model) -> Device:
     if not isinstance(model.target, Device):
         raise UnsupportedError(f"the model is for {model.target.name}, and this is only for the MAX7800x.")
     return model.target

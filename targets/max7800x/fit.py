@@ -9,7 +9,7 @@ from bittrue.files.values import Shape
 from bittrue.graph import ops
 from bittrue.graph.graph import Graph
 from bittrue.targets.max7800x import layer_limits
-from bittrue.targets.max7800x.devices import Capacity, Device, device_of
+from bittrue.targets.max7800x.devices import Capacity, Device
 from bittrue.targets.max7800x.layer_limits import Breach, at_most
 from bittrue.targets.max7800x.stages import Stage, runs_in_software, unreshaped
 
@@ -109,14 +109,14 @@ def _flattening(graph: Graph, stage: Stage, capacity: Capacity) -> Iterator[Brea
         yield Breach("pooling in a layer that flattens", sizes_text(op.window), "none", "Pool in a layer of its own.")
 
 
-def _check_glue(fit: Fit, graph: Graph, stages: Sequence[Stage]) -> None:
+def _check_glue(fit: Fit, graph: Graph, device: Device, stages: Sequence[Stage]) -> None:
     readers = {x: stage.name for stage in reversed(stages) for node in stage.nodes for x in node.inputs}
     for node in reversed(graph.mid_network_glue):
         reader = readers.get(node.name, node.name)
         readers |= {x: reader for x in node.inputs if x not in readers}
         if isinstance(op := node.op, ops.Concat) and op.axis == 0:
             parts = [graph.values[part].shape[0] for part in node.inputs]
-            if device_of(graph).capacity and len(set(parts)) > 1:
+            if device.capacity and len(set(parts)) > 1:
                 what, remedy = "channels of concatenated parts", "Give all parts one width: the generator needs that."
                 fit.add(reader, [Breach(what, " + ".join(map(str, parts)), "only equal ones", remedy)])
         elif not isinstance(op, ops.Reshape | ops.Pool) and not (isinstance(op, ops.Take) and _is_a_run(op)):
@@ -131,9 +131,9 @@ def _is_a_run(op: ops.Take) -> bool:
     return op.axis < 2 and op.as_slice is not None and op.as_slice.step == 1
 
 
-def check(graph: Graph, stages: Sequence[Stage], placed: bool = False) -> Fit:
+def check(graph: Graph, device: Device, stages: Sequence[Stage], placed: bool = False) -> Fit:
     """With `placed`, the memories and the glue are left to the placement check."""
-    fit, device, capacity = Fit(), device_of(graph), device_of(graph).capacity
+    fit, capacity = Fit(), device.capacity
     read = {node.name for node in graph.needed_for(x for stage in stages for x in stage.inputs(graph))}
     for position, stage in enumerate(stages):
         for node in stage.nodes:
@@ -155,12 +155,12 @@ def check(graph: Graph, stages: Sequence[Stage], placed: bool = False) -> Fit:
             what = f"words of its {sizes_text(last.value.shape)} output"
             fit.add(stage.name, at_most(what, words(last.value.shape), capacity.tensor_words, _SMALLER))
     if not placed:
-        _check_glue(fit, graph, stages)
+        _check_glue(fit, graph, device, stages)
     _check_totals(fit, stages, None if placed else capacity)
     fit.notes += [f"{x.name}: runs in software, and is not counted." for x in graph.nodes if runs_in_software(x)]
     if capacity is None:
         fit.notes.append(
-            f"There is no capacity table for the {device_of(graph).name}: its kernels, padding, strides and pooling "
+            f"There is no capacity table for the {device.name}: its kernels, padding, strides and pooling "
             "are checked, but not the number of layers, the channels or the memory."
         )
     return fit

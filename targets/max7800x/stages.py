@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from bittrue.graph import ops
 from bittrue.graph.graph import Graph, Node
-from bittrue.targets.max7800x.devices import device_of
+from bittrue.targets.max7800x.devices import Device
 
 
 @dataclass(frozen=True)
@@ -45,13 +45,13 @@ def unreshaped(graph: Graph, tensor: str) -> str:
 
 def runs_in_software(node: Node) -> bool:
     op = node.op
-    return isinstance(op, ops.Linear) and op.requantize is not None and op.requantize.bits > 8
+    return isinstance(op, ops.Linear) and op.rescale is not None and op.rescale.bits > 8
 
 
-def _flattens(graph: Graph, node: Node) -> bool:
+def _flattens(graph: Graph, device: Device, node: Node) -> bool:
     if not isinstance(node.op, ops.Linear):
         return False
-    source, capacity = unreshaped(graph, node.inputs[0]), device_of(graph).capacity
+    source, capacity = unreshaped(graph, node.inputs[0]), device.capacity
     shape = graph.values[source].shape
     loaded_as_vector = source in graph.inputs and capacity and math.prod(shape) <= capacity.linear_features
     return math.prod(shape[1:]) > 1 and not loaded_as_vector
@@ -65,18 +65,18 @@ def _consumers(graph: Graph, tensor: str) -> Iterator[Node | None]:
         yield from _consumers(graph, node.name) if isinstance(node.op, ops.Reshape) else (node,)
 
 
-def _is_fused(graph: Graph, node: Node, reader: Node, group: list[Node]) -> bool:
+def _is_fused(graph: Graph, device: Device, node: Node, reader: Node, group: list[Node]) -> bool:
     """Whether the chip can do `node` on the way into the group's layer, of which `reader` is a step."""
-    if isinstance(node.op, ops.Eltwise):
-        return not any(isinstance(other.op, ops.Eltwise) and other is not node for other in group)
-    if not isinstance(node.op, ops.Pool) or _flattens(graph, group[-1]):
+    if isinstance(node.op, ops.Elementwise):
+        return not any(isinstance(other.op, ops.Elementwise) and other is not node for other in group)
+    if not isinstance(node.op, ops.Pool) or _flattens(graph, device, group[-1]):
         return False
     operands = [graph.by_name.get(unreshaped(graph, x)) for x in reader.inputs]
     pooled_alike = all(operand is not None and operand.op == node.op for operand in operands)
     return pooled_alike and all(other in operands for other in group if isinstance(other.op, ops.Pool))
 
 
-def fewest_stages(graph: Graph) -> list[Stage]:
+def fewest_stages(graph: Graph, device: Device) -> list[Stage]:
     """The layers that a description of this graph needs at least."""
     pooling_glue = {node.name for node in graph.mid_network_glue if isinstance(node.op, ops.Pool)}
     groups: list[list[Node]] = []
@@ -89,7 +89,7 @@ def fewest_stages(graph: Graph) -> list[Stage]:
         if (
             hosts
             and all(reader and reader.name in holders for reader in readers)
-            and all(_is_fused(graph, node, reader, group) for reader, group in hosts)
+            and all(_is_fused(graph, device, node, reader, group) for reader, group in hosts)
         ):
             holders[node.name] = list({id(group): group for _, group in hosts}.values())
         else:
@@ -98,6 +98,8 @@ def fewest_stages(graph: Graph) -> list[Stage]:
         for group in holders[node.name]:
             group.insert(0, node)
     return [
-        Stage(group[-1].layer or group[-1].name[1:], tuple(group), id(group[-1].op), _flattens(graph, group[-1]))
+        Stage(
+            group[-1].layer or group[-1].name[1:], tuple(group), id(group[-1].op), _flattens(graph, device, group[-1])
+        )
         for group in reversed(groups)
     ]

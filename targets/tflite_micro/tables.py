@@ -1,100 +1,143 @@
-"""Functions of one byte, as tables of what their kernels give."""
+"""tflite-micro's functions of one byte, as tables of what their kernels give for each of the 256 inputs.
 
-from typing import Any
+Every back end looks values up in these tables, so no back end checks them. The stored answers of tflite-micro do.
+"""
+
+from collections.abc import Callable
 
 import numpy as np
 
 from bittrue.files import InputError
-from bittrue.files.values import Array
+from bittrue.files.values import HIGHEST, LOWEST, Array
 from bittrue.graph import fixed_point
-from bittrue.graph.fixed_point import TOP, halved, rescaled
-from bittrue.graph.int8_ops import Multiplier, Softmax, Table
-from bittrue.graph.ops import Value
-from bittrue.targets.tflite_micro.multipliers import Precision, scale_of, split, stored
+from bittrue.graph.fixed_point import INT32_MAX, rounding_shift_right, saturating_shift_left
+from bittrue.graph.ops import Multiplier, Softmax, Table, Value
+from bittrue.targets.tflite_micro.arithmetic import Arithmetic, quantize_limit
+
+# Gives the stored results, ahead of saturation, for the inputs' distances from their zero point.
+Kernel = Callable[[Array, Value, Value, Arithmetic], Array]
+
+_FIXED_POINT_KERNELS = Arithmetic()  # the sigmoids and softmaxes are the same in every build
+_INT16_RANGE = (-(2**15), 2**15 - 1)
 
 
-def _scaled(steps: Array, real: Any) -> Array:
-    multiplier = split(real)
-    return rescaled(steps, multiplier.fraction, multiplier.shift)
+def tabulate(kernel: Kernel, x: Value, y: Value, arithmetic: Arithmetic) -> Table:
+    first = int(np.iinfo(x.dtype).min)
+    steps = np.arange(first, first + 256) - x.zero_point
+    values = kernel(steps, x, y, arithmetic)
+    if y.dtype != "float32":
+        values = values.clip(y.low, y.high)
+    return Table(values.astype(y.dtype), first)
 
 
-def _radius(integer_bits: int, multiplier: Multiplier) -> int:
-    """How many steps fit so many integer bits."""
-    if multiplier.shift < 0:
+def _multiply(steps: Array, multiplier: Multiplier) -> Array:
+    multiplier.bounds((int(steps.min()), int(steps.max())))  # which refuses an overflow that the kernel leaves open
+    return fixed_point.multiply(steps, multiplier)
+
+
+def dequantize(steps: Array, x: Value, y: Value, arithmetic: Arithmetic) -> Array:
+    return steps * np.float64(x.scale)
+
+
+def requantize(steps: Array, x: Value, y: Value, arithmetic: Arithmetic) -> Array:
+    return _multiply(steps, arithmetic.for_ratio(x, y)) + y.zero_point
+
+
+def relu(steps: Array, x: Value, y: Value, arithmetic: Arithmetic) -> Array:
+    return np.maximum(requantize(steps, x, y, arithmetic), y.zero_point)
+
+
+def relu6(steps: Array, x: Value, y: Value, arithmetic: Arithmetic) -> Array:
+    """The kernel ignores the output's scale."""
+    return np.clip(steps + x.zero_point, x.zero_point, quantize_limit(6, x))
+
+
+def leaky_relu(slope: float, steps: Array, x: Value, y: Value, arithmetic: Arithmetic) -> Array:
+    factor = arithmetic.scale(x) * arithmetic.precision(slope) / arithmetic.scale(y)
+    below_zero = _multiply(steps, arithmetic.multiplier(abs(factor)))
+    if slope < 0:
+        below_zero = -below_zero
+    return np.where(steps >= 0, requantize(steps, x, y, arithmetic), below_zero + y.zero_point)
+
+
+def _input_radius(integer_bits: int, multiplier: Multiplier) -> int:
+    """The most steps whose product with the multiplier fits a fixed-point number with so many integer bits."""
+    (shift,) = multiplier.shifts
+    if shift < 0:
         raise InputError("its input's scale is too small for the kernel's fixed point.")
-    return (2**integer_bits - 1 << 31 - integer_bits) >> int(multiplier.shift)
+    return ((2**integer_bits - 1) << (31 - integer_bits)) >> shift
 
 
-def _sigmoid(function: str, steps: Array, x: Value) -> Array:
-    radius = _radius(4, split(real := scale_of(x) * 2**27))
-    inner = _scaled(steps.clip(-radius, radius), real)
-    guess = fixed_point.twice_reciprocal(fixed_point.exponential(-np.abs(inner), 5 if function == "Tanh" else 4))
-    if function == "Tanh":
-        found = halved(np.sign(inner) * fixed_point.doubled(guess - 2**29, 2), 24)
-    else:
-        positive = fixed_point.doubled(guess, 1)
-        found = halved(np.select([inner > 0, inner < 0], [positive, TOP - positive], 2**30), 23) - 128
-    return np.select([steps <= -radius, steps >= radius], [-128, 127], found)
+def _in_q4(steps: Array, x: Value) -> tuple[Array, int]:
+    """The real inputs of a sigmoid in Q4, and the number of steps from which on the kernel saturates instead."""
+    multiplier = _FIXED_POINT_KERNELS.multiplier(np.float64(x.scale) * 2**27)
+    radius = _input_radius(4, multiplier)
+    return fixed_point.multiply(steps.clip(-radius, radius), multiplier), radius
 
 
-def _rounding_shift_in_int16(values: Array, count: int) -> Array:
+def _saturate_beyond(radius: int, steps: Array, results: Array) -> Array:
+    return np.select([steps <= -radius, steps >= radius], [LOWEST, HIGHEST], results)
+
+
+def logistic(steps: Array, x: Value, y: Value, arithmetic: Arithmetic) -> Array:
+    """`1 / (1 + exp(-|x|))`, mirrored for a negative x. The output's steps are 1/256, whatever the file says."""
+    inputs, radius = _in_q4(steps, x)
+    if_positive = fixed_point.one_over_one_plus(fixed_point.exponential(-np.abs(inputs), 4))
+    in_q0 = np.select([inputs > 0, inputs < 0], [if_positive, INT32_MAX - if_positive], 2**30)
+    return _saturate_beyond(radius, steps, rounding_shift_right(in_q0, 23) + LOWEST)
+
+
+def tanh(steps: Array, x: Value, y: Value, arithmetic: Arithmetic) -> Array:
+    """`2 / (1 + exp(-2|x|)) - 1`, with the sign of x. Reading a number of Q4 as Q5 doubles it."""
+    inputs, radius = _in_q4(steps, x)
+    in_q2 = fixed_point.two_over_one_plus(fixed_point.exponential(-np.abs(inputs), 5)) - 2**29
+    in_q0 = np.sign(inputs) * saturating_shift_left(in_q2, 2)
+    return _saturate_beyond(radius, steps, rounding_shift_right(in_q0, 24))
+
+
+def _narrowed_to_int16(multiplier: Multiplier) -> tuple[int, int]:
+    """Its fraction in 15 bits, and its shift."""
+    (fraction,), (shift,) = multiplier.fractions, multiplier.shifts
+    return min((fraction + 2**15) >> 16, _INT16_RANGE[1]), shift
+
+
+def _rounding_shift_in_int16(values: Array, bits: int) -> Array:
     """The kernel's remainder mask is an int16 too. From 16 bits on it is all ones, and the result is 1 or -1."""
-    if count < 16:
-        return halved(values, count)
+    if bits < 16:
+        return rounding_shift_right(values, bits)
     return np.where(values >= 0, 1, -1)
 
 
-def _hard_swish(steps: Array, x: Value, y: Value, precision: Precision) -> Array:
-    """In 16 bits throughout."""
-
-    def narrowed(real: Any) -> tuple[int, int]:
-        multiplier = split(real)
-        return min((int(multiplier.fraction) + 2**15) >> 16, 2**15 - 1), int(multiplier.shift)
-
-    def raised(values: Array, count: int) -> Array:
-        return np.clip(values << count, -(2**15), 2**15 - 1)
-
-    fine, fine_scale = steps << 7, scale_of(x, precision) / precision(128)
-    factor, shift = narrowed(fine_scale / scale_of(y, precision))
-    gate_factor, gate_shift = narrowed(fine_scale / precision(3 / 32768))
-    if shift > 0:
+def hard_swish(steps: Array, x: Value, y: Value, arithmetic: Arithmetic) -> Array:
+    """x times a gate, `clamp(x / 3, -1, 1)` mapped to 0..1. The kernel works in 16 bits throughout."""
+    fine_steps = steps << 7
+    fine_scale = arithmetic.scale(x) / arithmetic.precision(128)
+    output_fraction, output_shift = _narrowed_to_int16(arithmetic.multiplier(fine_scale / arithmetic.scale(y)))
+    gate_fraction, gate_shift = _narrowed_to_int16(arithmetic.multiplier(fine_scale / arithmetic.precision(3 / 32768)))
+    if output_shift > 0:
         raise InputError("its output's scale is too small for the kernel's fixed point.")
-    if gate_shift > 31:
-        raise InputError("its input's scale is too large for the kernel's fixed point.")
-    gate = (raised(fine, max(gate_shift - 1, 0)) * gate_factor + 2**14) >> 15
-    gate = (_rounding_shift_in_int16(raised(gate, gate_shift > 0), max(-gate_shift, 0)) + 2**15) >> 1
-    product = gate * ((fine * factor + 2**14) >> 15)
-    return _rounding_shift_in_int16(np.sign(product) * (np.abs(product) >> 15), -shift) + y.zero_point
 
+    # A left shift is made in two parts, so that only its last bit decides about saturation.
+    gate = np.clip(fine_steps << max(gate_shift - 1, 0), *_INT16_RANGE)
+    gate = (gate * gate_fraction + 2**14) >> 15
+    gate = np.clip(gate << 1, *_INT16_RANGE) if gate_shift > 0 else _rounding_shift_in_int16(gate, -gate_shift)
+    gate = (gate + 2**15) >> 1
 
-def table(function: str, x: Value, y: Value, slope: float, precision: Precision) -> Table:
-    first = 0 if x.dtype == "uint8" else -128
-    steps = np.arange(first, first + 256) - x.zero_point
-    if y.dtype == "float32":
-        return Table(result=y, function=function, values=(steps * scale_of(x)).astype(np.float32), first=first)
-    if function == "Identity":
-        values = _scaled(steps, scale_of(x) / scale_of(y)) + y.zero_point
-    elif function == "Clip":  # ReLU6, which does not rescale
-        values = np.clip(steps + x.zero_point, x.zero_point, stored(6, x))
-    elif function in ("Relu", "LeakyRelu"):
-        input_scale, output_scale = scale_of(x, precision), scale_of(y, precision)
-        above = _scaled(steps, input_scale / output_scale)
-        below = _scaled(steps, abs(input_scale * precision(slope) / output_scale)) * (-1 if slope < 0 else 1)
-        values = np.where(steps >= 0, above, below) + y.zero_point
-        if function == "Relu":  # a huge multiplier can wrap a positive step to a negative one
-            values = np.maximum(values, y.zero_point)
-    else:
-        values = _hard_swish(steps, x, y, precision) if function == "HardSwish" else _sigmoid(function, steps, x)
-    return Table(result=y, function=function, values=values.clip(y.low, y.high), first=first, slope=slope)
+    ahead_of_shift = (fine_steps * output_fraction + 2**14) >> 15
+    product = gate * ahead_of_shift
+    truncated = np.sign(product) * (np.abs(product) >> 15)
+    return _rounding_shift_in_int16(truncated, -output_shift) + y.zero_point
 
 
 def softmax(x: Value, y: Value, beta: float, is_log: bool) -> Softmax:
-    if (y.scale, y.zero_point) != (wanted := (1 / 16, 127) if is_log else (1 / 256, -128)):
+    wanted = (1 / 16, HIGHEST) if is_log else (1 / 256, LOWEST)
+    if (y.scale, y.zero_point) != wanted:
         raise InputError(f"its output must have the scale and zero point {wanted}.")
-    multiplier = split(np.minimum(np.float64(beta) * scale_of(x) * 2**26, TOP))
-    if multiplier.fraction <= 0:
+    to_q5 = _FIXED_POINT_KERNELS.multiplier(np.minimum(np.float64(beta) * np.float64(x.scale) * 2**26, INT32_MAX))
+    (fraction,), (shift,) = to_q5.fractions, to_q5.shifts
+    if fraction <= 0:
         raise InputError(f"its beta is {beta:g}, and must be positive.")
-    exponents = rescaled(-np.arange(min(_radius(5, multiplier) + 1, 256)), multiplier.fraction, multiplier.shift)
-    inverse = split(np.float64(2.0 ** (31 - int(multiplier.shift))) / multiplier.fraction) if is_log else None
-    exponentials = fixed_point.exponential(exponents, 5)
-    return Softmax(result=y, beta=beta, exponents=exponents, exponentials=exponentials, inverse=inverse)
+    distances = np.arange(min(_input_radius(5, to_q5) + 1, 256))
+    exponents = fixed_point.multiply(-distances, to_q5)
+    inverse = _FIXED_POINT_KERNELS.multiplier(2.0 ** (31 - shift) / fraction) if is_log else None
+    return Softmax(exponents, fixed_point.exponential(exponents, 5), inverse)

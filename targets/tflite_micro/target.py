@@ -2,24 +2,43 @@
 
 from dataclasses import dataclass, replace
 
-from bittrue.graph import int8_interpreter, ops
-from bittrue.graph.graph import DOUBLE_ROUNDING, Target
+import numpy as np
+
+from bittrue.graph.ops import Rounding
+from bittrue.graph.target import Target
+from bittrue.targets.tflite_micro.arithmetic import Arithmetic
+
+# A build's row names operators by their kind. A FULLY_CONNECTED with a scale for each channel has a kernel of its own.
+PER_CHANNEL_FULLY_CONNECTED = "FULLY_CONNECTED per channel"
+_CONVOLUTIONS = frozenset({"CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV"})
+_WITH_A_PRECISION = _CONVOLUTIONS | {
+    *("FULLY_CONNECTED", PER_CHANNEL_FULLY_CONNECTED),
+    *("ADD", "SUB", "MUL", "PRELU", "RELU", "LEAKY_RELU", "HARD_SWISH"),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
 class MicroBuild(Target):
-    # The operators whose real multiplier is formed in float32, and not in float64. That shows in its last bits.
-    # For FULLY_CONNECTED this concerns only weights with a single scale.
-    float32_multipliers: frozenset[str]
+    has_simulate_mode: bool = False
+    channel_axis: int = -1
+    float32_multipliers: frozenset[str]  # the operators whose real multiplier is formed in float32, and not in float64
+    single_rounding: frozenset[str] = frozenset()  # the operators that round once, and not twice
+
+    def arithmetic(self, kind: str) -> Arithmetic:
+        precision = np.float32 if kind in self.float32_multipliers else np.float64
+        rounding = Rounding.ONCE if kind in self.single_rounding else Rounding.TWICE
+        return Arithmetic(precision, rounding)
+
+    def in_other_precision(self) -> "MicroBuild":
+        """A build that forms every multiplier in the precision that this one does not, as a fault to plant."""
+        return replace(self, float32_multipliers=_WITH_A_PRECISION - self.float32_multipliers)
 
 
 TFLITE_MICRO = MicroBuild(
     name="tflite-micro",
-    rounding=DOUBLE_ROUNDING,
-    operations=frozenset({*int8_interpreter.RULES, ops.Reshape, ops.Transpose, ops.Take, ops.Concat}),
     float32_multipliers=frozenset({"FULLY_CONNECTED", "SUB", "RELU", "LEAKY_RELU", "HARD_SWISH"}),
 )
-TFLITE_MICRO_2026_10 = replace(TFLITE_MICRO, name="tflite-micro-2026-10", float32_multipliers=frozenset())
+TFLITE_MICRO_2026_10 = MicroBuild(name="tflite-micro-2026-10", float32_multipliers=frozenset())
 BUILDS = {build.name: build for build in (TFLITE_MICRO, TFLITE_MICRO_2026_10)}
 
 

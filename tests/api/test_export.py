@@ -47,7 +47,7 @@ def test_remove_clamp(tmp_path):
 def test_a_wrong_export_is_not_written(tmp_path, monkeypatch):
     path = tmp_path / "net.onnx"
     path.write_bytes(b"older")
-    monkeypatch.setattr("bittrue.exporter.onnx.integer_kernels._NUDGE", 0.99)
+    monkeypatch.setattr("bittrue.exporter.onnx.integer.shift_forms._NUDGE", 0.99)
     with pytest.raises(bittrue.BittrueError, match="not exact.*conv1"):
         bittrue.export(small_net(), X, path, "integer", force=True)
     assert [file.read_bytes() for file in tmp_path.iterdir()] == [b"older"]

@@ -11,7 +11,7 @@ from int8_support import OPERATORS, inputs_for, on_micro, single_operator, small
 from support_onnx import GROUPS, are_equal, exported, heavy_pairs, interpreted
 
 import bittrue
-from bittrue.exporter.onnx import integer, pairs
+from bittrue.exporter.onnx.integer import pairs, writer
 from bittrue.layers.capture.captured import capture
 
 from support import DATA, ROOT, SHARED, noise
@@ -97,9 +97,9 @@ def test_without_the_cure_the_cores_are_wrong_and_the_trial_notices(on_arm, monk
         # Files are safe on x86 with these weights only after a ReLU, which release 0.1 stored with no offset.
         model, (x,), expected[f"{kind} after a ReLU"] = heavy_pairs(kind, -128, wide=kind == "linear", relu=True)
         with monkeypatch.context() as patch:
-            patch.setattr("bittrue.exporter.onnx.integer_kernels.SAFE_OFFSET", 0)
+            patch.setattr("bittrue.exporter.onnx.integer.stored.SAFE_OFFSET", 0)
             patch.setattr(pairs, "SAFE_OFFSET", 0)
-            content = integer.build(graph_of(model, [x])).SerializeToString()
+            content = writer.build(graph_of(model, [x])).SerializeToString()
         jobs[f"{kind} after a ReLU", "file"] = ("file", content, {"input0": x})
     for core, results in on_arm(jobs).items():
         assert results.pop("trial") == ("aarch64", "weights of -128")

@@ -119,7 +119,9 @@ def test_dumps(tmp_path):
     bittrue.golden.record(small_net(), noise(1, 3, 8, 8), tmp_path / "set", vectors=1)
     golden = store.read(tmp_path / "set")
     assert (
-        refusals(tmp_path / "d.txt", mutants(b"1, -2 0xff\n4e1 5 # five\n"), lambda x: dumps.check_dump(x, golden, False))
+        refusals(
+            tmp_path / "d.txt", mutants(b"1, -2 0xff\n4e1 5 # five\n"), lambda x: dumps.check_dump(x, golden, False)
+        )
         > CASES / 4
     )
 

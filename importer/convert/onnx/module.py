@@ -23,7 +23,7 @@ from torch import Tensor, nn
 from bittrue.files import InputError, PathLike, UnsupportedError, place, reading
 from bittrue.files.onnx_reading import read_onnx
 from bittrue.files.values import MAX_TENSOR_VALUES, check_size
-from bittrue.graph.graph import Target
+from bittrue.graph.target import Target
 from bittrue.importer.convert.onnx import norms, operators, qdq
 from bittrue.importer.convert.onnx.call import Call
 from bittrue.importer.convert.reading import refusals

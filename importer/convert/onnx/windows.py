@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from bittrue.files import UnsupportedError
-from bittrue.graph.int8_ops import same_padding
+from bittrue.graph.ops import same_padding
 from bittrue.importer.convert.onnx import qdq
 from bittrue.importer.convert.onnx.call import Call
 

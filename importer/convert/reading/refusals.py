@@ -6,8 +6,10 @@ from collections.abc import Mapping
 from torch import nn
 
 from bittrue.files import UnsupportedError
-from bittrue.graph.graph import Target
+from bittrue.graph.target import Target
 from bittrue.layers.base import label
+from bittrue.targets.max7800x.devices import Device
+from bittrue.targets.tflite_micro.target import MicroBuild
 
 ACTIVATION = "is no activation of the chip's, which has ReLU and Abs. Use ReLU and train again, or put it last."
 # Matched against the name of a function or of a module's class, in lower case and without underscores
@@ -37,8 +39,11 @@ ESCAPES = "and a converted model takes one path for every input. Remove that."
 
 
 def advice_for(function: str, target: Target) -> str:
-    word, table = function.lower().replace("_", "").replace(" ", ""), _STANDARD if target.is_standard else _ADVICE
-    lack = "bittrue does not write in int8" if target.is_standard else "has no exact form on the chip"
+    word, table = (
+        function.lower().replace("_", "").replace(" ", ""),
+        _STANDARD if isinstance(target, MicroBuild) else _ADVICE,
+    )
+    lack = "bittrue does not write in int8" if isinstance(target, MicroBuild) else "has no exact form on the chip"
     fallback = f"calls '{function}', which {lack}. Do it on the host, before or after the model."
     return next((text for pattern, text in table.items() if re.search(pattern, word)), fallback)
 
@@ -63,5 +68,5 @@ def title(model: nn.Module) -> str:
 def refuse(model: nn.Module, target: Target, problems: Mapping[str, str]) -> UnsupportedError:
     lines = "".join(f"\n  {origin}: {text}" for origin, text in problems.items())
     return UnsupportedError(
-        f"{title(model)} cannot be converted for {'the ' * (not target.is_standard)}{target.name}:{lines}"
+        f"{title(model)} cannot be converted for {'the ' * (isinstance(target, Device))}{target.name}:{lines}"
     )

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from bittrue.graph import ops
-from bittrue.graph.graph import Target
+from bittrue.graph.target import Target
 from bittrue.importer.convert.float_graph import Affine, Glue, Input, Network, Node, Output, Refused, Weighted
 from bittrue.importer.convert.reading import convolutions, elementwise, pooling, refusals
 from bittrue.importer.convert.reading.call_builder import Builder, Refusal, is_layer, origin
@@ -20,6 +20,7 @@ from bittrue.layers.capture import movement
 from bittrue.layers.capture.graph_module import Call, glue_call
 from bittrue.layers.capture.recorder import trace
 from bittrue.layers.capture.tracing import Ref, Step, Trace, leaves
+from bittrue.targets.tflite_micro.target import MicroBuild
 
 _SPELLINGS: dict[Callable[[Builder], Node], str] = {
     convolutions.linear: "linear",
@@ -75,7 +76,10 @@ def _host_call(step: Step, name: str) -> Call | None:
 
 class _Reader:
     def __init__(self, traced: Trace, target: Target) -> None:
-        self.batch, self.rules = traced.inputs[0].shape[0], _STANDARD_RULES if target.is_standard else _RULES
+        self.batch, self.rules = (
+            traced.inputs[0].shape[0],
+            _STANDARD_RULES if isinstance(target, MicroBuild) else _RULES,
+        )
         self.uses = Counter([*traced.outputs, *(x for step in traced.upstream(traced.outputs) for x in step.inputs)])
         inputs = []
         for index, shape in enumerate(ref.shape[1:] for ref in traced.inputs):

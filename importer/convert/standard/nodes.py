@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from bittrue.files.values import Shape
-from bittrue.graph.int8_ops import Widths
+from bittrue.graph.ops import Widths
 from bittrue.importer.convert.float_graph import Node, Weighted
 
 

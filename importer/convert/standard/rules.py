@@ -8,7 +8,7 @@ import torch
 
 from bittrue.files.values import Shape
 from bittrue.graph import ops
-from bittrue.graph.int8_ops import Widths, same_padding
+from bittrue.graph.ops import Widths, same_padding
 from bittrue.importer.convert.float_graph import KINDS, Node
 from bittrue.importer.convert.reading import convolutions, elementwise, pooling
 from bittrue.importer.convert.reading.call_builder import Builder, Refusal

@@ -13,8 +13,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from bittrue.files import brief
+from bittrue.files.tflite.reader import read_network
+from bittrue.files.tflite.schema import litert
 from bittrue.files.values import Array, Arrays
-from bittrue.importer.tflite.flatbuffer import litert, read_network
 
 # LiteRT's name for each set of kernels. XNNPACK, the default, leaves what it lacks to the optimized ones.
 KERNELS = {"XNNPACK": "AUTO", "optimized": "BUILTIN_WITHOUT_DEFAULT_DELEGATES", "reference": "BUILTIN_REF"}

@@ -1,17 +1,16 @@
 """Anyone's TFLite file, run in place of a model."""
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from bittrue.exporter.tflite import labels
-from bittrue.files import InputError, listing, place, reading
-from bittrue.files.values import MAX_TENSOR_VALUES, Array, Batch
+from bittrue.files import listing, place, reading
+from bittrue.files.tflite.reader import read_network
+from bittrue.files.values import Array, Batch
 from bittrue.graph.model import Interface, Model, Run
-from bittrue.importer.tflite.flatbuffer import IDENTIFIER, litert
 from bittrue.simulator.engines.file_runner import FileRunner, fits
 from bittrue.simulator.engines.litert.session import IsolatedSession, Session
 from bittrue.simulator.engines.threads import default_threads
@@ -19,20 +18,11 @@ from bittrue.simulator.engines.threads import default_threads
 
 def _inspect(content: bytes) -> tuple[labels.Labels | None, dict[str, int]]:
     """The labels of a file of ours, and the number of each tensor by its name."""
-    if content[4:8] != IDENTIFIER:
-        raise ValueError(f"it lacks the mark {IDENTIFIER.decode()}")
-    model = litert("schema_py_generated").Model.GetRootAs(content)
-    subgraph, numbers = model.Subgraphs(0), {}
-    for number in range(subgraph.TensorsLength()):
-        tensor = subgraph.Tensors(number)
-        name = (tensor.Name() or b"").decode(errors="replace")
-        if tensor.ShapeLength() and math.prod(tensor.ShapeAsNumpy().tolist()) > MAX_TENSOR_VALUES:
-            raise InputError(f"'{name[:200]}' is past the limit of {MAX_TENSOR_VALUES} values.")
-        numbers[name] = number
-    for entry in map(model.Metadata, range(model.MetadataLength())):
-        if entry.Name() == labels.ENTRY.encode():
-            return labels.Labels.decode(model.Buffers(entry.Buffer()).DataAsNumpy().tobytes()), numbers
-    return None, numbers
+    network = read_network(content)
+    numbers = {tensor.name: tensor.number for tensor in network.tensors}
+    if labels.ENTRY not in network.metadata:
+        return None, numbers
+    return labels.Labels.decode(network.metadata[labels.ENTRY].tobytes()), numbers
 
 
 def _channels_first(sizes: Sequence[Any]) -> tuple[Any, ...]:
@@ -66,7 +56,7 @@ class TFLiteFile(FileRunner):
             self._check_inputs(interface)
         self._output_shapes = {*interface.output_shapes} if interface else set()
         if isinstance(interface, Model) and interface.has_graph:  # ahead of the tail
-            self._output_shapes |= {*Model.of(interface.graph).output_shapes}
+            self._output_shapes |= {*Model.of(interface.graph, interface.target).output_shapes}
         integral = all(np.dtype(port["dtype"]).kind == "i" for port in self._whole.outputs)
         self.left_out = self.labels.left_out if self.labels else ""
         self.stops_before_tail = self.labels is not None or integral

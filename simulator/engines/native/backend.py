@@ -1,4 +1,7 @@
-"""A graph as one program, or as several with the interpreter's rules between them."""
+"""A graph as one program for the kernels, or as several with the interpreter between them.
+
+The interpreter takes any node for which `lowering.py` has no rule, or whose rule finds no kernel.
+"""
 
 import math
 from collections.abc import Sequence
@@ -8,97 +11,116 @@ import numpy as np
 
 from bittrue.files.values import Array, Arrays
 from bittrue.graph import interpreter
-from bittrue.graph.graph import DOUBLE_ROUNDING, HALF_UP, Graph, Node, Output
-from bittrue.graph.ops import Value
+from bittrue.graph.graph import Graph, Node, Output
 from bittrue.simulator.engines.alignment import Preferences, align
-from bittrue.simulator.engines.graph_engine import output_dtypes
-from bittrue.simulator.engines.native import moving, paths
+from bittrue.simulator.engines.graph_engine import Backend
+from bittrue.simulator.engines.native import fusion, moving, paths
 from bittrue.simulator.engines.native.lowering import RULES
-from bittrue.simulator.engines.native.program import Lacking, Program
-from bittrue.simulator.engines.native.tensors import Tensors, is_byte
+from bittrue.simulator.engines.native.program import NoKernelError, Program
+from bittrue.simulator.engines.native.tensors import TensorProgram
 
-# Small networks take several inputs through each layer at once, so that they read the weights once for them all.
-_GROUP_VALUES, _LARGEST_GROUP = 2**17, 24
+# Small networks take a group of inputs through each layer at once, so that they read the weights once for them all.
+_VALUES_PER_GROUP = 2**17
+_LARGEST_GROUP = 24
+_WITHOUT_UNUSED_CHANNELS = Preferences(input_multiple=1, output_multiple=1, pair_channels=False)
 
 
 class _Part(NamedTuple):
+    """A program, and the tensors that it exchanges with the rest of the graph."""
+
     program: Program
     reads: Sequence[str]
     writes: Sequence[str]
 
 
-def _dtype(value: Value) -> np.dtype:
-    return np.dtype(value.dtype or (np.int8 if value.is_byte else np.int32))
-
-
-class NativeBackend:
+class NativeBackend(Backend):
     def __init__(self, graph: Graph, threads: int) -> None:
-        graph.require_supported("the native engine", interpreter.OPERATIONS, (HALF_UP, DOUBLE_ROUNDING))
-        if not graph.target.is_standard:
-            graph = align(graph, Preferences(1, 1, pair_channels=False))  # which leaves out the unused channels
-        self._graph, self._threads, self._path = graph, threads, paths.chosen()
-        self._types = [(_dtype(x), np.dtype(np.float32)) for x in graph.inputs.values()]
-        self.parts: list[_Part | Node] = []
-        self._whole: Program | None = None
-        self._divide(graph.needed_for(output.tensor for output in graph.outputs))
+        graph.require_supported("the native engine", interpreter.OPERATIONS)
+        self._graph = align(graph, _WITHOUT_UNUSED_CHANNELS)
+        self._threads = threads
+        self._path = paths.chosen()
+        self._input_dtypes = [(np.dtype(value.dtype), np.dtype(np.float32)) for value in graph.inputs.values()]
+        self._whole: Program | None = None  # if one program computes everything
+        self.parts: list[_Part | Node] = []  # otherwise: programs, and the nodes that the interpreter computes
+        needed = self._graph.needed_for(output.tensor for output in self._graph.outputs)
+        self._lower(fusion.fuse(self._graph, needed))
 
-    def _divide(self, nodes: Sequence[Node]) -> None:
-        graph, margins = self._graph, moving.wanted_margins(nodes, self._graph.values)
+    def _lower(self, nodes: Sequence[Node]) -> None:
+        graph = self._graph
+        margins = moving.wanted_margins(nodes, graph.values)
         largest = max(math.prod(value.shape) for value in graph.values.values())
-        group = min(max(_GROUP_VALUES // largest, 1), _LARGEST_GROUP)
-        last_use = {name: index for index, node in enumerate(nodes) for name in node.inputs}
+        group = min(max(_VALUES_PER_GROUP // largest, 1), _LARGEST_GROUP)
+        last_use = {tensor: index for index, node in enumerate(nodes) for tensor in node.inputs}
         last_use |= {output.tensor: len(nodes) for output in graph.outputs}
 
-        def end_part(build: Tensors, index: int) -> None:
-            if writes := [x for x in build.views if x not in build.reads and last_use.get(x, -1) >= index]:
-                for port, name in enumerate(writes, len(build.reads)):
-                    build.store(Output(name), port)
-                self.parts.append(_Part(build.finish(), build.reads, writes))
+        def end_part(program: TensorProgram, next_index: int) -> None:
+            """The program writes out what it has computed and later nodes still need."""
+            computed = [tensor for tensor in program.views if tensor not in program.reads]
+            writes = [tensor for tensor in computed if last_use.get(tensor, -1) >= next_index]
+            for port, tensor in enumerate(writes, start=len(program.reads)):
+                program.store(Output(tensor), port)
+            if writes:
+                self.parts.append(_Part(program.finish(), program.reads, writes))
 
-        build = Tensors(self._path, group, graph.values, margins)
-        for name in (name for name, value in graph.inputs.items() if is_byte(value) and value.shape):
-            build.view(name)  # even an unused input is checked
+        program = TensorProgram(self._path, group, graph.values, margins)
+        for tensor, value in graph.inputs.items():
+            if value.is_byte and value.shape:
+                program.view(tensor)  # loading an input checks its values, so even an unused one is loaded
         for index, node in enumerate(nodes):
-            try:
-                if type(node.op) not in RULES or not all(graph.values[x].shape for x in (node.name, *node.inputs)):
-                    raise Lacking
-                build.views[node.name] = RULES[type(node.op)](build, node, node.op)
-            except Lacking:
-                end_part(build, index)
-                self.parts.append(node)
-                build = Tensors(self._path, group, graph.values, margins)
-        if self.parts or build.reads != list(graph.inputs) or any(x.tensor not in build.views for x in graph.outputs):
-            return end_part(build, len(nodes))
-        for port, output in enumerate(graph.outputs, len(build.reads)):
-            build.store(output, port)
-        self._whole = build.finish()
+            if not self._try_to_lower(program, node):
+                end_part(program, index)
+                self.parts += node.parts if isinstance(node, fusion.FusedNode) else [node]
+                program = TensorProgram(self._path, group, graph.values, margins)
 
-    def into(self, inputs: Sequence[Array], outputs: Arrays) -> bool:
-        """A whole batch with no copy made, if its arrays allow that and its values prove valid."""
-        for x, types in zip(inputs, self._types):
-            if x.dtype not in types or not (flags := x.flags).c_contiguous or not flags.aligned:
+        has_every_output = all(output.tensor in program.views for output in graph.outputs)
+        if self.parts or program.reads != list(graph.inputs) or not has_every_output:
+            end_part(program, len(nodes))
+            return
+        for port, output in enumerate(graph.outputs, start=len(program.reads)):
+            program.store(output, port)
+        self._whole = program.finish()
+
+    def _try_to_lower(self, program: TensorProgram, node: Node) -> bool:
+        has_scalars = any(not self._graph.values[tensor].shape for tensor in (node.name, *node.inputs))
+        if type(node.op) not in RULES or has_scalars:
+            return False
+        try:
+            program.views[node.name] = RULES[type(node.op)](program, node, node.op)
+        except NoKernelError:
+            return False
+        return True
+
+    def run_into(self, inputs: Sequence[Array], outputs: Arrays) -> bool:
+        """Compute a whole batch into these arrays, with no copy. False if the inputs' types or values forbid that."""
+        for x, dtypes in zip(inputs, self._input_dtypes):
+            flags = x.flags
+            if x.dtype not in dtypes or not flags.c_contiguous or not flags.aligned:
                 return False
         return bool(self._whole and self._whole.run((*inputs, *outputs), len(inputs[0]), self._threads))
+
+    def _run_program(self, program: Program, reads: Sequence[str], tensors: dict[str, Array], results: Arrays) -> None:
+        """A float input that is quantized twice is among `reads` twice."""
+        ports = [np.require(tensors[name], self._graph.values[name].dtype, ["C", "A"]) for name in reads]
+        is_valid = program.run((*ports, *results), len(results[0]), self._threads)
+        assert is_valid  # the caller has checked the inputs
+
+    def _empty(self, count: int, output: Output) -> Array:
+        value = self._graph.values[output.tensor]
+        return np.empty((count, *value.shape), output.dtype_in_file(value))
 
     def __call__(self, batch: Sequence[Array]) -> Arrays:
         graph, count = self._graph, len(batch[0])
         tensors = dict(zip(graph.inputs, batch))
-
-        def computed(program: Program, reads: Sequence[str], results: Sequence[Array]) -> Arrays:
-            operands = (np.require(tensors[name], _dtype(graph.values[name]), ["C", "A"]) for name in reads)
-            is_valid = program.run((*operands, *results), count, self._threads)
-            assert is_valid
-            return list(results)
-
         if self._whole:
-            shapes = (graph.values[x.tensor].shape for x in graph.outputs)
-            results = [np.empty((count, *shape), dtype) for shape, dtype in zip(shapes, output_dtypes(graph))]
-            return computed(self._whole, list(graph.inputs), results)
+            results = [self._empty(count, output) for output in graph.outputs]
+            self._run_program(self._whole, list(graph.inputs), tensors, results)
+            return results
         for part in self.parts:
             if isinstance(part, Node):
-                operands = (interpreter.widened(graph, name, tensors[name]) for name in part.inputs)
+                operands = [interpreter.widened(graph, tensor, tensors[tensor]) for tensor in part.inputs]
                 tensors[part.name] = interpreter.evaluate(part.op, *operands)
             else:
-                results = [np.empty((count, *y.shape), _dtype(y)) for y in map(graph.values.__getitem__, part.writes)]
-                tensors.update(zip(part.writes, computed(part.program, part.reads, results)))
-        return [tensors[x.tensor] * 2.0**x.exponent if x.exponent else tensors[x.tensor] for x in graph.outputs]
+                results = [self._empty(count, Output(tensor)) for tensor in part.writes]
+                self._run_program(part.program, part.reads, tensors, results)
+                tensors.update(zip(part.writes, results))
+        return [tensors[y.tensor] * 2.0**y.exponent if y.exponent else tensors[y.tensor] for y in graph.outputs]

@@ -1,6 +1,10 @@
-"""Each operation that the kernels have, as their steps. A rule raises Lacking for a case that they have not."""
+"""Each operation that the kernels have, as their steps.
 
-import functools
+A rule takes the program that is being built, a node and its operation. It adds steps, and returns the view of the
+result. For a case that the kernels do not cover it raises `NoKernelError`. A step's second argument estimates the
+cycles that one item takes, which only decides how the work is shared among threads.
+"""
+
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -8,202 +12,267 @@ from typing import Any
 
 import numpy as np
 
-from bittrue.graph import int8_ops, ops
+from bittrue.graph import ops
 from bittrue.graph.graph import Node
-from bittrue.simulator.engines.native import moving, products, scaling
+from bittrue.simulator.engines.native import fusion, moving, products, scaling
 from bittrue.simulator.engines.native.paths import kernels
-from bittrue.simulator.engines.native.program import Lacking
+from bittrue.simulator.engines.native.program import NoKernelError
 from bittrue.simulator.engines.native.scaling import Scaling, Sums
-from bittrue.simulator.engines.native.tensors import VECTOR, Tensors, clamp, is_byte
+from bittrue.simulator.engines.native.tensors import VECTOR, TensorProgram, clamp_fields
 from bittrue.simulator.engines.native.views import View, allocated, grid, rounded_up
 
 _LARGEST_DIVISOR = 2**16  # that kernels/pooling.h divides by exactly
-_HEADROOM = 20  # bits that tflite-micro gives the operands of a sum
+_LARGEST_DIFFERENCE = 255  # of a byte from its zero point
 
 
-def _firsts(x: View, axis: int) -> View:
-    """The first byte of each run along an axis."""
+def _run_starts(x: View, axis: int) -> View:
+    """The first byte of each run along an axis. A kernel takes such a run as one item."""
     return x.sliced(axis, 0, 1)
 
 
-def _reshape(build: Tensors, node: Node, op: ops.Op) -> View:
-    x = build.view(node.inputs[0])
-    found = x.reshaped(node.value.shape) or moving.dense(build, x).reshaped(node.value.shape)
-    assert found
-    return found
+def _vectors(length: int, width: int = VECTOR) -> int:
+    return rounded_up(length, width) // width
 
 
-def _take(build: Tensors, node: Node, op: ops.Take) -> View:
-    x = build.view(node.inputs[0])
-    if span := op.as_slice:
+def _scales(program: TensorProgram, *scalings: Scaling) -> int:
+    return program.constant([each.for_every_lane(program.path.lanes) for each in scalings], np.uint32)
+
+
+def _reshape(program: TensorProgram, node: Node, op: ops.Reshape) -> View:
+    x = program.view(node.inputs[0])
+    reshaped = x.reshaped(op.shape) or moving.dense(program, x).reshaped(op.shape)
+    assert reshaped
+    return reshaped
+
+
+def _transpose(program: TensorProgram, node: Node, op: ops.Transpose) -> View:
+    return program.view(node.inputs[0]).transposed(op.order)
+
+
+def _take(program: TensorProgram, node: Node, op: ops.Take) -> View:
+    """A slice only changes the view. Anything else is copied, in whole runs where the runs lie along another axis."""
+    x = program.view(node.inputs[0])
+    span = op.as_slice
+    if span:
         return x.sliced(op.axis, span.start, len(op.indices), span.step)
-    axis = build.bytes_of(node.inputs[0]).inner_axis
-    y = build.result(node, axis, 1, x.offset)
-    is_run = axis != op.axis and x.is_dense_along(axis)
-    source, target = (_firsts(view, axis) if is_run else view for view in (x, y))
-    places = source.positions().reshape(source.shape).take(op.indices, op.axis)
-    sources = build.items(x.buffer, places.ravel())
-    build.add("copy", 4, source=x.buffer, source_items=sources, target=target, length=y.shape[axis] if is_run else 1)
+    axis = program.bytes_of(node.inputs[0]).inner_axis
+    y = program.result(node, axis, 1, x.offset)
+    source, target, length = x, y, 1
+    if axis != op.axis and x.is_dense_along(axis):
+        source, target, length = _run_starts(x, axis), _run_starts(y, axis), y.shape[axis]
+    positions = source.positions().reshape(source.shape).take(op.indices, op.axis)
+    source_items = program.items(x.buffer, positions.ravel())
+    program.add("copy", 4, source=x.buffer, source_items=source_items, target=target, length=length)
     return y
 
 
-def _concat(build: Tensors, node: Node, op: ops.Concat) -> View:
-    parts = [*map(build.bytes_of, node.inputs)]
-    y, start = build.result(node, max(parts, key=lambda x: x.shape[op.axis]).inner_axis, 1), 0
-    for x in parts:
-        moving.copy(build, x, y.sliced(op.axis, start, x.shape[op.axis]))
-        start += x.shape[op.axis]
+def _concat(program: TensorProgram, node: Node, op: ops.Concat) -> View:
+    parts = [program.bytes_of(tensor) for tensor in node.inputs]
+    longest = max(parts, key=lambda part: part.shape[op.axis])
+    y = program.result(node, longest.inner_axis, 1)
+    start = 0
+    for part in parts:
+        moving.copy(program, part, y.sliced(op.axis, start, part.shape[op.axis]))
+        start += part.shape[op.axis]
     return y
 
 
-def _pad(build: Tensors, node: Node, op: ops.Op) -> View:
-    x = build.bytes_of(node.inputs[0])
-    return moving.arranged(build, x, x.inner_axis, moving.padding_of(op))
+def _pad(program: TensorProgram, node: Node, op: ops.Pad) -> View:
+    x = program.bytes_of(node.inputs[0])
+    return moving.arranged(program, x, x.inner_axis, moving.padding_of(op))
 
 
-def _constant(build: Tensors, node: Node, op: int8_ops.Constant) -> View:
+def _constant(program: TensorProgram, node: Node, op: ops.Constant) -> View:
+    if not node.value.is_byte:
+        raise NoKernelError
+    size = op.values.size
     y = allocated(op.values.shape, op.values.ndim - 1, moving.offset_for(node.value.low))
-    table = build.constant(op.values.astype(np.int64) + y.offset, np.uint8)
-    build.add("constant", op.values.size / 32, target=replace(y, shape=()), table=table, length=op.values.size)
+    table = program.constant(op.values.astype(np.int64) + y.offset, np.uint8)
+    program.add("constant", size / 32, target=replace(y, shape=()), table=table, length=size)
     return y
 
 
-def _quantize(build: Tensors, node: Node, op: int8_ops.Quantize) -> View:
-    scale = build.constant(op.result.scale, np.float32)
-    return build.load(node.inputs[0], node.value, "quantize", op.result.zero_point, table=scale)
+def _quantize(program: TensorProgram, node: Node, op: ops.Quantize) -> View:
+    scale = program.constant(op.scale, np.float32)
+    return program.load(node.inputs[0], node.value, "quantize", op.zero_point, table=scale)
 
 
-def _by_runs(build: Tensors, node: Node, axis: int | None = None) -> tuple[View, View, dict[str, Any]]:
-    """The operand, the result, and the fields of a step that takes one to the other along an axis."""
-    x = build.bytes_of(node.inputs[0])
-    axis = x.inner_axis if axis is None else axis
-    x, y = moving.arranged(build, x, axis), build.result(node, axis, 1)
-    return x, y, {"source": _firsts(x, axis), "target": _firsts(y, axis), "length": x.shape[axis]}
+def _run_by_run(program: TensorProgram, node: Node, axis: int) -> tuple[View, View, dict[str, Any]]:
+    """The operand, the result, and the fields of a step that takes each run along the axis from one to the other."""
+    x = moving.arranged(program, program.bytes_of(node.inputs[0]), axis)
+    y = program.result(node, axis, 1)
+    return x, y, {"source": _run_starts(x, axis), "target": _run_starts(y, axis), "length": x.shape[axis]}
 
 
-def _table(build: Tensors, node: Node, op: int8_ops.Table) -> View:
-    if not is_byte(node.value):
-        raise Lacking
-    x, y, fields = _by_runs(build, node)
-    table = op.values.astype(np.int64).take(np.arange(256) - x.offset - op.first, mode="clip") + y.offset
-    build.add("look_up", fields["length"], table=build.constant(table, np.uint8), **fields)
+def _table(program: TensorProgram, node: Node, op: ops.Table) -> View:
+    if not node.value.is_byte:
+        raise NoKernelError
+    x, y, fields = _run_by_run(program, node, program.bytes_of(node.inputs[0]).inner_axis)
+    entries = np.arange(256) - x.offset - op.first  # for each stored byte. Those past the ends never occur
+    table = op.values.astype(np.int64).take(entries, mode="clip") + y.offset
+    program.add("look_up", fields["length"], table=program.constant(table, np.uint8), **fields)
     return y
 
 
-def _softmax(build: Tensors, node: Node, op: int8_ops.Softmax) -> View:
-    if op.inverse is not None or node.value.low >= 0:
-        raise Lacking
-    _, y, fields = _by_runs(build, node, len(node.value.shape) - 1)
-    table = build.constant(np.pad(op.exponentials, (0, 256 - len(op.exponentials))), np.int32)
-    build.add("softmax", 50 + 6 * fields["length"], table=table, **fields, **clamp(node.value, y))
+def _softmax(program: TensorProgram, node: Node, op: ops.Softmax) -> View:
+    if op.inverse is not None:
+        raise NoKernelError
+    _, y, fields = _run_by_run(program, node, len(node.value.shape) - 1)
+    table = program.constant(np.pad(op.exponentials, (0, 256 - len(op.exponentials))), np.int32)
+    program.add("softmax", 50 + 6 * fields["length"], table=table, **fields, **clamp_fields(node.value, y))
     return y
 
 
-def _pool(build: Tensors, node: Node, op: ops.Pool | int8_ops.PaddedPool) -> View:
-    pool, sizes = op if isinstance(op, ops.Pool) else op.pool, build.values[node.inputs[0]].shape[1:]
-    x = moving.arranged(build, build.bytes_of(node.inputs[0]), 0, moving.padding_of(op), node.value.low)
-    y, length = build.result(node, 0, offset=x.offset), rounded_up(x.shape[0], VECTOR)
+def _pool(program: TensorProgram, node: Node, op: ops.Pool) -> View:
+    if op.kind == "avg" and op.area > _LARGEST_DIVISOR:
+        raise NoKernelError
+    x = moving.arranged(program, program.bytes_of(node.inputs[0]), 0, moving.padding_of(op), node.value.low)
+    y = program.result(node, 0, offset=x.offset)
+    length = rounded_up(x.shape[0], VECTOR)
     fields = {
-        "source": replace(x, shape=y.shape[1:], strides=tuple(a * b for a, b in zip(x.strides[1:], pool.stride))),
-        "target": _firsts(y, 0),
-        "taps": build.constant(grid(pool.window, np.multiply(x.strides[1:], pool.dilation)), np.uint32),
-        **{"count": pool.area, "length": length, **clamp(node.value, y)},
+        "source": x.window_starts(y.shape[1:], op.stride),
+        "target": _run_starts(y, 0),
+        "taps": program.constant(x.window_taps(op.window, op.dilation), np.uint32),
+        "count": op.area,
+        "length": length,
+        **clamp_fields(node.value, y),
     }
-    if pool.kind == "max":
-        build.add("maximum", (pool.area + 2) * -(-length // 64), **fields)
+    if op.kind == "max":
+        program.add("maximum", (op.area + 2) * _vectors(length, 64), **fields)
         return y
-    if pool.area > _LARGEST_DIVISOR:
-        raise Lacking
-    divisors = np.full(y.shape[1:], pool.area)
-    if isinstance(op, int8_ops.PaddedPool):  # only what is no padding counts
-        starts = (np.arange(n) * step - before for n, step, (before, _) in zip(y.shape[1:], pool.stride, op.padding))
-        counts = ((at + window).clip(0, n) - at.clip(0, n) for at, window, n in zip(starts, pool.window, sizes))
-        divisors = functools.reduce(np.multiply.outer, counts)
-    rounds = pool.rounding or isinstance(op, int8_ops.PaddedPool)
-    table = build.constant(np.stack([divisors, divisors // 2 * rounds], -1), np.int32)
-    scales = _scales(build, scaling.unscaled(Sums(-pool.area * x.offset, 0, 0)))
-    build.add("average", (pool.area + 16) * length / VECTOR, table=table, scales=scales, zero=y.offset, **fields)
+    divisors = op.counts(program.values[node.inputs[0]])
+    halves = divisors // 2 if op.rounding else np.zeros_like(divisors)
+    table = program.constant(np.stack([divisors, halves], -1), np.int32)
+    scales = _scales(program, scaling.unscaled(Sums(-op.area * x.offset, 0, 0)))
+    program.add("average", (op.area + 16) * _vectors(length), table=table, scales=scales, zero=y.offset, **fields)
     return y
 
 
-def _scales(build: Tensors, *scalings: Scaling) -> int:
-    return build.constant([x.spread(build.path.lanes) for x in scalings], np.uint32)
-
-
-def _mean(build: Tensors, node: Node, op: int8_ops.Mean) -> View:
-    x = build.bytes_of(node.inputs[0])
-    kept = [axis for axis in range(len(x.shape)) if axis not in op.axes]
-    if kept:  # otherwise, one lane does it all
-        x = moving.arranged(build, x, axis := x.inner_axis if x.inner_axis in kept else kept[-1])
-    y = build.result(node, axis := axis if kept else 0)
-    taps = grid(*zip(*((x.shape[axis], x.strides[axis]) for axis in op.axes)))
-    sums = Sums(-len(taps) * (x.offset + op.input_zero), -255 * len(taps), 255 * len(taps))
-    scale, length = scaling.multiplied(sums, op.multiplier, node.value.zero_point + y.offset), y.shape[axis]
-    build.add(
+def _mean(program: TensorProgram, node: Node, op: fusion.Mean) -> View:
+    """Vectors run along an axis that is kept. If every axis is averaged, one lane does all the work."""
+    x = program.bytes_of(node.inputs[0])
+    averaged_axes = op.reduce.axes
+    kept_axes = [axis for axis in range(len(x.shape)) if axis not in averaged_axes]
+    vector_axis = 0
+    if kept_axes:
+        vector_axis = x.inner_axis if x.inner_axis in kept_axes else kept_axes[-1]
+        x = moving.arranged(program, x, vector_axis)
+    y = program.result(node, vector_axis)
+    taps = grid([x.shape[axis] for axis in averaged_axes], [x.strides[axis] for axis in averaged_axes])
+    largest = _LARGEST_DIFFERENCE * len(taps)
+    sums = Sums(-len(taps) * (x.offset + op.reduce.input_zero), -largest, largest)
+    scale = scaling.by_multiplier(sums, op.output.multiplier, op.output.output_zero + y.offset)
+    length = y.shape[vector_axis]
+    program.add(
         "average",
-        (len(taps) + 8) * -(-length // VECTOR),
-        source=_firsts(replace(x, shape=y.shape), axis),
-        target=_firsts(y, axis),
-        taps=build.constant(taps, np.uint32),
-        **{"count": len(taps), "length": length, "stages": scale.stages, "zero": scale.zero, **clamp(node.value, y)},
-        scales=_scales(build, scale),
+        (len(taps) + 8) * _vectors(length),
+        source=_run_starts(replace(x, shape=y.shape), vector_axis),
+        target=_run_starts(y, vector_axis),
+        taps=program.constant(taps, np.uint32),
+        count=len(taps),
+        length=length,
+        stages=scale.stages,
+        zero=scale.zero,
+        scales=_scales(program, scale),
+        **clamp_fields(node.value, y),
     )
     return y
 
 
-def _scaled_operands(op: int8_ops.Binary, a: View, b: View, zero: int) -> list[Scaling]:
-    """In the order that kernels/elementwise.h takes them."""
-    operands = [Sums(-x.offset - own_zero, -255, 255) for x, own_zero in zip((a, b), op.zeros)]
-    *own, last = op.multipliers
-    if op.kind in ("add", "sub"):
-        if any(x.shift > 0 for x in own):
-            raise Lacking
-        raised = [scaling.multiplied(x, m, 0, headroom=_HEADROOM) for x, m in zip(operands, own)]
-        return [*raised, scaling.multiplied(Sums(0, -(2**29), 2**29), last, zero, fold=False)]
-    results = [scaling.multiplied(Sums(0, -(255**2), 255**2), x, zero, fold=False) for x in (last, *own)]
-    return [*map(scaling.unscaled, operands), *results]
+def _binary_views(program: TensorProgram, node: Node) -> tuple[View, View, View, int]:
+    """Both operands in the result's shape, the result, and the axis along which all three are dense.
 
-
-def _binary(build: Tensors, node: Node, op: ops.Eltwise | ops.Clip | int8_ops.Binary) -> View:
-    if len(node.inputs) > 2 or not is_byte(node.value):
-        raise Lacking
-    operands = [*map(build.bytes_of, node.inputs)]
+    Broadcasting is free, with a stride of 0, except along that axis, where it takes a copy. One operand serves as both.
+    """
+    if len(node.inputs) > 2 or not node.value.is_byte:
+        raise NoKernelError
+    operands = [program.bytes_of(tensor) for tensor in node.inputs]
     axis = max(operands, key=lambda x: math.prod(x.shape)).inner_axis
-    for index, x in enumerate(operands):  # only the axis that is taken in vectors is broadcast by a copy
-        x = moving.arranged(build, x.broadcast(ops.resized(x.shape, axis, node.value.shape[axis])), axis)
-        operands[index] = x.broadcast(node.value.shape)
-    a, b, y = operands[0], operands[-1], build.result(node, axis)
-    kind: str = "max" if isinstance(op, ops.Clip) else op.kind  # of its one operand with itself, and clamped
-    zero, cycles = y.offset, 4
-    if isinstance(op, int8_ops.Binary) and op.multipliers:
-        zero, cycles = zero + node.value.zero_point, 18
-        kind, scalings = f"scaled_{kind}" if kind in ("add", "sub") else kind, _scaled_operands(op, a, b, zero)
-    else:
-        scalings = [scaling.unscaled(Sums(-x.offset, 0, 0)) for x in (a, b, y)]
-    ends = {"source": _firsts(a, axis), "other": _firsts(b, axis), "target": _firsts(y, axis)}
-    fields = {"operation": getattr(kernels, kind.upper()), "zero": zero, "length": y.shape[axis], **ends}
-    build.add(
+    views = []
+    for x in operands:
+        along_axis = x.broadcast(ops.resized(x.shape, axis, node.value.shape[axis]))
+        views.append(moving.arranged(program, along_axis, axis).broadcast(node.value.shape))
+    return views[0], views[-1], program.result(node, axis), axis
+
+
+def _add_binary_step(
+    program: TensorProgram, node: Node, views: tuple[View, View, View, int], cycles: int, **fields: int
+) -> View:
+    a, b, y, axis = views
+    program.add(
         "binary",
-        cycles * -(-y.shape[axis] // VECTOR),
-        scales=_scales(build, *scalings),
+        cycles * _vectors(y.shape[axis]),
+        source=_run_starts(a, axis),
+        other=_run_starts(b, axis),
+        target=_run_starts(y, axis),
+        length=y.shape[axis],
         **fields,
-        **clamp(node.value, y),
+        **clamp_fields(node.value, y),
     )
     return y
 
 
-RULES: dict[type[ops.Op], Callable[[Tensors, Node, Any], View]] = {
-    **dict.fromkeys((ops.Conv, ops.ConvTranspose, ops.Linear, int8_ops.ScaledSums), products.lower),
-    **dict.fromkeys((ops.Pool, int8_ops.PaddedPool), _pool),
-    **dict.fromkeys((ops.Eltwise, ops.Clip, int8_ops.Binary), _binary),
-    **dict.fromkeys((ops.Reshape, int8_ops.Retype), _reshape),
-    **dict.fromkeys((ops.Pad, int8_ops.Fill), _pad),
-    ops.Transpose: lambda build, node, op: build.view(node.inputs[0]).transposed(op.order),
+def _elementwise(program: TensorProgram, node: Node, op: ops.Elementwise) -> View:
+    if op.kind == "mul":
+        raise NoKernelError
+    a, b, y, _ = views = _binary_views(program, node)
+    first_zero, second_zero = op.zeros_for(2)
+    starts = (-a.offset - first_zero, -b.offset - second_zero, 0)  # the kernel reads a third Scale, and ignores it
+    scales = _scales(program, *(scaling.unscaled(Sums(start, 0, 0)) for start in starts))
+    operation = getattr(kernels, op.kind.upper())
+    return _add_binary_step(program, node, views, 4, operation=operation, scales=scales, zero=y.offset)
+
+
+def _clamp(program: TensorProgram, node: Node, op: ops.Clamp) -> View:
+    """As the maximum of the operand and itself, since every step clamps to its node's range."""
+    return _elementwise(program, node, ops.Elementwise("max"))
+
+
+def _binary_scalings(op: fusion.ScaledBinary, a: View, b: View, zero: int) -> list[Scaling]:
+    """In the order in which kernels/elementwise.h takes them: each operand's, and then the result's."""
+    largest = _LARGEST_DIFFERENCE
+    operands = [Sums(-x.offset - input_zero, -largest, largest) for x, input_zero in zip((a, b), op.input_zeros)]
+    if op.kind in ("mul", "prelu"):
+        products = Sums(0, -(largest**2), largest**2)
+        results = [
+            scaling.by_multiplier(products, rescale.multiplier, zero, may_fold_zero=False)
+            for rescale in (op.output, *op.operand_rescales)
+        ]
+        return [*map(scaling.unscaled, operands), *results]
+    if any(rescale.multiplier.shifts[0] > 0 or rescale.left_shift > 20 for rescale in op.operand_rescales):
+        raise NoKernelError  # the sum might leave the bounds below
+    terms = [
+        scaling.by_multiplier(sums, rescale.multiplier, 0, left_shift=rescale.left_shift)
+        for sums, rescale in zip(operands, op.operand_rescales)
+    ]
+    return [*terms, scaling.by_multiplier(Sums(0, -(2**29), 2**29), op.output.multiplier, zero, may_fold_zero=False)]
+
+
+def _scaled_binary(program: TensorProgram, node: Node, op: fusion.ScaledBinary) -> View:
+    a, b, y, _ = views = _binary_views(program, node)
+    zero = y.offset + op.output.output_zero
+    scalings = _binary_scalings(op, a, b, zero)
+    operation = {"add": kernels.SCALED_ADD, "sub": kernels.SCALED_SUB, "mul": kernels.MUL, "prelu": kernels.PRELU}
+    fields = {"operation": operation[op.kind], "stages": scalings[-1].stages, "zero": zero}
+    return _add_binary_step(program, node, views, 18, scales=_scales(program, *scalings), **fields)
+
+
+RULES: dict[type[ops.Op], Callable[[TensorProgram, Node, Any], View]] = {
+    ops.Conv: products.lower,
+    ops.ConvTranspose: products.lower,
+    ops.Linear: products.lower,
+    ops.Elementwise: _elementwise,
+    ops.Clamp: _clamp,
+    ops.Table: _table,
+    ops.Quantize: _quantize,
+    ops.Constant: _constant,
+    ops.Pool: _pool,
+    ops.Softmax: _softmax,
+    ops.Reshape: _reshape,
+    ops.Transpose: _transpose,
     ops.Take: _take,
     ops.Concat: _concat,
-    int8_ops.Constant: _constant,
-    int8_ops.Quantize: _quantize,
-    int8_ops.Table: _table,
-    int8_ops.Mean: _mean,
-    int8_ops.Softmax: _softmax,
+    ops.Pad: _pad,
+    fusion.ScaledBinary: _scaled_binary,
+    fusion.Mean: _mean,
 }

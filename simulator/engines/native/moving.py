@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from bittrue.files.values import LOWEST, Shape
-from bittrue.graph import int8_ops, ops
+from bittrue.graph import ops
 from bittrue.graph.graph import Node
-from bittrue.graph.int8_ops import Widths
+from bittrue.graph.ops import Widths
 from bittrue.graph.passes.rewrites import as_phases
 from bittrue.simulator.engines.native.program import ProgramBuilder
 from bittrue.simulator.engines.native.views import View, allocated, merged, rounded_up
@@ -29,15 +29,14 @@ def padding_of(op: ops.Op) -> Padding | None:
     """What an operation puts around its input."""
     match op:
         case ops.Conv():
-            return Padding(((0, 0), *op.padding), 0)
+            return Padding(((0, 0), *op.padding), op.input_zero)
         case ops.ConvTranspose():
-            return padding_of(as_phases(replace(op, weight=op.weight[:1, :1], bias=None), phases_first=False))
-        case int8_ops.ScaledSums(sums=ops.Conv(padding=widths)):
-            return Padding(((0, 0), *widths), op.input_zero)
-        case int8_ops.PaddedPool():
-            return Padding(((0, 0), *op.padding), LOWEST if op.pool.kind == "max" else 0)
-        case ops.Pad() | int8_ops.Fill():
-            return Padding(op.widths, getattr(op, "value", 0))
+            one_channel = replace(op, weight=op.weight[:1, :1], bias=None, rescale=None)
+            return padding_of(as_phases(one_channel, phases_first=False))
+        case ops.Pool() if op.padding:
+            return Padding(((0, 0), *op.padding), LOWEST if op.kind == "max" else 0)
+        case ops.Pad():
+            return Padding(op.widths, op.value)
     return None
 
 
@@ -50,7 +49,7 @@ def wanted_margins(nodes: Sequence[Node], values: Mapping[str, ops.Value]) -> di
             wanted[x] = own
         elif later and isinstance(node.op, ops.Transpose):
             wanted[x] = later._replace(widths=tuple(later.widths[axis] for axis in np.argsort(node.op.order)))
-        elif later and isinstance(node.op, ops.Reshape | int8_ops.Retype):
+        elif later and isinstance(node.op, ops.Reshape):
             axes = [(size, width) for size, width in zip(node.value.shape, later.widths) if size > 1]
             if [size for size, _ in axes] == [size for size in values[x].shape if size > 1]:
                 wanted[x] = later._replace(widths=tuple(axes.pop(0)[1] if n > 1 else (0, 0) for n in values[x].shape))

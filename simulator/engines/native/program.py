@@ -16,7 +16,7 @@ _WORTH_THREADS = 30_000  # cycles of a batch
 _OPERANDS = ("source", "other", "target")
 
 
-class Lacking(Exception):
+class NoKernelError(Exception):
     """The kernels do not compute this exactly, so the interpreter will."""
 
 
@@ -73,7 +73,7 @@ class ProgramBuilder:
     def items(self, buffer: Buffer, positions: Array) -> int:
         """The place of a table of these positions, for each input of a group."""
         if buffer.size * self._group >= 2**32:
-            raise Lacking
+            raise NoKernelError
         assert 0 <= positions.min() <= positions.max() < buffer.size  # the kernels check nothing
         return self.constant(np.add.outer(np.arange(self._group) * buffer.size, positions), np.uint32)
 

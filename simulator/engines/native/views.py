@@ -8,8 +8,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from bittrue.files.values import Array, Shape
-from bittrue.graph.int8_ops import Widths
-from bittrue.graph.ops import resized
+from bittrue.graph.ops import Widths, resized
 
 
 @dataclass(eq=False)
@@ -48,6 +47,14 @@ class View:
     def sliced(self, axis: int, first: int, count: int, step: int = 1) -> "View":
         start, strides = self.start + first * self.strides[axis], resized(self.strides, axis, self.strides[axis] * step)
         return replace(self, start=start, shape=resized(self.shape, axis, count), strides=strides)
+
+    def window_starts(self, positions: Shape, stride: Shape) -> "View":
+        """For an image with its channels first: the first byte of a window at each of so many positions."""
+        return replace(self, shape=positions, strides=tuple(a * b for a, b in zip(self.strides[1:], stride)))
+
+    def window_taps(self, window: Shape, dilation: Shape) -> Array:
+        """For an image with its channels first: how far each tap of a window lies from the window's first byte."""
+        return grid(window, np.multiply(self.strides[1:], dilation))
 
     def broadcast(self, shape: Shape) -> "View":
         return replace(self, shape=shape, strides=tuple(s * (n > 1) for n, s in zip(self.shape, self.strides)))

@@ -1,4 +1,4 @@
-"""The `integer` form of a graph on ONNX Runtime, fitted to the CPU that it runs on."""
+"""The integer ONNX form of a graph on ONNX Runtime, fitted to the CPU that it runs on."""
 
 import functools
 from collections.abc import Sequence
@@ -6,30 +6,36 @@ from typing import Any
 
 import onnx
 
-from bittrue.exporter.onnx import int8, integer
+from bittrue.exporter.onnx.integer import writer
 from bittrue.files.values import Array, Arrays
+from bittrue.graph import ops
 from bittrue.graph.graph import Graph
 from bittrue.simulator.engines.alignment import Preferences, align
+from bittrue.simulator.engines.graph_engine import Backend
 from bittrue.simulator.engines.onnxruntime import runtime
 from bittrue.simulator.engines.onnxruntime.cpu import saturating_here
 
-# ONNX Runtime's direct convolution takes these multiples of channels; other counts cost an im2col copy.
+# ONNX Runtime's direct convolution takes these multiples of channels. Other counts cost an im2col copy.
 _INPUT_MULTIPLE, _OUTPUT_MULTIPLE = 4, 8
-_WORTH_THREADS = 2_000_000  # multiply-accumulates an input; for fewer, waking a thread costs more than it saves
+_MACS_WORTH_THREADS = 2_000_000  # for one input. With fewer, waking a thread costs more than it saves
 
 
-def _fitted(graph: Graph) -> onnx.ModelProto:
-    saturating = saturating_here()
-    aligned = align(graph, Preferences(_INPUT_MULTIPLE, _OUTPUT_MULTIPLE, saturating == "adjacent channels"))
-    return integer.build(aligned, saturating=saturating)
+def _fitted_model(graph: Graph) -> onnx.ModelProto:
+    """Only layers that shift run on the 8-bit kernels, so only they make it worth trying those on this CPU."""
+    uses_8_bit_kernels = any(isinstance(node.op, ops.Weighted) and node.op.only_shifts for node in graph.nodes)
+    saturating = saturating_here() if uses_8_bit_kernels else "any"
+    preferences = Preferences(_INPUT_MULTIPLE, _OUTPUT_MULTIPLE, pair_channels=saturating == "adjacent channels")
+    return writer.build(align(graph, preferences), saturating=saturating, float_sums=True)
 
 
-class OnnxRuntimeBackend:
+class OnnxRuntimeBackend(Backend):
+    wants_a_piece_per_thread = True  # which is faster than sharing each layer among the threads
+
     def __init__(self, graph: Graph, threads: int) -> None:
-        self._model = int8.build(graph, "full") if graph.target.is_standard else _fitted(graph)
-        self._threads = threads if graph.multiplications >= _WORTH_THREADS else 1
-        self._inputs = [x.name for x in self._model.graph.input]
-        self._outputs = [y.name for y in self._model.graph.output]
+        self._model = _fitted_model(graph)
+        self._threads = threads if graph.multiplications >= _MACS_WORTH_THREADS else 1
+        self._inputs = [port.name for port in self._model.graph.input]
+        self._outputs = [port.name for port in self._model.graph.output]
         self._serial = runtime.session(self._model, 1)
 
     @functools.cached_property
@@ -39,6 +45,5 @@ class OnnxRuntimeBackend:
     def __call__(self, batch: Sequence[Array]) -> Arrays:
         return self._parallel.run(self._outputs, dict(zip(self._inputs, batch)))
 
-    def on_one_thread(self, batch: Sequence[Array]) -> Arrays:
-        """Several threads may call this at once. A thread for each piece of a batch beats sharing each layer."""
+    def run_on_one_thread(self, batch: Sequence[Array]) -> Arrays:
         return self._serial.run(self._outputs, dict(zip(self._inputs, batch)))

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from bittrue.exporter.onnx import integer
-from bittrue.exporter.onnx.pairs import Saturating
+from bittrue.exporter.onnx.integer import writer
+from bittrue.exporter.onnx.integer.pairs import Saturating
+from bittrue.files.values import Shape
 from bittrue.graph import interpreter, ops
 from bittrue.graph.builder import GraphBuilder
 from bittrue.graph.graph import Output, input_name
 from bittrue.simulator.engines.onnxruntime import runtime
-from bittrue.targets.max7800x.devices import MAX78002
 
 # What is worth trying on each family of CPU, fastest first. A trial finds only the faults that it was written for.
 _X86: tuple[Saturating, ...] = ("none", "adjacent channels")
@@ -21,7 +21,7 @@ _ARM: tuple[Saturating, ...] = ("none", "weights of -128")
 _ASSUMPTIONS = {"x86_64": _X86, "amd64": _X86, "aarch64": _ARM, "arm64": _ARM}
 
 
-def _heaviest(shape: ops.Shape, assumption: Saturating) -> dict[str, Any]:
+def _heaviest(shape: Shape, assumption: Saturating) -> dict[str, Any]:
     """The largest weights that the assumption leaves to the int8 kernels, of either sign in turn.
 
     Each bias cancels the sum for one extreme input, so that saturating to 8 bits cannot hide an error.
@@ -37,24 +37,24 @@ def _heaviest(shape: ops.Shape, assumption: Saturating) -> dict[str, Any]:
     return {"weight": weight, "bias": bias, "weight_bits": 8}
 
 
-def _layers(assumption: Saturating) -> Iterator[tuple[ops.Weighted, ops.Shape]]:
+def _layers(assumption: Saturating) -> Iterator[tuple[ops.Weighted, Shape]]:
     """A layer for each kernel that takes uint8 activations and int8 weights, and the shape of its input."""
     geometry: dict[str, Any] = {"stride": (1, 1), "padding": ((0, 0), (0, 0)), "dilation": (1, 1)}
-    step = ops.Requantize(-7)
+    step = ops.Rescale.from_shift(-7)
     for outputs in (16, 5):
         for requantize in (step, None):
-            yield ops.Linear(**_heaviest((outputs, 36), assumption), requantize=requantize), (36,)
+            yield ops.Linear(**_heaviest((outputs, 36), assumption), rescale=requantize), (36,)
         dense = [(64, 1, 3), (4, 1, 3), (3, 1, 3), (36, 1, 1)]  # Arm64 has a kernel for deep layers alone
         for channels, groups, size in (*dense, *((outputs, outputs, size) for size in (2, 3, 5))):
             parameters = _heaviest((outputs, channels // groups, size, size), assumption)
-            yield ops.Conv(**parameters, requantize=step, groups=groups, **geometry), (channels, 5, 5)
+            yield ops.Conv(**parameters, rescale=step, groups=groups, **geometry), (channels, 5, 5)
 
 
 def is_exact(assumption: Saturating) -> bool:
     layers = list(_layers(assumption))
-    builder = GraphBuilder(MAX78002, [ops.Value(shape) for _, shape in layers])
+    builder = GraphBuilder([ops.Value(shape) for _, shape in layers])
     graph = builder.finish([Output(builder.add(op, [input_name(index)])) for index, (op, _) in enumerate(layers)])
-    session = runtime.session(integer.build(graph, saturating=assumption), threads=1)
+    session = runtime.session(writer.build(graph, saturating=assumption), threads=1)
     extremes = [np.stack([np.full(x.shape, level, np.int8) for level in (127, -128)]) for x in graph.inputs.values()]
     expected = interpreter.run(graph, extremes)
     for rows in ([0], [1], [0, 1] * 4):  # a single row has kernels of its own

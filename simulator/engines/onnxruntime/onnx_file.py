@@ -14,7 +14,7 @@ from bittrue.graph.model import Interface, Run
 from bittrue.simulator.engines.file_runner import FileRunner
 from bittrue.simulator.engines.onnxruntime import runtime
 from bittrue.simulator.engines.threads import default_threads
-from bittrue.targets.tflite_micro.target import BUILDS, renamed_since_d5b9320
+from bittrue.targets.tflite_micro.target import renamed_since_d5b9320
 
 _INTEGERS = {number for name, number in onnx.TensorProto.DataType.items() if "INT" in name}
 
@@ -36,13 +36,13 @@ class OnnxFile(FileRunner):
         self.properties = onnx_metadata.properties(model)
         if "device" in self.properties and "version" not in self.properties:
             self.properties["device"] = renamed_since_d5b9320(self.properties["device"])
-        is_standard = self.properties.get("device") in BUILDS
+        keeps_types = self.properties.get("input_range") == onnx_metadata.TYPED_INPUT_RANGE
         with reading(name, "an ONNX model"):
             constants = {tensor.name for tensor in model.graph.initializer}
             inputs = {x.name: x.type.tensor_type for x in model.graph.input if x.name not in constants}
             self._dtypes = {key: onnx.helper.tensor_dtype_to_np_dtype(x.elem_type) for key, x in inputs.items()}
             sizes = [[d.dim_value if d.dim_value > 0 else None for d in x.shape.dim] or None for x in inputs.values()]
-            self.accept(list(zip(self._dtypes.values(), sizes)), interface, is_standard)
+            self.accept(list(zip(self._dtypes.values(), sizes)), interface, keeps_types)
             listed = onnx_metadata.stored_layers(model).items()
             self.layers = {key: x for key, x in listed if interface is None or key in interface.layer_shapes}
             self.hazards = hazards.find(model)

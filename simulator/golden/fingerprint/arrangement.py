@@ -15,6 +15,14 @@ from bittrue.files.values import Array, Shape
 
 Labels = NDArray[np.complex128]
 Origin = str | Labels  # a source's name, or values of sources in another order
+_LONGEST = 400  # an expression that uses its parts twice would double at each step
+
+
+def shortened(text: str) -> str:
+    """A long expression is cut, and ends in a digest of the whole."""
+    if len(text) <= _LONGEST:
+        return text
+    return f"{text[: _LONGEST // 2]}... #{hashlib.sha256(text.encode(errors='backslashreplace')).hexdigest()[:16]}"
 
 
 def digest(values: Array, dtype: str) -> str:

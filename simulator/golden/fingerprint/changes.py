@@ -1,18 +1,10 @@
-"""Taking a model's fingerprint in its target's way, and telling two apart."""
+"""Telling two fingerprints apart."""
 
-import importlib
 from collections.abc import Iterator
 from typing import Any
 
-from bittrue.graph.model import Model
-
 Fingerprint = dict[str, dict[str, Any]]  # by layer, then by parameter
 _HASHED = ("weight", "bias", "parameters")
-
-
-def taker(model: Model) -> Any:
-    """The module with `fingerprint`, `returns` and `tail` for this model. That for a chip needs torch."""
-    return importlib.import_module(f"{__package__}.{'standard' if model.target.is_standard else 'parameters'}")
 
 
 def changes(recorded: Fingerprint, current: Fingerprint) -> Iterator[tuple[str, str, str]]:

@@ -9,7 +9,7 @@ import json
 from pathlib import Path
 
 from bittrue.files import parsing, reading
-from bittrue.importer.tflite.flatbuffer import read_network
+from bittrue.files.tflite.reader import read_network
 from bittrue.simulator.analysis.coding import ENTRY
 
 _CONVERTED = b"Written by bittrue convert"

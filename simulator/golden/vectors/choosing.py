@@ -1,4 +1,8 @@
-"""Choosing the few inputs that expose the most."""
+"""Choosing the few inputs that expose the most.
+
+The candidates are the user's inputs, extremes, seeded noise and the results of a search. Each is examined for the
+faults that it exposes, and a greedy cover then keeps those that add most.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,17 +10,17 @@ from typing import Any
 import numpy as np
 
 from bittrue.files import warn
-from bittrue.files.values import Batch, shapes_of
-from bittrue.graph.graph import Graph
+from bittrue.files.values import Batch
 from bittrue.graph.model import Model
 from bittrue.simulator import probes
 from bittrue.simulator.golden.finding import MOST_VECTORS
-from bittrue.simulator.golden.vectors import faults
-from bittrue.simulator.golden.vectors.faults import Findings
+from bittrue.simulator.golden.vectors.findings import Examiner, Findings, join, summarize
 
-_MOST_CANDIDATES = 64  # of the user's, where not all can be kept
+_MOST_USER_CANDIDATES = 64  # where not all of the user's inputs can be kept
 _BASELINE_SEED = 1
-_SEARCHED_MACS = 10**9
+_NOISE_SEARCH_MACS = 10**9
+# In the cover, one fault outweighs any number of corners, and one corner any number of channels.
+_FAULT_WORTH, _CORNER_WORTH, _CHANNEL_WORTH = 1e9, 1e5, 1.0
 
 
 @dataclass(frozen=True)
@@ -26,66 +30,87 @@ class Vectors:
     coverage: dict[str, Any] | None  # None for a model that has no graph
 
 
-def measure(graph: Graph, inputs: Batch, findings: Findings | None = None) -> dict[str, Any]:
-    baseline = probes.in_types(Model.of(graph), probes.uniform(shapes_of(inputs), len(inputs[0]), _BASELINE_SEED))
-    return faults.summarize(findings or faults.examine(graph, inputs), faults.examine(graph, baseline))
+def _coverage(model: Model, examiner: Examiner, findings: Findings, count: int) -> dict[str, Any]:
+    baseline = probes.as_model_inputs(model, probes.uniform(model.input_shapes, count, _BASELINE_SEED))
+    return summarize(findings, examiner.examine(baseline))
+
+
+def measure(model: Model, inputs: Batch) -> dict[str, Any]:
+    """The coverage of these inputs, beside that of as many random ones."""
+    examiner = Examiner(model)
+    return _coverage(model, examiner, examiner.examine(inputs), len(inputs[0]))
 
 
 def _cover(findings: Findings, chosen: list[int], candidates: range, count: int) -> list[int]:
-    """Add candidates while any shows something new: faults before corners, and corners before channels."""
-    columns = [*findings.faults.values(), *findings.corners.values(), *findings.channels.values()]
-    shows = np.column_stack(columns)
-    worth = np.ones(shows.shape[1])
-    worth[: len(findings.faults) + len(findings.corners)] = 1e5
-    worth[: len(findings.faults)] = 1e9
+    """Add the candidate that shows most that is new, until there are `count` rows or none shows anything new."""
+    shows = np.column_stack([*findings.faults.values(), *findings.corners.values(), *findings.channels.values()])
+    worth = np.full(shows.shape[1], _CHANNEL_WORTH)
+    worth[: len(findings.faults) + len(findings.corners)] = _CORNER_WORTH
+    worth[: len(findings.faults)] = _FAULT_WORTH
     chosen = list(chosen)
-    while candidates and len(chosen) < count and (gains := shows[candidates] @ (worth * ~shows[chosen].any(0))).any():
+    while candidates and len(chosen) < count:
+        is_new = ~shows[chosen].any(0)
+        gains = shows[candidates] @ (worth * is_new)
+        if not gains.any():
+            break
         chosen.append(candidates[int(gains.argmax())])
     return chosen
 
 
-def _filled(chosen: list[int], spare: list[int], count: int) -> list[int]:
+def _filled_up(chosen: list[int], spare: range, count: int) -> list[int]:
     return list(dict.fromkeys([*chosen, *spare]))[:count]
 
 
-def _search(model: Model, pool: Batch, findings: Findings) -> Batch:
-    if model.target.is_standard:  # whose faults are matters of chance, so many kinds of input are tried
-        count = int(np.clip(_SEARCHED_MACS // (model.graph.multiplications + 1), 4, 256))
-        return probes.in_types(model, probes.varied(model.input_shapes, count))
-    from bittrue.simulator.golden.vectors.search import search  # which needs torch
+def _search(model: Model, seeds: Batch, findings: Findings) -> Batch:
+    """Further candidates. The gradient search runs on the layers of simulate mode, and needs torch."""
+    if model.target.has_simulate_mode:
+        from bittrue.simulator.golden.vectors.search import search
 
-    return search(model.graph, pool, findings)
+        return search(model.graph, seeds, findings)
+    count = int(np.clip(_NOISE_SEARCH_MACS // (model.graph.multiplications + 1), 4, 256))
+    return probes.as_model_inputs(model, probes.varied(model.input_shapes, count))
+
+
+def _user_quota(given: int, count: int) -> int:
+    """All of the user's inputs are kept if they fit. Otherwise half of the vectors are theirs."""
+    if given <= count:
+        return given
+    quota = (count + 1) // 2
+    remedy = f" --vectors keeps more, up to {MOST_VECTORS:,}." if count < MOST_VECTORS else ""
+    warn(f"more inputs are given than the {count} vectors to keep, so {quota} of them are kept.{remedy}")
+    return quota
 
 
 def choose(model: Model, given: Batch, count: int) -> Vectors:
-    """All of `given` are kept if they fit in `count`; otherwise half of the vectors are theirs."""
-    kept = len(given[0]) if len(given[0]) <= count else (count + 1) // 2
-    if kept < len(given[0]):
-        remedy = f" --vectors keeps more, up to {MOST_VECTORS:,}." if count < MOST_VECTORS else ""
-        warn(f"more inputs are given than the {count} vectors to keep, so {kept} of them are kept.{remedy}")
+    quota = _user_quota(len(given[0]), count)
     shapes = model.input_shapes
-    parts = {
-        "user": tuple(x[: max(kept, _MOST_CANDIDATES)] for x in given),
-        "extreme": probes.in_types(model, probes.extremes(shapes)),
-        "random": probes.in_types(
-            model, probes.join(probes.noise(shapes), probes.uniform(shapes, count, _BASELINE_SEED))
-        ),
+    noise = probes.join(probes.noise(shapes), probes.uniform(shapes, count, _BASELINE_SEED))
+    by_origin = {
+        "user": tuple(x[: max(quota, _MOST_USER_CANDIDATES)] for x in given),
+        "extreme": probes.as_model_inputs(model, probes.extremes(shapes)),
+        "random": probes.as_model_inputs(model, noise),
     }
-    pool, users = probes.join(*parts.values()), range(len(parts["user"][0]))
-    spare = list(range(len(users), len(pool[0])))
+    pool = probes.join(*by_origin.values())
+    user_rows = range(len(by_origin["user"][0]))
+    spare_rows = range(len(user_rows), len(pool[0]))
+
     if not model.has_graph:
-        rows, coverage = _filled(list(users[:kept]), spare, count), None
+        rows = _filled_up(list(user_rows[:quota]), spare_rows, count)
+        coverage = None
     else:
-        graph = model.graph
-        findings = faults.examine(graph, pool)
-        if kept < count and len((found := _search(model, pool, findings))[0]):
-            parts["search"], pool = found, probes.join(pool, found)
-            findings = faults.join([findings, faults.examine(graph, found)])
-        rows = _filled(_cover(findings, [], users, kept), list(users), kept)
-        others = range(len(users), len(pool[0]))
-        # Where there is room, the inputs that are all lowest and all highest are kept whatever they show.
-        rows = _filled(_cover(findings, rows, others, max(kept, count - 2 * (count >= kept + 8))), spare, count)
-        rows.sort()
-        coverage = measure(graph, tuple(x[rows] for x in pool), findings.select(rows))
-    origins = [origin for origin, batch in parts.items() for _ in batch[0]]
+        examiner = Examiner(model)
+        findings = examiner.examine(pool)
+        found = _search(model, pool, findings) if quota < count else None
+        if found is not None and len(found[0]):
+            by_origin["search"] = found
+            pool = probes.join(pool, found)
+            findings = join([findings, examiner.examine(found)])
+        rows = _filled_up(_cover(findings, [], user_rows, quota), user_rows, quota)
+        # Where there is room, two places are left for the first spare rows: all lowest, and all highest.
+        reserved = 2 if count >= quota + 8 else 0
+        rows = _cover(findings, rows, range(len(user_rows), len(pool[0])), max(quota, count - reserved))
+        rows = sorted(_filled_up(rows, spare_rows, count))
+        coverage = _coverage(model, examiner, findings.select(rows), len(rows))
+
+    origins = [origin for origin, batch in by_origin.items() for _ in batch[0]]
     return Vectors(tuple(x[rows] for x in pool), [origins[row] for row in rows], coverage)

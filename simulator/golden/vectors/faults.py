@@ -1,169 +1,195 @@
-"""Faults to plant in a layer, and corners to reach in it: the two measures of a set of vectors."""
+"""The faults to plant in a layer, and the corners to reach in it: the two measures of a set of vectors.
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from typing import Any
+A *fault* is a way in which another implementation could get one layer wrong. A *corner* is a case that its values can
+reach, such as a saturation limit. Both follow from the layer's operations. Those that value ranges rule out are not
+listed.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
-from numpy.typing import NDArray
 
-from bittrue.files.values import HIGHEST, LOWEST, Batch, split
-from bittrue.graph import interpreter, ops
-from bittrue.graph.graph import Graph, Node
+from bittrue.graph import interpreter, ops, serialize
+from bittrue.graph.graph import Graph, Layer, Node
 from bittrue.graph.ops import Int64Array
-from bittrue.simulator.golden.vectors import int8_faults
-
-Flags = NDArray[np.bool_]  # for each vector
-Key = tuple[str, str]  # a layer, and the name of a fault or a corner
+from bittrue.graph.sums import accumulate
 
 UPPER, LOWER, TIE, NEGATIVE = "upper limit", "lower limit", "rounding tie", "negative average"
+_NO_LIMIT = 2**62
 
 
-@dataclass
-class Findings:
-    """What each of some vectors shows. Faults and corners that value ranges rule out are not listed."""
-
-    faults: dict[Key, Flags] = field(default_factory=dict)  # whether the layer's values expose it
-    corners: dict[Key, Flags] = field(default_factory=dict)
-    channels: dict[str, Flags] = field(default_factory=dict)  # (vectors, channels): whether any value is not zero
-
-    def select(self, rows: list[int]) -> "Findings":
-        return Findings(*({key: flags[rows] for key, flags in part.items()} for part in vars(self).values()))
+@dataclass(frozen=True)
+class Fault:
+    name: str
+    node: Node  # the first node of the layer that it changes
+    values: Int64Array  # of that node, with the fault
+    corner: str | None = None  # that a vector reaches if it changes those values
+    later_ops: Mapping[str, ops.Op] = field(default_factory=dict)  # by name, any later nodes that it changes too
 
 
-def _anywhere(flags: NDArray[np.bool_]) -> Flags:
-    return np.asarray(flags.reshape(len(flags), -1).any(1))
+def rescale_of(op: ops.Op) -> ops.Rescale | None:
+    """The operation's rescale, whether it stands alone or is fused."""
+    if isinstance(op, ops.Weighted):
+        return op.rescale
+    return op if isinstance(op, ops.Rescale) else None
+
+
+def _with_rescale(op: ops.Op, rescale: ops.Rescale) -> ops.Op:
+    return replace(op, rescale=rescale) if isinstance(op, ops.Weighted) else rescale
+
+
+def _limit_corners(unclamped: ops.Range, limits: ops.Range | None) -> list[str]:
+    if limits is None:
+        return []
+    corners = {UPPER: unclamped[1] > limits[1], LOWER: unclamped[0] < limits[0]}
+    return [corner for corner, is_possible in corners.items() if is_possible]
+
+
+def _rescale_corners(rescale: ops.Rescale, operand: ops.Range, result: ops.Value) -> list[str]:
+    low, high = rescale.unclamped_bounds(operand)
+    if not rescale.is_shift:
+        return _limit_corners((low, high), rescale.clamp)
+    # After a shift, a ReLU or an Abs is an activation of its own, and leaves no lower limit to reach.
+    corners = _limit_corners((low, max(high, -low) if rescale.absolute else high), rescale.clamp)
+    if rescale.activation:
+        corners = [corner for corner in corners if corner != LOWER]
+    if rescale.dropped_bits > 0 and result.low < result.high:
+        corners.append(TIE)
+    return corners
 
 
 def possible_corners(graph: Graph, node: Node) -> list[str]:
-    op, operands = node.op, [graph.values[name] for name in node.inputs]
+    op = node.op
+    operands = [graph.values[name] for name in node.inputs]
     if isinstance(op, ops.Pool):
         return [NEGATIVE] if op.kind == "avg" and op.area > 1 and node.value.low < 0 else []
-    if isinstance(op, ops.Eltwise):
-        low, high = op.unsaturated(*operands)
-        return [corner for corner, holds in ((UPPER, high > HIGHEST), (LOWER, low < LOWEST)) if holds]
-    if not isinstance(op, ops.Weighted) or (step := op.requantize) is None:
+    if isinstance(op, ops.Elementwise):
+        return _limit_corners(op.unclamped_bounds(*operands), op.clamp)
+    rescale = rescale_of(op)
+    if rescale is None:
         return []
-    low, high = map(step.unsaturated, op.accumulator_range(*operands))
-    bottom, top = step.limits
-    conditions = {
-        UPPER: (max(high, -low) if step.activation == "abs" else high) > top,
-        LOWER: step.activation is None and low < bottom,
-        TIE: step.dropped_bits > 0 and node.value.low < node.value.high,
-    }
-    return [corner for corner, holds in conditions.items() if holds]
+    operand = op.accumulator_range(operands[0]) if isinstance(op, ops.Weighted) else operands[0].range
+    return _rescale_corners(rescale, operand, node.value)
 
 
-def _scale_half_even(sums: Int64Array, step: ops.Requantize) -> Int64Array:
-    rounded = interpreter.scale(sums, step.shift)
-    return rounded - ((sums % (2 * step.half) == step.half) & (rounded % 2 == 1))
+class _Planter:
+    """Plants the faults of one layer. `tensors` has the right values of the whole graph for a batch."""
+
+    def __init__(self, graph: Graph, layer: Layer, tensors: Mapping[str, Int64Array]) -> None:
+        self._graph = graph
+        self._layer = layer
+        self._tensors = tensors
+        # Sums of products take most of the time, and nearly every fault leaves them as they are.
+        weighted = ((node, node.op) for node in layer.body if isinstance(node.op, ops.Weighted))
+        self._accumulators = {node.name: accumulate(op, tensors[node.inputs[0]]) for node, op in weighted}
+
+    def _evaluate(self, node: Node, op: ops.Op) -> Int64Array:
+        """The node's values if it had this operation, which has the same weights and bias as its own."""
+        if isinstance(op, ops.Weighted):
+            return interpreter.rescale_accumulators(op, self._accumulators[node.name])
+        return interpreter.evaluate(op, *(self._tensors[name] for name in node.inputs))
+
+    def _with_ops(self, name: str, changed: Mapping[str, ops.Op]) -> Iterator[Fault]:
+        """The fault in which these nodes have other operations, unless there are none."""
+        first = next((node for node in self._layer.body if node.name in changed), None)
+        if first is not None:
+            yield Fault(name, first, self._evaluate(first, changed[first.name]), later_ops=changed)
+
+    def _without_limits(self, node: Node, corners: Sequence[str]) -> Iterator[Fault]:
+        clamping = rescale_of(node.op) or node.op
+        if not isinstance(clamping, ops.Rescale | ops.Elementwise) or clamping.clamp is None:
+            return
+        low, high = clamping.clamp
+        is_absolute = isinstance(clamping, ops.Rescale) and clamping.absolute
+        saturates = clamping.is_shift if isinstance(clamping, ops.Rescale) else not clamping.broadcasts
+        limit = "saturation" if saturates else "clamp"  # the usual word for each, which reports have used
+        faults = (
+            (UPPER, f"no upper {limit}", (-_NO_LIMIT if is_absolute else low, _NO_LIMIT)),
+            (LOWER, f"no lower {limit}", (-_NO_LIMIT, high)),
+        )
+        for corner, name, limits in faults:
+            if corner in corners:
+                opened = replace(clamping, clamp=limits)
+                op = _with_rescale(node.op, opened) if isinstance(opened, ops.Rescale) else opened
+                yield Fault(name, node, self._evaluate(node, op), corner)
+
+    def _of_shifting_layer(self, node: Node, op: ops.Weighted, corners: Sequence[str]) -> Iterator[Fault]:
+        sums, shift = self._accumulators[node.name], op.rescale
+        varies = node.value.low < node.value.high
+        if shift is not None and varies:
+            doubled = ops.Rescale.from_shift(shift.total_shift + 1, shift.activation, shift.bits)
+            yield Fault("the shift off by one", node, interpreter.rescale(doubled, sums))
+        if op.bias is not None and (shift is None or varies):
+            yield Fault("all biases off by one", node, interpreter.rescale_accumulators(op, sums + ops.BIAS_UNIT))
+        if shift is None or TIE not in corners:
+            return
+        # Rounding half to even takes a tie down, and not up, if the integer below it is even.
+        is_tie_above_even = sums % (4 * shift.half) == shift.half
+        yield Fault("half-even rounding", node, interpreter.rescale(shift, sums - is_tie_above_even), TIE)
+        if shift.absolute:
+            yield Fault("Abs before rounding", node, interpreter.rescale(shift, np.abs(sums)))
+
+    def _of_padding(self, node: Node) -> Iterator[Fault]:
+        """Padding with the stored integer 0, and not with the zero point."""
+        op, x = node.op, self._tensors[node.inputs[0]]
+        if isinstance(op, ops.Pad) and op.value and any(map(any, op.widths)):
+            yield Fault("padding with 0", node, interpreter.evaluate(replace(op, value=0), x))
+        elif isinstance(op, ops.Conv) and op.input_zero and any(map(any, op.padding)):
+            padded = interpreter.evaluate(ops.Pad(((0, 0), *op.padding)), x)
+            unpadded_op = replace(op, padding=((0, 0),) * len(op.padding))
+            yield Fault("padding with 0", node, interpreter.evaluate(unpadded_op, padded))
+
+    def _of_node(self, node: Node) -> Iterator[Fault]:
+        op, corners = node.op, possible_corners(self._graph, node)
+        if isinstance(op, ops.Weighted) and op.only_shifts:
+            yield from self._of_shifting_layer(node, op, corners)
+        if isinstance(op, ops.Pool) and (corners or (op.rounding and op.area > 1)):
+            x = self._tensors[node.inputs[0]]
+            floored = interpreter.window_sums(op, x) // interpreter.window_counts(op, x)
+            yield Fault("floored averages", node, floored, NEGATIVE if corners else None)
+        yield from self._without_limits(node, corners)
+        yield from self._of_padding(node)
+
+    def _in_rounding(self, rounding: ops.Rounding) -> dict[str, ops.Op]:
+        """The nodes whose multipliers round otherwise, with this rounding. The two agree without a right shift."""
+        changed = {}
+        for node in self._layer.body:
+            rescale = rescale_of(node.op)
+            if rescale is None or rescale.multiplier.exponent is not None:
+                continue
+            multiplier = rescale.multiplier
+            if multiplier.rounding != rounding and min(multiplier.shifts) < 0 and max(multiplier.shifts) <= 30:
+                other = replace(rescale, multiplier=replace(multiplier, rounding=rounding))
+                changed[node.name] = _with_rescale(node.op, other)
+        return changed
+
+    def faults(self, variants: Mapping[str, Graph]) -> Iterator[Fault]:
+        for node in self._layer.body:
+            yield from self._of_node(node)
+        yield from self._with_ops("single rounding", self._in_rounding(ops.Rounding.ONCE))
+        yield from self._with_ops("double rounding", self._in_rounding(ops.Rounding.TWICE))
+        for name, variant in variants.items():
+            other_ops = {node.name: variant.by_name[node.name].op for node in self._layer.body}
+            differing = [node for node in self._layer.body if not serialize.are_equal(node.op, other_ops[node.name])]
+            yield from self._with_ops(name, {node.name: other_ops[node.name] for node in differing})
 
 
-Mutant = tuple[str, str | None, Int64Array]  # a fault, the corner that exposes it, and the node's values with it
+def plant(
+    graph: Graph, layer: Layer, tensors: Mapping[str, Int64Array], variants: Mapping[str, Graph]
+) -> Iterator[Fault]:
+    """Each fault that the layer can have, on a batch whose right values are `tensors`.
+
+    `variants` are further faults, by name: graphs with the same nodes and weights, and other multipliers or tables.
+    """
+    return _Planter(graph, layer, tensors).faults(variants)
 
 
-def _weighted_mutants(op: ops.Weighted, node: Node, corners: list[str], x: Int64Array) -> Iterator[Mutant]:
-    sums, step, varies = interpreter.accumulate(op, x), op.requantize, node.value.low < node.value.high
-    if step is None:
-        if op.bias is not None:
-            yield "all biases off by one", None, sums + ops.BIAS_UNIT
-        return
-
-    def finish(rounded: Int64Array) -> Int64Array:
-        return interpreter.activate(rounded, step)
-
-    rounded = interpreter.scale(sums, step.shift)
-    if varies:
-        yield "the shift off by one", None, finish(interpreter.scale(sums, step.shift + 1))
-    if varies and op.bias is not None:
-        yield "all biases off by one", None, finish(interpreter.scale(sums + ops.BIAS_UNIT, step.shift))
-    if TIE in corners:
-        yield "half-even rounding", TIE, finish(_scale_half_even(sums, step))
-    if UPPER in corners:
-        level = np.abs(rounded) if step.activation == "abs" else rounded
-        yield "no upper saturation", UPPER, np.maximum(level, step.limits[0])
-    if LOWER in corners:
-        yield "no lower saturation", LOWER, np.minimum(rounded, step.limits[1])
-    if TIE in corners and step.activation == "abs":
-        yield "Abs before rounding", None, finish(interpreter.scale(np.abs(sums), step.shift))
-
-
-def _eltwise_mutants(op: ops.Eltwise, node: Node, corners: list[str], *operands: Int64Array) -> Iterator[Mutant]:
-    total = interpreter.combine(op, *operands)
-    if UPPER in corners:
-        yield "no upper saturation", UPPER, np.maximum(total, LOWEST)
-    if LOWER in corners:
-        yield "no lower saturation", LOWER, np.minimum(total, HIGHEST)
-
-
-def _pool_mutants(op: ops.Pool, node: Node, corners: list[str], x: Int64Array) -> Iterator[Mutant]:
-    if NEGATIVE in corners or (op.rounding and op.area > 1):
-        yield "floored averages", NEGATIVE if corners else None, interpreter.window_sums(op, x) // op.area
-
-
-_MUTANTS: dict[type, Callable[..., Iterator[Mutant]]] = {
-    ops.Weighted: _weighted_mutants,
-    ops.Eltwise: _eltwise_mutants,
-    ops.Pool: _pool_mutants,
-}
-
-
-def _examine_piece(graph: Graph, batch: Batch) -> Findings:
-    tensors, found = interpreter.run(graph, batch), Findings()
-    for node in graph.nodes:
-        mutate = next((mutate for kind, mutate in _MUTANTS.items() if isinstance(node.op, kind)), None)
-        if node.layer is None or mutate is None:
-            continue
-        operands, recorded = (tensors[name] for name in node.inputs), tensors[node.layer]
-        for fault, corner, values in mutate(node.op, node, possible_corners(graph, node), *operands):
-            if corner:
-                found.corners[node.layer, corner] = _anywhere(values != tensors[node.name])
-            # Pooling ahead of a convolution shows only in the layer's result.
-            result = values if node.ends_layer else interpreter.evaluate(graph.by_name[node.layer].op, values)
-            found.faults[node.layer, fault] = _anywhere(result != recorded)
-        if node.ends_layer:
-            found.channels[node.name] = (recorded != 0).reshape(len(recorded), node.value.shape[0], -1).any(2)
-    return found
-
-
-def _examine_standard(graph: Graph, batch: Batch) -> Findings:
-    tensors, found = interpreter.run(graph, batch), Findings()
-    for node in graph.nodes:
-        for fault, values in int8_faults.mutants(graph, node, *(tensors[name] for name in node.inputs)):
-            found.faults[node.layer or node.name, fault] = _anywhere(values != tensors[node.name])
-        if node.ends_layer:
-            is_active = tensors[node.name] != node.value.zero_point
-            found.channels[node.name] = is_active.reshape(len(is_active), -1, node.value.shape[-1]).any(1)
-    return found
-
-
-def join(several: list[Findings]) -> Findings:
-    parts = zip(*(vars(findings).values() for findings in several))
-    return Findings(*({key: np.concatenate([x[key] for x in part]) for key in part[0]} for part in parts))
-
-
-def examine(graph: Graph, batch: Batch) -> Findings:
-    rows = max(1, 2**20 // sum(int(np.prod(value.shape)) for value in graph.values.values()))
-    examined = _examine_standard if graph.target.is_standard else _examine_piece
-    return join([examined(graph, piece) for piece in split(batch, rows)])
-
-
-def summarize(chosen: Findings, random: Findings) -> dict[str, Any]:
-    """Coverage and mutation results as JSON, beside those of as many random vectors."""
-
-    def counts(part: dict[Key, Flags], kind: str) -> list[bool]:
-        return [bool(flags.any()) for (_, name), flags in part.items() if name == kind]
-
-    def row(part: str, kind: str) -> dict[str, int]:
-        ours, theirs = (counts(getattr(findings, part), kind) for findings in (chosen, random))
-        return {"possible": len(ours), "chosen": sum(ours), "random": sum(theirs)}
-
-    active = [sum(int(flags.any(0).sum()) for flags in x.channels.values()) for x in (chosen, random)]
-    channels = {"possible": sum(x.shape[1] for x in chosen.channels.values()), "chosen": active[0], "random": active[1]}
-    return {
-        "corners": {"active channel": channels, **{kind: row("corners", kind) for _, kind in chosen.corners}},
-        "faults": {kind: row("faults", kind) for _, kind in chosen.faults},
-        "missed": [
-            {"layer": layer, "fault": kind} for (layer, kind), flags in chosen.faults.items() if not flags.any()
-        ],
-    }
+def layer_result(layer: Layer, fault: Fault, tensors: Mapping[str, Int64Array]) -> Int64Array:
+    """What the layer gives with the fault. A fault ahead of its last node may leave no trace there."""
+    changed = {fault.node.name: fault.values}
+    position = next(index for index, node in enumerate(layer.body) if node is fault.node)
+    for node in layer.body[position + 1 :]:
+        operands = [changed[name] if name in changed else tensors[name] for name in node.inputs]
+        changed[node.name] = interpreter.evaluate(fault.later_ops.get(node.name, node.op), *operands)
+    return changed[layer.name]

@@ -16,7 +16,8 @@ from bittrue.graph import ops
 from bittrue.graph.graph import Graph, Node
 from bittrue.layers.capture.running import torch_threads
 from bittrue.simulator.golden.vectors import faults
-from bittrue.simulator.golden.vectors.faults import LOWER, NEGATIVE, TIE, UPPER, Findings
+from bittrue.simulator.golden.vectors.faults import LOWER, NEGATIVE, TIE, UPPER
+from bittrue.simulator.golden.vectors.findings import Findings
 from bittrue.simulator.golden.vectors.surrogate import Surrogate
 
 CHANNELS = "channels"
@@ -35,8 +36,8 @@ class _Goal:
     start: list[Tensor] | None = None  # the input that came nearest
 
     @property
-    def step(self) -> ops.Requantize:
-        return getattr(self.node.op, "requantize", None) or ops.Requantize(7)
+    def step(self) -> ops.Rescale:
+        return faults.rescale_of(self.node.op) or ops.Rescale.from_shift(7)
 
     def margins(self, level: Tensor) -> Tensor:
         """For each value, by how many steps it is past the corner; negative while it falls short."""

@@ -36,7 +36,7 @@ class Surrogate:
         self._sums = {}
         for node in graph.nodes:
             if isinstance(op := node.op, ops.Weighted):
-                step = op.requantize or ops.Requantize(7)
+                step = op.rescale or ops.Rescale.from_shift(7)
                 self._sums[node.name] = torch_op(op, op.offsets + step.half, 2.0**-step.dropped_bits).requires_grad_(
                     False
                 )
@@ -48,10 +48,10 @@ class Surrogate:
             op, operands = node.op, [tensors[name] for name in node.inputs]
             if isinstance(op, ops.Weighted):
                 y = levels[node.name] = self._sums[node.name](*operands)
-                if op.requantize:
-                    y = _Saturate.apply(y, *op.requantize.limits, leak)
-                    y = y.abs() if op.requantize.activation == "abs" else y
-            elif isinstance(op, ops.Eltwise):
+                if op.rescale:
+                    y = _Saturate.apply(y, *op.rescale.limits, leak)
+                    y = y.abs() if op.rescale.activation == "abs" else y
+            elif isinstance(op, ops.Elementwise):
                 levels[node.name] = functools.reduce(torch.sub if op.kind == "sub" else torch.add, operands)
                 y = _Saturate.apply(levels[node.name], LOWEST, HIGHEST, leak)
                 if op.kind in ("xor", "or"):

@@ -143,7 +143,7 @@ def every_fault(model: Described, search: bool = True) -> list[Fault]:
             f"{x.breach.what}: {x.breach.figure}, and the limit is {x.breach.limit}.",
             x.breach.remedy,
         )
-        for x in fit.check(model.graph, model.stages, placed=True).violations
+        for x in fit.check(model.graph, device_of(model), model.stages, placed=True).violations
     ]
     return broken + check(model, not broken, search).faults
 

@@ -72,7 +72,7 @@ class Step:
 
     @property
     def is_wide(self) -> bool:
-        return self.op is not None and self.op.requantize is None
+        return self.op is not None and self.op.rescale is None
 
     @property
     def has_bias(self) -> bool:

@@ -13,7 +13,7 @@ from support_onnx import ACTIVATIONS, DROPPED_BITS, PAIR_LAYERS, PAIR_WEIGHTS, W
 
 import bittrue
 from bittrue import ai8x
-from bittrue.exporter.onnx import integer
+from bittrue.exporter.onnx.integer import writer
 from bittrue.layers.capture.captured import capture
 from bittrue.simulator.engines.onnxruntime import cpu
 
@@ -21,7 +21,7 @@ from support import NETWORKS, SHARED, Net, assert_same, bits, network, noise, ou
 
 
 def built(model, x):
-    return integer.build(capture(model, [x.shape[1:]]).graph)
+    return writer.build(capture(model, [x.shape[1:]]).graph)
 
 
 def operators(file):
@@ -104,7 +104,7 @@ def test_exact_without_vnni(tmp_path):
     files = [built(model, x) for model, x in cases]
     # A file that leans on VNNI must fail here, or this test shows nothing.
     layer, (x,), right = heavy_pairs("dense", 127, False, False)
-    files.append(integer.build(capture(layer, [x.shape[1:]]).graph, saturating="none"))
+    files.append(writer.build(capture(layer, [x.shape[1:]]).graph, saturating="none"))
     for index, (file, (_, inputs)) in enumerate(zip(files, [*cases, (layer, x)])):
         onnx.save(file, tmp_path / f"{index}.onnx")
         np.save(tmp_path / f"{index}.npy", inputs)

@@ -5,7 +5,8 @@ import onnx
 import pytest
 from support_onnx import GROUPS, are_equal, has_grouped_transposed_conv, reference_evaluator
 
-from bittrue.exporter.onnx import integer, traced
+from bittrue.exporter.onnx import traced
+from bittrue.exporter.onnx.integer import writer
 from bittrue.layers.capture.captured import capture
 
 from support import DATA, noise
@@ -49,7 +50,7 @@ def examine(file, inputs, dtype):
 def test_exact_with_nothing_unspecified(name):
     model, inputs, expected = CASES[name]()
     captured = capture(model, [x.shape[1:] for x in inputs])
-    files = [(integer.build(captured.graph), np.int8)]
+    files = [(writer.build(captured.graph), np.int8)]
     if not has_grouped_transposed_conv(captured.graph):
         files.append((traced.build(captured, rounds=True), np.float32))
     for file, dtype in files:

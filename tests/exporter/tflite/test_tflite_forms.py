@@ -22,13 +22,13 @@ def chain(x, *steps, low=-128, exponent=0):
     for index, op in enumerate(steps):
         value = op.infer(value)
         nodes.append(Node(f"step{index + 1}", op, (f"step{index}",), value))
-    graph = Graph(MAX78002, {"step0": first}, tuple(nodes), (Output(nodes[-1].name, exponent),))
+    graph = Graph({"step0": first}, tuple(nodes), (Output(nodes[-1].name, exponent),))
     return writer.build(graph), [interpreter.run(graph, [x])[nodes[-1].name] * 2.0**exponent]
 
 
 def linear(weight, bias=None, step=None):
     bias = None if bias is None else np.array(bias, np.int64)
-    return ops.Linear(weight=np.array(weight, np.int8), bias=bias, weight_bits=8, requantize=step)
+    return ops.Linear(weight=np.array(weight, np.int8), bias=bias, weight_bits=8, rescale=step)
 
 
 def conv(weight, bias=None, step=None, groups=1, padding=0):
@@ -50,7 +50,7 @@ def test_every_tie_and_its_neighbours_round_as_the_chip_does(dropped, kind, othe
     ties = np.arange(-131, 131) * unit + unit // 2
     for far, activation in ((low, None), (127, "relu"), (low, "abs")):
         x, bias = np.array([[near, far] for near in range(5)]), ties - 2 - other * far
-        weight, step = np.tile([1, other], (len(ties), 1)), ops.Requantize(7 - dropped, activation)
+        weight, step = np.tile([1, other], (len(ties), 1)), ops.Rescale.from_shift(7 - dropped, activation)
         op = linear(weight, bias, step)
         if kind == "conv":
             x, op = x[:, :, None], conv(weight[:, :, None], bias, step)
@@ -72,7 +72,7 @@ def test_every_tie_and_its_neighbours_round_as_the_chip_does(dropped, kind, othe
 @pytest.mark.parametrize(("features", "dtype"), [(128, "int8"), (129, "int16")])
 def test_weights_are_copied_only_while_that_is_cheap(features, dtype):
     x = noise(64, features)
-    content, expected = chain(x, linear(noise(128, features, seed=1).clip(-127), step=ops.Requantize(-3)))
+    content, expected = chain(x, linear(noise(128, features, seed=1).clip(-127), step=ops.Rescale.from_shift(-3)))
     assert kernel_type(content) == dtype
     assert_exact_on_every_kernel_set(content, x, expected)
 
@@ -82,7 +82,7 @@ def test_weights_are_copied_only_while_that_is_cheap(features, dtype):
 def test_no_weight_of_minus_128_meets_an_input_of_minus_128(shift, low):
     """Arm kernels would overflow on a pair of those. The zero that pads must stay zero too."""
     x = np.stack([np.full((4, 6), low), noise(4, 6).clip(low)])
-    content, expected = chain(x, conv(np.full((3, 4, 3), -128), step=ops.Requantize(shift), padding=1), low=low)
+    content, expected = chain(x, conv(np.full((3, 4, 3), -128), step=ops.Rescale.from_shift(shift), padding=1), low=low)
     assert_exact_on_every_kernel_set(content, x, expected)
     model = unpacked(content)
     (graph,) = model.subgraphs
@@ -96,7 +96,7 @@ def test_no_weight_of_minus_128_meets_an_input_of_minus_128(shift, low):
 @pytest.mark.parametrize("over", [False, True])
 def test_accumulators_at_the_limit_of_32_bits(dropped, limit, over):
     x, bias = np.arange(-128, 128)[:, None], limit - 128 - 2 + over
-    content, expected = chain(x, linear([[1], [1], [1]], [bias, -bias, 0], ops.Requantize(7 - dropped)))
+    content, expected = chain(x, linear([[1], [1], [1]], [bias, -bias, 0], ops.Rescale.from_shift(7 - dropped)))
     assert kernel_type(content) == ("float32" if over else "int8")
     assert_exact_on_every_kernel_set(content, x, expected)
 
@@ -117,7 +117,12 @@ def test_glue_on_sums_past_float32():
     x = np.concatenate([np.full((1, 3000, 4), 127), noise(3, 3000, 4) | 64, noise(3, 3000, 4)])
     wide = conv(np.stack([np.full((3000, 1), 127), np.full((3000, 1), -127), noise(3000, 1)]), [1, 128, -3])
     glue = [ops.Take(1, (3, 0, 1, 2)), ops.Pad(((1, 0), (0, 2))), ops.Take(0, (1, 2, 3)), ops.Transpose((1, 0))]
-    for ending in (ops.Clip(-(2**24) - 1, 2**25 + 1), ops.Clip(-5, 2**20), ops.Clip(0, 100), ops.ShiftLeft(2)):
+    for ending in (
+        ops.Clamp(-(2**24) - 1, 2**25 + 1),
+        ops.Clamp(-5, 2**20),
+        ops.Clamp(0, 100),
+        ops.Rescale(left_shift=2),
+    ):
         content, expected = chain(x, wide, *glue, ending)
         assert_exact_on_every_kernel_set(content, x, expected)
 
@@ -125,7 +130,7 @@ def test_glue_on_sums_past_float32():
 def test_sums_past_32_bits_are_requantized_but_not_given_out():
     x, weight = noise(200, 2), [[1, 3], [-128, 127], [1, 1]]
     bias = [2**31, 0, -(2**31)]
-    content, expected = chain(x, linear(weight, bias, ops.Requantize(0)))
+    content, expected = chain(x, linear(weight, bias, ops.Rescale.from_shift(0)))
     assert_exact_on_every_kernel_set(content, x, expected)
     with pytest.raises(UnsupportedError, match="step1: .*32 bits"):
         chain(x, linear(weight, bias))
@@ -152,13 +157,18 @@ def test_every_pair_of_bytes_element_wise(kind, operands):
     first, second = np.meshgrid(np.arange(-128, 128), np.arange(-128, 128))
     inputs = (first, second, *[first] * (operands - 3), ~second)[:operands]
     names, value = tuple(map(str, range(operands))), ops.Value((256,))
-    graph = Graph(MAX78002, dict.fromkeys(names, value), (Node("y", ops.Eltwise(kind), names, value),), (Output("y"),))
+    graph = Graph(
+        MAX78002,
+        dict.fromkeys(names, value),
+        (Node("y", ops.Elementwise.saturating(kind), names, value),),
+        (Output("y"),),
+    )
     function = {"add": np.add, "sub": np.subtract, "xor": np.bitwise_xor, "or": np.bitwise_or}[kind]
     assert_exact_on_every_kernel_set(writer.build(graph), inputs, [function.reduce(inputs).clip(-128, 127)])
 
 
 @pytest.mark.parametrize("shape", [(5, 6), (2, 3, 6), (2, 2, 3, 2, 2, 6)])
-@pytest.mark.parametrize("step", [None, ops.Requantize(-1)])
+@pytest.mark.parametrize("step", [None, ops.Rescale.from_shift(-1)])
 def test_a_linear_layer_acts_on_the_last_of_any_axes(shape, step):
     x = noise(3, *shape)
     content, expected = chain(x, linear(noise(4, 6), [0, 128, -256, 0], step))
@@ -167,7 +177,9 @@ def test_a_linear_layer_acts_on_the_last_of_any_axes(shape, step):
 
 def test_groups_of_several_channels():
     x = noise(3, 6, 9)
-    content, expected = chain(x, conv(noise(4, 3, 3), [0, 128, -256, 0], ops.Requantize(-1), groups=2, padding=2))
+    content, expected = chain(
+        x, conv(noise(4, 3, 3), [0, 128, -256, 0], ops.Rescale.from_shift(-1), groups=2, padding=2)
+    )
     assert_exact_on_every_kernel_set(content, x, expected)
 
 
@@ -184,5 +196,5 @@ def test_random_movements(seed):
         padding = ops.Pad(tuple((1, 0) if other == axis else (0, 0) for other in range(len(shape))))
         more = [[], [ops.Take(axis, tuple(range(size))[::-1])], [padding, ops.Take(axis, tuple(range(size)))]]
         steps += [ops.Reshape(shape), ops.Transpose(order), *more[rng.integers(3)]]
-    content, expected = chain(x, *steps, ops.Clip(-100, 90), exponent=seed % 2)
+    content, expected = chain(x, *steps, ops.Clamp(-100, 90), exponent=seed % 2)
     assert_exact_on_every_kernel_set(content, x, expected)

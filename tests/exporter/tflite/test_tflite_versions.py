@@ -1,63 +1,34 @@
-"""Each operator claims at least the version that TensorFlow's op_version.cc gives to what it holds."""
+"""Operators' versions: no lower than TensorFlow's own converter gives, and no higher than the runtime takes."""
 
 import pytest
-from support_onnx import GROUPS, interpreted
-from support_tflite import assert_exact_on_every_kernel_set, schema, unpacked
+from support_onnx import interpreted
+from support_tflite import assert_exact_on_every_kernel_set, packed, run_tflite, schema, unpacked
 
+import bittrue
 from bittrue import ai8x
 from bittrue.exporter.tflite import writer
 from bittrue.layers.capture.captured import capture
 
-from support import Net, known_layer, noise, use
+from support import SHARED, Net, known_layer, needs_shared, noise, use
 
-INT8_SINCE_2 = {"ABS", "ADD", "CONCATENATION", "DEPTH_TO_SPACE", "DEQUANTIZE", "GATHER", "MAX_POOL_2D", "MAXIMUM"}
-INT8_SINCE_2 |= {"MINIMUM", "MUL", "PAD", "STRIDED_SLICE", "SUB", "TRANSPOSE"}
-OTHER_SINCE = {
-    ("ADD", "INT16"): 3,
-    ("ADD", "INT64"): 4,
-    ("CONV_2D", "INT8"): 3,
-    ("CONV_2D", "INT16"): 4,
-    ("DEPTHWISE_CONV_2D", "INT8"): 3,
-    ("DEPTHWISE_CONV_2D", "INT16"): 5,
-    ("FULLY_CONNECTED", "INT8"): 5,
-    ("FULLY_CONNECTED", "INT16"): 7,
-    ("FULLY_CONNECTED", "FLOAT32"): 5,
-    ("MUL", "INT64"): 5,
-    ("SUB", "INT16"): 5,
-}
+KINDS = {number: name for name, number in vars(schema.BuiltinOperator).items()}
 
 
-def needed(kind, source, result, rank):
-    if kind == "QUANTIZE":
-        return 2 if result == "INT16" else 1
-    if kind == "CAST":
-        return 5 if "FLOAT64" in (source, result) else 3 if "INT8" in (source, result) else 1
-    if rank > 4 and kind != "RESHAPE":
-        return {("TRANSPOSE", 5): 4, ("TRANSPOSE", 6): 6}[kind, rank]  # a KeyError is a use still to be looked up
-    if kind in INT8_SINCE_2 and source == "INT8":
-        return 2
-    if kind == "RESHAPE" or source in ("FLOAT32", "FLOAT64", "INT32", "INT64"):
-        return OTHER_SINCE.get((kind, source), 1)
-    return OTHER_SINCE[kind, source]
+def versions(content):
+    """The kind and the version of each operator, in order."""
+    file = unpacked(content)
+    codes = [file.operatorCodes[op.opcodeIndex] for op in file.subgraphs[0].operators]
+    return [(KINDS[max(code.builtinCode, code.deprecatedBuiltinCode)], code.version) for code in codes]
 
 
-def checked_versions(model, inputs):
-    content = writer.build(capture(model, [x.shape[1:] for x in inputs]).graph)
-    file, found = unpacked(content), set()
-    kinds, types = ({n: name for name, n in vars(x).items()} for x in (schema.BuiltinOperator, schema.TensorType))
-    (graph,) = file.subgraphs
-    for op in graph.operators:
-        code, x, y = file.operatorCodes[op.opcodeIndex], graph.tensors[op.inputs[0]], graph.tensors[op.outputs[0]]
-        kind = kinds[code.builtinCode]
-        assert code.version >= needed(kind, types[x.type], types[y.type], len(x.shape)), kind
-        found.add((kind, code.version))
-    return content, found
-
-
-@pytest.mark.parametrize("group", ["known answers", "adversarial"])
-def test_every_operator_that_is_written(group):
-    for make in GROUPS[group].values():
-        checked_versions(*make()[:2])
+@needs_shared
+@pytest.mark.parametrize("name", ["ad01", "kws", "micro_speech", "mobilenet_v2", "person_detect", "resnet8", "vww"])
+def test_no_operator_claims_less_than_tensorflow_gave_it(name):
+    path = SHARED / "int8" / f"{name}.tflite"
+    theirs = versions(path.read_bytes())
+    ours = versions(writer.build(bittrue.load(path).graph))
+    assert [kind for kind, _ in ours] == [kind for kind, _ in theirs]
+    assert [(kind, version) for (kind, version), (_, needed) in zip(ours, theirs) if version < needed] == []
 
 
 def permuted(*order):
@@ -89,6 +60,13 @@ def scaled_past_float32():
 )
 def test_the_higher_versions_are_written_and_run(make, written):
     model, inputs, expected = make()
-    content, found = checked_versions(model, inputs)
-    assert written <= found
+    content = writer.build(capture(model, [x.shape[1:] for x in inputs]).graph)
+    assert written <= set(versions(content))
     assert_exact_on_every_kernel_set(content, inputs, expected)
+
+    # The runtime does look at versions, so its running the file shows that it knows these.
+    too_new = unpacked(content)
+    for code in too_new.operatorCodes:
+        code.version += 50
+    with pytest.raises(ValueError, match="version"):
+        run_tflite(packed(too_new), inputs)

@@ -27,8 +27,8 @@ from onnx import numpy_helper
 from torch import nn
 
 import bittrue
+from bittrue.files.tflite.reader import read_network
 from bittrue.importer.convert.onnx.operators import OPERATORS
-from bittrue.importer.tflite.flatbuffer import read_network
 
 from support import DATA, assert_same, exporters, run_onnx
 

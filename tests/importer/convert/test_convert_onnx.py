@@ -9,9 +9,9 @@ from int8_support import on_micro
 from onnx import helper, numpy_helper
 
 import bittrue
+from bittrue.files.tflite.reader import read_network
 from bittrue.importer.convert.onnx import operators
 from bittrue.importer.convert.onnx.module import OnnxModel
-from bittrue.importer.tflite.flatbuffer import read_network
 from bittrue.targets.tflite_micro.target import TFLITE_MICRO
 
 from support import DATA, assert_same, needs_dynamo, noise, run_onnx, small_net

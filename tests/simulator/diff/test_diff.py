@@ -215,7 +215,7 @@ def against(tmp_path):
             read_checkpoint(save(tmp_path / "c.pth", model)),
         )
         graph = capture(model, [shape])
-        return diff(graph, read_description(description), checkpoint, [probes.standard([shape])])
+        return diff(graph, read_description(description), checkpoint, [probes.default_batch([shape])])
 
     use(87)
     return run

@@ -5,7 +5,7 @@ from torch import nn
 
 import bittrue
 from bittrue import ai8x
-from bittrue.exporter.onnx.pairs import pairs_are_light
+from bittrue.exporter.onnx.integer.pairs import pairs_are_light
 from bittrue.graph import interpreter, ops
 from bittrue.layers.capture.captured import capture
 from bittrue.simulator.engines.alignment import Preferences, align

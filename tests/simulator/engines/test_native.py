@@ -17,7 +17,7 @@ from native_support import on_path, try_seeds, wrong_paths
 from support_onnx import GROUPS
 
 import bittrue
-from bittrue.graph import int8_ops, interpreter, ops
+from bittrue.graph import interpreter, ops
 from bittrue.graph.builder import GraphBuilder
 from bittrue.graph.graph import Node, Output, input_name
 from bittrue.graph.model import Model
@@ -33,8 +33,8 @@ from support import NETWORKS, SHARED, assert_same, needs_shared, network, noise,
 CASES = {name: make for group in GROUPS.values() for name, make in group.items()}
 
 
-def chain(shape, *steps, target=MAX78002):
-    builder, x = GraphBuilder(target, [shape if isinstance(shape, ops.Value) else ops.Value(shape)]), input_name(0)
+def chain(shape, *steps):
+    builder, x = GraphBuilder([shape if isinstance(shape, ops.Value) else ops.Value(shape)]), input_name(0)
     for op in steps:
         x = builder.add(op, [x])
     return builder.finish([Output(x)])
@@ -43,7 +43,7 @@ def chain(shape, *steps, target=MAX78002):
 def conv(channels, outputs, weight=None):
     weight = noise(outputs, channels, 3, 3) if weight is None else np.full((outputs, channels, 3, 3), weight, np.int8)
     geometry = {"stride": (1, 1), "padding": ((1, 1), (1, 1)), "dilation": (1, 1)}
-    return ops.Conv(weight=weight, bias=None, weight_bits=8, requantize=ops.Requantize(-4), **geometry)
+    return ops.Conv(weight=weight, bias=None, weight_bits=8, rescale=ops.Rescale.from_shift(-4), **geometry)
 
 
 def interpreted(graph, batch):
@@ -59,7 +59,7 @@ def busy():
     """Large enough for threads to share its layers."""
     graph = chain((3, 40, 40), conv(3, 48), ops.Pool("max", (2, 2), (2, 2), (1, 1)), conv(48, 40))
     x = noise(7, 3, 40, 40)
-    return Model.of(graph), x, interpreted(graph, [x])
+    return Model.of(graph, MAX78002), x, interpreted(graph, [x])
 
 
 def test_it_is_the_default():
@@ -122,7 +122,7 @@ def test_random_graphs(first):
 
 
 def test_without_the_split_of_weights_only_the_paths_that_add_pairs_are_wrong(monkeypatch):
-    graph = chain((4, 4, 4), replace(conv(4, 8, weight=-128), requantize=None))
+    graph = chain((4, 4, 4), replace(conv(4, 8, weight=-128), rescale=None))
     x = [np.stack([np.full((4, 4, 4), end, np.int8) for end in (127, -128)])]
     assert not wrong_paths(graph, x, interpreted(graph, x))
     monkeypatch.setattr(packing, "_halved", lambda blocks, which: blocks)
@@ -132,10 +132,10 @@ def test_without_the_split_of_weights_only_the_paths_that_add_pairs_are_wrong(mo
 @pytest.mark.parametrize("weight", [1, 8, 9, 16, 43, 44, -43, -44, 64, 127, -128])
 @pytest.mark.parametrize("low", [0, -128])
 def test_runs_of_taps_at_the_limit_of_16_bits(weight, low):
-    layer = ops.Linear(weight=np.full((9, 400), weight, np.int8), bias=None, weight_bits=8, requantize=None)
+    layer = ops.Linear(weight=np.full((9, 400), weight, np.int8), bias=None, weight_bits=8, rescale=None)
     x = [np.stack([np.full(400, end, np.int8) for end in (127, -128, 0)])]
     expected = np.array([[127], [low], [0]]).repeat(9, 1) * 400 * weight
-    assert not wrong_paths(chain((400,), ops.Clip(low, 127), layer), x, [expected])
+    assert not wrong_paths(chain((400,), ops.Clamp(low, 127), layer), x, [expected])
 
 
 @pytest.mark.parametrize(("least", "most"), [(-20, 20), (-5, 40), (-40, 0), (43, 43), (-128, 127)])
@@ -144,16 +144,16 @@ def test_the_inputs_that_drive_each_run_to_its_ends(least, most, low):
     weight = np.random.default_rng(most).integers(least, most + 1, (19, 203))
     weight[:, 40:] >>= 2 * (least == -128)  # runs, beside pairs that must be split
     x = np.vstack([np.where(weight > 0, 127, low), np.where(weight > 0, low, 127)])
-    layer = ops.Linear(weight=weight.astype(np.int8), bias=None, weight_bits=8, requantize=None)
-    assert not wrong_paths(chain((203,), ops.Clip(low, 127), layer), [x.astype(np.int8)], [x @ weight.T])
+    layer = ops.Linear(weight=weight.astype(np.int8), bias=None, weight_bits=8, rescale=None)
+    assert not wrong_paths(chain((203,), ops.Clamp(low, 127), layer), [x.astype(np.int8)], [x @ weight.T])
 
 
 def test_a_wide_layer_keeps_its_type_when_unused_channels_are_left_out():
     plain = {"weight_bits": 8, "stride": (1,), "padding": ((0, 0),), "dilation": (1,)}
-    first = ops.Conv(weight=np.int8([[[1]], [[127]]]), bias=None, requantize=ops.Requantize(0), **plain)
-    last = ops.Conv(weight=np.int8([[[100], [0]]]), bias=None, requantize=None, **plain)
+    first = ops.Conv(weight=np.int8([[[1]], [[127]]]), bias=None, rescale=ops.Rescale.from_shift(0), **plain)
+    last = ops.Conv(weight=np.int8([[[100], [0]]]), bias=None, rescale=None, **plain)
     x, y = np.int8([[[127, -128, 0]]]), np.empty((1, 1, 3), np.int32)
-    assert NativeBackend(chain((1, 3), first, last), 1).into([x], [y])
+    assert NativeBackend(chain((1, 3), first, last), 1).run_into([x], [y])
     assert y.tolist() == [[[100, -100, 0]]]
 
 
@@ -162,20 +162,20 @@ def test_a_wide_layer_keeps_its_type_when_unused_channels_are_left_out():
 )
 def test_a_padded_tensor_that_regains_its_size_is_padded_anew(back):
     pad = ops.Pad(((0, 0), (0, 0), (1, 1)))
-    for first in (conv(3, 3), ops.Clip(-100, 100)):
+    for first in (conv(3, 3), ops.Clamp(-100, 100)):
         graph, x = chain((3, 2, 4), first, pad, back, pad, conv(3, 2)), [noise(2, 3, 2, 4)]
         assert not wrong_paths(graph, x, interpreted(graph, x))
 
 
 def test_tensors_without_axes():
-    graph = chain((3,), ops.Take(0, (1,)), ops.Reshape(()), ops.Clip(-5, 5), ops.Reshape((1,)), ops.Clip(0, 9))
+    graph = chain((3,), ops.Take(0, (1,)), ops.Reshape(()), ops.Clamp(-5, 5), ops.Reshape((1,)), ops.Clamp(0, 9))
     assert not wrong_paths(graph, [np.int8([[9, 7, 1], [9, -7, 1]])], [np.array([[5], [0]])])
     assert not wrong_paths(chain((3,), ops.Take(0, (1,)), ops.Reshape(())), [np.int8([[9, 7, 1]])], [np.array([7])])
 
 
 def test_sums_past_32_bits_are_left_to_the_interpreter():
-    wide = ops.Linear(weight=np.full((1, 140_000), -128, np.int8), bias=None, weight_bits=8, requantize=None)
-    graph, x = chain((140_000,), ops.Clip(-128, 0), wide), [np.full((1, 140_000), -128, np.int8)]
+    wide = ops.Linear(weight=np.full((1, 140_000), -128, np.int8), bias=None, weight_bits=8, rescale=None)
+    graph, x = chain((140_000,), ops.Clamp(-128, 0), wide), [np.full((1, 140_000), -128, np.int8)]
     assert lacked(graph) == [ops.Linear]
     assert not wrong_paths(graph, x, [np.array([[140_000 * 2**14]])])
 
@@ -226,8 +226,8 @@ def test_one_bad_value_is_refused(value, path):
 
 
 def test_a_float_input_must_be_finite():
-    quantize = int8_ops.Quantize(result=ops.Value((), scale=0.5, zero_point=3, dtype="int8"))
-    simulator = bittrue.Simulator(Model.of(chain(ops.Value((5,), dtype="float32"), quantize, target=TFLITE_MICRO)))
+    quantize = ops.Quantize(scale=0.5, zero_point=3)
+    simulator = bittrue.Simulator(Model.of(chain(ops.Value((5,), dtype="float32"), quantize), TFLITE_MICRO))
     x = np.array([[0.25, -0.25, 0.24999999, 3e38, -3e38]], np.float32)
     assert_same(simulator.run(x), [np.array([[4, 2, 3, 127, -128]])])
     for value in (np.nan, -np.inf):
@@ -285,7 +285,7 @@ def test_other_threads_run_meanwhile_and_can_interrupt_it(count, threads):
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     with pytest.raises(KeyboardInterrupt):
         timer.start()
-        backend.into([x], [y])
+        backend.run_into([x], [y])
     signal.signal(signal.SIGINT, before)
     assert np.isnan(y).all()
     model, x, expected = busy()
@@ -294,7 +294,7 @@ def test_other_threads_run_meanwhile_and_can_interrupt_it(count, threads):
 
 @pytest.mark.parametrize("dtype", [np.int8, np.float32, np.int64])
 def test_memory_does_not_grow_with_the_batch(dtype):
-    model = Model.of(chain((3, 32, 32), conv(3, 16), ops.Pool("max", (32, 32), (1, 1), (1, 1))))
+    model = Model.of(chain((3, 32, 32), conv(3, 16), ops.Pool("max", (32, 32), (1, 1), (1, 1))), MAX78002)
 
     def peak(count):
         x, simulator = np.zeros((count, 3, 32, 32), dtype), bittrue.Simulator(model, threads=2)

@@ -18,7 +18,7 @@ from bittrue.files import onnx_metadata
 from bittrue.layers.capture.captured import capture
 from bittrue.simulator.golden import store
 from bittrue.simulator.golden.finding import seal
-from bittrue.simulator.golden.vectors import faults
+from bittrue.simulator.golden.vectors.findings import Examiner
 
 from support import (
     NETWORKS,
@@ -292,7 +292,7 @@ def test_each_fault_is_exposed_by_the_value_that_should():
     layer.op.bias.data.zero_()
     layer.output_shift.data.fill_(1)  # 1.5 times the average
     pairs = np.array([[0, 0], [3, 3], [1, 1], [90, 90], [-90, -90], [-2, -3]], np.int8)[:, None]
-    found = {key[1]: x.tolist() for key, x in faults.examine(capture(layer, [(1, 2)]).graph, (pairs,)).faults.items()}
+    found = {key[1]: x.tolist() for key, x in Examiner(capture(layer, [(1, 2)])).examine((pairs,)).faults.items()}
     assert found == {
         "floored averages": [0, 0, 0, 0, 0, 1],
         "the shift off by one": [0, 1, 1, 0, 0, 1],
@@ -303,7 +303,7 @@ def test_each_fault_is_exposed_by_the_value_that_should():
     }
     layer.activate = ai8x.Abs()
     layer.output_shift.data.fill_(0)  # 0.75 times: nothing can saturate
-    found = {key[1]: x.tolist() for key, x in faults.examine(capture(layer, [(1, 2)]).graph, (pairs,)).faults.items()}
+    found = {key[1]: x.tolist() for key, x in Examiner(capture(layer, [(1, 2)])).examine((pairs,)).faults.items()}
     assert found["Abs before rounding"] == [0, 0, 0, 0, 1, 1]
     assert not [name for name in found if "saturation" in name]
 

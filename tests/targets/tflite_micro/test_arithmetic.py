@@ -1,12 +1,15 @@
 """Standard int8 files against tflite-micro itself: in each engine, and as ONNX in plain ONNX Runtime."""
 
+import dataclasses
+
 import numpy as np
 import onnxruntime
 import pytest
 from int8_support import OPERATORS, inputs_for, near_ties, on_micro, single_operator, small_network
 
 import bittrue
-from bittrue.graph import fixed_point
+from bittrue.importer.tflite.reading import READERS
+from bittrue.targets.tflite_micro.target import BUILDS, TFLITE_MICRO
 
 from support import SHARED, needs_shared
 
@@ -20,11 +23,13 @@ def assert_exact(content, count, folder):
     (folder / "net.tflite").write_bytes(content)
     model, inputs = bittrue.load(folder / "net.tflite"), inputs_for(content, count)
     expected = on_micro(content, inputs)
-    for engine in ("numpy", "native", "onnxruntime"):
+    for engine in ("numpy", "native", "onnxruntime", "torch"):
         assert_identical(bittrue.Simulator(model, engine=engine).run(inputs), expected)
     for mode in ("full", "integer"):
         session = onnxruntime.InferenceSession(bittrue.export(model, None, folder / "net.onnx", mode).path)
         assert_identical(session.run(None, {f"input{index}": x for index, x in enumerate(inputs)}), expected)
+    exported = bittrue.export(model, None, folder / "again.tflite").path
+    assert_identical(on_micro(exported.read_bytes(), inputs), expected)
     return model, inputs, expected
 
 
@@ -73,7 +78,29 @@ def test_the_conventional_form_is_the_same_function(kind, tmp_path):
 
 
 def test_rounding_once_would_be_noticed(monkeypatch, tmp_path):
-    monkeypatch.setattr(fixed_point, "times", lambda a, b: a * b >> 31)
-    with pytest.raises(AssertionError):
-        for seed in range(12):
-            assert_exact(single_operator("CONV_2D", seed), 8, tmp_path)
+    """The seeded convolutions tell the two roundings apart, so their equality with tflite-micro means something."""
+    rounding_once = dataclasses.replace(TFLITE_MICRO, name="once", single_rounding=frozenset(READERS))
+    monkeypatch.setitem(BUILDS, rounding_once.name, rounding_once)
+    differences = []
+    for seed in range(12):
+        content = single_operator("CONV_2D", seed)
+        (tmp_path / "net.tflite").write_bytes(content)
+        inputs = inputs_for(content, 8)
+        (found,) = bittrue.Simulator(bittrue.load(tmp_path / "net.tflite", device="once")).run(inputs)
+        differences.append(np.abs(found.astype(int) - on_micro(content, inputs)[0]).max())
+    assert max(differences) == 1
+
+
+def test_a_tflite_export_keeps_its_layers_and_replaces_only_an_export(cli, tmp_path, monkeypatch):
+    """The flatten's SHAPE chain is left out, which would otherwise renumber the layers after it."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "net.tflite").write_bytes(small_network(0, "int8", ["CONV_2D", "RESHAPE", "CONV_2D"]))
+    cli("golden", "record", "net.tflite", "--device", "tflite-micro-2026-10", "--vectors", 2, "-o", "set")
+    cli("export", "net.tflite", "--device", "tflite-micro-2026-10", "-o", "net.onnx")
+    for source in ("net.onnx", "net.onnx"):
+        cli("export", source, "-o", "again.tflite")
+    again = bittrue.load("again.tflite")
+    assert again.target.name == "tflite-micro-2026-10"
+    assert again.layer_shapes == bittrue.load("net.tflite").layer_shapes
+    assert bittrue.golden.check("set", model=again)
+    cli("export", "net.onnx", "-o", "net.tflite", status=2)

@@ -40,11 +40,11 @@ def test_run_evaluate_and_compare(net, cli):
     cli("compare", "net.tflite", "--json", "c.json")
     names = [check["name"] for check in json.loads(Path("c.json").read_text())["checks"]]
     assert names == [
-        "engine numpy",
         "engine native",
         "engine onnxruntime",
         "mode full",
         "mode integer",
+        "mode tflite",
         "net.tflite, on tflite-micro",
     ]
     cli("export", "net.tflite", "-o", "net.onnx")

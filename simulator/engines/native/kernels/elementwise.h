@@ -3,13 +3,13 @@
 
 #include "scaling.h"
 
-enum { EVERY_STAGE = LEFT | MULTIPLY | SIGN };
+enum { ROUNDING_TWICE = LEFT | MULTIPLY | SIGN, ROUNDING_ONCE = LEFT | MULTIPLY | FLOOR };
 
 /* The scales are those of each operand, then the result's. PReLU has a fourth, for its positive side. */
-INLINE Words combined(Words a, Words b, const Scale *scales, Words zero, int operation) {
+INLINE Words combined(Words a, Words b, const Scale *scales, Words zero, int operation, int stages) {
     if (operation == SCALED_ADD || operation == SCALED_SUB) {
-        a = scaled(a, scales, EVERY_STAGE, zero), b = scaled(b, scales + 1, EVERY_STAGE, zero);
-        return scaled(operation == SCALED_ADD ? a + b : a - b, scales + 2, EVERY_STAGE | ZERO, zero);
+        a = scaled(a, scales, stages, zero), b = scaled(b, scales + 1, stages, zero);
+        return scaled(operation == SCALED_ADD ? a + b : a - b, scales + 2, stages | ZERO, zero);
     }
     a += scales[0].bias, b += scales[1].bias;
     switch (operation) {
@@ -26,14 +26,14 @@ INLINE Words combined(Words a, Words b, const Scale *scales, Words zero, int ope
     case MIN:
         return chosen((Signed)a < (Signed)b, a, b) + zero;
     case MUL:
-        return scaled(a * b, scales + 2, EVERY_STAGE | ZERO, zero);
+        return scaled(a * b, scales + 2, stages | ZERO, zero);
     default:
-        return chosen((Signed)a < 0, scaled(a * b, scales + 2, EVERY_STAGE | ZERO, zero),
-                      scaled(a, scales + 3, EVERY_STAGE | ZERO, zero));
+        return chosen((Signed)a < 0, scaled(a * b, scales + 2, stages | ZERO, zero),
+                      scaled(a, scales + 3, stages | ZERO, zero));
     }
 }
 
-INLINE bool combine(const Work *work, size_t first, size_t last, int operation) {
+INLINE bool combine(const Work *work, size_t first, size_t last, int operation, int stages) {
     const Work own = *work; /* copies, which no store can change, stay in registers */
     const Step step = *work->step;
     const Bytes low = bytes_of(step.low), high = bytes_of(step.high);
@@ -43,7 +43,7 @@ INLINE bool combine(const Work *work, size_t first, size_t last, int operation) 
         const uint8_t *a = own.source + own.source_items[item], *b = own.other + own.other_items[item];
         uint8_t *target = own.target + own.target_items[item];
         for (int64_t at = 0; at < step.length; at += LANES) {
-            const Words y = combined(widened(a + at), widened(b + at), scales, words_of(step.zero), operation);
+            const Words y = combined(widened(a + at), widened(b + at), scales, words_of(step.zero), operation, stages);
             store_lanes(target + at, y, low, high);
         }
     }
@@ -52,9 +52,12 @@ INLINE bool combine(const Work *work, size_t first, size_t last, int operation) 
 
 #define AS_CASE(name)                                                                                                  \
     case name:                                                                                                         \
-        return combine(work, first, last, name);
+        return combine(work, first, last, name, ROUNDING_TWICE);
 
+/* Each operation has a loop of its own, except under single rounding, which is rare. */
 KERNEL(binary) {
+    if (work->step->stages & FLOOR)
+        return combine(work, first, last, (int)work->step->operation, ROUNDING_ONCE);
     switch (work->step->operation) { OPERATIONS(AS_CASE) }
     return true;
 }

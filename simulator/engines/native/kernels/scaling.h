@@ -1,7 +1,7 @@
-/* From a sum to an activation, for both targets. scaling.py works out the constants, and proves that none overflows.
+/* From a sum to an activation. scaling.py lists the stages, works out the constants, and proves that none overflows.
  *
- * The MAX7800x has its rounding half in the bias, and needs only the shift. tflite-micro multiplies first. Its sum
- * has 2^31 added, which makes the product unsigned; the addend takes that out again, and brings the shift's half. */
+ * A plain shift has its rounding half in the bias. With a multiplier, the sum has 2^31 added, which makes the product
+ * unsigned; the addend takes that out again, and brings the half of the shift that follows. */
 #pragma once
 
 #include "vectors.h"
@@ -21,6 +21,8 @@ INLINE Words scaled(Words sum, const Scale *scale, int stages, Words zero) {
     Words y = sum;
     if (stages & MULTIPLY)
         y = high_half(sum, scale->fraction) + scale->addend;
+    if (stages & FLOOR) /* the high half was rounded up if the low half has its top bit set */
+        y += (Words)(((Signed)(sum * scale->fraction) < 0) & (scale->shift > 0));
     if (stages & SIGN)
         y += (Words)((Signed)sum > scale->negative);
     y = (Words)((Signed)y >> scale->shift);

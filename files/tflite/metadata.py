@@ -1,0 +1,8 @@
+"""The names of the metadata entries that bittrue writes into standard int8 files."""
+
+# The build of tflite-micro that the file was converted or exported for.
+DEVICE_ENTRY = "bittrue.device"
+
+# An export of a TFLite model leaves out the operators that only work out a shape. This JSON list has the index that
+# each remaining operator had, so that the layers keep their names.
+INDICES_ENTRY = "bittrue.operator_indices"

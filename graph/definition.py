@@ -1,0 +1,46 @@
+"""A layer as its file defines it: the operator's kind, options and operands.
+
+The layer's body says how one target computes this, and may be written otherwise in a later release. The definition is
+the user's own, so it is what fingerprints hash and what is written out when the model is exported in its own format.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from bittrue.files.values import Array, Shape
+
+Option = bool | int | float | tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Parameter:
+    """A constant operand, such as weights or a list of axes, in the file's own type and layout."""
+
+    values: Array
+    scales: Array  # none, one, or one for each index of `quantized_axis`
+    zero_points: Array
+    quantized_axis: int = 0
+
+
+@dataclass(frozen=True)
+class Activation:
+    """An operand or a result that is computed: its name in the graph, and the shape that the file declares for it."""
+
+    tensor: str
+    shape: Shape
+
+
+@dataclass(frozen=True, eq=False)
+class Definition:
+    """An operator with several results becomes a layer for each of them, and those share one definition."""
+
+    kind: str  # such as CONV_2D
+    options: Mapping[str, Option]
+    operands: tuple[Activation | Parameter | None, ...] = ()  # None for one that is left out
+    results: tuple[Activation, ...] = ()
+    index: int = 0  # the operator's place in its file
+
+    @property
+    def is_complete(self) -> bool:
+        """A graph that was stored in format 1 has kept neither operands nor results."""
+        return bool(self.results)

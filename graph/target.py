@@ -1,0 +1,19 @@
+"""What a model is computed on."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Target:
+    """One row of data. A family of targets in `targets/` adds fields: its limits, or how each operator rounds.
+
+    Importers read the row, and put all that affects the arithmetic into the graph's operations. The graph has no
+    target, so back ends cannot ask for one.
+    """
+
+    name: str
+    # With simulate mode, a model has the interface of the ai8x layers: it takes bytes in any type, and returns floats
+    # with their final scale. Those layers are then the reference of every comparison. Without it, inputs and outputs
+    # keep their own types, and the interpreter is the reference.
+    has_simulate_mode: bool
+    channel_axis: int  # where its tensors have their channels or classes, not counting the batch axis: 0 or -1
