@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
-SOURCES := files graph targets precision layers importer exporter simulator cli
+SOURCES := files graph targets precision layers importer exporter simulator conversion cli
 NATIVE := simulator/engines/native
 KERNELS := $(wildcard $(NATIVE)/kernels/*)
 ARM_CC ?= aarch64-linux-gnu-gcc
@@ -36,7 +36,7 @@ test-sanitized: $(INSTALLED)
 		$(BIN)/pytest --quiet --numprocesses auto --capture sys tests/simulator/engines/test_native.py
 
 test-long: $(INSTALLED)
-	$(BIN)/python tests/native_support.py 100000
+	$(BIN)/python tests/helpers/random_graphs.py 100000
 
 # Every floor in pyproject.toml as a pin. That torch comes with CUDA: about 5 GB.
 OLDEST ?= .venv-oldest
@@ -60,7 +60,7 @@ test-runtimes: $(INSTALLED)
 
 test-generator: $(INSTALLED)
 	test -n "$$BITTRUE_GENERATOR" || { echo "Set BITTRUE_GENERATOR to the folder of ai8x-synthesis."; exit 2; }
-	$(BIN)/pytest --quiet --numprocesses auto tests/targets tests/exporter/description tests/importer/convert
+	$(BIN)/pytest --quiet --numprocesses auto tests/targets tests/exporter/description tests/conversion
 
 bench: $(INSTALLED)
 	$(BIN)/python benchmarks/simulation.py

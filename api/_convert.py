@@ -7,12 +7,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from bittrue import _convert_int8, _convert_runtime_check
-from bittrue._convert_chip import ChipConversion
+from bittrue.conversion import converter, float_model, int8_result, poor_results, qdq_notes, runtime_check
+from bittrue.conversion.chip_result import ChipConversion
+from bittrue.conversion.onnx.module import OnnxModel
+from bittrue.conversion.result import Conversion
 from bittrue.files import InputError, PathLike
-from bittrue.importer.convert import converter, float_model, poor_results, qdq_notes
-from bittrue.importer.convert.onnx.module import OnnxModel
-from bittrue.importer.convert.result import Conversion
 from bittrue.targets.finding import find_target
 from bittrue.targets.max7800x.devices import Device
 from bittrue.targets.tflite_micro.target import MicroBuild
@@ -48,15 +47,15 @@ def convert(
             )
         network, samples = float_model.read(module, calibration, target)
         if isinstance(module, OnnxModel):
-            _convert_runtime_check.check_reading(module, samples)
+            runtime_check.check_reading(module, samples)
         result: Conversion
         if isinstance(target, Device):
             if qdq_file is not None:
                 qdq_notes.note_chip_weights(network, qdq_file.layers_with_quantized_weights())
             result = ChipConversion.of(converter.convert(network, samples, target, widths), policy)
         else:
-            result = _convert_int8.convert(network, samples, calibration is not None, qdq_file)
+            result = int8_result.convert(network, samples, calibration is not None, qdq_file)
         if qdq_file is not None:
-            _convert_runtime_check.check_rounding(qdq_file, samples, result.snr)
+            runtime_check.check_rounding(qdq_file, samples, result.snr)
         poor_results.warn_if_poor(result, network)
         return result

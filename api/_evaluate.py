@@ -9,14 +9,14 @@ from rich.console import Console
 from rich.progress import track
 
 from bittrue._load import AnyModel, as_model, open_scoring
+from bittrue.graph.coding import Coding
 from bittrue.graph.model import Model
 from bittrue.simulator.analysis import evaluation
-from bittrue.simulator.analysis.coding import Coding
 from bittrue.simulator.analysis.float_models import open_float_model
 from bittrue.simulator.engines.registry import open_engine
 
 if TYPE_CHECKING:
-    from bittrue.importer.convert.result import Conversion
+    from bittrue.conversion.result import Conversion
 
 
 def _opened(model: Any, example: Any) -> tuple[Model, Coding | None]:

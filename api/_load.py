@@ -13,11 +13,13 @@ import numpy as np
 from bittrue.exporter.modes import ENCODED_INPUTS
 from bittrue.files import MAX_TEXT_BYTES, InputError, PathLike, existing, listing, muted, samples, values
 from bittrue.files.arrays import HeldArray
+from bittrue.files.tflite.metadata import CONVERSION_ENTRY
 from bittrue.files.values import Shape
+from bittrue.graph.coding import Coding
 from bittrue.graph.model import Model, require_runnable
 from bittrue.graph.ops import Pool
 from bittrue.importer.source import Source, kind_of, split_source
-from bittrue.simulator.analysis.coding import ENTRY, Coding, of_tflite
+from bittrue.importer.tflite.coding import of_tflite
 from bittrue.simulator.analysis.metrics import Scoring
 from bittrue.simulator.analysis.model_inputs import Origin
 from bittrue.simulator.engines import exported
@@ -121,7 +123,7 @@ def is_converted(model: PathLike) -> bool:
     """Whether `convert` wrote the file, or the model that it was exported or described from."""
     if kind_of(model) == "export":
         content = existing(split_source(model)[0], "model").read_bytes()
-        return ENTRY.encode() in content or ENCODED_INPUTS.encode() in content
+        return CONVERSION_ENTRY.encode() in content or ENCODED_INPUTS.encode() in content
     opening = _opening(model)
     return _WRITTEN_BY_CONVERT in opening or _DESCRIBED_FROM_CONVERSION in opening
 
@@ -149,7 +151,7 @@ def origin_of(model: PathLike) -> Origin | None:
     model_file = path.parent / "model.py"
     if not all(file.is_file() and _WRITTEN_BY_CONVERT in _opening(file) for file in (path, model_file)):
         return Origin(None, written_samples)
-    from bittrue.importer.convert.stored_functions import StoredFunctions
+    from bittrue.importer.model_file.stored_functions import StoredFunctions
 
     functions = StoredFunctions(model_file)
     return Origin(Coding(functions.encode, functions.decode), written_samples)

@@ -11,13 +11,13 @@ from typing import Any
 from torch import nn
 
 from bittrue._prepare_qat import collect, prepare_qat
+from bittrue.conversion.folder import FINE_TUNED
 from bittrue.files import InputError, PathLike, atomic_file, muted, warn, write_file
 from bittrue.files.outputs import Kind, Overwrite
 from bittrue.importer import weight_budget
 from bittrue.importer.checkpoint import calibrating, choosing_bits, quantizing, unpickle
 from bittrue.importer.checkpoint.quantizing import Options, Quantization
 from bittrue.importer.checkpoint.reader import Checkpoint, as_checkpoint, read_checkpoint
-from bittrue.importer.convert.folder import FINE_TUNED
 from bittrue.importer.modules import require_module
 from bittrue.layers import modes
 from bittrue.layers.base import chip_layers

@@ -18,9 +18,8 @@ from torch.nn import functional
 import bittrue
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from convert_support import MLPERF, decibels, onnx_file, worst_decibels
-
-from support import run_onnx
+from helpers.common import run_onnx
+from helpers.conversion import MLPERF, decibels, onnx_file, worst_decibels
 
 HELD_OUT, CALIBRATION, EPOCHS = 450, 64, 15
 

@@ -12,9 +12,9 @@ from bittrue.files import InputError, warn
 from bittrue.files.outputs import Overwrite
 
 if TYPE_CHECKING:
-    from bittrue._convert_chip import ChipConversion
-    from bittrue.importer.convert.encoding import Encoding, Numbers
-    from bittrue.importer.convert.result import Conversion
+    from bittrue.conversion.chip_result import ChipConversion
+    from bittrue.conversion.encoding import Encoding, Numbers
+    from bittrue.conversion.result import Conversion
     from bittrue.layers.capture.graph_module import Call
 
 _MOST_CHANNELS = 16  # whose scales are printed
@@ -34,7 +34,7 @@ def _laid_out(calls: "Sequence[Call]", by: str) -> str:
 
 
 def _formula(encoding: "Encoding") -> str:
-    from bittrue.importer.convert.encoding import Int8Encoding
+    from bittrue.conversion.encoding import Int8Encoding
 
     scale = _numbers(encoding.scale)
     if isinstance(encoding, Int8Encoding):
@@ -114,10 +114,10 @@ def convert(
 ) -> None:
     """Turn a float torch or ONNX model into a MAX7800x's layers and description, or into an int8 TFLite file."""
     import bittrue
-    from bittrue._convert_chip import ChipConversion
-    from bittrue._convert_int8 import Int8Conversion
     from bittrue._load import provided
-    from bittrue.importer.convert import folder
+    from bittrue.conversion import folder
+    from bittrue.conversion.chip_result import ChipConversion
+    from bittrue.conversion.int8_result import Int8Conversion
     from bittrue.importer.source import split_source
     from bittrue.targets.finding import find_target
     from bittrue.targets.max7800x.devices import MAX78002, Device

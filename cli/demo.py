@@ -31,11 +31,12 @@ def demo(
     import numpy as np
 
     import bittrue
-    from bittrue import _describe
+    from bittrue._load import as_model
+    from bittrue.simulator.describe import describing
 
     if output is not None:
         _FOLDER.require_free(output, _FILES, overwrite)
-        _describe.FOLDER.require_free(output / _DESCRIBED, _describe.FILES, overwrite)
+        describing.FOLDER.require_free(output / _DESCRIBED, describing.FILES, overwrite)
     data = Path(bittrue.__file__).parent / "demo_data"
     inputs, labels = np.load(data / "inputs.npy"), np.load(data / "labels.npy")
     model = bittrue.load(data / "model.py", data / "quantized.pth.tar", inputs)
@@ -53,7 +54,9 @@ def demo(
     top1 = float((bittrue.Simulator(model, inputs).run(inputs)[0].argmax(1) == labels).mean())
     out.say(f"\nAccuracy, as the chip will have it: {top1:.2%}")
     with tempfile.TemporaryDirectory() as scratch:
-        described = _describe.write(model, inputs, Path(output or scratch, _DESCRIBED), "digits", overwrite)
+        described = describing.write(
+            as_model(model, inputs), (inputs,), Path(output or scratch, _DESCRIBED), "digits", overwrite
+        )
     out.say("")
     if output is None:
         out.say(f"Placed on the chip in {described.layers} layers and {described.cycles:,} cycles.")

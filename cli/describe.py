@@ -8,7 +8,7 @@ from bittrue.cli.options import Json, ModelOptions, takes_model
 from bittrue.files.outputs import Overwrite
 
 if TYPE_CHECKING:
-    from bittrue._describe import DescribeResult
+    from bittrue.simulator.describe.describing import DescribeResult
 
 
 def show(result: "DescribeResult") -> None:
@@ -26,12 +26,12 @@ def describe(
     json: Json = None,
 ) -> None:
     """Write a placed and proven description, with the checkpoint and sample that the vendor's generator needs."""
-    from bittrue import _describe
     from bittrue.importer.source import split_source
+    from bittrue.simulator.describe import describing
 
     path, factory = split_source(model.model)
-    _describe.FOLDER.require_free(output, _describe.FILES, overwrite)
+    describing.FOLDER.require_free(output, describing.FILES, overwrite)
     subject = model.open(checks_placement=False)
-    result = _describe.write(subject.model, subject.example(1), output, factory or path.stem, overwrite)
+    result = describing.write(subject.model, subject.example(1), output, factory or path.stem, overwrite)
     show(result)
     out.write_json(json, result.to_json())

@@ -65,7 +65,7 @@ def _float_model(
     if weights is None or is_onnx:
         yield weights
     elif plain:
-        from bittrue.importer.convert.folder import float_model
+        from bittrue.conversion.folder import float_model
         from bittrue.targets.max7800x.devices import MAX78000, Device
 
         chip = opened.target if isinstance(opened.target, Device) else MAX78000

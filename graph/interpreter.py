@@ -88,7 +88,7 @@ def _elementwise(op: ops.Elementwise, *operands: Int64Array) -> Int64Array:
 
 def _divide_to_nearest(x: Int64Array, divisor: Int64Array | int) -> Int64Array:
     """Halves go away from zero."""
-    magnitude: Int64Array = (np.abs(x) + divisor // 2) // divisor
+    magnitude = np.floor_divide(np.abs(x) + divisor // 2, divisor)
     return np.where(x < 0, -magnitude, magnitude)
 
 

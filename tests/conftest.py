@@ -7,7 +7,7 @@ import torch
 from bittrue.cli import main
 from bittrue.layers import setting
 
-from support import DATA, ROOT
+from helpers.common import DATA, ROOT
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)  # the workers have a core each

@@ -10,7 +10,7 @@ import pytest
 
 from bittrue.precision.torch_versions import torchscript_options
 
-from support import ROOT
+from helpers.common import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 

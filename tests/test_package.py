@@ -17,9 +17,21 @@ import typer
 import bittrue
 from bittrue.cli.app import app
 
-from support import DATA, ROOT
+from helpers.common import DATA, ROOT
 
-FOLDERS = ["files", "graph", "targets", "precision", "layers", "importer", "exporter", "simulator", "api", "cli"]
+FOLDERS = [
+    "files",
+    "graph",
+    "targets",
+    "precision",
+    "layers",
+    "importer",
+    "exporter",
+    "simulator",
+    "conversion",
+    "api",
+    "cli",
+]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 
 

@@ -5,12 +5,12 @@ import shutil
 import numpy as np
 import onnxruntime
 import pytest
-from support_tflite import packed, unpacked
 
 import bittrue
 from bittrue.graph import serialize
 
-from support import DATA
+from helpers.common import DATA
+from helpers.litert import packed, unpacked
 
 RELEASED = DATA / "release-d5b9320"
 EVERY_BYTE = np.arange(-128, 128, dtype=np.int8).reshape(1, 256, 1)

@@ -1,5 +1,8 @@
 """The names of the metadata entries that bittrue writes into standard int8 files."""
 
+# Of a file that `convert` wrote, as JSON: the order of each input's and output's axes, and the calls left to the host.
+CONVERSION_ENTRY = "bittrue.conversion"
+
 # The build of tflite-micro that the file was converted or exported for.
 DEVICE_ENTRY = "bittrue.device"
 

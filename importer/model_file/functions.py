@@ -7,16 +7,17 @@ from types import ModuleType
 from typing import Any
 
 from bittrue.files import MAX_TEXT_BYTES, InputError, existing, suggest
-from bittrue.importer.convert.source import HEADER
 from bittrue.importer.model_file import factories
 from bittrue.importer.source import split_source
 
 Function = Callable[[Any], Any]
 
+CONVERTED_HEADER = '"""Written by bittrue convert'  # how a model file that `convert` wrote starts
+
 
 def of_conversion(path: Path, provided: Mapping[str, ModuleType]) -> tuple[Function, Function] | None:
     """`encode` and `decode`, if `convert` wrote the file: an autoencoder's may have the same names."""
-    if not existing(path, "model file", MAX_TEXT_BYTES).read_bytes().startswith(HEADER.encode()):
+    if not existing(path, "model file", MAX_TEXT_BYTES).read_bytes().startswith(CONVERTED_HEADER.encode()):
         return None
     with factories.imported(path, provided) as module:
 

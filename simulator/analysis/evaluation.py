@@ -7,11 +7,11 @@ from typing import Any
 
 from bittrue.files import BittrueError, InputError, place, values
 from bittrue.files.values import Arrays
+from bittrue.graph.coding import Coding
 from bittrue.graph.model import Model, Runner
 from bittrue.graph.ops import Int64Array
 from bittrue.layers.training import distributed
 from bittrue.simulator.analysis import scored_outputs
-from bittrue.simulator.analysis.coding import Coding
 from bittrue.simulator.analysis.metrics import Classes, Metrics, Scoring, as_json
 
 Predictor = Callable[[Arrays], Arrays]  # from a batch of the data to the outputs that are scored

@@ -19,8 +19,8 @@ import numpy as np
 from bittrue.files import InputError, listing, place, samples, values
 from bittrue.files.samples import Belief, InputFiles
 from bittrue.files.values import Array, Arrays, Batch, Shape
+from bittrue.graph.coding import Coding
 from bittrue.graph.model import Model
-from bittrue.simulator.analysis.coding import Coding
 
 Shapes = tuple[Shape, ...]  # one for each of a model's inputs
 Encoder = Callable[[Arrays], Batch]

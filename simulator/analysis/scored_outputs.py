@@ -11,9 +11,9 @@ import numpy as np
 
 from bittrue.files import InputError, listing
 from bittrue.files.values import Arrays
+from bittrue.graph.coding import Coding
 from bittrue.graph.graph import Node
 from bittrue.graph.model import Model
-from bittrue.simulator.analysis.coding import Coding
 from bittrue.simulator.analysis.metrics import Scoring
 
 # TFLite operators and torch functions that leave a probability what it is

@@ -16,7 +16,7 @@ from bittrue import ai8x
 from bittrue.files.errors import InputError, UnsupportedError
 from bittrue.layers.base import chip_layers
 
-from support import ROOT, Net, assert_same
+from helpers.common import ROOT, Net, assert_same
 
 
 class Digits(nn.Module):

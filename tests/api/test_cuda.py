@@ -11,7 +11,7 @@ from torch import nn
 import bittrue
 from bittrue import ai8x, precision
 
-from support import (
+from helpers.common import (
     KNOWN,
     NETWORKS,
     Net,

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import bittrue
 from bittrue import ai8x
 
-from support import bits, forward, noise, randomize, small_net, torchrun, use
+from helpers.common import bits, forward, noise, randomize, small_net, torchrun, use
 
 
 def classifier():

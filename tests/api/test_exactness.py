@@ -7,7 +7,7 @@ import pytest
 
 import bittrue
 
-from support import (
+from helpers.common import (
     KNOWN,
     NETWORKS,
     assert_same,

@@ -6,7 +6,7 @@ import pytest
 
 import bittrue
 
-from support import forward, noise, run_onnx, small_net
+from helpers.common import forward, noise, run_onnx, small_net
 
 X = noise(3, 3, 8, 8)
 

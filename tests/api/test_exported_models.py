@@ -18,7 +18,7 @@ import bittrue
 from bittrue import BittrueError, BittrueWarning, ai8x
 from bittrue.files.onnx_reading import cut
 
-from support import (
+from helpers.common import (
     DATA,
     NETWORKS,
     Net,

@@ -20,7 +20,7 @@ import bittrue
 from bittrue import ai8x
 from bittrue.files import arrays
 
-from support import assert_same, forward, noise, randomize, use
+from helpers.common import assert_same, forward, noise, randomize, use
 
 MODEL = """
 import time

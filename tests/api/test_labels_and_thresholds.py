@@ -12,7 +12,7 @@ from torch import nn
 import bittrue
 from bittrue import ai8x
 
-from support import bits, noise, randomize, use
+from helpers.common import bits, noise, randomize, use
 
 RNG = np.random.default_rng
 REAL = RNG(0).normal(size=(60, 3, 4, 6)).astype(np.float32)

@@ -11,14 +11,14 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from int8_support import inputs_for, on_micro, small_network
 from sklearn import metrics
 from torch import nn
 
 import bittrue
 from bittrue import ai8x
 
-from support import Net, bits, forward, noise, randomize, torch_export, torchrun, use
+from helpers.common import Net, bits, forward, noise, randomize, torch_export, torchrun, use
+from helpers.int8_files import inputs_for, on_micro, small_network
 
 RNG = np.random.default_rng
 X = noise(70, 3, 4, 6)

@@ -9,7 +9,7 @@ import pytest
 import bittrue
 from bittrue.testing import assert_bit_exact, assert_nodes
 
-from support import DATA, edit_checkpoint, noise, small_net
+from helpers.common import DATA, edit_checkpoint, noise, small_net
 
 USERS_TEST = """
 import numpy, bittrue

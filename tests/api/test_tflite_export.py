@@ -6,13 +6,12 @@ import json
 import numpy as np
 import pytest
 import torch
-from support_tflite import assert_exact_on_every_kernel_set, count, litert, operators, run_micro, schema, unpacked
 from torch import nn
 
 import bittrue
 from bittrue import ai8x
 
-from support import (
+from helpers.common import (
     KNOWN,
     NETWORKS,
     ROOT,
@@ -30,6 +29,7 @@ from support import (
     small_net,
     use,
 )
+from helpers.litert import assert_exact_on_every_kernel_set, count, litert, operators, run_micro, schema, unpacked
 
 X = noise(3, 3, 8, 8)
 DEMO = ROOT / "api" / "demo_data"

@@ -7,14 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from int8_support import OPERATORS, inputs_for, on_micro, single_operator, small_network
-from support_onnx import GROUPS, are_equal, exported, heavy_pairs, interpreted
 
 import bittrue
 from bittrue.exporter.onnx.integer import pairs, writer
 from bittrue.layers.capture.captured import capture
 
-from support import DATA, ROOT, SHARED, noise
+from helpers.common import DATA, ROOT, SHARED, noise
+from helpers.export_cases import GROUPS, are_equal, exported, heavy_pairs, interpreted
+from helpers.int8_files import OPERATORS, inputs_for, on_micro, single_operator, small_network
 
 CORES = ["cortex-a72", "neoverse-n1"]  # without and with the dot-product instructions
 # The layers that each core gets wrong without the cure.

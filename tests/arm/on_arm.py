@@ -6,11 +6,12 @@ import sys
 from pathlib import Path
 
 import onnxruntime
-from native_support import try_seeds
 
 from bittrue.simulator.engines.native import paths
 from bittrue.simulator.engines.native.backend import NativeBackend
 from bittrue.simulator.engines.onnxruntime import backend, cpu
+
+from helpers.random_graphs import try_seeds
 
 
 def file(content, feed, optimize=True):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from support import NETWORKS, SHARED, assert_same, needs_shared, network_arguments, outputs_of, run_onnx
+from helpers.common import NETWORKS, SHARED, assert_same, needs_shared, network_arguments, outputs_of, run_onnx
 
 
 @needs_shared

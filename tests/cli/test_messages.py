@@ -7,12 +7,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from convert_support import conv, onnx_file, seq
 from torch import nn
 
 import bittrue
 
-from support import DATA
+from helpers.common import DATA
+from helpers.conversion import conv, onnx_file, seq
 
 COMMANDS = ["export", "run", "compare", "evaluate", "inspect", "diff", "describe", "quantize", "convert", "demo"]
 COMMANDS += ["golden record", "golden check", "golden update"]

@@ -9,11 +9,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from convert_support import conv, onnx_file, seq
 
 import bittrue
 
-from support import DATA
+from helpers.common import DATA
+from helpers.conversion import conv, onnx_file, seq
 
 RELEASE = DATA / "release-d5b9320"
 MODEL = ["model.py", "-c", "quantized.pth.tar", "--sample", "sample.npy"]

@@ -8,12 +8,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from convert_support import conv, onnx_file, seq
 from torch import nn
 
 import bittrue
 
-from support import DATA, assert_same
+from helpers.common import DATA, assert_same
+from helpers.conversion import conv, onnx_file, seq
 
 pytestmark = pytest.mark.filterwarnings("ignore:output 0 is only within")  # with few bits
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from support import edit_checkpoint
+from helpers.common import edit_checkpoint
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX pipes and signals")
 PROGRAMS = {"module": [sys.executable, "-m", "bittrue"], "script": [Path(sys.executable).with_name("bittrue")]}

@@ -16,7 +16,7 @@ from torch import nn
 import bittrue
 from bittrue import ai8x
 
-from support import DATA, bits, noise, randomize, use
+from helpers.common import DATA, bits, noise, randomize, use
 
 RNG = np.random.default_rng
 CHIP = ["out/model.py", "-c", "out/quantized.pth.tar"]

@@ -12,7 +12,7 @@ from torch import nn
 import bittrue
 from bittrue import ai8x
 
-from support import SHARED, Net, assert_same, bits, forward, needs_shared, noise, randomize, use
+from helpers.common import SHARED, Net, assert_same, bits, forward, needs_shared, noise, randomize, use
 
 CASE = ["model.py", "-c", "q.pth.tar", "--sample", "sample.npy"]
 

@@ -5,7 +5,6 @@ import dataclasses
 import numpy as np
 import onnx
 import pytest
-from native_support import random_case
 
 from bittrue.exporter.onnx.integer import writer
 from bittrue.files import UnsupportedError
@@ -13,6 +12,8 @@ from bittrue.graph import in_onnx, interpreter, ops, serialize
 from bittrue.simulator.engines.onnxruntime import runtime
 from bittrue.simulator.engines.onnxruntime.backend import OnnxRuntimeBackend
 from bittrue.simulator.engines.torch_backend import TorchBackend
+
+from helpers.random_graphs import random_case
 
 SEEDS = [range(start, start + 40) for start in range(0, 240, 40)]
 

@@ -6,7 +6,6 @@ import functools
 import numpy as np
 import onnxruntime
 import pytest
-from int8_support import Maker, inputs_for, on_micro
 
 import bittrue
 from bittrue.graph import interpreter, ops
@@ -21,7 +20,8 @@ from bittrue.simulator.engines.registry import ENGINES
 from bittrue.targets.max7800x.devices import MAX78000
 from bittrue.targets.tflite_micro.target import BUILDS, PER_CHANNEL_FULLY_CONNECTED, TFLITE_MICRO
 
-from support import DATA, assert_same, forward, noise, small_net
+from helpers.common import DATA, assert_same, forward, noise, small_net
+from helpers.int8_files import Maker, inputs_for, on_micro
 
 X = noise(2, 3, 8, 8)
 

@@ -20,7 +20,7 @@ from bittrue.importer.policy import read_policy
 from bittrue.simulator.golden import dumps, store
 from bittrue.simulator.golden.finding import seal
 
-from support import noise, small_net
+from helpers.common import noise, small_net
 
 CASES = int(os.environ.get("BITTRUE_FUZZ", "300"))
 AGREED = []

@@ -20,7 +20,7 @@ from bittrue.files import paths
 from bittrue.importer.checkpoint import unpickle
 from bittrue.importer.checkpoint.reader import read_checkpoint
 
-from support import assert_same, edit_checkpoint, forward, noise, randomize, use
+from helpers.common import assert_same, edit_checkpoint, forward, noise, randomize, use
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from torch import nn
 
 from bittrue import ai8x
 
-from support import bits, needs_shared, reference, use
+from helpers.common import bits, needs_shared, reference, use
 
 pytestmark = needs_shared
 LAYERS = [name for name in ai8x.__all__ if re.search("Conv|Linear|Pool.d", name)]

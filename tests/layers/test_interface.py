@@ -14,7 +14,7 @@ from torch import nn
 import bittrue
 from bittrue import ai8x
 
-from support import (
+from helpers.common import (
     Net,
     assert_same,
     bits,

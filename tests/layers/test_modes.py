@@ -14,7 +14,7 @@ import bittrue
 from bittrue import ai8x, ai8x_blocks
 from bittrue.layers.arithmetic import kernels, quantizer
 
-from support import (
+from helpers.common import (
     Net,
     assert_same,
     bits,

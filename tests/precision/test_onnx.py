@@ -10,7 +10,7 @@ from torch import nn
 
 from bittrue.precision import BlockFloatingPoint, FixedPoint, FloatingPoint, Quantizer, lower, sequential_lower
 
-from support import exporters, needs_dynamo, torch_export
+from helpers.common import exporters, needs_dynamo, torch_export
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 

@@ -12,7 +12,7 @@ from bittrue import precision
 from bittrue.files.errors import InputError
 from bittrue.precision import BlockFloatingPoint, FixedPoint, FloatingPoint, Quantizer, rounding
 
-from support import DATA
+from helpers.common import DATA
 
 DTYPES = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
 EACH = [FixedPoint(8, 4), FloatingPoint(4, 3), BlockFloatingPoint(6), BlockFloatingPoint(6, 0)]

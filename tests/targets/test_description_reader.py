@@ -2,14 +2,14 @@ import random
 
 import pytest
 import yaml
-from description_support import DEMO_DESCRIPTION
 
 from bittrue.files import muted
 from bittrue.files.errors import BittrueError, InputError, UnsupportedError
 from bittrue.files.yaml_file import read_yaml
 from bittrue.targets.max7800x.description import read_description
 
-from support import SHARED, needs_shared
+from helpers.common import SHARED, needs_shared
+from helpers.descriptions import DEMO_DESCRIPTION
 
 
 @pytest.fixture

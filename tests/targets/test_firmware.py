@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import random_descriptions
-from generator_support import generate, needs_generator
+
+from helpers.generator import generate, needs_generator
 
 NET = ["net.yaml", "-c", "q.pth.tar", "--sample", "sample.npy"]
 ANSWER = [-10733, -10881, -17866]

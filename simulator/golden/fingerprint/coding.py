@@ -9,8 +9,8 @@ import json
 from pathlib import Path
 
 from bittrue.files import parsing, reading
+from bittrue.files.tflite.metadata import CONVERSION_ENTRY
 from bittrue.files.tflite.reader import read_network
-from bittrue.simulator.analysis.coding import ENTRY
 
 _CONVERTED = b"Written by bittrue convert"
 _FUNCTIONS = ("encode", "decode")
@@ -73,9 +73,9 @@ def _parse(code: str | bytes) -> ast.Module:
 def _of_tflite(path: Path) -> dict[str, str]:
     with reading(path, "a TFLite model"):
         metadata = read_network(path.read_bytes()).metadata
-        if ENTRY not in metadata:
+        if CONVERSION_ENTRY not in metadata:
             return {}
-        stored = json.loads(metadata[ENTRY].tobytes())
+        stored = json.loads(metadata[CONVERSION_ENTRY].tobytes())
         encode = {"inputs": stored.pop("inputs")}
     return {"encode": json.dumps(encode, sort_keys=True), "decode": json.dumps(stored, sort_keys=True)}
 

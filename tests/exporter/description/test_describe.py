@@ -6,18 +6,18 @@ import shlex
 from pathlib import Path
 
 import numpy as np
-import published_support
 import pytest
 import torch
 import yaml
-from generator_support import generate, needs_generator
-from published_support import PUBLISHED
 from torch import nn
 
 import bittrue
 from bittrue import ai8x
 
-from support import NETWORKS, Net, bits, forward, network_arguments, noise, randomize, use
+from helpers import published
+from helpers.common import NETWORKS, Net, bits, forward, network_arguments, noise, randomize, use
+from helpers.generator import generate, needs_generator
+from helpers.published import PUBLISHED
 
 PLACING = ["processors", "output_processors", "in_offset", "out_offset", "write_gap", "read_gap", "in_skip"]
 PLACING += ["streaming", "data_format", "bias_group", "bias_quadrant"]
@@ -72,13 +72,13 @@ def test_the_generator_builds_a_shared_network(name, cli, tmp_path):
 def test_the_published_descriptions_are_placed_again(cli, tmp_path):
     ratios = []
     for name, known in PUBLISHED.items():
-        description = published_support.content(name)
+        description = published.content(name)
         if not known["accepted"] or "data_buffer" in description or "-for-kat" in name:
             continue
         description["layers"] = [
             {k: x for k, x in layer.items() if k not in PLACING} for layer in description["layers"]
         ]
-        arguments = published_support.write(name, tmp_path, description)
+        arguments = published.write(name, tmp_path, description)
         cli("describe", *arguments, "-o", tmp_path / "out", "--json", tmp_path / "out.json")
         ratios += (
             [json.loads((tmp_path / "out.json").read_text())["cycles"] / known["cycles"]] if known["cycles"] else []

@@ -7,7 +7,6 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from generator_support import generate, needs_generator
 from torch import nn
 from torch.nn import functional
 
@@ -15,7 +14,8 @@ import bittrue
 from bittrue import ai8x
 from bittrue.exporter.description.entries import NoFitError
 
-from support import Net, bits, forward, noise, randomize, use
+from helpers.common import Net, bits, forward, noise, randomize, use
+from helpers.generator import generate, needs_generator
 
 
 def branching_network(seed):

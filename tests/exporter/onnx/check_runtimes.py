@@ -7,10 +7,11 @@ import numpy as np
 import onnx
 import openvino
 import pytest
-from support_onnx import GROUPS, are_equal, exported, has_grouped_transposed_conv, reference_evaluator
 
 from bittrue.graph import ops
 from bittrue.layers.capture.captured import capture
+
+from helpers.export_cases import GROUPS, are_equal, exported, has_grouped_transposed_conv, reference_evaluator
 
 CASES = {name: make for group in GROUPS.values() for name, make in group.items()}
 OPENVINO_SETTINGS = {"INFERENCE_PRECISION_HINT": "f32", "LP_TRANSFORMS_MODE": "NO", "INFERENCE_NUM_THREADS": 1}

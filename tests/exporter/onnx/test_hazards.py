@@ -11,7 +11,7 @@ from bittrue.layers.capture.captured import capture
 from bittrue.simulator.engines.exported import open_file
 from bittrue.simulator.engines.onnxruntime.onnx_file import OnnxFile
 
-from support import DATA
+from helpers.common import DATA
 
 EARLIER = DATA / "earlier-exports"
 X = np.zeros((1, 2, 3, 3), np.int8)

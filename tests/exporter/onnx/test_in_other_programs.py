@@ -13,7 +13,7 @@ import torch
 import bittrue
 from bittrue.layers.arithmetic import kernels
 
-from support import ROOT, noise, small_net
+from helpers.common import ROOT, noise, small_net
 
 X = noise(2, 3, 8, 8)
 
@@ -73,9 +73,10 @@ def test_a_thread_does_not_turn_nnpack_on_under_another(monkeypatch):
 def test_a_failed_export_prints_nothing():
     """In a process of its own, as C++ may hold its output back until the end."""
     script = """
-import bittrue, support, torch
+import bittrue, torch
+from helpers import common
 try:
-    bittrue.export(support.small_net(torch.special.bessel_j0), support.noise(2, 3, 8, 8), "never.onnx", "full")
+    bittrue.export(common.small_net(torch.special.bessel_j0), common.noise(2, 3, 8, 8), "never.onnx", "full")
 except bittrue.BittrueError as error:
     print("If the cause is special_bessel_j0" in str(error))
 """

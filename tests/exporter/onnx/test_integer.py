@@ -9,7 +9,6 @@ import sys
 import numpy as np
 import onnx
 import pytest
-from support_onnx import ACTIVATIONS, DROPPED_BITS, PAIR_LAYERS, PAIR_WEIGHTS, WINDOWS, averages, heavy_pairs, ties
 
 import bittrue
 from bittrue import ai8x
@@ -17,7 +16,29 @@ from bittrue.exporter.onnx.integer import writer
 from bittrue.layers.capture.captured import capture
 from bittrue.simulator.engines.onnxruntime import cpu
 
-from support import NETWORKS, SHARED, Net, assert_same, bits, network, noise, outputs_of, random_network, run_onnx, use
+from helpers.common import (
+    NETWORKS,
+    SHARED,
+    Net,
+    assert_same,
+    bits,
+    network,
+    noise,
+    outputs_of,
+    random_network,
+    run_onnx,
+    use,
+)
+from helpers.export_cases import (
+    ACTIVATIONS,
+    DROPPED_BITS,
+    PAIR_LAYERS,
+    PAIR_WEIGHTS,
+    WINDOWS,
+    averages,
+    heavy_pairs,
+    ties,
+)
 
 
 def built(model, x):

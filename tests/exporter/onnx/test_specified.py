@@ -3,13 +3,13 @@
 import numpy as np
 import onnx
 import pytest
-from support_onnx import GROUPS, are_equal, has_grouped_transposed_conv, reference_evaluator
 
 from bittrue.exporter.onnx import traced
 from bittrue.exporter.onnx.integer import writer
 from bittrue.layers.capture.captured import capture
 
-from support import DATA, noise
+from helpers.common import DATA, noise
+from helpers.export_cases import GROUPS, are_equal, has_grouped_transposed_conv, reference_evaluator
 
 CASES = {name: make for group in ("demo", "known answers", "adversarial") for name, make in GROUPS[group].items()}
 ARITHMETIC = {"Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Abs": np.abs, "Cast": lambda x: x}

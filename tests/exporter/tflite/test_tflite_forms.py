@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-from support_tflite import assert_exact_on_every_kernel_set, count, operators, run_micro, unpacked
 
 from bittrue.exporter.tflite import writer
 from bittrue.files.errors import UnsupportedError
@@ -10,7 +9,8 @@ from bittrue.graph import interpreter, ops
 from bittrue.graph.graph import Graph, Node, Output
 from bittrue.targets.max7800x.devices import MAX78002
 
-from support import assert_same, noise
+from helpers.common import assert_same, noise
+from helpers.litert import assert_exact_on_every_kernel_set, count, operators, run_micro, unpacked
 
 KINDS = {"linear": "FULLY_CONNECTED", "conv": "CONV_2D", "depthwise": "DEPTHWISE_CONV_2D"}
 

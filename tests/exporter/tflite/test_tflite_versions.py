@@ -1,15 +1,15 @@
 """Operators' versions: no lower than TensorFlow's own converter gives, and no higher than the runtime takes."""
 
 import pytest
-from support_onnx import interpreted
-from support_tflite import assert_exact_on_every_kernel_set, packed, run_tflite, schema, unpacked
 
 import bittrue
 from bittrue import ai8x
 from bittrue.exporter.tflite import writer
 from bittrue.layers.capture.captured import capture
 
-from support import SHARED, Net, known_layer, needs_shared, noise, use
+from helpers.common import SHARED, Net, known_layer, needs_shared, noise, use
+from helpers.export_cases import interpreted
+from helpers.litert import assert_exact_on_every_kernel_set, packed, run_tflite, schema, unpacked
 
 KINDS = {number: name for name, number in vars(schema.BuiltinOperator).items()}
 

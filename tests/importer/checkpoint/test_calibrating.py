@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 import torch
 import yaml
-from generator_support import generate, needs_generator
 from sklearn.datasets import load_digits
 from torch import nn
 
@@ -19,7 +18,8 @@ import bittrue
 from bittrue import ai8x
 from bittrue.importer.checkpoint.calibrating import Data
 
-from support import ROOT, Net, noise, use
+from helpers.common import ROOT, Net, noise, use
+from helpers.generator import generate, needs_generator
 
 CALIBRATED = ["--model", "model.py", "--calibration", "cal.npy"]
 DIGITS_BYTES = 17_552

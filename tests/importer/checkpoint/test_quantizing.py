@@ -11,7 +11,17 @@ from torch import nn
 import bittrue
 from bittrue import ai8x
 
-from support import NETWORKS, SHARED, assert_same, edit_checkpoint, forward, needs_shared, network_options, noise, use
+from helpers.common import (
+    NETWORKS,
+    SHARED,
+    assert_same,
+    edit_checkpoint,
+    forward,
+    needs_shared,
+    network_options,
+    noise,
+    use,
+)
 
 
 @needs_shared

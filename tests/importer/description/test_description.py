@@ -3,14 +3,14 @@
 import numpy as np
 import pytest
 import torch
-from description_support import DEMO_DESCRIPTION, describe
 from torch.nn import functional
 
 import bittrue
 from bittrue.files.errors import BittrueWarning, InputError
 from bittrue.targets.max7800x.description import read_description
 
-from support import NETWORKS, SHARED, assert_same, forward, needs_shared, network_arguments, noise, run_onnx
+from helpers.common import NETWORKS, SHARED, assert_same, forward, needs_shared, network_arguments, noise, run_onnx
+from helpers.descriptions import DEMO_DESCRIPTION, describe
 
 DESCRIBED = [name for name in NETWORKS if name != "mobile"]
 

@@ -12,7 +12,17 @@ import torch
 import bittrue
 from bittrue import ai8x
 
-from support import SHARED, assert_same, forward, needs_shared, network_options, noise, outputs_of, randomize, use
+from helpers.common import (
+    SHARED,
+    assert_same,
+    forward,
+    needs_shared,
+    network_options,
+    noise,
+    outputs_of,
+    randomize,
+    use,
+)
 
 CASE = ["model.py", "-c", "q.pth.tar", "--sample", "sample.npy"]
 

@@ -11,7 +11,7 @@ import bittrue
 from bittrue import ai8x
 from bittrue.layers.capture.captured import capture
 
-from support import Net, assert_same, bits, forward, noise, randomize, run_onnx, small_net, use
+from helpers.common import Net, assert_same, bits, forward, noise, randomize, run_onnx, small_net, use
 
 X = noise(5, 3, 4, 6)
 

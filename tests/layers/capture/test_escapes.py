@@ -12,7 +12,7 @@ from torch import nn
 import bittrue
 from bittrue import ai8x
 
-from support import Net, assert_same, bits, forward, noise, randomize, run_onnx, small_net, use
+from helpers.common import Net, assert_same, bits, forward, noise, randomize, run_onnx, small_net, use
 
 X = noise(37, 3, 4, 6)
 X[0, 0, 0, 0] = 77

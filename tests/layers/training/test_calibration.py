@@ -15,7 +15,7 @@ import bittrue
 from bittrue import ai8x
 from bittrue.layers.training.histogram import Histogram
 
-from support import ROOT, Net, assert_same, forward, needs_shared, noise, reference, torchrun, use
+from helpers.common import ROOT, Net, assert_same, forward, needs_shared, noise, reference, torchrun, use
 
 CPU = SimpleNamespace(device="cpu")
 X = noise(96, 3, 8, 8)

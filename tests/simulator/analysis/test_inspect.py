@@ -3,7 +3,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from description_support import DEMO_DESCRIPTION, describe
 from torch import nn
 
 from bittrue import ai8x
@@ -13,7 +12,8 @@ from bittrue.layers.capture.captured import capture
 from bittrue.simulator.analysis.inspection import inspect_model
 from bittrue.targets.max7800x.devices import AI84, MAX78000, MAX78002
 
-from support import NETWORKS, SHARED, Net, bits, needs_shared, network_arguments, randomize
+from helpers.common import NETWORKS, SHARED, Net, bits, needs_shared, network_arguments, randomize
+from helpers.descriptions import DEMO_DESCRIPTION, describe
 
 
 @pytest.fixture

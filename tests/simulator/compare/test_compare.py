@@ -7,7 +7,7 @@ from onnx import numpy_helper
 import bittrue
 from bittrue import ai8x
 
-from support import assert_same, forward, noise, random_network, small_net
+from helpers.common import assert_same, forward, noise, random_network, small_net
 
 X = noise(3, 3, 8, 8)
 

@@ -10,7 +10,7 @@ import torch
 import bittrue
 from bittrue import ai8x
 
-from support import DATA, Net, noise, small_net
+from helpers.common import DATA, Net, noise, small_net
 
 pytestmark = pytest.mark.filterwarnings("ignore::bittrue.BittrueWarning")
 X = noise(2, 3, 8, 8)

@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
-from description_support import DEMO_DESCRIPTION, describe, save
 from torch.nn import functional
 
 import bittrue
@@ -18,7 +17,19 @@ from bittrue.simulator import probes
 from bittrue.simulator.diff.report import diff
 from bittrue.targets.max7800x.description import read_description
 
-from support import SHARED, Net, assert_same, bits, forward, needs_shared, network, network_arguments, randomize, use
+from helpers.common import (
+    SHARED,
+    Net,
+    assert_same,
+    bits,
+    forward,
+    needs_shared,
+    network,
+    network_arguments,
+    randomize,
+    use,
+)
+from helpers.descriptions import DEMO_DESCRIPTION, describe, save
 
 FAITHFUL = ["catsdogs", "cifar10", "kws20", "mnist", "ssd", "unet"]
 

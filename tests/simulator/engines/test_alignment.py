@@ -10,7 +10,7 @@ from bittrue.graph import interpreter, ops
 from bittrue.layers.capture.captured import capture
 from bittrue.simulator.engines.alignment import Preferences, align
 
-from support import assert_same, bits, forward, noise, random_network, randomize, use
+from helpers.common import assert_same, bits, forward, noise, random_network, randomize, use
 
 
 def outputs(graph, x):

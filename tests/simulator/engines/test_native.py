@@ -12,9 +12,6 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from int8_support import OPERATORS, inputs_for, near_ties, on_micro, single_operator, small_network
-from native_support import on_path, try_seeds, wrong_paths
-from support_onnx import GROUPS
 
 import bittrue
 from bittrue.graph import interpreter, ops
@@ -28,7 +25,10 @@ from bittrue.simulator.engines.native.lowering import RULES
 from bittrue.targets.max7800x.devices import MAX78002
 from bittrue.targets.tflite_micro.target import TFLITE_MICRO
 
-from support import NETWORKS, SHARED, assert_same, needs_shared, network, noise, outputs_of, small_net
+from helpers.common import NETWORKS, SHARED, assert_same, needs_shared, network, noise, outputs_of, small_net
+from helpers.export_cases import GROUPS
+from helpers.int8_files import OPERATORS, inputs_for, near_ties, on_micro, single_operator, small_network
+from helpers.random_graphs import on_path, try_seeds, wrong_paths
 
 CASES = {name: make for group in GROUPS.values() for name, make in group.items()}
 

@@ -5,12 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support_tflite import operators, packed, unpacked
 
 import bittrue
 from bittrue import ai8x
 
-from support import assert_same, bits, forward, noise, random_network, randomize, small_net, use
+from helpers.common import assert_same, bits, forward, noise, random_network, randomize, small_net, use
+from helpers.litert import operators, packed, unpacked
 
 X = noise(3, 3, 8, 8)
 

@@ -20,7 +20,7 @@ from bittrue.simulator.golden import store
 from bittrue.simulator.golden.finding import seal
 from bittrue.simulator.golden.vectors.findings import Examiner
 
-from support import (
+from helpers.common import (
     NETWORKS,
     SHARED,
     Net,

@@ -16,7 +16,7 @@ from bittrue.exporter.onnx import hazards
 from bittrue.graph.model import Run
 from bittrue.simulator.golden import checking, store
 
-from support import DATA, ROOT, noise, small_net, use
+from helpers.common import DATA, ROOT, noise, small_net, use
 
 X = noise(2, 3, 8, 8)
 

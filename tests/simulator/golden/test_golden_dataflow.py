@@ -15,7 +15,7 @@ from bittrue import ai8x
 from bittrue.layers.capture.captured import capture
 from bittrue.simulator.golden.fingerprint import parameters
 
-from support import Net, bits, noise, small_net, use
+from helpers.common import Net, bits, noise, small_net, use
 
 pytestmark = pytest.mark.filterwarnings("ignore::bittrue.BittrueWarning")
 X = noise(2, 3, 8, 8)

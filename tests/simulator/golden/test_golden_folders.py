@@ -18,7 +18,7 @@ from bittrue.files import paths
 from bittrue.simulator.golden import finding, header, store
 from bittrue.simulator.golden.sources import source_of
 
-from support import DATA, edit_checkpoint, noise, small_net
+from helpers.common import DATA, edit_checkpoint, noise, small_net
 
 needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 CHANGES = {"os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.link", "os.truncate"}

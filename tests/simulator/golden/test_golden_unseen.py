@@ -14,7 +14,7 @@ import pytest
 import bittrue
 from bittrue import ai8x
 
-from support import DATA, Net, bits, noise, small_net, use
+from helpers.common import DATA, Net, bits, noise, small_net, use
 
 NET = ["net.yaml", "-c", "q.pth.tar", "--sample", "sample.npy"]
 X = noise(2, 3, 8, 8)

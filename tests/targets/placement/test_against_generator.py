@@ -6,7 +6,6 @@ import warnings
 import numpy as np
 import pytest
 import random_descriptions
-from generator_support import digest, generate, needs_generator
 
 from bittrue import BittrueError
 from bittrue._load import open_source
@@ -16,7 +15,8 @@ from bittrue.simulator.analysis.inspection import inspect_model
 from bittrue.targets.max7800x.firmware.answers import address
 from bittrue.targets.max7800x.placement.cautions import other_numbers
 
-from support import DATA
+from helpers.common import DATA
+from helpers.generator import digest, generate, needs_generator
 
 COUNT = 600
 VERDICTS = DATA / "generator-verdicts.json"

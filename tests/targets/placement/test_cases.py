@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 import torch
 import yaml
-from description_support import describe
 
 import bittrue
 
-from support import noise
+from helpers.common import noise
+from helpers.descriptions import describe
 
 NET = ["net.yaml", "-c", "q.pth.tar", "--sample", "sample.npy"]
 MODEL = ["model.py", *NET[1:]]

@@ -3,13 +3,14 @@
 import json
 import re
 
-import published_support
 import pytest
-from published_support import KNOWN, PUBLISHED
+
+from helpers import published
+from helpers.published import KNOWN, PUBLISHED
 
 
 def inspected(cli, folder, name, description, status):
-    cli("inspect", *published_support.write(name, folder, description), "--json", folder / "out.json", status=status)
+    cli("inspect", *published.write(name, folder, description), "--json", folder / "out.json", status=status)
     return json.loads((folder / "out.json").read_text())
 
 
@@ -25,7 +26,7 @@ def test_verdict_cycles_and_options_are_the_generators(name, cli, tmp_path):
     "edit", KNOWN["edits"], ids=lambda x: f"{x['description']} {x['layer']} {x['key']} {x['value']}"
 )
 def test_an_edit_gets_its_verdict_and_a_remedy_that_works(edit, cli, tmp_path):
-    name, description = edit["description"], published_support.content(edit["description"])
+    name, description = edit["description"], published.content(edit["description"])
     layers, value = description["layers"], edit["value"]
     layers[edit["layer"]][edit["key"]] = int(value, 16) if str(value).startswith("0x") else value
     result = inspected(cli, tmp_path, name, description, int(edit["wrong"]))

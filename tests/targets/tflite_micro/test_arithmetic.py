@@ -5,13 +5,13 @@ import dataclasses
 import numpy as np
 import onnxruntime
 import pytest
-from int8_support import OPERATORS, inputs_for, near_ties, on_micro, single_operator, small_network
 
 import bittrue
 from bittrue.importer.tflite.reading import READERS
 from bittrue.targets.tflite_micro.target import BUILDS, TFLITE_MICRO
 
-from support import SHARED, needs_shared
+from helpers.common import SHARED, needs_shared
+from helpers.int8_files import OPERATORS, inputs_for, near_ties, on_micro, single_operator, small_network
 
 
 def assert_identical(found, expected):

@@ -9,12 +9,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from int8_support import Maker, inputs_for, on_micro, small_network
-from support_tflite import packed, unpacked
 
 import bittrue
 
-from support import SHARED, needs_shared
+from helpers.common import SHARED, needs_shared
+from helpers.int8_files import Maker, inputs_for, on_micro, small_network
+from helpers.litert import packed, unpacked
 
 KINDS = ["CONV_2D", "PAD", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "MEAN", "SOFTMAX"]
 

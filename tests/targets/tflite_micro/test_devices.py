@@ -2,12 +2,12 @@
 
 import numpy as np
 import pytest
-from int8_support import Maker, inputs_for, near_ties, on_micro
 
 import bittrue
 from bittrue.simulator.engines.litert import micro_package
 
-from support import DATA, SHARED
+from helpers.common import DATA, SHARED
+from helpers.int8_files import Maker, inputs_for, near_ties, on_micro
 
 ANSWERS = np.load(DATA / "int8-runtimes.npz")
 CASES = sorted({key.partition("/")[0] for key in ANSWERS})

@@ -2,9 +2,10 @@
 
 import numpy as np
 import pytest
-from int8_support import Maker
 
 import bittrue
+
+from helpers.int8_files import Maker
 
 RESIZES = ["RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR"]
 

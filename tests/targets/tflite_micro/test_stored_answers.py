@@ -9,7 +9,7 @@ from bittrue.graph import fixed_point
 from bittrue.importer.tflite.reading import READERS
 from bittrue.targets.tflite_micro import tables
 
-from support import DATA
+from helpers.common import DATA
 
 ANSWERS = np.load(DATA / "int8-operators.npz")
 CASES = [key.removesuffix("/model") for key in ANSWERS if key.endswith("/model")]

@@ -7,11 +7,11 @@ import subprocess
 import sys
 
 import pytest
-from int8_support import OPERATORS, inputs_for, on_micro, single_operator, small_network
 
 import bittrue
 
-from support import assert_same
+from helpers.common import assert_same
+from helpers.int8_files import OPERATORS, inputs_for, on_micro, single_operator, small_network
 
 RUN_FILES = """
 import pickle, sys, onnxruntime

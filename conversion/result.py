@@ -1,0 +1,91 @@
+"""What a conversion returns."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from bittrue.conversion.encoding import Decoding, Encoding
+from bittrue.conversion.scaling.calibration import as_floats
+from bittrue.conversion.source import expression
+from bittrue.files import InputError, PathLike
+from bittrue.layers.capture.graph_module import Call
+from bittrue.layers.capture.tracing import tensors_in
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """A float model as an integer one, and the way between its numbers and the chip's."""
+
+    model: Any = field(repr=False)
+    device: str
+    inputs: tuple[Encoding, ...]
+    outputs: tuple[Decoding, ...]
+    rewrites: list[str]
+    # Signal-to-noise ratios in dB: each layer's, with the noise of all before it; each output's, before the host's part
+    noise: dict[str, float] = field(default_factory=dict)
+    snr: list[float] = field(default_factory=list)
+    types: dict[str, str] = field(default_factory=dict, repr=False)  # of the layers
+    policy: dict[str, Any] | None = None  # with the bits that a budget chose
+
+    def encode(self, *inputs: Any) -> Any:
+        """A batch of the float model's input as an int8 tensor. A tuple stands for several, and gives a tuple."""
+        parts = inputs[0] if len(inputs) == 1 and isinstance(inputs[0], tuple) else inputs
+        if len(parts) != len(self.inputs):
+            raise InputError(
+                f"the model has {len(self.inputs)} input(s), and {len(parts)} were given. A tuple stands for several."
+            )
+        encoded = tuple(encoding(as_floats(x)) for encoding, x in zip(self.inputs, parts))
+        return encoded[0] if len(encoded) == 1 else encoded
+
+    def decode(self, outputs: Any) -> list[Any]:
+        """The list that `Simulator.run` returns, as the float model's outputs: arrays, or tensors for tensors."""
+        outputs = outputs if isinstance(outputs, list | tuple) else [outputs]
+        if len(outputs) != len(self.outputs):
+            raise InputError(
+                f"the model has {len(self.outputs)} output(s), and {len(outputs)} were given. "
+                "Give the list that Simulator.run returns."
+            )
+        return [
+            decoding(y.float()) if isinstance(y, Tensor) else decoding(as_floats(y)).numpy()
+            for decoding, y in zip(self.outputs, outputs)
+        ]
+
+    def predict(self, *inputs: Any) -> list[Tensor]:
+        """`encode`, the model and `decode` in one. With chip layers it has gradients, for fine-tuning."""
+        where = next(self.model.parameters()).device
+        outputs = tensors_in(self.model(*(x.to(where) / 128 for x in tensors_in(self.encode(*inputs)))))
+        return self.decode([y * decoding.unit for y, decoding in zip(outputs, self.outputs)])
+
+    def save(self, folder: PathLike, example: Any = None, *, force: bool = False) -> list[Path]:
+        raise NotImplementedError
+
+    def to_json(self) -> dict[str, Any]:
+        def finite(ratio: float) -> float | None:
+            return ratio if math.isfinite(ratio) else None
+
+        def steps(calls: Sequence[Call]) -> list[str]:
+            return [expression(call, ["x"]) for call in calls]
+
+        return {
+            "device": self.device,
+            "inputs": [
+                {"shape": list(x.shape), "scale": x.scale, "offset": x.offset, "layout": steps(x.layout)}
+                for x in self.inputs
+            ],
+            "outputs": [
+                {
+                    **{"scale": y.scale, "zero_point": y.zero_point, "raw_scales": y.raw_scales},
+                    "layout": steps(y.layout),
+                    "host": [x.function.partition(".")[2] for x in y.host],
+                    "snr_db": finite(ratio),
+                }
+                for y, ratio in zip(self.outputs, self.snr)
+            ],
+            "layers": [{"name": name, "type": self.types[name], "snr_db": finite(x)} for name, x in self.noise.items()],
+            "policy": self.policy,
+            "rewrites": self.rewrites,
+        }

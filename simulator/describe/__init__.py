@@ -1,0 +1,1 @@
+"""Writing a placed description, once it is proven to be the model."""

@@ -1,0 +1,1 @@
+"""What several test modules share: builders of models and files, and ways to run them without bittrue."""
