@@ -15,7 +15,7 @@ from bittrue.graph import ops
 from bittrue.graph.graph import Graph
 from bittrue.graph.model import Model, Run, Tail, require_runnable
 from bittrue.layers.base import ChipLayer
-from bittrue.layers.capture import checks, deploy, lowering, movement, running
+from bittrue.layers.capture import checks, deploy, lowering, movement, running, tail_proofs
 from bittrue.layers.capture.graph_module import as_module
 from bittrue.layers.capture.recorder import Observations, observe
 from bittrue.layers.capture.tracing import Compute, Escape, Step, Trace
@@ -30,6 +30,12 @@ class Captured(Model):
     module: nn.Module  # a private copy, in simulate mode
     trace: Trace
     obstacle: Step | Escape | None = None  # what keeps it from having a graph
+    has_fixed_shapes: bool = True  # whether no shape in the host's tail depends on a tensor's values
+
+    @property
+    def can_embed_graph(self) -> bool:
+        """Whether a `full` export can hold the graph. An unproven decision in the tail does not prevent that."""
+        return self.has_graph and self.has_fixed_shapes
 
     def require_static(self) -> None:
         if self.trace.escapes:
@@ -136,22 +142,18 @@ def capture(model: nn.Module, shapes: Sequence[Shape], to_run: bool = True) -> C
     return _captured(module, traced, lowered)
 
 
-def _sorts_whose_positions_count(trace: Trace, tail: Sequence[Step]) -> list[Step]:
-    used = {*trace.outputs, *(ref for step in tail for ref in step.inputs)} - {None}
-    return [step for step in tail if movement.positions_with_ties(step) in used]
-
-
-def _doubt_about_tail(tail: Sequence[Step], sorts: Sequence[Step]) -> str | None:
+def _doubt_about_tail(tail: Sequence[Step], unproven: Sequence[tail_proofs.UnprovenStep]) -> str | None:
     """Why an ONNX file of the tail may give other results than torch."""
     for step in tail:
         if not movement.has_fixed_shape(step):
             return f"{step} gives a shape that may depend on a tensor's values"
-    return f"{sorts[0]} orders equal values in one way in torch, and in another in ONNX" if sorts else None
+    return str(unproven[0]) if unproven else None
 
 
 def _captured(module: nn.Module, trace: Trace, lowered: lowering.Lowered) -> Captured:
-    sorts = _sorts_whose_positions_count(trace, lowered.tail)
-    doubt = _doubt_about_tail(lowered.tail, sorts)
+    unproven = tail_proofs.unproven_steps(trace, lowered.tail, lowered.graph)
+    unproven_steps = {found.step for found in unproven}
+    doubt = _doubt_about_tail(lowered.tail, unproven)
     refusal = ""
     if trace.escapes:
         refusal = (
@@ -171,7 +173,7 @@ def _captured(module: nn.Module, trace: Trace, lowered: lowering.Lowered) -> Cap
         [not inexact.isdisjoint(trace.upstream([ref])) for ref in trace.outputs],
         [step.name for step in trace.upstream(trace.outputs, through_layers=False) if step.layer],
         functools.partial(running.finish_on_host, module, trace),
-        tied=[index for index, ref in enumerate(trace.outputs) if not set(sorts).isdisjoint(trace.upstream([ref]))],
+        tied=[index for index, ref in enumerate(trace.outputs) if not unproven_steps.isdisjoint(trace.upstream([ref]))],
     )
     return Captured(
         tuple(ref.shape[1:] for ref in trace.inputs),
@@ -186,6 +188,7 @@ def _captured(module: nn.Module, trace: Trace, lowered: lowering.Lowered) -> Cap
         trace=trace,
         obstacle=lowered.obstacle,
         doubt=doubt,
+        has_fixed_shapes=all(map(movement.has_fixed_shape, lowered.tail)),
     )
 
 
