@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from bittrue._load import AnyModel, as_model, example_for
 from bittrue.files import PathLike, values
 from bittrue.simulator import probes
 from bittrue.simulator.compare import comparison
 from bittrue.simulator.compare.results import Comparison
+from bittrue.simulator.loading.objects import AnyModel, as_model, example_for
 
 
 def compare(model: AnyModel, example: Any, against: PathLike | None = None, *, inputs: Any = None) -> Comparison:

@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import Any
 
-from bittrue._load import AnyModel, as_model, example_for
 from bittrue.files import PathLike
 from bittrue.files.outputs import Overwrite
 from bittrue.simulator.describe import describing
 from bittrue.simulator.describe.describing import DescribeResult
+from bittrue.simulator.loading.objects import AnyModel, as_model, example_for
 
 
 def describe(

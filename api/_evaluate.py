@@ -8,12 +8,13 @@ import numpy as np
 from rich.console import Console
 from rich.progress import track
 
-from bittrue._load import AnyModel, as_model, open_scoring
 from bittrue.graph.coding import Coding
 from bittrue.graph.model import Model
 from bittrue.simulator.analysis import evaluation
 from bittrue.simulator.analysis.float_models import open_float_model
 from bittrue.simulator.engines.registry import open_engine
+from bittrue.simulator.loading.objects import AnyModel, as_model
+from bittrue.simulator.loading.scoring import open_scoring
 
 if TYPE_CHECKING:
     from bittrue.conversion.result import Conversion

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from bittrue._load import AnyModel, as_model, example_for
 from bittrue.exporter.modes import Options, mode_for
 from bittrue.files import PathLike, write_file
 from bittrue.files.output_kinds import EXPORT
@@ -12,6 +11,7 @@ from bittrue.files.outputs import Overwrite
 from bittrue.graph.model import Model
 from bittrue.simulator.analysis import inspection
 from bittrue.simulator.compare import verified
+from bittrue.simulator.loading.objects import AnyModel, as_model, example_for
 from bittrue.simulator.reference import with_reference
 
 

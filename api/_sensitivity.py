@@ -5,11 +5,11 @@ from typing import Any
 
 from torch import nn
 
-from bittrue._load import open_scoring
 from bittrue.importer.batches import labelled_in
 from bittrue.importer.modules import require_module
 from bittrue.layers.modes import unwrap
 from bittrue.simulator.analysis import sensitivity as noise
+from bittrue.simulator.loading.scoring import open_scoring
 
 
 def sensitivity(

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from bittrue._load import AnyModel, as_model
 from bittrue.files import values
 from bittrue.files.values import Array, Arrays
 from bittrue.graph.model import Run
 from bittrue.simulator.engines.registry import open_engine
+from bittrue.simulator.loading.objects import AnyModel, as_model
 
 
 class Simulator:

@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from bittrue import _load
-from bittrue._load import AnyModel
 from bittrue.files import InputError, PathLike, place, reading, values
 from bittrue.files.outputs import Overwrite
 from bittrue.graph.model import Model
@@ -18,6 +16,8 @@ from bittrue.simulator.golden.checking import GoldenReport
 from bittrue.simulator.golden.model_check import check_model
 from bittrue.simulator.golden.sources import as_format_2_meant_it, describe_source, is_unchanged, source_of
 from bittrue.simulator.golden.vectors import choosing
+from bittrue.simulator.loading.objects import AnyModel, as_model, example_for
+from bittrue.simulator.loading.sources import open_source, require_weights
 from bittrue.simulator.reference import with_reference
 from bittrue.targets.finding import find_target
 
@@ -106,29 +106,29 @@ def record(
     if isinstance(model, str | os.PathLike):
         source = Source(model, checkpoint, device, args or {}, bool(avg_pool_rounding), no_bias=tuple(no_bias))
         header = _require_free(Path(folder), source, c_header, Overwrite(force))
-        _load.require_weights(source)
+        require_weights(source)
         has_shapes = example is None or kind_of(model) == "export"
-        opened = _load.open_source(source, [] if has_shapes else [values.shapes_of(values.as_example(example))])
+        opened = open_source(source, [] if has_shapes else [values.shapes_of(values.as_example(example))])
         return _record(opened, _given(opened, example), source, Path(folder), vectors, header)
     if checkpoint is not None or args or no_bias:
         raise InputError("checkpoint and args go with a model file. For a module, load the weights into it first.")
     header = _require_free(Path(folder), None, c_header, Overwrite(force))
-    opened = _load.as_model(model, example)
+    opened = as_model(model, example)
     _require_agreement(opened, device, avg_pool_rounding)
     return _record(opened, _given(opened, example), None, Path(folder), vectors, header)
 
 
 def _given(model: Model, example: Any) -> values.Batch:
-    return tuple(x[: 0 if example is None else None] for x in _load.example_for(model, example))
+    return tuple(x[: 0 if example is None else None] for x in example_for(model, example))
 
 
 def _current(golden: store.GoldenSet, model: "AnyModel | None") -> tuple[Model | None, Source | None]:
     if model is not None:
-        return _load.as_model(model, golden.inputs), None
+        return as_model(model, golden.inputs), None
     with reading(golden.folder / finding.MANIFEST, "a golden set's manifest"):
         source = source_of(golden)
     with place(f"{golden.folder}, loading its sources"):
-        return _load.open_source(source, [golden.input_shapes], "named") if source else None, source
+        return open_source(source, [golden.input_shapes], "named") if source else None, source
 
 
 def _recorded_model(golden: store.GoldenSet) -> Model | None:

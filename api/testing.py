@@ -7,9 +7,9 @@ from typing import Any
 import onnx
 
 from bittrue._compare import compare
-from bittrue._load import AnyModel
 from bittrue.files import InputError, PathLike, suggest
 from bittrue.files.onnx_reading import read_onnx
+from bittrue.simulator.loading.objects import AnyModel
 
 __all__ = ["assert_bit_exact", "assert_nodes"]
 

@@ -59,10 +59,10 @@ def compare(
     html: reports.Html = None,
 ) -> None:
     """Compare simulate mode with a file, or with every exact mode and engine, bit for bit."""
-    from bittrue._load import open_scoring
     from bittrue.cli import sensitivity
     from bittrue.simulator.compare import comparison, firmware
     from bittrue.simulator.compare.reduce import require_free, save
+    from bittrue.simulator.loading.scoring import open_scoring
     from bittrue.targets.max7800x.firmware.folder import read_folder
 
     scores_layers = labels or metric or ignore_label is not None or unfold != 1 or threshold is not None

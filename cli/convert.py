@@ -114,11 +114,11 @@ def convert(
 ) -> None:
     """Turn a float torch or ONNX model into a MAX7800x's layers and description, or into an int8 TFLite file."""
     import bittrue
-    from bittrue._load import provided
     from bittrue.conversion import folder
     from bittrue.conversion.chip_result import ChipConversion
     from bittrue.conversion.int8_result import Int8Conversion
     from bittrue.importer.source import split_source
+    from bittrue.simulator.loading.provided_modules import provided
     from bittrue.targets.finding import find_target
     from bittrue.targets.max7800x.devices import MAX78002, Device
 

@@ -31,8 +31,8 @@ def demo(
     import numpy as np
 
     import bittrue
-    from bittrue._load import as_model
     from bittrue.simulator.describe import describing
+    from bittrue.simulator.loading.objects import as_model
 
     if output is not None:
         _FOLDER.require_free(output, _FILES, overwrite)

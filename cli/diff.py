@@ -42,11 +42,11 @@ def diff(
     json: Json = None,
 ) -> None:
     """Tell where a network description and its model disagree, with the line and the fix."""
-    from bittrue._load import open_source
     from bittrue.importer.checkpoint.reader import as_checkpoint, read_checkpoint
     from bittrue.importer.source import kind_of
     from bittrue.layers.capture.captured import with_module
     from bittrue.simulator.diff.report import diff as diff_graph
+    from bittrue.simulator.loading.sources import open_source
     from bittrue.targets.max7800x.description import read_description
 
     described, no_bias = read_description(description), model.source().no_bias

@@ -52,7 +52,8 @@ def _float_model(
     model: ModelOptions, opened: "Model", weights: Path | None, plain: str | None, is_converted: bool
 ) -> Iterator[Any]:
     """What `bittrue.evaluate` takes as `float_model`."""
-    from bittrue import _load
+    from bittrue.simulator.loading.provided_modules import provided
+    from bittrue.simulator.loading.sources import load_module
 
     is_onnx = weights is not None and weights.suffix.lower() == ".onnx"
     if plain and (weights is None or is_onnx):
@@ -69,12 +70,12 @@ def _float_model(
         from bittrue.targets.max7800x.devices import MAX78000, Device
 
         chip = opened.target if isinstance(opened.target, Device) else MAX78000
-        with float_model(plain, weights, options.parse_arguments(model.arg), _load.provided(), chip) as module:
+        with float_model(plain, weights, options.parse_arguments(model.arg), provided(), chip) as module:
             yield module
     elif is_converted:
         raise InputError(f"{weights}: does not tell which model it is of. Add --float-model PLAIN.py[:factory].")
     else:
-        yield _load.load_module(model.source(simulate=False, checkpoint=weights), [opened.input_shapes])[0]
+        yield load_module(model.source(simulate=False, checkpoint=weights), [opened.input_shapes])[0]
 
 
 @takes_model
@@ -95,11 +96,11 @@ def evaluate(
     json: options.Json = None,
 ) -> None:
     """Measure accuracy as the chip will have it. Under torchrun, the processes share the work."""
-    from bittrue._load import open_scoring
     from bittrue.layers.training import distributed
     from bittrue.simulator.analysis import evaluation
     from bittrue.simulator.analysis.float_models import open_float_model
     from bittrue.simulator.engines.registry import open_engine
+    from bittrue.simulator.loading.scoring import open_scoring
 
     chip = replace(model, arg=None) if float_model else model
     with open_scoring(metric or "top1", ignore_label, unfold, threshold) as scoring:

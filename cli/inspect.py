@@ -68,9 +68,9 @@ def _show_standard(found: dict[str, Any]) -> None:
 @takes_model
 def inspect(model: ModelOptions, json: Json = None, html: reports.Html = None) -> None:
     """List the layers and their cost, and check them and their placement against the device. Needs no checkpoint."""
-    from bittrue._load import open_source
     from bittrue.simulator.analysis.inspection import inspect_model
     from bittrue.simulator.analysis.int8_inspection import inspect_graph
+    from bittrue.simulator.loading.sources import open_source
 
     opened = open_source(model.source(enforce_limits=False), *model.shapes())
     if not opened.target.has_simulate_mode:

@@ -119,29 +119,30 @@ class ModelOptions:
         from bittrue.files.samples import InputFiles
 
         if paths and len(paths) == 1 and paths[0].suffix.lower() == ".h":
-            from bittrue._load import firmware_sample
+            from bittrue.simulator.loading.firmware_sample import firmware_sample
 
             return firmware_sample(paths[0], self.model, self.input_shape or ())
         return InputFiles(paths, self.input_range, self.layout) if paths else None
 
     def shapes(self, inputs: "InputFiles | None" = None) -> "tuple[list[tuple[Shape, ...]], Belief]":
         """The shapes that the model's inputs may have."""
-        from bittrue._load import origin_of
         from bittrue.simulator.analysis.model_inputs import possible_shapes
+        from bittrue.simulator.loading.converted import origin_of
 
         return possible_shapes(self.input_shape or (), inputs, self.files(self.sample), origin_of(self.model))
 
     def open(self, inputs: list[Path] | None = None, is_decoded: bool = False, **changed: Any) -> Subject:
         """`is_decoded` says that the command decodes a converted model's outputs if the data is real."""
-        from bittrue import _load
         from bittrue.simulator.analysis import model_inputs
+        from bittrue.simulator.loading.converted import origin_of
+        from bittrue.simulator.loading.sources import open_source, require_weights
 
         source = self.source(**changed)
-        _load.require_weights(source)
+        require_weights(source)
         given = self.files(inputs)
         sample = self.files(self.sample)
-        origin = _load.origin_of(self.model)
-        model = _load.open_source(source, *model_inputs.possible_shapes(self.input_shape or (), given, sample, origin))
+        origin = origin_of(self.model)
+        model = open_source(source, *model_inputs.possible_shapes(self.input_shape or (), given, sample, origin))
         files = given or sample
         if files is None:
             return Subject(model, None, False, origin)

@@ -58,11 +58,11 @@ def quantize(
     json: Json = None,
 ) -> None:
     """Make the checkpoint that goes to the chip, or check one."""
-    from bittrue._load import load_module
     from bittrue._quantize import policy_beside, quantized, require_free, save
     from bittrue.files import suffixes
     from bittrue.importer.checkpoint import provenance, quantizing
     from bittrue.importer.checkpoint.reader import as_checkpoint, read_checkpoint
+    from bittrue.simulator.loading.sources import load_module
 
     if (output is None) == (check is None):
         raise InputError("give either -o QUANTIZED, to write it, or --check QUANTIZED.")

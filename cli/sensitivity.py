@@ -18,9 +18,9 @@ _TITLE = "Signal to quantization noise, worst first. 'Alone' is a layer's output
 def measure(
     model: ModelOptions, subject: Subject, checkpoint: Path, labels: Path | None, scoring: "Scoring"
 ) -> "Sensitivity":
-    from bittrue._load import load_module
     from bittrue.layers.capture.captured import with_module
     from bittrue.simulator.analysis.sensitivity import sensitivity
+    from bittrue.simulator.loading.sources import load_module
 
     inputs = subject.require_inputs()
     trained, _ = load_module(model.source(simulate=False, checkpoint=checkpoint), [subject.model.input_shapes])

@@ -32,8 +32,8 @@ from bittrue.importer.tflite.naming import layer_names
 from bittrue.layers.capture.graph_module import Call, glue_call
 from bittrue.layers.capture.tracing import tensors_in
 from bittrue.precision.noise import decibels, relative_noise
-from bittrue.simulator.engines import exported
 from bittrue.simulator.engines.registry import open_engine
+from bittrue.simulator.loading.integer_files import standard_model
 
 MODEL = "model.tflite"
 
@@ -118,7 +118,7 @@ def _written(network: Network, writer: Writer) -> Int8Conversion:
     for y, (tensor, order) in zip(network.outputs, writer.outputs):
         layout = _permutation(inverse(order)) if order else (glue_call(ops.Reshape(()), ()),)
         decodings.append(Decoding(grid_of(tensor).scale, 1, y.host, tensor.zero_point, layout))
-    model = exported.standard_model(content, MODEL)
+    model = standard_model(content, MODEL)
     return Int8Conversion(
         model, network.target.name, tuple(encodings), tuple(decodings), network.rewrites, _content=content
     )

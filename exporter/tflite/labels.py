@@ -6,8 +6,6 @@ from dataclasses import asdict, dataclass
 
 from bittrue.files.values import Shape
 
-ENTRY = "bittrue"
-
 
 @dataclass(frozen=True)
 class StoredLayer:

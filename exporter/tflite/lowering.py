@@ -12,6 +12,7 @@ from bittrue.exporter.tflite import arithmetic, glue, labels, layout
 from bittrue.exporter.tflite.builder import TFLiteBuilder
 from bittrue.exporter.tflite.layout import Stored
 from bittrue.files import onnx_metadata, place
+from bittrue.files.tflite.metadata import CHIP_EXPORT_ENTRY
 from bittrue.files.tflite.model import Network, Tensor
 from bittrue.files.values import Shape
 from bittrue.graph import ops
@@ -124,4 +125,4 @@ def to_network(graph: Graph, device: str = "", *, channels_last: bool = False, l
 
     moved = tuple(name for name, order in port_orders.items() if list(order) != sorted(order))
     described = labels.Labels(device, moved, layers, left_out)
-    return builder.finish(inputs, outputs, {labels.ENTRY: described.encode()})
+    return builder.finish(inputs, outputs, {CHIP_EXPORT_ENTRY: described.encode()})

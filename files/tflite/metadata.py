@@ -1,4 +1,7 @@
-"""The names of the metadata entries that bittrue writes into standard int8 files."""
+"""The names of the metadata entries that bittrue writes into TFLite files."""
+
+# Of an export of a chip's model, as JSON: its device, its layout, and the tensor of each layer.
+CHIP_EXPORT_ENTRY = "bittrue"
 
 # Of a file that `convert` wrote, as JSON: the order of each input's and output's axes, and the calls left to the host.
 CONVERSION_ENTRY = "bittrue.conversion"

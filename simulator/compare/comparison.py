@@ -10,9 +10,9 @@ from bittrue.graph import interpreter
 from bittrue.graph.model import Model, Run, Runner
 from bittrue.simulator.compare import tails
 from bittrue.simulator.compare.results import Comparison, Tally, require_same_outputs
-from bittrue.simulator.engines.exported import every_way, open_file
 from bittrue.simulator.engines.litert.standard_file import StandardFile
 from bittrue.simulator.engines.onnxruntime.onnx_file import OnnxFile
+from bittrue.simulator.engines.opening_files import every_way, open_file
 from bittrue.simulator.engines.registry import engines_to_compare, open_engine
 from bittrue.simulator.reference import with_reference
 

@@ -21,7 +21,7 @@ from bittrue.graph import interpreter
 from bittrue.graph.graph import Graph, Output
 from bittrue.graph.model import Model, Run
 from bittrue.simulator.compare.results import Comparison
-from bittrue.simulator.engines.exported import open_file
+from bittrue.simulator.engines.opening_files import open_file
 from bittrue.simulator.reference import with_reference
 
 _GRAPH_NAME = "reduced layer"

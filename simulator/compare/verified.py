@@ -12,7 +12,7 @@ from bittrue.files.values import Batch
 from bittrue.graph.model import Model, Runner
 from bittrue.simulator import probes
 from bittrue.simulator.compare import comparison
-from bittrue.simulator.engines.exported import every_way
+from bittrue.simulator.engines.opening_files import every_way
 
 _EXAMPLE_ROWS = 16  # of a large example, so many are enough
 

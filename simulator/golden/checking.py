@@ -13,9 +13,10 @@ from bittrue.files.values import Arrays
 from bittrue.graph.model import Model, Run
 from bittrue.simulator.compare import tails
 from bittrue.simulator.compare.results import Check, Comparison, Tally, TensorResult, require_same_outputs
-from bittrue.simulator.engines.exported import open_file, tail_checksum
 from bittrue.simulator.engines.file_runner import FileRunner
+from bittrue.simulator.engines.onnxruntime.host_tail import tail_checksum
 from bittrue.simulator.engines.onnxruntime.onnx_file import OnnxFile
+from bittrue.simulator.engines.opening_files import open_file
 from bittrue.simulator.golden import dumps, header_files
 from bittrue.simulator.golden.sources import circumstances
 from bittrue.simulator.golden.store import GoldenSet, update_advice

@@ -9,8 +9,8 @@ from bittrue.graph.model import Model, Run
 from bittrue.importer.source import Source
 from bittrue.simulator.compare import tails
 from bittrue.simulator.compare.results import Change, Check, Comparison
-from bittrue.simulator.engines.exported import every_way
 from bittrue.simulator.engines.native import paths
+from bittrue.simulator.engines.opening_files import every_way
 from bittrue.simulator.engines.registry import ENGINES
 from bittrue.simulator.engines.threads import default_threads
 from bittrue.simulator.golden.checking import add_tail, check_stored, tally

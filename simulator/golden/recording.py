@@ -15,7 +15,7 @@ from bittrue.files.values import Array
 from bittrue.graph import interpreter
 from bittrue.graph.model import Model, Run
 from bittrue.simulator.compare import comparison, tails, verified
-from bittrue.simulator.engines.exported import every_way
+from bittrue.simulator.engines.opening_files import every_way
 from bittrue.simulator.golden import board, header, header_files, store
 from bittrue.simulator.golden.finding import LAYERS, STORED_MODEL
 from bittrue.simulator.golden.fingerprint import taking

@@ -12,10 +12,10 @@ from bittrue.graph.graph import Graph
 from bittrue.graph.model import Model
 from bittrue.importer.source import Source, split_source
 from bittrue.simulator.compare.results import Change
-from bittrue.simulator.engines.exported import standard_model
 from bittrue.simulator.engines.litert.standard_file import StandardFile
 from bittrue.simulator.golden import store
 from bittrue.simulator.golden.fingerprint import coding
+from bittrue.simulator.loading.integer_files import standard_model
 from bittrue.targets.tflite_micro.target import TFLITE_MICRO
 
 _LIBRARIES = ("bittrue", "torch", "onnx", "onnxruntime", "onnxsim", "numpy")

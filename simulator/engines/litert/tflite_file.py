@@ -8,6 +8,7 @@ import numpy as np
 
 from bittrue.exporter.tflite import labels
 from bittrue.files import listing, place, reading
+from bittrue.files.tflite.metadata import CHIP_EXPORT_ENTRY
 from bittrue.files.tflite.reader import read_network
 from bittrue.files.values import Array, Batch
 from bittrue.graph.model import Interface, Model, Run
@@ -20,9 +21,9 @@ def _inspect(content: bytes) -> tuple[labels.Labels | None, dict[str, int]]:
     """The labels of a file of ours, and the number of each tensor by its name."""
     network = read_network(content)
     numbers = {tensor.name: tensor.number for tensor in network.tensors}
-    if labels.ENTRY not in network.metadata:
+    if CHIP_EXPORT_ENTRY not in network.metadata:
         return None, numbers
-    return labels.Labels.decode(network.metadata[labels.ENTRY].tobytes()), numbers
+    return labels.Labels.decode(network.metadata[CHIP_EXPORT_ENTRY].tobytes()), numbers
 
 
 def _channels_first(sizes: Sequence[Any]) -> tuple[Any, ...]:

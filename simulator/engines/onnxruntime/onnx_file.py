@@ -11,10 +11,10 @@ from bittrue.exporter.onnx import hazards
 from bittrue.files import onnx_metadata, reading
 from bittrue.files.values import Batch
 from bittrue.graph.model import Interface, Run
+from bittrue.importer.onnx.own_export import read_labels
 from bittrue.simulator.engines.file_runner import FileRunner
 from bittrue.simulator.engines.onnxruntime import runtime
 from bittrue.simulator.engines.threads import default_threads
-from bittrue.targets.tflite_micro.target import renamed_since_d5b9320
 
 _INTEGERS = {number for name, number in onnx.TensorProto.DataType.items() if "INT" in name}
 
@@ -33,9 +33,7 @@ class OnnxFile(FileRunner):
         optimize: bool = True,
     ) -> None:
         self.name, self.model, self._options = name, model, (threads or default_threads(), optimize)
-        self.properties = onnx_metadata.properties(model)
-        if "device" in self.properties and "version" not in self.properties:
-            self.properties["device"] = renamed_since_d5b9320(self.properties["device"])
+        self.properties = read_labels(model)
         keeps_types = self.properties.get("input_range") == onnx_metadata.TYPED_INPUT_RANGE
         with reading(name, "an ONNX model"):
             constants = {tensor.name for tensor in model.graph.initializer}

@@ -8,8 +8,8 @@ import pytest
 
 import bittrue
 from bittrue.layers.capture.captured import capture
-from bittrue.simulator.engines.exported import open_file
 from bittrue.simulator.engines.onnxruntime.onnx_file import OnnxFile
+from bittrue.simulator.engines.opening_files import open_file
 
 from helpers.common import DATA
 

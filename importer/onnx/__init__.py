@@ -1,0 +1,1 @@
+"""The ONNX files that bittrue exported, read back as graphs."""

@@ -1,0 +1,35 @@
+"""The bytes of a standard int8 file as a model: choose the build of tflite-micro, and read the graph for that build."""
+
+from bittrue.files import InputError, PathLike, in_words, place, reading
+from bittrue.files.tflite.metadata import CHIP_EXPORT_ENTRY, DEVICE_ENTRY
+from bittrue.files.tflite.model import Network
+from bittrue.files.tflite.reader import read_network
+from bittrue.graph.model import Model
+from bittrue.importer.tflite.reading import to_graph
+from bittrue.targets.finding import find_target
+from bittrue.targets.tflite_micro.target import BUILDS, TFLITE_MICRO, MicroBuild
+
+
+def _choose_build(network: Network, device: str | int | None) -> MicroBuild:
+    """The device that is asked for, or else the one that the file was converted for, or the default."""
+    if device is None and DEVICE_ENTRY in network.metadata:
+        device = network.metadata[DEVICE_ENTRY].tobytes().decode()
+    if device is None:
+        return TFLITE_MICRO
+    target = find_target(device)
+    if not isinstance(target, MicroBuild):
+        raise InputError(
+            f"is a standard int8 file, which the {target.name} does not run. Leave the device out, or name "
+            f"{in_words(list(BUILDS))}."
+        )
+    return target
+
+
+def read_standard_int8(content: bytes, path: PathLike, device: str | int | None = None) -> Model | None:
+    """None for a TFLite file that bittrue exported for a chip. `path` only names the file in errors."""
+    with reading(path, "a TFLite model"), place(path):
+        network = read_network(content)
+        if CHIP_EXPORT_ENTRY in network.metadata:
+            return None
+        build = _choose_build(network, device)
+        return Model.of(to_graph(network, build), build)

@@ -1,0 +1,53 @@
+"""Open an ONNX or TFLite file as a runner, to be run in place of a model."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import onnx
+
+from bittrue.files import PathLike, existing, reading
+from bittrue.files.onnx_reading import read_onnx
+from bittrue.files.tflite.model import IDENTIFIER
+from bittrue.graph.model import Interface, Runner
+from bittrue.importer.tflite.standard_int8 import read_standard_int8
+from bittrue.simulator.engines.file_runner import FileRunner
+from bittrue.simulator.engines.litert.session import KERNELS, IsolatedSession
+from bittrue.simulator.engines.litert.standard_file import StandardFile
+from bittrue.simulator.engines.litert.tflite_file import TFLiteFile
+from bittrue.simulator.engines.onnxruntime.onnx_file import OnnxFile
+from bittrue.simulator.engines.registry import open_engine
+
+
+def _is_tflite(content: bytes) -> bool:
+    """The first eight bytes are enough."""
+    return content[4:8] == IDENTIFIER
+
+
+def open_file(path: PathLike, interface: Interface | None) -> FileRunner:
+    """A file is taken for TFLite by its content or by its name, so that a damaged one is reported as TFLite too."""
+    has_tflite_suffix = Path(path).suffix.lower() == ".tflite"
+    file = existing(path, "TFLite file" if has_tflite_suffix else "ONNX file")
+    with reading(file, "a model"), file.open("rb") as stream:
+        if has_tflite_suffix or _is_tflite(stream.read(8)):
+            if interface and interface.input_types:
+                return StandardFile(file.read_bytes(), str(file), interface)
+            return TFLiteFile(file.read_bytes(), str(file), interface, session=IsolatedSession)
+    return OnnxFile(read_onnx(file), str(file), interface)
+
+
+def every_way(content: bytes, name: str, interface: Interface) -> Iterator[Runner]:
+    """Runners for a fresh export: first as its runtime runs it by default, then in each other way that it has."""
+    if not _is_tflite(content):
+        exported = onnx.load_from_string(content)
+        yield OnnxFile(exported, name, interface)
+        yield OnnxFile(exported, f"{name}, unoptimized", interface, optimize=False)
+        return
+    read_back = read_standard_int8(content, name)
+    if read_back is None:
+        for kernels in KERNELS:
+            yield TFLiteFile(content, f"{name}, on {kernels} kernels", interface, kernels)
+        return
+    # No desktop runtime computes a standard int8 file as its device does, so one of our engines runs it.
+    engine = open_engine(read_back)
+    engine.name = f"{name}, read back"
+    yield engine

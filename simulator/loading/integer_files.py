@@ -1,0 +1,122 @@
+"""An ONNX or TFLite file as a model: an importer reads its graph, and this module attaches the file's runtime.
+
+A standard int8 file and an unedited exact ONNX export give a graph. Any other file that bittrue exported gives a model
+without one, which can only be run as it is. A file from elsewhere is refused, as nothing tells what its numbers mean.
+"""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from bittrue.files import InputError, PathLike, existing, place, reading, warn
+from bittrue.files.values import typed
+from bittrue.graph import in_onnx
+from bittrue.graph.model import Model, Tail
+from bittrue.graph.target import Target
+from bittrue.importer.onnx.own_export import EmbeddedGraph, read_embedded_graph
+from bittrue.importer.tflite.standard_int8 import read_standard_int8
+from bittrue.simulator.engines.file_runner import FileRunner
+from bittrue.simulator.engines.litert.session import MICRO
+from bittrue.simulator.engines.litert.standard_file import StandardFile
+from bittrue.simulator.engines.litert.tflite_file import TFLiteFile
+from bittrue.simulator.engines.onnxruntime.host_tail import HostTail
+from bittrue.simulator.engines.onnxruntime.onnx_file import OnnxFile
+from bittrue.simulator.engines.opening_files import open_file
+from bittrue.targets.finding import find_target
+
+_NO_GRAPH = "it holds no graph, as only exact ONNX files of this release or later do"
+
+
+def standard_model(content: bytes, path: PathLike, device: str | int | None = None) -> Model | None:
+    """A standard int8 file, with tflite-micro as its runtime. None for a TFLite file that was exported for a chip."""
+    model = read_standard_int8(content, path, device)
+    if model is None:
+        return None
+    return replace(model, file=StandardFile(content, f"{path}, on tflite-micro", model, MICRO))
+
+
+def _labelled_device(file: FileRunner) -> str | None:
+    """The device that bittrue exported the file for. None if the file has no such label."""
+    if isinstance(file, OnnxFile):
+        return file.properties.get("device")
+    if isinstance(file, TFLiteFile) and file.labels:
+        return file.labels.device
+    return None
+
+
+def _runnable_tail(exported: onnx.ModelProto, embedded: EmbeddedGraph) -> Tail | None:
+    if not embedded.tail_fields:
+        return None
+    host = HostTail(exported, embedded.tail_fields["reads"])
+    content = exported.SerializeToString(deterministic=True)
+    return Tail(**embedded.tail_fields, finish=host, file=content, checksum=host.checksum)
+
+
+def _model_with_graph(file: OnnxFile, target: Target, embedded: EmbeddedGraph) -> Model:
+    tail = _runnable_tail(file.model, embedded)
+    return Model.of(embedded.graph, target, output_shapes=embedded.output_shapes, tail=tail, file=file)
+
+
+def _model_without_graph(file: FileRunner, target: Target, cause: str) -> Model:
+    """Its output shapes are found by running it."""
+    input_types = None if target.has_simulate_mode else file.input_types
+    zeros = [np.zeros((2, *shape), np.int8) for shape in file.input_shapes]
+    outputs = file.run(typed(zeros, input_types)).outputs
+    refusal = f"{file.name}: {cause}, so it can only be run as it is. Name its source, or an exact ONNX export of that."
+    return Model(
+        input_shapes=file.input_shapes,
+        output_shapes=tuple(output.shape[1:] for output in outputs),
+        layer_shapes={},
+        input_types=input_types,
+        target=target,
+        lowered=None,
+        refusal=refusal,
+        file=file,
+    )
+
+
+def _open_export(path: PathLike) -> Model:
+    file = open_file(path, None)
+    device = _labelled_device(file)
+    if device is None:
+        raise InputError(
+            f"{path}: bittrue did not export it, or its metadata is gone, so nothing tells what its numbers stand "
+            "for. Check it against its model with bittrue compare MODEL --against FILE."
+        )
+    if file.left_out:
+        warn(
+            f"{path}: stops before {file.left_out}, which is left to the host, so its outputs and their accuracy are "
+            "not the whole model's. For those, use its source, or an export of that in mode 'full'."
+        )
+    is_edited = False
+    exactness = "exact"
+    with reading(path, "a file that bittrue exported"), place(path):
+        target = find_target(device)
+        if isinstance(file, OnnxFile):
+            is_edited = in_onnx.is_edited(file.model)
+            exactness = file.properties.get("exactness", "exact")
+            if "graph" in file.properties and not is_edited:
+                return _model_with_graph(file, target, read_embedded_graph(file.model))
+    cause = _NO_GRAPH
+    if is_edited:
+        cause = "it was edited after its export"
+        file.layers.clear()  # what the metadata says of them may no longer hold
+        warn(f"{path}: {cause}, so it is run as it is and shows no layers. The chip may compute something else.")
+    elif exactness != "exact":
+        cause = f"it is labelled {exactness}"
+        warn(f"{path}: {cause}, so its results may not be the chip's.")
+    for hazard in file.hazards:
+        warn(f"{path}: {hazard}")
+    return _model_without_graph(file, target, cause)
+
+
+def open_model(path: PathLike, device: str | int | None = None) -> Model:
+    """`device` chooses how a standard int8 file is computed. An export names its own device."""
+    if Path(path).suffix.lower() == ".tflite":
+        content = existing(path, "TFLite file").read_bytes()
+        model = standard_model(content, path, device)
+        if model is not None:
+            return model
+    return _open_export(path)

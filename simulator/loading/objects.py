@@ -1,0 +1,37 @@
+"""A model that is passed as a Python object: a torch module of chip layers, or a `Model` that was loaded before."""
+
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from bittrue.files import InputError, values
+from bittrue.graph.model import Model
+
+if TYPE_CHECKING:
+    from torch import nn
+
+AnyModel: TypeAlias = "nn.Module | Model"
+
+
+def example_for(model: AnyModel, example: Any) -> values.Batch:
+    """The example as a checked batch. A `Model` knows its shapes, so it needs no example, and then gets zeros."""
+    if not isinstance(model, Model):
+        if example is None:
+            raise InputError("there is no example, and a module does not tell its inputs' shapes. Give a batch.")
+        return values.as_example(example)
+    if example is None:
+        zeros = [np.zeros((1, *shape), np.int8) for shape in model.input_shapes]
+        return values.typed(zeros, model.input_types)
+    if not model.input_types:
+        example = values.as_example(example)
+    return values.as_batch(example, model.input_shapes, model.input_types)
+
+
+def as_model(model: AnyModel, example: Any) -> Model:
+    """Capture a module at the example's shapes. A `Model` is returned as it is, once the example is seen to fit."""
+    shapes = values.shapes_of(example_for(model, example))
+    if isinstance(model, Model):
+        return model
+    from bittrue.layers.capture.captured import capture
+
+    return capture(model, shapes)

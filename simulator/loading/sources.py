@@ -1,0 +1,157 @@
+"""Open a model that is named by a file: a model file, a description, an export or a standard int8 file.
+
+Neither a model file nor a description tells the shape of its input, and an example can often be read in several ways,
+such as with or without a batch axis. So the caller gives *candidate shapes*, and the first that fits is taken.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from bittrue.files import InputError, listing, samples, values
+from bittrue.files.values import Shape
+from bittrue.graph.model import Model, require_runnable
+from bittrue.graph.ops import Pool
+from bittrue.importer.source import Source, kind_of, split_source
+from bittrue.simulator.loading.converted import is_converted
+from bittrue.simulator.loading.integer_files import open_model
+from bittrue.simulator.loading.objects import AnyModel
+from bittrue.simulator.loading.provided_modules import provided
+from bittrue.targets.finding import find_target
+from bittrue.targets.max7800x.described import Described
+from bittrue.targets.max7800x.placement.check import warn_of_faults
+
+if TYPE_CHECKING:
+    from torch import nn
+
+# Each candidate has a shape for every input of the model. The likeliest candidate comes first.
+CandidateShapes = Sequence[tuple[Shape, ...]]
+
+
+def require_weights(source: Source) -> None:
+    """Refuse a model file or a description that comes without a checkpoint."""
+    if source.checkpoint is None and kind_of(source.model) != "export":
+        raise InputError(
+            f"{source.model}: no checkpoint is given, and its weights would be random. Add -c FILE (checkpoint= in "
+            "Python)."
+        )
+
+
+def _require_shapes(candidates: CandidateShapes) -> None:
+    if not candidates:
+        raise InputError("the input's shape is not known. Give --sample X.npy, or --input-shape such as 3,32,32.")
+
+
+def _may_have_averages(model: Model) -> bool:
+    if not model.has_graph:
+        return True
+    return any(isinstance(node.op, Pool) and node.op.kind == "avg" for node in model.graph.nodes)
+
+
+def _open_integer_file(source: Source, required_shapes: CandidateShapes) -> Model:
+    """An ONNX or TFLite file settles its own weights, device, rounding and shapes. Options must agree with it."""
+    path, factory = split_source(source.model)
+    if source.checkpoint is not None or source.args or factory:
+        raise InputError(
+            f"{path}: holds its own weights and has no factory. Give it without a checkpoint or arguments."
+        )
+    model = open_model(path, source.device)
+    if source.device is not None:
+        wanted = find_target(source.device).name
+        if wanted != model.target.name:
+            raise InputError(
+                f"{path}: was exported for the {model.target.name}, not the {wanted}. Leave the device out."
+            )
+    if source.round_avg and not model.round_avg and _may_have_averages(model):
+        raise InputError(f"{path}: its averages are as it was exported. Leave out avg-pool-rounding, or export again.")
+    if required_shapes and model.input_shapes not in required_shapes:
+        raise InputError(
+            f"{path}: takes inputs of shape {listing(model.input_shapes)}, not {listing(required_shapes[0])}."
+        )
+    return model
+
+
+def load_module(
+    source: Source, candidates: CandidateShapes, belief: samples.Belief = "likely"
+) -> "tuple[nn.Module, tuple[Shape, ...]]":
+    """The torch module that a model file defines, and the candidate shapes that it turned out to take."""
+    from bittrue.importer.model_file import model_loader
+
+    if kind_of(source.model) != "code":
+        raise InputError(f"{source.model}: does not tell how it was trained. Name the .py file.")
+    _require_shapes(candidates)
+    return model_loader.load(source, candidates, provided(), belief)
+
+
+def _import_model(source: Source, candidates: CandidateShapes, belief: samples.Belief) -> Model:
+    kind = kind_of(source.model)
+    if kind == "export":
+        required_shapes = candidates if belief == "named" else ()
+        return _open_integer_file(source, required_shapes)
+    if kind == "description":
+        from bittrue.importer.description import loading
+
+        _require_shapes(candidates)
+        return loading.load(source, candidates, belief)
+    from bittrue.layers.capture.captured import capture
+
+    module, shapes = load_module(source, candidates, belief)
+    return capture(module, shapes, to_run=source.enforce_limits)
+
+
+def _as_sequence(model: Model, source: Source) -> Model:
+    if not (model.has_graph and model.graph.states):
+        raise InputError(f"{source.model}: has no rolling buffer to carry along. Leave out --sequence.")
+    return model.as_sequence(
+        f"{source.model}: as a sequence, it can only be run or evaluated. Load it without that for one inference."
+    )
+
+
+def open_source(source: Source, candidates: CandidateShapes, belief: samples.Belief = "likely") -> Model:
+    """The model of any kind of file. `belief` says how sure the candidates are.
+
+    If the source does not enforce limits, the model is only to be inspected, and may be too large to run.
+    """
+    kind = kind_of(source.model)
+    if source.no_bias and kind != "description":
+        raise InputError(f"{source.model}: --no-bias counts the layers of a description. Leave it out, or name one.")
+    model = _import_model(source, candidates, belief)
+    if is_converted(source.model):
+        model = replace(model, is_converted=True)
+    if source.enforce_limits and model.has_graph and kind != "code":  # the capture of code has checked its sizes
+        require_runnable(model.input_shapes, (node.value.shape for node in model.graph.nodes))
+        if isinstance(model, Described) and source.checks_placement:
+            warn_of_faults(model)
+    return _as_sequence(model, source) if source.sequence else model
+
+
+def _shapes_from_example(source: Source, example: Any) -> CandidateShapes:
+    readings = []
+    if example is not None:
+        readings = samples.joint_readings([array.shape for array in values.as_arrays(example)])
+    candidates = samples.shapes_of(readings, batched_first=True)
+    if not candidates and kind_of(source.model) != "export":
+        raise InputError("the example is missing or has no axes. Give a batch of inputs.")
+    return candidates
+
+
+def open_with_example(source: Source, example: Any) -> Model:
+    """`open_source` for a caller in Python, who gives a batch in place of shapes. An ONNX or TFLite file needs none."""
+    candidates = _shapes_from_example(source, example)
+    belief: samples.Belief = "named" if kind_of(source.model) == "export" else "likely"
+    return open_source(source, candidates, belief)
+
+
+def load_for_python(source: Source, example: Any) -> AnyModel:
+    """What `bittrue.load` returns: a torch module of chip layers where there can be one, and otherwise a `Model`."""
+    require_weights(source)
+    kind = kind_of(source.model)
+    if kind == "code" and not (source.no_bias or source.sequence):  # `open_source` refuses those two for code
+        module, _ = load_module(source, _shapes_from_example(source, example))
+        return module
+    model = open_with_example(source, example)
+    if kind == "export" or source.sequence:
+        return model
+    from bittrue.layers.capture.graph_module import as_module
+
+    return as_module(model)
