@@ -61,7 +61,7 @@ def _take(program: TensorProgram, node: Node, op: ops.Take) -> View:
     if axis != op.axis and x.is_dense_along(axis):
         source, target, length = _run_starts(x, axis), _run_starts(y, axis), y.shape[axis]
     positions = source.positions().reshape(source.shape).take(op.indices, op.axis)
-    source_items = program.items(x.buffer, positions.ravel())
+    source_items = program.item_table(x.buffer, positions.ravel())
     program.add("copy", 4, source=x.buffer, source_items=source_items, target=target, length=length)
     return y
 

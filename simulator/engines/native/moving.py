@@ -1,4 +1,8 @@
-"""Copies, for where a view will not do, and the margins that spare a convolution one."""
+"""Steps that copy a tensor, where a view cannot give a kernel the layout that it needs.
+
+Padding would cost a copy before most convolutions. `wanted_margins` therefore looks ahead, so that a layer can write
+its result straight into a buffer whose margins already hold the padding of the next one.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -12,26 +16,39 @@ from bittrue.graph.graph import Node
 from bittrue.graph.ops import Widths
 from bittrue.graph.passes.rewrites import as_phases
 from bittrue.simulator.engines.native.program import ProgramBuilder
-from bittrue.simulator.engines.native.views import View, allocated, merged, rounded_up
+from bittrue.simulator.engines.native.views import View, allocated, merged_loops, rounded_up
 
 
 class Padding(NamedTuple):
-    widths: Widths
+    widths: Widths  # before and after each axis
     fill: int
+
+    @property
+    def is_empty(self) -> bool:
+        return not any(before or after for before, after in self.widths)
+
+
+class _Loop(NamedTuple):
+    size: int
+    source_stride: int
+    target_stride: int
 
 
 def offset_for(lowest: int) -> int:
-    """Values that cannot be negative are stored as they are, which keeps their pairs of products within 16 bits."""
+    """The offset at which values from `lowest` upwards are stored as unsigned bytes.
+
+    Values that cannot be negative get none. Their bytes stay small, so that pairs of products fit 16 bits more often.
+    """
     return 0 if lowest >= 0 else -LOWEST
 
 
 def padding_of(op: ops.Op) -> Padding | None:
-    """What an operation puts around its input."""
+    """The padding that an operation puts around its input."""
     match op:
         case ops.Conv():
             return Padding(((0, 0), *op.padding), op.input_zero)
         case ops.ConvTranspose():
-            one_channel = replace(op, weight=op.weight[:1, :1], bias=None, rescale=None)
+            one_channel = replace(op, weight=op.weight[:1, :1], bias=None, rescale=None)  # only the geometry matters
             return padding_of(as_phases(one_channel, phases_first=False))
         case ops.Pool() if op.padding:
             return Padding(((0, 0), *op.padding), LOWEST if op.kind == "max" else 0)
@@ -40,82 +57,130 @@ def padding_of(op: ops.Op) -> Padding | None:
     return None
 
 
+def _before_reshape(padding: Padding, input_shape: Shape, output_shape: Shape) -> Padding | None:
+    """The same padding on a reshape's input, if the reshape only adds or removes axes of size 1."""
+    if [size for size in input_shape if size > 1] != [size for size in output_shape if size > 1]:
+        return None
+    kept_widths = iter([width for size, width in zip(output_shape, padding.widths) if size > 1])
+    return padding._replace(widths=tuple(next(kept_widths) if size > 1 else (0, 0) for size in input_shape))
+
+
 def wanted_margins(nodes: Sequence[Node], values: Mapping[str, ops.Value]) -> dict[str, Padding]:
-    """For each tensor, the padding that its first reader to want any will ask for."""
+    """For each tensor, the padding of the first operation that pads it, even after transpositions and reshapes."""
     wanted: dict[str, Padding] = {}
     for node in reversed(nodes):
-        x, later = node.inputs[0], wanted.get(node.name)
-        if (own := padding_of(node.op)) and any(map(any, own.widths)):
-            wanted[x] = own
-        elif later and isinstance(node.op, ops.Transpose):
-            wanted[x] = later._replace(widths=tuple(later.widths[axis] for axis in np.argsort(node.op.order)))
-        elif later and isinstance(node.op, ops.Reshape):
-            axes = [(size, width) for size, width in zip(node.value.shape, later.widths) if size > 1]
-            if [size for size, _ in axes] == [size for size in values[x].shape if size > 1]:
-                wanted[x] = later._replace(widths=tuple(axes.pop(0)[1] if n > 1 else (0, 0) for n in values[x].shape))
+        operand = node.inputs[0]
+        own_padding = padding_of(node.op)
+        later_padding = wanted.get(node.name)
+        if own_padding and not own_padding.is_empty:
+            wanted[operand] = own_padding
+        elif later_padding and isinstance(node.op, ops.Transpose):
+            widths = tuple(later_padding.widths[axis] for axis in np.argsort(node.op.order))
+            wanted[operand] = later_padding._replace(widths=widths)
+        elif later_padding and isinstance(node.op, ops.Reshape):
+            padding = _before_reshape(later_padding, values[operand].shape, node.value.shape)
+            if padding:
+                wanted[operand] = padding
     return wanted
 
 
-def _looped(view: View, loops: Sequence[Shape], column: int) -> View:
-    return replace(view, shape=tuple(x[0] for x in loops), strides=tuple(x[column] for x in loops))
-
-
-def _loops(source: View, target: View) -> tuple[list[Shape], int]:
-    """In the target's order, around a run of so many bytes that is dense in both."""
+def _copy_loops(source: View, target: View) -> tuple[list[_Loop], int]:
+    """The loops of a copy, in the target's memory order, and how many adjacent bytes each of their turns moves."""
     order = sorted(range(len(target.shape)), key=lambda axis: -target.strides[axis])
-    x, y = source.transposed(order), target.transposed(order)
-    loops = merged((*y.shape, y.item_size), (*x.strides, 1), (*y.strides, 1))
-    return (loops[:-1], loops[-1][0]) if loops and loops[-1][1:] == (1, 1) else (loops, 1)
+    source = source.transposed(order)
+    target = target.transposed(order)
+    merged = merged_loops((*target.shape, target.item_size), (*source.strides, 1), (*target.strides, 1))
+    loops = [_Loop(*loop) for loop in merged]
+    if loops and loops[-1].source_stride == loops[-1].target_stride == 1:
+        return loops[:-1], loops[-1].size
+    return loops, 1
 
 
-def copy(build: ProgramBuilder, source: View, target: View) -> None:
-    loops, length = _loops(source, target)
-    kernel, cycles, fields = "copy", 4 + length / 32, {"length": length}
-    columns = next((loop for loop in loops if loop[1] == 1), None)
-    if length == 1 and columns and loops[-1][2] == 1:
-        rows = loops.pop()
-        loops.remove(columns)
-        kernel, cycles = "transpose", rows[0] * columns[0] / 4
-        fields = {"count": rows[0], "source_stride": rows[1], "length": columns[0], "target_stride": columns[2]}
-    ends = {"source": _looped(source, loops, 1), "target": _looped(target, loops, 2)}
-    build.add(kernel, cycles, zero=target.offset - source.offset, **ends, **fields)
+def _items(source: View, target: View, loops: Sequence[_Loop]) -> tuple[View, View]:
+    """The first byte of each turn of the loops, in the source and in the target."""
+    shape = tuple(loop.size for loop in loops)
+    return (
+        replace(source, shape=shape, strides=tuple(loop.source_stride for loop in loops)),
+        replace(target, shape=shape, strides=tuple(loop.target_stride for loop in loops)),
+    )
+
+
+def copy(program: ProgramBuilder, source: View, target: View) -> None:
+    """Add a step that copies one view to another of the same shape, and changes the offset on the way."""
+    loops, length = _copy_loops(source, target)
+    offset_change = target.offset - source.offset
+    columns = next((loop for loop in loops if loop.source_stride == 1), None)
+    if length > 1 or columns is None or loops[-1].target_stride != 1:
+        source, target = _items(source, target, loops)
+        program.add("copy", 4 + length / 32, source=source, target=target, zero=offset_change, length=length)
+        return
+
+    # The source is dense along one loop and the target along another. Those two make a matrix for each item.
+    rows = loops.pop()
+    loops.remove(columns)
+    source, target = _items(source, target, loops)
+    program.add(
+        "transpose",
+        rows.size * columns.size / 4,
+        source=source,
+        target=target,
+        zero=offset_change,
+        count=rows.size,
+        source_stride=rows.source_stride,
+        length=columns.size,
+        target_stride=columns.target_stride,
+    )
+
+
+def _fill(program: ProgramBuilder, view: View, value: int) -> None:
+    loops, length = _copy_loops(view, view)
+    _, target = _items(view, view, loops)
+    program.add("fill", 8, target=target, length=length, zero=value + view.offset)
 
 
 def with_margins(
-    build: ProgramBuilder, shape: Shape, axis: int, offset: int, padding: Padding, multiple: int = 1
+    program: ProgramBuilder, shape: Shape, inner_axis: int, offset: int, padding: Padding, multiple: int = 1
 ) -> tuple[View, View]:
-    """A new tensor whose margins are filled: all of it, and the inside."""
-    sizes = tuple(size + sum(width) for size, width in zip(shape, padding.widths))
-    whole = inside = allocated(sizes, axis, offset, multiple)
-    if not any(padding.widths[axis]):  # with the unused channels, a margin is one run
-        inside = inside.sliced(axis, 0, rounded_up(shape[axis], multiple))
-    for index, (size, (before, after)) in enumerate(zip(shape, padding.widths)):
-        for first, count in ((0, before), (before + size, after)):
-            if count:
-                loops, length = _loops(margin := inside.sliced(index, first, count), margin)
-                build.add("fill", 8, target=_looped(margin, loops, 1), length=length, zero=padding.fill + offset)
-        if before or after:
-            inside = inside.sliced(index, before, size)
-            whole.buffer.margins |= {(size, whole.strides[index]): (before, after)} if size > 1 else {}
+    """Allocate a tensor with margins, and add the steps that fill them. Returns views of the whole and the inside."""
+    padded_shape = tuple(size + sum(width) for size, width in zip(shape, padding.widths))
+    whole = allocated(padded_shape, inner_axis, offset, multiple)
     whole.buffer.fill = padding.fill
+    inside = whole
+    if not any(padding.widths[inner_axis]):  # filling the unused channels too makes a margin one stretch of bytes
+        inside = inside.sliced(inner_axis, 0, rounded_up(shape[inner_axis], multiple))
+    for axis, (size, (before, after)) in enumerate(zip(shape, padding.widths)):
+        if before:
+            _fill(program, inside.sliced(axis, 0, before), padding.fill)
+        if after:
+            _fill(program, inside.sliced(axis, before + size, after), padding.fill)
+        if before or after:
+            inside = inside.sliced(axis, before, size)
+            if size > 1:
+                whole.buffer.margins[size, whole.strides[axis]] = (before, after)
     return whole, replace(inside, shape=shape, is_inside=True)
 
 
-def arranged(build: ProgramBuilder, x: View, axis: int, padding: Padding | None = None, lowest: int = 0) -> View:
-    """Dense along an axis, padded, and with an offset that holds `lowest`. It is copied only if need be."""
-    padding = padding if padding and any(map(any, padding.widths)) else Padding(((0, 0),) * len(x.shape), 0)
-    offset = max(x.offset, offset_for(min(lowest, padding.fill)))
-    if offset == x.offset and (found := x.padded(*padding)) and found.is_dense_along(axis):
-        return found
-    whole, inside = with_margins(build, x.shape, axis, offset, padding)
-    copy(build, x, inside)
+def arranged(program: ProgramBuilder, view: View, axis: int, padding: Padding | None = None, lowest: int = 0) -> View:
+    """The tensor as a kernel needs it: dense along `axis`, padded, and at an offset that can store the value `lowest`.
+
+    It is copied only if the view is not like that already.
+    """
+    if padding is None or padding.is_empty:
+        padding = Padding(((0, 0),) * len(view.shape), fill=0)
+    offset = max(view.offset, offset_for(min(lowest, padding.fill)))
+    in_place = view.padded(padding.widths, padding.fill)
+    if in_place and in_place.is_dense_along(axis) and offset == view.offset:
+        return in_place
+    whole, inside = with_margins(program, view.shape, axis, offset, padding)
+    copy(program, view, inside)
     return whole
 
 
-def dense(build: ProgramBuilder, x: View) -> View:
-    """In order, and alone in its buffer."""
-    y = allocated(x.shape, len(x.shape) - 1, x.offset, item_size=x.item_size)
-    if x.buffer.size == y.buffer.size and merged(x.shape, x.strides) == merged(y.shape, y.strides) and not x.start:
-        return replace(y, buffer=x.buffer)
-    copy(build, x, y)
-    return y
+def dense(program: ProgramBuilder, view: View) -> View:
+    """The tensor in row-major order, with nothing else in its buffer. It is copied only if it is not like that."""
+    result = allocated(view.shape, len(view.shape) - 1, view.offset, item_size=view.item_size)
+    fills_its_buffer = view.start == 0 and view.buffer.size == result.buffer.size
+    if fills_its_buffer and merged_loops(view.shape, view.strides) == merged_loops(result.shape, result.strides):
+        return replace(result, buffer=view.buffer)
+    copy(program, view, result)
+    return result

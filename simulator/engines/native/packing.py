@@ -1,4 +1,13 @@
-"""Weights in the order that a tile reads them: by block of channels, by tap, by lane, and four to a lane."""
+"""Lays out a layer's weights in the order in which kernels/convolution.h reads them.
+
+The kernel's basic instruction multiplies four input bytes by four weights, and adds the products to a 32-bit sum. It
+does that in every *lane* of a vector at once, and each lane serves one output channel.
+
+- A *tap* is one such group of four input bytes, given by its distance from the first byte of the window.
+- A *block* is the output channels that the kernel computes together: a few vectors' worth.
+
+The weights are stored by block, then by tap, then by lane, with four to a lane.
+"""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -7,134 +16,114 @@ import numpy as np
 
 from bittrue.files.values import Array
 from bittrue.simulator.engines.native.paths import Path
+from bittrue.simulator.engines.native.views import rounded_up
 
-_HALF = np.iinfo(np.int16)
-_AT_ONCE = 2**16  # weights that are packed together
+_WEIGHTS_AT_ONCE = 2**16  # blocks are packed together up to this size, which is quicker than one by one
 
 
 class Blocks(NamedTuple):
-    """Some blocks of one width."""
+    """Several blocks of the same width."""
 
-    channels: Array  # (blocks, lanes): the one that each lane serves. The last vector may have some past the layer's
-    ends: Array  # of each block's taps
-    taps: Array  # of one block after another
+    channels: Array  # (blocks, lanes): each lane's output channel. The last vector may count past the layer's channels
+    ends: Array  # (blocks,): where each block's part of `taps` and `weights` ends
+    taps: Array  # (taps,): those of the first block, then those of the second, and so on
     weights: Array  # (taps, lanes, 4)
 
 
-class Runs(NamedTuple):
-    """Of taps whose products are summed in 16 bits. A block may have none."""
+def _channels_of_blocks(outputs: int, path: Path, channels_at_once: int) -> Iterator[Array]:
+    """Divide the output channels into the fewest blocks, whose widths differ by one vector at most.
 
-    ends: Array  # of each block's runs
-    lengths: Array
-    starts: Array  # (runs, lanes, 2): what each half holds ahead of its products
-    excess: Array  # (blocks, lanes): what those add to each sum
-
-
-def _channels(outputs: int, path: Path, lanes_at_once: int) -> Iterator[Array]:
-    """Of as few blocks as the widest tile allows, with widths that are about equal."""
-    vectors = -(-outputs // path.lanes)
-    count = -(-vectors // path.vectors)
-    narrow, wider = divmod(vectors, count)
-    lanes, edge = np.arange(vectors * path.lanes), wider * (narrow + 1) * path.lanes
-    for part, width in ((lanes[:edge], (narrow + 1) * path.lanes), (lanes[edge:], narrow * path.lanes)):
-        step = max(lanes_at_once // width, 1) * width
-        yield from (part[at : at + step].reshape(-1, width) for at in range(0, len(part), step))
+    Each array has the shape (blocks, lanes), and no more than `channels_at_once` channels unless one block has.
+    """
+    vector_count = rounded_up(outputs, path.lanes) // path.lanes
+    block_count = rounded_up(vector_count, path.vectors) // path.vectors
+    narrow_vectors, wide_block_count = divmod(vector_count, block_count)
+    narrow_width = narrow_vectors * path.lanes
+    wide_width = narrow_width + path.lanes
+    all_channels = np.arange(vector_count * path.lanes)
+    in_wide_blocks, in_narrow_blocks = np.split(all_channels, [wide_block_count * wide_width])
+    for channels, width in ((in_wide_blocks, wide_width), (in_narrow_blocks, narrow_width)):
+        step = max(channels_at_once // width, 1) * width
+        for start in range(0, len(channels), step):
+            yield channels[start : start + step].reshape(-1, width)
 
 
-def _in_fours(places: Array) -> tuple[Array, Array]:
-    """The taps of four bytes that cover these places, and the slot among those of each place."""
-    index = np.arange(len(places))
-    within = index - np.maximum.accumulate(index * (np.diff(places, prepend=places[0] - 2) != 1))
-    begins = within % 4 == 0
-    return places[begins], (begins.cumsum() - 1) * 4 + within % 4
+def _taps_covering(window: Array, input_channels: Array) -> tuple[Array, Array]:
+    """The taps that cover these channels of each pixel in the window, and each byte's index among the taps' bytes.
+
+    Every stretch of adjacent bytes is cut into fours. The last tap of a stretch may reach past it, into zero weights.
+    """
+    positions = np.add.outer(window, input_channels).ravel()
+    index = np.arange(len(positions))
+    starts_stretch = np.diff(positions, prepend=positions[0] - 2) != 1
+    index_in_stretch = index - np.maximum.accumulate(np.where(starts_stretch, index, 0))
+    starts_tap = index_in_stretch % 4 == 0
+    tap_of_byte = starts_tap.cumsum() - 1
+    return positions[starts_tap], 4 * tap_of_byte + index_in_stretch % 4
 
 
-def _bounds(weights: Array, low: int, high: int) -> tuple[Array, Array]:
-    """The least and the most that each pair of products with bytes of low..high can come to, as (taps, pairs)."""
-    first, second = (weights.reshape(len(weights), -1)[:, at::2].astype(np.int32) for at in (0, 1))
-    total = first + second
-    swing = (np.maximum(first, 0) + np.maximum(second, 0)) * (high - low)
-    return total * high - swing, total * low + swing
+def _across_groups(weight: Array, group_of_row: Array) -> tuple[Array, Array]:
+    """For a block that spans several groups: its weights over the input channels of them all, and those channels.
+
+    An output channel gets zero weights for the other groups' inputs.
+    """
+    inputs_per_group = weight.shape[2]
+    groups = np.arange(group_of_row[0], group_of_row[-1] + 1)
+    is_own_group = group_of_row[:, None] == groups
+    widened = weight[:, :, None, :] * is_own_group[:, None, :, None]
+    input_channels = groups[0] * inputs_per_group + np.arange(len(groups) * inputs_per_group)
+    return widened, input_channels
 
 
-def _halved(blocks: Blocks, which: Array) -> Blocks:
-    """These taps are taken twice, with half the weights. Two of 64 times 255 fit 16 bits."""
-    copies, halves = which + 1, blocks.weights[which] >> 1
-    weights, ends = blocks.weights.repeat(copies, 0), copies.cumsum()
-    weights[ends[which] - 2] -= halves
-    weights[ends[which] - 1] = halves
-    return Blocks(blocks.channels, ends[blocks.ends - 1], blocks.taps.repeat(copies), weights)
-
-
-def no_runs(blocks: Blocks) -> Runs:
-    return Runs(0 * blocks.ends, np.zeros(0), np.zeros((0, blocks.channels.shape[1], 2)), 0 * blocks.channels)
-
-
-def _runs(blocks: Blocks, least: Array, most: Array, shortest: int) -> Runs:
-    """The fewest in which no half has more values to take than 16 bits tell apart."""
-    spans, room, (count, pairs) = (most - least).T.ravel(), _HALF.max - _HALF.min, least.shape
-    if 2 * shortest * spans.mean() > room:  # the fullest of a run's halves has about twice the mean
-        return no_runs(blocks)
-    totals = spans.cumsum(dtype=np.int64)
-    limits = totals.searchsorted(totals - spans + room, "right").reshape(pairs, count)
-    furthest = (limits - np.arange(0, len(spans), count)[:, None]).min(0).tolist()
-    runs: list[tuple[int, int]] = []
-    ends, at = [], 0
-    for end in blocks.ends.tolist():
-        own, taps = [], end - at
-        while at < end:
-            own.append((at, at := min(furthest[at], end)))
-        runs += own if taps >= shortest * len(own) else []
-        ends.append(len(runs))
-    first, last = np.array(runs, np.int64).reshape(-1, 2).T
-    lowest = _from_zero(least)
-    starts = (_HALF.min - lowest[last] + lowest[first]).reshape(-1, pairs // 2, 2)
-    excess = np.diff(_from_zero(starts[..., 0] + starts[..., 1])[[0, *ends]], axis=0)
-    return Runs(np.array(ends), last - first, starts, excess)
-
-
-def _from_zero(rows: Array) -> Array:
-    """The sums of the first 0, 1, 2, ... rows."""
-    totals = np.zeros((len(rows) + 1, rows.shape[1]), np.int64)
-    totals[1:] = rows
-    return totals.cumsum(0, out=totals)
-
-
-def in_pairs(blocks: Blocks, low: int, high: int, path: Path) -> tuple[Blocks, Runs]:
-    """For a path that adds pairs of products in 16 bits, with bytes of low..high."""
-    least, most = _bounds(blocks.weights, low, high)
-    if least.min() < _HALF.min or most.max() > _HALF.max:
-        blocks = _halved(blocks, (least.min(1) < _HALF.min) | (most.max(1) > _HALF.max))
-        least, most = _bounds(blocks.weights, low, high)
-    return blocks, _runs(blocks, least, most, path.shortest_run)
+def _without_zero_taps(channels: Array, taps: Array, rows: Array) -> Blocks:
+    """`rows` has four weights for each channel and tap. A block skips the taps at which all its weights are zero."""
+    block_count, lanes = channels.shape
+    words = rows.view(np.int32).reshape(block_count, lanes, len(taps))  # a word is the four weights of a lane
+    is_used: Array = np.bitwise_or.reduce(words, axis=1) != 0
+    is_used[:, 0] |= ~is_used.any(axis=1)  # the kernel needs at least one tap
+    used_words = np.ascontiguousarray(words.swapaxes(1, 2)[is_used])
+    _, used_taps = is_used.nonzero()
+    weights = used_words.view(np.int8).reshape(-1, lanes, 4)
+    return Blocks(channels, ends=is_used.sum(axis=1).cumsum(), taps=taps[used_taps], weights=weights)
 
 
 def dense(weight: Array, groups: int, window: Array, path: Path) -> Iterator[Blocks]:
-    """`weight` is (outputs, places of the window, a group's inputs)."""
+    """Pack a convolution in which all the lanes of a tap get the same four input bytes.
+
+    `weight` has the shape (outputs, pixels of the window, inputs of a group). `window` has the pixels' positions.
+    """
     outputs, _, inputs = weight.shape
-    every = _in_fours(np.add.outer(window, np.arange(inputs)).ravel())
-    for channels in _channels(outputs, path, _AT_ONCE // weight[0].size if groups == 1 else 1):
-        own, (taps, slots) = weight[channels[0, 0] :][: channels.size], every
-        if groups > 1:  # the inputs of the block's groups, with zeros where a channel has no part in them
-            group = channels[0, : len(own)] // (outputs // groups)
-            present = np.arange(group[0], group[-1] + 1)
-            own = own[:, :, None] * (group[:, None] == present)[:, None, :, None]
-            taps, slots = _in_fours(np.add.outer(window, group[0] * inputs + np.arange(len(present) * inputs)).ravel())
+    taps, byte_indices = _taps_covering(window, np.arange(inputs))
+    channels_at_once = _WEIGHTS_AT_ONCE // weight[0].size if groups == 1 else 1
+    for channels in _channels_of_blocks(outputs, path, channels_at_once):
+        first = channels[0, 0]
+        own_weight = weight[first : first + channels.size]
+        real_channels = len(own_weight)
+        if groups > 1:
+            group_of_row = channels[0, :real_channels] // (outputs // groups)
+            own_weight, input_channels = _across_groups(own_weight, group_of_row)
+            taps, byte_indices = _taps_covering(window, input_channels)
         rows = np.zeros((channels.size, 4 * len(taps)), np.int8)
-        rows[: len(own), slice(None) if len(slots) == rows.shape[1] else slots] = own.reshape(len(own), -1)
-        fours = rows.view(np.int32).reshape(*channels.shape, -1)
-        used: Array = np.bitwise_or.reduce(fours, 1) != 0
-        used[:, 0] |= ~used.any(1)
-        weights = np.ascontiguousarray(fours.swapaxes(1, 2)[used]).view(np.int8).reshape(-1, channels.shape[1], 4)
-        yield Blocks(channels, used.sum(1).cumsum(), taps[used.nonzero()[1]], weights)
+        has_no_gaps = len(byte_indices) == rows.shape[1]
+        columns = slice(None) if has_no_gaps else byte_indices  # a slice is much quicker
+        rows[:real_channels, columns] = own_weight.reshape(real_channels, -1)
+        yield _without_zero_taps(channels, taps, rows)
 
 
 def depthwise(weight: Array, window: Array, path: Path) -> Iterator[Blocks]:
-    """`weight` is (channels, places of the window)."""
-    for lanes in _channels(len(weight), path, _AT_ONCE // (4 * len(window))):
-        count, lane = len(lanes), np.arange(lanes.shape[1])
-        byte, four = np.divmod(lane % path.lanes, path.lanes // 4)
-        channels = lanes - lane % path.lanes + 4 * four + byte
-        weights = np.zeros((count * len(window), len(lane), 4), np.int8)
-        weights[:, lane, byte] = weight.take(channels, 0, mode="clip").swapaxes(1, 2).reshape(-1, len(lane))
-        yield Blocks(channels, len(window) * np.arange(1, count + 1), np.tile(window, count), weights)
+    """Pack a depthwise convolution. `weight` has the shape (channels, pixels of the window).
+
+    The kernel loads a vector's worth of channels, and repeats those bytes four times to fill the lanes. Each lane then
+    holds four neighbouring channels. It has a weight for one of them, and zeros for the other three.
+    """
+    for lane_numbers in _channels_of_blocks(len(weight), path, _WEIGHTS_AT_ONCE // (4 * len(window))):
+        block_count, lanes = lane_numbers.shape
+        lane = np.arange(lanes)
+        lane_in_vector = lane % path.lanes
+        own_byte, own_word = np.divmod(lane_in_vector, path.lanes // 4)
+        channels = lane_numbers - lane_in_vector + 4 * own_word + own_byte
+        by_tap = weight.take(channels, axis=0, mode="clip").swapaxes(1, 2).reshape(-1, lanes)
+        weights = np.zeros((len(by_tap), lanes, 4), np.int8)
+        weights[:, lane, own_byte] = by_tap
+        ends = len(window) * np.arange(1, block_count + 1)
+        yield Blocks(channels, ends, taps=np.tile(window, block_count), weights=weights)

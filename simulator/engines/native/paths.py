@@ -1,4 +1,4 @@
-"""The instruction sets that the kernels were compiled for, and the one in use."""
+"""Loads the compiled kernels, and chooses their *path*: the instruction set that they run on, such as AVX2."""
 
 import functools
 import importlib
@@ -17,20 +17,21 @@ except ImportError:
 
 
 class Path(NamedTuple):
-    """As kernels/step.h describes it, and for the last field kernels/module.c."""
+    """What the packing of weights must know about an instruction set. kernels/module.c reports these fields."""
 
     name: str
-    lanes: int
-    vectors: int
-    centre: int
-    adds_pairs: bool
-    shortest_run: int
+    lanes: int  # the number of 32-bit sums in one vector register
+    vectors: int  # the number of vectors of output channels in the widest tile
+    centre: int  # the kernel subtracts this from each stored byte before it multiplies
+    adds_pairs: bool  # whether it adds pairs of products in 16 bits, which can overflow
+    shortest_run: int  # summing several taps in 16 bits pays off from this mean number of taps
 
 
 @functools.cache
 def supported() -> dict[str, Path]:
-    """Those that this CPU has, fastest first."""
-    return {fields[0]: Path(*fields) for fields in kernels.paths()}
+    """The paths that this CPU has, by name and fastest first."""
+    paths = [Path(*fields) for fields in kernels.paths()]
+    return {path.name: path for path in paths}
 
 
 def is_built() -> bool:
@@ -38,10 +39,12 @@ def is_built() -> bool:
 
 
 def chosen() -> Path:
+    """The path that the environment names, or else the fastest."""
     if not is_built():
         raise UnsupportedError(NOT_BUILT)
     paths = supported()
-    name = os.environ.get(SETTING, "").strip().lower() or next(iter(paths))
+    fastest = next(iter(paths))
+    name = os.environ.get(SETTING, "").strip().lower() or fastest
     if name not in paths:
         raise InputError(f"{SETTING} is '{name}', and this CPU has {listing(paths)}. Give one of those, or unset it.")
     return paths[name]

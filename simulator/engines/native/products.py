@@ -14,7 +14,7 @@ from bittrue.files.values import Array
 from bittrue.graph import ops
 from bittrue.graph.graph import Node
 from bittrue.graph.passes.rewrites import as_phases
-from bittrue.simulator.engines.native import moving, packing, scaling
+from bittrue.simulator.engines.native import moving, packing, pair_sums, scaling
 from bittrue.simulator.engines.native.paths import kernels
 from bittrue.simulator.engines.native.program import NoKernelError
 from bittrue.simulator.engines.native.scaling import Scaling, Sums
@@ -97,7 +97,7 @@ def _over_pixels(op: ops.Conv, count: int) -> ops.Conv:
     return replace(op, weight=weight.reshape(-1, *weight.shape[2:]), stride=stride)
 
 
-def _block_table(program: TensorProgram, blocks: packing.Blocks, runs: packing.Runs, scale: Scaling) -> Array:
+def _block_table(program: TensorProgram, blocks: packing.Blocks, runs: pair_sums.Runs, scale: Scaling) -> Array:
     """A row for each block, with the fields of the struct Block in kernels/convolution.h."""
 
     def positions(rows: Array, dtype: Any, first_rows: Array) -> Array:
@@ -142,9 +142,9 @@ def _add_step(
     tables = []
     for blocks in all_blocks:
         if path.adds_pairs:
-            blocks, runs = packing.in_pairs(blocks, stored[0] - path.centre, stored[1] - path.centre, path)
+            blocks, runs = pair_sums.made_safe(blocks, stored[0] - path.centre, stored[1] - path.centre, path)
         else:
-            runs = packing.no_runs(blocks)
+            runs = pair_sums.no_runs(blocks)
         tables.append(_block_table(program, blocks, runs, scale))
     table = np.vstack(tables)
     vectors, taps = table[:, 1], table[:, 2]

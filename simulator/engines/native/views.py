@@ -1,4 +1,11 @@
-"""Where a tensor's values lie in the arena. Most reshapes, transpositions and slices only change the view."""
+"""Strided views of buffers, like NumPy's, for tensors that do not exist yet.
+
+A program keeps its tensors in one block of memory, the *arena*. A `Buffer` is a part of it whose position is planned
+later, and a `View` says where a tensor's values lie in a buffer. Most reshapes, transpositions and slices only make a
+new view, and cost nothing when the program runs.
+
+A buffer can have *margins*: padding around the tensor, filled in advance, so that a convolution needs no padded copy.
+"""
 
 import functools
 import math
@@ -14,22 +21,23 @@ from bittrue.graph.ops import Widths, resized
 @dataclass(eq=False)
 class Buffer:
     size: int  # in bytes, for one input
-    margins: dict[tuple[int, int], tuple[int, int]] = field(default_factory=dict)  # by an axis's size and stride
-    fill: int = 0  # the value that they hold
+    # The margins before and after each axis. The key is the axis's size and stride, which a transposition keeps.
+    margins: dict[tuple[int, int], tuple[int, int]] = field(default_factory=dict)
+    fill: int = 0  # the value that the margins hold
 
 
 @dataclass(frozen=True)
 class View:
     buffer: Buffer
-    start: int
+    start: int  # the position of the first value in the buffer
     shape: Shape
     strides: Shape  # in bytes
-    offset: int  # a stored byte, less its value
-    item_size: int = 1  # 4 for wide outputs
-    is_inside: bool = False  # the margins, which only then lie around it
+    offset: int  # the stored byte is the value plus this offset
+    item_size: int = 1  # 4 for int32 values
+    is_inside: bool = False  # whether this is the part of the buffer that the margins surround
 
     def positions(self) -> Array:
-        """Of each value in the buffer, in order."""
+        """The position of each value in the buffer, in row-major order."""
         return grid(self.shape, self.strides) + self.start
 
     def is_dense_along(self, axis: int) -> bool:
@@ -37,64 +45,92 @@ class View:
 
     @property
     def inner_axis(self) -> int:
-        """The axis along which the values are neighbours, or else the last."""
-        found = (axis for axis, size in enumerate(self.shape) if size > 1 and self.is_dense_along(axis))
-        return next(found, len(self.shape) - 1)
+        """The axis along which the values are adjacent in memory, or the last axis if there is none."""
+        for axis, size in enumerate(self.shape):
+            if size > 1 and self.is_dense_along(axis):
+                return axis
+        return len(self.shape) - 1
 
     def transposed(self, order: Sequence[int]) -> "View":
-        return replace(self, shape=tuple(self.shape[i] for i in order), strides=tuple(self.strides[i] for i in order))
+        shape = tuple(self.shape[axis] for axis in order)
+        strides = tuple(self.strides[axis] for axis in order)
+        return replace(self, shape=shape, strides=strides)
 
     def sliced(self, axis: int, first: int, count: int, step: int = 1) -> "View":
-        start, strides = self.start + first * self.strides[axis], resized(self.strides, axis, self.strides[axis] * step)
-        return replace(self, start=start, shape=resized(self.shape, axis, count), strides=strides)
+        return replace(
+            self,
+            start=self.start + first * self.strides[axis],
+            shape=resized(self.shape, axis, count),
+            strides=resized(self.strides, axis, self.strides[axis] * step),
+        )
 
-    def window_starts(self, positions: Shape, stride: Shape) -> "View":
-        """For an image with its channels first: the first byte of a window at each of so many positions."""
-        return replace(self, shape=positions, strides=tuple(a * b for a, b in zip(self.strides[1:], stride)))
+    def window_starts(self, output_size: Shape, stride: Shape) -> "View":
+        """For an image with its channels first: the first byte of the window of each output pixel."""
+        strides = tuple(pixel_stride * step for pixel_stride, step in zip(self.strides[1:], stride))
+        return replace(self, shape=output_size, strides=strides)
 
     def window_taps(self, window: Shape, dilation: Shape) -> Array:
-        """For an image with its channels first: how far each tap of a window lies from the window's first byte."""
+        """For an image with its channels first: how far each pixel of a window lies from the window's first byte."""
         return grid(window, np.multiply(self.strides[1:], dilation))
 
     def broadcast(self, shape: Shape) -> "View":
-        return replace(self, shape=shape, strides=tuple(s * (n > 1) for n, s in zip(self.shape, self.strides)))
+        strides = tuple(stride if size > 1 else 0 for size, stride in zip(self.shape, self.strides))
+        return replace(self, shape=shape, strides=strides)
 
     def reshaped(self, shape: Shape) -> "View | None":
-        """None if the values would have to move."""
-        runs, strides = merged(self.shape, self.strides), list[int]()
-        for wanted in reversed(shape):
-            size, stride = runs.pop() if wanted > 1 else (1, 0)
-            if size % wanted:
+        """The same values in another shape, or None if they would have to move.
+
+        Each new axis, from the last, must be cut out of one evenly strided stretch of the old ones.
+        """
+        stretches = merged_loops(self.shape, self.strides)
+        strides: list[int] = []
+        for new_size in reversed(shape):
+            if new_size == 1:
+                strides.insert(0, 0)
+                continue
+            size, stride = stretches.pop()
+            if size % new_size:
                 return None
-            runs += [(size // wanted, stride * wanted)] * (size > wanted)
+            if size > new_size:
+                stretches.append((size // new_size, stride * new_size))
             strides.insert(0, stride)
         return replace(self, shape=shape, strides=tuple(strides))
 
     def padded(self, widths: Widths, fill: int) -> "View | None":
-        """None unless the buffer has such margins."""
+        """The view widened into its buffer's margins, or None if they are too narrow or hold another value."""
         view = self
         for axis, (size, stride, (before, after)) in enumerate(zip(self.shape, self.strides, widths)):
-            if before or after:
-                room = self.buffer.margins.get((size, stride), (0, 0)) if self.is_inside else (0, 0)
-                if before > room[0] or after > room[1] or fill != self.buffer.fill:
-                    return None
-                view = replace(view.sliced(axis, -before, before + size + after), is_inside=False)
+            if not before and not after:
+                continue
+            if not self.is_inside or fill != self.buffer.fill:
+                return None
+            room_before, room_after = self.buffer.margins.get((size, stride), (0, 0))
+            if before > room_before or after > room_after:
+                return None
+            view = replace(view.sliced(axis, -before, before + size + after), is_inside=False)
         return view
 
 
 def grid(shape: Iterable[int], strides: Iterable[int]) -> Array:
-    steps = (np.arange(size) * stride for size, stride in zip(shape, strides) if size > 1)
-    return functools.reduce(np.add.outer, steps, np.zeros(1, np.int64)).ravel()
+    """The distance of each element of a strided array from its first, in row-major order."""
+    along_axes = (np.arange(size) * stride for size, stride in zip(shape, strides) if size > 1)
+    return functools.reduce(np.add.outer, along_axes, np.zeros(1, np.int64)).ravel()
 
 
-def merged(shape: Sequence[int], *strides: Sequence[int]) -> list[tuple[int, ...]]:
-    """The fewest nested loops that visit the same places in some views: each one's count, and its stride in each."""
+def merged_loops(shape: Sequence[int], *strides_of_views: Sequence[int]) -> list[tuple[int, ...]]:
+    """The fewest nested loops that walk through several views of one shape together, outermost first.
+
+    A loop is its count, followed by its stride in each view. Two axes merge if they continue each other in every view.
+    """
     loops: list[tuple[int, ...]] = []
-    for size, *steps in zip(shape, *strides):
-        if loops and all(outer == size * step for outer, step in zip(loops[-1][1:], steps)):
-            loops[-1] = (loops[-1][0] * size, *steps)
-        elif size > 1:
-            loops.append((size, *steps))
+    for size, *strides in zip(shape, *strides_of_views):
+        if loops:
+            outer_count, *outer_strides = loops[-1]
+            if all(outer == size * inner for outer, inner in zip(outer_strides, strides)):
+                loops[-1] = (outer_count * size, *strides)
+                continue
+        if size > 1:
+            loops.append((size, *strides))
     return loops
 
 
@@ -103,7 +139,9 @@ def rounded_up(size: int, multiple: int) -> int:
 
 
 def allocated(shape: Shape, axis: int, offset: int, multiple: int = 1, item_size: int = 1) -> View:
-    """In a new buffer, with `axis` innermost and its length rounded up to a multiple."""
-    outer, pitch = resized(shape, axis, 1), rounded_up(shape[axis], multiple) * item_size
-    strides = tuple(pitch * math.prod(outer[index + 1 :]) for index in range(len(shape)))
-    return View(Buffer(pitch * math.prod(outer)), 0, shape, resized(strides, axis, item_size), offset, item_size)
+    """A view of a new buffer. `axis` is innermost in memory, and has room for its size rounded up to `multiple`."""
+    row_bytes = rounded_up(shape[axis], multiple) * item_size
+    rows = resized(shape, axis, 1)
+    strides = tuple(row_bytes * math.prod(rows[index + 1 :]) for index in range(len(shape)))
+    buffer = Buffer(size=row_bytes * math.prod(rows))
+    return View(buffer, 0, shape, resized(strides, axis, item_size), offset, item_size)

@@ -19,7 +19,7 @@ from bittrue.graph.builder import GraphBuilder
 from bittrue.graph.graph import Node, Output, input_name
 from bittrue.graph.model import Model
 from bittrue.layers.capture.captured import capture
-from bittrue.simulator.engines.native import packing, paths
+from bittrue.simulator.engines.native import pair_sums, paths
 from bittrue.simulator.engines.native.backend import NativeBackend
 from bittrue.simulator.engines.native.lowering import RULES
 from bittrue.targets.max7800x.devices import MAX78002
@@ -125,7 +125,7 @@ def test_without_the_split_of_weights_only_the_paths_that_add_pairs_are_wrong(mo
     graph = chain((4, 4, 4), replace(conv(4, 8, weight=-128), rescale=None))
     x = [np.stack([np.full((4, 4, 4), end, np.int8) for end in (127, -128)])]
     assert not wrong_paths(graph, x, interpreted(graph, x))
-    monkeypatch.setattr(packing, "_halved", lambda blocks, which: blocks)
+    monkeypatch.setattr(pair_sums, "_split_taps", lambda blocks, is_split: blocks)
     assert wrong_paths(graph, x, interpreted(graph, x)) == [x.name for x in paths.supported().values() if x.adds_pairs]
 
 
