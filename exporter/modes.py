@@ -13,9 +13,6 @@ from bittrue.files import InputError, choose, onnx_metadata, suffixes
 from bittrue.graph import in_onnx
 from bittrue.graph.model import Model
 
-# A metadata key in exports of a converted model: the float model's data must not be taken for their input.
-ENCODED_INPUTS = "bittrue.encoded_inputs"
-
 
 @dataclass(frozen=True)
 class Options:
@@ -46,10 +43,15 @@ def left_out(model: Model, traced: bool = False, exact: bool = True) -> str:
     return "" if keeps_tail else str(model.tail)
 
 
+def _conversion_marks(model: Model) -> list[str]:
+    """An export of a converted model lacks `encode` and `decode`, and says so in metadata entries of these names."""
+    return [] if model.conversion is None else model.conversion.metadata_names()
+
+
 def _label(file: onnx.ModelProto, model: Model, left_out_calls: str) -> None:
     onnx_metadata.note_left_out(file, left_out_calls)
-    if model.is_converted:
-        file.metadata_props.add(key=ENCODED_INPUTS, value="true")
+    for mark in _conversion_marks(model):
+        file.metadata_props.add(key=mark, value="true")
 
 
 def _from_graph(model: Model, mode: str) -> bytes:
@@ -93,7 +95,7 @@ def _integer(model: Model, options: Options) -> bytes:
 
 
 def _tflite(model: Model, options: Options) -> bytes:
-    marks = [ENCODED_INPUTS] if model.is_converted else []
+    marks = _conversion_marks(model)
     return tflite_writer.build(
         model.graph, model.target.name, channels_last=options.channels_last, left_out=left_out(model), marks=marks
     )

@@ -10,6 +10,7 @@ import numpy as np
 from bittrue.files import InputError, UnsupportedError, listing
 from bittrue.files.values import MAX_TENSOR_VALUES, Array, Arrays, Batch, Shape, Types
 from bittrue.graph import interpreter
+from bittrue.graph.conversion_record import ConversionRecord
 from bittrue.graph.graph import Graph
 from bittrue.graph.ops import FLOAT32_EXACT, Pool
 from bittrue.graph.target import Target
@@ -87,7 +88,7 @@ class Model(Interface):
     refusal: str = ""  # why there is no graph, with the remedy
     tail: Tail | None = field(default=None, repr=False)
     round_avg: bool = False  # the option avg_pool_rounding of simulate mode
-    is_converted: bool = False  # whether its inputs are what a conversion's encode gives
+    conversion: ConversionRecord | None = None  # set if its inputs are what a conversion's encode gives
     doubt: str | None = None  # why an export of the whole module, tail included, cannot be called exact
     file: Runner | None = field(default=None, repr=False)  # the file that it was read from, on that file's runtime
     # Set if the model takes its inputs as one sequence: the model for one inference, whose graph has the states.

@@ -22,6 +22,7 @@ from bittrue.files.values import HIGHEST, LOWEST, Array, Batch
 from bittrue.graph.model import Model
 from bittrue.importer.checkpoint import unpickle
 from bittrue.importer.checkpoint.reader import as_checkpoint
+from bittrue.importer.conversion_record import DESCRIBED_FROM_CONVERSION
 from bittrue.simulator.analysis import trial_placement
 from bittrue.simulator.diff.report import diff
 from bittrue.targets.max7800x import fit, stages
@@ -68,8 +69,10 @@ def proven_text(
 ) -> str:
     options = " ".join(placement.options) or "none"
     remarks = [f"Written by bittrue {writer} for the {model.target.name}.", f"Generator options: {options}"]
-    if model.is_converted and writer != "convert":
-        remarks.append("Its input is encoded as bittrue convert chose.")  # so that real data is not taken for encoded
+    if model.conversion is not None:
+        if writer != "convert":
+            remarks.append(DESCRIBED_FROM_CONVERSION)
+        remarks += model.conversion.sentences()
     noise = _noise(model)
     text = planned.text(checkpoint["arch"], tuple(remarks))
     with muted():
