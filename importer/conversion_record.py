@@ -35,9 +35,14 @@ def _says(path: Path, sentence: str) -> bool:
         return sentence.encode() in stream.read(_OPENING_BYTES)
 
 
+def was_written_by_convert(path: Path) -> bool:
+    """For a model file or a description."""
+    return _says(path, WRITTEN_BY_CONVERT)
+
+
 def is_from_conversion(path: Path) -> bool:
     """Whether `convert` wrote this model file or description, or the model that it describes."""
-    return _says(path, WRITTEN_BY_CONVERT) or _says(path, DESCRIBED_FROM_CONVERSION)
+    return was_written_by_convert(path) or _says(path, DESCRIBED_FROM_CONVERSION)
 
 
 def _keeps_winner(statement: str) -> bool:
@@ -83,7 +88,7 @@ def read_record(model: PathLike) -> ConversionRecord | None:
     if not is_from_conversion(path):
         return None
     model_file = path if kind_of(model) == "code" else path.parent / "model.py"
-    if _says(path, WRITTEN_BY_CONVERT) and _says(model_file, WRITTEN_BY_CONVERT):
+    if was_written_by_convert(path) and was_written_by_convert(model_file):
         with reading(model_file, "a model file"):
             return of_model_file(existing(model_file, "model file", MAX_TEXT_BYTES).read_bytes())
     return ConversionRecord.found_in(existing(path, "model", MAX_TEXT_BYTES).read_bytes())

@@ -1,41 +1,14 @@
-"""Recognize a model that comes from `bittrue convert`, and find the `encode` and `decode` that were stored with it.
-
-A model file or a description says so in its opening comment, and an ONNX or TFLite file in its metadata.
-"""
+"""Find the `encode` and `decode` that were stored with a model that comes from `bittrue convert`."""
 
 from pathlib import Path
 
-from bittrue.exporter.modes import ENCODED_INPUTS
-from bittrue.files import MAX_TEXT_BYTES, PathLike, existing
-from bittrue.files.tflite.metadata import CONVERSION_ENTRY
+from bittrue.files import PathLike
 from bittrue.graph.coding import Coding
+from bittrue.importer.conversion_record import read_record, was_written_by_convert
 from bittrue.importer.source import kind_of, split_source
 from bittrue.importer.tflite.coding import of_tflite
 from bittrue.simulator.analysis.model_inputs import Origin
 from bittrue.simulator.loading.provided_modules import provided
-
-_WRITTEN_BY_CONVERT = b"Written by bittrue convert"
-_DESCRIBED_FROM_CONVERSION = b"Its input is encoded as bittrue convert chose."
-_HEADER_BYTES = 500
-
-
-def _header(path: Path) -> bytes:
-    """The start of a model file or a description, where it says what wrote it."""
-    return existing(path, "model", MAX_TEXT_BYTES).read_bytes()[:_HEADER_BYTES]
-
-
-def _was_written_by_convert(path: Path) -> bool:
-    return path.is_file() and _WRITTEN_BY_CONVERT in _header(path)
-
-
-def is_converted(model: PathLike) -> bool:
-    """Whether `convert` wrote the file, or the model that it was exported or described from."""
-    path, _ = split_source(model)
-    if kind_of(model) == "export":
-        content = existing(path, "model").read_bytes()
-        return CONVERSION_ENTRY.encode() in content or ENCODED_INPUTS.encode() in content
-    header = _header(path)
-    return _WRITTEN_BY_CONVERT in header or _DESCRIBED_FROM_CONVERSION in header
 
 
 def stored_coding(model: PathLike) -> Coding | None:
@@ -54,7 +27,7 @@ def stored_coding(model: PathLike) -> Coding | None:
 def _coding_beside(description: Path) -> Coding | None:
     """A description has no functions. One that `convert` wrote shares those of the model file in its folder."""
     model_file = description.parent / "model.py"
-    if not (_was_written_by_convert(description) and _was_written_by_convert(model_file)):
+    if not (was_written_by_convert(description) and was_written_by_convert(model_file)):
         return None
     from bittrue.importer.model_file.stored_functions import StoredFunctions
 
@@ -67,7 +40,7 @@ def origin_of(model: PathLike) -> Origin | None:
     path, _ = split_source(model)
     if not path.is_file():  # it is reported when it is opened
         return None
-    if not is_converted(model):
+    if read_record(model) is None:
         return None
     kind = kind_of(model)
     if kind == "export":

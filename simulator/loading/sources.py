@@ -12,8 +12,8 @@ from bittrue.files import InputError, listing, samples, values
 from bittrue.files.values import Shape
 from bittrue.graph.model import Model, require_runnable
 from bittrue.graph.ops import Pool
+from bittrue.importer.conversion_record import read_record
 from bittrue.importer.source import Source, kind_of, split_source
-from bittrue.simulator.loading.converted import is_converted
 from bittrue.simulator.loading.integer_files import open_model
 from bittrue.simulator.loading.objects import AnyModel
 from bittrue.simulator.loading.provided_modules import provided
@@ -116,8 +116,9 @@ def open_source(source: Source, candidates: CandidateShapes, belief: samples.Bel
     if source.no_bias and kind != "description":
         raise InputError(f"{source.model}: --no-bias counts the layers of a description. Leave it out, or name one.")
     model = _import_model(source, candidates, belief)
-    if is_converted(source.model):
-        model = replace(model, is_converted=True)
+    conversion = read_record(source.model)
+    if conversion is not None:
+        model = replace(model, conversion=conversion)
     if source.enforce_limits and model.has_graph and kind != "code":  # the capture of code has checked its sizes
         require_runnable(model.input_shapes, (node.value.shape for node in model.graph.nodes))
         if isinstance(model, Described) and source.checks_placement:
