@@ -1,6 +1,5 @@
 import shlex
 from collections.abc import Sequence
-from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -8,13 +7,13 @@ import typer
 
 from bittrue.cli import output as out
 from bittrue.cli.options import Json, parse_arguments
-from bittrue.files import InputError, warn
+from bittrue.files import warn
 from bittrue.files.outputs import Overwrite
 
 if TYPE_CHECKING:
-    from bittrue.conversion.chip_result import ChipConversion
     from bittrue.conversion.encoding import Encoding, Numbers
-    from bittrue.conversion.result import Conversion
+    from bittrue.conversion.max7800x.result import ChipConversion
+    from bittrue.conversion.result import Conversion, WrittenFolder
     from bittrue.layers.capture.graph_module import Call
 
 _MOST_CHANNELS = 16  # whose scales are printed
@@ -65,8 +64,7 @@ def show(result: "Conversion") -> None:
             out.say(f"That is for the chip's words. Those of bittrue run have the final scale, and take {y.scale:.6g}.")
 
 
-def _write_for_chip(result: "ChipConversion", output: Path, example: Any, overwrite: Overwrite) -> dict[str, Any]:
-    written = result.write(output, example[: len(result.inputs)], overwrite)
+def _report_for_chip(result: "ChipConversion", output: Path, written: "WrittenFolder") -> dict[str, Any]:
     show(result)
     for note in written.notes:
         out.say(note)
@@ -113,41 +111,24 @@ def convert(
     json: Json = None,
 ) -> None:
     """Turn a float torch or ONNX model into a MAX7800x's layers and description, or into an int8 TFLite file."""
-    import bittrue
-    from bittrue.conversion import folder
-    from bittrue.conversion.chip_result import ChipConversion
-    from bittrue.conversion.int8_result import Int8Conversion
-    from bittrue.importer.source import split_source
-    from bittrue.simulator.loading.provided_modules import provided
-    from bittrue.targets.finding import find_target
-    from bittrue.targets.max7800x.devices import MAX78002, Device
+    from bittrue.conversion.family import WeightRequest
+    from bittrue.conversion.from_files import convert_files
+    from bittrue.conversion.max7800x.result import ChipConversion
 
-    target, path, files = find_target(device), split_source(model)[0], calibration or []
-    example = next(folder.calibration_batches(files)) if files else ()
-    chip_names = folder.names_for_a_chip(len(example), has_policy=max_weight_bytes is not None)
-    folder.FOLDER.require_free(output, chip_names if isinstance(target, Device) else [folder.TFLITE_MODEL], overwrite)
-    with ExitStack() as stack:
-        plain: Any = path
-        if path.suffix.lower() != ".onnx":
-            if checkpoint is None and path.suffix.lower() == ".py":
-                raise InputError(f"{path}: no checkpoint is given, and its weights would be random. Add -c FILE.")
-            chip = target if isinstance(target, Device) else MAX78002  # for any chip layers among its own
-            plain = stack.enter_context(
-                folder.float_model(model, checkpoint or path, parse_arguments(arg), provided(), chip)
-            )
-        elif checkpoint or arg:
-            raise InputError(f"{path}: holds its own weights and has no factory. Give it without -c and --arg.")
-        if files and plain is not path:
-            folder.require_inputs(plain, len(example), files[0])
-        batches = folder.calibration_batches(files) if files else None
-        result = bittrue.convert(
-            plain, batches, target.name, weight_bits, max_weight_bytes=max_weight_bytes, policy=policy
-        )
+    result, folder = convert_files(
+        model,
+        output,
+        checkpoint=checkpoint,
+        factory_args=parse_arguments(arg),
+        calibration=calibration or [],
+        device=device,
+        weights=WeightRequest(weight_bits, max_weight_bytes, policy),
+        overwrite=overwrite,
+    )
     if isinstance(result, ChipConversion):
-        written = _write_for_chip(result, output, example, overwrite)
+        written = _report_for_chip(result, output, folder)
     else:
-        assert isinstance(result, Int8Conversion)
-        (file,) = result.write(output, overwrite)
+        (file,) = folder.files
         show(result)
         out.say(f"Wrote {output}, for {result.device}. Other commands take it as: {shlex.quote(str(file))}")
         written = {"files": [str(file)], "notes": [], "fits": True}

@@ -66,7 +66,7 @@ def _float_model(
     if weights is None or is_onnx:
         yield weights
     elif plain:
-        from bittrue.conversion.folder import float_model
+        from bittrue.conversion.from_torch.loading import float_model
         from bittrue.targets.max7800x.devices import MAX78000, Device
 
         chip = opened.target if isinstance(opened.target, Device) else MAX78000

@@ -1,130 +1,107 @@
-"""The steps of a conversion for a MAX7800x, in order."""
+"""Running a conversion. The package's docstring lists the steps."""
 
-import functools
-from dataclasses import replace
-from typing import Any, NamedTuple
+import os
+from typing import Any
 
-from torch import Tensor, nn
+import torch
+from torch import nn
 
-from bittrue.conversion import assembly, bit_widths, final_layers, glue_layers
-from bittrue.conversion.bit_widths import Widths
-from bittrue.conversion.encoding import Decoding, Encoding, Numbers
-from bittrue.conversion.float_graph import Input, Network, Node, Output, Weighted, rows
-from bittrue.conversion.reading.transposes import inverse
+from bittrue.conversion import calibration, poor_results
+from bittrue.conversion.calibration import Calibration, Samples
+from bittrue.conversion.family import Job, TargetFamily, WeightRequest
+from bittrue.conversion.float_graph.nodes import Glue, Input, Network, Quantized
+from bittrue.conversion.from_onnx import runtime_check
+from bittrue.conversion.from_onnx.module import OnnxModel
+from bittrue.conversion.from_torch import reading_check, refusals, trace_reader
+from bittrue.conversion.from_torch.private_model import private_float_model
+from bittrue.conversion.max7800x.family import Max7800xFamily
 from bittrue.conversion.result import Conversion
-from bittrue.conversion.scaling import statistics, tuning
-from bittrue.conversion.scaling.calibration import Samples
-from bittrue.conversion.scaling.ranges import Scaler
-from bittrue.files import warn
-from bittrue.graph import ops
-from bittrue.graph.graph import Graph
-from bittrue.importer.policy import read_policy
-from bittrue.layers.capture.captured import capture
-from bittrue.layers.capture.graph_module import Call, glue_call
-from bittrue.precision.noise import decibels, relative_noise
-from bittrue.targets.max7800x import fit, stages
+from bittrue.conversion.tflite_micro.family import TFLiteMicroFamily
+from bittrue.conversion.tflite_micro.scales import noise_for
+from bittrue.files import InputError, PathLike, UnsupportedError
+from bittrue.graph.target import Target
 from bittrue.targets.max7800x.devices import Device
+from bittrue.targets.tflite_micro.target import MicroBuild
+
+_TRACED_INPUTS = 2  # more than one, so that the batch axis shows
+_INPUTS_THAT_SHOW_SATURATION = 32
 
 
-class Converted(NamedTuple):
-    result: Conversion
-    constructors: dict[str, Call]
+def family_of(target: Target) -> TargetFamily:
+    """This is the only place where conversion asks which kind of target it has."""
+    if isinstance(target, Device):
+        return Max7800xFamily(target)
+    if isinstance(target, MicroBuild):
+        return TFLiteMicroFamily(target)
+    raise UnsupportedError(f"there is no conversion for {target.name}. Choose a MAX7800x or tflite-micro.")
 
 
-def _numbers(values: Tensor) -> Numbers:
-    each = (rows(values, 0)[:, 0] + 0.0).tolist()  # without negative zeros
-    return each[0] if len(set(each)) == 1 else each
+def convert(model: nn.Module | PathLike, batches: Any, target: Target, weights: WeightRequest) -> Conversion:
+    """Convert a torch model or an ONNX file. `batches` is the calibration, as `bittrue.convert` takes it."""
+    family = family_of(target)
+    family.check_request(weights)
+    # The caller's random state is restored: layers draw weights as they are built, and a data loader draws its order.
+    with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False), torch.random.fork_rng([]):
+        if isinstance(model, str | os.PathLike):
+            module: nn.Module = OnnxModel(model, family.reading_rules.advice)
+        else:
+            module = private_float_model(model)
+        job = _read(module, batches, family, weights)
+        result = family.quantize(job)
+        if job.qdq_file is not None:
+            runtime_check.check_rounding(job.qdq_file, job.samples, result.snr)
+        poor_results.warn_if_poor(result, job.graph, family)
+        return result
 
 
-def _measured(
-    result: Conversion, scaler: Scaler, ranges: Tensor, built: assembly.Assembled, probe: Samples
-) -> Conversion:
-    """Compare the chip layers themselves with the float model."""
-    results: dict[Node, Tensor] = {}
-
-    def keep(node: Node, _layer: nn.Module, _inputs: Any, y: Tensor) -> None:
-        results[node] = y * built.gains[node] * ranges[scaler.ties.values[node]]
-
-    model, network = result.model, scaler.network
-    hooks = [
-        model.get_submodule(name).register_forward_hook(functools.partial(keep, x)) for x, name in built.names.items()
-    ]
-    outputs = replace(result, outputs=tuple(replace(y, host=()) for y in result.outputs)).predict(probe)
-    for hook in hooks:
-        hook.remove()
-
-    def ratio(exact: Tensor, found: Tensor) -> float:
-        return decibels(relative_noise(exact, found))
-
-    noise = {built.names[node]: ratio(y, results[node]) for node, _, y in network.walk(probe) if node in results}
-    return replace(result, noise=noise, snr=[ratio(*pair) for pair in zip(network.run(probe), outputs)])
-
-
-def _encoding(x: Input, scaler: Scaler, ranges: Tensor) -> Encoding:
-    layout = [glue_call(ops.Transpose(x.order), ())] * bool(x.order)
-    layout += [node.call for node in glue_layers.encoded_glue(scaler.network, x)]
-    shape = tuple(x.shape[axis] for axis in inverse(x.order)) if x.order else x.shape
-    scale, offset = _numbers(ranges[scaler.ties.values[x]] / 128 / x.gain), _numbers(-x.offset / x.gain)
-    return Encoding(shape, scale, offset, x.order[0] if x.order else 0, tuple(layout))
-
-
-def _decoding(output: Output, scaler: Scaler, ranges: Tensor, built: assembly.Assembled) -> Decoding:
-    maker = next(iter(final_layers.makers(output.node)))  # all of an output's are alike in this
-    unit = 2 ** (6 + scaler.fitters[maker].bits) if isinstance(maker, Weighted) and maker in scaler.wide else 128
-    scale = float(ranges[scaler.ties.values[output.node]].max()) * built.gains[maker] / unit
-    names = sorted(built.names[x] for x in final_layers.makers(output.node) if x in built.names)
-    raw = {name: scale * 2.0 ** built.layers[name].exponent for name in names}
-    return Decoding(scale, unit, output.host, raw_scales=raw)
-
-
-def _warn_unless_it_fits(graph: Graph, device: Device, oversized: list[str]) -> None:
-    broken = [
-        f"{x.layer}: {x.breach.what}: {x.breach.figure}, and it allows {x.breach.limit}"
-        for x in fit.check(graph, device, stages.fewest_stages(graph, device)).violations
-    ]
-    if broken or oversized:
-        unloadable = "\nUntil that is mended, only inspect loads its model file." * bool(oversized)
-        warn(
-            f"the converted model does not fit the {device.name}. bittrue inspect lists every limit, "
-            "with a remedy." + "".join(f"\n  {line}" for line in (broken or oversized)[:4]) + unloadable
+def _read(model: nn.Module, batches: Any, family: TargetFamily, weights: WeightRequest) -> Job:
+    """Read the model as a float graph, rewrite that for the target, and check it against the model."""
+    qdq_file = model if isinstance(model, OnnxModel) and model.is_quantized else None
+    has_own_scales = qdq_file is not None and family.keeps_qdq_scales
+    if batches is None and not has_own_scales:
+        raise InputError(
+            "there is no calibration. Add --calibration X.npy, 64 or more real inputs; in Python, an iterable of "
+            "batches."
         )
 
+    graph, given = _trace(model, batches, family)
+    family.rewrite(graph)
+    if all(isinstance(node, Input | Glue | Quantized) for node in graph.nodes):
+        raise UnsupportedError(
+            f"{refusals.title(model)}: computes nothing that an integer layer could. Is it the right model?"
+        )
 
-def _follow(policy: Any, scaler: Scaler, device: Device) -> dict[Node, float]:
-    """Gives the scaler the policy's bits. Returns the quantiles that it names: the others are chosen as ever."""
-    draft = assembly.assemble(scaler, tuning.first_plan(scaler), device)
-    settings = read_policy(policy, draft.model)
-    common = {"weight_bits": settings["weight_bits"]}
-    common |= {"shift_quantile": settings["shift_quantile"]} if settings["shift_quantile"] < 1 else {}
-    own = {node: common | settings["overrides"].get(draft.names[node], {}) for node in scaler.layers}
-    scaler.use_bits({node: x["weight_bits"] for node, x in own.items()})
-    return {node: x["shift_quantile"] for node, x in own.items() if "shift_quantile" in x and node.role == "trained"}
+    samples = noise_for(graph) if given is None else given.samples
+    calibration.require_variation(samples)
+    reading_check.check_reading(model, graph, samples)
+    if isinstance(model, OnnxModel):
+        runtime_check.check_reading(model, samples)
+    elif given is not None:  # unlike a file, a torch model does not declare the types of its inputs
+        reading_check.check_input_types(model, samples, given.dtypes)
+    return Job(graph, samples, is_calibrated=given is not None, qdq_file=qdq_file, weights=weights)
 
 
-def _policy(scaler: Scaler, built: assembly.Assembled) -> dict[str, Any]:
-    layers = {built.names[node]: built.layers[built.names[node]] for node in scaler.layers}
-    own = {name: {"weight_bits": x.bits, "shift_quantile": float(x.shift_quantile)} for name, x in layers.items()}
-    return {"weight_bits": 8, "overrides": own}
+def _trace(model: nn.Module, batches: Any, family: TargetFamily) -> tuple[Network, Calibration | None]:
+    """Gather the calibration, and trace the model on a few of its inputs."""
+    rules = family.reading_rules
+    try:
+        given = None if batches is None else calibration.gather(batches, model)
+        example = _example(model, given)
+        if isinstance(model, OnnxModel) and model.is_quantized and not family.keeps_qdq_scales:
+            model.drop_scales(calibration.some(example, _INPUTS_THAT_SHOW_SATURATION))
+        graph = trace_reader.read(model, calibration.some(example, _TRACED_INPUTS), rules)
+    except InputError as error:
+        # A model that takes indices or states fails on batches of floats. Its modules then tell the real cause.
+        problems = refusals.by_class(model, rules.advice)
+        if problems:
+            raise refusals.refuse(model, rules.advice, problems) from error
+        raise
+    return graph, given
 
 
-def convert(network: Network, samples: Samples, device: Device, widths: Widths) -> Converted:
-    scaler, probe = Scaler(network, samples, int(widths.bits)), statistics.probe(network, samples)
-    quantiles = {} if widths.policy is None else _follow(widths.policy, scaler, device)
-    if widths.budget is not None:
-        scaler.use_bits(bit_widths.within_budget(scaler, probe, widths.budget))
-    for last in (node for node in network.nodes if node in scaler.wide):
-        network.note(last.origin, "it ends the network, so its output is wide")
-    plan = tuning.best_plan(scaler, probe)
-    built = assembly.assemble(scaler, plan, device, quantiles)
-    result = Conversion(
-        built.model,
-        device.name,
-        tuple(_encoding(x, scaler, plan.ranges) for x in network.inputs),
-        tuple(_decoding(output, scaler, plan.ranges, built) for output in network.outputs),
-        network.rewrites,
-        types={name: type(layer).__name__ for name, layer in built.layers.items()},
-        policy=None if widths.budget is None else _policy(scaler, built),
-    )
-    shapes = [x.shape for x in built.model._graph.inputs.values()]
-    _warn_unless_it_fits(capture(built.model, shapes).graph, device, built.oversized)
-    return Converted(_measured(result, scaler, plan.ranges, built, probe), built.constructors)
+def _example(model: nn.Module, given: Calibration | None) -> Samples:
+    """Inputs on which the model can run. Without a calibration, they have the shapes that its ONNX file declares."""
+    if isinstance(model, OnnxModel):
+        return model.example(None if given is None else given.samples)
+    assert given is not None
+    return given.samples

@@ -8,12 +8,28 @@ from typing import Any
 
 from torch import Tensor
 
+from bittrue.conversion.calibration import as_floats
 from bittrue.conversion.encoding import Decoding, Encoding
-from bittrue.conversion.scaling.calibration import as_floats
-from bittrue.conversion.source import expression
+from bittrue.conversion.python_text import expression
 from bittrue.files import InputError, PathLike
+from bittrue.files.outputs import Overwrite
 from bittrue.layers.capture.graph_module import Call
 from bittrue.layers.capture.tracing import tensors_in
+
+POOR_DECIBELS = 15  # an output with a lower signal-to-noise ratio is mostly noise
+
+
+@dataclass(frozen=True)
+class WrittenFolder:
+    """What `Conversion.write` wrote. All but `files` is about a MAX7800x's network description."""
+
+    files: list[Path]  # the TFLite file; or the model file, the checkpoint and the samples
+    description: Path | None = None
+    options: list[str] = field(default_factory=list)  # that the vendor's generator needs for the description
+    command: str = ""  # that runs the generator
+    obstacle: str = ""  # why there is no description, and what would help
+    fits: bool = True
+    notes: list[str] = field(default_factory=list)  # the same as `bittrue describe` prints
 
 
 @dataclass(frozen=True)
@@ -59,6 +75,10 @@ class Conversion:
         where = next(self.model.parameters()).device
         outputs = tensors_in(self.model(*(x.to(where) / 128 for x in tensors_in(self.encode(*inputs)))))
         return self.decode([y * decoding.unit for y, decoding in zip(outputs, self.outputs)])
+
+    def write(self, folder: Path, example: Any, overwrite: Overwrite) -> WrittenFolder:
+        """Like `save`, but it tells all that was written, and warns of nothing."""
+        raise NotImplementedError
 
     def save(self, folder: PathLike, example: Any = None, *, force: bool = False) -> list[Path]:
         raise NotImplementedError

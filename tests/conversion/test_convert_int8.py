@@ -9,7 +9,7 @@ from onnx import numpy_helper
 from torch import nn
 
 import bittrue
-from bittrue.conversion.onnx.operators import OPERATORS
+from bittrue.conversion.from_onnx.operators import OPERATORS
 from bittrue.files.tflite.reader import read_network
 
 from helpers.common import DATA, assert_same, exporters, run_onnx

@@ -7,8 +7,9 @@ import torch
 from onnx import helper, numpy_helper
 
 import bittrue
-from bittrue.conversion.onnx import operators
-from bittrue.conversion.onnx.module import OnnxModel
+from bittrue.conversion.converter import family_of
+from bittrue.conversion.from_onnx import operators
+from bittrue.conversion.from_onnx.module import OnnxModel
 from bittrue.files.tflite.reader import read_network
 from bittrue.targets.tflite_micro.target import TFLITE_MICRO
 
@@ -16,6 +17,7 @@ from helpers.common import DATA, assert_same, needs_dynamo, noise, run_onnx, sma
 from helpers.conversion import CASES, decibels, lively, net, onnx_file
 from helpers.int8_files import on_micro
 
+ADVICE = family_of(TFLITE_MICRO).reading_rules.advice
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 WAYS = {"opset 11": {"opset": 11}, "free batch": {"free_batch": True}, "dynamo": {"dynamo": True}}
 # Every construct in one of the first two ways, and a fifth of them by the slow exporter.
@@ -188,7 +190,7 @@ def test_a_node_is_read_as_onnx_runtime_runs_it_at_any_batch_size(kind, constant
     path = one_node(tmp_path / "node.onnx", kind, *constants, **attributes)
     x = torch.randn(3, *attributes.get("shape", (1, 4, 6, 7))[1:])
     expected = [np.concatenate(parts) for parts in zip(*(run_onnx(path, row[None].numpy()) for row in x))]
-    for found, wanted in zip(OnnxModel(path, TFLITE_MICRO)(x), expected, strict=True):
+    for found, wanted in zip(OnnxModel(path, ADVICE)(x), expected, strict=True):
         assert found.shape == wanted.shape
         np.testing.assert_allclose(found.numpy(), wanted, 1e-5, 1e-5)  # float32, in another order
 
@@ -197,7 +199,7 @@ def test_space_to_depth_in_torchs_own_order(tmp_path):
     path = one_node(tmp_path / "node.onnx", "SpaceToDepth", opset=28, shape=(1, 3, 4, 6), blocksize=2, mode="CRD")
     x = torch.randn(1, 3, 4, 6)
     expected = x.reshape(1, 3, 2, 2, 3, 2).permute(0, 1, 3, 5, 2, 4).reshape(1, 12, 2, 3)  # as ONNX defines it
-    assert torch.equal(OnnxModel(path, TFLITE_MICRO)(x)[0], expected)
+    assert torch.equal(OnnxModel(path, ADVICE)(x)[0], expected)
 
 
 def test_a_misreading_is_refused(monkeypatch, tmp_path):

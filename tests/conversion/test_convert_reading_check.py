@@ -8,7 +8,7 @@ from onnx import helper, numpy_helper
 from torch import nn
 
 import bittrue
-from bittrue.conversion.onnx.operators import OPERATORS
+from bittrue.conversion.from_onnx.operators import OPERATORS
 
 from helpers.common import DATA, run_onnx
 from helpers.conversion import decibels, net

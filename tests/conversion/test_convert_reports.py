@@ -152,4 +152,4 @@ def test_one_constant_input_among_several_is_refused(device):
 def test_a_converted_file_keeps_its_device(device, tmp_path):
     result = bittrue.convert(nn.Linear(4, 4), [torch.randn(8, 4)], device)
     (path,) = result.save(tmp_path)
-    assert result.model.graph.target.name == bittrue.load(path).graph.target.name == device
+    assert result.model.target.name == bittrue.load(path).target.name == device

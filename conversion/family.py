@@ -1,0 +1,61 @@
+"""What a conversion asks of a family of targets. `converter.py` calls the methods in the order given here."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from bittrue.conversion.calibration import Samples
+from bittrue.conversion.float_graph.nodes import Network
+from bittrue.conversion.from_onnx.module import OnnxModel
+from bittrue.conversion.from_torch.trace_reader import ReadingRules
+from bittrue.conversion.result import Conversion
+from bittrue.files import PathLike
+
+
+@dataclass(frozen=True)
+class WeightRequest:
+    """How many bits the user wants the weights to have."""
+
+    bits: int = 8
+    max_bytes: int | None = None  # a budget, within which each layer gets bits of its own
+    policy: Mapping[str, Any] | PathLike | None = None  # a QAT policy, which gives each layer's bits
+
+
+@dataclass(frozen=True)
+class Job:
+    """A float model that is ready to be quantized."""
+
+    graph: Network
+    samples: Samples  # the inputs to measure on
+    is_calibrated: bool  # False if the samples are only noise, which a QDQ file's own scales make sufficient
+    qdq_file: OnnxModel | None  # the file that the graph was read from, if that is a QDQ file
+    weights: WeightRequest
+
+
+class TargetFamily(ABC):
+    """The steps of a conversion that depend on the target. An instance serves one target of the family."""
+
+    reading_rules: ReadingRules
+    keeps_qdq_scales: bool  # whether a QDQ file's scales are used, so that such a file needs no calibration
+    remedy_for_growing_noise: str  # completes "Train the float model further, or ..."
+
+    @abstractmethod
+    def file_names(self, input_count: int, weights: WeightRequest) -> list[str]:
+        """Every file that the conversion's folder may get, as far as is known before converting."""
+
+    @abstractmethod
+    def check_request(self, weights: WeightRequest) -> None:
+        """Refuse weights that the target cannot have."""
+
+    @abstractmethod
+    def rewrite(self, graph: Network) -> None:
+        """Change the graph in place, until all its nodes are ones that `quantize` takes."""
+
+    @abstractmethod
+    def quantize(self, job: Job) -> Conversion:
+        """Choose the scales, build the integer model, and measure its noise."""
+
+    @abstractmethod
+    def cause_of_poor_outputs(self, result: Conversion, graph: Network, poor_outputs: list[int]) -> str | None:
+        """A cause and remedy for these outputs' noise, if there is one that only this family has."""

@@ -1,0 +1,96 @@
+"""A conversion from files to a folder, as `bittrue convert` runs it."""
+
+import inspect
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from bittrue.conversion import converter
+from bittrue.conversion.family import WeightRequest
+from bittrue.conversion.folder import FOLDER
+from bittrue.conversion.from_torch.loading import float_model
+from bittrue.conversion.result import Conversion, WrittenFolder
+from bittrue.files import InputError
+from bittrue.files.outputs import Overwrite
+from bittrue.files.samples import InputFiles
+from bittrue.graph.target import Target
+from bittrue.importer.source import split_source
+from bittrue.simulator.loading.provided_modules import provided
+from bittrue.targets.finding import find_target
+from bittrue.targets.max7800x.devices import MAX78002, Device
+
+
+def convert_files(
+    model: str,
+    output: Path,
+    *,
+    checkpoint: Path | None,
+    factory_args: Mapping[str, Any],
+    calibration: Sequence[Path],
+    device: str,
+    weights: WeightRequest,
+    overwrite: Overwrite,
+) -> tuple[Conversion, WrittenFolder]:
+    """Convert `FLOAT.onnx`, or `PLAIN.py[:factory]` with its checkpoint, and write the folder `output`.
+
+    `calibration` has one file for each input of the model. A folder that may not be replaced is refused first,
+    since converting takes long.
+    """
+    target = find_target(device)
+    first_batch = next(_calibration_batches(calibration)) if calibration else ()
+    input_count = len(first_batch)
+    FOLDER.require_free(output, converter.family_of(target).file_names(input_count, weights), overwrite)
+
+    with _opened(model, checkpoint, factory_args, target) as opened:
+        if calibration and isinstance(opened, nn.Module):
+            _require_one_file_for_each_input(opened, input_count, calibration[0])
+        batches = _calibration_batches(calibration) if calibration else None
+        result = converter.convert(opened, batches, target, weights)
+
+    example = first_batch[: len(result.inputs)]
+    return result, result.write(output, example, overwrite)
+
+
+@contextmanager
+def _opened(
+    model: str,
+    checkpoint: Path | None,
+    factory_args: Mapping[str, Any],
+    target: Target,
+) -> Iterator[nn.Module | Path]:
+    """The torch model with its weights, or the path of the ONNX file."""
+    path, _ = split_source(model)
+    suffix = path.suffix.lower()
+    if suffix == ".onnx":
+        if checkpoint or factory_args:
+            raise InputError(f"{path}: holds its own weights and has no factory. Give it without -c and --arg.")
+        yield path
+        return
+    if checkpoint is None and suffix == ".py":
+        raise InputError(f"{path}: no checkpoint is given, and its weights would be random. Add -c FILE.")
+    # The model may have chip layers among its plain ones, and those can be built only for some chip.
+    chip = target if isinstance(target, Device) else MAX78002
+    with float_model(model, checkpoint or path, factory_args, provided(), chip) as module:
+        yield module
+
+
+def _calibration_batches(paths: Sequence[Path]) -> Iterator[tuple[Any, ...]]:
+    files = InputFiles(paths)
+    for array in files.arrays:
+        if len(array.shape) < 2:
+            raise InputError(f"{array}: has shape {array.shape}. Give a batch of inputs, along the first axis.")
+    return files.raw_batches([array.shape[1:] for array in files.arrays])
+
+
+def _require_one_file_for_each_input(model: nn.Module, count: int, path: Path) -> None:
+    """Refuse a surplus file too, which `converter.convert` would take for labels."""
+    try:
+        inspect.signature(model.forward).bind(*range(count))
+    except TypeError as error:
+        raise InputError(
+            f"{path}: the calibration has {count} input(s), which forward does not take ({error}). "
+            "Give --calibration once for each input."
+        ) from error

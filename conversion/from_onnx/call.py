@@ -1,0 +1,51 @@
+"""A node's operands and attributes. An operand that depends on the inputs is a tensor, and any other an array."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bittrue.conversion.from_onnx import qdq
+from bittrue.files import UnsupportedError
+
+
+@dataclass(frozen=True)
+class Call:
+    operands: Sequence[Any]  # None for one that is left out
+    attributes: dict[str, Any]
+    opset: int
+    results: int
+    fixed_batch: int | None  # that the file was exported with
+
+    @property
+    def x(self) -> Tensor:
+        return self.tensor(0)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self.attributes.get(name, default)
+
+    def tensor(self, index: int) -> Any:
+        value = self.operands[index] if index < len(self.operands) else None
+        return torch.from_numpy(np.array(value, np.float32)) if isinstance(value, np.ndarray) else value
+
+    def numbers(self, index: int, attribute: str = "", default: Any = None) -> Any:
+        """An operand as a list. Older opsets have many as an attribute."""
+        value = self.operands[index] if index < len(self.operands) else None
+        if isinstance(value, Tensor):
+            raise UnsupportedError(f"its operand {index} depends on the input. Export the model with a constant there.")
+        return self.get(attribute, default) if value is None or not value.size else value.ravel().tolist()
+
+    def weight(self, outputs_axis: int) -> Any:
+        """With the steps of its output channels, if the file has it quantized that way."""
+        tensor, stored = self.tensor(1), self.operands[1]
+        if isinstance(stored, qdq.Weights) and stored.steps is not None:
+            rows = np.moveaxis(stored.steps, outputs_axis, 0).reshape(stored.shape[outputs_axis], -1)
+            tensor.steps = torch.tensor(rows[:, 0]) if (rows == rows[:, :1]).all() else None
+        return tensor
+
+
+def picked(x: Tensor, axis: int, indices: Any) -> Tensor:
+    return x.index_select(axis, torch.from_numpy(np.array(indices, np.int64)))

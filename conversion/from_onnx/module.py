@@ -1,0 +1,347 @@
+"""Running an ONNX graph with torch calls. What does not depend on the inputs is left to ONNX's own evaluator."""
+
+import copy
+import functools
+import graphlib
+import inspect
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx.inliner
+import torch
+from onnx import helper, numpy_helper
+from onnx.reference import ReferenceEvaluator
+from torch import Tensor, nn
+
+from bittrue.conversion.from_onnx import norms, operators, qdq
+from bittrue.conversion.from_onnx.call import Call
+from bittrue.conversion.from_torch import refusals
+from bittrue.files import InputError, PathLike, UnsupportedError, place, reading
+from bittrue.files.onnx_reading import read_onnx
+from bittrue.files.values import MAX_TENSOR_VALUES, check_size
+from bittrue.precision.noise import relative_noise
+
+FIRST_OPSET = 11
+_MOST_UNSATURATED = 3e-3  # relative noise at the outputs, from the saturation that is left out
+# Saturation is kept where it changes its tensor by more than this relative noise. Each is tried in turn, as keeping it
+# can cost a layer: the first keeps only activations, and the last keeps all that has any effect.
+_SATURATION_THRESHOLDS = (math.inf, 1e-2, 1e-3, 0.0)
+QDQ = ("QuantizeLinear", "DequantizeLinear")
+_LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+_SUMS = (*_LAYERS, "Add", "Sub", "Mul", "Sum", "BatchNormalization")
+_TAILS = (  # operators that may be left to the host
+    *("ArgMax", "Softmax", "LogSoftmax", "Sigmoid", "Tanh", "Exp", "Log", "ReduceL2"),
+    *("Elu", "Selu", "Mish", "Softplus", "HardSwish", "LeakyRelu"),
+)
+_KEEPS_STEPS = ("Identity", "Transpose", "Reshape", "Squeeze", "Unsqueeze", "Flatten")
+_GROWS = {"ConstantOfShape": 0, "Expand": 1, "Tile": 1}  # with the operand that says by how much
+
+
+def _attribute(attribute: onnx.AttributeProto) -> Any:
+    value = helper.get_attribute_value(attribute)
+    return value.decode() if isinstance(value, bytes) else value
+
+
+def _title(node: onnx.NodeProto) -> str:
+    return f"{node.name or node.output[0]} ({node.op_type})"
+
+
+def _sort_nodes(graph: onnx.GraphProto) -> None:
+    """ONNX asks for this order, but ONNX Runtime does not, and its float16 converter breaks it."""
+    makers = {name: index for index, node in enumerate(graph.node) for name in node.output if name}
+    needs = {index: [makers[x] for x in node.input if x in makers] for index, node in enumerate(graph.node)}
+    if any(other > index for index, others in needs.items() for other in others):
+        nodes = [copy.deepcopy(graph.node[index]) for index in graphlib.TopologicalSorter(needs).static_order()]
+        del graph.node[:]
+        graph.node.extend(nodes)
+
+
+def _obstacle(node: onnx.NodeProto, varies: bool, advice: refusals.Advice) -> str | None:
+    kind = node.op_type
+    if re.search("^QLinear|^QGemm|Integer|DynamicQuantize", kind):
+        return "computes on integers. Quantize statically in the QDQ format, or give the float model."
+    if any(x.type == x.GRAPH for x in node.attribute):
+        return "is control flow. Export the model by tracing it."
+    if kind in QDQ or (node.domain in ("", "ai.onnx") and (not varies or kind in (*operators.OPERATORS, "Shape"))):
+        return None
+    return advice.about(kind)
+
+
+def _holds(dtype: np.dtype, x: Tensor) -> bool:
+    """Whether an integer or boolean type has all these values."""
+    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return torch.equal(x, x.round().clamp(float(low), float(high)))
+
+
+class Operator(nn.Module):
+    """One node. As a module, it lends its name to the layer that it becomes."""
+
+    def __init__(self, node: onnx.NodeProto, opset: int, fixed_batch: int | None) -> None:
+        super().__init__()
+        self.node, self.onnx_node = node, _title(node)
+        self.attributes = {x.name: _attribute(x) for x in node.attribute}
+        self.call = Call((), self.attributes, opset, len(node.output), fixed_batch)
+        self.varies = False  # with the input
+        self.maker: qdq.Maker = "input"  # of its first operand
+        self.limits: qdq.Limits | None = None  # of a DequantizeLinear whose scale is not kept
+        self.saturation_threshold: float | None = None  # while it is set, `limits` are chosen from the values
+        self.scale = 0.0  # of a DequantizeLinear, once it has run
+
+    def dequantized(self, x: qdq.Stored) -> Tensor:
+        self.scale = x.scale
+        if self.saturation_threshold is not None:
+            self.limits = x.limits_to_keep(self.saturation_threshold)
+            return x.marked()
+        return x.marked() if self.limits is None else qdq.clamped(x.real, self.limits)
+
+    def _constant(self, operands: Sequence[Any]) -> Sequence[Any]:
+        node, kind = self.node, self.node.op_type
+        if kind in QDQ:
+            return [qdq.on_constant(kind, operands, self.attributes)]
+        size = math.prod(operands[_GROWS[kind]].tolist()) if kind in _GROWS else 0
+        if max(size, abs(operands[1] - operands[0]) if kind == "Range" else 0) > MAX_TENSOR_VALUES:
+            raise InputError(f"its result is past the limit of {MAX_TENSOR_VALUES} values.")
+        first, last = ([helper.make_empty_tensor_value_info(x) for x in xs if x] for xs in (node.input, node.output))
+        graph = helper.make_graph([node], "constant", first, last)  # given a bare node, it would ignore the opset
+        evaluator = ReferenceEvaluator(graph, opsets={"": self.call.opset})
+        feed = {name: np.asarray(x) for name, x in zip(node.input, operands) if name}
+
+        def evaluated(changed: dict[str, Any]) -> Any:
+            return evaluator.run(None, feed | changed)
+
+        if kind in _KEEPS_STEPS:
+            return [qdq.mapped(operands[0], lambda x: np.asarray(evaluated({node.input[0]: x})[0]))]
+        return [*map(np.asarray, evaluated({}))]
+
+    def _on_stored(self, x: qdq.Stored, operands: Sequence[Any]) -> Sequence[Any]:
+        kind, call = self.node.op_type, replace(self.call, operands=[x.real, *operands[1:]])
+        if kind == "DequantizeLinear":
+            if operands[1].item() != x.scale or (call.numbers(2) or [0])[0] + x.offset != x.zero_point:
+                raise UnsupportedError("its scale is not that of its QuantizeLinear. Export the model again.")
+            return [self.dequantized(x)]
+        if kind == "Clip":  # to fewer bits
+            low, high = (call.numbers(at, default=[end])[0] + x.offset for at, end in ((1, -999), (2, 999)))
+            return [replace(x, low=max(x.low, low), high=min(x.high, high))]
+        if kind == "Cast":
+            return [x]
+        if kind not in operators.MOVES or kind in ("Concat", "Pad"):
+            raise UnsupportedError("it computes on integers. Quantize in the QDQ format, or give the float model.")
+        moved = operators.MOVES[kind](call)
+        return [replace(x, real=y) for y in ([moved] if isinstance(moved, Tensor) else moved)]
+
+    def forward(self, *operands: Any) -> Sequence[Any]:
+        kind, first = self.node.op_type, next(iter(operands), None)
+        if any(isinstance(x, norms.Norm) for x in operands):
+            return [norms.on_norm(kind, replace(self.call, operands=operands))]
+        if not any(isinstance(x, Tensor | qdq.Stored) for x in operands):
+            return self._constant(operands)
+        if kind == "Shape":
+            shape = (first.real if isinstance(first, qdq.Stored) else first).shape  # type: ignore[union-attr]
+            return [np.array(shape[self.call.get("start") : self.call.get("end")], np.int64)]
+        if isinstance(first, qdq.Stored):
+            return self._on_stored(first, operands)
+        if kind == "QuantizeLinear":
+            return [qdq.quantize_activation(operands, self.attributes, self.maker)]
+        if kind == "DequantizeLinear":
+            raise UnsupportedError("the model's input is quantized already. Export it with a float input.")
+        results = operators.OPERATORS[kind](replace(self.call, operands=operands))
+        return [results] if isinstance(results, Tensor | norms.Norm) else results
+
+
+class OnnxModel(nn.Module):
+    """Takes any batch size, also where the file has a fixed one."""
+
+    def __init__(self, path: PathLike, advice: refusals.Advice) -> None:
+        super().__init__()
+        self.file_name, self.file = Path(path).name, read_onnx(path)
+        with reading(path, "an ONNX model"), place(path):
+            self.file = onnx.inliner.inline_local_functions(self.file) if self.file.functions else self.file
+            _sort_nodes(self.file.graph)
+            self._read(self.file, advice)
+        self.forward = functools.partial(OnnxModel._run, self)
+        names = (inspect.Parameter(f"x{at}", inspect.Parameter.POSITIONAL_ONLY) for at in range(len(self.ports)))
+        self.forward.__signature__ = inspect.Signature(list(names))  # type: ignore[attr-defined]
+
+    def _read(self, file: onnx.ModelProto, advice: refusals.Advice) -> None:
+        graph, opset = file.graph, max(x.version for x in file.opset_import if x.domain in ("", "ai.onnx"))
+        if any(entry.key.startswith("bittrue.") for entry in file.metadata_props):
+            raise InputError("is bittrue's export of an integer model. The other commands take it as it is.")
+        if opset < FIRST_OPSET:
+            raise UnsupportedError(f"has opset {opset}. Export it again with opset {FIRST_OPSET} or later.")
+        self.constants = {x.name: numpy_helper.to_array(x) for x in graph.initializer}
+        self.ports = [x for x in graph.input if x.name not in self.constants]
+        self.results = [y.name for y in graph.output]
+        self.declared = [tuple(max(size.dim_value, 0) for size in x.type.tensor_type.shape.dim) for x in self.ports]
+        self.input_types = [helper.tensor_dtype_to_np_dtype(x.type.tensor_type.elem_type) for x in self.ports]
+        self.fixed_batch = (self.declared[0] or (0,))[0] or None
+        self.is_quantized = any(node.op_type in QDQ for node in graph.node)
+        self.steps = [Operator(node, opset, self.fixed_batch) for node in graph.node]
+        self._classify_steps()
+        problems = self._problems(advice)
+        if problems:
+            raise UnsupportedError("cannot be converted:" + "".join(f"\n  {x}: {y}" for x, y in problems.items()))
+        for position, step in enumerate(self.steps, 1):
+            self._modules[self._free_name(step.node, position)] = step
+
+    def _classify_steps(self) -> None:
+        """Tell each step whether it depends on the inputs, and what makes its first operand."""
+        varying = {port.name for port in self.ports}
+        after_layer: set[str] = set()
+        makers: dict[str, qdq.Maker] = {}
+        for step in self.steps:
+            node = step.node
+            step.varies = not varying.isdisjoint(node.input)
+            step.maker = makers.get(node.input[0], "input") if node.input else "input"
+            if step.varies and node.op_type != "Shape":
+                varying.update(node.output)
+            if node.op_type in _LAYERS or after_layer.intersection(node.input):
+                after_layer.update(node.output)
+            is_sum = node.op_type in _SUMS and node.output[0] in after_layer
+            makers.update(dict.fromkeys(node.output, "layer" if is_sum else "other"))
+
+    def _problems(self, advice: refusals.Advice) -> dict[str, str]:
+        """The nodes that cannot be converted, each with the cause and a remedy."""
+        integers = {port.name for port, dtype in zip(self.ports, self.input_types) if dtype.kind in "iu"}
+        problems = {}
+        for step in self.steps:
+            kind = step.node.op_type
+            takes_integers = not integers.isdisjoint(step.node.input)
+            if kind == "ArgMax" or (takes_integers and kind not in ("Cast", "Shape", "DequantizeLinear")):
+                integers.update(step.node.output)
+            cause = _obstacle(step.node, step.varies, advice)
+            if kind == "Div" and takes_integers and step.varies:
+                cause = "divides integers, which truncates. Cast them to float first, or divide on the host."
+            if cause:
+                problems[step.onnx_node] = cause
+        return problems
+
+    def _free_name(self, node: onnx.NodeProto, position: int) -> str:
+        """The node's name for its submodule. It must not be another's, nor an attribute such as `forward`."""
+        name = re.sub(r"\W+", "_", node.name.removesuffix(f"/{node.op_type}") or node.op_type).strip("_")
+        if name not in self._modules and hasattr(self, name):
+            name = f"layer_{name}"
+        while not name or name in self._modules:
+            name = f"{name}_{position}"
+        return name
+
+    def compute(self, inputs: Sequence[Tensor], go_on_from: Mapping[str, Tensor] | None = None) -> dict[str, Any]:
+        """Every tensor of the file, by name. Nodes read the values in `go_on_from` in place of those computed here."""
+        known: dict[str, Any] = {"": None, **self.constants, **{port.name: x for port, x in zip(self.ports, inputs)}}
+        replaced = go_on_from or {}
+
+        def operand(name: str) -> Any:
+            if name in replaced and replaced[name].shape == known[name].shape:
+                return replaced[name].to(known[name].dtype)
+            return known[name]
+
+        for step in self.steps:
+            if missing := [name for name in step.node.input if name not in known]:
+                raise UnsupportedError(
+                    f"{step.onnx_node}: reads '{missing[0]}', which is no result that can be converted."
+                )
+            with place(step.onnx_node):
+                known.update(zip(step.node.output, step(*map(operand, step.node.input))))
+        if absent := [name for name in self.results if name not in known]:
+            raise UnsupportedError(f"its output '{absent[0]}' is no result that can be converted. Do not export it.")
+        if stored := [name for name in self.results if isinstance(known[name], qdq.Stored)]:
+            raise UnsupportedError(f"its output '{stored[0]}' is left quantized. Export it with a float output.")
+        if any(isinstance(known[name], norms.Norm) for name in self.results):
+            raise UnsupportedError(norms.ONLY_NORMALIZES)
+        return known
+
+    def _run(self, *inputs: Tensor) -> tuple[Any, ...]:
+        known = self.compute(inputs)
+        return tuple(known[name] for name in self.results)
+
+    def step_of(self, result: str) -> float:
+        """The distance between the values that the file rounds a result to, or 0."""
+        return next((step.scale for step in self.steps if result in step.node.output), 0.0)
+
+    def ahead_of_tail(self, result: str) -> list[str]:
+        """The operands of each argmax, softmax and the like between the last layers and this output."""
+        needed = {result}
+        operands = []
+        for step in reversed(self.steps):
+            node = step.node
+            if needed.isdisjoint(node.output) or not step.varies or node.op_type in (*_LAYERS, "Shape"):
+                continue
+            needed.update(node.input)
+            if node.op_type in _TAILS and step.maker != "input":
+                operands.append(node.input[0])
+        return operands
+
+    def checked_tensors(self) -> list[str]:
+        """The tensors ahead of the outputs' tails, and then the outputs."""
+        ahead = [name for result in self.results for name in self.ahead_of_tail(result)]
+        return list(dict.fromkeys([*ahead, *self.results]))
+
+    def layers_with_quantized_weights(self) -> set[str]:
+        """The nodes that read a constant which the file has quantized, by their names in messages."""
+        dequantized: set[str] = set()
+        layers = set()
+        for step in self.steps:
+            node = step.node
+            if not step.varies and (node.op_type == "DequantizeLinear" or dequantized.intersection(node.input)):
+                dequantized.update(node.output)
+            elif dequantized.intersection(node.input[1:2]):
+                layers.add(step.onnx_node)
+        return layers
+
+    @contextmanager
+    def without_saturation(self) -> Iterator[None]:
+        """Within this, quantizing an activation does nothing."""
+        saved = [step.limits for step in self.steps]
+        for step in self.steps:
+            step.limits = qdq.UNLIMITED
+        try:
+            yield
+        finally:
+            for step, limits in zip(self.steps, saved):
+                step.limits = limits
+
+    def drop_scales(self, batch: Sequence[Tensor]) -> None:
+        """From here on, a QDQ file is its float model, with the saturation that the batch shows it to rely on."""
+        for threshold in _SATURATION_THRESHOLDS:
+            for step in self.steps:
+                step.saturation_threshold = threshold
+            saturated = self.compute(batch)
+            for step in self.steps:
+                step.saturation_threshold = None
+            kept = self.compute(batch)
+            noises = [
+                relative_noise(saturated[name], kept[name])
+                for name in self.checked_tensors()
+                if isinstance(kept[name], Tensor) and kept[name].is_floating_point()
+            ]
+            if max(noises, default=0.0) <= _MOST_UNSATURATED:
+                return
+
+    def example(self, batch: tuple[Tensor, ...] | None) -> tuple[Tensor, ...]:
+        """The batch, if it has the file's shapes; or zeros of those."""
+        if batch is None:
+            if not all(shape and all(shape[1:]) for shape in self.declared):
+                raise InputError(f"{self.file_name}: leaves its input's size open. Add --calibration X.npy to fix it.")
+            for shape in self.declared:
+                check_size(shape[1:])
+            return tuple(torch.zeros(1, *shape[1:]) for shape in self.declared)
+        for port, declared, x in zip(self.ports, self.declared, batch):
+            found = tuple(x.shape[1:])
+            if declared and (len(declared) != x.ndim or any(a not in (0, b) for a, b in zip(declared[1:], found))):
+                raise InputError(
+                    f"the calibration has inputs of shape {found}, and '{port.name}' of {self.file_name} takes "
+                    f"{tuple(n or 'any' for n in declared[1:])}. Give them so, with the channels where it has them."
+                )
+        for port, dtype, x in zip(self.ports, self.input_types, batch):
+            if dtype.kind in "biu" and not _holds(dtype, x):
+                raise InputError(
+                    f"'{port.name}' of {self.file_name} takes {dtype}, which does not hold the calibration's values, "
+                    f"from {x.min():g} to {x.max():g}. Give the integers that the file takes, without scaling them."
+                )
+        return batch

@@ -1,0 +1,245 @@
+"""ONNX's operators as torch calls."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from bittrue.conversion.from_onnx import norms, resizing, windows
+from bittrue.conversion.from_onnx.call import Call, picked
+from bittrue.files import UnsupportedError
+from bittrue.files.values import Shape
+
+_SELU_ALPHA = 1.6732632423543772
+_SELU_GAMMA = 1.0507009873554805
+
+
+def _linear(call: Call, is_transposed: bool, bias: Tensor | None = None, factor: float = 1.0) -> Tensor:
+    stored = call.weight(0 if is_transposed else -1)
+    if isinstance(call.operands[1], Tensor) or stored.ndim != 2:
+        return torch.matmul(call.x, stored.T if is_transposed else stored)
+    weight = (stored if is_transposed else stored.T) * factor
+    if (steps := getattr(stored, "steps", None)) is not None:
+        weight.steps = steps * abs(factor)
+    return functional.linear(call.x, weight, bias)
+
+
+def _gemm(call: Call) -> Tensor:
+    if call.get("transA"):
+        raise UnsupportedError("it transposes its input, and so mixes the inputs of a batch. Keep the batch first.")
+    bias = None if call.tensor(2) is None else call.tensor(2) * call.get("beta", 1.0)
+    if bias is None or (isinstance(call.operands[2], np.ndarray) and math.prod(bias.shape[:-1]) == 1):
+        return _linear(call, call.get("transB"), None if bias is None else bias.reshape(-1), call.get("alpha", 1.0))
+    return _linear(call, call.get("transB"), None, call.get("alpha", 1.0)) + bias
+
+
+def _reduce(call: Call, function: Callable[..., Tensor]) -> Tensor:
+    if not (axes := call.numbers(1, "axes")) and call.get("noop_with_empty_axes"):
+        return call.x
+    return function(call.x, axes or list(range(call.x.ndim)), bool(call.get("keepdims", 1)))
+
+
+def _softmax(call: Call, function: Callable[..., Tensor]) -> Tensor:
+    """Before opset 13, it takes all the axes from its own on as one."""
+    x, axis = call.x, call.get("axis", -1 if call.opset >= 13 else 1)
+    if call.opset >= 13 or math.prod(x.shape[axis:]) == x.shape[axis]:
+        return function(x, axis)
+    return function(x.flatten(axis), -1).reshape(x.shape)
+
+
+def _clip(call: Call) -> Tensor:
+    (low,), (high,) = call.numbers(1, default=[-math.inf]), call.numbers(2, default=[math.inf])
+    return call.x.clamp(low if low > -1e38 else -math.inf, high if high < 1e38 else math.inf)
+
+
+def _extreme(call: Call, function: Callable[..., Tensor], bound: str) -> Tensor:
+    """With a number, it is half of a clamp, as in Keras's ReLU6."""
+    x, *rest = sorted(range(len(call.operands)), key=lambda index: not isinstance(call.operands[index], Tensor))
+    if len(rest) == 1 and isinstance(limit := call.operands[rest[0]], np.ndarray) and limit.size == 1:
+        return call.tensor(x).clamp(**{bound: limit.item()})
+    return functools.reduce(function, map(call.tensor, (x, *rest)))
+
+
+def _prelu(call: Call) -> Tensor:
+    x, slopes = call.x, call.tensor(1)
+    long = [axis - slopes.ndim for axis, size in enumerate(slopes.shape) if size > 1] or [1 - x.ndim]
+    if len(long) > 1:
+        raise UnsupportedError("its slopes differ within a channel. Share them across rows and columns.")
+    return functional.prelu(x.movedim(long[0], 1), slopes.flatten()).movedim(1, long[0])
+
+
+def _hard_sigmoid(call: Call) -> Tensor:
+    return (call.x * call.get("alpha", 0.2) + call.get("beta", 0.5)).clamp(0, 1)
+
+
+def _selu(call: Call) -> Tensor:
+    """torch's has fixed constants, which are ONNX's defaults."""
+    if not call.attributes:
+        return functional.selu(call.x)
+    return functional.elu(call.x, call.get("alpha", _SELU_ALPHA)) * call.get("gamma", _SELU_GAMMA)
+
+
+def _any_batch(call: Call, shape: list[int]) -> list[int]:
+    return [call.x.shape[0], *shape[1:]] if shape[:1] == [call.fixed_batch] else shape
+
+
+def _reshape(call: Call) -> Tensor:
+    x, shape = call.x, call.numbers(1, default=[])
+    shape = [x.shape[axis] if size == 0 and not call.get("allowzero") else size for axis, size in enumerate(shape)]
+    return x.reshape(_any_batch(call, shape))
+
+
+def _squeeze(call: Call) -> Tensor:
+    return call.x.squeeze(call.numbers(1, "axes") or tuple(range(1, call.x.ndim)))
+
+
+def _unsqueeze(call: Call) -> Tensor:
+    axes = call.numbers(1, "axes")
+    return functools.reduce(torch.unsqueeze, sorted(axis % (call.x.ndim + len(axes)) for axis in axes), call.x)
+
+
+def _slice(call: Call) -> Tensor:
+    x, starts, ends = call.x, call.numbers(1), call.numbers(2)
+    axes, steps = call.numbers(3, default=range(len(starts))), call.numbers(4, default=[1] * len(starts))
+    for axis, *span in zip(axes, starts, ends, steps):
+        size = call.fixed_batch if call.fixed_batch and axis % x.ndim == 0 else x.shape[axis]
+        if (kept := range(size)[slice(*span)]) != range(size):
+            x = picked(x, axis, kept)
+    return x
+
+
+def _gather(call: Call) -> Tensor:
+    x, axis = call.x, call.get("axis", 0) % call.x.ndim
+    indices = [index % x.shape[axis] for index in call.numbers(1)]
+    return picked(x, axis, indices).reshape(*x.shape[:axis], *call.operands[1].shape, *x.shape[axis + 1 :])
+
+
+def _split(call: Call) -> Sequence[Tensor]:
+    axis = call.get("axis", 0)
+    return call.x.split(call.numbers(1, "split") or -(-call.x.shape[axis] // call.results), axis)
+
+
+def _pad(call: Call) -> Tensor:
+    x, pads, mode = call.x, call.numbers(1), call.get("mode", "constant")
+    axes = [axis % x.ndim for axis in call.numbers(3, default=range(x.ndim))]
+    widths = dict(zip(axes, zip(pads[: len(axes)], pads[len(axes) :])))
+    if mode == "constant":
+        return windows.padded(
+            x, [widths.get(axis, (0, 0)) for axis in range(x.ndim)], mode, *call.numbers(2, default=[0])
+        )
+    for axis in (axis for axis, width in widths.items() if any(width)):
+        x = picked(x, axis, np.pad(np.arange(x.shape[axis]), widths[axis], mode))
+    return x
+
+
+def _depth_to_space(call: Call) -> Tensor:
+    x, side = call.x, call.get("blocksize")
+    if call.get("mode", "DCR") == "DCR":
+        x = picked(x, 1, np.arange(x.shape[1]).reshape(side * side, -1).T.ravel())
+    return functional.pixel_shuffle(x, side)
+
+
+def _space_to_depth(call: Call) -> Tensor:
+    y = functional.pixel_unshuffle(call.x, call.get("blocksize"))
+    if call.get("mode", "DCR") == "CRD":
+        return y
+    return picked(y, 1, np.arange(y.shape[1]).reshape(call.x.shape[1], -1).T.ravel())
+
+
+def _batch_norm(call: Call) -> Tensor:
+    x, weight, bias, mean, variance = map(call.tensor, range(5))
+    trains = bool(call.get("training_mode"))
+    return functional.batch_norm(x, mean, variance, weight, bias, trains, 0.0, call.get("epsilon", 1e-5))
+
+
+def _cast(call: Call) -> Tensor:
+    if call.get("to") not in (1, 10, 11, 16):  # ONNX's floating-point types
+        raise UnsupportedError("it casts values to an integer type. Do that on the host, after the model.")
+    return call.x
+
+
+def _argmax(call: Call) -> Tensor:
+    """torch gives the first of equal values. The last is the first in reverse order."""
+    axis = call.get("axis", 0)
+    keeps_axis = bool(call.get("keepdims", 1))
+    if not call.get("select_last_index"):
+        return call.x.argmax(axis, keeps_axis)
+    last = call.x.shape[axis] - 1
+    return last - picked(call.x, axis, range(last, -1, -1)).argmax(axis, keeps_axis)
+
+
+def _spatial(call: Call) -> Shape:
+    return tuple(range(2, call.x.ndim))
+
+
+def _arithmetic(call: Call, function: Callable[[Any, Any], Tensor]) -> Tensor:
+    """A lone constant is a number, as it is in a model's own code."""
+    return function(
+        *(
+            x.item() if isinstance(x, np.ndarray) and x.size == 1 and x.ndim < 2 else call.tensor(at)
+            for at, x in enumerate(call.operands)
+        )
+    )
+
+
+def _plain(function: Callable[..., Tensor], *attributes: tuple[str, float]) -> Callable[[Call], Tensor]:
+    return lambda call: function(*map(call.tensor, range(len(call.operands))), *(call.get(*x) for x in attributes))
+
+
+_ARITHMETIC = {"Add": operator.add, "Sub": operator.sub, "Mul": operator.mul, "Div": operator.truediv}
+MOVES: dict[str, Callable[[Call], Any]] = {
+    **dict.fromkeys(("Identity", "Dropout"), lambda call: call.x),
+    "Concat": lambda call: torch.cat([*map(call.tensor, range(len(call.operands)))], call.get("axis")),
+    "DepthToSpace": _depth_to_space,
+    "Expand": lambda call: call.x.expand(np.broadcast_shapes(call.x.shape, _any_batch(call, call.numbers(1)))),
+    "Flatten": lambda call: call.x.reshape(math.prod(call.x.shape[: call.get("axis", 1)]), -1),
+    "Gather": _gather,
+    "MaxPool": functools.partial(windows.pool, kind="max"),
+    "Pad": _pad,
+    "Reshape": _reshape,
+    "Resize": resizing.resize,
+    "Slice": _slice,
+    "SpaceToDepth": _space_to_depth,
+    "Split": _split,
+    "Squeeze": _squeeze,
+    "Tile": lambda call: call.x.repeat(call.numbers(1)),
+    "Transpose": lambda call: call.x.permute(call.get("perm", [*range(call.x.ndim)][::-1])),
+    "Unsqueeze": _unsqueeze,
+}
+OPERATORS: dict[str, Callable[[Call], Any]] = {
+    **MOVES,
+    **{name: _plain(getattr(torch, name.lower())) for name in ("Abs", "Exp", "Log", "Neg", "Sigmoid", "Tanh")},
+    **{name: _plain(getattr(functional, name.lower())) for name in ("HardSwish", "Mish", "Relu", "Softplus")},
+    **{name: functools.partial(_arithmetic, function=function) for name, function in _ARITHMETIC.items()},
+    "ArgMax": _argmax,
+    "AveragePool": functools.partial(windows.pool, kind="avg"),
+    "BatchNormalization": _batch_norm,
+    "Cast": _cast,
+    "Clip": _clip,
+    "Conv": windows.conv,
+    "ConvTranspose": windows.conv_transpose,
+    "Elu": _plain(functional.elu, ("alpha", 1.0)),
+    "Gemm": _gemm,
+    "GlobalAveragePool": lambda call: call.x.mean(_spatial(call), True),
+    "GlobalMaxPool": lambda call: call.x.amax(_spatial(call), True),
+    "HardSigmoid": _hard_sigmoid,
+    "LeakyRelu": _plain(functional.leaky_relu, ("alpha", 0.01)),
+    "LogSoftmax": functools.partial(_softmax, function=functional.log_softmax),
+    "MatMul": lambda call: _linear(call, False),
+    "Max": functools.partial(_extreme, function=torch.maximum, bound="min"),
+    "Min": functools.partial(_extreme, function=torch.minimum, bound="max"),
+    "PRelu": _prelu,
+    "ReduceL2": norms.norm,
+    "ReduceMax": functools.partial(_reduce, function=torch.amax),
+    "ReduceMean": functools.partial(_reduce, function=torch.mean),
+    "ReduceSum": functools.partial(_reduce, function=torch.sum),
+    "Selu": _selu,
+    "Softmax": functools.partial(_softmax, function=functional.softmax),
+    "Sum": lambda call: functools.reduce(torch.add, map(call.tensor, range(len(call.operands)))),
+}

@@ -1,0 +1,1 @@
+"""Conversion for the MAX78000 and MAX78002."""

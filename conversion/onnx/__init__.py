@@ -1,1 +1,0 @@
-"""An ONNX file as a torch module, so that conversion reads it as it does any other."""

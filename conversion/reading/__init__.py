@@ -1,1 +1,0 @@
-"""From the float model's torch calls to the float graph."""

@@ -1,1 +1,0 @@
-"""Choosing each tensor's range and each layer's weight scale."""

@@ -1,1 +1,0 @@
-"""What conversion does otherwise for standard int8, whose kernels take any stride and padding."""

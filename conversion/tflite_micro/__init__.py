@@ -1,0 +1,1 @@
+"""Conversion for tflite-micro, to a standard int8 TFLite file."""

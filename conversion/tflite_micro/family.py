@@ -1,0 +1,54 @@
+"""The steps of a conversion that are particular to tflite-micro."""
+
+from bittrue.conversion import folder
+from bittrue.conversion.family import Job, TargetFamily, WeightRequest
+from bittrue.conversion.float_graph import fusing
+from bittrue.conversion.float_graph.nodes import Network, Node
+from bittrue.conversion.from_torch.refusals import Advice
+from bittrue.conversion.from_torch.trace_reader import RULES, ReadingRules
+from bittrue.conversion.result import POOR_DECIBELS, Conversion
+from bittrue.conversion.tflite_micro import quantizing
+from bittrue.conversion.tflite_micro.nodes import Operator
+from bittrue.conversion.tflite_micro.rules import rules_from
+from bittrue.files import InputError
+from bittrue.targets.tflite_micro.target import MicroBuild
+
+_ADVICE = {
+    r"[eu]lu$|glu|mish|softplus|softsign|shrink|erf": (
+        "is no activation that bittrue has in int8. Use ReLU, ReLU6, leaky ReLU, SiLU or hardswish, and train again."
+    ),
+}
+
+
+def _is_softmax(node: Node) -> bool:
+    return isinstance(node, Operator) and node.kind in ("SOFTMAX", "LOG_SOFTMAX")
+
+
+class TFLiteMicroFamily(TargetFamily):
+    keeps_qdq_scales = True
+    remedy_for_growing_noise = "convert a QAT model's QDQ file"
+
+    def __init__(self, build: MicroBuild) -> None:
+        self.build = build
+        advice = Advice(target_name=build.name, unknown_call="bittrue does not write in int8", own_patterns=_ADVICE)
+        self.reading_rules = ReadingRules(build, rules_from(RULES), advice)
+
+    def file_names(self, input_count: int, weights: WeightRequest) -> list[str]:
+        return [folder.TFLITE_MODEL]
+
+    def check_request(self, weights: WeightRequest) -> None:
+        if weights != WeightRequest(bits=8):
+            raise InputError(f"the weights of {self.build.name} have 8 bits. Leave out their bits, budget and policy.")
+
+    def rewrite(self, graph: Network) -> None:
+        fusing.fuse(graph)
+
+    def quantize(self, job: Job) -> Conversion:
+        return quantizing.convert(job.graph, job.samples, job.is_calibrated, job.qdq_file)
+
+    def cause_of_poor_outputs(self, result: Conversion, graph: Network, poor_outputs: list[int]) -> str | None:
+        all_end_in_softmax = all(_is_softmax(graph.outputs[index].node) for index in poor_outputs)
+        poor_layer_count = sum(ratio < POOR_DECIBELS for ratio in result.noise.values())
+        if all_end_in_softmax and poor_layer_count <= len(poor_outputs):
+            return "int8 fixes the steps of a softmax. Leave it out of the model, and apply it on the host."
+        return None
