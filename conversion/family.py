@@ -11,6 +11,7 @@ from bittrue.conversion.from_onnx.module import OnnxModel
 from bittrue.conversion.from_torch.trace_reader import ReadingRules
 from bittrue.conversion.result import Conversion
 from bittrue.files import PathLike
+from bittrue.graph.conversion_record import CalibrationKind
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,11 @@ class Job:
     is_calibrated: bool  # False if the samples are only noise, which a QDQ file's own scales make sufficient
     qdq_file: OnnxModel | None  # the file that the graph was read from, if that is a QDQ file
     weights: WeightRequest
+
+    @property
+    def calibration_kind(self) -> CalibrationKind | None:
+        """What kind of numbers the float model takes. Noise does not tell."""
+        return CalibrationKind.of(inputs.numpy() for inputs in self.samples) if self.is_calibrated else None
 
 
 class TargetFamily(ABC):

@@ -13,6 +13,7 @@ from bittrue.conversion.encoding import Decoding, Encoding
 from bittrue.conversion.python_text import expression
 from bittrue.files import InputError, PathLike
 from bittrue.files.outputs import Overwrite
+from bittrue.graph.conversion_record import CalibrationKind
 from bittrue.layers.capture.graph_module import Call
 from bittrue.layers.capture.tracing import tensors_in
 
@@ -46,6 +47,7 @@ class Conversion:
     snr: list[float] = field(default_factory=list)
     types: dict[str, str] = field(default_factory=dict, repr=False)  # of the layers
     policy: dict[str, Any] | None = None  # with the bits that a budget chose
+    calibration_kind: CalibrationKind | None = None  # None if there was no calibration
 
     def encode(self, *inputs: Any) -> Any:
         """A batch of the float model's input as an int8 tensor. A tuple stands for several, and gives a tuple."""

@@ -54,9 +54,7 @@ class Max7800xFamily(TargetFamily):
     def quantize(self, job: Job) -> Conversion:
         if job.qdq_file is not None:
             qdq_notes.note_chip_weights(job.graph, job.qdq_file.layers_with_quantized_weights())
-        return ChipConversion.of(
-            quantizing.convert(job.graph, job.samples, self.device, job.weights), job.weights.policy
-        )
+        return ChipConversion.of(quantizing.convert(job, self.device), job.weights.policy)
 
     def cause_of_poor_outputs(self, result: Conversion, graph: Network, poor_outputs: list[int]) -> str | None:
         layers = [layer for layer in result.model.children() if isinstance(layer, QuantizationAwareModule)]

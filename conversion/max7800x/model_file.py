@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from bittrue.conversion.encoding import Decoding, Encoding, Numbers
 from bittrue.conversion.python_text import expression
+from bittrue.graph.conversion_record import CalibrationKind
 from bittrue.graph.graph import Graph
 from bittrue.importer.model_file.functions import CONVERTED_HEADER
 from bittrue.layers.capture.graph_module import Call, glue_call
@@ -13,7 +14,7 @@ FACTORY = "converted"
 _TEMPLATE = '''{header}, for the {device}.
 
 `encode` turns the float model's input into the chip's integers, and `decode` turns the outputs back.
-"""
+{calibration}"""
 
 import torch
 {functional}from torch import nn
@@ -92,6 +93,7 @@ def model_file(
     added: Mapping[str, Call],
     encodings: Sequence[Encoding],
     outputs: Sequence[Decoding],
+    calibration_kind: CalibrationKind | None,
 ) -> str:
     """`added` are layers that only the description runs."""
     inputs = ["x"] if len(encodings) == 1 else [f"x{index}" for index in range(len(encodings))]
@@ -112,6 +114,7 @@ def model_file(
     return _TEMPLATE.format(
         header=CONVERTED_HEADER,
         device=device,
+        calibration="" if calibration_kind is None else f"{calibration_kind.sentence}\n",
         factory=FACTORY,
         functional="import torch.nn.functional as F\n"
         * any("= F." in line for line in (*statements, *encoded, *decodings)),

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from bittrue.conversion.calibration import Samples
 from bittrue.conversion.encoding import Decoding, Encoding, Numbers
-from bittrue.conversion.family import WeightRequest
+from bittrue.conversion.family import Job
 from bittrue.conversion.float_graph import statistics
-from bittrue.conversion.float_graph.nodes import Input, Network, Node, Output, Weighted, rows
+from bittrue.conversion.float_graph.nodes import Input, Node, Output, Weighted, rows
 from bittrue.conversion.float_graph.transposes import inverse
 from bittrue.conversion.max7800x import assembly, bit_widths, glue_layers
 from bittrue.conversion.max7800x.scaling import final_layers, tuning
@@ -108,7 +108,8 @@ def _policy(scaler: Scaler, built: assembly.Assembled) -> dict[str, Any]:
     return {"weight_bits": 8, "overrides": own}
 
 
-def convert(network: Network, samples: Samples, device: Device, widths: WeightRequest) -> Converted:
+def convert(job: Job, device: Device) -> Converted:
+    network, samples, widths = job.graph, job.samples, job.weights
     scaler, probe = Scaler(network, samples, int(widths.bits)), statistics.probe(network, samples)
     quantiles = {} if widths.policy is None else _follow(widths.policy, scaler, device)
     if widths.max_bytes is not None:
@@ -125,6 +126,7 @@ def convert(network: Network, samples: Samples, device: Device, widths: WeightRe
         network.rewrites,
         types={name: type(layer).__name__ for name, layer in built.layers.items()},
         policy=None if widths.max_bytes is None else _policy(scaler, built),
+        calibration_kind=job.calibration_kind,
     )
     shapes = [x.shape for x in built.model._graph.inputs.values()]
     _warn_unless_it_fits(capture(built.model, shapes).graph, device, built.oversized)

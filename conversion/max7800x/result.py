@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,7 +20,7 @@ from bittrue.exporter.description.entries import NoFitError
 from bittrue.files import InputError, MismatchError, PathLike, UnsupportedError, warn
 from bittrue.files.outputs import UNFORCED, Overwrite
 from bittrue.graph.model import Model
-from bittrue.importer import weight_budget
+from bittrue.importer import conversion_record, weight_budget
 from bittrue.importer.checkpoint import unpickle
 from bittrue.layers.capture.captured import capture
 from bittrue.layers.capture.graph_module import Call
@@ -93,7 +93,9 @@ class ChipConversion(Conversion):
         in_order = iter(with_weights)
         names = [next(in_order) if name in with_weights else name for name in calls]
         constructors = {name: calls[name] for name in names}
-        text = source.model_file(self.model._graph, self.device, constructors, added, self.inputs, self.outputs)
+        text = source.model_file(
+            self.model._graph, self.device, constructors, added, self.inputs, self.outputs, self.calibration_kind
+        )
         return {
             files.MODEL: (text.rstrip() + "\n").encode(),
             files.CHECKPOINT: unpickle.to_bytes(checkpoint),
@@ -113,6 +115,7 @@ class ChipConversion(Conversion):
             entries = ((key.partition("."), value) for key, value in (state if own == name else theirs).items())
             ordered |= {f"{own}.{rest}": value for (layer, _, rest), value in entries if layer == name}
         contents, checkpoint = self._contents(ordered | state, calls)
+        model = replace(model, conversion=conversion_record.of_model_file(contents[files.MODEL]))
         text = describing.proven_text(model, planned, placement, checkpoint, sample, "convert")
         contents[files.DESCRIPTION] = text.encode()
         if planned.input_shape != sample.shape:

@@ -44,7 +44,7 @@ class TFLiteMicroFamily(TargetFamily):
         fusing.fuse(graph)
 
     def quantize(self, job: Job) -> Conversion:
-        return quantizing.convert(job.graph, job.samples, job.is_calibrated, job.qdq_file)
+        return quantizing.convert(job)
 
     def cause_of_poor_outputs(self, result: Conversion, graph: Network, poor_outputs: list[int]) -> str | None:
         all_end_in_softmax = all(_is_softmax(graph.outputs[index].node) for index in poor_outputs)

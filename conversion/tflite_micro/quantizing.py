@@ -11,12 +11,12 @@ from torch import Tensor
 
 from bittrue.conversion.calibration import Samples
 from bittrue.conversion.encoding import Decoding, Int8Encoding
+from bittrue.conversion.family import Job
 from bittrue.conversion.float_graph import statistics
 from bittrue.conversion.float_graph.nodes import Network
 from bittrue.conversion.float_graph.transposes import inverse
 from bittrue.conversion.folder import FOLDER, TFLITE_MODEL
 from bittrue.conversion.from_onnx import qdq_notes
-from bittrue.conversion.from_onnx.module import OnnxModel
 from bittrue.conversion.python_text import identifier
 from bittrue.conversion.result import Conversion, WrittenFolder
 from bittrue.conversion.tflite_micro import scales
@@ -28,6 +28,7 @@ from bittrue.files.tflite.metadata import CONVERSION_ENTRY, DEVICE_ENTRY
 from bittrue.files.tflite.writer import write_network
 from bittrue.files.values import Shape
 from bittrue.graph import ops
+from bittrue.graph.conversion_record import KEEP_WINNER, CalibrationKind, ConversionRecord
 from bittrue.graph.graph import Output
 from bittrue.importer.tflite.naming import layer_names
 from bittrue.layers.capture.graph_module import Call, glue_call
@@ -97,7 +98,7 @@ def _measured(result: Int8Conversion, writer: Writer, probe: Samples) -> Int8Con
     return replace(result, noise=noise, types=types, snr=snr)
 
 
-def _written(network: Network, writer: Writer) -> Int8Conversion:
+def _written(network: Network, writer: Writer, calibration_kind: CalibrationKind | None) -> Int8Conversion:
     """Serialize the writer's operators, and read the file back."""
     for op in writer.builder.operators:
         if op.kind == "TRANSPOSE":
@@ -111,6 +112,8 @@ def _written(network: Network, writer: Writer) -> Int8Conversion:
     inputs = [tensor for tensor, _ in writer.inputs]
     outputs = [tensor for tensor, _ in writer.outputs]
     metadata = {CONVERSION_ENTRY: json.dumps(coding).encode(), DEVICE_ENTRY: network.target.name.encode()}
+    if calibration_kind is not None:
+        metadata[calibration_kind.metadata_name] = b"true"
     content = write_network(writer.builder.finish(inputs, outputs, metadata))
     encodings, decodings = [], []
     for x, (tensor, order) in zip(network.inputs, writer.inputs):
@@ -119,14 +122,22 @@ def _written(network: Network, writer: Writer) -> Int8Conversion:
     for y, (tensor, order) in zip(network.outputs, writer.outputs):
         layout = _permutation(inverse(order)) if order else (glue_call(ops.Reshape(()), ()),)
         decodings.append(Decoding(grid_of(tensor).scale, 1, y.host, tensor.zero_point, layout))
-    model = standard_model(content, MODEL)
+    record = ConversionRecord(calibration_kind, KEEP_WINNER.issuperset(coding["host"][0]))
+    model = replace(standard_model(content, MODEL), conversion=record)
     return Int8Conversion(
-        model, network.target.name, tuple(encodings), tuple(decodings), network.rewrites, _content=content
+        model,
+        network.target.name,
+        tuple(encodings),
+        tuple(decodings),
+        network.rewrites,
+        calibration_kind=calibration_kind,
+        _content=content,
     )
 
 
-def convert(network: Network, samples: Samples, are_real: bool, qdq_file: OnnxModel | None) -> Int8Conversion:
+def convert(job: Job) -> Int8Conversion:
     """Samples that are not real are noise. They serve only to measure, so `qdq_file` must then give every scale."""
+    network, samples, are_real, qdq_file = job.graph, job.samples, job.is_calibrated, job.qdq_file
     probe = statistics.probe(network, samples)
     chosen = scales.Scales(network, samples, are_real)
     writer = Writer(network, chosen, scales.correct_biases(network, probe) if are_real else {})
@@ -136,4 +147,4 @@ def convert(network: Network, samples: Samples, are_real: bool, qdq_file: OnnxMo
     if qdq_file is not None:
         qdq_notes.note_int8_weights(network, writer.rounded, qdq_file.layers_with_quantized_weights())
         qdq_notes.note_new_scales(network, chosen.calibrated)
-    return _measured(_written(network, writer), writer, probe)
+    return _measured(_written(network, writer, job.calibration_kind), writer, probe)
