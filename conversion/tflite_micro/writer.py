@@ -23,7 +23,7 @@ from bittrue.conversion.tflite_micro.int8_builder import Int8Builder, grid_of
 from bittrue.conversion.tflite_micro.nodes import Clamp, Operator, Strided
 from bittrue.conversion.tflite_micro.scales import Grid, Scales, limits_of, weight_steps
 from bittrue.exporter.tflite import layout
-from bittrue.exporter.tflite.layout import Places, Stored, as_image, channels_last, permuted, plain
+from bittrue.exporter.tflite.layout import LaidOut, Positions, as_image, channels_last, graph_order, permuted
 from bittrue.files import place
 from bittrue.files.tflite.model import Tensor
 from bittrue.files.values import LOWEST, Shape
@@ -42,15 +42,15 @@ class Layer:
     node: Node  # which names it
     kind: str
     end: Node  # whose result it has, with any activations
-    result: Stored
+    result: LaidOut
 
 
 def _as_pair(sizes: Sequence[Any], filler: Any = 1) -> tuple[Any, Any]:
     return (filler, *sizes)[-2:]
 
 
-def _stored(tensor: Tensor, node: Node, order: Order) -> Stored:
-    return Stored.in_order(tensor, ops.Value(node.shape), order)
+def _stored(tensor: Tensor, node: Node, order: Order) -> LaidOut:
+    return LaidOut.in_order(tensor, ops.Value(node.shape), order)
 
 
 class Writer:
@@ -58,7 +58,7 @@ class Writer:
         self.network, self._scales, self._biases = network, scales, biases
         self.builder, self.layers = Int8Builder(), list[Layer]()
         self.rounded: list[Node] = []  # the layers whose weights get scales that no QDQ file gave them
-        self._known: dict[Node, Stored] = {}
+        self._known: dict[Node, LaidOut] = {}
         self._fused: set[Node] = set()
         self.inputs = [self._input(index, x) for index, x in enumerate(network.inputs)]
         for node in (x for x in network.nodes if x not in self._known and x not in self._fused):
@@ -67,7 +67,7 @@ class Writer:
                 _RULES[type(node)](self, node, *(self._known[x] for x in node.inputs))
         self.outputs = [self._output(index, y.node) for index, y in enumerate(network.outputs)]
 
-    def _wanted_sequence(self, node: Node) -> Places | None:
+    def _wanted_sequence(self, node: Node) -> Positions | None:
         """The order of a tensor's values in which the first operator on images to read them needs no move."""
         values = np.arange(math.prod(node.shape), dtype=np.int32).reshape(node.shape)
         while isinstance(reader := next(iter(self.network.readers(node)), None), Node):
@@ -108,21 +108,21 @@ class Writer:
                 bottom, top = limits_of(end) or (low, high)
                 low, high = min(max(low, bottom), top), min(max(high, bottom), top)
 
-    def _keep(self, node: Node, end: Node, kind: str, y: Stored) -> None:
+    def _keep(self, node: Node, end: Node, kind: str, y: LaidOut) -> None:
         self._known[end] = y
         self.layers.append(Layer(node, kind, end, y))
 
     def compute(
-        self, node: Node, kind: str, operands: Sequence[Tensor], shape: Shape, where: Order | Places, **options: Any
+        self, node: Node, kind: str, operands: Sequence[Tensor], shape: Shape, where: Order | Positions, **options: Any
     ) -> None:
-        """An operator with an activation of its own. `where` gives the result's order, or its places."""
+        """An operator with an activation of its own. `where` gives the result's order, or its positions."""
         end, low, high = self._with_clamps(node)
         activation = _FUSED.get((low, high), "RELU" if low == 0 else "NONE")
         grid = grid_of(operands[0]) if kind.endswith("POOL_2D") else self._scales.grid(end)
         y = self.builder.op(kind, *operands, shape=shape, grid=grid, fusedActivationFunction=activation, **options)
         left = {"NONE": (low, high), "RELU": (-math.inf, high)}.get(activation, (-math.inf, math.inf))
         y = self.builder.limited(y, *left)
-        result = _stored(y, node, where) if isinstance(where, tuple) else Stored(y, ops.Value(node.shape), where)
+        result = _stored(y, node, where) if isinstance(where, tuple) else LaidOut(y, ops.Value(node.shape), where)
         self._keep(node, end, kind, result)
 
     def parameters(
@@ -149,7 +149,7 @@ class Writer:
         return self._biases.get(node, torch.zeros(len(node.weight)) if node.bias is None else node.bias)
 
     def _padded(
-        self, x: Stored, spans: Shape, stride: Shape, widths: Widths, fill: int | None = None
+        self, x: LaidOut, spans: Shape, stride: Shape, widths: Widths, fill: int | None = None
     ) -> tuple[Tensor, str]:
         """The image and the kind of padding. PAD is needed for any that is neither SAME nor none."""
         image, sizes = layout.image_of(self.builder, x), x.value.shape[1:]
@@ -165,7 +165,7 @@ class Writer:
             "PADV2", image, self.builder.constant(((0, 0), *every), np.int32), filler, shape=shape
         ), "VALID"
 
-    def convolution(self, node: Strided, x: Stored) -> None:
+    def convolution(self, node: Strided, x: LaidOut) -> None:
         order, weight = channels_last(x.value), node.weight.unsqueeze(2) if node.weight.ndim == 3 else node.weight
         shape, strides = as_image(permuted(node.shape, order)), dict(zip(("strideH", "strideW"), _as_pair(node.stride)))
         weight = weight.permute(0, 2, 3, 1)
@@ -184,7 +184,7 @@ class Writer:
         self.compute(node, "DEPTHWISE_" * is_depthwise + "CONV_2D", (image, *parameters), shape, order, **options)
 
     def _transposed(
-        self, node: Strided, x: Stored, weight: torch.Tensor, shape: Shape, strides: dict[str, int]
+        self, node: Strided, x: LaidOut, weight: torch.Tensor, shape: Shape, strides: dict[str, int]
     ) -> None:
         """The operator crops the end by its size, and the start only as SAME does. A slice does any other."""
         image, starts = layout.image_of(self.builder, x), tuple(before for before, _ in _as_pair(node.widths, (0, 0)))
@@ -200,38 +200,38 @@ class Writer:
             y = self.builder.slice(y, axis, range(start, whole[axis]))
         self._keep(node, end, "TRANSPOSE_CONV", _stored(self.builder.limited(y, low, high), node, order))
 
-    def linear(self, node: Weighted, x: Stored) -> None:
+    def linear(self, node: Weighted, x: LaidOut) -> None:
         """On a vector, the weights take its values in whatever order they lie, and give theirs in any."""
-        weight, bias, steps, where = node.weight, self._bias(node), node.steps, plain(x.value)
+        weight, bias, steps, where = node.weight, self._bias(node), node.steps, graph_order(x.value)
         if len(node.shape) > 1:
             rows = x.arranged(self.builder, where, x.value.shape)
         else:
-            rows, weight = self.builder.reshape(x.tensor, x.value.shape), weight[:, np.argsort(x.places)]
+            rows, weight = self.builder.reshape(x.tensor, x.value.shape), weight[:, np.argsort(x.positions)]
         if len(node.shape) == 1 and (sequence := self._wanted_sequence(node)) is not None:
             weight, bias, steps = weight[sequence], bias[sequence], None if steps is None else steps[sequence]
             where = np.argsort(sequence).astype(np.int32)  # type: ignore[assignment]
         operands = (rows, *self.parameters(node, rows, weight, bias, steps))
         self.compute(node, "FULLY_CONNECTED", operands, node.shape, where, keepNumDims=len(node.shape) > 1)
 
-    def affine(self, node: Affine, x: Stored) -> None:
+    def affine(self, node: Affine, x: LaidOut) -> None:
         """A depthwise layer keeps each factor to all its bits, and has an activation."""
-        both = torch.stack([node.gain, node.offset]).reshape(2, -1)[:, np.argsort(x.places.ravel())]
+        both = torch.stack([node.gain, node.offset]).reshape(2, -1)[:, np.argsort(x.positions.ravel())]
         by_pixel = both.reshape(2, -1, x.tensor.shape[-1] if x.tensor.shape else 1)
         gain, offset = by_pixel[:, 0] if bool((by_pixel == by_pixel[:, :1]).all()) else both
         fits = len(x.tensor.shape) == 3 and x.tensor.shape[2] == len(gain)
         image = self.builder.reshape(x.tensor, x.tensor.shape if fits else (1, both.shape[1] // len(gain), len(gain)))
         operands = (image, *self.parameters(node, image, gain.reshape(-1, 1, 1, 1), offset, axis=3))
         options = {"padding": "VALID", "strideH": 1, "strideW": 1, "depthMultiplier": 1}
-        self.compute(node, "DEPTHWISE_CONV_2D", operands, image.shape, x.places, **options)
+        self.compute(node, "DEPTHWISE_CONV_2D", operands, image.shape, x.positions, **options)
 
-    def _aligned(self, operands: Sequence[Stored], shape: Shape) -> tuple[list[Tensor], Shape, Order | Places]:
-        """Operands whose values meet, with the result's shape in the file and its order or places."""
+    def _aligned(self, operands: Sequence[LaidOut], shape: Shape) -> tuple[list[Tensor], Shape, Order | Positions]:
+        """Operands whose values meet, with the result's shape in the file and its order or positions."""
         first = operands[0]
-        if all(np.array_equal(x.places, first.places) for x in operands):
+        if all(np.array_equal(x.positions, first.positions) for x in operands):
             return (
                 [self.builder.reshape(x.tensor, first.tensor.shape) for x in operands],
                 first.tensor.shape,
-                first.places,
+                first.positions,
             )
         order = layout.cheapest_order([x for x in operands if x.value.shape == shape] or operands)
         return (
@@ -240,7 +240,7 @@ class Writer:
             order,
         )
 
-    def binary(self, node: Node, *operands: Stored) -> None:
+    def binary(self, node: Node, *operands: LaidOut) -> None:
         kind = node.kind if isinstance(node, Operator) else "SUB" if getattr(node, "subtracts", False) else "ADD"
         tensors, shape, where = self._aligned(operands, node.shape)
         if kind in ("ADD", "SUB", "MUL"):
@@ -251,13 +251,13 @@ class Writer:
             node, node, kind, _stored(y, node, where) if isinstance(where, tuple) else replace(operands[0], tensor=y)
         )
 
-    def _pool(self, node: Operator, x: Stored) -> None:
+    def _pool(self, node: Operator, x: LaidOut) -> None:
         window, stride, order = node.options["window"], node.options["stride"], channels_last(x.value)
         image, padding = self._padded(x, window, stride, node.options["widths"], LOWEST)
         options = dict(zip(("filterHeight", "filterWidth", "strideH", "strideW"), _as_pair(window) + _as_pair(stride)))
         self.compute(node, node.kind, [image], as_image(permuted(node.shape, order)), order, padding=padding, **options)
 
-    def operator(self, node: Operator, x: Stored, *others: Stored) -> None:
+    def operator(self, node: Operator, x: LaidOut, *others: LaidOut) -> None:
         kind, options, builder = node.kind, node.options, self.builder
         if others:
             return self.binary(node, x, *others)
@@ -284,24 +284,26 @@ class Writer:
         y = builder.op(kind, source, *operands, shape=permuted(node.shape, order), grid=grid, **fields)
         self._keep(node, node, kind, _stored(y, node, order))
 
-    def clamp(self, node: Node, x: Stored) -> None:
+    def clamp(self, node: Node, x: LaidOut) -> None:
         end, low, high = self._with_clamps(node)
         kind, grid = "RELU" if low == 0 else "QUANTIZE", self._scales.grid(end)
         y = self.builder.limited(self.builder.op(kind, x.tensor, grid=grid), low or -math.inf, high)
         self._keep(node, end, kind, replace(x, tensor=y))
 
-    def mark(self, node: Quantized, x: Stored) -> None:
+    def mark(self, node: Quantized, x: LaidOut) -> None:
         """The kernels fix the scale of some results, and rounding those again would only lose."""
         y = x.tensor
         if getattr(node.inputs[0], "kind", None) not in _FIXED:
             y = self.builder.limited(self.builder.requantized(y, Grid(node.scale, node.zero_point)), *node.limits)
         self._known[node] = x if y is x.tensor else replace(x, tensor=y)
 
-    def glue(self, node: Glue, x: Stored, *others: Stored) -> None:
+    def glue(self, node: Glue, x: LaidOut, *others: LaidOut) -> None:
         op, value, builder = node.op, ops.Value(node.shape), self.builder
         if isinstance(op, ops.Reshape | ops.Transpose):
-            places = x.places.reshape(op.shape) if isinstance(op, ops.Reshape) else x.places.transpose(op.order)
-            self._known[node] = Stored(x.tensor, value, places)
+            positions = (
+                x.positions.reshape(op.shape) if isinstance(op, ops.Reshape) else x.positions.transpose(op.order)
+            )
+            self._known[node] = LaidOut(x.tensor, value, positions)
             return
         order = layout.cheapest_order([x, *others])
         parts = [part.arranged(builder, order, permuted(part.value.shape, order)) for part in (x, *others)]
@@ -316,11 +318,11 @@ class Writer:
         self._known[node] = _stored(y, node, order)
 
 
-def _order_with(shape: Shape, sequence: Places | None) -> Order:
+def _order_with(shape: Shape, sequence: Positions | None) -> Order:
     """Channels last if the values are wanted in that sequence, and otherwise the axes as they are."""
     value = ops.Value(shape)
     moved = np.arange(math.prod(shape)).reshape(shape).transpose(channels_last(value)).ravel()
-    return channels_last(value) if sequence is not None and np.array_equal(moved, sequence) else plain(value)
+    return channels_last(value) if sequence is not None and np.array_equal(moved, sequence) else graph_order(value)
 
 
 _RULES: dict[type[Node], Callable[..., None]] = {

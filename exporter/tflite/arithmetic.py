@@ -9,7 +9,7 @@ import numpy as np
 
 from bittrue.exporter.tflite import layout
 from bittrue.exporter.tflite.builder import TFLiteBuilder
-from bittrue.exporter.tflite.layout import Stored
+from bittrue.exporter.tflite.layout import LaidOut
 from bittrue.exporter.tflite.requantizing import Kernel, weighted
 from bittrue.files.tflite.model import Tensor
 from bittrue.files.values import Shape
@@ -22,8 +22,8 @@ def _planar(sizes: Shape) -> Shape:
     return (1, *sizes)[-2:]
 
 
-def _image(tensor: Tensor, value: Value) -> Stored:
-    return Stored.in_order(tensor, value, layout.channels_last(value))
+def _image(tensor: Tensor, value: Value) -> LaidOut:
+    return LaidOut.in_order(tensor, value, layout.channels_last(value))
 
 
 def _sliding(kind: str, result: Value, stride: Shape, dilation: Shape, **options: object) -> Kernel:
@@ -38,7 +38,7 @@ def _ungrouped(op: ops.Conv) -> ops.Conv:
     return replace(op, weight=weight.reshape(len(op.weight), -1, *op.kernel), groups=1)
 
 
-def conv(builder: TFLiteBuilder, op: ops.Conv, result: Value, x: Stored) -> Stored:
+def conv(builder: TFLiteBuilder, op: ops.Conv, result: Value, x: LaidOut) -> LaidOut:
     image, padding = layout.image_of(builder, x), ((0, 0), *op.padding)[-2:]
     op = replace(op, weight=op.weight.reshape(*op.weight.shape[:2], *_planar(op.kernel)))
     reaches = [gap * (size - 1) for size, gap in zip(op.kernel, _planar(op.dilation))]
@@ -55,7 +55,7 @@ def conv(builder: TFLiteBuilder, op: ops.Conv, result: Value, x: Stored) -> Stor
     return _image(weighted(builder, kernel, op, image, x.value, result), result)
 
 
-def conv_transpose(builder: TFLiteBuilder, op: ops.ConvTranspose, result: Value, x: Stored) -> Stored:
+def conv_transpose(builder: TFLiteBuilder, op: ops.ConvTranspose, result: Value, x: LaidOut) -> LaidOut:
     channels, height, width = result.shape
     phases = rewrites.as_phases(op, phases_first=op.groups == 1)
     y = conv(builder, phases, result.reshaped((4 * channels, height // 2, width // 2)), x).tensor
@@ -64,14 +64,14 @@ def conv_transpose(builder: TFLiteBuilder, op: ops.ConvTranspose, result: Value,
     return _image(builder.op("DEPTH_TO_SPACE", y, shape=(height, width, channels), blockSize=2), result)
 
 
-def linear(builder: TFLiteBuilder, op: ops.Linear, result: Value, x: Stored) -> Stored:
+def linear(builder: TFLiteBuilder, op: ops.Linear, result: Value, x: LaidOut) -> LaidOut:
     if len(x.value.shape) == 1:  # the weights take the order that the features have, so a flatten moves nothing
-        op = replace(op, weight=op.weight[:, np.argsort(x.places)])
+        op = replace(op, weight=op.weight[:, np.argsort(x.positions)])
         rows = builder.reshape(x.tensor, x.value.shape)
     else:
-        rows = x.arranged(builder, layout.plain(x.value), (math.prod(x.value.shape[:-1]), x.value.shape[-1]))
+        rows = x.arranged(builder, layout.graph_order(x.value), (math.prod(x.value.shape[:-1]), x.value.shape[-1]))
     kernel = Kernel("FULLY_CONNECTED", (*rows.shape[:-1], len(op.weight)), {"keepNumDims": True})
-    return Stored.in_order(weighted(builder, kernel, op, rows, x.value, result), result, layout.plain(result))
+    return LaidOut.in_order(weighted(builder, kernel, op, rows, x.value, result), result, layout.graph_order(result))
 
 
 def _maximum(builder: TFLiteBuilder, op: ops.Pool, result: Value, image: Tensor) -> Tensor:
@@ -102,7 +102,7 @@ def _average(builder: TFLiteBuilder, op: ops.Pool, result: Value, image: Tensor,
     return builder.op("ADD", mean(bias, relu=True), builder.with_constant("MINIMUM", mean(-bias, relu=False), 0))
 
 
-def pool(builder: TFLiteBuilder, op: ops.Pool, result: Value, x: Stored) -> Stored:
+def pool(builder: TFLiteBuilder, op: ops.Pool, result: Value, x: LaidOut) -> LaidOut:
     image = layout.image_of(builder, x)
     if op.kind == "max" or op.area == 1:
         return _image(_maximum(builder, op, result, image), result)
@@ -117,14 +117,14 @@ def _bitwise(builder: TFLiteBuilder, op: ops.Elementwise, first: Tensor, second:
     return builder.op("GATHER", table, builder.convert(index, np.int32), shape=first.shape, axis=0)
 
 
-def eltwise(builder: TFLiteBuilder, op: ops.Elementwise, result: Value, *operands: Stored) -> Stored:
+def eltwise(builder: TFLiteBuilder, op: ops.Elementwise, result: Value, *operands: LaidOut) -> LaidOut:
     order = layout.cheapest_order(operands)
     shape = layout.as_image(layout.permuted(result.shape, order))
-    shape = shape if len(shape) in (1, 3) else (operands[0].places.size,)
+    shape = shape if len(shape) in (1, 3) else (operands[0].positions.size,)
     tensors = [x.arranged(builder, order, shape) for x in operands]
     if op.kind in ("xor", "or"):
-        return Stored.in_order(functools.reduce(functools.partial(_bitwise, builder, op), tensors), result, order)
+        return LaidOut.in_order(functools.reduce(functools.partial(_bitwise, builder, op), tensors), result, order)
     # All scales are 1, so nothing is rounded. The chip saturates once, so sums on the way need 16 bits.
     tensors = [builder.convert(x, np.int16 if len(operands) > 2 else np.int8) for x in tensors]
     total = functools.reduce(functools.partial(builder.op, op.kind.upper(), potScaleInt16=False), tensors)
-    return Stored.in_order(builder.convert(total, np.int8), result, order)
+    return LaidOut.in_order(builder.convert(total, np.int8), result, order)

@@ -13,30 +13,30 @@ from bittrue.files.values import Shape
 from bittrue.graph.ops import Value
 from bittrue.graph.passes.rewrites import strided_runs
 
-Places = NDArray[np.int32]
+Positions = NDArray[np.int32]
 _MOST_TRANSPOSED_AXES = 5  # beside the batch's
 
 
 @dataclass(frozen=True, eq=False)
-class Stored:
+class LaidOut:
     tensor: Tensor
     value: Value
-    places: Places  # of the value's shape: the position of each element in the flattened tensor
+    positions: Positions  # of the value's shape: the position of each element in the flattened tensor
     _moved: dict[Shape, Tensor] = field(default_factory=dict, init=False)  # so that several readers share one move
 
     @classmethod
-    def in_order(cls, tensor: Tensor, value: Value, order: Shape) -> "Stored":
+    def in_order(cls, tensor: Tensor, value: Value, order: Shape) -> "LaidOut":
         """The tensor holds the value with its axes in this order."""
-        places = np.arange(math.prod(value.shape), dtype=np.int32).reshape(permuted(value.shape, order))
-        return cls(tensor, value, places.transpose(np.argsort(order).tolist()))
+        positions = np.arange(math.prod(value.shape), dtype=np.int32).reshape(permuted(value.shape, order))
+        return cls(tensor, value, positions.transpose(np.argsort(order).tolist()))
 
-    def lies_in(self, order: Shape) -> bool:
-        return bool((np.diff(self.places.transpose(order).ravel()) == 1).all())
+    def is_in_order(self, order: Shape) -> bool:
+        return bool((np.diff(self.positions.transpose(order).ravel()) == 1).all())
 
     def arranged(self, builder: TFLiteBuilder, order: Shape, shape: Shape | None = None) -> Tensor:
         """The values with their axes in this order, reshaped to `shape` if that is given."""
         if order not in self._moved:
-            self._moved[order] = _move(builder, self.tensor, self.places.transpose(order).ravel())
+            self._moved[order] = _move(builder, self.tensor, self.positions.transpose(order).ravel())
         return builder.reshape(self._moved[order], self._moved[order].shape if shape is None else shape)
 
 
@@ -44,13 +44,13 @@ def permuted(shape: Shape, order: Shape) -> Shape:
     return tuple(shape[axis] for axis in order)
 
 
-def plain(value: Value) -> Shape:
+def graph_order(value: Value) -> Shape:
     return tuple(range(len(value.shape)))
 
 
 def channels_last(value: Value) -> Shape:
     """Only (channels, length) and (channels, height, width) have channels to move."""
-    return (*plain(value)[1:], 0) if len(value.shape) in (2, 3) else plain(value)
+    return (*graph_order(value)[1:], 0) if len(value.shape) in (2, 3) else graph_order(value)
 
 
 def as_image(shape: Shape) -> Shape:
@@ -58,30 +58,34 @@ def as_image(shape: Shape) -> Shape:
     return (1, *shape) if len(shape) == 2 else shape
 
 
-def image_of(builder: TFLiteBuilder, x: Stored) -> Tensor:
+def image_of(builder: TFLiteBuilder, x: LaidOut) -> Tensor:
     order = channels_last(x.value)
     return x.arranged(builder, order, as_image(permuted(x.value.shape, order)))
 
 
-def cheapest_order(operands: Sequence[Stored]) -> Shape:
+def cheapest_order(operands: Sequence[LaidOut]) -> Shape:
     """The order that the fewest operands must be moved for; channels-last, if that is one of them."""
 
-    def own_order(places: Places) -> Shape:
-        strides = [int(places.take(min(1, size - 1), axis).flat[0]) for axis, size in enumerate(places.shape)]
-        return tuple(sorted(range(places.ndim), key=lambda axis: -strides[axis]))
+    def own_order(positions: Positions) -> Shape:
+        strides = [int(positions.take(min(1, size - 1), axis).flat[0]) for axis, size in enumerate(positions.shape)]
+        return tuple(sorted(range(positions.ndim), key=lambda axis: -strides[axis]))
 
-    orders = [channels_last(operands[0].value), plain(operands[0].value), *(own_order(x.places) for x in operands)]
-    return max(dict.fromkeys(orders), key=lambda order: sum(x.lies_in(order) for x in operands))
+    orders = [
+        channels_last(operands[0].value),
+        graph_order(operands[0].value),
+        *(own_order(x.positions) for x in operands),
+    ]
+    return max(dict.fromkeys(orders), key=lambda order: sum(x.is_in_order(order) for x in operands))
 
 
-def axes_are_independent(places: Places) -> bool:
+def axes_are_independent(positions: Positions) -> bool:
     """False after a reshape whose axes cut across those that the values are stored by."""
-    first = (slice(1),) * places.ndim
-    edges = (places[*first[:axis], :, *first[axis + 1 :]] for axis in range(places.ndim))
-    return np.array_equal(sum(edges), places)
+    first = (slice(1),) * positions.ndim
+    edges = (positions[*first[:axis], :, *first[axis + 1 :]] for axis in range(positions.ndim))
+    return np.array_equal(sum(edges), positions)
 
 
-def _move(builder: TFLiteBuilder, x: Tensor, sources: Places) -> Tensor:
+def _move(builder: TFLiteBuilder, x: Tensor, sources: Positions) -> Tensor:
     """A tensor that has, at each position, what `x` has at that position's source."""
     runs = strided_runs(sources)
     if runs is not None and len(runs) <= 1:

@@ -10,7 +10,7 @@ import numpy as np
 
 from bittrue.exporter.tflite import arithmetic, glue, labels, layout
 from bittrue.exporter.tflite.builder import TFLiteBuilder
-from bittrue.exporter.tflite.layout import Stored
+from bittrue.exporter.tflite.layout import LaidOut
 from bittrue.files import onnx_metadata, place
 from bittrue.files.tflite.metadata import CHIP_EXPORT_ENTRY
 from bittrue.files.tflite.model import Network, Tensor
@@ -19,7 +19,7 @@ from bittrue.graph import ops
 from bittrue.graph.graph import Graph, Node, Output
 from bittrue.graph.passes.shift_arithmetic import require_shift_arithmetic
 
-_CONVERTERS: dict[type[ops.Op], Callable[..., Stored]] = {
+_CONVERTERS: dict[type[ops.Op], Callable[..., LaidOut]] = {
     ops.Conv: arithmetic.conv,
     ops.ConvTranspose: arithmetic.conv_transpose,
     ops.Linear: arithmetic.linear,
@@ -36,7 +36,7 @@ _CONVERTERS: dict[type[ops.Op], Callable[..., Stored]] = {
 _FLOAT64_FRACTION_BITS = 52
 
 
-def _converter(graph: Graph, node: Node) -> Callable[..., Stored]:
+def _converter(graph: Graph, node: Node) -> Callable[..., LaidOut]:
     if isinstance(node.op, ops.Concat) and len(node.value.shape) == 1:
         readers = {type(reader.op) for reader in graph.readers(node.name)}
         if readers == {ops.Linear}:
@@ -56,21 +56,21 @@ def _has_channels(graph: Graph, tensor: str) -> bool:
     return False
 
 
-def _emit_input(builder: TFLiteBuilder, graph: Graph, name: str, channels_last: bool) -> tuple[Tensor, Shape, Stored]:
+def _emit_input(builder: TFLiteBuilder, graph: Graph, name: str, channels_last: bool) -> tuple[Tensor, Shape, LaidOut]:
     """The file's input, the order of its axes, and what the first layers read."""
     value = graph.inputs[name]
-    inner = layout.channels_last(value) if _has_channels(graph, name) else layout.plain(value)
-    order = layout.plain(value)
+    inner = layout.channels_last(value) if _has_channels(graph, name) else layout.graph_order(value)
+    order = layout.graph_order(value)
     if channels_last:
         order = inner = layout.channels_last(value) if len(value.shape) == 3 else inner
     port = builder.tensor(builder.scope, layout.permuted(value.shape, order), np.int8)
-    return port, order, Stored.in_order(Stored.in_order(port, value, order).arranged(builder, inner), value, inner)
+    return port, order, LaidOut.in_order(LaidOut.in_order(port, value, order).arranged(builder, inner), value, inner)
 
 
-def _output_order(x: Stored, channels_last: bool) -> Shape:
+def _output_order(x: LaidOut, channels_last: bool) -> Shape:
     """What the model has itself put in the order that it is stored in, such as a detector's rows of boxes, stays so."""
-    plain, last = layout.plain(x.value), layout.channels_last(x.value)
-    return last if channels_last and (x.lies_in(last) or not x.lies_in(plain)) else plain
+    plain, last = layout.graph_order(x.value), layout.channels_last(x.value)
+    return last if channels_last and (x.is_in_order(last) or not x.is_in_order(plain)) else plain
 
 
 def _scaled(builder: TFLiteBuilder, y: Tensor, exponent: int) -> Tensor:
@@ -82,7 +82,7 @@ def _scaled(builder: TFLiteBuilder, y: Tensor, exponent: int) -> Tensor:
     return builder.op("BITCAST", builder.op("ADD", builder.op("BITCAST", y, dtype=np.int64), change), dtype=np.float64)
 
 
-def _emit_output(builder: TFLiteBuilder, x: Stored, output: Output, order: Shape) -> Tensor:
+def _emit_output(builder: TFLiteBuilder, x: LaidOut, output: Output, order: Shape) -> Tensor:
     first_tensor = len(builder.tensors)
     y = builder.convert(x.arranged(builder, order), output.dtype_in_file(x.value))
     if output.exponent:
@@ -95,7 +95,7 @@ def to_network(graph: Graph, device: str = "", *, channels_last: bool = False, l
     """`channels_last` leaves the inputs and the outputs in the order that the layers use."""
     require_shift_arithmetic(graph, "mode 'tflite'")
     builder = TFLiteBuilder()
-    stored: dict[str, Stored] = {}
+    stored: dict[str, LaidOut] = {}
     port_orders: dict[str, Shape] = {}
 
     inputs = []
@@ -113,7 +113,7 @@ def to_network(graph: Graph, device: str = "", *, channels_last: bool = False, l
         if node.ends_layer:
             order = layout.cheapest_order([y])
             tensor = builder.named(y.arranged(builder, order), onnx_metadata.tensor_name(node.name), first_tensor)
-            y = Stored.in_order(tensor, node.value, order)
+            y = LaidOut.in_order(tensor, node.value, order)
             layers[node.name] = labels.StoredLayer(tensor.name, node.value.shape, order)
         stored[node.name] = y
 
