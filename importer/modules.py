@@ -5,6 +5,8 @@ from torch import nn
 from bittrue.files import InputError
 from bittrue.graph.model import Model
 
+FACTORY_NAME = "_bittrue_factory"  # the attribute in which a loaded module keeps the name of its factory
+
 
 def require_module(model: object, function: str) -> None:
     """`bittrue.load` gives no module for an int8 or exported file, which is easily taken for one."""

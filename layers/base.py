@@ -10,8 +10,6 @@ from bittrue.layers import setting
 from bittrue.layers.arithmetic.traceable import Form, Frozen
 from bittrue.layers.constraints import Limits
 
-TOP = 127 / 128  # the largest activation, as training sees it
-
 
 class ChipLayer(nn.Module):
     """A module that the chip computes: in real numbers while it trains, and in integers in simulate mode."""

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from bittrue.graph import ops
 from bittrue.layers import parts
 from bittrue.layers.arithmetic import simulate, traceable
-from bittrue.layers.base import TOP, ChipLayer, widened
+from bittrue.layers.arithmetic.training_mode import TOP
+from bittrue.layers.base import ChipLayer, widened
 from bittrue.layers.constraints import Limits
 from bittrue.layers.setting import using
 from bittrue.layers.weighted import constant

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from bittrue.graph import ops
 from bittrue.layers.arithmetic import parameters, quantizer, traceable
-from bittrue.layers.base import TOP
+from bittrue.layers.arithmetic.training_mode import TOP
 from bittrue.layers.constraints import Limits
 from bittrue.layers.weighted import QuantizationAwareModule, WeightedLayer, get_activation
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from bittrue.layers.arithmetic import quantizer
-from bittrue.layers.base import TOP
+from bittrue.layers.arithmetic.training_mode import TOP
 from bittrue.layers.elementary import (
     AvgPoolFloor,
     AvgPoolRound,

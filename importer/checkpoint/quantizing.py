@@ -14,7 +14,7 @@ from bittrue.files import InputError, choose, listing, place, reading, warn
 from bittrue.graph.ops import swap_channels
 from bittrue.importer.checkpoint import weights
 from bittrue.importer.checkpoint.reader import MADE_UP_ARCH, Checkpoint
-from bittrue.importer.model_file.factories import FACTORY_NAME
+from bittrue.importer.modules import FACTORY_NAME
 from bittrue.importer.weight_budget import require_budget
 from bittrue.layers.arithmetic import quantizer
 from bittrue.layers.base import ChipLayer, label

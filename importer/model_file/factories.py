@@ -17,10 +17,10 @@ from torch import nn
 
 from bittrue.files import MAX_TEXT_BYTES, BittrueError, InputError, brief, existing, listing, parsing, suggest, warn
 from bittrue.importer.model_file import imports, missing_imports
+from bittrue.importer.modules import FACTORY_NAME
 
 Factory = Callable[..., Any]
 _INSTALL = "Install it, or run from the folder that holds it."
-FACTORY_NAME = "_bittrue_factory"  # the attribute of a model that holds it
 _REJECTED = re.compile(r"(?:unexpected keyword|multiple values for(?: keyword)?) argument '(\w+)'")
 
 

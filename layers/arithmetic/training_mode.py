@@ -7,10 +7,11 @@ from torch import Tensor, nn
 
 from bittrue.graph import ops
 from bittrue.layers.arithmetic import kernels, quantizer
-from bittrue.layers.base import TOP
 from bittrue.layers.elementary import Abs, round_average
 from bittrue.precision.straight_through import round_half_up, straight_through
 from bittrue.targets.max7800x.devices import Device
+
+TOP = 127 / 128  # the largest activation, as training sees it
 
 
 @dataclass(frozen=True)

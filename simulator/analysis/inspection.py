@@ -13,7 +13,7 @@ from bittrue.files.values import LOWEST, Shape
 from bittrue.graph import ops
 from bittrue.graph.graph import Graph
 from bittrue.graph.model import Model
-from bittrue.simulator.analysis import trial_placement
+from bittrue.simulator.describe import trial_placement
 from bittrue.targets.max7800x import fit, stages
 from bittrue.targets.max7800x.described import Described
 from bittrue.targets.max7800x.devices import Device, device_of

@@ -12,7 +12,7 @@ from bittrue.conversion.float_graph import statistics
 from bittrue.conversion.float_graph.nodes import Network, Node, Pool, Sum, Weighted, diagonal, rows
 from bittrue.conversion.max7800x.scaling import final_layers, weights
 from bittrue.conversion.max7800x.scaling.shared_scales import tie
-from bittrue.layers.base import TOP
+from bittrue.layers.arithmetic.training_mode import TOP
 
 # How ranges compare within a cluster, given each channel's largest value, largest weight that makes it, and largest
 # weight that reads it, all relative to the cluster's largest.

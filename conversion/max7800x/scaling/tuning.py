@@ -11,7 +11,7 @@ from bittrue.conversion.max7800x.scaling import weights
 from bittrue.conversion.max7800x.scaling.ranges import EQUALIZATIONS, Scaler
 from bittrue.conversion.max7800x.scaling.weights import Scaled
 from bittrue.layers.arithmetic import kernels
-from bittrue.layers.base import TOP
+from bittrue.layers.arithmetic.training_mode import TOP
 from bittrue.precision.noise import decibels, relative_noise
 
 _TIGHTER = [2 ** (-step / 6) for step in range(1, 13)]
