@@ -3,6 +3,7 @@
 import copy
 import json
 import pickle
+import re
 import shutil
 import subprocess
 import sys
@@ -146,7 +147,9 @@ def edit_padding(file):
 
 def edit_graph(file):
     entry = next(x for x in file.metadata_props if x.key == "bittrue.graph")
-    entry.value = entry.value.replace('"relu"', '"abs"')
+    edited, count = re.subn(r'"clamp": ?\[0,', '"clamp":[-128,', entry.value)  # takes each ReLU away
+    assert count
+    entry.value = edited
 
 
 @modes
