@@ -1,11 +1,17 @@
-"""Sums of products with the chip's rounding. Each form is chosen by a bound that holds for every input.
+"""Convolutions and linear layers whose requantization is exact on every set of TFLite kernels.
 
-LiteRT's kernels scale an accumulator in three ways: by a 31-bit fraction and then a shift, rounding after each
-(reference, gemmlowp, Micro); by both at once, rounding half up (ruy); or in float32, rounding half to even (XNNPACK).
-They agree with the chip, and with each other, only if no accumulator lies on a tie or next to one.
+The graph divides an accumulator by a power of two and rounds half up. TFLite's kernels round in three ways:
+
+- by a 31-bit fraction and then a shift, rounding after each (the reference kernels, gemmlowp, tflite-micro);
+- by both at once, rounding half up (ruy);
+- in float32, rounding half to even (XNNPACK).
+
+They agree with the graph, and with each other, only if no accumulator lies on a tie or next to one. A *form* is one
+way to write a layer so that this holds. There are four, from the fastest to the most general, and each has bounds
+within which it is exact for every input. `emit_weighted` takes the first whose bounds the layer meets.
 """
 
-import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -20,147 +26,216 @@ from bittrue.graph import ops
 from bittrue.graph.ops import Value
 from bittrue.graph.passes import rewrites
 
-# 2 * acc + 1 is odd, and ties are even. A power of two would make the fraction 1/2, whose rounding moves odd numbers
-# onto ties; one float32 step less makes it 1 - 2**-24, which leaves numbers below 2**23 as they are. float32 errs by
-# less than 1 below 2**23 too. Whatever does not saturate is below 129 * 2**(dropped bits + 1).
+# The int8 form multiplies its scale by this, the float32 number next below 1. A scale that is exactly a power of two
+# becomes the fraction 1/2, and rounding that product would move odd numbers onto ties. The fraction 1 - 2**-24 leaves
+# numbers below 2**23 as they are, and there float32 also errs by less than 1. That range is enough: a doubled
+# accumulator whose result does not saturate is below 129 * 2**(dropped bits + 1).
 _NUDGE = 1 - 2.0**-24
-INT8_DROPPED_BITS = range(-7, 15)  # XNNPACK takes scales below 256
-INT16_DROPPED_BITS = range(-6, 23)  # the 16-bit kernels take scales below 128
-MOST_COPIED_WEIGHTS = 2**14  # bytes that a layer may grow by, to stay on the int8 kernels
+_INT8_DROPPED_BITS = range(-7, 15)  # XNNPACK takes scales below 256
+_INT16_DROPPED_BITS = range(-6, 23)  # the 16-bit kernels take scales below 128
+_MOST_COPIED_WEIGHTS = 2**14  # bytes that a layer may grow by, to stay on the int8 kernels
+_LARGEST_INT8_WEIGHT = 127
+_INT32_MAX = 2**31 - 1
 
 
 @dataclass(frozen=True)
-class Kernel:
-    """An operator with weights, set up for one layer."""
+class WeightedOperator:
+    """CONV_2D, DEPTHWISE_CONV_2D or FULLY_CONNECTED, set up for one layer but still without its operands.
+
+    Weights are given with the graph's axes: (outputs, inputs of one group, *kernel).
+    """
 
     kind: str
-    shape: Shape  # of its result
+    result_shape: Shape
     options: dict[str, Any]
 
     @property
     def is_depthwise(self) -> bool:
         return self.kind == "DEPTHWISE_CONV_2D"
 
-    def weights(self, builder: TFLiteBuilder, weight: Array, scale: float) -> Tensor:
-        """`weight` has the graph's axes: outputs, inputs of one group, kernel."""
-        laid_out = weight.transpose(1, 2, 3, 0) if self.is_depthwise else np.moveaxis(weight, 1, -1)
-        return builder.constant(laid_out, np.int8, "weight", scale)
+    def _weight_tensor(self, builder: TFLiteBuilder, weight: Array, scale: float) -> Tensor:
+        in_file_order = weight.transpose(1, 2, 3, 0) if self.is_depthwise else np.moveaxis(weight, 1, -1)
+        return builder.constant(in_file_order, np.int8, "weight", scale)
 
-    def quantized(
-        self, builder: TFLiteBuilder, x: Tensor, weight: Array, bias: Array, scale: float, relu: bool
+    def emit_quantized(
+        self, builder: TFLiteBuilder, tensor: Tensor, weight: Array, bias: Array, *, scale: float, relu: bool
     ) -> Tensor:
-        """`(sums of the stored numbers + bias) * scale`, rounded as the kernel likes, saturated to the type of `x`."""
-        assert x.scale is not None
-        weights = self.weights(builder, weight, scale / x.scale)
-        biases = builder.constant(bias, np.int32 if x.dtype == "int8" else np.int64, "bias", scale)
-        options = {**self.options, "fusedActivationFunction": "RELU" if relu else "NONE"}
-        return builder.op(self.kind, x, weights, biases, shape=self.shape, **options)
+        """Compute `(sum(weight * (stored input - zero point)) + bias) * scale` on the integer kernels.
 
-    def in_float(self, builder: TFLiteBuilder, x: Tensor, weight: Array, bias: Array) -> Tensor:
-        weights = builder.convert(self.weights(builder, weight, 1.0), np.float32)
-        biases = builder.constant(bias, np.float32, "bias")
-        return builder.op(self.kind, x, weights, biases, shape=self.shape, **self.options)
+        Each kernel rounds in its own way. The result saturates to the input's type.
+        """
+        assert tensor.scale is not None
+        weight_tensor = self._weight_tensor(builder, weight, scale / tensor.scale)
+        bias_type = np.int32 if tensor.dtype == "int8" else np.int64
+        bias_tensor = builder.constant(bias, bias_type, "bias", scale)
+        options = self.options | {"fusedActivationFunction": "RELU" if relu else "NONE"}
+        return builder.op(self.kind, tensor, weight_tensor, bias_tensor, shape=self.result_shape, **options)
 
-
-# Each form gives None where its bound does not hold.
-Form = Callable[[TFLiteBuilder, Kernel, ops.Weighted, Tensor, Value], Tensor | None]
-
-
-def _step_within(op: ops.Weighted, operand: Value, dropped_bits: range) -> ops.Rescale | None:
-    step = op.rescale
-    if step is None or step.bits != 8 or not operand.is_byte or step.dropped_bits not in dropped_bits:
-        return None
-    # Accumulators are up to four times the chip's, and a scale above 1 is applied as a left shift in 32 bits.
-    return step if (op.accumulator_bound() + 1) << (2 + max(-step.dropped_bits, 0)) < 2**31 else None
+    def emit_float(self, builder: TFLiteBuilder, tensor: Tensor, weight: Array, bias: Array) -> Tensor:
+        """Compute the accumulators in float32. The file still stores the weights as int8."""
+        weight_tensor = builder.convert(self._weight_tensor(builder, weight, scale=1.0), np.float32)
+        bias_tensor = builder.constant(bias, np.float32, "bias")
+        return builder.op(self.kind, tensor, weight_tensor, bias_tensor, shape=self.result_shape, **self.options)
 
 
-def _on_int8(builder: TFLiteBuilder, kernel: Kernel, op: ops.Weighted, x: Tensor, operand: Value) -> Tensor | None:
-    """The fastest form. Where there is rounding, it computes `2 * acc + 1`, by doubling either factor.
+# A form takes the input's tensor and its range. If the layer is out of its bounds, it adds nothing and returns None.
+_Form = Callable[[TFLiteBuilder, WeightedOperator, ops.Weighted, Tensor, Value], Tensor | None]
 
-    No weight of -128 may meet an input of -128: Arm kernels without dot products add pairs of products in 16 bits.
+
+def _fits_integer_kernels(op: ops.Weighted, operand: Value, allowed_dropped_bits: range) -> bool:
+    """Whether the layer goes from 8 bits to 8 bits by an allowed shift, and cannot overflow a kernel's 32 bits."""
+    rescale = op.rescale
+    if rescale is None or rescale.bits != 8 or not operand.is_byte:
+        return False
+    if rescale.dropped_bits not in allowed_dropped_bits:
+        return False
+    largest_accumulator = 4 * (op.accumulator_bound() + 1)  # a form multiplies it by up to four
+    left_shift = max(-rescale.dropped_bits, 0)  # which is how kernels apply a scale above 1
+    return largest_accumulator << left_shift <= _INT32_MAX
+
+
+def _absolute_if_asked(builder: TFLiteBuilder, tensor: Tensor, rescale: ops.Rescale) -> Tensor:
+    return builder.op("ABS", tensor) if rescale.absolute else tensor
+
+
+def _saturate_and_activate(builder: TFLiteBuilder, rounded: Tensor, rescale: ops.Rescale) -> Tensor:
+    return _absolute_if_asked(builder, builder.clip(rounded, *rescale.limits), rescale)
+
+
+def _int8_factors(
+    builder: TFLiteBuilder, operator: WeightedOperator, weight: Array, tensor: Tensor, operand: Value, doubled: bool
+) -> tuple[Array, Tensor] | None:
+    """Weights and an input for the int8 kernels, whose sums of products are the layer's, or twice those if `doubled`.
+
+    No weight of -128 may meet an input of -128, since Arm kernels without dot products add two products in 16 bits.
+    Returns None if that cannot be arranged cheaply.
     """
-    if (step := _step_within(op, operand, INT8_DROPPED_BITS)) is None:
+    wanted_weight = weight.astype(np.int16) * (2 if doubled else 1)
+    largest = int(np.abs(wanted_weight).max())
+    if largest <= _LARGEST_INT8_WEIGHT:
+        return wanted_weight, tensor
+
+    if operand.low >= 0:  # so the input can be doubled instead: 0..254 is stored as -127..127
+        if doubled:
+            tensor = builder.op("QUANTIZE", tensor, scale=0.5, zero=-127)
+        return weight, tensor
+
+    # Feed in several copies of the input, and split each weight into that many shares.
+    copies = math.ceil(largest / _LARGEST_INT8_WEIGHT)
+    if operator.is_depthwise or (copies - 1) * weight.size > _MOST_COPIED_WEIGHTS:
         return None
-    rounds = step.dropped_bits > 0
-    scaled = op.weight.astype(np.int16) * (2 if rounds else 1)
-    copies = max(1, -(-int(np.abs(scaled).max()) // 127))
-    weight: Array
-    if copies == 1:
-        weight = scaled
-    elif operand.low >= 0:
-        weight, x = op.weight, builder.op("QUANTIZE", x, scale=0.5, zero=-127) if rounds else x
-    elif not kernel.is_depthwise and (copies - 1) * scaled.size <= MOST_COPIED_WEIGHTS:
-        # Each input comes in several times, and its weight is shared out among them.
-        weight = np.concatenate([(scaled + share) // copies for share in range(copies)], 1)
-        x = builder.concatenate([x] * copies, len(x.shape) - 1)
-    else:
+    shares = [(wanted_weight + copy) // copies for copy in range(copies)]
+    channel_axis = len(tensor.shape) - 1
+    return np.concatenate(shares, axis=1), builder.concatenate([tensor] * copies, channel_axis)
+
+
+def _on_int8(
+    builder: TFLiteBuilder, operator: WeightedOperator, op: ops.Weighted, tensor: Tensor, operand: Value
+) -> Tensor | None:
+    """The fastest form. If the layer rounds, it computes `2 * accumulator + 1`, which is odd, while ties are even."""
+    rescale = op.rescale
+    if rescale is None or not _fits_integer_kernels(op, operand, _INT8_DROPPED_BITS):
         return None
-    scale = 2.0**-step.dropped_bits
-    bias, scale = (2 * op.offsets + 1, scale / 2 * _NUDGE) if rounds else (op.offsets, scale)
-    y = kernel.quantized(builder, x, weight, bias, scale, step.activation == "relu")
-    return builder.op("ABS", y) if step.activation == "abs" else y
-
-
-def _on_int16(builder: TFLiteBuilder, kernel: Kernel, op: ops.Weighted, x: Tensor, operand: Value) -> Tensor | None:
-    """With 16-bit activations there is room for `4 * acc + 2`, which a fraction of 1/2 keeps off every tie."""
-    if (step := _step_within(op, operand, INT16_DROPPED_BITS)) is None:
+    rounds = rescale.dropped_bits > 0
+    factors = _int8_factors(builder, operator, op.weight, tensor, operand, doubled=rounds)
+    if factors is None:
         return None
-    factor, bias = (4, 4 * op.offsets + 2) if step.dropped_bits > 0 else (1, op.offsets)
-    x = builder.op("QUANTIZE", x, dtype=np.int16, scale=1 / factor)
-    y = kernel.quantized(builder, x, op.weight, bias, 2.0**-step.dropped_bits / factor, step.activation == "relu")
-    y = builder.convert(y, np.int8)
-    return builder.op("ABS", y) if step.activation == "abs" else y
+    weight, tensor = factors
+    bias = op.offsets
+    scale = 2.0**-rescale.dropped_bits
+    if rounds:
+        bias = 2 * bias + 1
+        scale = scale / 2 * _NUDGE
+    result = operator.emit_quantized(builder, tensor, weight, bias, scale=scale, relu=rescale.activation == "relu")
+    return _absolute_if_asked(builder, result, rescale)
 
 
-def _activated(builder: TFLiteBuilder, rounded: Tensor, step: ops.Rescale) -> Tensor:
-    y = builder.clip(rounded, *step.limits)
-    return builder.op("ABS", y) if step.activation == "abs" else y
+def _on_int16(
+    builder: TFLiteBuilder, operator: WeightedOperator, op: ops.Weighted, tensor: Tensor, operand: Value
+) -> Tensor | None:
+    """16-bit activations have room for `4 * accumulator + 2`. That is still odd, and so no tie, when it is halved."""
+    rescale = op.rescale
+    if rescale is None or not _fits_integer_kernels(op, operand, _INT16_DROPPED_BITS):
+        return None
+    rounds = rescale.dropped_bits > 0
+    factor = 4 if rounds else 1
+    bias = 4 * op.offsets + 2 if rounds else op.offsets
+    scale = 2.0**-rescale.dropped_bits / factor
+    widened = builder.op("QUANTIZE", tensor, dtype=np.int16, scale=1 / factor)
+    result = operator.emit_quantized(builder, widened, op.weight, bias, scale=scale, relu=rescale.activation == "relu")
+    return _absolute_if_asked(builder, builder.convert(result, np.int8), rescale)
 
 
-def _in_float(builder: TFLiteBuilder, kernel: Kernel, op: ops.Weighted, x: Tensor, operand: Value) -> Tensor | None:
-    """No integer kernel gives out its accumulator, as a wide layer does. float32 sums are exact up to 2**24."""
+def _in_float32(
+    builder: TFLiteBuilder, operator: WeightedOperator, op: ops.Weighted, tensor: Tensor, operand: Value
+) -> Tensor | None:
+    """Sums in float32 are exact up to 2**24. A wide layer needs this, as no integer kernel returns its accumulators."""
     if not op.fits_float32(operand.magnitude):
         return None
-    step = op.rescale
-    sums = kernel.in_float(builder, builder.convert(x, np.float32), op.weight, op.offsets + (step.half if step else 0))
-    if step is None:
-        return sums
-    return _activated(builder, builder.op("FLOOR", builder.with_constant("MUL", sums, 2.0**-step.dropped_bits)), step)
+    rescale = op.rescale
+    floats = builder.convert(tensor, np.float32)
+    if rescale is None:
+        return operator.emit_float(builder, floats, op.weight, op.offsets)
+    sums = operator.emit_float(builder, floats, op.weight, op.offsets + rescale.half)
+    scaled = builder.with_constant("MUL", sums, 2.0**-rescale.dropped_bits)
+    return _saturate_and_activate(builder, builder.op("FLOOR", scaled), rescale)
 
 
-def _in_parts(builder: TFLiteBuilder, kernel: Kernel, op: ops.Weighted, x: Tensor, operand: Value) -> Tensor | None:
-    """The last resort: runs of channels are summed in float32, and those sums as integers."""
-    step, x = op.rescale, builder.convert(x, np.float32)
-    half = step.half if step else 0
-    dtype = np.int32 if op.accumulator_bound(operand.magnitude) + half < 2**31 else np.int64
-    if dtype == np.int64 and (step is None or step.bits + step.dropped_bits > 31):
+def _sum_in_parts(
+    builder: TFLiteBuilder, operator: WeightedOperator, op: ops.Weighted, floats: Tensor, operand: Value, dtype: str
+) -> Tensor:
+    """Sum each run of input channels in float32, where that is exact, and add those sums in the integer `dtype`."""
+    channel_axis = len(floats.shape) - 1
+    no_bias = np.zeros(len(op.weight))
+
+    def sum_of(channels: slice) -> Tensor:
+        part = floats
+        if not operator.is_depthwise:  # where each output has one input channel, and so there is one run
+            part = builder.slice(floats, channel_axis, range(channels.start, channels.stop))
+        return builder.convert(operator.emit_float(builder, part, op.weight[:, channels], no_bias), dtype)
+
+    first_run, *other_runs = rewrites.float32_parts(op, operand.magnitude)
+    total = sum_of(first_run)
+    for run in other_runs:
+        total = builder.op("ADD", total, sum_of(run))
+    return total
+
+
+def _in_parts(
+    builder: TFLiteBuilder, operator: WeightedOperator, op: ops.Weighted, tensor: Tensor, operand: Value
+) -> Tensor | None:
+    """The last resort, for accumulators that float32 cannot hold: they are summed and shifted as integers."""
+    rescale = op.rescale
+    half = rescale.half if rescale else 0
+    needs_int64 = op.accumulator_bound(operand.magnitude) + half > _INT32_MAX
+    saturates_within_int32 = rescale is not None and rescale.bits + rescale.dropped_bits <= 31
+    if needs_int64 and not saturates_within_int32:
         return None
 
-    def partial_sums(run: slice) -> Tensor:
-        part = x if kernel.is_depthwise else builder.slice(x, len(x.shape) - 1, range(run.start, run.stop))
-        return builder.convert(kernel.in_float(builder, part, op.weight[:, run], np.zeros(len(op.weight))), dtype)
-
-    parts = map(partial_sums, rewrites.float32_parts(op, operand.magnitude))
-    y = builder.with_constant("ADD", functools.reduce(functools.partial(builder.op, "ADD"), parts), op.offsets + half)
-    if step is None:
-        return y
-    if dtype == np.int64:  # what is clipped here would saturate anyway
-        y = builder.convert(builder.clip(y, 1 - 2**31, 2**31 - 1), np.int32)
-    if step.dropped_bits > 0:
-        y = builder.with_constant("FLOOR_DIV", y, 1 << step.dropped_bits)
-    y = builder.convert(y, np.float32)  # inexact only far beyond saturation
-    if step.dropped_bits < 0:
-        y = builder.with_constant("MUL", y, 1 << -step.dropped_bits)
-    return _activated(builder, y, step)
+    floats = builder.convert(tensor, np.float32)
+    sums = _sum_in_parts(builder, operator, op, floats, operand, "int64" if needs_int64 else "int32")
+    result = builder.with_constant("ADD", sums, op.offsets + half)
+    if rescale is None:
+        return result
+    if needs_int64:  # what is clipped here would saturate anyway
+        result = builder.convert(builder.clip(result, -_INT32_MAX, _INT32_MAX), np.int32)
+    if rescale.dropped_bits > 0:
+        result = builder.with_constant("FLOOR_DIV", result, 1 << rescale.dropped_bits)
+    result = builder.convert(result, np.float32)  # which is inexact only far beyond saturation
+    if rescale.dropped_bits < 0:
+        result = builder.with_constant("MUL", result, 1 << -rescale.dropped_bits)
+    return _saturate_and_activate(builder, result, rescale)
 
 
-_FORMS: tuple[Form, ...] = (_on_int8, _on_int16, _in_float, _in_parts)  # in order of preference
+_FORMS: tuple[_Form, ...] = (_on_int8, _on_int16, _in_float32, _in_parts)  # in order of preference
 
 
-def weighted(
-    builder: TFLiteBuilder, kernel: Kernel, op: ops.Weighted, x: Tensor, operand: Value, result: Value
+def emit_weighted(
+    builder: TFLiteBuilder, operator: WeightedOperator, op: ops.Weighted, tensor: Tensor, operand: Value, result: Value
 ) -> Tensor:
+    """Write `op` in the fastest form that is exact. `tensor` holds the value `operand`, laid out for the operator."""
     for form in _FORMS:
-        if (y := form(builder, kernel, op, x, operand)) is not None:
-            return builder.convert(y, held_as(result))
+        emitted = form(builder, operator, op, tensor, operand)
+        if emitted is not None:
+            return builder.convert(emitted, held_as(result))
     raise UnsupportedError("its sums can overflow 32 bits. Use mode 'full'.")
