@@ -12,6 +12,7 @@ from bittrue.exporter.tflite import writer as tflite_writer
 from bittrue.files import InputError, choose, onnx_metadata, suffixes
 from bittrue.graph import in_onnx
 from bittrue.graph.model import Model
+from bittrue.graph.port_quantization import PortQuantization
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ def _from_trace(model: Model, options: Options, rounds: bool) -> bytes:
         return model.tail.file
     file = traced.build(with_module(model), rounds=rounds, remove_clamp=options.remove_clamp, tidy=options.simplify)
     _label(file, model, left_out(model, traced=True, exact=rounds))
-    if rounds and not model.doubt:
+    if rounds and with_module(model).can_embed_graph:
         in_onnx.embed(file, model.graph, model.tail)
     return file.SerializeToString(deterministic=True)
 
@@ -87,6 +88,7 @@ def _simplified(model: Model, options: Options) -> bytes:
         raise InputError("remove_clamp is for the MAX7800x: QuantizeLinear always saturates. Leave it out.")
     file = conventional.build(model.graph, model.target.name)
     _label(file, model, left_out(model))
+    PortQuantization.of_graph(model.graph).add_label(file)
     return file.SerializeToString(deterministic=True)
 
 
