@@ -10,13 +10,18 @@ from bittrue.targets.max7800x.stages import Stage
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredWeights:
     """How the generator keeps a layer's weights."""
 
     bits: int
-    binary: bool
-    shift: int  # the total, which a wide layer has too
+    binary: bool  # whether one bit stands for -1 and +1, and not for -1 and 0
+    shift: int  # the total shift, which the generator works out even for a wide layer
     axes: int  # of the weights in the checkpoint
+
+    @property
+    def is_matrix(self) -> bool:
+        """Whether the checkpoint has them as a linear layer's."""
+        return self.axes == 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,7 +29,7 @@ class Described(Model):
     description: Description
     origins: Mapping[str, Layer]  # of each node
     reads: Mapping[int, Sequence[str]]  # the tensors that each layer takes from memory, one for each operand
-    stored: Mapping[int, Stored]
+    stored: Mapping[int, StoredWeights]
     buffer_states: Sequence[str]  # the rolling buffer at the start, and after each layer that changes it
     no_bias: Sequence[int]
     is_blank: bool  # whether its weights only stand in for those of a checkpoint

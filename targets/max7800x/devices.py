@@ -11,38 +11,39 @@ KIB = 1024
 WIDTHS = (1, 2, 4, 8)  # of weights
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Memory:
-    """Where things lie on a chip, and what its registers and the generator's code for it allow."""
+    """Where things lie on a chip, and what its registers allow. `placement/masks.py` explains the terms."""
 
     address: int  # of the first instance of data memory, on the bus
-    quadrant_step: int
-    instance_step: int
-    weight_words: int  # of each processor
-    first_weight_words: int  # of the first processor of each quadrant
-    write_step: int  # the most words from one output pixel to the next
-    ring_start: int  # this and the next three are the first values that a streaming register cannot hold
-    ring_delta: int
-    line_buffer: int
-    frame: int
-    second_generation: bool = False
+    quadrant_step: int  # the bytes on the bus from one quadrant to the next
+    instance_step: int  # the bytes on the bus from one instance to the next, within a quadrant
+    weight_words: int  # the 9-byte words of weight memory that each processor has
+    first_weight_words: int  # the same for the first processor of each quadrant, which may have more
+    most_write_stride: int  # the most words from one output pixel to the next
+    # The first value that each of the registers for streaming cannot hold.
+    start_delay_limit: int
+    row_delay_limit: int
+    line_buffer_limit: int
+    fifo_words_limit: int
+    second_generation: bool = False  # whether the generator applies its rules for the MAX78002
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Capacity:
-    """What a whole network may ask of a chip."""
+    """The most that a whole network may ask of a chip."""
 
     layers: int
-    channels: int
-    biased_channels: int
-    side: int
-    weight_bytes: int
-    bias_values: int
-    tensor_words: int
-    input_words: int
+    channels: int  # of a layer's input or output
+    biased_channels: int  # the output channels of a layer that has a bias
+    side: int  # the rows, or the columns, of a tensor
+    weight_bytes: int  # of all layers together
+    bias_values: int  # of all layers together
+    tensor_words: int  # the 32-bit words in one instance of data memory
+    input_words: int  # the pixels of an input that is loaded as CHW, four to a word
     conv1d_dilation: int
     memory: Memory
-    manual: Mapping[str, int] = field(default_factory=dict)  # where it allows more than the generator builds
+    manual: Mapping[str, int] = field(default_factory=dict)  # the vendor's manual's limits, where they are higher
     streaming_layers: int = 8
     flatten_pixels: int = 256
     flatten_values: int = 16384
@@ -110,7 +111,18 @@ MAX78000 = Device(
         tensor_words=8192,
         input_words=32768,
         conv1d_dilation=1023,
-        memory=Memory(0x50400000, 0x400000, 0x8000, 768, 768, 16, 2**14, 2**12, 2**12, 2**20),
+        memory=Memory(
+            address=0x50400000,
+            quadrant_step=0x400000,
+            instance_step=0x8000,
+            weight_words=768,
+            first_weight_words=768,
+            most_write_stride=16,
+            start_delay_limit=2**14,
+            row_delay_limit=2**12,
+            line_buffer_limit=2**12,
+            fifo_words_limit=2**20,
+        ),
     ),
 )
 MAX78002 = replace(
@@ -127,7 +139,19 @@ MAX78002 = replace(
         tensor_words=20480,
         input_words=81920,
         conv1d_dilation=2047,
-        memory=Memory(0x51800000, 0x1000000, 0x20000, 4096, 5120, 256, 2**15, 2**14, 2**14, 2**22, True),
+        memory=Memory(
+            address=0x51800000,
+            quadrant_step=0x1000000,
+            instance_step=0x20000,
+            weight_words=4096,
+            first_weight_words=5120,
+            most_write_stride=256,
+            start_delay_limit=2**15,
+            row_delay_limit=2**14,
+            line_buffer_limit=2**14,
+            fifo_words_limit=2**22,
+            second_generation=True,
+        ),
         manual={"channels": 2048, "dilation": 16},
     ),
     weight_depth=5120,

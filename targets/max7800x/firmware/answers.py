@@ -11,7 +11,8 @@ from bittrue.files import InputError
 from bittrue.files.values import Array
 from bittrue.targets.max7800x.devices import Memory
 from bittrue.targets.max7800x.firmware.c_source import defined_arrays, read_text
-from bittrue.targets.max7800x.placement.layout import LANES, Indices
+from bittrue.targets.max7800x.placement.layout import Indices
+from bittrue.targets.max7800x.placement.masks import LANES
 
 _CLASS = re.compile(r"\[ *([-+]?[0-9]{1,10}) *\] *-> *Class +([0-9]{1,9})")
 _CHECK = re.compile(r"\(volatile uint32_t \*\) *(0x\w{8})\)+(?: & (0x\w{1,8})\))? != (0x\w{8})\)")

@@ -1,4 +1,8 @@
-"""An input as the firmware loads it: the arrays of `sampledata.h`."""
+"""An input as the firmware loads it: the arrays of `sampledata.h`.
+
+The file has an array of words for each instance of data memory that the input uses, laid out as the first layer reads
+it. It does not state that layout. So a layout is accepted only if packing the values again gives the very same words.
+"""
 
 import math
 import re
@@ -11,65 +15,105 @@ from bittrue.files import InputError, listing
 from bittrue.files.values import Array, Shape
 from bittrue.targets.max7800x.description import Layer
 from bittrue.targets.max7800x.firmware.c_source import defined_arrays
-from bittrue.targets.max7800x.placement.layout import INSTANCES, LANES, Layout, members, passes, processors_for
+from bittrue.targets.max7800x.placement import masks
+from bittrue.targets.max7800x.placement.layout import WORD_BYTES, Layout
+from bittrue.targets.max7800x.placement.masks import INSTANCES, PROCESSORS
+
+_WORD_DTYPE = "<u4"
 
 
 @dataclass(frozen=True)
 class Packing:
+    """How the first layer reads the input. Its operands are stacked along the input's channels."""
+
     mask: int
     operands: int = 1
     chw: bool = False
 
     def _layouts(self, shape: Shape) -> list[Layout]:
-        channels, pixels, count = shape[0] // self.operands, math.prod(shape[1:]), self.operands
-        step = passes(channels) * count
-        return [Layout(self.mask, k, channels, pixels, step, count, "chw" if self.chw else "hwc") for k in range(count)]
+        """One for each operand."""
+        channels = shape[0] // self.operands
+        return [
+            Layout(
+                mask=self.mask,
+                start=operand,
+                channels=channels,
+                pixels=math.prod(shape[1:]),
+                pixel_stride=masks.passes_for(channels) * self.operands,
+                pass_stride=self.operands,
+                kind="chw" if self.chw else "hwc",
+            )
+            for operand in range(self.operands)
+        ]
 
     @property
     def instances(self) -> list[int]:
-        return sorted({processor // LANES for processor in members(self.mask)})
+        return sorted(masks.instances_in(self.mask))
 
-    def pack(self, x: Array) -> Array:
+    def pack(self, sample: Array) -> Array:
         """A row of words for each instance."""
-        layouts = self._layouts(x.shape)
-        memory = np.zeros((INSTANCES, layouts[-1].stop, LANES), np.int8)
-        for layout, operand in zip(layouts, np.split(x, self.operands)):
+        layouts = self._layouts(sample.shape)
+        memory = np.zeros((INSTANCES, layouts[-1].stop, WORD_BYTES), np.int8)
+        for layout, operand in zip(layouts, np.split(sample, self.operands)):
             memory[layout.cells()] = operand.reshape(layout.channels, -1)
-        return memory[self.instances].view("<u4")[..., 0]
+        return memory[self.instances].view(_WORD_DTYPE)[..., 0]
 
     def unpack(self, rows: list[list[int]], shape: Shape) -> Array | None:
-        """None unless packing the result gives these very words."""
+        """The sample, or None if the rows are not what `pack` makes of any sample of this shape."""
         layouts = self._layouts(shape)
-        if shape[0] % self.operands or self.mask.bit_count() != processors_for(layouts[0].channels):
+        words = layouts[-1].stop
+        if shape[0] % self.operands:
             return None
-        if self.mask >> INSTANCES * LANES or [len(row) for row in rows] != [layouts[-1].stop] * len(self.instances):
+        if self.mask.bit_length() > PROCESSORS or self.mask.bit_count() != masks.processor_count(layouts[0].channels):
             return None
-        memory = np.zeros((INSTANCES, layouts[-1].stop, 1), "<u4")
+        if len(rows) != len(self.instances) or any(len(row) != words for row in rows):
+            return None
+        memory = np.zeros((INSTANCES, words, 1), _WORD_DTYPE)
         memory[self.instances, :, 0] = rows
-        x = np.concatenate([memory.view(np.int8)[layout.cells()] for layout in layouts]).reshape(shape)
-        return x if np.array_equal(self.pack(x), rows) else None
+        memory_bytes = memory.view(np.int8)
+        sample = np.concatenate([memory_bytes[layout.cells()] for layout in layouts]).reshape(shape)
+        return sample if np.array_equal(self.pack(sample), rows) else None
 
 
 def packing_of(first: Layer) -> Packing | None:
+    """None if the description's first layer has no processors."""
+    if not first.processors:
+        return None
     operands = first.operands if first.eltwise else 1
-    return Packing(first.processors, operands, first.data_format == "CHW") if first.processors else None
+    return Packing(first.processors, operands, chw=first.data_format == "CHW")
+
+
+def _usual_packings(channels: int) -> list[Packing]:
+    """HWC and CHW, with the channels starting at the first processor of an instance."""
+    hwc = Packing(masks.lowest_processors(masks.processor_count(channels)))
+    chw = Packing(masks.one_per_instance(min(channels, INSTANCES)), chw=True)
+    return [hwc, chw]
+
+
+def _input_arrays(path: Path) -> list[list[int]]:
+    """The arrays SAMPLE_INPUT_<number>, in the order of their numbers."""
+    by_number = {}
+    for name, words in defined_arrays(path, "sample").items():
+        match = re.fullmatch(r"SAMPLE_INPUT_(\d\d?)", name)
+        if match:
+            by_number[int(match[1])] = words
+    if not by_number:
+        raise InputError(f"{path}: defines no SAMPLE_INPUT_0 or the like. Name the generator's sampledata.h.")
+    return [by_number[number] for number in sorted(by_number)]
 
 
 def read_sample(path: Path, shape: Shape, first: Layer | None) -> Array:
-    """Without a description's first layer, the channels are taken to start at an instance's first processor."""
-    arrays = defined_arrays(path, "sample")
-    numbered = {
-        int(found[1]): x for name, x in arrays.items() if (found := re.fullmatch(r"SAMPLE_INPUT_(\d\d?)", name))
-    }
-    if not numbered:
-        raise InputError(f"{path}: defines no SAMPLE_INPUT_0 or the like. Name the generator's sampledata.h.")
-    rows, known = [numbered[number] for number in sorted(numbered)], first and packing_of(first)
-    one_each = sum(1 << LANES * channel for channel in range(min(shape[0], INSTANCES)))
-    for packing in [known] if known else [Packing(2 ** processors_for(shape[0]) - 1), Packing(one_each, chw=True)]:
-        if (x := packing.unpack(rows, shape)) is not None:
-            return x
+    """`first` is the description's first layer. Without one, the usual packings are tried."""
+    rows = _input_arrays(path)
+    known = packing_of(first) if first else None
+    packings = [known] if known else _usual_packings(shape[0])
+    for packing in packings:
+        sample = packing.unpack(rows, shape)
+        if sample is not None:
+            return sample
+    lengths = listing(dict.fromkeys(len(row) for row in rows))
     how = "on the processors of the description's first layer" if known else "that starts at an instance's first lane"
     raise InputError(
-        f"{path}: its {len(rows)} array(s) of {listing(dict.fromkeys(map(len, rows)))} words are no input of shape "
+        f"{path}: its {len(rows)} array(s) of {lengths} words are no input of shape "
         f"{shape} {how}. Check --input-shape, and name the description that it was generated from as the model."
     )

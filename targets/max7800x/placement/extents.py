@@ -1,11 +1,10 @@
-"""The stretch of data memory that each tensor takes, and for how long."""
+"""The stretch of data memory that each tensor takes, and for how long. The memory map of `inspect` draws these."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from bittrue.targets.max7800x.description import INPUT
-from bittrue.targets.max7800x.placement import streaming
-from bittrue.targets.max7800x.placement.data_memory import buffer_layout
+from bittrue.targets.max7800x.placement.rings import rings_of
 from bittrue.targets.max7800x.placement.steps import Network
 
 
@@ -19,21 +18,26 @@ class Extent:
 
 
 def extents(network: Network) -> Iterator[Extent]:
-    steps, chain = network.steps, len(network.streaming)
+    buffer = network.buffer_layout
+    if buffer:
+        yield Extent("buffer", buffer.mask, buffer.start, buffer.stop, range(len(network.steps)))
+    rings = rings_of(network)
+    for ring in rings:
+        yield Extent(f"ring of {ring.step.layer.label}", ring.step.input_mask, ring.start, ring.stop, range(len(rings)))
+    if not rings:
+        first = network.steps[0]
+        start = first.loaded_layout().start
+        yield Extent("input", first.input_mask, start, first.loaded_stop, _lifetime(network, INPUT))
+    for step in network.storing_steps:
+        written = step.written_layout
+        yield Extent(step.layer.label, written.mask, written.start, written.stop, _lifetime(network, step.index))
 
-    def life(index: int) -> range:
-        readers = [step.layer.index for step in steps if index in step.layer.in_sequences]
-        last = len(steps) - 1 if index >= 0 and steps[index].layer.output else max(readers, default=index)
-        return range(max(index, 0), last + 1)
 
-    if buffer := buffer_layout(network):
-        yield Extent("buffer", buffer.mask, buffer.start, buffer.stop, range(len(steps)))
-    for ring in streaming.rings(network):
-        yield Extent(
-            f"ring of {ring.step.layer.label}", ring.step.mask, ring.start, ring.start + ring.words, range(chain)
-        )
-    if not chain:
-        first = steps[0]
-        yield Extent("input", first.mask, first.loaded().start, first.loaded(first.operands - 1).stop, life(INPUT))
-    for step in steps[max(chain - 1, 0) :]:
-        yield Extent(step.layer.label, step.out_mask, step.written.start, step.written.stop, life(step.layer.index))
+def _lifetime(network: Network, source: int) -> range:
+    """The layers during which a layer's result, or the INPUT, has to stay in memory."""
+    steps = network.steps
+    if source != INPUT and steps[source].layer.output:
+        return range(source, len(steps))
+    readers = [step.index for step in steps if source in step.layer.in_sequences]
+    last = max(readers, default=source)
+    return range(max(source, 0), last + 1)

@@ -1,82 +1,84 @@
-"""Where a tensor's values lie in data memory."""
+"""Where the values of a tensor lie in data memory.
+
+The channels are dealt out to the processors of a mask, lowest first. When the mask is used up, the next pass begins.
+Pixels are numbered row by row. There are three formats:
+
+    hwc   The usual one. Each pixel and pass has a word in every instance, and a channel uses its processor's lane.
+    chw   For the input only. A channel has a whole instance, and a word holds four of its pixels.
+    wide  For 32-bit outputs. A value takes a whole word, so the four lanes become four words in a row.
+
+A description gives offsets in bytes. Addresses here count words, within an instance.
+"""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-PROCESSORS, QUADRANT, LANES = 64, 16, 4
-INSTANCES = PROCESSORS // LANES
+from bittrue.targets.max7800x.placement.masks import LANES, divide_up, passes_for, processors_in
+
+WORD_BYTES = 4
 Indices = NDArray[np.int64]
 
 
-def members(mask: int) -> list[int]:
-    return [processor for processor in range(PROCESSORS) if mask >> processor & 1]
+class Cells(NamedTuple):
+    """The byte at which each value of a tensor starts. The three arrays broadcast to (channels, pixels)."""
+
+    instance: Indices
+    word: Indices
+    lane: Indices
 
 
-def lowest(mask: int) -> int:
-    return (mask & -mask).bit_length() - 1
-
-
-def has_holes(mask: int) -> bool:
-    return mask.bit_count() != mask.bit_length() - lowest(mask)
-
-
-def by_quadrant(mask: int) -> list[int]:
-    return [mask >> first & 0xFFFF for first in range(0, PROCESSORS, QUADRANT)]
-
-
-def spanned(mask: int) -> range:
-    """The instances from a mask's first to its last."""
-    return range(lowest(mask) // LANES, (mask.bit_length() - 1) // LANES + 1)
-
-
-def passes(channels: int) -> int:
-    return -(-channels // PROCESSORS)
-
-
-def processors_for(channels: int) -> int:
-    return channels if channels <= PROCESSORS else -(-channels // (passes(channels) * LANES)) * LANES
-
-
-def mask_text(mask: int) -> str:
-    return f"0x{mask:016x}"
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Layout:
     mask: int
-    start: int  # this and the steps count words
+    start: int  # the first word
     channels: int
     pixels: int
-    pixel_step: int
-    pass_step: int
+    pixel_stride: int  # the words from one pixel to the next
+    pass_stride: int  # the words from one pass of a pixel to its next
     kind: Literal["hwc", "chw", "wide"] = "hwc"
 
     @property
     def stop(self) -> int:
         """The word after the last."""
         if self.kind == "chw":
-            return self.start - (-self.pixels // LANES)
-        last = (self.pixels - 1) * self.pixel_step + (passes(self.channels) - 1) * self.pass_step
-        return self.start + last + (LANES if self.kind == "wide" else 1)
+            return self.start + divide_up(self.pixels, WORD_BYTES)
+        last_pixel = self.start + (self.pixels - 1) * self.pixel_stride
+        last_pass = last_pixel + (passes_for(self.channels) - 1) * self.pass_stride
+        return last_pass + (LANES if self.kind == "wide" else 1)
 
-    def cells(self) -> tuple[Indices, Indices, Indices]:
-        """The instance, word and lane of each value. They broadcast to (channels, pixels)."""
-        own = np.array(members(self.mask))
-        turn, position = np.divmod(np.arange(self.channels)[:, None], len(own))
-        (instance, lane), pixel = np.divmod(own[position], LANES), np.arange(self.pixels)
+    def cells(self) -> Cells:
+        processors = np.array(processors_in(self.mask))
+        channel = np.arange(self.channels)[:, None]
+        pixel = np.arange(self.pixels)[None, :]
+        pass_index, position_in_mask = np.divmod(channel, len(processors))
+        instance, lane = np.divmod(processors[position_in_mask], LANES)
         if self.kind == "chw":
-            return instance, self.start + pixel[None] // LANES, pixel[None] % LANES
-        word = self.start + pixel * self.pixel_step + turn * self.pass_step
-        return (instance, word + lane, 0 * lane) if self.kind == "wide" else (instance, word, lane)
+            return Cells(instance, self.start + pixel // WORD_BYTES, pixel % WORD_BYTES)
+        word = self.start + pixel * self.pixel_stride + pass_index * self.pass_stride
+        if self.kind == "wide":
+            return Cells(instance, word + lane, np.zeros_like(lane))
+        return Cells(instance, word, lane)
+
+    def cell_of(self, position: int) -> tuple[int, int, int]:
+        """The instance, word and lane of one value, given by its position in the flattened tensor."""
+        shape = (self.channels, self.pixels)
+        instance, word, lane = (int(np.broadcast_to(part, shape).flat[position]) for part in self.cells())
+        return instance, word, lane
 
     def words(self) -> Indices:
-        """Those that are touched in an instance, with a row for each pixel."""
+        """The words that the tensor touches in any instance, with a row for each pixel."""
         pixel = np.arange(self.pixels)[:, None]
         if self.kind == "chw":
-            return self.start + pixel // LANES
-        lanes = sorted({x % LANES for x in members(self.mask)}) if self.kind == "wide" else [0]
-        within = [turn * self.pass_step + lane for turn in range(passes(self.channels)) for lane in lanes]
-        return self.start + pixel * self.pixel_step + np.array(within)
+            return self.start + pixel // WORD_BYTES
+        words_of_a_pass = [0]
+        if self.kind == "wide":
+            words_of_a_pass = sorted({processor % LANES for processor in processors_in(self.mask)})
+        words_of_a_pixel = [
+            pass_index * self.pass_stride + word
+            for pass_index in range(passes_for(self.channels))
+            for word in words_of_a_pass
+        ]
+        return self.start + pixel * self.pixel_stride + np.array(words_of_a_pixel)

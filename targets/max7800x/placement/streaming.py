@@ -1,156 +1,177 @@
-"""Layers that run together, each reading a ring of words in place of a whole tensor."""
+"""The rules for streaming layers, which run together and read rings in place of whole tensors (see `rings`).
+
+There are three groups of rules, and each is applied only if those before it hold:
+
+1. The streaming layers form a *chain*: they are the first layers, and each feeds the next and nothing else.
+2. The counts that control them fit the chip's registers.
+3. The rings keep apart from each other, and from the last streaming layer's output.
+"""
 
 import itertools
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from bittrue.targets.max7800x.placement.layout import LANES, QUADRANT, mask_text, members, spanned
-from bittrue.targets.max7800x.placement.steps import Fault, Network, Step
+from bittrue.targets.max7800x.placement.fault import Fault
+from bittrue.targets.max7800x.placement.layout import WORD_BYTES, Layout
+from bittrue.targets.max7800x.placement.masks import divide_up, instances_in, mask_text, spanned_instances
+from bittrue.targets.max7800x.placement.rings import FIFOS, Ring, channels_per_fifo, fifo_mask, rings_of
+from bittrue.targets.max7800x.placement.steps import Network, Step
 
-_FIFOS = 4
+# The first values that these two registers cannot hold, on either chip. The device's table has the other limits.
+_PASS_COUNT_LIMIT = 16
+_INPUT_WORDS_LIMIT = 2**21
+
+
+def faults(network: Network) -> list[Fault]:
+    if not network.streaming_steps:
+        return []
+    return list(_chain_faults(network)) or list(_register_faults(network)) or list(_spacing_faults(network))
+
+
+def _chain_faults(network: Network) -> Iterator[Fault]:
+    chain = network.streaming_steps
+    limit = network.capacity.streaming_layers
+    for position, step in enumerate(chain):
+        if step.index != position or position >= limit:
+            cause = f"only the first layers, {limit} at most and with no gap, can stream."
+            yield Fault(step.layer, "streaming", cause, others=(step.index - 1,))
+            return
+        yield from _member_faults(step, network, is_last=step is chain[-1])
+    for writer, reader in itertools.pairwise(chain):
+        yield from _link_faults(writer, reader)
+    last = chain[-1]
+    if not network.is_max78002 and not _is_padded(last):
+        cause = "on this chip, the last streaming layer must be a 2D convolution with padding."
+        yield Fault(last.layer, "streaming", cause, others=(last.index + 1,))
+    yield from _fifo_faults(chain[0])
+
+
+def _member_faults(step: Step, network: Network, is_last: bool) -> Iterator[Fault]:
+    layer = step.layer
+    reads_only_the_previous = step.operands == 1 and layer.in_sequences == (step.index - 1,)
+    if not reads_only_the_previous or any(layer.in_crop) or layer.read_gap:
+        yield Fault(layer, "streaming", "a streaming layer must read the layer before it, whole and alone.")
+    elif step.index > 0 and step.input_shape != network.steps[step.index - 1].output_shape:
+        yield Fault(layer, "in_dim", "a streaming layer cannot reshape its input.", "Remove in_dim, or streaming.")
+    if network.is_max78002 and step.is_passthrough:
+        yield Fault(layer, "streaming", "on this chip, a passthrough layer cannot stream.")
+    if not is_last and (layer.output or layer.write_gap or layer.buffer_insert):
+        key = "output" if layer.output else "write_gap"
+        cause = "the next layer streams, so this one's result cannot be an output, or have gaps."
+        yield Fault(layer, key, cause, others=(step.index + 1,))
+
+
+def _link_faults(writer: Step, reader: Step) -> Iterator[Fault]:
+    if writer.out_offset != reader.in_offset:
+        key = "in_offset"
+    elif writer.output_mask != reader.input_mask:
+        key = "processors"
+    else:
+        return
+    cause = (
+        f"it streams from {reader.in_offset:#x} on {mask_text(reader.input_mask)}, and layer {writer.layer.label} "
+        f"writes to {writer.out_offset:#x} on {mask_text(writer.output_mask)}."
+    )
+    yield Fault(reader.layer, key, cause, others=(writer.index,))
+
+
+def _is_padded(step: Step) -> bool:
+    """For a transposed convolution, neither the `pad` as written nor the padding that the chip runs may be 0."""
+    if step.is_transposed and step.layer.pad == (0,):
+        return False
+    return all(step.padding)
+
+
+def _fifo_faults(first: Step) -> Iterator[Fault]:
+    limit = FIFOS * channels_per_fifo(first)
+    if first.input_channels > limit:
+        cause = f"it streams {first.input_channels} channels, and the FIFOs take {limit}."
+        yield Fault(first.layer, "streaming", cause, "Use fewer channels, or an input that fits without streaming.")
+    elif first.input_mask != fifo_mask(first):
+        cause = f"the FIFOs bring its channels to {mask_text(fifo_mask(first))}, not to its processors."
+        yield Fault(first.layer, "processors", cause)
+
+
+def _register_faults(network: Network) -> Iterator[Fault]:
+    memory = network.capacity.memory
+    passes_before = 0
+    line_buffer_before = 0
+    for ring in rings_of(network):
+        step = ring.step
+        counts_and_limits = {
+            "words before it starts": (ring.start_delay, memory.start_delay_limit),
+            "words between its rows": (ring.row_delay, memory.row_delay_limit),
+            "passes of the streaming layers before it": (passes_before, _PASS_COUNT_LIMIT),
+            "words of line buffer before it": (line_buffer_before, memory.line_buffer_limit),
+            "words of input": (_fifo_words(step), memory.fifo_words_limit),
+            "words of its whole input": (step.input_pixels * step.input_passes, _INPUT_WORDS_LIMIT),
+        }
+        for what, (count, limit) in counts_and_limits.items():
+            if count >= limit:
+                cause = f"streaming it needs a count of {count:,} {what}, and the chip counts to {limit - 1:,}."
+                yield Fault(step.layer, "streaming", cause, "Use a smaller input, or stream fewer layers.")
+        passes_before += step.input_passes
+        line_buffer_before += step.input_passes * _line_buffer_words(step)
+
+
+def _fifo_words(step: Step) -> int:
+    """The words that come through each FIFO for this layer, which is none unless it is the first."""
+    if step.index > 0:
+        return 0
+    return divide_up(step.input_pixels, WORD_BYTES) if step.reads_chw else step.input_pixels
+
+
+def _line_buffer_words(step: Step) -> int:
+    """For one pass: a word for each position of the kernel along a row."""
+    if step.is_passthrough:
+        return 1
+    padded_width = step.pooled_size[1] + 2 * step.padding[1]
+    return max(0, padded_width - step.kernel[1]) + 1
 
 
 @dataclass(frozen=True)
-class Ring:
+class _Neighbour:
+    """Memory that a ring must keep clear of."""
+
     step: Step
-    words: int
-    lead: int  # the words that must be there before the layer starts
-    delta: int  # and that must come in from one of its rows to the next, at most
-
-    @property
-    def start(self) -> int:
-        return self.step.in_offset // 4
+    key: str  # the one that places it
+    what: str
+    layout: Layout
 
 
-def fifo_mask(channels: int, chw: bool) -> int:
-    """The generator fills the FIFOs in order, whatever processors are named."""
-    each = 1 if chw else LANES
-    return sum(1 << QUADRANT * (channel // each) + channel % each for channel in range(channels))
-
-
-def _older_ring(step: Step, before: Step | None) -> tuple[int, int, int]:
-    (rows, columns), (down, across), width = step.pool.window, step.pool.stride, step.shape[2]
-    if before is None:
-        lead, delta = ((rows - 1) * width + columns) * rows, (rows - 1) * width
-    else:
-        line = before.pooled[1] // (1 + before.is_transposed) + 2 * before.padding[1]
-        lead, delta = line * (before.kernel[0] + rows - 2) + before.kernel[1] + columns + 1, (down - 1) * line + columns
-    words = lead + (rows - 1) * width + max(across, columns, 2 * step.is_transposed)
-    return 12 if step.layer.data_format == "CHW" else words, lead, delta
-
-
-def _newer_ring(step: Step, before: Step | None, is_last: bool) -> tuple[int, int, int]:
-    rows, columns = (max(size * gap, stride) for size, stride, gap in zip(*step.pool.sizes))
-    (down, across), width, pad = step.pool.stride, step.shape[2], step.padding[1]
-    line = width + 2 * pad
-    lead, delta = rows * line + pad + 2 * columns, (down - 1) * width + across + 2 * columns
-    if before is None:
-        lead = columns if down == step.pool.window[0] == 1 else lead
-        words = lead + columns + (across - 1) * line
-        return (
-            (words * 4 * across, -(-lead // 4), -(-delta // 4))
-            if step.layer.data_format == "CHW"
-            else (words, lead, delta)
-        )
-    lead += (pad or down) * line
-    if is_last and columns > 1:
-        whole = width // columns - (width // columns * across + step.pool.window[1] > width)
-        lead += (width - whole * columns) * across
-    return lead + (step.passes - 1) * (rows * width + pad + columns) + columns, lead, delta
-
-
-def rings(network: Network) -> list[Ring]:
-    chain, found = network.streaming, []
-    for before, step in zip((None, *chain), chain):
-        words, *more = _newer_ring(step, before, step is chain[-1]) if network.is_newer else _older_ring(step, before)
-        found.append(Ring(step, -(-words // step.passes) * step.passes, *more))
-    return found
-
-
-def _chain(network: Network) -> Iterator[Fault]:
-    chain, most = network.streaming, network.capacity.streaming_layers
-    first, last = chain[0], chain[-1]
-    for position, step in enumerate(chain):
-        layer = step.layer
-        if layer.index != position or position >= most:
-            cause = f"only the first layers, {most} at most and with no gap, can stream."
-            yield Fault(layer, "streaming", cause, others=(layer.index - 1,))
-            return
-        if step.operands > 1 or layer.in_sequences != (position - 1,) or any(layer.in_crop) or layer.read_gap:
-            yield Fault(layer, "streaming", "a streaming layer must read the layer before it, whole and alone.")
-        elif position and step.shape != chain[position - 1].result:
-            yield Fault(layer, "in_dim", "a streaming layer cannot reshape its input.", "Remove in_dim, or streaming.")
-        if network.is_newer and not step.op:
-            yield Fault(layer, "streaming", "on this chip, a passthrough layer cannot stream.")
-        if step is not last and (layer.output or layer.write_gap or layer.buffer_insert):
-            cause = "the next layer streams, so this one's result cannot be an output, or have gaps."
-            yield Fault(layer, "output" if layer.output else "write_gap", cause, others=(position + 1,))
-    for a, b in itertools.pairwise(chain):
-        if (a.out_offset, a.out_mask) != (b.in_offset, b.mask):
-            key = "in_offset" if a.out_offset != b.in_offset else "processors"
+def _spacing_faults(network: Network) -> Iterator[Fault]:
+    rings = rings_of(network)
+    last = rings[-1].step
+    output = _Neighbour(last, "out_offset", "output", last.written_layout)
+    for position, ring in enumerate(rings):
+        step = ring.step
+        if ring.stop >= network.capacity.tensor_words:
+            cause = f"its {_ring_text(ring)} does not end before data memory does."
+            yield Fault(step.layer, "in_offset", cause, word=ring.start)
+        output_start = step.output_layout.start
+        if step.input_mask & step.output_mask and abs(ring.start - output_start) <= ring.words:
             cause = (
-                f"it streams from {b.in_offset:#x} on {mask_text(b.mask)}, and layer {a.layer.label} writes to "
-                f"{a.out_offset:#x} on {mask_text(a.out_mask)}."
+                f"its out_offset, {step.out_offset:#x}, must differ by more than the length of its {_ring_text(ring)}."
             )
-            yield Fault(b.layer, key, cause, others=(a.layer.index,))
-    if not network.is_newer and (not all(last.padding) or (last.layer.pad == (0,) and last.is_transposed)):
-        cause = "on this chip, the last streaming layer must be a 2D convolution with padding."
-        yield Fault(last.layer, "streaming", cause, others=(last.layer.index + 1,))
-    chw = first.layer.data_format == "CHW"
-    if first.shape[0] > (most := _FIFOS * (1 if chw else LANES)):
-        cause = f"it streams {first.shape[0]} channels, and the FIFOs take {most}."
-        yield Fault(first.layer, "streaming", cause, "Use fewer channels, or an input that fits without streaming.")
-    elif first.mask != (wanted := fifo_mask(first.shape[0], chw)):
-        yield Fault(
-            first.layer, "processors", f"the FIFOs bring its channels to {mask_text(wanted)}, not to its processors."
-        )
-
-
-def _registers(network: Network) -> Iterator[Fault]:
-    memory, passes, lines = network.capacity.memory, 0, 0
-    for ring in rings(network):
-        step, pixels = ring.step, math.prod(ring.step.shape[1:])
-        frame = 0 if passes else -(-pixels // 4) if step.layer.data_format == "CHW" else pixels
-        limits = {
-            "words before it starts": (ring.lead, memory.ring_start),
-            "words between its rows": (ring.delta, memory.ring_delta),
-            "passes of the streaming layers before it": (passes, 16),
-            "words of line buffer before it": (lines, memory.line_buffer),
-            "words of input": (frame, memory.frame),
-            "words of its whole input": (pixels * step.passes, 2**21),
-        }
-        for what, (figure, limit) in limits.items():
-            if figure >= limit:
-                cause = f"streaming it needs a count of {figure:,} {what}, and the chip counts to {limit - 1:,}."
-                yield Fault(step.layer, "streaming", cause, "Use a smaller input, or stream fewer layers.")
-        passes += step.passes
-        lines += step.passes * (max(0, step.pooled[1] + 2 * step.padding[1] - step.kernel[1]) + 1 if step.op else 1)
-
-
-def _spacing(network: Network) -> Iterator[Fault]:
-    found, size = rings(network), network.capacity.tensor_words
-    last = found[-1].step
-    for index, ring in enumerate(found):
-        step, stop = ring.step, ring.start + ring.words
-        text = f"ring of {4 * ring.words:,} bytes at {step.in_offset:#x}"
-        if stop >= size:
-            yield Fault(step.layer, "in_offset", f"its {text} does not end before data memory does.", word=ring.start)
-        if step.mask & step.out_mask and abs(ring.start - step.output.start) <= ring.words:
-            cause = f"its out_offset, {step.out_offset:#x}, must differ by more than the length of its {text}."
-            yield Fault(step.layer, "out_offset", cause, word=step.output.start)
+            yield Fault(step.layer, "out_offset", cause, word=output_start)
             continue
-        own = {processor // LANES for processor in members(step.mask)}
-        others = [(x.step, "in_offset", "ring", x.step.mask, x.start, x.start + x.words) for x in found[index + 1 :]]
-        others.append((last, "out_offset", "output", last.out_mask, last.written.start, last.written.stop))
-        for other, key, what, mask, start, end in others:
-            if own & {*spanned(mask)} and start <= stop and ring.start <= end:
-                cause = f"its {what} at {4 * start:#x} to {4 * end:#x} runs into layer {step.layer.label}'s {text}."
-                yield Fault(other.layer, key, cause, others=(index,), word=max(start, ring.start))
+        later_rings = [_Neighbour(later.step, "in_offset", "ring", later.layout) for later in rings[position + 1 :]]
+        for neighbour in (*later_rings, output):
+            yield from _collision_faults(ring, neighbour)
 
 
-def faults(network: Network) -> Iterator[Fault]:
-    for rule in (_chain, _registers, _spacing) if network.streaming else ():
-        if found := list(rule(network)):
-            yield from found
-            return
+def _collision_faults(ring: Ring, neighbour: _Neighbour) -> Iterator[Fault]:
+    """Touching counts as a collision, because the generator wants a word between the two."""
+    other = neighbour.layout
+    share_an_instance = not instances_in(ring.step.input_mask).isdisjoint(spanned_instances(other.mask))
+    if share_an_instance and other.start <= ring.stop and ring.start <= other.stop:
+        cause = (
+            f"its {neighbour.what} at {WORD_BYTES * other.start:#x} to {WORD_BYTES * other.stop:#x} "
+            f"runs into layer {ring.step.layer.label}'s {_ring_text(ring)}."
+        )
+        word = max(other.start, ring.start)
+        yield Fault(neighbour.step.layer, neighbour.key, cause, others=(ring.step.index,), word=word)
+
+
+def _ring_text(ring: Ring) -> str:
+    return f"ring of {WORD_BYTES * ring.words:,} bytes at {ring.step.in_offset:#x}"

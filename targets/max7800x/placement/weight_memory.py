@@ -1,111 +1,203 @@
-"""Where the generator puts each layer's weights."""
+"""Where the generator puts each layer's weights.
+
+Every processor has a weight memory of 9-byte words. A layer's weights lie on its input processors, at the same offset
+on all of them. A description cannot choose that offset, so this module repeats the generator's allocation, and a
+network is refused exactly where the generator runs out of room:
+
+1. Layers with equal weights on the same processors share one block.
+2. Layers that use all 64 processors come first, and then the others, each group in the order of the layers.
+3. A block goes to the lowest multiple of 4 at which its words are free on all its processors.
+
+On the MAX78002, the first processor of each quadrant has a larger memory. A layer that uses no other processor is
+placed from the top of that.
+"""
 
 import math
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
 
-from bittrue.targets.max7800x.placement.layout import LANES, PROCESSORS, QUADRANT, lowest, members
-from bittrue.targets.max7800x.placement.steps import Fault, Network, Step
+from bittrue.targets.max7800x.placement import masks
+from bittrue.targets.max7800x.placement.fault import Fault
+from bittrue.targets.max7800x.placement.masks import PROCESSORS, PROCESSORS_PER_QUADRANT, divide_up
+from bittrue.targets.max7800x.placement.steps import Network, Step
 
-_WORD = 9  # bytes
-_BANK = 1024  # words, which a depthwise layer's weights must not straddle
+_BYTES_PER_WORD = 9
+_ALIGNMENT = 4  # words
+_BANK_WORDS = 1024  # a depthwise layer's weights must not cross from one bank into the next
+
+Occupancy = NDArray[np.bool_]  # by processor and word, whether it is taken
 
 
 @dataclass(frozen=True)
-class Block:
-    step: Step
+class WeightBlock:
+    step: Step  # the first that has these weights
     start: int
     words: int
 
 
 @dataclass
-class Allocation:
-    blocks: dict[int, Block] = field(default_factory=dict)  # by layer; layers with equal weights have the same
+class WeightAllocation:
+    blocks: dict[int, WeightBlock] = field(default_factory=dict)  # by the index of the layer
     faults: list[Fault] = field(default_factory=list)
 
 
-def output_slots(step: Step) -> int:
-    """The output channels that the chip steps through, with the empty ones in and ahead of the mask."""
-    lane = lowest(step.out_mask) % LANES
-    span = step.out_mask.bit_length() - lowest(step.out_mask) + lane * (step.out_passes > 1)
-    empty = step.out_passes * step.out_mask.bit_count() - step.result[0]
-    return (span + lane) * step.out_passes - empty * step.layer.flatten
+@dataclass(frozen=True)
+class _Footprint:
+    """The generator looks for room by one formula and fills it by another, so it may fill more than it looked for."""
+
+    sought_words: int
+    filled: range  # counted from the block's start
+
+    def filled_from(self, start: int) -> slice:
+        return slice(start + self.filled.start, start + self.filled.stop)
 
 
-def _words(step: Step) -> tuple[int, range]:
-    """How many free words the generator looks for, and those that it then fills, which may be more."""
-    assert step.stored
-    bits, taps, lane, count = (
-        step.stored.bits,
-        math.prod(step.kernel),
-        lowest(step.out_mask) % LANES,
-        step.out_mask.bit_count(),
-    )
-    packed, depth = 8 // bits, step.passes * (math.prod(step.shape[1:]) if step.layer.flatten else 1)
-    kernels = depth * (1 if step.is_depthwise else output_slots(step) - lane * step.out_passes)
-    sought = -(-(kernels * taps * bits + kernels % packed * taps * (packed - 1)) // (8 * _WORD))
-    skipped, lead = divmod(lane * taps * (1 if step.layer.flatten else step.passes), _WORD)
-    if step.layer.flatten:
-        filled = -(-step.result[0] // packed) * depth + (packed == 1) * (step.out_passes * count - step.result[0])
-    else:
-        filled = depth * taps * (1 if step.is_depthwise else step.out_passes * -(-count // packed))
-    holes = (step.out_mask.bit_length() - lowest(step.out_mask) - count) // packed * step.out_passes
-    return sought, range(skipped, max(sought + lane, skipped + holes - (-(lead // packed + filled) // _WORD)))
-
-
-def _from_the_top(taken: NDArray[np.bool_], words: int) -> int | None:
-    top, anywhere = taken.shape[1] - 1, taken.max(0)
-    while top >= 0 and taken[0, top]:
-        top -= 4
-    while top + 1 >= words and (used := np.flatnonzero(anywhere[top + 1 - words : top + 1])).size:
-        top = (top - words + int(used[-1])) & ~3
-        if top + words > len(anywhere):
-            return None
-    return (top + 1 - words) & ~3 if top + 1 >= words else None
-
-
-def _from_the_bottom(taken: NDArray[np.bool_], words: int, within_bank: bool) -> int | None:
-    used, starts = np.cumsum([0, *taken.max(0)]), np.arange(0, taken.shape[1] - words + 1, 4)
-    free = used[starts + words] == used[starts]
-    if within_bank:
-        free &= (starts + 1) // _BANK == (starts + words) // _BANK
-    return int(starts[free.argmax()]) if free.any() else None
-
-
-def allocate(network: Network) -> Allocation:
-    memory, result = network.capacity.memory, Allocation()
+def allocate(network: Network) -> WeightAllocation:
+    memory = network.capacity.memory
+    owners = _owners(network)
+    distinct = [network.steps[index] for index, owner in owners.items() if owner == index]
+    allocation = WeightAllocation()
     taken = np.zeros((PROCESSORS, memory.first_weight_words), bool)
-    firsts: dict[object, Step] = {}
-    copies = {}
+    for step in sorted(distinct, key=lambda step: step.input_mask.bit_count() < PROCESSORS):
+        placed = _place(step, taken, usual_size=memory.weight_words)
+        if isinstance(placed, Fault):
+            allocation.faults.append(placed)
+        else:
+            allocation.blocks[step.index] = placed
+    for index, owner in owners.items():
+        if owner in allocation.blocks:
+            allocation.blocks[index] = allocation.blocks[owner]
+    return allocation
+
+
+def output_slots(step: Step) -> int:
+    """The output channels that the chip steps through, with the unused ones within the mask and before it."""
+    lane = masks.first_lane(step.output_mask)
+    slots_per_pass = masks.span(step.output_mask) + lane
+    if step.output_passes > 1:
+        slots_per_pass += lane  # the generator counts the unused lanes twice here
+    slots = slots_per_pass * step.output_passes
+    return slots - _unused_in_last_pass(step) if step.layer.flatten else slots
+
+
+def _unused_in_last_pass(step: Step) -> int:
+    return step.output_passes * step.output_mask.bit_count() - step.output_channels
+
+
+def _owners(network: Network) -> dict[int, int]:
+    """For each layer with weights, the first layer with the same block, which may be itself."""
+    first_with: dict[Hashable, int] = {}
+    owners = {}
     for step in network.steps:
-        if step.op and step.stored:
-            weight = step.op.weight
-            shape = weight.shape if step.stored.axes == 2 else step.kernel
-            key = (shape, weight.tobytes(), step.stored.bits, step.stored.binary, step.mask, step.is_transposed)
-            # Blank weights tell nothing of what training will give.
-            same = key, network.description.sharing(step.layer)[-1].index if network.model.is_blank else None
-            copies[step.layer.index] = firsts.setdefault(same, step).layer.index
-    for step in sorted(firsts.values(), key=lambda step: step.mask.bit_count() < PROCESSORS):
-        own, (sought, filled) = members(step.mask), _words(step)
-        is_large = (
-            all(processor % QUADRANT == 0 for processor in own) and memory.first_weight_words > memory.weight_words
-        )
-        size = memory.first_weight_words if is_large else memory.weight_words
-        start = _from_the_top(taken[own], sought) if is_large else None
-        start = _from_the_bottom(taken[own, :size], sought, step.is_depthwise) if start is None else start
-        if start is None or start + filled.stop > size or taken[own, start + filled.start : start + filled.stop].any():
-            edges = np.flatnonzero([True, *taken[own, :size].max(0), True])
-            cause = (
-                f"its weights take {filled.stop:,} words on each of its processors, and the longest run that is free "
-                f"on them all has {int(np.diff(edges).max()) - 1:,} of {size:,}."
-            )
-            if start is not None and start + filled.stop <= size:
-                cause = f"the generator puts its weights at word {start:,}, where they run into another layer's."
-            result.faults.append(Fault(step.layer, "processors", cause))
+        if step.op is None or step.stored is None:
             continue
-        taken[own, start + filled.start : start + filled.stop] = True
-        result.blocks[step.layer.index] = Block(step, start, filled.stop)
-    result.blocks |= {index: result.blocks[first] for index, first in copies.items() if first in result.blocks}
-    return result
+        weight = step.op.weight
+        shape = weight.shape if step.stored.is_matrix else step.kernel
+        # Without a checkpoint the weights are placeholders. Then only a weight_source makes two layers equal.
+        source = network.description.sharing(step.layer)[-1].index if network.model.is_blank else None
+        stored_form = (step.stored.bits, step.stored.binary, step.is_transposed)
+        identity = (shape, weight.tobytes(), stored_form, step.input_mask, source)
+        owners[step.index] = first_with.setdefault(identity, step.index)
+    return owners
+
+
+def _place(step: Step, taken: Occupancy, usual_size: int) -> WeightBlock | Fault:
+    """Find room for a layer's weights, and mark it as taken."""
+    processors = masks.processors_in(step.input_mask)
+    only_first_processors = all(processor % PROCESSORS_PER_QUADRANT == 0 for processor in processors)
+    size = taken.shape[1] if only_first_processors else usual_size
+    own = taken[processors, :size]
+    footprint = _footprint(step)
+
+    start = None
+    if size > usual_size:
+        start = _highest_free(own, footprint.sought_words)
+    if start is None:
+        start = _lowest_free(own, footprint.sought_words, within_bank=step.is_depthwise)
+
+    if start is None or start + footprint.filled.stop > size:
+        cause = (
+            f"its weights take {footprint.filled.stop:,} words on each of its processors, and the longest run that is "
+            f"free on them all has {_longest_free_run(own):,} of {size:,}."
+        )
+        return Fault(step.layer, "processors", cause)
+    if own[:, footprint.filled_from(start)].any():
+        cause = f"the generator puts its weights at word {start:,}, where they run into another layer's."
+        return Fault(step.layer, "processors", cause)
+    taken[processors, footprint.filled_from(start)] = True
+    return WeightBlock(step, start, footprint.filled.stop)
+
+
+def _footprint(step: Step) -> _Footprint:
+    """Both formulas are the generator's, with its rounding."""
+    assert step.stored
+    bits = step.stored.bits
+    weights_per_byte = 8 // bits
+    taps = math.prod(step.kernel)
+    lane = masks.first_lane(step.output_mask)
+    output_processors = step.output_mask.bit_count()
+    # A processor has kernels for each input channel that it handles. With flatten, each pixel counts as a channel.
+    inputs = step.input_passes * step.input_pixels if step.layer.flatten else step.input_passes
+
+    kernels_per_input = 1 if step.is_depthwise else output_slots(step) - lane * step.output_passes
+    kernels = inputs * kernels_per_input
+    padding_bits = (kernels % weights_per_byte) * taps * (weights_per_byte - 1)
+    sought_words = divide_up(kernels * taps * bits + padding_bits, 8 * _BYTES_PER_WORD)
+
+    if step.layer.flatten:
+        kernel_bytes = inputs * divide_up(step.output_channels, weights_per_byte)
+        if weights_per_byte == 1:
+            kernel_bytes += _unused_in_last_pass(step)
+    elif step.is_depthwise:
+        kernel_bytes = inputs * taps
+    else:
+        kernel_bytes = inputs * taps * step.output_passes * divide_up(output_processors, weights_per_byte)
+
+    # An output mask that starts inside an instance skips the kernels of the lanes before it.
+    skipped_bytes = lane * taps * (1 if step.layer.flatten else step.input_passes)
+    skipped_words, skipped_remainder = divmod(skipped_bytes, _BYTES_PER_WORD)
+    holes = masks.span(step.output_mask) - output_processors
+    hole_words = holes // weights_per_byte * step.output_passes
+    kernel_words = divide_up(skipped_remainder // weights_per_byte + kernel_bytes, _BYTES_PER_WORD)
+    stop = max(sought_words + lane, skipped_words + hole_words + kernel_words)
+    return _Footprint(sought_words, filled=range(skipped_words, stop))
+
+
+def _aligned_down(word: int) -> int:
+    return word - word % _ALIGNMENT
+
+
+def _highest_free(taken: Occupancy, words: int) -> int | None:
+    """The generator's search from the top down. `last` is the last word of the place that it is trying."""
+    size = taken.shape[1]
+    is_taken = taken.any(axis=0)
+    last = size - 1
+    while last >= 0 and taken[0, last]:
+        last -= _ALIGNMENT
+    while last + 1 >= words:
+        start = last + 1 - words
+        obstacles = np.flatnonzero(is_taken[start : last + 1])
+        if obstacles.size == 0:
+            return _aligned_down(start)
+        highest_obstacle = start + int(obstacles[-1])
+        last = _aligned_down(highest_obstacle - 1)
+        if last + words > size:  # the generator gives up here
+            return None
+    return None
+
+
+def _lowest_free(taken: Occupancy, words: int, within_bank: bool) -> int | None:
+    taken_before = np.concatenate([[0], np.cumsum(taken.any(axis=0))])
+    starts = np.arange(0, taken.shape[1] - words + 1, _ALIGNMENT)
+    is_free = taken_before[starts + words] == taken_before[starts]
+    if within_bank:
+        is_free &= (starts + 1) // _BANK_WORDS == (starts + words) // _BANK_WORDS
+    return int(starts[is_free.argmax()]) if is_free.any() else None
+
+
+def _longest_free_run(taken: Occupancy) -> int:
+    obstacles = np.flatnonzero([True, *taken.any(axis=0), True])  # both ends count as obstacles
+    return int(np.diff(obstacles).max()) - 1
