@@ -16,7 +16,7 @@ from bittrue.importer.description import operations
 from bittrue.importer.description.misfits import Misfit, MisfitError, contradictions
 from bittrue.importer.description.weight_sources import Parameters, WeightSource
 from bittrue.layers.setting import Setting
-from bittrue.targets.max7800x.described import Stored
+from bittrue.targets.max7800x.described import StoredWeights
 from bittrue.targets.max7800x.description import BUFFER, INPUT, Layer
 
 _CHECK_SIZES = "Check the input's shape, and the pad, pooling and in_sequences up to here."
@@ -30,7 +30,7 @@ class Lowering(GraphBuilder):
         frames = [(description.buffer.channels, description.buffer.frames)] if description.buffer else []
         super().__init__([Value(shape)])
         self.reads: dict[int, list[str]] = {}
-        self.stored: dict[int, Stored] = {}
+        self.stored: dict[int, StoredWeights] = {}
         self.weights, self.shape, self._setting = weights, shape, setting
         self.device = setting.chip
         self.origins: dict[str, Layer] = {}  # of each node
@@ -199,7 +199,7 @@ class Lowering(GraphBuilder):
             bits == 1 and chip.binary_weights and layer.quantization != 1 and bool((abs(parameters.weight) == 1).all())
         )
         shift = int(parameters.output_shift) + 8 - parameters.bits
-        self.stored[layer.index] = Stored(bits, binary, shift, parameters.weight.ndim)
+        self.stored[layer.index] = StoredWeights(bits, binary, shift, parameters.weight.ndim)
         if owner is not layer and layer.output_shift not in (None, shift - 8 + bits):
             self.weights.cautions[layer.index] = (
                 f"{self.description.path}:{layer.line_of('output_shift')}: layer {layer.label}: the generator ignores "

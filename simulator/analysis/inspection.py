@@ -20,7 +20,7 @@ from bittrue.targets.max7800x.devices import Device, device_of
 from bittrue.targets.max7800x.layer_limits import Breach
 from bittrue.targets.max7800x.placement.cautions import not_checked, other_numbers
 from bittrue.targets.max7800x.placement.check import Placement, check, is_checked, unchecked_placement
-from bittrue.targets.max7800x.placement.steps import Fault
+from bittrue.targets.max7800x.placement.fault import Fault
 from bittrue.targets.max7800x.stages import Stage
 
 

@@ -18,7 +18,7 @@ from bittrue.simulator.compare.results import Check, Comparison, TensorResult
 from bittrue.targets.max7800x.described import Described
 from bittrue.targets.max7800x.firmware import answers
 from bittrue.targets.max7800x.firmware.folder import Folder
-from bittrue.targets.max7800x.placement import rules
+from bittrue.targets.max7800x.placement import placing_rules
 from bittrue.targets.max7800x.placement.check import first_fault, is_checked
 from bittrue.targets.max7800x.placement.steps import Network, Step
 
@@ -64,7 +64,7 @@ def _take_listed(
 
     A byte that is not listed is taken from `computed`, so that the listed bytes of a wide value are still compared.
     """
-    instance, word, lane = step.output.cells()
+    instance, word, lane = step.output_layout.cells()
     starts = answers.address(network.capacity.memory, instance, word) + lane
     width = 4 if step.is_wide else 1
     found = np.array([[unclaimed.pop(at + byte, -1) for byte in range(width)] for at in starts.ravel().tolist()])
@@ -80,7 +80,7 @@ def against_folder(model: Model, sample: Batch, folder: Folder, partial: bool = 
             f"{folder.answer}: lists addresses, which only a placed description explains. Name that as MODEL."
         )
     network = Network(model, model.description)
-    if any(fault.key.endswith("processors") for fault in rules.placing(network)):
+    if any(fault.key.endswith("processors") for fault in placing_rules.faults(network)):
         raise InputError(
             f"{model.description.path}: its processors are wrong, so addresses mean nothing. bittrue inspect says why."
         )

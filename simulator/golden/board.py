@@ -12,7 +12,7 @@ from bittrue.targets.max7800x.firmware.answers import address, unload_order
 from bittrue.targets.max7800x.firmware.sample_data import Packing
 from bittrue.targets.max7800x.placement.cautions import unloads_wrongly
 from bittrue.targets.max7800x.placement.check import every_fault, is_checked
-from bittrue.targets.max7800x.placement.layout import LANES, members
+from bittrue.targets.max7800x.placement.masks import LANES, processors_in
 from bittrue.targets.max7800x.placement.steps import Network
 
 
@@ -22,8 +22,8 @@ def firmware_of(model: Model) -> dict[str, Any] | None:
         return None
     network = Network(model, model.description)
     first, memory = network.steps[0], network.capacity.memory
-    packing = Packing(first.mask, first.operands, first.layer.data_format == "CHW")
-    numbers = members(first.mask) if packing.chw else [LANES * instance for instance in packing.instances]
+    packing = Packing(first.input_mask, first.operands, first.layer.data_format == "CHW")
+    numbers = processors_in(first.input_mask) if packing.chw else [LANES * instance for instance in packing.instances]
     addresses = [int(address(memory, instance, first.in_offset // 4)) for instance in packing.instances]
     loads = [[fifo, None] for fifo in range(len(numbers))] if first.layer.streaming else list(zip(numbers, addresses))
     is_unknown = bool(unloads_wrongly(network)) or "unload" in model.description.written

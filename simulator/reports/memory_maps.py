@@ -10,7 +10,7 @@ from bittrue.simulator.reports.html import table
 from bittrue.simulator.reports.plots import figure, tag
 from bittrue.targets.max7800x.placement.check import Placement
 from bittrue.targets.max7800x.placement.extents import extents
-from bittrue.targets.max7800x.placement.layout import PROCESSORS, QUADRANT, mask_text, members
+from bittrue.targets.max7800x.placement.masks import PROCESSORS, PROCESSORS_PER_QUADRANT, mask_text, processors_in
 
 _LEFT, _TOP, _WIDTH = 130, 24, 800
 _ROW, _PROCESSOR = 32, 7  # pixels for a layer, whose row has its 16 instances one below the other
@@ -58,7 +58,7 @@ def _data_memory(placement: Placement) -> Element:
     for index, extent in enumerate(extents(network)):
         left, width = x_of(extent.start), x_of(extent.stop) - x_of(extent.start)
         hint = f"{extent.name}: {4 * extent.start:#x} to {4 * extent.stop:#x} on {mask_text(extent.mask)}"
-        for layer_index, (first, count) in itertools.product(extent.layers, _runs(members(extent.mask))):
+        for layer_index, (first, count) in itertools.product(extent.layers, _runs(processors_in(extent.mask))):
             top, height = y_of(layer_index) + first * _ROW / PROCESSORS, max(count * _ROW / PROCESSORS, 2)
             strength = 0.9 if layer_index == extent.layers[0] else 0.45
             marks.append(_box(left, top, width, height, hint, fill=_colour(index), opacity=strength))
@@ -84,7 +84,7 @@ def _weight_memory(placement: Placement) -> Element:
     scale, height = _WIDTH / memory.first_weight_words, PROCESSORS * _PROCESSOR
     for processor in range(PROCESSORS):
         words, y = (
-            memory.weight_words if processor % QUADRANT else memory.first_weight_words,
+            memory.weight_words if processor % PROCESSORS_PER_QUADRANT else memory.first_weight_words,
             _TOP + processor * _PROCESSOR,
         )
         marks.append(_box(_LEFT, y, words * scale, _PROCESSOR, class_="ground"))
@@ -92,7 +92,7 @@ def _weight_memory(placement: Placement) -> Element:
             marks.append(tag("text", f"processor {processor}", x=_LEFT - 8, y=y + 8, text_anchor="end"))
     for index, block in placement.weights.blocks.items():
         label, x, width = block.step.layer.label, _LEFT + block.start * scale, block.words * scale
-        for first, count in _runs(members(block.step.mask)) if index == block.step.layer.index else ():
+        for first, count in _runs(processors_in(block.step.input_mask)) if index == block.step.layer.index else ():
             y, hint = _TOP + first * _PROCESSOR, f"{label}: {block.words} words from {block.start}"
             marks.append(_box(x, y, width, count * _PROCESSOR, hint, fill=_colour(index + 1), opacity=0.8))
             if width > 7 * len(label) and count > 1:
@@ -100,7 +100,7 @@ def _weight_memory(placement: Placement) -> Element:
                     tag("text", label, x=x + width / 2, y=y + count * _PROCESSOR / 2 + 4, text_anchor="middle")
                 )
     for fault in placement.weights.faults:
-        for first, count in _runs(members(placement.network.steps[fault.layer.index].mask)):
+        for first, count in _runs(processors_in(placement.network.steps[fault.layer.index].input_mask)):
             hint = f"{fault.layer.label}: {fault.cause}"
             marks.append(_box(_LEFT, _TOP + first * _PROCESSOR, _WIDTH, count * _PROCESSOR, hint, class_="fault"))
     axis = _axis([str(memory.first_weight_words * i // 8) for i in range(9)], height)

@@ -40,7 +40,7 @@ def judge(seed, folder):
         return options, None
     network, tensors, expected = result.placement.network, interpreter.run(model.graph, (sample[None],)), {}
     for step in network.answered:
-        instance, word, lane = step.output.cells()
+        instance, word, lane = step.output_layout.cells()
         first = (address(network.capacity.memory, instance, word) + lane).ravel().tolist()
         for byte in range(4 if step.is_wide else 1):
             expected |= {
