@@ -108,7 +108,7 @@ _EXPORTERS = {"TorchScript": _with_torchscript, "dynamo": _with_dynamo}  # in or
 
 
 def export(module: nn.Module, inputs: tuple[Tensor, ...], output_names: list[str]) -> onnx.ModelProto:
-    """Trace a module whose `forward` takes `*inputs`. They are named `input0` and so on, and their batch axis is free."""
+    """Trace a module whose `forward` takes `*inputs`. They are named `input0` and so on, with a free batch axis."""
     input_names = [f"input{index}" for index in range(len(inputs))]
     failures = []
     for name, exporter in _EXPORTERS.items():

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from bittrue.exporter.onnx import hazards
+from bittrue.exporter.onnx.integer import hazards
 from bittrue.files import onnx_metadata, reading
 from bittrue.files.values import Batch
 from bittrue.graph.model import Interface, Run

@@ -12,7 +12,7 @@ import pytest
 import bittrue
 from bittrue import ai8x
 from bittrue.cli.options import ModelOptions
-from bittrue.exporter.onnx import hazards
+from bittrue.exporter.onnx.integer import hazards
 from bittrue.graph.model import Run
 from bittrue.simulator.golden import checking, store
 

@@ -1,6 +1,6 @@
 """Finding a form that an earlier bittrue wrote into ONNX files, and that ONNX Runtime computes wrongly on Arm64.
 
-The form has int8 weights of -128 under uint8 activations. `integer/pairs.py` explains when their products overflow.
+The form has int8 weights of -128 under uint8 activations. `pairs.py` explains when their products overflow.
 Today's exports avoid it, but older files and golden sets still hold it, and a mismatch on them needs explaining.
 """
 
