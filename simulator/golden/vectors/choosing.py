@@ -13,7 +13,7 @@ from bittrue.files import warn
 from bittrue.files.values import Batch
 from bittrue.graph.model import Model
 from bittrue.simulator import probes
-from bittrue.simulator.golden.finding import MOST_VECTORS
+from bittrue.simulator.golden.vectors.count import MOST_VECTORS
 from bittrue.simulator.golden.vectors.findings import Examiner, Findings, join, summarize
 
 _MOST_USER_CANDIDATES = 64  # where not all of the user's inputs can be kept
