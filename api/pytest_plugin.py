@@ -92,13 +92,13 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
 
 def _check_or_update(config: pytest.Config, folder: Path, model: Any = None) -> None:
     __tracebackhide__ = True
-    from bittrue import golden
+    from bittrue.simulator.golden import operations
 
     try:
         if _is_updating(config):
-            print(golden._update(folder, model))
+            print(operations.update(folder, model))
             return
-        result = golden._check(folder, model, None, None)
+        result = operations.check(folder, model)
         if result:
             print(result)
             return

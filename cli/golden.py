@@ -1,3 +1,5 @@
+"""`bittrue golden record`, `check` and `update`."""
+
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
@@ -11,24 +13,39 @@ from bittrue.cli.options import Inputs, Json, ModelOptions, takes_model
 from bittrue.cli.writing import Force
 from bittrue.files import BittrueError, InputError
 from bittrue.files.outputs import Overwrite
-from bittrue.simulator.golden.finding import MOST_VECTORS, require_count
+from bittrue.simulator.golden.vectors.count import MOST_VECTORS, require_count
 
 if TYPE_CHECKING:
     from bittrue.simulator.compare.results import Comparison
-    from bittrue.simulator.golden.checking import GoldenReport
+    from bittrue.simulator.golden.report import GoldenReport
 
 app = typer.Typer(help="Record what a network computes, and fail when that changes.", no_args_is_help=True)
 Folders = Annotated[list[Path], typer.Argument(metavar="DIR...", help="Golden sets, or folders to search for them.")]
+Scaled = Annotated[
+    bool | None,
+    typer.Option(
+        "--scaled/--unscaled",
+        help="Whether a dump includes the final scale. Default: one of floats does, and one of integers does not.",
+        show_default=False,
+    ),
+]
+
+_COVERAGE_COLUMNS = ("possible", "chosen", "random")
+_LEAST_INPUTS_READ = 64  # where not all of the user's inputs are kept, the best of so many are
+
+
+def _show_counts(title: str, counts: dict[str, dict[str, int]]) -> None:
+    headings = [title, ">possible", ">by these vectors", ">by as many random ones"]
+    rows = [[name, *(row[column] for column in _COVERAGE_COLUMNS)] for name, row in counts.items()]
+    out.table(headings, rows)
+    out.say("")
 
 
 def _show_coverage(coverage: dict[str, Any]) -> None:
-    columns = ("possible", "chosen", "random")
-    total = {key: sum(row[key] for row in coverage["faults"].values()) for key in columns}
-    faults = {**coverage["faults"], "all faults": total}
-    for title, rows in (("reached", coverage["corners"]), ("planted fault", faults)):
-        headings = [title, ">possible", ">by these vectors", ">by as many random ones"]
-        out.table(headings, [[name, *(row[key] for key in columns)] for name, row in rows.items()])
-        out.say("")
+    faults = coverage["faults"]
+    total = {column: sum(row[column] for row in faults.values()) for column in _COVERAGE_COLUMNS}
+    _show_counts("reached", coverage["corners"])
+    _show_counts("planted fault", {**faults, "all faults": total})
     for missed in coverage["missed"]:
         out.say(f"No vector exposes '{missed['fault']}' in {missed['layer']}.")
 
@@ -48,14 +65,13 @@ def record(
     """Record a model's results, layer by layer, on inputs that are chosen to find faults."""
     require_count(vectors)
 
-    from bittrue import golden
-    from bittrue.simulator.golden import store
+    from bittrue.simulator.golden import locations, operations
 
-    store.require_apart(output, json)
-    header = golden._require_free(output, model.source(), c_header, overwrite)
+    locations.require_apart(output, json)
+    destination = operations.claim_destination(output, model.source(), c_header, overwrite)
     subject = model.open(inputs)
-    given = golden._given(subject.model, subject.example(max(vectors + 1, 64)))
-    result = golden._record(subject.model, given, model.source(), output, vectors, header)
+    example = subject.example(max(vectors + 1, _LEAST_INPUTS_READ))  # one more shows that not all of them fit
+    result = operations.record(subject.model, example, model.source(), destination, vectors)
     if result.coverage:
         _show_coverage(result.coverage)
     else:
@@ -67,16 +83,13 @@ def record(
     out.write_json(json, result.to_json())
 
 
-def _each_set(folders: list[Path], action: Callable[[Path], "Comparison"], *written: Path | None) -> "GoldenReport":
-    """One damaged set does not keep the others from their turn."""
+def _for_each_set(sets: list[Path], action: Callable[[Path], "Comparison"]) -> "GoldenReport":
+    """Show each set's result as it comes. A damaged set is reported, and the others still get their turn."""
     from bittrue.simulator.compare.results import Comparison
-    from bittrue.simulator.golden import finding, store
-    from bittrue.simulator.golden.checking import GoldenReport
+    from bittrue.simulator.golden.report import GoldenReport
 
-    found, results = finding.find(folders), {}
-    for folder in found:
-        store.require_apart(folder, *written, sources=store.named_sources(folder))
-    for folder in found:
+    results = {}
+    for folder in sets:
         out.say(folder, "bold")
         try:
             results[folder] = action(folder)
@@ -93,17 +106,17 @@ def check(
     against: Annotated[Path | None, typer.Option(metavar="FILE", help="Check this ONNX or TFLite file.")] = None,
     outputs: Annotated[Path | None, typer.Option(metavar="FILE", help="Check a board's dump instead.")] = None,
     partial: Annotated[bool, typer.Option("--partial", help="Accept a board's results for only some values.")] = False,
+    scaled: Scaled = None,
     json: Json = None,
     junit: reports.Junit = None,
     html: reports.Html = None,
 ) -> None:
     """Load the sources again, simulate, export afresh, and compare all that with the recording."""
-    from bittrue import golden
+    from bittrue.simulator.golden import operations
 
-    golden._require_outputs_if_partial(outputs, partial)
-    report = _each_set(
-        folders, lambda folder: golden._check(folder, None, against, outputs, partial), json, junit, html
-    )
+    external = operations.ExternalResults(against, outputs, partial, scaled)
+    sets = operations.find_sets(folders, reports=[json, junit, html])
+    report = _for_each_set(sets, lambda folder: operations.check(folder, external=external))
     out.verdict(f"\n{report.summary}", bool(report))
     out.write_json(json, report.to_json())
     reports.write("bittrue golden check", {str(folder): result for folder, result in report.sets.items()}, junit, html)
@@ -115,11 +128,13 @@ def check(
 @app.command()
 def update(folders: Folders, force: Force = False, json: Json = None) -> None:
     """Record the same inputs again, write their C header again, and say what changed."""
-    from bittrue import golden
+    from bittrue.simulator.golden import operations
 
-    report = _each_set(folders, lambda folder: golden._update(folder, None, force), json)
-    done = [result for result in report.sets.values() if not result.error]
-    out.say(f"\nUpdated {len(done)} of {len(report.sets)} golden set(s); {sum(x.differs for x in done)} changed.")
+    sets = operations.find_sets(folders, reports=[json])
+    report = _for_each_set(sets, lambda folder: operations.update(folder, force=force))
+    updated = [result for result in report.sets.values() if not result.error]
+    changed = [result for result in updated if result.differs]
+    out.say(f"\nUpdated {len(updated)} of {len(sets)} golden set(s); {len(changed)} changed.")
     out.write_json(json, report.to_json())
-    if len(done) < len(report.sets):
+    if len(updated) < len(sets):
         raise typer.Exit(2)

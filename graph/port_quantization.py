@@ -10,6 +10,7 @@ from typing import Self
 
 import onnx
 
+from bittrue.files.tflite.model import Network, Tensor
 from bittrue.graph.graph import Graph
 
 
@@ -19,6 +20,12 @@ class Quantization:
 
     scale: float | None = None
     zero_point: int = 0
+
+
+def _of_tensor(tensor: Tensor) -> Quantization:
+    if tensor.dtype.startswith("float"):  # runtimes ignore a scale there
+        return Quantization()
+    return Quantization(tensor.scale, tensor.zero_point)
 
 
 @dataclass(frozen=True)
@@ -33,6 +40,10 @@ class PortQuantization:
             inputs=[Quantization(value.scale, value.zero_point) for value in graph.inputs.values()],
             outputs=[Quantization(value.scale, value.zero_point) for value in output_values],
         )
+
+    @classmethod
+    def of_tflite(cls, network: Network) -> Self:
+        return cls(inputs=list(map(_of_tensor, network.inputs)), outputs=list(map(_of_tensor, network.outputs)))
 
     @classmethod
     def from_label(cls, text: str) -> Self:

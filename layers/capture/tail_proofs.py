@@ -1,4 +1,4 @@
-"""Which outputs of the host's tail an ONNX runtime may compute differently from torch, by more than a float's last bits.
+"""Which outputs of the host's tail may differ between torch and ONNX by more than a float's last bits.
 
 The last bits of a function such as sigmoid depend on the runtime. A *decision*, which turns floats into integers or
 truth values, can make another class or another verdict of that. A decision is therefore *unproven*, unless its
@@ -33,7 +33,7 @@ class UnprovenStep:
 
 @dataclass(frozen=True)
 class _Spacing:
-    """In every runtime, two values of a tensor are equal if the layer's integers are, and otherwise `gap` apart or more."""
+    """In every runtime, two values are equal if the layer's integers are, and otherwise at least `gap` apart."""
 
     gap: float
     magnitude: float  # the largest, in gaps

@@ -1,1 +1,1 @@
-"""Engines and files against simulate mode."""
+"""Comparing a model with engines, files and firmware, value by value and with no tolerance."""

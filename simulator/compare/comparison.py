@@ -1,94 +1,135 @@
-"""Files and engines against simulate mode, value by value. There is no tolerance."""
+"""Compare engines and files with a model's reference, value by value. There is no tolerance.
+
+The reference is simulate mode for a model that has it, and otherwise the NumPy interpreter. Inputs are run in pieces,
+so that memory does not grow with their number.
+"""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from bittrue.exporter.modes import MODES, Options
 from bittrue.files import PathLike, UnsupportedError
 from bittrue.files.values import Batch, split
 from bittrue.graph import interpreter
 from bittrue.graph.model import Model, Run, Runner
-from bittrue.simulator.compare import tails
-from bittrue.simulator.compare.results import Comparison, Tally, require_same_outputs
+from bittrue.graph.port_quantization import PortQuantization
+from bittrue.simulator.compare import port_scales, tails
+from bittrue.simulator.compare.results import Check, Comparison, Tally, require_same_outputs
+from bittrue.simulator.engines.file_runner import FileRunner
 from bittrue.simulator.engines.litert.standard_file import StandardFile
 from bittrue.simulator.engines.onnxruntime.onnx_file import OnnxFile
 from bittrue.simulator.engines.opening_files import every_way, open_file
 from bittrue.simulator.engines.registry import engines_to_compare, open_engine
 from bittrue.simulator.reference import with_reference
 
-_WORKING_VALUES = 2**23  # in all layers together
+_WORKING_VALUES = 2**23  # in all layers of one piece together
 
 
-def _engine(model: Model, name: str) -> Runner:
+def ahead_of_tail(model: Model, batch: Batch, run: Run) -> Run:
+    """The run with the graph's outputs in place of the model's. They are rebuilt from the run's layers."""
+    tensors = interpreter.with_glue(model.graph, batch, run.layers)
+    return Run(interpreter.outputs(model.graph, tensors), run.layers)
+
+
+def _pieces(model: Model, batches: Iterable[Batch]) -> Iterator[Batch]:
+    rows = model.rows_within(_WORKING_VALUES, every_layer=True)
+    for batch in batches:
+        yield from split(batch, rows)
+
+
+def compare_with(model: Model, batches: Iterable[Batch], runners: Sequence[Runner]) -> Comparison:
+    """One check for each runner. `model` has been through `with_reference`."""
+    tallies = [Tally(runner.name, runner.notes) for runner in runners]
+    inexact_flags = model.tail.inexact if model.tail else ()
+    inexact_outputs = [index for index, is_inexact in enumerate(inexact_flags) if is_inexact]
+    count = 0
+    for batch in _pieces(model, batches):
+        reference = model.simulate(batch, layers=True)
+        for runner, tally in zip(runners, tallies):
+            actual = runner.run(batch, layers=True)
+            lacks_tail = model.tail is not None and runner.stops_before_tail
+            expected = ahead_of_tail(model, batch, reference) if lacks_tail else reference
+            require_same_outputs(runner.name, expected, actual)
+            tally.add(expected, actual, len(batch[0]), () if lacks_tail else inexact_outputs)
+        count += len(batch[0])
+    result = Comparison([tally.check for tally in tallies], count)
+    for runner, check in zip(runners, result.checks):
+        if check.first:
+            check.notes += runner.hazards
+    if inexact_outputs:
+        result.notes.append(f"The host computes {model.tail} in floating point, whose last bits depend on the runtime.")
+    return result
+
+
+def _engine_runner(model: Model, name: str) -> Runner:
     engine = open_engine(model, name)
     engine.name = f"engine {name}"
     return engine
 
 
-def _export(model: Model, name: str) -> Runner:
-    if MODES[name].is_traced(model) and model.tail and model.tail.tied:
+def _export_runner(model: Model, name: str) -> Runner:
+    mode = MODES[name]
+    if mode.is_traced(model) and model.tail and model.tail.tied:
         raise UnsupportedError(f"it is not exact for this model, as {model.doubt}.")
-    file = next(every_way(MODES[name].build(model, Options()), f"mode {name}", model))
+    file = next(every_way(mode.build(model, Options()), f"mode {name}", model))
     file.name = f"mode {name}"
     return file
 
 
-def every_exact_form(model: Model) -> tuple[list[Runner], list[str]]:
-    """Each engine and export mode that takes the model, and why any other does not."""
-    makers = {f"engine {name}": functools.partial(_engine, model, name) for name in engines_to_compare(model)}
-    makers |= {f"mode {name}": functools.partial(_export, model, name) for name, mode in MODES.items() if mode.exact}
-    runners, refusals = [], []
-    for name in sorted(makers, key=lambda name: "lite" in name):  # those of the optional extra come last
+def _every_exact_form(model: Model) -> tuple[list[Runner], list[str]]:
+    """A runner for each engine and exact export mode that takes the model, and a note for each that does not."""
+    openers: dict[str, Callable[[], Runner]] = {}
+    for name in engines_to_compare(model):
+        openers[f"engine {name}"] = functools.partial(_engine_runner, model, name)
+    for name, mode in MODES.items():
+        if mode.exact:
+            openers[f"mode {name}"] = functools.partial(_export_runner, model, name)
+    runners = []
+    refusals = []
+    for name in sorted(openers, key=lambda name: "lite" in name):  # those that need the optional LiteRT come last
         try:
-            runners.append(makers[name]())
+            runners.append(openers[name]())
         except UnsupportedError as error:
             refusals.append(f"Not compared: {name}: {error}")
     if not runners:
         raise UnsupportedError("\n".join(refusals))
     if isinstance(model.file, StandardFile) and model.file.obstacle:
-        return runners, [*refusals, f"Not compared: tflite-micro itself: {model.file.obstacle}"]
-    return [*runners, *([model.file] if model.file else [])], refusals
+        refusals.append(f"Not compared: tflite-micro itself: {model.file.obstacle}")
+    elif model.file:
+        runners.append(model.file)
+    return runners, refusals
 
 
-def compare_with(model: Model, batches: Iterable[Batch], runners: Sequence[Runner]) -> Comparison:
-    tallies = [Tally(runner.name, runner.notes) for runner in runners]
-    inexact = model.tail.inexact if model.tail else ()
-    rows, count = model.rows_within(_WORKING_VALUES, every_layer=True), 0
-    for batch in (piece for whole in batches for piece in split(whole, rows)):
-        simulated = model.simulate(batch, layers=True)
-        for runner, tally in zip(runners, tallies):
-            expected, actual = simulated, runner.run(batch, layers=True)
-            if stops := runner.stops_before_tail and model.tail:
-                tensors = interpreter.with_glue(model.graph, batch, simulated.layers)
-                expected = Run(interpreter.outputs(model.graph, tensors), simulated.layers)
-            require_same_outputs(runner.name, expected, actual)
-            tally.add(expected, actual, len(batch[0]), () if stops else inexact)
-        count += len(batch[0])
-    for runner, tally in zip(runners, tallies):
-        tally.check.notes += runner.hazards if tally.check.first else ()
-    notes = [f"The host computes {model.tail} in floating point, whose last bits depend on the runtime."]
-    return Comparison([tally.check for tally in tallies], count, notes if any(inexact) else [])
+def _check_tail(check: Check, model: Model, file: FileRunner) -> None:
+    """For a file that includes a tail. Equal values do not show that it is the model's."""
+    if isinstance(file, OnnxFile):
+        tails.explain_unproven(check, file)
+        chip_outputs = [index for index, is_hosted in enumerate(model.hosted) if not is_hosted]
+        if tails.compare_nodes(check, tails.exported_forms(model, skipped=chip_outputs), file):
+            return
+    tails.require_equal_floats(check, "Check a file that bittrue export wrote, or one that stops before the tail.")
 
 
-def _compare_with_file(captured: Model, batches: Iterable[Batch], path: PathLike) -> Comparison:
-    """Unlike a fresh export, a file may have another tail than the model."""
-    file = open_file(path, captured)
-    result = compare_with(captured, batches, [file])
-    if captured.tail is None or file.stops_before_tail:
-        return result
+def _compare_with_file(model: Model, batches: Iterable[Batch], path: PathLike) -> Comparison:
+    """Unlike a fresh export, a file may have other scales or another tail than the model."""
+    file = open_file(path, model)
+    result = compare_with(model, batches, [file])
     (check,) = result.checks
-    from_chip = [index for index, is_hosted in enumerate(captured.hosted) if not is_hosted]
-    is_settled = isinstance(file, OnnxFile) and tails.judge(check, tails.exported_forms(captured, from_chip), file)
-    if not is_settled:
-        tails.require_equal_floats(check, "Check a file that bittrue export wrote, or one that stops before the tail.")
+    if model.target.has_simulate_mode:
+        port_scales.check_chip(check, file)
+    else:
+        port_scales.check_standard_int8(check, PortQuantization.of_graph(model.graph), file)
+    if model.tail is not None and not file.stops_before_tail:
+        _check_tail(check, model, file)
     return result
 
 
 def compare(model: Model, batches: Iterable[Batch], against: PathLike | None) -> Comparison:
-    captured = with_reference(model)
+    """Compare with the file `against`, or else with every engine and exact export mode."""
+    model = with_reference(model)
     if against is not None:
-        return _compare_with_file(captured, batches, against)
-    runners, refusals = every_exact_form(captured)
-    result = compare_with(captured, batches, runners)
+        return _compare_with_file(model, batches, against)
+    runners, refusals = _every_exact_form(model)
+    result = compare_with(model, batches, runners)
     result.notes += refusals
     return result

@@ -1,4 +1,4 @@
-"""A model against the known answer in a generated folder, and against what a board printed.
+"""Compare a model with firmware: the known answer in a generated folder, or what a board printed.
 
 Every value that is present is compared. One that is missing keeps the check from passing, unless the caller accepts
 partial results.
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from bittrue.files import InputError
 from bittrue.files.values import Array, Arrays, Batch
 from bittrue.graph import interpreter, ops
+from bittrue.graph.graph import Graph
 from bittrue.graph.model import Model
 from bittrue.simulator.compare.results import Check, Comparison, TensorResult
 from bittrue.targets.max7800x.described import Described
@@ -22,39 +23,15 @@ from bittrue.targets.max7800x.placement import placing_rules
 from bittrue.targets.max7800x.placement.check import first_fault, is_checked
 from bittrue.targets.max7800x.placement.steps import Network, Step
 
-
-def _chip_outputs(model: Model, batch: Batch) -> Arrays:
-    tensors = interpreter.run(model.graph, batch)
-    return [tensors[output.tensor] for output in model.graph.outputs]
+_NOT_LISTED = -1  # in place of a byte
 
 
-def report_missing(check: Check, missing: str, remedy: str, partial: bool) -> None:
-    """`missing` is a sentence that says what the board's results lack."""
+def _report_missing(check: Check, missing: str, remedy: str, partial: bool) -> None:
+    """`missing` is a sentence that says what the firmware's results lack."""
     if partial:
         check.notes.append(missing)
     else:
         check.unchecked.append(f"{missing} {remedy}, or give --partial (partial=True) to check only what is there.")
-
-
-def check_print_out(name: str, printed: answers.PrintOut, expected: Array, inputs: int, partial: bool) -> Check:
-    """`expected` has the chip's integers for each result that was begun, and the board was to run `inputs` inputs."""
-    tensor = TensorResult("output0", "output")
-    check = Check(name, [tensor])
-    if printed.failure:
-        check.faults.append(printed.failure)
-    count = len(printed.values)
-    if count == 0:
-        return check
-    tensor.add_present(expected, printed.values, printed.present)
-    missing = []
-    if count < inputs:
-        missing.append(f"It has results for only the first {count} of {inputs} inputs.")
-    if not printed.present.all():
-        first = np.argwhere(~printed.present)[0][0]
-        missing.append(f"It lacks {(~printed.present).sum():,} line(s), the first of them in result {first}.")
-    if missing:
-        report_missing(check, " ".join(missing), "Capture the whole run", partial)
-    return check
 
 
 def _take_listed(
@@ -65,16 +42,30 @@ def _take_listed(
     A byte that is not listed is taken from `computed`, so that the listed bytes of a wide value are still compared.
     """
     instance, word, lane = step.output_layout.cells()
-    starts = answers.address(network.capacity.memory, instance, word) + lane
+    addresses = answers.address(network.capacity.memory, instance, word) + lane
     width = 4 if step.is_wide else 1
-    found = np.array([[unclaimed.pop(at + byte, -1) for byte in range(width)] for at in starts.ravel().tolist()])
-    listed = found >= 0
-    own = computed.astype(f"<i{width}").ravel().view(np.uint8).reshape(found.shape)
-    values = np.where(listed, found, own).astype(np.uint8).view(f"<i{width}")
-    return values.reshape(computed.shape), listed.reshape(*computed.shape, width)
+    listed_bytes = np.array(
+        [
+            [unclaimed.pop(address + offset, _NOT_LISTED) for offset in range(width)]
+            for address in addresses.ravel().tolist()
+        ]
+    )
+    is_listed = listed_bytes != _NOT_LISTED
+    computed_bytes = computed.astype(f"<i{width}").ravel().view(np.uint8).reshape(listed_bytes.shape)
+    values = np.where(is_listed, listed_bytes, computed_bytes).astype(np.uint8).view(f"<i{width}")
+    return values.reshape(computed.shape), is_listed.reshape(*computed.shape, width)
+
+
+def _add_stray_bytes(check: Check, stray: answers.Expected) -> None:
+    """Every byte of the known answer that belongs to no output is a difference."""
+    count = len(stray)
+    name = "bytes where the description has no output"
+    check.tensors.append(TensorResult(name, "output", compared=count, differing=count, shapes=((0,), (count,))))
+    check.notes.append(f"The first is at {min(stray):#x}. Was the folder generated from this description?")
 
 
 def against_folder(model: Model, sample: Batch, folder: Folder, partial: bool = False) -> Comparison:
+    """The known answer lists bytes by their address, so the model must be a description with a placement."""
     if not (isinstance(model, Described) and is_checked(model)):
         raise InputError(
             f"{folder.answer}: lists addresses, which only a placed description explains. Name that as MODEL."
@@ -85,26 +76,24 @@ def against_folder(model: Model, sample: Batch, folder: Folder, partial: bool = 
             f"{model.description.path}: its processors are wrong, so addresses mean nothing. bittrue inspect says why."
         )
     check = Check(str(folder.answer))
-    if fault := first_fault(model):  # the generator's known answer does not depend on the placement
-        check.faults.append(fault)
+    placement_fault = first_fault(model)
+    if placement_fault:  # no value shows it, as the generator's known answer does not depend on the placement
+        check.faults.append(placement_fault)
     unclaimed = dict(folder.expected)
     tensors = interpreter.run(model.graph, sample)
     for step in network.answered:
         computed = tensors[step.layer.label]
-        values, listed = _take_listed(network, step, computed, unclaimed)
+        values, is_byte_listed = _take_listed(network, step, computed, unclaimed)
         tensor = TensorResult(step.layer.label, "output")
-        tensor.add_present(computed, values, np.asarray(listed.any(-1)))
+        tensor.add_present(computed, values, present=np.asarray(is_byte_listed.any(-1)))
         check.tensors.append(tensor)
-        if not listed.all():
-            missing = f"It lists only {listed.all(-1).sum():,} of layer {tensor.name}'s {computed.size:,} values."
-            report_missing(check, missing, "Generate the folder with the whole known answer", partial)
+        whole_values = is_byte_listed.all(-1).sum()
+        if whole_values < computed.size:
+            missing = f"It lists only {whole_values:,} of layer {tensor.name}'s {computed.size:,} values."
+            _report_missing(check, missing, "Generate the folder with the whole known answer", partial)
     if unclaimed:
-        stray = TensorResult("bytes where the description has no output", "output")
-        stray.add(np.zeros((1, 0)), np.zeros((1, len(unclaimed))), 0)
-        stray.compared = stray.differing = len(unclaimed)
-        check.tensors.append(stray)
-        check.notes.append(f"The first is at {min(unclaimed):#x}. Was the folder generated from this description?")
-    result = Comparison([check], 1)
+        _add_stray_bytes(check, unclaimed)
+    result = Comparison([check], count=1)
     if folder.round_avg is None and check.first:
         result.notes.append(
             "The folder does not note the generator's options. Give any --no-bias or --avg-pool-rounding yourself."
@@ -112,26 +101,60 @@ def against_folder(model: Model, sample: Batch, folder: Folder, partial: bool = 
     return result
 
 
+def check_print_out(name: str, printed: answers.PrintOut, expected: Array, inputs: int, partial: bool) -> Check:
+    """`expected` has the chip's integers for each result that was begun, and the board was to run `inputs` inputs."""
+    tensor = TensorResult("output0", "output")
+    check = Check(name, [tensor])
+    if printed.failure:
+        check.faults.append(printed.failure)
+    result_count = len(printed.values)
+    if result_count == 0:
+        return check
+    tensor.add_present(expected, printed.values, printed.present)
+    missing = []
+    if result_count < inputs:
+        missing.append(f"It has results for only the first {result_count} of {inputs} inputs.")
+    absent_lines = np.argwhere(~printed.present)
+    if len(absent_lines):
+        missing.append(f"It lacks {len(absent_lines):,} line(s), the first of them in result {absent_lines[0][0]}.")
+    if missing:
+        _report_missing(check, " ".join(missing), "Capture the whole run", partial)
+    return check
+
+
+def _ends_in_wide_layer(graph: Graph) -> bool:
+    nodes = graph.needed_for(output.tensor for output in graph.outputs)
+    operations = [node.op for node in nodes if node.layer]
+    return bool(operations) and isinstance(operations[-1], ops.Weighted) and operations[-1].rescale is None
+
+
+def _chip_outputs(graph: Graph, batch: Batch) -> Arrays:
+    """Ahead of their final scale."""
+    tensors = interpreter.run(graph, batch)
+    return [tensors[output.tensor] for output in graph.outputs]
+
+
 def against_print_out(model: Model, batches: Iterable[Batch], path: Path, partial: bool = False) -> Comparison | None:
     """None if the file is no print-out. Firmware that runs one input again and again is compared each time."""
     if path.suffix.lower() in (".onnx", ".tflite") or not (path.is_file() and model.has_graph):
         return None
     graph = model.graph
-    last = [node.op for node in graph.needed_for(x.tensor for x in graph.outputs) if node.layer][-1:]
-    wide = any(isinstance(op, ops.Weighted) and op.rescale is None for op in last)
-    printed = answers.read_print_out(path, [graph.values[x.tensor].shape for x in graph.outputs], wide)
+    output_shapes = [graph.values[output.tensor].shape for output in graph.outputs]
+    printed = answers.read_print_out(path, output_shapes, _ends_in_wide_layer(graph))
     if printed is None:
         return None
-    count = len(printed.values)
-    computed = [printed.values[:0]]
-    inputs = 0
+    result_count = len(printed.values)
+    computed = [printed.values[:0]]  # it gives the shape if the board printed no result
+    input_count = 0
     for batch in batches:
-        if inputs < count:
-            computed += _chip_outputs(model, tuple(x[: count - inputs] for x in batch))
-        inputs += len(batch[0])
-    if count > inputs and inputs != 1:
+        still_needed = result_count - input_count
+        if still_needed > 0:
+            computed += _chip_outputs(graph, tuple(values[:still_needed] for values in batch))
+        input_count += len(batch[0])
+    if result_count > input_count and input_count != 1:
         raise InputError(
-            f"{path}: has {count} results, for {inputs} inputs. Give those that the board ran, with --inputs."
+            f"{path}: has {result_count} results, for {input_count} inputs. "
+            "Give those that the board ran, with --inputs."
         )
     expected = np.broadcast_to(np.concatenate(computed), printed.values.shape)
-    return Comparison([check_print_out(str(path), printed, expected, inputs, partial)], count)
+    return Comparison([check_print_out(str(path), printed, expected, input_count, partial)], result_count)

@@ -1,25 +1,32 @@
-"""The result of a comparison, as a value that each report renders in its own way."""
+"""The result of a comparison, as a value that the terminal, JSON, JUnit and HTML each render in their own way.
+
+A `Comparison` has one `Check` for each engine or file, and a check has one `TensorResult` for each layer and output.
+A *fault* is a difference that is no value, and *unchecked* is what should have been compared and could not be.
+"""
 
 import math
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Container, Sequence
+from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from bittrue.files import InputError
-from bittrue.files.values import Array
+from bittrue.files.values import Array, Shape
 from bittrue.graph.model import Run
 
-Kind = Literal["layer", "output", "tail"]
+# "tail" is an output that depends on the last bits of the host's floats. Its differences are reported, but do not fail.
+TensorKind = Literal["layer", "output", "tail"]
 HISTOGRAM_REACH = 16  # larger differences share the outermost bins
 
 
-def _number(value: float) -> float | int | str:
+def _json_number(value: float) -> float | int | str:
     """JSON has no NaN or infinity."""
-    return str(value) if not math.isfinite(value) else int(value) if value == int(value) else value
+    if not math.isfinite(value):
+        return str(value)
+    return int(value) if value == int(value) else value
 
 
 @dataclass(frozen=True)
@@ -30,53 +37,65 @@ class Element:
     expected: float
     actual: float
 
+    def to_json(self) -> dict[str, Any]:
+        return {"index": list(self.index), "expected": _json_number(self.expected), "actual": _json_number(self.actual)}
+
 
 @dataclass
 class TensorResult:
-    """How one layer or output compares, over all inputs. The host's `tail` is reported, but not judged."""
+    """How one layer or output compares, over all inputs."""
 
     name: str
-    kind: Kind
+    kind: TensorKind
     compared: int = 0
     differing: int = 0
-    largest: float = 0.0
-    element: Element | None = None
-    shapes: tuple[tuple[int, ...], tuple[int, ...]] | None = None  # expected and actual, if they disagree
+    largest: float = 0.0  # of the differences
+    element: Element | None = None  # the first that differs
+    shapes: tuple[Shape, Shape] | None = None  # expected and actual, if they disagree
     histogram: Counter[int] = field(default_factory=Counter, repr=False)  # of actual - expected
     positions: NDArray[np.int64] | None = field(default=None, repr=False)  # how often each element differs
 
-    def add(self, expected: Array, actual: Array, first_input: int) -> None:
+    def add(self, expected: Array, actual: Array, first_input: int = 0) -> None:
+        """Compare one batch. `first_input` is the number of its first row among all inputs."""
         self.compared += expected.size
         if expected.shape != actual.shape:
-            self.differing, self.shapes = self.differing + expected.size, (expected.shape[1:], actual.shape[1:])
+            self.differing += expected.size
+            self.shapes = (expected.shape[1:], actual.shape[1:])
             return
         expected, actual = np.atleast_1d(expected, actual)
         differs = expected != actual
         if not differs.any():
             return
         self.differing += int(differs.sum())
-        errors = np.nan_to_num(
-            actual[differs].astype(np.float64) - expected[differs], nan=np.inf, posinf=np.inf, neginf=-np.inf
-        )
-        self.largest = max(self.largest, float(np.abs(errors).max()))
-        steps = np.sign(errors) * np.minimum(np.ceil(np.abs(errors)), HISTOGRAM_REACH)
-        self.histogram.update({int(step): int(count) for step, count in zip(*np.unique(steps, return_counts=True))})
-        counts = differs.sum(0)
-        self.positions = (
-            counts + self.positions if self.positions is not None and self.positions.shape == counts.shape else counts
-        )
+        self._add_differences(actual[differs].astype(np.float64) - expected[differs])
+        self._add_positions(differs.sum(0))
         if self.element is None:
-            row, *rest = at = np.unravel_index(differs.argmax(), differs.shape)
-            self.element = Element((first_input + int(row), *map(int, rest)), float(expected[at]), float(actual[at]))
+            position = np.unravel_index(differs.argmax(), differs.shape)
+            row, *within_row = map(int, position)
+            self.element = Element((first_input + row, *within_row), float(expected[position]), float(actual[position]))
+
+    def _add_differences(self, differences: NDArray[np.float64]) -> None:
+        differences = np.nan_to_num(differences, nan=np.inf, posinf=np.inf, neginf=-np.inf)
+        magnitudes = np.abs(differences)
+        self.largest = max(self.largest, float(magnitudes.max()))
+        bins = np.sign(differences) * np.minimum(np.ceil(magnitudes), HISTOGRAM_REACH)
+        for steps, count in zip(*np.unique(bins, return_counts=True)):
+            self.histogram[int(steps)] += int(count)
+
+    def _add_positions(self, counts: NDArray[np.int64]) -> None:
+        if self.positions is not None and self.positions.shape == counts.shape:
+            counts = counts + self.positions
+        self.positions = counts
 
     def add_present(self, expected: Array, actual: Array, present: NDArray[np.bool_]) -> None:
         """Compare only the values that `present` marks. The rest of `actual` means nothing."""
-        self.add(expected, np.where(present, actual, expected), 0)
+        self.add(expected, np.where(present, actual, expected))
         self.compared -= int((~present).sum())
 
     def __str__(self) -> str:
         if self.shapes:
-            return f"{self.name} has shape {self.shapes[1]}, where {self.shapes[0]} is expected"
+            expected_shape, actual_shape = self.shapes
+            return f"{self.name} has shape {actual_shape}, where {expected_shape} is expected"
         if self.element is None:
             return f"{self.name}: all {self.compared:,} values are equal"
         return (
@@ -85,13 +104,14 @@ class TensorResult:
         )
 
     def to_json(self) -> dict[str, Any]:
-        element = self.element and {
-            "index": list(self.element.index),
-            "expected": _number(self.element.expected),
-            "actual": _number(self.element.actual),
+        return {
+            "name": self.name,
+            "kind": self.kind,
+            "compared": self.compared,
+            "differing": self.differing,
+            "largest": _json_number(self.largest),
+            "element": self.element.to_json() if self.element else None,
         }
-        counts = {"compared": self.compared, "differing": self.differing, "largest": _number(self.largest)}
-        return {"name": self.name, "kind": self.kind, **counts, "element": element}
 
 
 @dataclass
@@ -105,18 +125,22 @@ class Check:
     unchecked: list[str] = field(default_factory=list)  # what should have been compared and was not, with the remedy
 
     @property
+    def _judged(self) -> list[TensorResult]:
+        return [tensor for tensor in self.tensors if tensor.kind != "tail"]
+
+    @property
     def compared(self) -> int:
-        # A tail is all there is to see of some files. If it is equal to the last bit, that counts.
-        return sum(x.compared for x in self.tensors if x.kind != "tail" or not x.differing)
+        # Some files show nothing but their tail, so that counts too if it is equal to the last bit.
+        return sum(tensor.compared for tensor in self.tensors if tensor.kind != "tail" or not tensor.differing)
 
     @property
     def differing(self) -> int:
-        return sum(x.differing for x in self.tensors if x.kind != "tail")
+        return sum(tensor.differing for tensor in self._judged)
 
     @property
     def first(self) -> TensorResult | None:
         """The first layer that differs, or else the first output."""
-        return next((x for x in self.tensors if x.differing and x.kind != "tail"), None)
+        return next((tensor for tensor in self._judged if tensor.differing), None)
 
     @property
     def differs(self) -> bool:
@@ -125,7 +149,7 @@ class Check:
     @property
     def differing_floats(self) -> list[TensorResult]:
         """The float results of the host's tail that differ. Their last bits depend on the runtime."""
-        return [x for x in self.tensors if x.kind == "tail" and x.differing]
+        return [tensor for tensor in self.tensors if tensor.kind == "tail" and tensor.differing]
 
     def __bool__(self) -> bool:
         return self.compared > 0 and not self.differs and not self.unchecked
@@ -134,10 +158,10 @@ class Check:
         sentences = [*self.faults, *self.unchecked]
         if self.first is not None:
             sentences.insert(0, f"differs first at {self.first}.")
-        elif not sentences:
-            sentences.append(f"all {self.compared:,} values are equal." if self else "nothing was compared.")
-        if self.first is None:
-            sentences += [f"In the host's float tail, {x}." for x in self.differing_floats]
+        else:
+            if not sentences:
+                sentences.append(f"all {self.compared:,} values are equal." if self else "nothing was compared.")
+            sentences += [f"In the host's float tail, {tensor}." for tensor in self.differing_floats]
         return f"{self.name}: {' '.join(sentences)}"
 
     def to_json(self) -> dict[str, Any]:
@@ -146,7 +170,7 @@ class Check:
             "equal": bool(self),
             "compared": self.compared,
             "differing": self.differing,
-            "first": self.first and self.first.to_json(),
+            "first": self.first.to_json() if self.first else None,
             "tensors": [tensor.to_json() for tensor in self.tensors],
             "notes": self.notes,
             "faults": self.faults,
@@ -165,7 +189,7 @@ class Change:
 
     @property
     def fails(self) -> bool:
-        """The others may explain a difference, but are none themselves."""
+        """A changed library or source file may explain a difference, but is no difference itself."""
         return self.kind in ("parameter", "option")
 
 
@@ -199,7 +223,9 @@ class Comparison:
     def __str__(self) -> str:
         if self.error:
             return self.error
-        lines = [line for check in self.checks for line in (str(check), *check.notes)]
+        lines = []
+        for check in self.checks:
+            lines += [str(check), *check.notes]
         lines += [f"Since the recording, {change.text}." for change in self.changes]
         lines += self.notes
         if self.skipped:
@@ -213,9 +239,9 @@ class Comparison:
         return {
             "equal": bool(self),
             "count": self.count,
-            "first": self.first and self.first.to_json(),
+            "first": self.first.to_json() if self.first else None,
             "checks": [check.to_json() for check in self.checks],
-            "changes": [{**vars(change), "fails": change.fails} for change in self.changes],
+            "changes": [{**asdict(change), "fails": change.fails} for change in self.changes],
             "notes": self.notes,
             "error": self.error,
             "skipped": self.skipped,
@@ -223,27 +249,40 @@ class Comparison:
 
 
 class Tally:
-    """Adds up one candidate's agreement, batch by batch."""
+    """Builds the check of one engine or file, batch by batch."""
 
     def __init__(self, name: str, notes: Sequence[str] = ()) -> None:
-        self.check, self._count = Check(name, notes=list(notes)), 0
-        self._tensors: dict[tuple[str, Kind], TensorResult] = {}
+        self.check = Check(name, notes=list(notes))
+        self._inputs_so_far = 0
+        self._tensors: dict[tuple[str, TensorKind], TensorResult] = {}
 
-    def _add(self, name: str, kind: Kind, expected: Array, actual: Array) -> None:
-        self._tensors.setdefault((name, kind), TensorResult(name, kind)).add(expected, actual, self._count)
+    def _add_tensor(self, name: str, kind: TensorKind, expected: Array, actual: Array) -> None:
+        if (name, kind) not in self._tensors:
+            self._tensors[name, kind] = TensorResult(name, kind)
+            self.check.tensors.append(self._tensors[name, kind])
+        self._tensors[name, kind].add(expected, actual, self._inputs_so_far)
 
-    def add(self, expected: Run, actual: Run, count: int, hosted: Sequence[bool] = ()) -> None:
-        """`hosted` tells which outputs come from the host's float tail. Its integers and truth values are judged."""
+    def add(self, expected: Run, actual: Run, count: int, inexact_outputs: Container[int] = ()) -> None:
+        """Compare a batch of `count` inputs, in all outputs and in the layers that both runs have.
+
+        `inexact_outputs` are those that the host computes with floats. They are still judged if they are integers or
+        truth values.
+        """
         for name, values in expected.layers.items():
             if name in actual.layers:
-                self._add(name, "layer", values, actual.layers[name])
-        for index, (wanted, found) in enumerate(zip(expected.outputs, actual.outputs)):
-            is_float_tail = bool(hosted) and hosted[index] and wanted.dtype.kind == "f"
-            self._add(f"output{index}", "tail" if is_float_tail else "output", wanted, found)
-        self.check.tensors, self._count = list(self._tensors.values()), self._count + count
+                self._add_tensor(name, "layer", values, actual.layers[name])
+        for index, (expected_output, actual_output) in enumerate(zip(expected.outputs, actual.outputs)):
+            is_float_tail = index in inexact_outputs and expected_output.dtype.kind == "f"
+            self._add_tensor(f"output{index}", "tail" if is_float_tail else "output", expected_output, actual_output)
+        self._inputs_so_far += count
 
 
 def require_same_outputs(name: str, expected: Run, actual: Run) -> None:
-    wanted, found = ([y.shape for y in run.outputs] for run in (expected, actual))
-    if wanted != found:
-        raise InputError(f"{name}: gives outputs of shapes {found}, where {wanted} are expected. Is it of this model?")
+    """Refuse a file whose outputs differ from the model's in number or shape."""
+    expected_shapes = [output.shape for output in expected.outputs]
+    actual_shapes = [output.shape for output in actual.outputs]
+    if actual_shapes != expected_shapes:
+        raise InputError(
+            f"{name}: gives outputs of shapes {actual_shapes}, where {expected_shapes} are expected. "
+            "Is it of this model?"
+        )

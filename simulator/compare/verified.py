@@ -1,4 +1,8 @@
-"""Exported files that have been run against simulate mode, ready to be written."""
+"""Build an export in memory and verify it, so that a wrong file is never written.
+
+An ONNX file must pass `onnx.checker`. A file of an exact mode must also equal the model's reference on trial inputs, in
+every way that its runtime can run it. A file of an inexact mode must at least run.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,11 +11,13 @@ from typing import NamedTuple
 import onnx
 
 from bittrue.exporter.modes import MODES, Options, left_out
-from bittrue.files import InputError, MismatchError, UnsupportedError, brief, onnx_metadata, warn
+from bittrue.files import BittrueError, InputError, MismatchError, UnsupportedError, brief, onnx_metadata, warn
 from bittrue.files.values import Batch
 from bittrue.graph.model import Model, Runner
 from bittrue.simulator import probes
 from bittrue.simulator.compare import comparison
+from bittrue.simulator.compare.results import Check
+from bittrue.simulator.engines.onnxruntime.onnx_file import OnnxFile
 from bittrue.simulator.engines.opening_files import every_way
 
 _EXAMPLE_ROWS = 16  # of a large example, so many are enough
@@ -20,70 +26,85 @@ _EXAMPLE_ROWS = 16  # of a large example, so many are enough
 class Verified(NamedTuple):
     content: bytes
     exactness: onnx_metadata.Exactness
-    compared: int  # values that were found equal to simulate mode's
+    compared: int  # values that were found equal to the reference's
 
 
-def _trial_batches(captured: Model, example: Batch) -> list[Batch]:
+def _trial_batches(model: Model, example: Batch) -> list[Batch]:
     """Two batch sizes, one of them 1, so that a frozen batch axis shows."""
-    rest = tuple(x[1:_EXAMPLE_ROWS] for x in example)
-    return [tuple(x[:1] for x in example), probes.join(rest, probes.default_inputs(captured))]
+    first_input = tuple(values[:1] for values in example)
+    other_inputs = tuple(values[1:_EXAMPLE_ROWS] for values in example)
+    return [first_input, probes.join(other_inputs, probes.default_inputs(model))]
 
 
-def _require_equal(captured: Model, example: Batch, runners: Sequence[Runner]) -> int:
+def _error_for(model: Model, failed: Check) -> BittrueError:
+    """A difference is bittrue's fault only where the model's own code has no part in it."""
+    if not model.has_graph:
+        from bittrue.layers.capture.captured import with_module  # this needs torch
+
+        obstacle = with_module(model).obstacle
+        return UnsupportedError(f"{obstacle} cannot be exported exactly. {failed} Use mode 'simplified'.")
+    if model.tail and failed.first and failed.first.kind == "output":
+        return UnsupportedError(
+            f"torch does not export {model.tail} faithfully. {failed} "
+            "Rewrite that, or use mode 'integer', which leaves it to the host."
+        )
+    return MismatchError(f"the export is not exact, so nothing was written. {failed} Please report this.")
+
+
+def _require_equal(model: Model, example: Batch, runners: Sequence[Runner]) -> int:
+    """Returns the number of values that were compared. The tail's unproven outputs are not among them."""
     try:
-        result = comparison.compare_with(captured, _trial_batches(captured, example), runners)
+        result = comparison.compare_with(model, _trial_batches(model, example), runners)
     except InputError as error:
         raise UnsupportedError(f"{error}\nNothing was written. Does the model take any batch size?") from error
     for check, runner in zip(result.checks, runners):
-        if captured.tail and not runner.stops_before_tail:  # such a file is labelled unproven for these outputs
-            tied = [f"output{index}" for index in captured.tail.tied]
-            check.tensors = [x for x in check.tensors if x.kind == "layer" or x.name not in tied]
-    if result:
-        return result.checks[0].compared
-    failed = next(check for check in result.checks if not check)
-    if not captured.has_graph:
-        raise UnsupportedError(
-            f"{getattr(captured, 'obstacle', None)} cannot be exported exactly. {failed} Use mode 'simplified'."
-        )
-    if captured.tail and failed.first and failed.first.kind == "output":
-        raise UnsupportedError(
-            f"torch does not export {captured.tail} faithfully. {failed} "
-            "Rewrite that, or use mode 'integer', which leaves it to the host."
-        )
-    raise MismatchError(f"the export is not exact, so nothing was written. {failed} Please report this.")
+        if model.tail and not runner.stops_before_tail:
+            unproven = [f"output{index}" for index in model.tail.tied]
+            check.tensors = [
+                tensor for tensor in check.tensors if tensor.kind == "layer" or tensor.name not in unproven
+            ]
+        if not check:
+            raise _error_for(model, check)
+    return result.checks[0].compared
 
 
-def _checked(captured: Model, example: Batch, name: str, options: Options) -> Verified:
-    mode = MODES[name]
-    content = mode.build(captured, options)
+def _require_valid_onnx(content: bytes) -> None:
     try:
-        if mode.suffix == ".onnx":
-            onnx.checker.check_model(content, full_check=True)
+        onnx.checker.check_model(content, full_check=True)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
         raise UnsupportedError(f"the export is not valid ONNX, so nothing was written: {brief(error)}") from error
-    runners = list(every_way(content, f"mode {name}", captured))
+
+
+def _build_and_verify(model: Model, example: Batch, mode_name: str, options: Options) -> Verified:
+    mode = MODES[mode_name]
+    content = mode.build(model, options)
+    if mode.suffix == ".onnx":
+        _require_valid_onnx(content)
+    runners = list(every_way(content, f"mode {mode_name}", model))
+    file = runners[0]
     if not mode.exact:
-        for batch in _trial_batches(captured, example):
-            runners[0].run(batch)  # it must at least run
-        return Verified(content, "inexact", 0)
-    return Verified(
-        content,
-        "unproven" if mode.is_traced(captured) and captured.doubt else "exact",
-        _require_equal(captured, example, runners),
-    )
+        for batch in _trial_batches(model, example):
+            file.run(batch)
+        return Verified(content, "inexact", compared=0)
+    compared = _require_equal(model, example, runners)
+    is_unproven = isinstance(file, OnnxFile) and file.properties["exactness"] == "unproven"
+    return Verified(content, "unproven" if is_unproven else "exact", compared)
 
 
-def build(captured: Model, example: Batch, name: str, options: Options) -> Verified:
-    mode = MODES[name]
+def build(model: Model, example: Batch, mode_name: str, options: Options) -> Verified:
+    """The verified file, with a warning if it is unproven or stops before the host's tail."""
+    mode = MODES[mode_name]
     try:
-        verified = _checked(captured, example, name, options)
+        verified = _build_and_verify(model, example, mode_name, options)
     except (MismatchError, UnsupportedError, InputError) as error:
-        if not (mode.is_traced(captured) and options.simplify) or error.subject == "exporter":
+        may_be_onnxsim = mode.is_traced(model) and options.simplify and error.subject != "exporter"
+        if not may_be_onnxsim:
             raise
-        verified = _checked(captured, example, name, replace(options, simplify=False))  # onnxsim may be at fault
+        verified = _build_and_verify(model, example, mode_name, replace(options, simplify=False))
     if verified.exactness == "unproven":
-        captured.warn_if_unproven()
-    if calls := left_out(captured, mode.is_traced(captured), mode.exact):
-        remedy = "Mode 'full' keeps it." if captured.tail else "Only its source, in mode 'full', keeps it."
+        model.warn_if_unproven()
+    calls = left_out(model, mode.is_traced(model), mode.exact)
+    if calls:
+        remedy = "Mode 'full' keeps it." if model.tail else "Only its source, in mode 'full', keeps it."
         warn(f"the file stops before {calls}, which is left to the host. {remedy}")
     return verified

@@ -11,7 +11,8 @@ from bittrue.files.tflite.model import IDENTIFIER
 from bittrue.graph.model import Interface, Runner
 from bittrue.importer.tflite.standard_int8 import read_standard_int8
 from bittrue.simulator.engines.file_runner import FileRunner
-from bittrue.simulator.engines.litert.session import KERNELS, IsolatedSession
+from bittrue.simulator.engines.litert.isolated_session import IsolatedSession
+from bittrue.simulator.engines.litert.session import KERNELS
 from bittrue.simulator.engines.litert.standard_file import StandardFile
 from bittrue.simulator.engines.litert.tflite_file import TFLiteFile
 from bittrue.simulator.engines.onnxruntime.onnx_file import OnnxFile

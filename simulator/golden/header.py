@@ -1,69 +1,96 @@
-"""A set's vectors as C arrays, for a board."""
+"""A set's vectors as the text of a C header, for a board."""
 
 import re
 import textwrap
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 
 from bittrue.files import seals
-from bittrue.files.values import HIGHEST, LOWEST, Arrays
+from bittrue.files.values import HIGHEST, LOWEST, Array, Arrays
 from bittrue.simulator.golden import board
+from bittrue.simulator.golden.finding import HEADER_MARK
 from bittrue.simulator.golden.store import GoldenSet
 
-MARK = "/* Golden vectors, written by bittrue."
-_C_TYPES = {"float32": "float", "float64": "double"}
+_C_FLOAT_TYPES = {"float32": "float", "float64": "double"}
+_LINE_WIDTH = 116
+
+
+def _without_final_scale(output: Array, final_scale: int, is_hosted: bool, may_be_int8: bool) -> Array:
+    """A float output as the chip's integers, or as float64 where it does not consist of those."""
+    values = output.astype(np.float64) / 2.0**final_scale
+    has_fractions = (values % 1).any()
+    if is_hosted or has_fractions or np.abs(values).max() >= 2**31:
+        return values
+    if may_be_int8 and values.min() >= LOWEST and values.max() <= HIGHEST:
+        return values.astype(np.int8)
+    return values.astype(np.int32)
 
 
 def chip_outputs(golden: GoldenSet) -> Arrays:
     """The outputs ahead of their final scale, in the narrowest of the chip's types that the model allows."""
-    found = []
-    narrow = all(layer.get("output_bits", 8) == 8 for layer in golden.manifest["layers"].values())
-    for y, described in zip(golden.expected.outputs, golden.manifest["outputs"]):
-        values = y.astype(np.float64) / 2.0 ** described["final_scale"]
-        if y.dtype.kind == "i" or golden.keeps_types:
-            found.append(y)
-        elif described["host"] or (values % 1).any() or np.abs(values).max() >= 2**31:
-            found.append(values)
+    has_no_wide_layer = all(layer.get("output_bits", 8) == 8 for layer in golden.manifest["layers"].values())
+    outputs = []
+    for output, entry in zip(golden.expected.outputs, golden.manifest["outputs"]):
+        if output.dtype.kind == "i" or not golden.has_simulate_mode:
+            outputs.append(output)
         else:
-            found.append(
-                values.astype(np.int8 if narrow and LOWEST <= values.min() <= values.max() <= HIGHEST else np.int32)
-            )
-    return found
+            outputs.append(_without_final_scale(output, entry["final_scale"], entry["host"], has_no_wide_layer))
+    return outputs
+
+
+def _array_lines(
+    name: str, rows: Array, comment: str, final_scale: int | None = None, as_text: Callable[[int], str] = repr
+) -> list[str]:
+    """The macros and the definition of `golden_NAME`, which has one row for each vector."""
+    macro = f"GOLDEN_{name.upper()}"
+    c_type = _C_FLOAT_TYPES.get(rows.dtype.name, f"{rows.dtype}_t")
+    lines = ["", f"#define {macro}_SIZE {rows[0].size} /* {comment} */"]
+    if final_scale is not None:
+        lines.append(f"#define {macro}_FINAL_SCALE ({final_scale})")
+    lines.append(f"static const {c_type} golden_{name}[GOLDEN_VECTORS][{macro}_SIZE] = {{")
+    for row in rows:
+        numbers = ", ".join(map(as_text, row.ravel().tolist()))
+        lines += textwrap.wrap(
+            f"{{{numbers}}},", _LINE_WIDTH, initial_indent="  ", subsequent_indent="   ", break_on_hyphens=False
+        )
+    lines.append("};")
+    return lines
+
+
+def _shape_comment(rows: Array) -> str:
+    return " x ".join(map(str, rows.shape[1:]))
+
+
+def _opening_comment(golden: GoldenSet) -> list[str]:
+    if not golden.has_simulate_mode:
+        return [f"{HEADER_MARK} Each row is one vector, in the tensor's own type and layout. */"]
+    return [
+        f"{HEADER_MARK} Each row is one vector, in the order (channel, row, column).",
+        " * Outputs are the chip's integers: firmware multiplies them by 2^FINAL_SCALE. */",
+    ]
+
+
+def unsealed_text(golden: GoldenSet, name: str) -> str:
+    """The text of a header file of this name, without the checksum."""
+    guard = "BITTRUE_" + re.sub(r"[^A-Z0-9]", "_", name.upper())
+    lines = _opening_comment(golden)
+    lines += [f"#ifndef {guard}", f"#define {guard}", "", "#include <stdint.h>", ""]
+    lines.append(f"#define GOLDEN_VECTORS {golden.count}")
+    for index, rows in enumerate(golden.inputs):
+        lines += _array_lines(f"input{index}", rows, _shape_comment(rows))
+    outputs = chip_outputs(golden)
+    for index, (rows, entry) in enumerate(zip(outputs, golden.manifest["outputs"])):
+        final_scale = entry["final_scale"] if golden.has_simulate_mode else None
+        lines += _array_lines(f"output{index}", rows, _shape_comment(rows), final_scale)
+    firmware = golden.manifest.get("firmware")
+    if firmware:
+        for array in board.firmware_arrays(firmware, golden.inputs[0], outputs):
+            holds_words = array.rows.dtype.kind == "u"
+            lines += _array_lines(array.name, array.rows, array.comment, as_text=hex if holds_words else repr)
+    return "\n".join([*lines, "", "#endif", ""])
 
 
 def c_header(golden: GoldenSet, name: str) -> str:
     """The text of a header file of this name. Its last line is a checksum, by which an edit shows."""
     return seals.sealed(unsealed_text(golden, name).encode(), seals.C_COMMENT).decode()
-
-
-def unsealed_text(golden: GoldenSet, name: str) -> str:
-    guard = "BITTRUE_" + re.sub(r"[^A-Z0-9]", "_", name.upper())
-    remarks = [
-        f"{MARK} Each row is one vector, in the order (channel, row, column).",
-        " * Outputs are the chip's integers: firmware multiplies them by 2^FINAL_SCALE. */",
-    ]
-    if golden.keeps_types:
-        remarks = [f"{MARK} Each row is one vector, in the tensor's own type and layout. */"]
-    lines = [
-        *remarks,
-        f"#ifndef {guard}\n#define {guard}\n\n#include <stdint.h>\n",
-        f"#define GOLDEN_VECTORS {len(golden.inputs[0])}",
-    ]
-    tensors = {f"input{index}": (x, None) for index, x in enumerate(golden.inputs)}
-    scales = [described["final_scale"] for described in golden.manifest["outputs"]]
-    tensors |= {f"output{index}": pair for index, pair in enumerate(zip(chip_outputs(golden), scales))}
-    firmware = golden.manifest.get("firmware")
-    more = board.packed(firmware, golden.inputs[0], chip_outputs(golden)) if firmware else {}
-    for tensor, (values, scale) in (tensors | {name: (x, None) for name, (x, _) in more.items()}).items():
-        macro, kind = f"GOLDEN_{tensor.upper()}", _C_TYPES.get(values.dtype.name, f"{values.dtype}_t")
-        comment = more[tensor][1] if tensor in more else " x ".join(map(str, values.shape[1:]))
-        lines.append(f"\n#define {macro}_SIZE {values[0].size} /* {comment} */")
-        lines += [] if scale is None or golden.keeps_types else [f"#define {macro}_FINAL_SCALE ({scale})"]
-        lines.append(f"static const {kind} golden_{tensor}[GOLDEN_VECTORS][{macro}_SIZE] = {{")
-        for row in values:
-            numbers = ", ".join(map(hex if values.dtype.kind == "u" and tensor in more else repr, row.ravel().tolist()))
-            indents: dict[str, Any] = {"initial_indent": "  ", "subsequent_indent": "   "}
-            lines.append(textwrap.fill(f"{{{numbers}}},", 116, break_on_hyphens=False, **indents))
-        lines.append("};")
-    return "\n".join([*lines, "\n#endif\n"])

@@ -7,14 +7,16 @@ import re
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from bittrue.files import MAX_FILE_BYTES, InputError, reading, seals, warn
 from bittrue.files.outputs import Kind, Overwrite
 from bittrue.simulator.golden import header, store
-from bittrue.simulator.golden.store import GoldenSet
+from bittrue.simulator.golden.board import FirmwareLayout
+from bittrue.simulator.golden.finding import HEADER_MARK
+from bittrue.simulator.golden.locations import from_stored_path
+from bittrue.simulator.golden.store import GoldenSet, Manifest
 
-_MARK = header.MARK.encode()
+_MARK = HEADER_MARK.encode()
 
 
 def _content(path: Path) -> bytes:
@@ -45,7 +47,10 @@ def is_header(path: Path) -> bool:
 
 
 def is_as_written(path: Path, folder: Path) -> bool:
-    """Earlier releases wrote no checksum, so such a header must be exactly that of the set which is in `folder`."""
+    """Whether bittrue wrote the header, and nobody has changed it.
+
+    Earlier releases wrote no checksum, so a header without one must be exactly that of the set in `folder`.
+    """
     content = _content(path)
     if not content.startswith(_MARK):
         return False
@@ -56,29 +61,37 @@ def is_as_written(path: Path, folder: Path) -> bool:
     return False
 
 
-def recorded_with(folder: Path, manifest: dict[str, Any]) -> Path | None:
-    return store.path_in(folder, manifest["c_header"]) if manifest.get("c_header") else None
+def recorded_with(folder: Path, manifest: Manifest) -> Path | None:
+    """The header that the manifest names, if any."""
+    stored_path = manifest.get("c_header")
+    return from_stored_path(folder, stored_path) if stored_path else None
 
 
 def of_earlier_set(folder: Path) -> Path | None:
-    """That of the set which is being replaced, which would otherwise keep the old vectors."""
-    with suppress(InputError):
+    """The header of the set that is being replaced, which would otherwise keep the old vectors."""
+    try:
         path = recorded_with(folder, store.read_manifest(folder))
         return path if path and is_header(path) else None
-    return None
+    except InputError:  # there is no such set, or it is damaged
+        return None
 
 
 def lying_in(folder: Path) -> list[Path]:
-    """Format 1 does not name its header, so this is the only way to find it."""
-    return [x for x in sorted(folder.glob("[!.]*")) if not x.is_symlink() and _starts_with_mark(x)]
+    """The headers in the set's own folder. Format 1 does not name its header, so this is the only way to find it."""
+    return [path for path in sorted(folder.glob("[!.]*")) if not path.is_symlink() and _starts_with_mark(path)]
 
 
 def may_rewrite(path: Path) -> bool:
-    """A set's word alone is no reason to replace a file that never was a header, or to make folders."""
-    if is_header(path) or (path.parent.is_dir() and not path.exists() and not path.is_symlink()):
+    """Whether `update` may write the header that a manifest names. It warns if not.
+
+    A manifest may come from anywhere, so it can neither have another kind of file replaced nor have folders made.
+    """
+    has_folder = path.parent.is_dir()
+    is_vacant = has_folder and not path.exists() and not path.is_symlink()
+    if is_header(path) or is_vacant:
         return True
-    found = "is no longer bittrue's" if path.parent.is_dir() else "has lost its folder"
-    warn(f"{path}: the set's C header {found}, so it is not written.")
+    cause = "is no longer bittrue's" if has_folder else "has lost its folder"
+    warn(f"{path}: the set's C header {cause}, so it is not written.")
     return False
 
 
@@ -90,19 +103,19 @@ def require_replaceable(folder: Path, named: Path | None, overwrite: Overwrite) 
             overwrite.require_file(path, kind)
 
 
-def stale(golden: GoldenSet, firmware: dict[str, Any] | None) -> dict[Path, str]:
+def stale(golden: GoldenSet, firmware: FirmwareLayout | None) -> dict[Path, str]:
     """The set's headers that a board must no longer be given, each with the cause.
 
     `firmware` is the description's placement as it is now. What a user has put before or after the arrays, such as a
     licence, does not count.
     """
-    current = replace(golden, manifest={**golden.manifest, "firmware": firmware})
+    with_current_layout = replace(golden, manifest={**golden.manifest, "firmware": firmware})
     causes = {}
     for path in (recorded_with(golden.folder, golden.manifest), *lying_in(golden.folder.resolve())):
         if path is None or not is_header(path):
             continue
         found = _definitions(_content(path))
-        if _definitions(header.c_header(current, path.name).encode()) in found:
+        if _definitions(header.c_header(with_current_layout, path.name).encode()) in found:
             continue
         if _definitions(header.c_header(golden, path.name).encode()) in found:
             causes[path] = "is stale: the description now has another load address or layout."

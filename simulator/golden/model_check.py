@@ -1,175 +1,148 @@
-"""A model against a recording: its values, a fresh export, and its fingerprint."""
+"""Check a model against a set.
 
-from collections.abc import Iterator
+Its values are compared four times: from its reference, from a fresh export, from the native engine and from the set's
+stored model. Then comes what no vector may show: its fingerprint, its `encode` and `decode`, and its placement.
+"""
 
 from bittrue.exporter.modes import MODES, Options
-from bittrue.files.values import Arrays
-from bittrue.graph import in_onnx, interpreter
 from bittrue.graph.model import Model, Run
 from bittrue.importer.source import Source
 from bittrue.simulator.compare import tails
+from bittrue.simulator.compare.comparison import ahead_of_tail
 from bittrue.simulator.compare.results import Change, Check, Comparison
 from bittrue.simulator.engines.native import paths
 from bittrue.simulator.engines.opening_files import every_way
-from bittrue.simulator.engines.registry import ENGINES
-from bittrue.simulator.engines.threads import default_threads
-from bittrue.simulator.golden.checking import add_tail, check_stored, tally
-from bittrue.simulator.golden.fingerprint import coding, taking
-from bittrue.simulator.golden.fingerprint.changes import Fingerprint
-from bittrue.simulator.golden.fingerprint.changes import changes as changed_layers
-from bittrue.simulator.golden.sources import (
-    circumstances,
-    input_quantization,
-    is_unchanged,
-    options_of,
-    recorded_input_quantization,
-)
-from bittrue.simulator.golden.store import GoldenSet, path_in, update_advice
+from bittrue.simulator.engines.registry import open_engine
+from bittrue.simulator.golden.checking import check_stored_model, compare_run, compare_tail_results
+from bittrue.simulator.golden.fingerprint import coding
+from bittrue.simulator.golden.model_changes import changes_in, has_tail_in_other_form
+from bittrue.simulator.golden.sources import changed_circumstances, is_unchanged
+from bittrue.simulator.golden.store import GoldenSet, update_advice
 from bittrue.simulator.reference import with_reference
 from bittrue.targets.max7800x.described import Described
 from bittrue.targets.max7800x.placement.check import first_fault, unchecked_placement
 
 
-def _changed_returns(recorded: list[dict[str, str]], current: list[dict[str, str]], named: bool) -> Iterator[Change]:
-    before, now = ([f"result{x['name']}" for x in side] for side in (recorded, current))
-    if before != now and (named or len(before) != len(now)):
-        text = f"the outputs' names changed from {', '.join(before)} to {', '.join(now)}"
-        yield Change("parameter", "output_names", text)
-    for index, (old, new) in enumerate(zip(recorded, current)):
-        if old["value"] != new["value"]:
-            yield Change("parameter", f"output{index}", f"output{index} changed from {old['value']} to {new['value']}")
+def _export_mode(golden: GoldenSet, model: Model) -> str:
+    """That of the stored model, unless the model can no longer be exported in it."""
+    return "integer" if golden.manifest["mode"] == "integer" and model.has_graph else "full"
 
 
-def _changed_input_quantization(golden: GoldenSet, model: Model) -> Iterator[Change]:
-    recorded = recorded_input_quantization(golden)
-    if recorded is None or not model.has_graph:
-        return
-    for index, (before, now) in enumerate(zip(recorded, input_quantization(model.graph))):
-        for key in now:
-            if before[key] != now[key]:
-                yield Change("parameter", key, f"input{index}: {key} changed from {before[key]} to {now[key]}")
+def _as_recorded(golden: GoldenSet, model: Model, run: Run) -> Run:
+    """The run with the outputs that the stored model has, which in mode `integer` stops before the tail."""
+    return ahead_of_tail(model, golden.inputs, run) if _export_mode(golden, model) == "integer" else run
 
 
-def _other_form(golden: GoldenSet, model: Model) -> bool:
-    """Whether one tail is a file's nodes and the other a module's code, so that their expressions do not compare."""
-    return golden.has_tail and model.tail is not None and bool(model.tail.file) != bool(golden.tail_checksum)
+def _unproven_outputs(model: Model) -> list[int]:
+    """The outputs that another processor or runtime may decide otherwise. Only their expressions can be judged."""
+    if model.tail is None:
+        return []
+    if model.tail.file:  # which runs on ONNX Runtime, while the set may have torch's results
+        return [index for index, is_inexact in enumerate(model.tail.inexact) if is_inexact]
+    return list(model.tail.tied)
 
 
-def _layer_fingerprints(golden: GoldenSet, model: Model) -> tuple[Fingerprint, Fingerprint]:
-    """The recorded one and the current one, in a form in which they compare."""
-    recorded = golden.manifest["layers"]
-    if golden.manifest["version"] == 1:
-        return recorded, taking.layers_of_format_1(model)
-    current = taking.layers(model)
-    if golden.keeps_types and not all("kind" in fields for fields in (*recorded.values(), *current.values())):
-        # Format 2 hashed the classes of its release, and exports of that release lack their operators' definitions.
-        # The set's stored model has the graph that was recorded, so the layers' bodies can be compared instead.
-        stored_graph, _ = in_onnx.extract(golden.model)
-        return taking.layers_in_graph(stored_graph, by_body=True), taking.layers_in_graph(model.graph, by_body=True)
-    return recorded, current
+def _excuse_unproven_outputs(checks: list[Check], golden: GoldenSet, model: Model) -> None:
+    """Have their differences reported, but not judged."""
+    prefix = "the host's output" if golden.stops_before_tail else "output"
+    names = [f"{prefix}{index}" for index in _unproven_outputs(model)]
+    for check in checks:
+        for tensor in check.tensors:
+            if tensor.kind == "output" and tensor.name in names and tensor.shapes is None:
+                tensor.kind = "tail"
 
 
-def _changes(golden: GoldenSet, captured: Model, results: Arrays, outputs: int) -> Iterator[Change]:
-    """`results` are the model's outputs, and `outputs` the number that a file of the set's mode has."""
-    recorded = golden.manifest
-    is_format_1 = recorded["version"] == 1
-    returns = []
-    if not (calls_only := is_format_1 or _other_form(golden, captured)):
-        named = captured.file is None  # a file's outputs have only their order
-        returns = list(_changed_returns(recorded["returns"], taking.returns(captured, results), named))
-    yield from _changed_input_quantization(golden, captured)
-    for layer, parameter, text in changed_layers(*_layer_fingerprints(golden, captured)):
-        yield Change("parameter", parameter, text, layer)
-    if outputs != len(recorded["outputs"]):
-        yield Change(
-            "parameter", "outputs", f"the number of outputs changed from {len(recorded['outputs'])} to {outputs}"
-        )
-    # The calls' names depend on their spelling, so from format 2 on they only sum up a change that is known.
-    if (calls_only or returns) and (tail := taking.tail(captured)) != recorded["tail"]:
-        before, now = (", ".join(calls) or "nothing" for calls in (recorded["tail"], tail))
-        yield Change("parameter", "tail", f"the host's tail changed from {before} to {now}")
-    yield from returns
-    for name, value in options_of(captured).items():
-        if recorded["options"].get(name) != value:
-            yield Change("option", name, f"option {name} changed from {recorded['options'].get(name)} to {value}")
+def _check_values(golden: GoldenSet, model: Model, reference: Run, as_recorded: Run) -> list[Check]:
+    """`reference` is what the model computes for the set's inputs, and `as_recorded` what a set stores of it."""
+    name = "simulate mode" if model.target.has_simulate_mode else "interpreter"
+    reference_check = compare_run(golden, name, as_recorded)
+    reference_check.tensors += compare_tail_results(golden.tail_results, reference.outputs)
+
+    content = MODES[_export_mode(golden, model)].build(model, Options())
+    export = next(every_way(content, "fresh export", model))
+    checks = [reference_check, compare_run(golden, "fresh export", export.run(golden.inputs, layers=True))]
+
+    if model.has_graph and paths.is_built():
+        native = open_engine(model, "native").run(golden.inputs, layers=True)
+        checks.append(compare_run(golden, "engine native", _as_recorded(golden, model, native)))
+    checks.append(check_stored_model(golden, checks))
+    if golden.version > 1:  # format 1 has no expressions that could be judged in their place
+        _excuse_unproven_outputs(checks, golden, model)
+    return checks
 
 
-def _compare_tail_nodes(result: Comparison, golden: GoldenSet, captured: Model) -> None:
+def _compare_tail_nodes(result: Comparison, golden: GoldenSet, model: Model) -> None:
     """A file's tail and a module's have no expression in common, so both are compared as ONNX nodes."""
     recorded = golden.manifest.get("tail_nodes")
-    current = list(tails.exported_forms(captured))
+    current = list(tails.exported_forms(model))
     if not (recorded and current):
         cause = "One is a file's and the other a module's, and their arguments cannot be compared."
         result.checks.append(Check("the host's tail", unchecked=[f"{cause} {update_advice(golden)} to record it."]))
-    elif change := tails.change_between(recorded, current):
+        return
+    change = tails.change_between(recorded, current)
+    if change:
         result.changes.append(Change("parameter", "tail", change))
 
 
-def _compare_code(result: Comparison, golden: GoldenSet) -> None:
-    """What no vector can show of the model file. Where an earlier format did not record it, the bytes must be equal."""
-    sources = golden.manifest["sources"]
-    path = path_in(golden.folder, sources["model"])
-    for function in coding.changed_functions(sources["coding"], path) if sources.get("coding") else ():
-        result.changes.append(Change("parameter", function, f"`{function}` changed in {sources['model']}"))
-    if "coding" in sources or is_unchanged(golden, "model"):
-        return
-    if coding.is_converted(path):
-        lacking = "`encode` and `decode`"
-    elif golden.manifest["version"] == 1 and golden.has_tail:
-        lacking = "the arguments of the host's tail"
-    else:
-        return
-    cause = f"has changed, and a set of format {golden.manifest['version']} does not hold {lacking}."
-    remedy = f"{update_advice(golden)} if the change is intended."
-    result.checks.append(Check(sources["model"], unchecked=[f"{cause} {remedy}"]))
+def _require_same_source(result: Comparison, golden: GoldenSet, lacking: str) -> None:
+    """Where an earlier format did not record a part of the model file, the file's bytes must be equal."""
+    if not is_unchanged(golden, "model"):
+        cause = f"has changed, and a set of format {golden.version} does not hold {lacking}."
+        remedy = f"{update_advice(golden)} if the change is intended."
+        result.checks.append(Check(golden.manifest["sources"]["model"], unchecked=[f"{cause} {remedy}"]))
+
+
+def _compare_coding(result: Comparison, golden: GoldenSet, model: Model, source: Source | None) -> None:
+    """Compare a converted model's `encode` and `decode`, or say that they are not checked."""
+    recorded = golden.manifest.get("coding")
+    current = coding.of_model(model, source)
+    if recorded and current is None:
+        result.notes.append(
+            "Not checked: `encode` and `decode`, as this model does not tell the file that they are in. "
+            "Pass a model that `bittrue.load` read from the converted model.py or model.tflite."
+        )
+    elif recorded and current is not None:
+        for function in coding.changed_functions(recorded, current.texts):
+            result.changes.append(Change("parameter", function, f"`{function}` changed in {current.file_name}"))
+    elif current is not None and current.texts:
+        if golden.version < 3 and current.is_in_source:
+            _require_same_source(result, golden, "`encode` and `decode`")
+        else:
+            advice = f"{update_advice(golden)} to cover them."
+            result.notes.append(f"Not checked: `encode` and `decode`, which the set does not hold. {advice}")
 
 
 def _check_placement(result: Comparison, model: Described) -> None:
     """A description's values are computed wherever it puts them, so no vector shows a wrong placement."""
-    if fault := first_fault(model):
+    fault = first_fault(model)
+    if fault:
         result.checks.append(Check("placement", faults=[fault]))
     elif not model.description.is_placed:
         result.notes.append(unchecked_placement(model.description))
 
 
-def check_model(golden: GoldenSet, model: Model, source: Source | None) -> Comparison:
-    """Simulate mode, a fresh export, the native engine and the stored file."""
-    captured, notes, inputs = with_reference(model), [], golden.inputs
-    as_integer = golden.manifest["mode"] == "integer" and captured.has_graph
+def check_model(golden: GoldenSet, loaded: Model, source: Source | None) -> Comparison:
+    """`source` is what the model was loaded from, or None for one that the caller passed."""
+    model = with_reference(loaded)
     if model.input_types != golden.interface.input_types:
-        types = f"the inputs' types changed from {golden.interface.input_types} to {model.input_types}"
-        return Comparison([check_stored(golden, [])], len(inputs[0]), changes=[Change("parameter", "inputs", types)])
+        text = f"the inputs' types changed from {golden.interface.input_types} to {model.input_types}"
+        return Comparison([check_stored_model(golden)], golden.count, changes=[Change("parameter", "inputs", text)])
 
-    def as_recorded(run: Run) -> Run:
-        if not as_integer:
-            return run
-        return Run(interpreter.outputs(model.graph, interpreter.with_glue(model.graph, inputs, run.layers)), run.layers)
+    reference = model.simulate(golden.inputs, layers=True)
+    as_recorded = _as_recorded(golden, model, reference)
+    result = Comparison(_check_values(golden, model, reference, as_recorded), golden.count)
+    result.changes += changes_in(golden, model, reference.outputs, len(as_recorded.outputs))
 
-    run = as_recorded(whole := captured.simulate(inputs, layers=True))
-    content = MODES["integer" if as_integer else "full"].build(captured, Options())
-    fresh = next(every_way(content, "fresh export", captured)).run(inputs, layers=True)
-    checks = [
-        add_tail(
-            tally(golden, "simulate mode" if model.target.has_simulate_mode else "interpreter", run),
-            golden,
-            whole.outputs,
-        ),
-        tally(golden, "fresh export", fresh),
-    ]
-    if captured.has_graph and paths.is_built():
-        native = ENGINES["native"](captured, default_threads()).run(inputs, layers=True)
-        checks.append(tally(golden, "engine native", as_recorded(native)))
-    changes = list(_changes(golden, captured, whole.outputs, len(run.outputs)))
-    if as_integer and sum(model.hosted) > len(golden.tail_results) and not changes:
-        gives = "gives" if golden.manifest["version"] == 1 else "gives in floating point"
-        notes.append(f"The host's tail ({model.tail}) makes the same calls; what it {gives} is not checked.")
-    checks.append(check_stored(golden, checks))
-    result = Comparison(checks, len(inputs[0]), notes, changes)
-    if _other_form(golden, model):
-        _compare_tail_nodes(result, golden, captured)
-    if source is not None:
-        _compare_code(result, golden)
-    if isinstance(model, Described):
-        _check_placement(result, model)
-    result.changes += circumstances(golden, source)
+    has_unrecorded_outputs = _export_mode(golden, model) == "integer" and sum(model.hosted) > len(golden.tail_results)
+    if has_unrecorded_outputs and not result.changes:
+        gives = "gives" if golden.version == 1 else "gives in floating point"
+        result.notes.append(f"The host's tail ({model.tail}) makes the same calls; what it {gives} is not checked.")
+    if has_tail_in_other_form(golden, model):
+        _compare_tail_nodes(result, golden, model)
+    if source is not None and golden.version == 1 and golden.has_tail:
+        _require_same_source(result, golden, "the arguments of the host's tail")
+    _compare_coding(result, golden, loaded, source)
+    if isinstance(loaded, Described):
+        _check_placement(result, loaded)
+    result.changes += changed_circumstances(golden, source)
     return result

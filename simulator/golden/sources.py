@@ -1,4 +1,4 @@
-"""What a set was recorded from, and with."""
+"""What a set was recorded from: its *sources* (a model file and a checkpoint), the options, and the libraries."""
 
 import ast
 from collections.abc import Iterator
@@ -8,35 +8,36 @@ from typing import Any
 
 from bittrue.files import InputError, parsing
 from bittrue.graph import in_onnx
-from bittrue.graph.graph import Graph
 from bittrue.graph.model import Model
+from bittrue.graph.port_quantization import PortQuantization
 from bittrue.importer.source import Source, split_source
 from bittrue.simulator.compare.results import Change
 from bittrue.simulator.engines.litert.standard_file import StandardFile
-from bittrue.simulator.golden import store
-from bittrue.simulator.golden.fingerprint import coding
+from bittrue.simulator.golden.locations import from_stored_path, source_files, to_stored_path
+from bittrue.simulator.golden.store import GoldenSet, sha256
 from bittrue.simulator.loading.integer_files import standard_model
-from bittrue.targets.tflite_micro.target import TFLITE_MICRO
+from bittrue.targets.tflite_micro.target import renamed_since_d5b9320
 
 _LIBRARIES = ("bittrue", "torch", "onnx", "onnxruntime", "onnxsim", "numpy")
 
 
-def libraries() -> dict[str, str]:
-    def version(name: str) -> str:
-        try:
-            return metadata.version(name)
-        except metadata.PackageNotFoundError:  # installed under another name, as onnxruntime-gpu is
-            return "unknown"
+def _library_version(name: str) -> str:
+    try:
+        return metadata.version(name)
+    except metadata.PackageNotFoundError:  # it is installed under another name, as onnxruntime-gpu is
+        return "unknown"
 
-    return {name: version(name) for name in _LIBRARIES}
+
+def libraries() -> dict[str, str]:
+    return {name: _library_version(name) for name in _LIBRARIES}
 
 
 def options_of(model: Model) -> dict[str, Any]:
     return {"device": model.target.name, "avg_pool_rounding": model.round_avg}
 
 
-def _literal(name: str, value: Any) -> str:
-    """JSON would turn a tuple into a list."""
+def _as_literal(name: str, value: Any) -> str:
+    """A factory's argument as Python text. JSON would turn a tuple into a list."""
     try:
         with parsing.undisturbed():
             ast.literal_eval(repr(value))
@@ -45,70 +46,93 @@ def _literal(name: str, value: Any) -> str:
     return repr(value)
 
 
+def files_of(source: Source) -> dict[str, Path]:
+    """The model file and any checkpoint, by their keys in the manifest."""
+    model_file, _ = split_source(source.model)
+    if source.checkpoint is None:
+        return {"model": model_file}
+    return {"model": model_file, "checkpoint": Path(source.checkpoint)}
+
+
+def _checksums(source: Source) -> dict[str, str]:
+    return {key: sha256(file.read_bytes()) for key, file in files_of(source).items()}
+
+
 def describe_source(source: Source, folder: Path) -> dict[str, Any]:
-    path, factory = split_source(source.model)
-    files = {"model": path} | ({} if source.checkpoint is None else {"checkpoint": Path(source.checkpoint)})
-    relative = {key: store.path_from(folder, file) for key, file in files.items()}
-    arguments = {name: _literal(name, value) for name, value in sorted(source.args.items())}
-    checksums = {key: store.sha256(file.read_bytes()) for key, file in files.items()}
-    dropped = {"no_bias": list(source.no_bias)} if source.no_bias else {}
-    sources = {"checkpoint": None, **relative, **dropped, "factory": factory, "args": arguments, "checksums": checksums}
-    return {**sources, "coding": coding.coding_of(path) if coding.is_converted(path) else {}}
+    """The entry `sources` of the manifest of a set in `folder`."""
+    _, factory = split_source(source.model)
+    entry: dict[str, Any] = {"checkpoint": None}
+    for key, file in files_of(source).items():
+        entry[key] = to_stored_path(folder, file)
+    if source.no_bias:
+        entry["no_bias"] = list(source.no_bias)
+    entry["factory"] = factory
+    entry["args"] = {name: _as_literal(name, value) for name, value in sorted(source.args.items())}
+    entry["checksums"] = _checksums(source)
+    return entry
 
 
-def is_unchanged(golden: store.GoldenSet, key: str) -> bool:
-    """Whether the set's `model` or `checkpoint` file has the recorded bytes. Line ends do not count in a model file."""
+def source_of(golden: GoldenSet) -> Source | None:
+    """What to load the set's model from. None if it was recorded from a module."""
     sources = golden.manifest["sources"]
-    path = store.path_in(golden.folder, sources[key])
-    if not path.is_file():
-        return False
-    versions = [path.read_bytes()]
-    if path.suffix.lower() == ".py":
-        versions.append(versions[0].replace(b"\r\n", b"\n"))
-    return sources["checksums"][key] in map(store.sha256, versions)
-
-
-def source_of(golden: store.GoldenSet) -> Source | None:
-    sources, options = golden.manifest["sources"], golden.manifest["options"]
     if sources is None:
         return None
-    model, checkpoint, *_ = (*map(str, store.source_files(golden.folder, sources)), None)
+    options = golden.manifest["options"]
+    model_file, *checkpoints = source_files(golden.folder, sources)
+    model = f"{model_file}:{sources['factory']}" if sources["factory"] else str(model_file)
+    if not checkpoints:
+        # An export names its own device. A standard int8 file is computed for the device that the set names.
+        is_standard_int8_file = not golden.has_simulate_mode and model_file.suffix.lower() == ".tflite"
+        return Source(model, checkpoint=None, device=options["device"] if is_standard_int8_file else None)
     with parsing.undisturbed():
         arguments = {name: ast.literal_eval(text) for name, text in sources["args"].items()}
-    named = f"{model}:{sources['factory']}" if sources["factory"] else str(model)
-    if checkpoint is None:  # An export has its own device, and a standard int8 file is computed as the set says.
-        is_standard_file = golden.keeps_types and Path(named).suffix.lower() == ".tflite"
-        return Source(named, None, options["device"] if is_standard_file else None)
-    no_bias = tuple(sources.get("no_bias", ()))
-    return Source(named, checkpoint, options["device"], arguments, options["avg_pool_rounding"], no_bias=no_bias)
+    return Source(
+        model,
+        checkpoint=str(checkpoints[0]),
+        device=options["device"],
+        args=arguments,
+        round_avg=options["avg_pool_rounding"],
+        no_bias=tuple(sources.get("no_bias", ())),
+    )
 
 
-def input_quantization(graph: Graph) -> list[dict[str, Any]]:
-    """What each input's integers stand for. No layer shows that if the input is first reshaped."""
-    return [{"scale": value.scale, "zero_point": value.zero_point} for value in graph.inputs.values()]
+def is_unchanged(golden: GoldenSet, key: str) -> bool:
+    """Whether the set's `model` or `checkpoint` file has the recorded bytes. Line ends do not count in Python code."""
+    sources = golden.manifest["sources"]
+    path = from_stored_path(golden.folder, sources[key])
+    if not path.is_file():
+        return False
+    content = path.read_bytes()
+    recorded = sources["checksums"][key]
+    if sha256(content) == recorded:
+        return True
+    return path.suffix.lower() == ".py" and sha256(content.replace(b"\r\n", b"\n")) == recorded
 
 
-def recorded_input_quantization(golden: store.GoldenSet) -> list[dict[str, Any]] | None:
-    """None for a model without a graph. Format 2 has it only in the graph of the stored model."""
-    if golden.manifest["version"] >= 3 or not golden.keeps_types:
-        return golden.manifest.get("input_quantization")
+def recorded_port_quantization(golden: GoldenSet) -> PortQuantization:
+    """For a set of a standard int8 model, whose stored model holds the graph in every format."""
     graph, _ = in_onnx.extract(golden.model)
-    return input_quantization(graph)
+    return PortQuantization.of_graph(graph)
 
 
-def as_format_2_meant_it(golden: store.GoldenSet, model: Model) -> Model:
-    """A TFLite file that is loaded with the default device, read as it was when a set of format 2 was recorded."""
-    if golden.manifest["version"] >= 3 or model.target != TFLITE_MICRO or not isinstance(model.file, StandardFile):
+def as_format_2_meant_it(golden: GoldenSet, model: Model) -> Model:
+    """A set of format 2 meant another arithmetic by the default device of a TFLite file. Read the file with that."""
+    if golden.version >= 3 or not isinstance(model.file, StandardFile):
+        return model
+    if renamed_since_d5b9320(model.target.name) == model.target.name:
         return model
     return standard_model(model.file.content, golden.folder, golden.manifest["options"]["device"]) or model
 
 
-def circumstances(golden: store.GoldenSet, source: Source | None) -> Iterator[Change]:
+def changed_circumstances(golden: GoldenSet, source: Source | None) -> Iterator[Change]:
+    """The libraries and source files that have changed. They may explain a difference, but do not fail a check."""
     for name, version in libraries().items():
-        if (before := golden.manifest["libraries"].get(name)) != version:
-            yield Change("library", name, f"{name} changed from {before} to {version}")
-    if source is not None:
-        sources = golden.manifest["sources"]
-        for key, checksum in describe_source(source, golden.folder)["checksums"].items():
-            if sources["checksums"].get(key) != checksum:
-                yield Change("file", key, f"the {key} file, {sources[key]}, has other bytes")
+        recorded_version = golden.manifest["libraries"].get(name)
+        if recorded_version != version:
+            yield Change("library", name, f"{name} changed from {recorded_version} to {version}")
+    if source is None:
+        return
+    sources = golden.manifest["sources"]
+    for key, checksum in _checksums(source).items():
+        if sources["checksums"].get(key) != checksum:
+            yield Change("file", key, f"the {key} file, {sources[key]}, has other bytes")

@@ -1,11 +1,14 @@
-"""A golden set on disk. `docs/golden.md` describes the format; every later release must read it."""
+"""Read and write a golden set's files. `docs/golden.md` describes the format, and every later release must read it.
+
+The *manifest*, `golden.json`, describes the set and holds a checksum of each other file and of itself. Nothing is used
+before its checksum is found right.
+"""
 
 import hashlib
 import json
 import math
-import os
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,25 +28,40 @@ from bittrue.files.paths import (
     whole_copy,
     write_folder,
 )
-from bittrue.files.values import Array, Arrays, Batch, Shape, shapes_of, to_chip
+from bittrue.files.values import Array, Batch, Shape, shapes_of, to_chip
 from bittrue.graph.model import Interface, Run
 from bittrue.simulator.golden.finding import FORMAT, LAYERS, MANIFEST, OWN_FILES, holds_a_set, seal
+from bittrue.simulator.golden.locations import source_files
 from bittrue.targets.finding import find_target
 from bittrue.targets.tflite_micro.target import renamed_since_d5b9320
 
 VERSION = 3
+LAYER_PREFIX = "layer/"  # of the arrays in layers.npz
+TAIL_PREFIX = "tail/output"
 _VECTOR_FILES = f"{onnx_cases.VECTOR_FOLDERS}/*.pb"
 _RESTORE = "Restore the set from version control, or record it again with `bittrue golden record --force`."
+
+Manifest = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class GoldenSet:
     folder: Path
-    manifest: dict[str, Any]
-    model: onnx.ModelProto
+    manifest: Manifest
+    model: onnx.ModelProto  # the *stored model*, model.onnx
     inputs: Batch
-    expected: Run
+    expected: Run  # the stored model's outputs, and every layer
     tail_results: dict[int, Array]  # by output: the integers and truth values that the stored model stops before
+
+    @property
+    def version(self) -> int:
+        """Of its format."""
+        return self.manifest["version"]
+
+    @property
+    def count(self) -> int:
+        """Of its vectors."""
+        return len(self.inputs[0])
 
     @property
     def input_shapes(self) -> tuple[Shape, ...]:
@@ -51,54 +69,65 @@ class GoldenSet:
 
     @property
     def interface(self) -> Interface:
-        layers = {name: y.shape[1:] for name, y in self.expected.layers.items()}
-        types = tuple(x.dtype.name for x in self.inputs) if self.keeps_types else None
-        return Interface(self.input_shapes, tuple(y.shape[1:] for y in self.expected.outputs), layers, types)
+        return Interface(
+            input_shapes=self.input_shapes,
+            output_shapes=tuple(values.shape[1:] for values in self.expected.outputs),
+            layer_shapes={name: values.shape[1:] for name, values in self.expected.layers.items()},
+            input_types=None if self.has_simulate_mode else tuple(values.dtype.name for values in self.inputs),
+        )
 
     @property
-    def keeps_types(self) -> bool:
-        """Whether its inputs and outputs have the model's own types, and not those of simulate mode."""
-        return _keeps_types(self.manifest)
+    def has_simulate_mode(self) -> bool:
+        """Whether its target has that. If not, its inputs and outputs have the model's own types."""
+        return _has_simulate_mode(self.manifest)
+
+    @property
+    def hosted_outputs(self) -> list[int]:
+        """The outputs of the stored model that the host computes."""
+        return [index for index, output in enumerate(self.manifest["outputs"]) if output["host"]]
+
+    @property
+    def stops_before_tail(self) -> bool:
+        """Whether the model has a tail that the stored model lacks."""
+        return self.manifest["stops_before_tail"]
 
     @property
     def has_tail(self) -> bool:
-        return self.manifest["stops_before_tail"] or any(x["host"] for x in self.manifest["outputs"])
+        return self.stops_before_tail or bool(self.hosted_outputs)
 
     @property
     def tail_checksum(self) -> str:
-        """The start of the checksum of the tail's nodes, if it was recorded from a file that holds them."""
-        value = next((x["value"] for x in self.manifest.get("returns", ())), "")
-        return value.rpartition("#")[2].rstrip(")") if value.startswith("onnx(") else ""
+        """The start of the checksum of the tail's nodes, if the set was recorded from a file that holds them."""
+        returns = self.manifest.get("returns")
+        expression = returns[0]["value"] if returns else ""
+        if not expression.startswith("onnx("):
+            return ""
+        _, _, checksum = expression.rpartition("#")
+        return checksum.rstrip(")")
 
 
-def _keeps_types(manifest: dict[str, Any]) -> bool:
-    return not find_target(manifest["options"]["device"]).has_simulate_mode
-
-
-def _upgrade_format_2(manifest: dict[str, Any]) -> None:
-    """For standard int8, that format had another meaning of the device's name, and no brackets around a layer's."""
-    device = manifest["options"]["device"]
-    manifest["options"]["device"] = renamed_since_d5b9320(device)
-    if manifest["options"]["device"] != device:
-        for output in manifest["returns"]:
-            output["value"] = f"<{output['value']}>"
+def _has_simulate_mode(manifest: Manifest) -> bool:
+    return find_target(manifest["options"]["device"]).has_simulate_mode
 
 
 def sha256(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
 
 
-def write(folder: PathLike, manifest: dict[str, Any], files: dict[str, bytes], headers: dict[str, bytes]) -> None:
-    """`headers` are written together with the set, but are no part of it."""
-    whole = {"format": FORMAT, "version": VERSION, **manifest, "files": {name: sha256(x) for name, x in files.items()}}
-    text = json.dumps({**whole, "checksum": seal(whole)}, indent=1) + "\n"
-    if len(text) > MAX_TEXT_BYTES:
-        raise InputError(f"{folder}: its {MANIFEST} would be past the limit of {MAX_TEXT_BYTES // 2**20} MiB.")
-    write_folder(folder, {**headers, **files, MANIFEST: text.encode()}, drop=(_VECTOR_FILES,))
+def update_advice(golden: GoldenSet) -> str:
+    """How to update the set, as the start of a sentence that goes on with "to" or "if"."""
+    if golden.manifest["sources"] is None:
+        return (
+            "With no sources for `bittrue golden update` to load, run `pytest --golden-update` "
+            "or pass the model to `bittrue.golden.update`"
+        )
+    return f"Run `bittrue golden update {shlex.quote(golden.folder.as_posix())}`"
 
 
 def require_vacant(folder: Path) -> None:
-    taken = [path.relative_to(whole_copy(folder)) for own in OWN_FILES for path in whole_copy(folder).glob(own)]
+    """Refuse to record into a folder that has a file with one of a set's names."""
+    whole = whole_copy(folder)
+    taken = [path.relative_to(whole) for pattern in OWN_FILES for path in whole.glob(pattern)]
     if not taken:
         return
     remedy = "Name another folder, or use --force (force=True) to replace that."
@@ -109,76 +138,67 @@ def require_vacant(folder: Path) -> None:
     raise InputError(f"{folder}: holds {taken[0]} already. {remedy}")
 
 
-def update_advice(golden: GoldenSet) -> str:
-    """The start of a sentence. Without sources, the command has nothing to load."""
-    if golden.manifest["sources"] is None:
-        return (
-            "With no sources for `bittrue golden update` to load, run `pytest --golden-update` "
-            "or pass the model to `bittrue.golden.update`"
-        )
-    return f"Run `bittrue golden update {shlex.quote(golden.folder.as_posix())}`"
+def write(folder: PathLike, manifest: Manifest, files: dict[str, bytes], headers: dict[str, bytes]) -> None:
+    """Complete the manifest and replace the set at once. `headers` are written with it, but are no part of it."""
+    checksums = {name: sha256(content) for name, content in files.items()}
+    complete = {"format": FORMAT, "version": VERSION, **manifest, "files": checksums}
+    text = json.dumps({**complete, "checksum": seal(complete)}, indent=1) + "\n"
+    if len(text) > MAX_TEXT_BYTES:
+        raise InputError(f"{folder}: its {MANIFEST} would be past the limit of {MAX_TEXT_BYTES // 2**20} MiB.")
+    write_folder(folder, {**headers, **files, MANIFEST: text.encode()}, drop=(_VECTOR_FILES,))
 
 
-def path_from(folder: Path, file: Path) -> str:
-    """How a set names a file. A link to a file stays a link; the folders are resolved, as `..` follows real ones."""
-    path = file.parent.resolve() / file.name
-    with suppress(ValueError):  # on Windows, no relative path leads to another drive
-        path = Path(os.path.relpath(path, folder.resolve()))
-    return path.as_posix()
-
-
-def path_in(folder: Path, stored: str) -> Path:
-    """The file that a set names so."""
-    return Path(os.path.normpath(folder.resolve() / stored))
-
-
-def source_files(folder: Path, sources: dict[str, Any] | None) -> list[Path]:
-    """The model file and the checkpoint, if there are sources."""
-    return [path_in(folder, sources[key]) for key in ("model", "checkpoint") if sources and sources[key]]
-
-
-def require_apart(folder: Path, *written: PathLike | None, sources: Sequence[Path] = ()) -> None:
-    """A report or a header may lie in a set's folder, but not in the place of one of its files or of a source."""
-    for path in filter(None, written):
-        target = Path(path).resolve()
-        if target in (x.resolve() for x in sources):
-            raise InputError(f"{path}: is a source of {folder}, and would be overwritten. Write to another file.")
-        own = (*OWN_FILES, onnx_cases.VECTOR_FOLDERS)
-        if any(x.parent == folder.resolve() and x.match(name) for x in (target, target.parent) for name in own):
-            raise InputError(f"{path}: is a file of the golden set, and would be overwritten. Write to another file.")
-
-
-def _require_types(manifest: dict[str, Any]) -> None:
-    """Past the checksum, only a forged manifest fails here."""
-    options, sources, outputs = manifest["options"], manifest["sources"], manifest["outputs"]
-    texts = [
-        manifest["mode"],
-        options["device"],
-        manifest.get("c_header") or "",
-        *manifest["tail"],
-        *manifest["vectors"],
-    ]
-    texts += [*manifest["libraries"].values(), *manifest["files"].values()]
-    texts += [x[key] for x in (manifest["returns"] if manifest["version"] > 1 else ()) for key in ("name", "value")]
-    if sources is not None:
-        texts += [sources["model"], sources["checkpoint"] or "", sources["factory"] or ""]
-        texts += [*sources["args"].values(), *sources["checksums"].values()]
-    flags = [options["avg_pool_rounding"], manifest["stops_before_tail"], *(x["host"] for x in outputs)]
-    kinds = [(str, texts), (bool, flags), (dict, manifest["layers"].values()), (int, [manifest["inputs"]])]
-    scales_hold = all(x["final_scale"] in range(-64, 65) for x in outputs)
-    if not (scales_hold and all(isinstance(x, kind) for kind, found in kinds for x in found)):
+def _require_all(kind: type, values: Iterable[object]) -> None:
+    if not all(isinstance(value, kind) for value in values):
         raise ValueError("a value is malformed")
 
 
+def _require_types(manifest: Manifest) -> None:
+    """Once the checksum is right, only a forged manifest fails here."""
+    options = manifest["options"]
+    _require_all(str, [manifest["mode"], options["device"], manifest.get("c_header") or ""])
+    _require_all(str, [*manifest["tail"], *manifest["vectors"]])
+    _require_all(str, [*manifest["libraries"].values(), *manifest["files"].values()])
+    _require_all(str, (manifest.get("coding") or {}).values())
+    _require_all(bool, [options["avg_pool_rounding"], manifest["stops_before_tail"]])
+    _require_all(int, [manifest["inputs"]])
+    _require_all(dict, manifest["layers"].values())
+    if manifest["version"] > 1:
+        for returned in manifest["returns"]:
+            _require_all(str, [returned["name"], returned["value"]])
+    sources = manifest["sources"]
+    if sources is not None:
+        _require_all(str, [sources["model"], sources["checkpoint"] or "", sources["factory"] or ""])
+        _require_all(str, [*sources["args"].values(), *sources["checksums"].values()])
+    for output in manifest["outputs"]:
+        _require_all(bool, [output["host"]])
+        if output["final_scale"] not in range(-64, 65):
+            raise ValueError("a value is malformed")
+
+
+def _upgrade_format_2(manifest: Manifest) -> None:
+    """For standard int8, that format meant another device by `tflite-micro`, and wrote layers without brackets."""
+    recorded_device = manifest["options"]["device"]
+    device = renamed_since_d5b9320(recorded_device)
+    if device == recorded_device:
+        return
+    manifest["options"]["device"] = device
+    for returned in manifest["returns"]:
+        returned["value"] = f"<{returned['value']}>"
+
+
 def _present(path: Path, limit: int = MAX_FILE_BYTES) -> Path:
-    if not path.is_file() or not path.stat().st_size:
-        raise InputError(f"{path}: is {'empty' if path.is_file() else 'missing'}. {_RESTORE}")
+    if not path.is_file():
+        raise InputError(f"{path}: is missing. {_RESTORE}")
+    if not path.stat().st_size:
+        raise InputError(f"{path}: is empty. {_RESTORE}")
     return existing(path, "golden file", limit)
 
 
-def read_manifest(folder: Path) -> dict[str, Any]:
+def read_manifest(folder: Path) -> Manifest:
     folder = whole_copy(folder)
-    if [own for own in OWN_FILES if any(folder.glob(own))] == [onnx_cases.MODEL]:
+    remaining = [pattern for pattern in OWN_FILES if any(folder.glob(pattern))]
+    if remaining == [onnx_cases.MODEL]:
         raise InputError(
             f"{folder / MANIFEST}: is missing, and only {onnx_cases.MODEL} is left. {_RESTORE} "
             "If that file is meant to stand alone, give it another name."
@@ -204,42 +224,66 @@ def read_manifest(folder: Path) -> dict[str, Any]:
 
 
 def named_sources(folder: Path) -> list[Path]:
-    """Even those of a set that was edited or is of a later format, as far as they can be made out."""
+    """The set's source files, as far as they can be made out, even if it was edited or is of a later format."""
     try:
-        sources = json.loads(_present(whole_copy(folder) / MANIFEST, MAX_TEXT_BYTES).read_bytes())["sources"]
-        return [path.resolve() for path in source_files(folder, sources)]  # fails here for an impossible name
+        manifest = json.loads(_present(whole_copy(folder) / MANIFEST, MAX_TEXT_BYTES).read_bytes())
+        return [path.resolve() for path in source_files(folder, manifest["sources"])]  # an impossible name fails here
     except (InputError, OSError, ValueError, KeyError, TypeError, RecursionError):
         return []
 
 
-def read(home: Path) -> GoldenSet:
-    manifest, folder = read_manifest(home), whole_copy(home)
-    count, listed = len(manifest["vectors"]), manifest["files"]
-    for name, checksum in listed.items():
+def _require_intact(folder: Path, checksums: dict[str, str]) -> None:
+    """Every listed file must be unchanged, and there must be no further vector."""
+    for name, checksum in checksums.items():
         if sha256(_present(folder / name).read_bytes()) != checksum:
             raise InputError(f"{folder / name}: was edited or cut short: its checksum is wrong. {_RESTORE}")
-    present = (path.relative_to(folder).as_posix() for path in sorted(folder.glob(_VECTOR_FILES)))
-    if strangers := [name for name in present if name not in listed]:
-        raise InputError(f"{folder}: {listing(strangers)} is not part of the recording. {_RESTORE}")
+    vector_files = [path.relative_to(folder).as_posix() for path in sorted(folder.glob(_VECTOR_FILES))]
+    unlisted = [name for name in vector_files if name not in checksums]
+    if unlisted:
+        raise InputError(f"{folder}: {listing(unlisted)} is not part of the recording. {_RESTORE}")
 
-    def vouched(name: str) -> Path:
-        if name not in listed:
+
+def _read_layers(path: Path) -> tuple[dict[str, Array], dict[int, Array]]:
+    """Each layer's results by its name, and the tail's by their output."""
+    stored = arrays.stored_arrays(path)
+    unpacked_bytes = sum(math.prod(array.shape) * array.dtype.itemsize for array in stored.values())
+    if unpacked_bytes > MAX_FILE_BYTES:
+        raise InputError(f"{path}: unpacks to more than the limit of {MAX_FILE_BYTES // 2**20} MiB.")
+    layers = {}
+    tail_results = {}
+    for name, array in stored.items():
+        if name.startswith(LAYER_PREFIX):
+            layers[name.removeprefix(LAYER_PREFIX)] = array.whole()
+        elif name.startswith(TAIL_PREFIX):
+            tail_results[int(name.removeprefix(TAIL_PREFIX))] = array.whole()
+    return layers, tail_results
+
+
+def read(folder: Path) -> GoldenSet:
+    """After an interrupted write, the files come from the whole copy inside the folder."""
+    manifest = read_manifest(folder)
+    whole = whole_copy(folder)
+    _require_intact(whole, manifest["files"])
+    count = len(manifest["vectors"])
+
+    def verified_file(name: str) -> Path:
+        if name not in manifest["files"]:
             raise ValueError(f"it has no checksum for {name}")
-        return folder / name
+        return whole / name
 
-    def stacked(side: str, tensors: int) -> Arrays:
-        return onnx_cases.stacked(lambda name: vouched(name).read_bytes(), side, tensors, count)
+    def content_of(name: str) -> bytes:
+        return verified_file(name).read_bytes()
 
-    with reading(folder / MANIFEST, "a golden set"):
-        inputs = tuple(stacked("input", manifest["inputs"]))
-        inputs = inputs if _keeps_types(manifest) else tuple(map(to_chip, inputs))
-        outputs = stacked("output", len(manifest["outputs"]))
-        stored = arrays.stored_arrays(vouched(LAYERS))
-        if sum(math.prod(x.shape) * x.dtype.itemsize for x in stored.values()) > MAX_FILE_BYTES:
-            raise InputError(f"{folder / LAYERS}: unpacks to more than the limit of {MAX_FILE_BYTES // 2**20} MiB.")
-        layers = {name.removeprefix("layer/"): x.whole() for name, x in stored.items() if name.startswith("layer/")}
-        tail = {int(name.removeprefix("tail/output")): x.whole() for name, x in stored.items() if name[:5] == "tail/"}
-        agree = layers.keys() == manifest["layers"].keys() and {len(x) for x in layers.values()} == {count}
-        if not (inputs and outputs and agree and tail.keys() <= set(range(len(manifest.get("returns", ()))))):
+    with reading(whole / MANIFEST, "a golden set"):
+        inputs = tuple(onnx_cases.stacked(content_of, "input", manifest["inputs"], count))
+        if _has_simulate_mode(manifest):
+            inputs = tuple(map(to_chip, inputs))
+        outputs = onnx_cases.stacked(content_of, "output", len(manifest["outputs"]), count)
+        layers, tail_results = _read_layers(verified_file(LAYERS))
+        has_every_layer = layers.keys() == manifest["layers"].keys()
+        has_every_vector = {len(values) for values in layers.values()} == {count}
+        has_known_outputs = all(0 <= index < len(manifest.get("returns", ())) for index in tail_results)
+        if not (inputs and outputs and has_every_layer and has_every_vector and has_known_outputs):
             raise ValueError("its layers and vectors do not agree")
-        return GoldenSet(home, manifest, read_onnx(vouched(onnx_cases.MODEL)), inputs, Run(outputs, layers), tail)
+        model = read_onnx(verified_file(onnx_cases.MODEL))
+    return GoldenSet(folder, manifest, model, inputs, Run(outputs, layers), tail_results)

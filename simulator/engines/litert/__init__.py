@@ -1,1 +1,1 @@
-"""LiteRT, as an engine and for files."""
+"""TFLite runtimes: LiteRT as an engine and for files, and tflite-micro for standard int8 files."""

@@ -1,4 +1,8 @@
-"""A standard int8 file on a TFLite runtime: the desktop's, or tflite-micro."""
+"""A standard int8 file, run in place of a model on a TFLite runtime: LiteRT on the desktop, or tflite-micro.
+
+The outputs come from the file as it is. XNNPACK shows nothing but outputs, and tflite-micro reuses the memory of all
+other tensors, so the layers come from a copy of the file whose outputs are all of its layers.
+"""
 
 import functools
 
@@ -6,66 +10,98 @@ import numpy as np
 
 from bittrue.files import place, reading
 from bittrue.files.tflite import schema
-from bittrue.files.tflite.model import IDENTIFIER
+from bittrue.files.tflite.model import IDENTIFIER, Network, Tensor
 from bittrue.files.tflite.reader import read_network
-from bittrue.files.values import Batch
+from bittrue.files.values import Array, Batch, Shape
 from bittrue.graph import serialize
 from bittrue.graph.model import Interface, Model, Run
+from bittrue.graph.port_quantization import PortQuantization
 from bittrue.importer.tflite import naming
 from bittrue.importer.tflite.layer_builder import without_batch_axis
 from bittrue.importer.tflite.reading import to_graph
-from bittrue.simulator.engines.file_runner import FileRunner
+from bittrue.simulator.engines.file_runner import DeclaredInput, FileRunner
 from bittrue.simulator.engines.litert import micro_package
-from bittrue.simulator.engines.litert.session import MICRO, IsolatedSession
+from bittrue.simulator.engines.litert.isolated_session import IsolatedSession
+from bittrue.simulator.engines.litert.session import MICRO
 from bittrue.targets.tflite_micro.target import MicroBuild
 
 _MEMORY_PLAN = b"OfflineMemoryAllocation"
 
 
-def _with_outputs(content: bytes, tensors: list[int]) -> bytes:
-    """XNNPACK shows nothing but outputs, and tflite-micro reuses the memory of all else."""
+def _with_outputs(content: bytes, tensor_numbers: list[int]) -> bytes:
+    """A copy of the file that has these tensors as its outputs."""
     import flatbuffers  # it comes with LiteRT
 
-    model, packer = schema.generated().ModelT.InitFromPackedBuf(content), flatbuffers.Builder(len(content))
-    for buffer in (buffer for buffer in model.buffers if buffer.offset > 1):
-        buffer.data, buffer.offset = np.frombuffer(content, np.uint8, buffer.size, buffer.offset), 0
-    model.subgraphs[0].outputs, model.signatureDefs = tensors, None
+    model = schema.generated().ModelT.InitFromPackedBuf(content)
+    for buffer in model.buffers:
+        if buffer.offset > 1:  # its data lies behind the flatbuffer, and packing would lose it
+            buffer.data = np.frombuffer(content, np.uint8, buffer.size, buffer.offset)
+            buffer.offset = 0
+    model.subgraphs[0].outputs = tensor_numbers
+    model.signatureDefs = None
     # A stored memory plan lets tensors share bytes, which outputs must not.
     model.metadata = [entry for entry in model.metadata or () if entry.name != _MEMORY_PLAN]
-    packer.Finish(model.Pack(packer), file_identifier=IDENTIFIER)
-    return bytes(packer.Output())
+    builder = flatbuffers.Builder(len(content))
+    builder.Finish(model.Pack(builder), file_identifier=IDENTIFIER)
+    return bytes(builder.Output())
+
+
+def _shared_layers(network: Network, interface: Interface) -> dict[str, Tensor]:
+    """The results of the file's operators that the model also has, under the same name and in the same shape."""
+    layers = {}
+    for index, operator in zip(naming.operator_indices(network), network.operators):
+        for name, tensor in zip(naming.layer_names(index, operator), operator.outputs):
+            if interface.layer_shapes.get(name) == without_batch_axis(tensor.shape):
+                layers[name] = tensor
+    return layers
+
+
+def _as_batch_of_one(values: Array, shape_in_file: Shape) -> Array:
+    return values.reshape(1, *without_batch_axis(shape_in_file))
 
 
 class StandardFile(FileRunner):
-    """Outputs come from the file as it is, and layers from a copy that puts them all out."""
+    """It computes one input at a time."""
 
     def __init__(self, content: bytes, name: str, interface: Interface, kernels: str = "XNNPACK") -> None:
-        self.name, self.runtime = name, MICRO if kernels == MICRO else "LiteRT"
-        self.content, self._kernels, self._interface = content, kernels, interface
+        self.name = name
+        self.content = content
+        self._kernels = kernels
+        self._interface = interface
+        if kernels == MICRO:
+            self.runtime = MICRO
+        else:
+            self.runtime = "LiteRT"
+            self.hazards = ("These are the desktop's kernels (XNNPACK), which round otherwise.",)
         with reading(name, "a TFLite model"), place(name):
             network = read_network(content)
-        self._shapes = [x.shape for x in network.inputs]
-        self.accept([(x.dtype, (1, *without_batch_axis(x.shape))) for x in network.inputs], interface)
-        operators = zip(naming.operator_indices(network), network.operators)
-        found = [pair for index, op in operators for pair in zip(naming.layer_names(index, op), op.outputs)]
-        self.layers = {key: x for key, x in found if interface.layer_shapes.get(key) == without_batch_axis(x.shape)}
-        self.hazards = ("These are the desktop's kernels (XNNPACK), which round otherwise.",) * (kernels != MICRO)
+        self._shapes_in_file = [tensor.shape for tensor in network.inputs]
+        self._port_quantization = PortQuantization.of_tflite(network)
+        declared = [DeclaredInput(tensor.dtype, (1, *without_batch_axis(tensor.shape))) for tensor in network.inputs]
+        self.adopt_inputs(declared, interface)
+        self.layers = _shared_layers(network, interface)
+
+    def port_quantization(self) -> PortQuantization:
+        return self._port_quantization
 
     @functools.cached_property
     def obstacle(self) -> str | None:
         """Why the installed tflite-micro package cannot judge this file, or None if it can."""
         if self._kernels != MICRO:
             return None
-        assert isinstance(self._interface, Model) and isinstance(self._interface.target, MicroBuild)
-        graph, wanted = self._interface.graph, self._interface.target
-        remedy = f"Get one that computes as {wanted.name} with: {micro_package.install_command(wanted)}"
+        model = self._interface
+        assert isinstance(model, Model) and isinstance(model.target, MicroBuild)
+        remedy = f"Get one that computes as {model.target.name} with: {micro_package.install_command(model.target)}"
         version = micro_package.installed_version()
         if version is None:
             return f"the package is not installed. {remedy}"
         installed = micro_package.build_of(version)
         if installed is None:
             return f"the arithmetic of the installed package, version {version}, is not known. {remedy}"
-        if installed != wanted and serialize.differing_layers(graph, to_graph(read_network(self.content), installed)):
+        if installed == model.target:
+            return None
+        as_installed = to_graph(read_network(self.content), installed)
+        if serialize.differing_layers(model.graph, as_installed):
             return (
                 f"the installed package computes as the device {installed.name}, whose multipliers differ for this "
                 f"file. Add --device {installed.name} to compare that. {remedy}"
@@ -73,18 +109,19 @@ class StandardFile(FileRunner):
         return None
 
     @functools.cached_property
-    def _whole(self) -> IsolatedSession:
-        return IsolatedSession(self.content, 1, self._kernels)
+    def _output_session(self) -> IsolatedSession:
+        return IsolatedSession(self.content, threads=1, kernels=self._kernels)
 
     @functools.cached_property
-    def _opened(self) -> IsolatedSession:
-        return IsolatedSession(_with_outputs(self.content, [x.number for x in self.layers.values()]), 1, self._kernels)
+    def _layer_session(self) -> IsolatedSession:
+        exposed = _with_outputs(self.content, [tensor.number for tensor in self.layers.values()])
+        return IsolatedSession(exposed, threads=1, kernels=self._kernels)
 
     def compute(self, batch: Batch, layers: bool) -> Run:
-        feed = [np.ascontiguousarray(x).reshape(shape) for x, shape in zip(batch, self._shapes)]
-        outputs = [y.reshape(1, *without_batch_axis(y.shape)) for y in self._whole.run(feed)]
-        stored = self._opened.run(feed) if layers and self.layers else []
-        return Run(
-            outputs,
-            {name: y.reshape(1, *without_batch_axis(x.shape)) for (name, x), y in zip(self.layers.items(), stored)},
-        )
+        feed = [np.ascontiguousarray(values).reshape(shape) for values, shape in zip(batch, self._shapes_in_file)]
+        outputs = [_as_batch_of_one(values, values.shape) for values in self._output_session.run(feed)]
+        layer_results = {}
+        if layers and self.layers:
+            for (name, tensor), values in zip(self.layers.items(), self._layer_session.run(feed)):
+                layer_results[name] = _as_batch_of_one(values, tensor.shape)
+        return Run(outputs, layer_results)

@@ -1,4 +1,8 @@
-"""Anyone's ONNX file, run in place of a model."""
+"""Anyone's ONNX file, run in place of a model on ONNX Runtime.
+
+The outputs come from the file as it is. The layers come from a copy whose outputs are the layers' tensors, in a second
+session, because exposing a tensor changes which nodes the runtime fuses.
+"""
 
 import copy
 import functools
@@ -9,19 +13,43 @@ import onnx
 
 from bittrue.exporter.onnx.integer import hazards
 from bittrue.files import onnx_metadata, reading
-from bittrue.files.values import Batch
+from bittrue.files.values import Array, Batch
+from bittrue.graph import in_onnx
 from bittrue.graph.model import Interface, Run
+from bittrue.graph.port_quantization import PortQuantization
 from bittrue.importer.onnx.own_export import read_labels
-from bittrue.simulator.engines.file_runner import FileRunner
+from bittrue.simulator.engines.file_runner import DeclaredInput, FileRunner
 from bittrue.simulator.engines.onnxruntime import runtime
 from bittrue.simulator.engines.threads import default_threads
 
-_INTEGERS = {number for name, number in onnx.TensorProto.DataType.items() if "INT" in name}
+_INTEGER_TYPES = {number for name, number in onnx.TensorProto.DataType.items() if "INT" in name}
+_INEXACT_NOTE = "The file is labelled inexact: mode 'simplified' leaves out the rounding. 'full' keeps it."
+
+
+def _declared_inputs(graph: onnx.GraphProto) -> dict[str, DeclaredInput]:
+    """By name. Older files also list their weights as inputs, and those are left out."""
+    constants = {tensor.name for tensor in graph.initializer}
+    declared = {}
+    for port in graph.input:
+        if port.name in constants:
+            continue
+        tensor_type = port.type.tensor_type
+        sizes = [axis.dim_value if axis.dim_value > 0 else None for axis in tensor_type.shape.dim]
+        declared[port.name] = DeclaredInput(onnx.helper.tensor_dtype_to_np_dtype(tensor_type.elem_type), sizes or None)
+    return declared
+
+
+def _layer_integers(stored: Array, layer: onnx_metadata.StoredLayer) -> Array:
+    """Undo the offset and the power of two with which the file stores a layer's integers."""
+    if layer.offset:
+        wide_enough = np.int16 if stored.itemsize == 1 else stored.dtype
+        stored = stored.astype(wide_enough) - layer.offset
+    if layer.exponent:
+        stored = stored * 2.0**-layer.exponent
+    return stored
 
 
 class OnnxFile(FileRunner):
-    """Outputs come from the file as it is. Layers come from a second session, as exposing them changes fusions."""
-
     runtime = "ONNX Runtime"
 
     def __init__(
@@ -32,48 +60,62 @@ class OnnxFile(FileRunner):
         threads: int | None = None,
         optimize: bool = True,
     ) -> None:
-        self.name, self.model, self._options = name, model, (threads or default_threads(), optimize)
+        self.name = name
+        self.model = model
+        self._threads = threads or default_threads()
+        self._optimize = optimize
         self.properties = read_labels(model)
+        self.is_own_export = "device" in self.properties
         keeps_types = self.properties.get("input_range") == onnx_metadata.TYPED_INPUT_RANGE
         with reading(name, "an ONNX model"):
-            constants = {tensor.name for tensor in model.graph.initializer}
-            inputs = {x.name: x.type.tensor_type for x in model.graph.input if x.name not in constants}
-            self._dtypes = {key: onnx.helper.tensor_dtype_to_np_dtype(x.elem_type) for key, x in inputs.items()}
-            sizes = [[d.dim_value if d.dim_value > 0 else None for d in x.shape.dim] or None for x in inputs.values()]
-            self.accept(list(zip(self._dtypes.values(), sizes)), interface, keeps_types)
-            listed = onnx_metadata.stored_layers(model).items()
-            self.layers = {key: x for key, x in listed if interface is None or key in interface.layer_shapes}
+            self._inputs = _declared_inputs(model.graph)
+            self.adopt_inputs(list(self._inputs.values()), interface, keeps_types)
+            self.layers = {
+                layer_name: layer
+                for layer_name, layer in onnx_metadata.stored_layers(model).items()
+                if interface is None or layer_name in interface.layer_shapes
+            }
             self.hazards = hazards.find(model)
-        integral = all(x.type.tensor_type.elem_type in _INTEGERS for x in model.graph.output)
         self.left_out = self.properties.get("left_out", "")
-        says_so = bool(self.left_out) or self.properties.get("mode") == "integer"
-        self.stops_before_tail = says_so or (integral and not self.properties)
+        if self.properties:
+            self.stops_before_tail = bool(self.left_out) or self.properties.get("mode") == "integer"
+        else:
+            self.stops_before_tail = all(
+                port.type.tensor_type.elem_type in _INTEGER_TYPES for port in model.graph.output
+            )
         if self.properties.get("exactness") == "inexact":
-            self.notes = ("The file is labelled inexact: mode 'simplified' leaves out the rounding. 'full' keeps it.",)
+            self.notes = (_INEXACT_NOTE,)
 
-    def _session(self, model: onnx.ModelProto) -> Any:
+    def port_quantization(self) -> PortQuantization | None:
+        with reading(self.name, "a file that bittrue exported"):
+            if "quantization" in self.properties:
+                return PortQuantization.from_label(self.properties["quantization"])
+            if "graph" in self.properties:
+                graph, _ = in_onnx.extract(self.model)
+                return PortQuantization.of_graph(graph)
+        return None
+
+    def _open_session(self, model: onnx.ModelProto) -> Any:
         with reading(self.name, "an ONNX model"):
-            return runtime.session(model, *self._options)
+            return runtime.session(model, self._threads, self._optimize)
 
     @functools.cached_property
-    def _whole(self) -> Any:
-        return self._session(self.model)
+    def _output_session(self) -> Any:
+        return self._open_session(self.model)
 
     @functools.cached_property
-    def _opened(self) -> Any:
-        opened = copy.deepcopy(self.model)
-        del opened.graph.output[:]
-        opened.graph.output.extend(onnx.ValueInfoProto(name=layer.tensor) for layer in self.layers.values())
-        return self._session(opened)
+    def _layer_session(self) -> Any:
+        exposed = copy.deepcopy(self.model)
+        exposed.graph.ClearField("output")
+        for layer in self.layers.values():
+            exposed.graph.output.add(name=layer.tensor)
+        return self._open_session(exposed)
 
     def compute(self, batch: Batch, layers: bool) -> Run:
-        feed = {name: x.astype(dtype) for (name, dtype), x in zip(self._dtypes.items(), batch)}
-        stored = self._opened.run(None, feed) if layers and self.layers else []
-        named = {name: _integers(y, layer) for (name, layer), y in zip(self.layers.items(), stored)}
-        return Run(self._whole.run(None, feed), named)
-
-
-def _integers(stored: np.ndarray, layer: onnx_metadata.StoredLayer) -> np.ndarray:
-    if layer.offset:
-        stored = stored.astype(np.int16 if stored.itemsize == 1 else stored.dtype) - layer.offset
-    return stored * 2.0**-layer.exponent if layer.exponent else stored
+        feed = {name: values.astype(port.dtype) for (name, port), values in zip(self._inputs.items(), batch)}
+        layer_results = {}
+        if layers and self.layers:
+            stored = self._layer_session.run(None, feed)
+            for (name, layer), values in zip(self.layers.items(), stored):
+                layer_results[name] = _layer_integers(values, layer)
+        return Run(self._output_session.run(None, feed), layer_results)

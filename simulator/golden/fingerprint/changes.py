@@ -1,21 +1,30 @@
-"""Telling two fingerprints apart."""
+"""The differences between two fingerprints of a model's layers."""
 
 from collections.abc import Iterator
 from typing import Any
 
+from bittrue.simulator.compare.results import Change
+
 Fingerprint = dict[str, dict[str, Any]]  # by layer, then by parameter
-_HASHED = ("weight", "bias", "parameters")
+_HASHED = ("weight", "bias", "parameters")  # their values are checksums, which would tell the user nothing
 
 
-def changes(recorded: Fingerprint, current: Fingerprint) -> Iterator[tuple[str, str, str]]:
-    """For each difference: the layer, the parameter, and a sentence."""
-    for layer, now in current.items():
-        before = recorded.get(layer)
-        if before is None:
-            yield layer, "layer", f"{layer}: the layer is new"
+def _parameter_changes(layer: str, before: dict[str, Any], now: dict[str, Any]) -> Iterator[Change]:
+    for parameter in now | before:
+        if before.get(parameter) == now.get(parameter):
             continue
-        for key in dict.fromkeys([*now, *before]):
-            if before.get(key) != now.get(key):
-                detail = "" if key in _HASHED else f" from {before.get(key)} to {now.get(key)}"
-                yield layer, key, f"{layer}: {key} changed{detail}"
-    yield from ((layer, "layer", f"{layer}: the layer is gone") for layer in recorded if layer not in current)
+        text = f"{layer}: {parameter} changed"
+        if parameter not in _HASHED:
+            text += f" from {before.get(parameter)} to {now.get(parameter)}"
+        yield Change("parameter", parameter, text, layer)
+
+
+def layer_changes(recorded: Fingerprint, current: Fingerprint) -> Iterator[Change]:
+    for layer, now in current.items():
+        if layer in recorded:
+            yield from _parameter_changes(layer, recorded[layer], now)
+        else:
+            yield Change("parameter", "layer", f"{layer}: the layer is new", layer)
+    for layer in recorded:
+        if layer not in current:
+            yield Change("parameter", "layer", f"{layer}: the layer is gone", layer)

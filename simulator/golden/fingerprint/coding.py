@@ -1,98 +1,99 @@
-"""A converted model's `encode` and `decode`, as text that a golden set stores.
+"""A converted model's *coding*, its `encode` and `decode`, as text that a golden set stores.
 
-A set's vectors are integers, so no value shows how real data becomes them, or what the outputs stand for. A model file
-has that as code, which is read here and not run. A TFLite file has it in its metadata.
+A set's vectors are integers, so no value shows how real data becomes them, or what the outputs stand for. A converted
+model file has that as code, which a converted description shares, and a converted TFLite file has it in its metadata.
 """
 
-import ast
+import inspect
 import json
+from dataclasses import dataclass
 from pathlib import Path
 
-from bittrue.files import parsing, reading
+from bittrue.files import PathLike, reading
 from bittrue.files.tflite.metadata import CONVERSION_ENTRY
 from bittrue.files.tflite.reader import read_network
+from bittrue.graph.model import Model
+from bittrue.importer.conversion_record import was_written_by_convert
+from bittrue.importer.source import Source, kind_of, split_source
+from bittrue.simulator.engines.litert.standard_file import StandardFile
+from bittrue.simulator.golden.fingerprint.function_code import code_of, parse_without_docstrings
 
-_CONVERTED = b"Written by bittrue convert"
 _FUNCTIONS = ("encode", "decode")
 
 
-def is_converted(path: Path) -> bool:
-    """Whether `convert` wrote the file, even if it was edited since."""
-    if path.suffix.lower() == ".py":
-        return _CONVERTED in path.read_bytes()
-    return path.suffix.lower() == ".tflite" and bool(_of_tflite(path))
+@dataclass(frozen=True)
+class FoundCoding:
+    texts: dict[str, str]  # by function. Empty if the file is not a conversion's
+    file_name: str
+    is_in_source: bool  # whether that file is the one that the set names as its model
 
 
-def _names_in(statement: ast.stmt) -> set[str]:
-    return {node.id for node in ast.walk(statement) if isinstance(node, ast.Name)}
-
-
-def _defines(statement: ast.stmt, names: set[str]) -> bool:
-    """Whether a top-level statement may give one of these names its value, or change that value."""
-    if isinstance(statement, ast.FunctionDef | ast.ClassDef):
-        return statement.name in names
-    for node in ast.walk(statement):
-        if isinstance(node, ast.alias) and (node.name == "*" or (node.asname or node.name) in names):
-            return True
-        if isinstance(node, ast.FunctionDef | ast.ClassDef) and node.name in names:
-            return True
-        is_stored = isinstance(node, ast.Name | ast.Attribute | ast.Subscript) and isinstance(node.ctx, ast.Store)
-        if is_stored and _root_name(node) in names:
-            return True
-    is_method_call = isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call)
-    return is_method_call and _root_name(statement) in names
-
-
-def _root_name(node: ast.AST) -> str | None:
-    """`a` for `a.b[0].c()`."""
-    while isinstance(node, ast.Expr | ast.Attribute | ast.Subscript | ast.Call):
-        node = node.func if isinstance(node, ast.Call) else node.value
-    return node.id if isinstance(node, ast.Name) else None
-
-
-def _code_of(function: str, module: ast.Module) -> str:
-    """The function with all that it uses from its file. Comments, docstrings and formatting do not count."""
-    names = {function}
-    while True:
-        statements = [statement for statement in module.body if _defines(statement, names)]
-        used = names.union(*map(_names_in, statements))
-        if used == names:
-            return "\n".join(map(ast.unparse, statements))
-        names = used
-
-
-def _parse(code: str | bytes) -> ast.Module:
-    with parsing.undisturbed():
-        module = ast.parse(code)
-    for node in ast.walk(module):
-        if isinstance(node, ast.FunctionDef | ast.ClassDef) and ast.get_docstring(node) is not None:
-            node.body = node.body[1:] or [ast.Pass()]
-    return module
-
-
-def _of_tflite(path: Path) -> dict[str, str]:
-    with reading(path, "a TFLite model"):
-        metadata = read_network(path.read_bytes()).metadata
+def of_tflite(content: bytes, name: PathLike) -> dict[str, str]:
+    """Empty unless `convert` wrote the file."""
+    with reading(name, "a TFLite model"):
+        metadata = read_network(content).metadata
         if CONVERSION_ENTRY not in metadata:
             return {}
-        stored = json.loads(metadata[CONVERSION_ENTRY].tobytes())
-        encode = {"inputs": stored.pop("inputs")}
-    return {"encode": json.dumps(encode, sort_keys=True), "decode": json.dumps(stored, sort_keys=True)}
+        entries = json.loads(metadata[CONVERSION_ENTRY].tobytes())
+        input_entries = {"inputs": entries.pop("inputs")}
+    return {"encode": json.dumps(input_entries, sort_keys=True), "decode": json.dumps(entries, sort_keys=True)}
 
 
-def coding_of(path: Path) -> dict[str, str]:
-    """The text of `encode` and of `decode`, for a model file or a TFLite file."""
-    if path.suffix.lower() != ".py":
-        return _of_tflite(path)
+def _of_model_file(path: Path) -> dict[str, str]:
+    """Empty unless `convert` wrote the file. It may have been edited since."""
+    if not was_written_by_convert(path):
+        return {}
     with reading(path, "a model file"):
-        module = _parse(path.read_bytes())
-    return {function: _code_of(function, module) for function in _FUNCTIONS}
+        module = parse_without_docstrings(path.read_bytes())
+    return {function: code_of(function, module) for function in _FUNCTIONS}
 
 
-def changed_functions(recorded: dict[str, str], path: Path) -> list[str]:
-    """Which of `encode` and `decode` the file no longer has as they were recorded."""
-    if path.suffix.lower() == ".py":  # another version of Python may write the same code in another way
-        with reading(path, "the code that a golden set recorded of it"):
-            recorded = {function: _code_of(function, _parse(code)) for function, code in recorded.items()}
-    current = coding_of(path)
-    return [function for function in recorded if recorded[function] != current.get(function)]
+def _of_source(source: Source) -> FoundCoding:
+    path, _ = split_source(source.model)
+    kind = kind_of(source.model)
+    if kind == "description":
+        model_file = path.parent / "model.py"
+        texts = _of_model_file(model_file) if was_written_by_convert(path) else {}
+        return FoundCoding(texts, f"the model.py beside {path.name}", is_in_source=False)
+    if kind == "code":
+        return FoundCoding(_of_model_file(path), path.name, is_in_source=True)
+    texts = of_tflite(path.read_bytes(), path) if path.suffix.lower() == ".tflite" else {}
+    return FoundCoding(texts, path.name, is_in_source=True)
+
+
+def _of_module(model: Model) -> FoundCoding | None:
+    """A module tells its file through the code of its `forward`, or of a submodule's."""
+    from bittrue.layers.capture.captured import Captured  # this needs torch
+
+    if not isinstance(model, Captured):
+        return None
+    forwards = dict.fromkeys(inspect.unwrap(type(module).forward) for module in model.module.modules())
+    for forward in filter(inspect.isfunction, forwards):
+        path = Path(inspect.getfile(forward))
+        texts = _of_model_file(path) if path.suffix == ".py" else {}
+        if texts:
+            return FoundCoding(texts, path.name, is_in_source=False)
+    return None
+
+
+def of_model(model: Model, source: Source | None) -> FoundCoding | None:
+    """The coding that the model has now. None if it comes without a source, and tells no file that has one."""
+    if source is not None:
+        return _of_source(source)
+    if isinstance(model.file, StandardFile):
+        texts = of_tflite(model.file.content, model.file.name)
+        return FoundCoding(texts, "the TFLite file", is_in_source=False) if texts else None
+    return _of_module(model) if model.file is None and model.target.has_simulate_mode else None
+
+
+def _is_same(function: str, recorded: str, current: str | None) -> bool:
+    if recorded == current:
+        return True
+    # Another version of Python may have written the same code in another way.
+    with reading("golden.json", f"the recorded code of `{function}`"):
+        return code_of(function, parse_without_docstrings(recorded)) == current
+
+
+def changed_functions(recorded: dict[str, str], current: dict[str, str]) -> list[str]:
+    """Which of `encode` and `decode` are no longer as they were recorded."""
+    return [function for function, text in recorded.items() if not _is_same(function, text, current.get(function))]

@@ -222,7 +222,7 @@ def test_the_header_compiles_and_a_boards_dump_is_checked(cli, demo):
         np.save("dump.npy", outputs)
         outputs.astype("<i4").tofile("dump.bin")
         cli("golden", "check", "set", "--outputs", "dump.npy", status=status)
-        cli("golden", "check", "set", "--outputs", "dump.bin", status=status)
+        cli("golden", "check", "set", "--outputs", "dump.bin", "--scaled", status=status)
         outputs[2, 9] += 1
 
 

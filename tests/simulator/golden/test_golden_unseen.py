@@ -1,5 +1,6 @@
 """What no vector shows must still keep a set from passing: placement, headers, a lost model, `encode` and `decode`."""
 
+import itertools
 import json
 import re
 import shutil
@@ -126,9 +127,10 @@ def test_a_dump_has_one_scale_for_all_outputs(tmp_path):
     x = np.array([[1, 2, 3, 4], [5, 6, 7, 8]])
     bittrue.golden.record(Net(lambda s, x: (s.a(x), s.b(x)), **layers), x, tmp_path / "set", vectors=2)
     sums = np.array([[30, 30], [78, 78]])
-    for first, second in ((1, 1), (2, 2), (1, 2)):
+    for first, second, scaled in itertools.product((1, 2), (1, 2), (False, True)):
         np.savez(tmp_path / "dump.npz", output0=sums * first, output1=sums * second)
-        assert bool(bittrue.golden.check(tmp_path / "set", outputs=tmp_path / "dump.npz")) == (first == second)
+        result = bittrue.golden.check(tmp_path / "set", outputs=tmp_path / "dump.npz", scaled=scaled)
+        assert bool(result) == (first == second == (2 if scaled else 1))
 
 
 @pytest.fixture
