@@ -41,6 +41,7 @@ _FORMAT: dict[str, tuple[type, dict[str, str]]] = {
     "elementwise": (ops.Elementwise, _fields("kind", "input_zeros", "clamp", "broadcasts")),
     "clamp": (ops.Clamp, _fields("low", "high")),
     "table": (ops.Table, _fields("values", "first")),
+    "thresholds": (ops.Thresholds, _fields("thresholds")),
     "quantize": (ops.Quantize, _fields("scale", "zero_point", "dtype")),
     "constant": (ops.Constant, _fields("values")),
     "pool": (ops.Pool, _fields("kind", "window", "stride", "dilation", "padding", rounds_to_nearest="rounding")),

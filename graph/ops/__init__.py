@@ -6,7 +6,7 @@ shape, type and range of that result. What it computes is defined by `graph/inte
 Shapes leave out the batch axis, and axes count from the first one after it. A range holds for every input.
 """
 
-from bittrue.graph.ops.elementwise import MOST_OPERANDS, Clamp, Constant, Elementwise, Quantize, Table
+from bittrue.graph.ops.elementwise import MOST_OPERANDS, Clamp, Constant, Elementwise, Quantize, Table, Thresholds
 from bittrue.graph.ops.movement import MOVES, Concat, Pad, Reshape, Take, Transpose, resized
 from bittrue.graph.ops.reductions import Bilinear, Pool, Reduce, Softmax
 from bittrue.graph.ops.rescale import Multiplier, Rescale, Rounding
@@ -43,6 +43,7 @@ __all__ = [
     "Softmax",
     "Table",
     "Take",
+    "Thresholds",
     "Transpose",
     "Value",
     "Weighted",

@@ -91,6 +91,19 @@ class Table(Op):
         return _value_holding(self.values, x.shape)
 
 
+@dataclass(frozen=True, eq=False)
+class Thresholds(Op):
+    """Any rising function from an integer to int8: the result is -128 plus the number of thresholds that x reaches."""
+
+    thresholds: Array  # 255 integers, in rising order, among which there may be equal ones
+
+    def infer(self, *inputs: Value) -> Value:
+        (x,) = inputs
+        if self.thresholds.shape != (HIGHEST - LOWEST,) or (np.diff(self.thresholds) < 0).any():
+            raise InputError("it needs 255 thresholds, in rising order.")
+        return Value(x.shape)
+
+
 @dataclass(frozen=True)
 class Quantize(Op):
     """From float32 to a byte: divide by the scale in float32, round half away from zero, add the zero point, clamp."""

@@ -15,13 +15,11 @@ from bittrue.files.values import MAX_TENSOR_VALUES, Array, Shape, check_size
 from bittrue.graph import ops
 from bittrue.graph.builder import GraphBuilder
 from bittrue.graph.graph import input_name
-from bittrue.targets.tflite_micro.arithmetic import quantize_limit
-from bittrue.targets.tflite_micro.target import MicroBuild
+from bittrue.targets.tflite_micro.arithmetic import ACTIVATION_LIMITS, quantize_limit
+from bittrue.targets.tflite_micro.target import MicroBuild, kernel_of
 
 _MOST_CONSTANT_BYTES = 4 * MAX_TENSOR_VALUES  # of constants and indices, counted at each use
 _BYTES_PER_INDEX = 64  # as Python holds them
-# For each fused activation's number: the real values at which it clamps. They are none, ReLU, ReLU1 and ReLU6.
-_ACTIVATIONS = {0: (None, None), 1: (0, None), 2: (-1, 1), 3: (0, 6)}
 
 
 def without_batch_axis(shape: Shape) -> Shape:
@@ -68,11 +66,12 @@ class LayerBuilder:
         self._network = network
         self._name = name
         self.operator = operator
-        self.options = operator.options
+        self.options = network.target.options_of(operator)
         self.result_index = result_index
         self.result = operator.outputs[result_index]
         self.target = network.target
-        self.arithmetic = network.target.arithmetic(operator.kind)
+        self.kernel = kernel_of(operator)
+        self.arithmetic = network.target.arithmetic(self.kernel)
 
     # What the file says
 
@@ -97,9 +96,9 @@ class LayerBuilder:
         """Where the result is clamped: at the ends of its type, or sooner by a fused activation."""
         result = value_of(self.result)
         activation = self.options.get("fusedActivationFunction", 0)
-        if activation not in _ACTIVATIONS:
+        if activation not in ACTIVATION_LIMITS:
             raise InputError("it has a fused activation other than ReLU, ReLU6 and ReLU1.")
-        real_low, real_high = _ACTIVATIONS[activation]
+        real_low, real_high = ACTIVATION_LIMITS[activation]
         low = result.low if real_low is None else quantize_limit(real_low, result)
         high = result.high if real_high is None else quantize_limit(real_high, result)
         return low, high

@@ -15,7 +15,7 @@ from bittrue.graph.definition import Activation, Definition, Parameter
 from bittrue.graph.graph import Graph, Output
 from bittrue.importer.tflite import elementwise, movement, naming, reductions, weighted
 from bittrue.importer.tflite.layer_builder import LayerBuilder, NetworkBuilder
-from bittrue.targets.tflite_micro import tables
+from bittrue.targets.tflite_micro import defects, tables
 from bittrue.targets.tflite_micro.target import MicroBuild
 
 Reader = Callable[[LayerBuilder], str]  # adds a layer's body, and returns the name of its result
@@ -143,6 +143,20 @@ def _add_operator(builder: NetworkBuilder, index: int, operator: Operator) -> No
         builder.definitions[name] = definition
 
 
+def _require_predictable(operators: dict[int, Operator], target: MicroBuild) -> None:
+    """Refuse the layers that this very build gets wrong in a way that cannot be simulated."""
+    refusals = []
+    for index, operator in operators.items():
+        for defect in defects.defects_of(operator):
+            if target.name in defect.where:
+                refusals.append(f"\n  {naming.describe(index, operator)}: {defect.cause}. {defect.remedy}")
+    if refusals:
+        raise UnsupportedError(
+            f"has layers that the device {target.name} gets wrong unpredictably:{''.join(refusals[:_MOST_LISTED])}\n"
+            "Change the model so, or use a build of tflite-micro that is not as old, with --device tflite-micro."
+        )
+
+
 def to_graph(network: Network, target: MicroBuild) -> Graph:
     numbered = zip(naming.operator_indices(network), network.operators)
     operators = {index: operator for index, operator in numbered if not _works_out_a_shape(operator)}
@@ -151,6 +165,7 @@ def to_graph(network: Network, target: MicroBuild) -> Graph:
     for index, operator in operators.items():
         with place(naming.describe(index, operator)), np.errstate(all="ignore"):
             _add_operator(builder, index, operator)
+    _require_predictable(operators, target)
     for tensor in network.outputs:
         if tensor not in builder.names:
             raise InputError(f"its output '{tensor.name}' is not computed from its inputs.")

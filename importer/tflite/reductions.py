@@ -10,7 +10,8 @@ from bittrue.files.values import Array
 from bittrue.graph import bodies, ops
 from bittrue.importer.tflite import images
 from bittrue.importer.tflite.layer_builder import LayerBuilder, value_of
-from bittrue.targets.tflite_micro import tables
+from bittrue.targets.tflite_micro import older_means, tables
+from bittrue.targets.tflite_micro.target import MeanKernel
 
 _MOST_CLASSES = 4095  # for which a sum of exponentials fits its 12 integer bits
 _MOST_AVERAGED = 2**23  # bytes whose sum fits int32
@@ -38,9 +39,20 @@ def mean(layer: LayerBuilder) -> str:
     count = math.prod(x.shape[axis] for axis in axes)
     if not axes or count > _MOST_AVERAGED:
         raise InputError("it averages over no axis, or over more values than its sums hold.")
-    operand = value_of(x)
-    output = layer.to_result(layer.arithmetic.for_mean(operand, value_of(layer.result), count))
-    return bodies.mean(layer, layer.read(x), axes, operand.zero_point, output)
+    operand, result = value_of(x), value_of(layer.result)
+    kernel = layer.target.mean_kernel
+    if kernel == MeanKernel.ONE_MULTIPLIER:
+        output = layer.to_result(layer.arithmetic.for_mean(operand, result, count))
+        return bodies.mean(layer, layer.read(x), axes, operand.zero_point, output)
+
+    # The kernel looks at the axes as they are listed, so it does not recognize an image's by their negative numbers.
+    averages_image = len(x.shape) == 4 and sorted(listed) == [1, 2] and layer.options.get("keepDims")
+    if kernel == MeanKernel.FLOAT_UNLESS_IMAGE and averages_image:
+        to_result_scale = ops.Rescale(layer.arithmetic.for_ratio(operand, result))
+        rescaled = bodies.mean(layer, layer.read(x), axes, operand.zero_point, to_result_scale)
+        return layer.add(older_means.from_rescaled_sum(layer.value(rescaled).range, result, count), rescaled)
+    total = layer.add(ops.Reduce(axes), layer.read(x))
+    return layer.add(older_means.from_stored_sum(operand, result, count), total)
 
 
 def _bilinear_neighbours(layer: LayerBuilder, old_size: int, new_size: int) -> Array:

@@ -11,12 +11,10 @@ from bittrue.files.values import Array, Shape
 from bittrue.graph import ops
 from bittrue.importer.tflite import images
 from bittrue.importer.tflite.layer_builder import LayerBuilder, value_of
-from bittrue.targets.tflite_micro.arithmetic import Arithmetic
-from bittrue.targets.tflite_micro.target import PER_CHANNEL_FULLY_CONNECTED
 
 
 def _weighted_fields(
-    layer: LayerBuilder, x: Tensor, weights: Tensor, weight: Array, bias: Tensor | None, arithmetic: Arithmetic
+    layer: LayerBuilder, x: Tensor, weights: Tensor, weight: Array, bias: Tensor | None
 ) -> dict[str, Any]:
     """The fields that every `Weighted` has. `weight` is the values of `weights`, in the graph's layout."""
     scales, outputs = weights.scales, len(weight)
@@ -26,11 +24,12 @@ def _weighted_fields(
     if bias is not None and (bias.dtype != "int32" or bias.values.size != outputs):
         raise InputError(f"its bias is not {outputs} values of int32.")
     operand = value_of(x)
+    used_scales = scales[:1] if layer.kernel in layer.target.first_scale_only else scales
     return {
         "weight": np.ascontiguousarray(weight),
         "bias": None if bias is None else bias.values.astype(np.int64).ravel(),
         "weight_bits": 8,
-        "rescale": layer.to_result(arithmetic.for_weights(operand, scales, value_of(layer.result))),
+        "rescale": layer.to_result(layer.arithmetic.for_weights(operand, used_scales, value_of(layer.result))),
         "input_zero": operand.zero_point,
         "weight_scales": np.array(scales),
     }
@@ -50,7 +49,7 @@ def _convolution(layer: LayerBuilder, weight: Array) -> str:
     image = images.read_channels_first(layer, x)
     spans = tuple((taps - 1) * gap + 1 for taps, gap in zip(weight.shape[2:], dilation))
     op = ops.Conv(
-        **_weighted_fields(layer, x, weights, weight, layer.optional_operand(2), layer.arithmetic),
+        **_weighted_fields(layer, x, weights, weight, layer.optional_operand(2)),
         groups=max(x.shape[3] // weight.shape[1], 1),
         stride=stride,
         dilation=dilation,
@@ -100,7 +99,7 @@ def transpose_conv(layer: LayerBuilder) -> str:
     weights, x = layer.operands(2, first=1)
     weight = weights.values.transpose(0, 3, 1, 2)[..., ::-1, ::-1]
     image = _spread(layer, x, weight.shape[2:], layer.option_pair("stride{}"))
-    fields = _weighted_fields(layer, x, weights, weight, layer.optional_operand(3), layer.arithmetic)
+    fields = _weighted_fields(layer, x, weights, weight, layer.optional_operand(3))
     op = ops.Conv(**fields, stride=(1, 1), dilation=(1, 1), padding=((0, 0), (0, 0)))
     return _convolve(layer, op, image, weights)
 
@@ -111,7 +110,5 @@ def fully_connected(layer: LayerBuilder) -> str:
         raise InputError("its weights are no plain matrix.")
     features = weights.shape[1]
     rows = layer.read(x, (math.prod(x.shape) // features, features))
-    is_per_channel = len(weights.scales) > 1
-    arithmetic = layer.target.arithmetic(PER_CHANNEL_FULLY_CONNECTED) if is_per_channel else layer.arithmetic
-    op = ops.Linear(**_weighted_fields(layer, x, weights, weights.values, layer.optional_operand(2), arithmetic))
+    op = ops.Linear(**_weighted_fields(layer, x, weights, weights.values, layer.optional_operand(2)))
     return layer.reshape(layer.add(op, rows), layer.result.shape)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from bittrue.files.values import Array, Arrays
+from bittrue.files.values import LOWEST, Array, Arrays
 from bittrue.graph import interpreter, ops
 from bittrue.graph.graph import Graph
 from bittrue.layers.capture.running import torch_threads
@@ -118,6 +118,7 @@ _RULES: dict[type[ops.Op], Callable[..., Tensor]] = {
     ops.Elementwise: _elementwise,
     ops.Clamp: lambda op, x: x.clamp(op.low, op.high),
     ops.Table: lambda op, x: _tensor(op.values)[x - op.first],
+    ops.Thresholds: lambda op, x: LOWEST + torch.bucketize(x.contiguous(), _tensor(op.thresholds), right=True),
     ops.Quantize: _quantize,
     ops.Constant: lambda op, x: _tensor(op.values).expand(len(x), *op.values.shape),
     ops.Pool: _pool,

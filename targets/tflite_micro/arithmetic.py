@@ -14,6 +14,9 @@ from bittrue.files.values import HIGHEST, LOWEST, Array
 from bittrue.graph.bodies import SUM_HEADROOM_BITS
 from bittrue.graph.ops import Multiplier, Rounding, Value
 
+# For each fused activation's number: the real values at which it clamps. They are none, ReLU, ReLU1 and ReLU6.
+ACTIVATION_LIMITS = {0: (None, None), 1: (0, None), 2: (-1, 1), 3: (0, 6)}
+
 _LARGEST_SHIFT_WHEN_ROUNDING_ONCE = 30
 
 
@@ -31,7 +34,7 @@ def quantize_limit(real: float, tensor: Value) -> int:
 
 @dataclass(frozen=True)
 class Arithmetic:
-    """That of one kind of operator in one build."""
+    """That of one kernel in one build."""
 
     precision: type[np.float32] | type[np.float64] = np.float64
     rounding: Rounding = Rounding.TWICE

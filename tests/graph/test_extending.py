@@ -4,7 +4,6 @@ import dataclasses
 import functools
 
 import numpy as np
-import onnxruntime
 import pytest
 
 import bittrue
@@ -18,9 +17,16 @@ from bittrue.simulator.engines.graph_engine import Backend, GraphEngine
 from bittrue.simulator.engines.native.backend import NativeBackend
 from bittrue.simulator.engines.registry import ENGINES
 from bittrue.targets.max7800x.devices import MAX78000
-from bittrue.targets.tflite_micro.target import BUILDS, PER_CHANNEL_FULLY_CONNECTED, TFLITE_MICRO
+from bittrue.targets.tflite_micro.target import (
+    BROADCAST_ADD,
+    BROADCAST_MUL,
+    BUILDS,
+    PER_CHANNEL_FULLY_CONNECTED,
+    TFLITE_MICRO,
+)
 
 from helpers.common import DATA, assert_same, forward, noise, small_net
+from helpers.everywhere import results_everywhere
 from helpers.int8_files import Maker, inputs_for, on_micro
 
 X = noise(2, 3, 8, 8)
@@ -40,37 +46,23 @@ def test_a_new_engine_is_offered_and_compared(error, monkeypatch):
     assert [check.name for check in bittrue.compare(small_net(), X).checks if not check] == ["engine new"] * error
 
 
-def results_everywhere(model, inputs, folder):
-    """The first output from each engine and from each exact export, by name.
-
-    The engine `litert` is left out: LiteRT's kernels have a rounding of their own, so it refuses any multiplier.
-    """
-    results = {name: bittrue.Simulator(model, engine=name).run(inputs)[0] for name in ENGINES if name != "litert"}
-    feed = {f"input{index}": x for index, x in enumerate(inputs)}
-    for mode in ("full", "integer"):
-        path = bittrue.export(model, None, folder / f"{mode}.onnx", mode).path
-        results[f"mode {mode}"] = onnxruntime.InferenceSession(path).run(None, feed)[0]
-    again = bittrue.load(bittrue.export(model, None, folder / "again.tflite").path)
-    results["mode tflite"] = bittrue.Simulator(again).run(inputs)[0]
-    return results
-
-
-# A new target: tflite-micro as it computes when it is built with TFLITE_SINGLE_ROUNDING.
+# A new target, under a name of its own: tflite-micro as it computes when it is built with TFLITE_SINGLE_ROUNDING.
 SINGLE_ROUNDING = dataclasses.replace(
     TFLITE_MICRO,
-    name="tflite-micro-single-rounding",
+    name="rounding-once",
     single_rounding=frozenset(
         {"CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "FULLY_CONNECTED", PER_CHANNEL_FULLY_CONNECTED}
-        | {"ADD", "SUB", "MUL", "PRELU", "MEAN", "QUANTIZE", "RELU", "LEAKY_RELU", "RESIZE_BILINEAR"}
+        | {"ADD", BROADCAST_ADD, "SUB", "MUL", BROADCAST_MUL, "PRELU"}
+        | {"MEAN", "QUANTIZE", "RELU", "LEAKY_RELU", "RESIZE_BILINEAR"}
     ),
 )
 ANSWERS = np.load(DATA / "int8-runtimes.npz")
 CASES = [key.removesuffix("/model") for key in ANSWERS if key.endswith("/model")]
-ANSWERED = [case for case in CASES if f"{case}/{SINGLE_ROUNDING.name}" in ANSWERS]
+ANSWERED = [case for case in CASES if f"{case}/tflite-micro-single-rounding" in ANSWERS]
 
 
 def test_the_new_targets_answers_are_not_the_defaults():
-    pairs = [(ANSWERS[f"{case}/{SINGLE_ROUNDING.name}"], ANSWERS[f"{case}/tflite-micro"]) for case in ANSWERED]
+    pairs = [(ANSWERS[f"{case}/tflite-micro-single-rounding"], ANSWERS[f"{case}/tflite-micro"]) for case in ANSWERED]
     assert sum(not np.array_equal(*pair) for pair in pairs) > len(ANSWERED) / 2
 
 
@@ -80,7 +72,7 @@ def test_a_target_with_another_rounding_is_one_row(case, monkeypatch, tmp_path):
     (tmp_path / "net.tflite").write_bytes(ANSWERS[f"{case}/model"].tobytes())
     model = bittrue.load(tmp_path / "net.tflite", device=SINGLE_ROUNDING.name)
     inputs = tuple(ANSWERS[f"{case}/input{i}"].reshape(-1, *shape) for i, shape in enumerate(model.input_shapes))
-    expected = ANSWERS[f"{case}/{SINGLE_ROUNDING.name}"]
+    expected = ANSWERS[f"{case}/tflite-micro-single-rounding"]
     for name, found in results_everywhere(model, inputs, tmp_path).items():
         assert np.array_equal(found.reshape(expected.shape), expected), name
     if not case.startswith("resize_bilinear"):  # for which there is no kernel, in any rounding

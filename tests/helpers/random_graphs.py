@@ -20,7 +20,7 @@ from bittrue.graph.builder import GraphBuilder
 from bittrue.graph.graph import Node, Output
 from bittrue.simulator.engines.native import paths
 from bittrue.simulator.engines.native.backend import NativeBackend
-from bittrue.targets.tflite_micro import tables
+from bittrue.targets.tflite_micro import older_means, tables
 from bittrue.targets.tflite_micro.arithmetic import Arithmetic
 
 CHANNELS = (1, 2, 3, 4, 5, 8, 8, 12, 16, 16, 17, 24, 32, 48, 64, 67, 100)
@@ -244,7 +244,12 @@ class Int8Maker(Maker):
         elif kind == "mean":
             axes = tuple(axis for axis in range(rank) if self.pick(False, True)) or (rank - 1,)
             y = self.result(value.scale * self.pick(0.1, 1))
-            multiplier = self.arithmetic.for_mean(value, y, math.prod(value.shape[axis] for axis in axes))
+            count = math.prod(value.shape[axis] for axis in axes)
+            if self.pick(False, False, False, True):
+                total = body.add(ops.Reduce(axes), x)
+                self.end_layer(body.add(older_means.from_stored_sum(value, y, count), total), y)
+                return
+            multiplier = self.arithmetic.for_mean(value, y, count)
             self.end_layer(bodies.mean(body, x, axes, value.zero_point, self.to_result(multiplier, y)), y)
         elif kind == "softmax" and value.shape[-1] < 4096:
             is_log = self.pick(False, False, False, True)

@@ -14,6 +14,7 @@ from bittrue.exporter.onnx.integer import softmax as fixed_point_softmax
 from bittrue.exporter.onnx.integer.int64 import Int64, multiply
 from bittrue.exporter.onnx.integer.stored import IntegerBuilder, Stored
 from bittrue.files import UnsupportedError
+from bittrue.files.values import LOWEST
 from bittrue.graph import ops
 from bittrue.graph.ops import FLOAT32_EXACT, Value
 from bittrue.graph.ops.value import INT32_RANGE, is_within
@@ -156,6 +157,16 @@ def softmax(builder: IntegerBuilder, op: ops.Softmax, result: Value, x: Stored) 
 def table(builder: IntegerBuilder, op: ops.Table, result: Value, x: Stored) -> Stored:
     index = builder.convert(x, np.int32, offset=-op.first)
     return Stored(builder.node("Gather", builder.constant(op.values, result.dtype), index), result, result.dtype)
+
+
+def thresholds(builder: IntegerBuilder, op: ops.Thresholds, result: Value, x: Stored) -> Stored:
+    """A binary search, which settles one bit of the number of reached thresholds at a time."""
+    operand = _widen(builder, x)
+    count = operand.if_less(op.thresholds[127], 0, 128)
+    for bit in (64, 32, 16, 8, 4, 2, 1):
+        threshold = (count + (bit - 1)).look_up(op.thresholds)
+        count = operand.if_less(threshold, count, count + bit)
+    return _narrow(count, (0, 255), result, zero=LOWEST)
 
 
 def quantize(builder: IntegerBuilder, op: ops.Quantize, result: Value, x: Stored) -> Stored:

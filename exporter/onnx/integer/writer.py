@@ -57,6 +57,7 @@ _FORMS: dict[type[ops.Op], tuple[Form, ...]] = {
     ops.Elementwise: (shift_forms.elementwise, general_forms.elementwise),
     ops.Clamp: (shift_forms.clamp, general_forms.clamp),
     ops.Table: (general_forms.table,),
+    ops.Thresholds: (general_forms.thresholds,),
     ops.Quantize: (general_forms.quantize,),
     ops.Constant: (general_forms.constant,),
     ops.Pool: (shift_forms.pool, general_forms.pool),

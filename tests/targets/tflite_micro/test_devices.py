@@ -5,8 +5,10 @@ import pytest
 
 import bittrue
 from bittrue.simulator.engines.litert import micro_package
+from bittrue.targets.tflite_micro.target import BUILDS
 
 from helpers.common import DATA, SHARED
+from helpers.everywhere import results_everywhere
 from helpers.int8_files import Maker, inputs_for, near_ties, on_micro
 
 ANSWERS = np.load(DATA / "int8-runtimes.npz")
@@ -23,17 +25,44 @@ def model_file(case, folder):
     return SHARED / "int8" / f"{case}.tflite"
 
 
-@pytest.mark.parametrize("device", [None, "tflite-micro-2026-10"])
-@pytest.mark.parametrize("case", CASES)
+def answer_inputs(case, model):
+    return tuple(ANSWERS[f"{case}/input{index}"].reshape(-1, *shape) for index, shape in enumerate(model.input_shapes))
+
+
+@pytest.mark.parametrize(
+    ("case", "device"), [(case, device) for case in CASES for device in BUILDS if f"{case}/{device}" in ANSWERS]
+)
 def test_each_device_gives_its_own_answers(case, device, tmp_path):
     model = bittrue.load(model_file(case, tmp_path), device=device)
-    expected = ANSWERS[f"{case}/{device or 'tflite-micro'}"]
-    inputs = tuple(
-        ANSWERS[f"{case}/input{index}"].reshape(-1, *shape) for index, shape in enumerate(model.input_shapes)
-    )
-    for engine in ("numpy", "native", "onnxruntime"):
-        (found,) = bittrue.Simulator(model, engine=engine).run(inputs)
-        assert np.array_equal(found.reshape(expected.shape), expected), engine
+    expected = ANSWERS[f"{case}/{device}"]
+    for name, found in results_everywhere(model, answer_inputs(case, model), tmp_path).items():
+        assert np.array_equal(found.reshape(expected.shape), expected), name
+
+
+def test_every_device_has_answers_and_the_default_is_tflite_micro():
+    assert {key.partition("/")[2] for key in ANSWERS} >= set(BUILDS)
+    assert bittrue.load(MULTIPLIERS).target.name == "tflite-micro"
+
+
+@pytest.mark.parametrize("device", ["arduino", "edge-impulse"])
+def test_an_older_copy_refuses_what_it_gets_wrong_unpredictably(device, cli, tmp_path):
+    path = model_file("mean-1337", tmp_path)
+    assert "two axes" in cli("inspect", path, "--device", device, status=2).err
+    cli("inspect", path)
+
+
+@pytest.mark.parametrize("device", BUILDS)
+def test_a_golden_set_and_an_export_keep_their_device(device, cli, tmp_path):
+    path = model_file("fc_channel-2211", tmp_path)
+    cli("golden", "record", path, "--device", device, "--vectors", 4, "-o", tmp_path / "set")
+    cli("golden", "check", tmp_path / "set")
+    cli("compare", path, "--device", device)
+    for name in ("again.onnx", "again.tflite"):
+        cli("export", path, "--device", device, "-o", tmp_path / name)
+        model = bittrue.load(tmp_path / name)
+        (found,) = bittrue.Simulator(model).run(answer_inputs("fc_channel-2211", model))
+        assert np.array_equal(found.ravel(), ANSWERS[f"fc_channel-2211/{device}"].ravel())
+        assert model.target.name == device
 
 
 @pytest.mark.parametrize("input_scale", [1e-7, 3e-7, 1e-5, 0.018, 0.5, 40.0, 3000.0])

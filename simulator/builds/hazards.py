@@ -1,0 +1,108 @@
+"""The *hazards* of a TFLite model: the layers that another build of tflite-micro computes otherwise, or gets wrong.
+
+There are two sources. The rows of the builds say where their arithmetic departs from that of the model's own, and a
+layer is listed unless it is proven to be unaffected. What the libraries get wrong is in the target's `defects.py`.
+
+Single rounding is a build option that changes nearly every layer, so it is never a hazard.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from bittrue.files import BittrueError, listing
+from bittrue.files.tflite.model import Network, Operator
+from bittrue.graph.model import Model
+from bittrue.importer.tflite import naming
+from bittrue.simulator.builds.equivalence import compute_alike
+from bittrue.simulator.builds.rereading import layer_on, network_of
+from bittrue.targets.tflite_micro import defects
+from bittrue.targets.tflite_micro.target import BUILDS, MicroBuild, kernel_of
+
+_PLAIN_NAMES = {"halfPixelCenters": "half-pixel centres", "fusedActivationFunction": "the fused activation"}
+_OPTION_REMEDIES = {
+    "halfPixelCenters": "Resize by a whole factor, or without half-pixel centres.",
+    "fusedActivationFunction": "Make the activation an operator of its own.",
+}
+
+
+@dataclass(frozen=True)
+class Hazard:
+    layer: str
+    where: tuple[str, ...]  # the names of devices and of kernel libraries
+    cause: str
+    remedy: str
+    is_simulated: bool  # whether `where` has devices that give these other results, and not a defect's arbitrary ones
+
+    def __str__(self) -> str:
+        return f"{self.layer} on {listing(self.where)}: {self.cause}. {self.remedy}"
+
+
+class _Departure(NamedTuple):
+    cause: str
+    remedy: str
+
+
+def _departure(operator: Operator, own: MicroBuild, other: MicroBuild) -> _Departure | None:
+    """What the rows of two builds say otherwise about this operator. Of several things, it is the most harmful."""
+    kernel = kernel_of(operator)
+    if (kernel in own.first_scale_only) != (kernel in other.first_scale_only):
+        return _Departure(
+            "older builds take channel 0's weight scale for every channel",
+            "Quantize its weights with one scale, or make it a 1x1 convolution.",
+        )
+    for kind, option in own.ignored_options ^ other.ignored_options:
+        if kind == operator.kind and operator.options.get(option):
+            return _Departure(f"older builds ignore {_PLAIN_NAMES[option]}", _OPTION_REMEDIES[option])
+    if operator.kind == "MEAN" and own.mean_kernel != other.mean_kernel:
+        return _Departure(
+            "older builds round a mean otherwise, mostly in float32, where the compiler can move a tie",
+            "Use AVERAGE_POOL_2D, or a depthwise convolution with equal weights.",
+        )
+    if own.arithmetic(kernel).precision != other.arithmetic(kernel).precision:
+        return _Departure(
+            "some builds form its multiplier in float32 and others in float64, which moves a rare value by one step",
+            "Name your build with --device, or change a scale in its last bits until both agree.",
+        )
+    return None
+
+
+def _computes_alike(operator: Operator, own: MicroBuild, other: MicroBuild) -> bool:
+    try:
+        return compute_alike(layer_on(operator, own), layer_on(operator, other))
+    except BittrueError:  # one of them cannot hold its multiplier
+        return False
+
+
+def _differences(layer: str, operator: Operator, own: MicroBuild, defective: set[str]) -> Iterator[Hazard]:
+    """`defective` names the builds that have a hazard for this operator already."""
+    where: dict[_Departure, list[str]] = {}
+    for other in BUILDS.values():
+        if other.single_rounding or other.name in defective:
+            continue
+        departure = _departure(operator, own, other)
+        if departure and not _computes_alike(operator, own, other):
+            where.setdefault(departure, []).append(other.name)
+    for departure, names in where.items():
+        yield Hazard(layer, tuple(names), departure.cause, departure.remedy, is_simulated=True)
+
+
+def hazards_in(network: Network, build: MicroBuild) -> list[Hazard]:
+    """For a network that this build takes, in the order of its layers."""
+    own = replace(build, single_rounding=frozenset())
+    hazards = []
+    all_defects = defects.defects_in_order(network.operators)
+    for index, operator, own_defects in zip(naming.operator_indices(network), network.operators, all_defects):
+        layer = naming.layer_names(index, operator)[0]
+        defective = {name for defect in own_defects for name in defect.where}
+        hazards += _differences(layer, operator, own, defective)
+        hazards += [Hazard(layer, x.where, x.cause, x.remedy, is_simulated=False) for x in own_defects]
+    return hazards
+
+
+def hazards_of(model: Model) -> list[Hazard] | None:
+    """None if they cannot be told, since the model has no TFLite operators."""
+    network = network_of(model)
+    if network is None or not isinstance(model.target, MicroBuild):
+        return None
+    return hazards_in(network, model.target)
