@@ -53,7 +53,8 @@ def test_single_rounding_is_never_a_hazard(device, tmp_path):
 @pytest.mark.parametrize("kind", ["SUB", "RELU", "LEAKY_RELU", "HARD_SWISH", "FULLY_CONNECTED"])
 def test_a_layer_without_a_hazard_is_the_same_on_that_build(kind, tmp_path):
     verdicts = set()
-    for content in [make(kind, seed) for make in (near_ties, single_operator) for seed in range(12)]:
+    stored = [ANSWERS[f"{case}/model"].tobytes() for case in cases_of(ANSWERS) if case.startswith(kind.lower())]
+    for content in stored + [make(kind, seed) for make in (near_ties, single_operator) for seed in range(4)]:
         model = load(content, tmp_path)
         inputs = inputs_for(content, 2)
         (expected,) = bittrue.Simulator(model).run(inputs)
