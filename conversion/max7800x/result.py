@@ -16,7 +16,7 @@ from bittrue.conversion.max7800x.assembly import width
 from bittrue.conversion.max7800x.quantizing import Converted
 from bittrue.conversion.python_text import identifier
 from bittrue.conversion.result import Conversion, WrittenFolder
-from bittrue.exporter.description.entries import NoFitError
+from bittrue.exporter.description.errors import NoFitError
 from bittrue.files import InputError, MismatchError, PathLike, UnsupportedError, warn
 from bittrue.files.outputs import UNFORCED, Overwrite
 from bittrue.graph.model import Model

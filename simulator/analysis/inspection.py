@@ -5,9 +5,9 @@ from dataclasses import asdict, dataclass, replace
 from itertools import zip_longest
 from typing import Any
 
-from bittrue.exporter.description.entries import NoFitError
+from bittrue.exporter.description.errors import NoFitError
+from bittrue.exporter.description.naming import safe_name
 from bittrue.exporter.description.planner import unplannable
-from bittrue.exporter.description.writing import word
 from bittrue.files import listing, sizes_text, warn
 from bittrue.files.values import LOWEST, Shape
 from bittrue.graph import ops
@@ -162,7 +162,7 @@ def inspect_model(model: Model, trained: bool, plan: bool = True) -> Inspection:
     elif plan and not result.violations and (placement := _planned(model, result)):
         notes = [*placement.notes, f"Placed as bittrue describe would, in {len(placement.network.steps)} layers."]
         cycles = {step.layer.label: count for step, count in zip(placement.network.steps, placement.cycles)}
-        rows = tuple(replace(row, cycles=cycles.get(word(row.name))) for row in rows)
+        rows = tuple(replace(row, cycles=cycles.get(safe_name(row.name))) for row in rows)
     placement_checked = placement is not None and not any(not_checked(placement.network))
     if isinstance(model, Described) and not model.description.is_placed:
         placement_checked = False

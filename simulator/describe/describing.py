@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from bittrue.exporter.description.entries import NoFitError
+from bittrue.exporter.description.errors import NoFitError
+from bittrue.exporter.description.naming import safe_name
 from bittrue.exporter.description.planner import Planned
-from bittrue.exporter.description.writing import word
 from bittrue.files import MismatchError, muted
 from bittrue.files.output_folders import FolderKind
 from bittrue.files.outputs import Overwrite
@@ -132,7 +132,7 @@ def write(model: Model, example: Batch | None, folder: Path, arch: str, overwrit
     planned, placement = placed(model)
     sample = _noise(model) if example is None else example[0][0]
     device = model.target.name
-    checkpoint = checkpoint_of(planned, word(arch), device)
+    checkpoint = checkpoint_of(planned, safe_name(arch), device)
     contents = {
         DESCRIPTION: proven_text(model, planned, placement, checkpoint, sample, "describe").encode(),
         CHECKPOINT: unpickle.to_bytes(checkpoint),

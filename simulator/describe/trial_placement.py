@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from bittrue.exporter.description import planner
-from bittrue.exporter.description.entries import NoFitError
-from bittrue.exporter.description.writing import Weights
+from bittrue.exporter.description.errors import NoFitError
+from bittrue.exporter.description.weights import CheckpointWeights
 from bittrue.files import muted
 from bittrue.files.values import Shape
 from bittrue.files.yaml_file import parse_yaml
@@ -26,7 +26,7 @@ class _Given(WeightSource):
 
     def __init__(self, description: Description, planned: planner.Planned) -> None:
         super().__init__(description)
-        self._weights: Mapping[str, Weights] = planned.weights
+        self._weights: Mapping[str, CheckpointWeights] = planned.weights
         self._scales = planned.final_scales
 
     def take(self, layer: Layer, channels: int, kernel: Shape) -> Parameters:

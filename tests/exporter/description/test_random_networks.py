@@ -12,7 +12,7 @@ from torch.nn import functional
 
 import bittrue
 from bittrue import ai8x
-from bittrue.exporter.description.entries import NoFitError
+from bittrue.exporter.description.errors import NoFitError
 
 from helpers.common import Net, bits, forward, noise, randomize, use
 from helpers.generator import generate, needs_generator
