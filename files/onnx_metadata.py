@@ -1,22 +1,31 @@
-"""What an exported ONNX file says about itself."""
+"""What an exported ONNX file says about itself, in metadata entries whose keys start with `bittrue.`.
+
+These *labels* give the device, the export mode, whether the file is exact, the range of its inputs, and the tensor that
+holds each layer's result. With them, `compare` can look inside the file. `graph/in_onnx.py` adds the graph itself.
+"""
 
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Literal
 
 import onnx
 
-OPSET, IR_VERSION = 17, 8
+OPSET = 17
+IR_VERSION = 8
 VERSION = 2  # of these labels. Version 1 has no number, and its `tflite-micro` is today's `tflite-micro-2026-10`
 
 TYPED_INPUT_RANGE = "that of each input's type"
 Exactness = Literal["exact", "inexact", "unproven"]
 
+_PREFIX = "bittrue."
+_LARGEST_EXPONENT = 64  # no export has a larger one, so such a label is not believed
+
 
 @dataclass(frozen=True)
 class StoredLayer:
-    """The tensor holds the layer's integers times 2**exponent, plus `offset`."""
+    """Where the file holds a layer's result: the tensor has its integers times 2**exponent, plus `offset`."""
 
     tensor: str
     offset: int = 0
@@ -24,8 +33,9 @@ class StoredLayer:
 
 
 def tensor_name(layer: str) -> str:
-    """A layer's tensor has the layer's name, unless the file's inputs and outputs could have that."""
-    return f"{layer}/result" if layer.rstrip("0123456789") in ("input", "output") and layer[-1].isdigit() else layer
+    """A layer's tensor has the layer's name, unless an input or an output of the file could have that name too."""
+    is_port_name = re.fullmatch("(input|output)[0-9]+", layer)
+    return f"{layer}/result" if is_port_name else layer
 
 
 def stamp(
@@ -36,9 +46,14 @@ def stamp(
     layers: Mapping[str, StoredLayer],
     typed_inputs: bool = False,
 ) -> None:
-    """With `typed_inputs`, each input has the range of its own type. Otherwise it holds int8 values in any type."""
-    model.producer_name, model.producer_version, model.ir_version = "bittrue", "", IR_VERSION
-    properties = {
+    """Replace the model's metadata with these labels, and name bittrue as its producer.
+
+    With `typed_inputs`, each input has the range of its own type. Otherwise it holds int8 values in any type.
+    """
+    model.producer_name = "bittrue"
+    model.producer_version = ""  # so that an upgrade alone changes no file
+    model.ir_version = IR_VERSION
+    labels = {
         "version": str(VERSION),
         "device": device,
         "mode": mode,
@@ -46,22 +61,27 @@ def stamp(
         "input_range": TYPED_INPUT_RANGE if typed_inputs else "-128..127",
         "layers": json.dumps({name: asdict(layer) for name, layer in layers.items()}, separators=(",", ":")),
     }
-    onnx.helper.set_model_props(model, {f"bittrue.{key}": value for key, value in properties.items()})
+    onnx.helper.set_model_props(model, {_PREFIX + key: text for key, text in labels.items()})
 
 
 def note_left_out(model: onnx.ModelProto, calls: str) -> None:
+    """Record the calls at the end of the model that the file leaves to the host, if there are any."""
     if calls:
-        model.metadata_props.add(key="bittrue.left_out", value=calls)
+        model.metadata_props.add(key=_PREFIX + "left_out", value=calls)
 
 
 def properties(model: onnx.ModelProto) -> dict[str, str]:
-    entries = (x for x in model.metadata_props if x.key.startswith("bittrue."))
-    return {entry.key.removeprefix("bittrue."): entry.value for entry in entries}
+    """The file's labels, by their keys without the prefix. Another tool's file has none."""
+    own_entries = [entry for entry in model.metadata_props if entry.key.startswith(_PREFIX)]
+    return {entry.key.removeprefix(_PREFIX): entry.value for entry in own_entries}
 
 
 def stored_layers(model: onnx.ModelProto) -> dict[str, StoredLayer]:
-    """The layers that the metadata lists and the graph still has."""
-    present = {name for node in model.graph.node for name in node.output}
-    listed = json.loads(properties(model).get("layers", "{}"))
-    layers = {name: StoredLayer(x["tensor"], int(x["offset"]), int(x["exponent"])) for name, x in listed.items()}
-    return {name: layer for name, layer in layers.items() if layer.tensor in present and abs(layer.exponent) <= 64}
+    """The layers that the labels list, and whose tensors the graph still has. Another tool may have edited it."""
+    computed_tensors = {name for node in model.graph.node for name in node.output}
+    layers = {}
+    for name, entry in json.loads(properties(model).get("layers", "{}")).items():
+        layer = StoredLayer(entry["tensor"], offset=int(entry["offset"]), exponent=int(entry["exponent"]))
+        if layer.tensor in computed_tensors and abs(layer.exponent) <= _LARGEST_EXPONENT:
+            layers[name] = layer
+    return layers
