@@ -1,4 +1,8 @@
-"""The engines that need a torch module: simulate mode, and ONNX Runtime for a model that has no graph."""
+"""The engines that run a model's torch module, and not its graph.
+
+`SimulateModeEngine` is the engine `torch`: the ai8x layers in simulate mode. `TracedEngine` is the engine `onnxruntime`
+for a model that has no graph, because its code does something between the layers that the chip cannot.
+"""
 
 from collections.abc import Sequence
 
@@ -6,7 +10,7 @@ import numpy as np
 
 from bittrue.exporter.onnx import traced
 from bittrue.files import UnsupportedError, values, warn
-from bittrue.files.values import Array, split
+from bittrue.files.values import Array, Batch, split
 from bittrue.graph.model import Model, Run, Runner, join
 from bittrue.layers.capture import running
 from bittrue.layers.capture.captured import with_module
@@ -16,37 +20,58 @@ from bittrue.simulator.engines.onnxruntime.onnx_file import OnnxFile
 
 
 class SimulateModeEngine(Runner):
+    """The layers run on a piece of the batch at a time, to bound the memory. The host's tail gets the batch whole."""
+
     def __init__(self, model: Model, threads: int) -> None:
-        self._model, self._threads = with_module(model), threads
+        self._model = with_module(model)
+        self._threads = threads
+
+    def _run_piece(self, piece: Batch, kept_layers: Sequence[str]) -> Run:
+        """The results of these layers, and the outputs unless the model has a tail."""
+        run = self._model.simulate(piece, layers=bool(kept_layers), threads=self._threads)
+        outputs = [] if self._model.tail else run.outputs
+        return Run(outputs, {name: run.layers[name] for name in kept_layers})
+
+    def _run_in_pieces(self, batch: Batch, kept_layers: Sequence[str]) -> Run:
+        pieces = split(batch, self._model.rows_within(WORKING_VALUES))
+        return join([self._run_piece(piece, kept_layers) for piece in pieces])
 
     def run(self, inputs: Sequence[Array], layers: bool = False) -> Run:
-        model, tail, batch = self._model, self._model.tail, tuple(map(values.to_chip, inputs))
+        model = self._model
+        batch = tuple(values.to_chip(array) for array in inputs)
         if not model.has_graph:  # the model's own code may mix the inputs of a batch, so it gets the batch whole
             return model.simulate(batch, layers, self._threads)
-        kept = list(model.layer_shapes) if layers else tail.reads if tail else ()
-        pieces = (model.simulate(x, bool(kept), self._threads) for x in split(batch, model.rows_within(WORKING_VALUES)))
-        run = join([Run([] if tail else x.outputs, {name: x.layers[name] for name in kept}) for x in pieces])
-        if tail:
-            return Run(tail.finish(batch, run.layers), run.layers if layers else {})
-        return Run([y.astype(x, copy=False) for y, x in zip(run.outputs, model.output_dtypes())], run.layers)
+
+        if model.tail:
+            run = self._run_in_pieces(batch, list(model.layer_shapes) if layers else model.tail.reads)
+            return Run(model.tail.finish(batch, run.layers), run.layers if layers else {})
+        run = self._run_in_pieces(batch, list(model.layer_shapes) if layers else [])
+        outputs = [output.astype(dtype, copy=False) for output, dtype in zip(run.outputs, model.output_dtypes())]
+        return Run(outputs, run.layers)
 
 
 class TracedEngine(Runner):
-    """The layers come from a `full` export, and the outputs from the module's own code."""
+    """The layers' results come from a `full` export, and the outputs from the module's own code."""
 
     def __init__(self, model: Model, threads: int) -> None:
-        self._model = captured = with_module(model)
-        captured.warn_if_unproven()
-        self._file = OnnxFile(traced.build(captured, rounds=True, tidy=False), "full", captured, threads)
-        batch = probes.default_batch(model.input_shapes)
-        expected = captured.simulate(batch, layers=True).layers
-        if not all(np.array_equal(y, expected[name]) for name, y in self.run(batch, layers=True).layers.items()):
-            raise UnsupportedError(f"{captured.obstacle} is not exact in ONNX Runtime. Use engine 'torch'.")
+        self._model = with_module(model)
+        self._model.warn_if_unproven()
+        export = traced.build(self._model, rounds=True, tidy=False)
+        self._file = OnnxFile(export, "full", self._model, threads)
+        self._require_same_layers_as_torch()
+
+    def _require_same_layers_as_torch(self) -> None:
+        batch = probes.default_batch(self._model.input_shapes)
+        expected = self._model.simulate(batch, layers=True).layers
+        for name, result in self.run(batch, layers=True).layers.items():
+            if not np.array_equal(result, expected[name]):
+                raise UnsupportedError(f"{self._model.obstacle} is not exact in ONNX Runtime. Use engine 'torch'.")
 
     def run(self, inputs: Sequence[Array], layers: bool = False) -> Run:
-        batch = tuple(map(values.to_chip, inputs))
-        found = self._file.run(batch, layers=True).layers
-        return Run(running.finish_on_host(self._model.module, self._model.trace, batch, found), found if layers else {})
+        batch = tuple(values.to_chip(array) for array in inputs)
+        layer_results = self._file.run(batch, layers=True).layers
+        outputs = running.finish_on_host(self._model.module, self._model.trace, batch, layer_results)
+        return Run(outputs, layer_results if layers else {})
 
 
 def warn_that_no_chip_runs_it(model: Model) -> None:
