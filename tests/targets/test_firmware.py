@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import random_descriptions
 
 from helpers.generator import generate, needs_generator
 

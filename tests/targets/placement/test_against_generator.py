@@ -5,7 +5,6 @@ import warnings
 
 import numpy as np
 import pytest
-import random_descriptions
 
 from bittrue import BittrueError
 from bittrue.graph import interpreter
@@ -15,6 +14,7 @@ from bittrue.simulator.loading.sources import open_source
 from bittrue.targets.max7800x.firmware.answers import address
 from bittrue.targets.max7800x.placement.cautions import other_numbers
 
+from helpers import random_descriptions
 from helpers.common import DATA
 from helpers.generator import digest, generate, needs_generator
 
