@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from helpers import random_descriptions
 from helpers.generator import generate, needs_generator
 
 NET = ["net.yaml", "-c", "q.pth.tar", "--sample", "sample.npy"]
