@@ -1,4 +1,4 @@
-"""A model that came from a description."""
+"""A model that was built from a description. Beside its graph, it keeps what the placement check needs to know."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -27,19 +27,19 @@ class StoredWeights:
 @dataclass(frozen=True, kw_only=True)
 class Described(Model):
     description: Description
-    origins: Mapping[str, Layer]  # of each node
+    origins: Mapping[str, Layer]  # by the name of a node, the layer that it belongs to
     reads: Mapping[int, Sequence[str]]  # the tensors that each layer takes from memory, one for each operand
-    stored: Mapping[int, StoredWeights]
-    buffer_states: Sequence[str]  # the rolling buffer at the start, and after each layer that changes it
-    no_bias: Sequence[int]
+    stored: Mapping[int, StoredWeights]  # by the index of a layer that has weights
+    buffer_states: Sequence[str]  # the rolling buffer's tensor at the start, and after each layer that changes it
+    no_bias: Sequence[int]  # the layers whose biases are dropped, as by the generator's --no-bias
     is_blank: bool  # whether its weights only stand in for those of a checkpoint
 
     @cached_property
     def stages(self) -> list[Stage]:
         """A description says itself which steps make a layer, and its passthrough layers count."""
-        found = []
-        for layer in self.description.layers:
-            nodes = tuple(x for x in self.graph.nodes if x.layer and self.origins[x.name] is layer)
-            owner = self.description.sharing(layer)[-1]
-            found.append(Stage(layer.label, nodes, owner.index, layer.flatten, layer.streaming))
-        return found
+        return [self._stage_of(layer) for layer in self.description.layers]
+
+    def _stage_of(self, layer: Layer) -> Stage:
+        nodes = tuple(node for node in self.graph.nodes if node.layer and self.origins[node.name] is layer)
+        weight_owner = self.description.sharing(layer)[-1]
+        return Stage(layer.label, nodes, weights=weight_owner.index, flattens=layer.flatten, streams=layer.streaming)

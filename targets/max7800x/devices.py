@@ -1,4 +1,8 @@
-"""Everything that differs from one chip to the next."""
+"""Everything that differs from one chip to the next, as one table for each.
+
+A `Device` has the limits on single operations. Its `Capacity` has those on a whole network, and that one's `Memory` has
+the addresses and register sizes. The AI84 has no capacity table, so only its operations are checked.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -8,7 +12,7 @@ from bittrue.graph.model import Model
 from bittrue.graph.target import Target
 
 KIB = 1024
-WIDTHS = (1, 2, 4, 8)  # of weights
+WIDTHS = (1, 2, 4, 8)  # the bits that a weight can have
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,23 +60,26 @@ class Device(Target):
 
     has_simulate_mode: bool = True
     channel_axis: int = 0
-    number: int
+    number: int  # of the die, as in AI85
     capacity: Capacity | None
+    # These four are constants of the ai8x interface. Training also clamps and rounds wide outputs by the last two.
     weight_inputs: int = 256
     weight_depth: int = 768
     accumulator_bits: int = 30
     wide_resolution_bits: int = 15
-    pool_windows: Mapping[str, Sequence[int]]  # by kind of pooling
+    # What its operations may be.
+    pool_windows: Mapping[str, Sequence[int]]  # the allowed sizes, for "Max" and for "Avg"
     pool_strides: Mapping[str, Sequence[int]]
-    pool_dilation: int = 1
+    pool_dilation: int = 1  # the most
     conv2d_kernels: Sequence[int] = (1, 3)
     conv2d_paddings: Sequence[int] = range(3)
     conv1d_kernels: Sequence[int] = range(1, 10)
-    folded_taps: int = 3  # of a 1D kernel whose dilation makes it longer than any of those
+    folded_taps: int = 3  # the most taps of a 1D kernel whose dilation makes it longer than any of those
     conv1d_paddings: Sequence[int] = range(3)
-    conv1d_stride: int = 1
-    padded_conv1d_channels: int | None = None
+    conv1d_stride: int = 1  # the one that is allowed besides 1
+    padded_conv1d_channels: int | None = None  # the most input channels of a Conv1d with padding, if that is limited
     activations: Sequence[str | None] = (None, "ReLU", "Abs")
+    # Whether it has each of these features.
     linear: bool = True
     transposed: bool = True
     depthwise: bool = False
@@ -83,7 +90,9 @@ class Device(Target):
 
     def dilates(self, taps: int, dilation: int, padding: int) -> bool:
         """Whether a 1D kernel can be written out with zeros, or else folded into a 2D one."""
-        return (taps - 1) * dilation < max(self.conv1d_kernels) or (taps <= self.folded_taps and not padding)
+        taps_with_zeros = (taps - 1) * dilation + 1
+        can_be_folded = taps <= self.folded_taps and not padding
+        return taps_with_zeros <= max(self.conv1d_kernels) or can_be_folded
 
     def beyond_generator(self, limit: str) -> str:
         """A sentence to add to a remedy, where the vendor's manual promises more."""

@@ -1,8 +1,15 @@
-"""Outputs as the firmware has them: in `sampleoutput.h`, from `cnn_unload`, and in its print-out."""
+"""A network's outputs in the three forms that the firmware has them in.
 
+- The *known answer*, in `sampleoutput.h`: the bytes that data memory must hold after the sample input, by bus address.
+- The array that `cnn_unload` fills, whose order is not always (C, H, W).
+- The *print-out*: the lines that a board sends to its serial port, one for each class.
+"""
+
+import math
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,52 +18,87 @@ from bittrue.files import InputError
 from bittrue.files.values import Array
 from bittrue.targets.max7800x.devices import Memory
 from bittrue.targets.max7800x.firmware.c_source import defined_arrays, read_text
-from bittrue.targets.max7800x.placement.layout import Indices
-from bittrue.targets.max7800x.placement.masks import LANES
+from bittrue.targets.max7800x.placement.layout import WORD_BYTES, Indices
+from bittrue.targets.max7800x.placement.masks import INSTANCES, LANES, QUADRANTS
 
-_CLASS = re.compile(r"\[ *([-+]?[0-9]{1,10}) *\] *-> *Class +([0-9]{1,9})")
-_CHECK = re.compile(r"\(volatile uint32_t \*\) *(0x\w{8})\)+(?: & (0x\w{1,8})\))? != (0x\w{8})\)")
+_CLASS_LINE = re.compile(r"\[ *([-+]?[0-9]{1,10}) *\] *-> *Class +([0-9]{1,9})")  # the value, and the class
+# As in `if ((*((volatile uint32_t *) ADDRESS) & MASK) != WORD)`, where the mask may be missing.
+_CHECK_IN_C = re.compile(r"\(volatile uint32_t \*\) *(0x\w{8})\)+(?: & (0x\w{1,8})\))? != (0x\w{8})\)")
 _SELF_TEST_FAILED = re.compile(r"\*\*\* *FAIL *\*\*\*|Data mismatch")  # as the generated main.c prints them
+_WHOLE_WORD = 0xFFFF_FFFF
+_RECORD_HEADER_WORDS = 3
+
 Expected = dict[int, int]  # bytes by their address on the bus
 
 
+class _ExpectedWord(NamedTuple):
+    address: int
+    mask: int  # the bits that count
+    word: int
+
+
 def address(memory: Memory, instance: Indices | int, word: Indices | int) -> Indices:
-    quadrant, within = np.divmod(instance, 4)
-    return memory.address + quadrant * memory.quadrant_step + within * memory.instance_step + 4 * word
+    """The bus address of a word of data memory."""
+    quadrant, instance_in_quadrant = np.divmod(instance, INSTANCES // QUADRANTS)
+    instance_address = memory.address + quadrant * memory.quadrant_step + instance_in_quadrant * memory.instance_step
+    return instance_address + WORD_BYTES * word
 
 
-def _records(path: Path, words: list[int]) -> list[tuple[int, int, int]]:
-    found, at = [], 0
-    while at + 3 < len(words) and words[at] and at + 3 + words[at + 2] < len(words):
-        start, mask, count = words[at : at + 3]
-        found += [(start + 4 * index, mask, word) for index, word in enumerate(words[at + 3 : at + 3 + count])]
-        at += 3 + count
-    if words[at:] != [0]:
+def _words_of_records(path: Path, array: list[int]) -> list[_ExpectedWord]:
+    """A record is an address, a mask and a count, and then so many words for consecutive addresses. A 0 ends all."""
+    expected = []
+    position = 0
+    while position + _RECORD_HEADER_WORDS < len(array):
+        first = position + _RECORD_HEADER_WORDS
+        start, mask, count = array[position:first]
+        if start == 0 or first + count >= len(array):
+            break
+        for index, word in enumerate(array[first : first + count]):
+            expected.append(_ExpectedWord(start + WORD_BYTES * index, mask, word))
+        position = first + count
+    if array[position:] != [0]:
         raise InputError(f"{path}: SAMPLE_OUTPUT is cut short, or its counts are wrong. Generate it again.")
-    return found
-
-
-def read_known_answer(path: Path) -> Expected:
-    """Older versions of the generator write a line of C for each word."""
-    if (words := defined_arrays(path, "known answer").get("SAMPLE_OUTPUT")) is not None:
-        checks = _records(path, words)
-    else:
-        lines = _CHECK.findall(read_text(path, "known answer"))
-        checks = [(int(at, 16), int(mask or "0xffffffff", 16), int(word, 16)) for at, mask, word in lines]
-    expected: Expected = {}
-    for at, mask, word in checks:
-        for lane in range(LANES):
-            byte = word >> 8 * lane & 255
-            if mask >> 8 * lane & 255 and expected.setdefault(at + lane, byte) != byte:
-                raise InputError(f"{path}: lists two values for the address {at + lane:#x}. Generate it again.")
     return expected
 
 
+def _words_of_c_checks(path: Path) -> list[_ExpectedWord]:
+    """Older versions of the generator write a line of C for each word."""
+    checks = _CHECK_IN_C.findall(read_text(path, "known answer"))
+    return [
+        _ExpectedWord(int(start, 16), int(mask, 16) if mask else _WHOLE_WORD, int(word, 16))
+        for start, mask, word in checks
+    ]
+
+
+def read_known_answer(path: Path) -> Expected:
+    records = defined_arrays(path, "known answer").get("SAMPLE_OUTPUT")
+    words = _words_of_c_checks(path) if records is None else _words_of_records(path, records)
+    expected: Expected = {}
+    for start, mask, word in words:
+        for lane in range(WORD_BYTES):
+            if _byte_of(mask, lane) == 0:
+                continue
+            byte = _byte_of(word, lane)
+            if expected.setdefault(start + lane, byte) != byte:
+                raise InputError(f"{path}: lists two values for the address {start + lane:#x}. Generate it again.")
+    return expected
+
+
+def _byte_of(word: int, lane: int) -> int:
+    return (word >> (8 * lane)) & 0xFF
+
+
 def unload_order(shape: tuple[int, ...], wide: bool) -> Indices:
-    """The positions in (C, H, W) of the values that `cnn_unload` returns."""
-    positions = np.arange(np.prod(shape)).reshape(shape[0], -1)
-    groups = [positions[first : first + LANES].T for first in range(0, shape[0], LANES)] if wide else [positions]
-    return np.concatenate([group.ravel() for group in groups])
+    """The positions in (C, H, W) of the values that `cnn_unload` returns.
+
+    An 8-bit output comes in that very order. A wide one comes by groups of four channels, then pixels, then channels.
+    """
+    channels = shape[0]
+    positions = np.arange(math.prod(shape)).reshape(channels, -1)
+    if not wide:
+        return positions.ravel()
+    groups = [positions[first : first + LANES] for first in range(0, channels, LANES)]
+    return np.concatenate([group.T.ravel() for group in groups])
 
 
 @dataclass(frozen=True)
@@ -80,7 +122,7 @@ def _results(path: Path, lines: list[str], size: int) -> list[dict[int, int]]:
     results: list[dict[int, int]] = []
     previous = size
     for number, line in enumerate(lines, 1):
-        for match in _CLASS.finditer(line):
+        for match in _CLASS_LINE.finditer(line):
             value, label = map(int, match.groups())
             if label >= size:
                 raise InputError(
@@ -98,7 +140,7 @@ def read_print_out(path: Path, shapes: list[tuple[int, ...]], wide: bool) -> Pri
     """None if the file has neither a line such as `[ -10733] -> Class 0: 33.3%`, nor a failed self-test."""
     lines = re.split(r"\r*\n|\r", read_text(path, "print-out"))
     failure = _failure(lines)
-    has_results = any(_CLASS.search(line) for line in lines)
+    has_results = any(_CLASS_LINE.search(line) for line in lines)
     if not has_results and failure is None:
         return None
     if has_results and len(shapes) != 1:

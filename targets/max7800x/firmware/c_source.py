@@ -1,4 +1,4 @@
-"""The little that is read of generated C."""
+"""Reading text and arrays of words from generated C files. They are searched with patterns, and never compiled."""
 
 import re
 from pathlib import Path
@@ -6,21 +6,25 @@ from pathlib import Path
 from bittrue.files import InputError, existing
 
 _COMMENT = re.compile(r"//[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
+# The closing brace is optional, so that a file which is cut short can be told from one without the array.
+_ARRAY = re.compile(r"#define\s+(?P<name>\w+)[\s\\]+\{(?P<body>[^{}#]*)(?P<closing_brace>\}?)")
+_WORD = re.compile(r"0[xX][0-9a-fA-F]{1,8}|0")
 
 
 def read_text(path: Path, what: str) -> str:
-    """Only its ASCII counts, so any encoding of which that is a part will do, and UTF-16."""
-    return existing(path, what).read_bytes().replace(b"\0", b"").decode("latin-1")
+    """Only the ASCII in it matters. Latin-1 takes any bytes, and dropping the zeros makes UTF-16 readable too."""
+    content = existing(path, what).read_bytes()
+    return content.replace(b"\0", b"").decode("latin-1")
 
 
 def defined_arrays(path: Path, what: str) -> dict[str, list[int]]:
-    """The lists of words that `#define` gives names to."""
+    """The words of each `#define NAME { 0x..., ... }`, by its name."""
+    code = _COMMENT.sub("", read_text(path, what))
     arrays = {}
-    for name, body, end in re.findall(
-        r"#define\s+(\w+)[\s\\]+\{([^{}#]*)(\}?)", _COMMENT.sub("", read_text(path, what))
-    ):
-        words = body.replace("\\", " ").replace(",", " ").split()
-        if not end or not all(re.fullmatch(r"0[xX][0-9a-fA-F]{1,8}|0", word) for word in words):
+    for array in _ARRAY.finditer(code):
+        name = array["name"]
+        words = array["body"].replace("\\", " ").replace(",", " ").split()
+        if not array["closing_brace"] or not all(_WORD.fullmatch(word) for word in words):
             raise InputError(f"{path}: {name} is cut short, or is no list of hexadecimal words. Generate it again.")
         arrays[name] = [int(word, 16) for word in words]
     return arrays
