@@ -47,7 +47,7 @@ def diff(
     from bittrue.layers.capture.captured import with_module
     from bittrue.simulator.diff.report import diff as diff_graph
     from bittrue.simulator.loading.sources import open_source
-    from bittrue.targets.max7800x.description import read_description
+    from bittrue.targets.max7800x.description_file import read_description
 
     described, no_bias = read_description(description), model.source().no_bias
     if (weights := description_checkpoint or model.checkpoint) is not None:

@@ -17,7 +17,8 @@ from bittrue.importer.source import Source, split_source
 from bittrue.layers.setting import Setting
 from bittrue.targets.max7800x import stored_weights
 from bittrue.targets.max7800x.described import Described
-from bittrue.targets.max7800x.description import Description, Layer, read_description
+from bittrue.targets.max7800x.description import Description, Layer
+from bittrue.targets.max7800x.description_file import read_description
 
 
 def _input_rank(description: Description) -> int | None:

@@ -14,7 +14,8 @@ from bittrue.importer.description import loading
 from bittrue.importer.description.lowering import Lowering
 from bittrue.importer.description.weight_sources import Parameters, WeightSource
 from bittrue.layers.setting import Setting
-from bittrue.targets.max7800x.description import Description, Layer, as_description
+from bittrue.targets.max7800x.description import Description, Layer
+from bittrue.targets.max7800x.description_file import as_description
 from bittrue.targets.max7800x.devices import device_of
 from bittrue.targets.max7800x.placement.check import Placement, check, every_fault
 

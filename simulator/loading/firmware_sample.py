@@ -6,7 +6,7 @@ from pathlib import Path
 from bittrue.files import InputError, PathLike, muted, samples, values
 from bittrue.files.arrays import HeldArray
 from bittrue.importer.source import kind_of, split_source
-from bittrue.targets.max7800x.description import read_description
+from bittrue.targets.max7800x.description_file import read_description
 from bittrue.targets.max7800x.firmware.sample_data import read_sample
 
 

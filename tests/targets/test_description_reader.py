@@ -6,7 +6,7 @@ import yaml
 from bittrue.files import muted
 from bittrue.files.errors import BittrueError, InputError, UnsupportedError
 from bittrue.files.yaml_file import read_yaml
-from bittrue.targets.max7800x.description import read_description
+from bittrue.targets.max7800x.description_file import read_description
 
 from helpers.common import SHARED, needs_shared
 from helpers.descriptions import DEMO_DESCRIPTION

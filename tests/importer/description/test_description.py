@@ -7,7 +7,7 @@ from torch.nn import functional
 
 import bittrue
 from bittrue.files.errors import BittrueWarning, InputError
-from bittrue.targets.max7800x.description import read_description
+from bittrue.targets.max7800x.description_file import read_description
 
 from helpers.common import NETWORKS, SHARED, assert_same, forward, needs_shared, network_arguments, noise, run_onnx
 from helpers.descriptions import DEMO_DESCRIPTION, describe

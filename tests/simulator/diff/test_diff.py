@@ -15,7 +15,7 @@ from bittrue.importer.checkpoint.reader import read_checkpoint
 from bittrue.layers.capture.captured import capture
 from bittrue.simulator import probes
 from bittrue.simulator.diff.report import diff
-from bittrue.targets.max7800x.description import read_description
+from bittrue.targets.max7800x.description_file import read_description
 
 from helpers.common import (
     SHARED,
