@@ -69,9 +69,9 @@ def prepare(file: onnx.ModelProto, input_shapes: Sequence[Shape], output_shapes:
     """Declare the inputs and the named outputs, and store the constants as initializers."""
     with _editing(file) as model:
         _declare_inputs(model.graph, input_shapes)
-        for port in model.graph.outputs:
-            if port.name in output_shapes:
-                _declare(port, output_shapes[port.name])
+        outputs = {port.name: port for port in model.graph.outputs}
+        for name, shape in output_shapes.items():
+            _declare(outputs[name], shape)
         _constants_to_initializers(model.graph)
 
 

@@ -68,7 +68,7 @@ class WeightedOperator:
         weight_tensor = self._weight_tensor(builder, weight, scale / tensor.scale)
         bias_type = np.int32 if tensor.dtype == "int8" else np.int64
         bias_tensor = builder.constant(bias, bias_type, "bias", scale)
-        options = self.options | {"fusedActivationFunction": "RELU" if relu else "NONE"}
+        options: dict[str, Any] = self.options | {"fusedActivationFunction": "RELU" if relu else "NONE"}
         return builder.op(self.kind, tensor, weight_tensor, bias_tensor, shape=self.result_shape, **options)
 
     def emit_float(self, builder: TFLiteBuilder, tensor: Tensor, weight: Array, bias: Array) -> Tensor:
