@@ -1,248 +1,282 @@
-"""Working through a description: each layer as nodes of a graph.
+"""Turning a network description into a graph, layer by layer.
 
-A misfit is noted and the work goes on where it can, so that `diff` finds the cause of a shape that breaks later.
+Each layer goes through the chip's own stages, and has only those that its keys ask for:
+
+1. Its sources are read, and concatenated unless they are operands of an element-wise operation.
+2. Each operand is cropped (`in_crop`) and reshaped (`in_dim`).
+3. The element-wise operation and the pooling follow, in the order that `pool_first` gives.
+4. Then come flattening, and the convolution or the linear layer.
+5. The result may be written to the rolling buffer.
+
+A *misfit* is a key that does not suit the weights or the data. It is noted and the work goes on where it can, so that
+`diff` finds the cause of a shape that breaks later. `building.py` does that for shapes.
 """
 
 import math
-from collections.abc import Mapping, Sequence
 
-from bittrue.files import InputError, values
-from bittrue.files.values import Shape
+import numpy as np
+
+from bittrue.files.values import Array, Shape
 from bittrue.graph import ops
-from bittrue.graph.builder import GraphBuilder
-from bittrue.graph.graph import Output, State, input_name
-from bittrue.graph.ops import Value
+from bittrue.graph.graph import Output, input_name
 from bittrue.importer.description import operations
+from bittrue.importer.description.building import DescriptionBuilder
 from bittrue.importer.description.misfits import Misfit, MisfitError, contradictions
-from bittrue.importer.description.weight_sources import Parameters, WeightSource
+from bittrue.importer.description.rolling_buffer import RollingBuffer
+from bittrue.importer.description.weight_sources import Parameters, WeightSource, bits_of
 from bittrue.layers.setting import Setting
 from bittrue.targets.max7800x.described import StoredWeights
 from bittrue.targets.max7800x.description import BUFFER, INPUT, Layer
 
-_CHECK_SIZES = "Check the input's shape, and the pad, pooling and in_sequences up to here."
+_MOST_OPERANDS = 16  # of an element-wise operation
 
 
-class Lowering(GraphBuilder):
-    """Builds a description's graph. A rolling buffer becomes the graph's state, which starts as zeros."""
+def _fits_bits(weight: Array, bits: int) -> bool:
+    limit = 2 ** (bits - 1)
+    return bool(-limit <= weight.min() and weight.max() < limit)
+
+
+class Lowering(DescriptionBuilder):
+    """Builds the graph of `weights.description` for an input of this shape, as soon as it is made.
+
+    Then it holds the `graph`, the `misfits`, and what placement and `diff` need to know about each layer.
+    """
 
     def __init__(self, weights: WeightSource, shape: Shape, setting: Setting) -> None:
-        description = self.description = weights.description
-        frames = [(description.buffer.channels, description.buffer.frames)] if description.buffer else []
-        super().__init__([Value(shape)])
-        self.reads: dict[int, list[str]] = {}
-        self.stored: dict[int, StoredWeights] = {}
-        self.weights, self.shape, self._setting = weights, shape, setting
+        super().__init__(shape, limit_sizes=setting.enforce_limits)
+        self.description = weights.description
+        self.weights = weights
+        self.shape = shape
         self.device = setting.chip
-        self.origins: dict[str, Layer] = {}  # of each node
-        self.keys: dict[str, str] = {}  # each weighted layer's name in the checkpoint
-        self.misfits: list[Misfit] = []
-        self.is_complete = False
-        self.final_scales: dict[str, float] = {}  # as the checkpoint has them, by layer
-        self._taken: dict[int, Parameters] = {}
-        self._shapes_hold = True
-        self.buffer_states = [self._zeros(x) for x in frames]
-        try:
-            for layer in description.layers:
-                self._layer = layer  # at which misfits are noted
-                first = len(self.nodes)
-                try:
-                    self._build(layer)
-                    self._roll(layer)
-                finally:
-                    self.origins |= {node.name: layer for node in self.nodes[first:]}
-            self.is_complete = True
-        except MisfitError as error:
-            # Weights of another kind than the operation explain why its input did not suit it.
-            self.misfits = [*(x for x in self.misfits if x.layer is not error.misfit.layer), error.misfit]
-        outputs = [x.label for x in description.layers if x.output and x.label in self.values]
-        states = [State(self.buffer_states[0], self.buffer_states[-1])] if self.buffer_states else []
-        self.graph = self.finish(map(Output, outputs), states)
+        self._setting = setting
 
-    def _zeros(self, shape: Shape) -> str:
-        """Made of the input, since no chip layer gives a constant. Golden sets have recorded these steps."""
-        values.check_size(shape)
-        flat = self._reshaped(input_name(0), (math.prod(self._shape(input_name(0))),))
-        return self._reshaped(
-            self._glue(ops.Clamp(0, 0), self._glue(ops.Take(0, (0,) * math.prod(shape)), flat)), shape
-        )
+        self.reads: dict[int, list[str]] = {}  # each layer's operands after stage 2, by the layer's index
+        self.stored: dict[int, StoredWeights] = {}  # by the layer's index
+        self.origins: dict[str, Layer] = {}  # the layer that each node was made for
+        self.final_scales: dict[str, float] = {}  # as the checkpoint has them, by the layer's label
+        self._taken_parameters: dict[int, Parameters] = {}  # by the index of the layer that owns them
 
-    def _frames(self, start: int, stop: int | None = None) -> str:
-        state = self.buffer_states[-1]
-        return self._glue(ops.Take(1, tuple(range(self._shape(state)[1])[start:stop])), state)
+        buffer = self.description.buffer
+        self._buffer = RollingBuffer(self, buffer.channels, buffer.frames) if buffer else None
+        self.buffer_states = self._buffer.versions if self._buffer else []  # the buffer before and after each write
 
-    def _roll(self, layer: Layer) -> None:
-        """A shift leaves the last frames as they were, until an insert replaces them."""
-        if not (count := layer.buffer_shift or layer.buffer_insert):
-            return
-        (channels, frames), shape = self._shape(self.buffer_states[-1]), self._shape(layer.label)
-        wanted = (channels, frames - count if layer.buffer_shift else count)
-        if (shape[0], math.prod(shape[1:])) != wanted or count > frames:
-            cause = f"it puts out shape {shape}, and the buffer of {(channels, frames)} takes {wanted} from it."
-            raise MisfitError(layer, "buffer_shift" if layer.buffer_shift else "buffer_insert", cause, _CHECK_SIZES)
-        new = self._reshaped(layer.label, wanted)
-        if count < frames:
-            parts = (new, self._frames(-count)) if layer.buffer_shift else (self._frames(0, -count), new)
-            new = self._glue(ops.Concat(1), *parts)
-        self.buffer_states.append(new)
+        self.is_complete = self._build_layers()
+        built_outputs = [layer for layer in self.description.layers if layer.output and layer.label in self.values]
+        states = [self._buffer.state] if self._buffer else []
+        self.graph = self.finish([Output(layer.label) for layer in built_outputs], states)
+
+    def _build_layers(self) -> bool:
+        """Returns False if a misfit left nothing to go on with."""
+        for layer in self.description.layers:
+            self.current_layer = layer
+            first_node = len(self.nodes)
+            try:
+                self._build(layer)
+            except MisfitError as error:
+                # It replaces that layer's other misfits: weights of the wrong kind explain an input that did not suit.
+                self.misfits = [misfit for misfit in self.misfits if misfit.layer is not error.misfit.layer]
+                self.misfits.append(error.misfit)
+                return False
+            finally:
+                self.origins |= {node.name: layer for node in self.nodes[first_node:]}
+        return True
+
+    def _build(self, layer: Layer) -> None:
+        self.misfits += contradictions(layer)
+        operands = [self._cropped_and_reshaped(layer, operand) for operand in self._operands(layer)]
+        self.reads[layer.index] = operands
+
+        still_pools = operations.pools(layer)
+        tensor = operands[0]
+        if layer.eltwise and len(operands) > 1:
+            if still_pools and layer.pool_first:
+                operands = [self._pooled(layer, operand, f"pool{index}") for index, operand in enumerate(operands)]
+                still_pools = False
+            is_last_stage = not still_pools and not layer.has_weights
+            op = ops.Elementwise.saturating(layer.eltwise)
+            tensor = self.add_stage({"op": op}, operands, stage=None if is_last_stage else layer.eltwise)
+
+        if layer.has_weights:
+            self._finish_with_weights(layer, tensor, still_pools)
+        else:
+            self._finish_without_weights(layer, tensor, still_pools)
+
+        if layer.buffer_shift or layer.buffer_insert:
+            assert self._buffer is not None  # or the description would have been refused
+            self._buffer.write(layer)
+
+    # Stages 1 and 2.
 
     def _source(self, layer: Layer, index: int) -> str:
-        if index != BUFFER:
-            return input_name(0) if index == INPUT else self.description.layers[index].label
-        if layer.buffer_shift >= self._shape(self.buffer_states[-1])[1]:
-            raise MisfitError(layer, "buffer_shift", "it shifts every frame out of the buffer.", "Shift by less.")
-        return self._frames(layer.buffer_shift) if layer.buffer_shift else self.buffer_states[-1]
+        if index == INPUT:
+            return input_name(0)
+        if index == BUFFER:
+            assert self._buffer is not None
+            return self._buffer.read(layer)
+        return self.description.layers[index].label
 
-    def _note(self, key: str, cause: str, remedy: str) -> None:
-        self.misfits.append(Misfit(self._layer, self._layer.line_of(key), cause, remedy))
-
-    def _break(self, key: str, cause: str, remedy: str = _CHECK_SIZES) -> None:
-        """Note a shape that does not fit. Later ones follow from the first."""
-        if self._shapes_hold:
-            self._note(key, cause, remedy)
-        self._shapes_hold = False
-
-    def _shape(self, tensor: str) -> Shape:
-        return self.values[tensor].shape
-
-    def infer(self, op: ops.Op, inputs: Sequence[str]) -> Value:
-        try:
-            value = super().infer(op, inputs)
-            if self._setting.enforce_limits:  # or else it is only inspected
-                values.check_size(value.shape)
-            return value
-        except InputError as error:
-            key, first, cause, remedy = "in_sequences", self._shape(inputs[0]), error.cause, _CHECK_SIZES
-            if isinstance(op, ops.Weighted):
-                key, first = "groups" if self._layer.groups > 1 else key, (len(op.weight), *first[1:])
-                if error.subject == "operand":
-                    cause = f"with the weights of {self.keys[self._layer.label]}, it {cause}"
-                    remedy = f"{remedy} {operations.IN_ORDER}."
-            self._break(key, cause, remedy)
-            return Value(first)
-
-    def _glue(self, op: ops.Op, *inputs: str) -> str:
-        return self.add(op, inputs)
-
-    def _call(self, step: str | None, steps: Mapping[str, ops.Op], *inputs: str) -> str:
-        return self.add_layer(self._layer.label + (f"/{step}" if step else ""), steps, inputs)
-
-    def _reshaped(self, x: str, shape: Shape) -> str:
-        return x if shape == self._shape(x) else self._glue(ops.Reshape(shape), x)
-
-    def _with_axes(self, x: str, axes: int) -> str:
-        """To the chip, (C,) is (C, 1, 1), and (C, L) is (C, L, 1)."""
-        channels, *sizes = shape = self._shape(x)
-        if math.prod(sizes[axes:]) > 1:
-            remedy = "Add flatten: true." if not axes else "Reshape it with in_dim."
-            self._break("flatten", f"a {self._layer.operation} layer cannot take its input of shape {shape}.", remedy)
-        return self._reshaped(x, (channels, *sizes, 1, 1)[: axes + 1])
-
-    def _operands(self, layer: Layer) -> list[str]:
-        sources = [self._source(layer, index) for index in layer.in_sequences]
-        for source in (self.description.layers[i] for i in layer.in_sequences if i >= 0):
+    def _note_wide_sources(self, layer: Layer) -> None:
+        source_layers = [self.description.layers[index] for index in layer.in_sequences if index >= 0]
+        for source in source_layers:
             if source.has_weights and source.output_width == 32:
                 cause = f"its output is 32 bits wide, and layer {layer.label} reads it. Layers read only 8."
                 self.misfits.append(Misfit(source, source.line_of("output_width"), cause, "Set output_width: 8."))
-        axes = max(len(self._shape(x)) for x in sources) - 1
-        parts = [self._with_axes(x, axes) for x in sources]
-        shapes = [self._shape(x) for x in parts]
-        if not layer.eltwise:
-            if len({shape[1:] for shape in shapes}) > 1 and layer.in_dim and len({shape[0] for shape in shapes}) == 1:
-                rows = (self._reshaped(x, (shape[0], math.prod(shape[1:]))) for x, shape in zip(parts, shapes))
-                return [self._glue(ops.Concat(1), *rows)]  # along the length
-            if len({shape[1:] for shape in shapes}) > 1:
-                self._break("in_sequences", f"it concatenates shapes {shapes}, which differ in more than channels.")
-            return parts if len(parts) == 1 else [self._glue(ops.Concat(0), *parts)]
-        if layer.in_sequences == (INPUT,) and not shapes[0][0] % layer.operands:  # the operands come stacked
-            size = shapes[0][0] // layer.operands
-            return [self._glue(ops.Take(0, tuple(range(at, at + size))), *parts) for at in range(0, shapes[0][0], size)]
-        if len(parts) != layer.operands:
-            cause = f"its {layer.eltwise} has {layer.operands} operands, and it reads {len(parts)} layer(s)."
-            remedy = f"Set operands: {len(parts)}." if 1 < len(parts) <= 16 else "List them in in_sequences."
-            self._note("operands" if "operands" in layer.lines else "in_sequences", cause, remedy)
-        return parts
 
-    def _prepared(self, layer: Layer, x: str) -> str:
-        """One operand, cropped and reshaped."""
-        shape, (first, last) = self._shape(x), layer.in_crop
-        if first + last >= (rows := (*shape, 1)[1]):
-            self._break("in_crop", f"in_crop drops {first + last} rows of {rows}.", "Drop fewer.")
-        elif first or last:
-            x = self._glue(ops.Take(1, tuple(range(first, rows - last))), x)
-        count, channels = math.prod(self._shape(x)), shape[0]
-        if layer.in_dim and count % math.prod(layer.in_dim):
-            self._break("in_dim", f"in_dim is {list(layer.in_dim)}, and its input has shape {self._shape(x)}.")
-        elif layer.in_dim:
-            channels = count // math.prod(layer.in_dim)
-            x = self._reshaped(x, (channels, *layer.in_dim))
-        if layer.in_channels not in (None, channels) and not layer.flatten:
-            cause = f"in_channels is {layer.in_channels}, and its input has shape {self._shape(x)}."
-            self._break("in_channels", cause, f"Set in_channels: {channels}, or reshape the input with in_dim.")
-        axes = operations.AXES.get(layer.operation)
-        return self._with_axes(x, axes) if axes and not layer.flatten else x
+    def _operands(self, layer: Layer) -> list[str]:
+        """One tensor, or several for an element-wise operation."""
+        sources = [self._source(layer, index) for index in layer.in_sequences]
+        self._note_wide_sources(layer)
+        spatial_axes = max(len(self.shape_of(source)) for source in sources) - 1
+        sources = [self.with_spatial_axes(source, spatial_axes) for source in sources]
+        if layer.eltwise:
+            return self._elementwise_operands(layer, sources)
+        return [self._concatenated(layer, sources)]
 
-    def _pooled(self, step: str | None, layer: Layer, x: str) -> str:
-        axes = min(len(self._shape(x)) - 1, 2) or 2
-        return self._call(
-            step, {"pool": operations.pooling(layer, axes, self._setting.round_avg)}, self._with_axes(x, axes)
-        )
+    def _concatenated(self, layer: Layer, sources: list[str]) -> str:
+        """Sources are joined by channel. With `in_dim`, those that differ only in size are joined end to end."""
+        if len(sources) == 1:
+            return sources[0]
+        shapes = [self.shape_of(source) for source in sources]
+        sizes_differ = len({shape[1:] for shape in shapes}) > 1
+        channels_differ = len({shape[0] for shape in shapes}) > 1
+        if sizes_differ and layer.in_dim and not channels_differ:
+            sequence_shapes = [(shape[0], math.prod(shape[1:])) for shape in shapes]
+            sequences = [self.reshaped(source, shape) for source, shape in zip(sources, sequence_shapes)]
+            return self.add(ops.Concat(1), sequences)
+        if sizes_differ:
+            cause = f"it concatenates shapes {shapes}, which differ in more than channels."
+            self.note_wrong_shape("in_sequences", cause)
+        return self.add(ops.Concat(0), sources)
 
-    def _parameters(self, layer: Layer, x: str) -> Parameters:
-        """A layer with a `weight_source` has that one's total shift, whatever its own keys say."""
-        owner, chip = self.description.sharing(layer)[-1], self._setting.chip
-        if owner.index not in self._taken:
-            taken = self.weights.take(owner, self._shape(x)[0], operations.kernel_of(owner))
-            self._taken[owner.index] = self.weights.as_generated(owner, taken, chip)
-        parameters = self._taken[owner.index]
-        bits = parameters.bits if owner is layer else 1 if layer.quantization == "binary" else layer.quantization or 8
-        binary = (
-            bits == 1 and chip.binary_weights and layer.quantization != 1 and bool((abs(parameters.weight) == 1).all())
-        )
-        shift = int(parameters.output_shift) + 8 - parameters.bits
-        self.stored[layer.index] = StoredWeights(bits, binary, shift, parameters.weight.ndim)
-        if owner is not layer and layer.output_shift not in (None, shift - 8 + bits):
+    def _elementwise_operands(self, layer: Layer, sources: list[str]) -> list[str]:
+        channels = self.shape_of(sources[0])[0]
+        if layer.in_sequences == (INPUT,) and channels % layer.operands == 0:  # the input has them stacked by channel
+            channels_each = channels // layer.operands
+            starts = range(0, channels, channels_each)
+            return [self.sliced(sources[0], axis=0, indices=range(start, start + channels_each)) for start in starts]
+        count = len(sources)
+        if count != layer.operands:
+            cause = f"its {layer.eltwise} has {layer.operands} operands, and it reads {count} layer(s)."
+            remedy = f"Set operands: {count}." if 1 < count <= _MOST_OPERANDS else "List them in in_sequences."
+            self.note_misfit("operands" if "operands" in layer.lines else "in_sequences", cause, remedy)
+        return sources
+
+    def _cropped(self, layer: Layer, tensor: str) -> str:
+        shape = self.shape_of(tensor)
+        rows = shape[1] if len(shape) > 1 else 1
+        top, bottom = layer.in_crop
+        if top + bottom >= rows:
+            self.note_wrong_shape("in_crop", f"in_crop drops {top + bottom} rows of {rows}.", "Drop fewer.")
+            return tensor
+        if top or bottom:
+            return self.sliced(tensor, axis=1, indices=range(top, rows - bottom))
+        return tensor
+
+    def _reshaped_to_in_dim(self, layer: Layer, tensor: str) -> str:
+        if not layer.in_dim:
+            return tensor
+        shape = self.shape_of(tensor)
+        channels, left_over = divmod(math.prod(shape), math.prod(layer.in_dim))
+        if left_over:
+            self.note_wrong_shape("in_dim", f"in_dim is {list(layer.in_dim)}, and its input has shape {shape}.")
+            return tensor
+        return self.reshaped(tensor, (channels, *layer.in_dim))
+
+    def _cropped_and_reshaped(self, layer: Layer, operand: str) -> str:
+        tensor = self._reshaped_to_in_dim(layer, self._cropped(layer, operand))
+        if layer.flatten:  # its channels are checked after the pooling
+            return tensor
+        shape = self.shape_of(tensor)
+        channels = shape[0]
+        if layer.in_channels not in (None, channels):
+            cause = f"in_channels is {layer.in_channels}, and its input has shape {shape}."
+            remedy = f"Set in_channels: {channels}, or reshape the input with in_dim."
+            self.note_wrong_shape("in_channels", cause, remedy)
+        spatial_axes = operations.AXES.get(layer.operation)
+        return self.with_spatial_axes(tensor, spatial_axes) if spatial_axes else tensor
+
+    # Stages 3 and 4.
+
+    def _pooled(self, layer: Layer, tensor: str, stage: str | None = None) -> str:
+        """Pooling that is not fused into a convolution. A vector is pooled as an image of one pixel."""
+        spatial_axes = 1 if len(self.shape_of(tensor)) == 2 else 2
+        op = operations.pooling(layer, spatial_axes, self._setting.round_avg)
+        return self.add_stage({"pool": op}, [self.with_spatial_axes(tensor, spatial_axes)], stage)
+
+    def _finish_without_weights(self, layer: Layer, tensor: str, still_pools: bool) -> None:
+        if still_pools:
+            self._pooled(layer, tensor)
+        elif tensor != layer.label:  # no stage has made the result yet, so it is a copy
+            self.add_stage({}, [tensor])
+        channels = self.shape_of(layer.label)[0]
+        if layer.out_channels not in (None, channels):
+            self.note_wrong_shape("out_channels", f"out_channels is {layer.out_channels}, and it puts out {channels}.")
+
+    def _flattened_input(self, layer: Layer, tensor: str) -> str:
+        """`in_channels` may count the channels before flattening, or the features after it."""
+        shape = self.shape_of(tensor)
+        if layer.in_channels not in (None, shape[0], math.prod(shape)):
+            cause = f"in_channels is {layer.in_channels}, and it flattens a shape of {shape}."
+            self.note_wrong_shape("in_channels", cause)
+        return self.flattened(tensor)
+
+    def _finish_with_weights(self, layer: Layer, tensor: str, still_pools: bool) -> None:
+        spatial_axes = operations.AXES[layer.operation]
+        if layer.flatten or layer.operation == "linear":
+            if still_pools:  # a reshape comes between, so the pooling is a stage of its own
+                tensor = self._pooled(layer, tensor, "pooled")
+                still_pools = False
+            if layer.flatten:
+                tensor = self._flattened_input(layer, tensor)
+            tensor = self.with_spatial_axes(tensor, spatial_axes)
+
+        parameters = self._parameters(layer, input_channels=self.shape_of(tensor)[0])
+        op = operations.weighted(layer, parameters, self.device, self.misfits)
+        has_groups = spatial_axes > 0 and layer.groups > 1
+        if has_groups and not self.device.depthwise and self._setting.enforce_limits:
+            remedy = "Depthwise layers need the MAX78002: --device MAX78002."
+            self.note_misfit("groups", f"groups is {layer.groups}, and the {self.device.name} has none.", remedy)
+
+        steps: dict[str, ops.Op] = {}
+        if still_pools:
+            steps["pool"] = operations.pooling(layer, spatial_axes, self._setting.round_avg)
+        steps["op"] = op
+        self.add_stage(steps, [tensor])
+
+    # Weights.
+
+    def _parameters(self, layer: Layer, input_channels: int) -> Parameters:
+        """The layer's own, or with `weight_source`, those of the earlier layer that owns them."""
+        owner = self.description.sharing(layer)[-1]
+        if owner.index not in self._taken_parameters:
+            taken = self.weights.take(owner, input_channels, operations.kernel_of(owner))
+            self._taken_parameters[owner.index] = self.weights.as_generated(owner, taken, self.device)
+        parameters = self._taken_parameters[owner.index]
+
+        stored = self._as_stored(layer, parameters, is_owner=owner is layer)
+        if owner is not layer:
+            self._check_shared_weights(layer, owner, parameters, stored)
+        self.stored[layer.index] = stored
+        self.keys[layer.label] = parameters.key
+        self.final_scales[layer.label] = parameters.final_scale
+        return parameters
+
+    def _as_stored(self, layer: Layer, parameters: Parameters, is_owner: bool) -> StoredWeights:
+        """A layer that shares weights has the width that its own keys give, but always the owner's total shift."""
+        bits = parameters.bits if is_owner else (bits_of(layer) or 8)
+        may_be_binary = bits == 1 and self.device.binary_weights and layer.quantization != 1
+        is_binary = may_be_binary and bool((np.abs(parameters.weight) == 1).all())
+        total_shift = int(parameters.output_shift) + 8 - parameters.bits
+        return StoredWeights(bits, is_binary, total_shift, parameters.weight.ndim)
+
+    def _check_shared_weights(self, layer: Layer, owner: Layer, parameters: Parameters, stored: StoredWeights) -> None:
+        effective_output_shift = stored.shift - 8 + stored.bits
+        if layer.output_shift not in (None, effective_output_shift):
             self.weights.cautions[layer.index] = (
                 f"{self.description.path}:{layer.line_of('output_shift')}: layer {layer.label}: the generator ignores "
                 f"output_shift beside weight_source, and takes the shift of layer {owner.label}."
             )
-        if (
-            bits < parameters.bits
-            and not binary
-            and not -(2 ** (bits - 1)) <= parameters.weight.min() <= parameters.weight.max() < 2 ** (bits - 1)
-        ):
-            self._note("quantization", f"the weights of layer {owner.label} do not fit {bits} bits.", "Remove it.")
-        self.keys[layer.label], self.final_scales[layer.label] = parameters.key, parameters.final_scale
-        return parameters
-
-    def _build(self, layer: Layer) -> None:
-        self.misfits += contradictions(layer)
-        x, *others = self.reads[layer.index] = [self._prepared(layer, operand) for operand in self._operands(layer)]
-        pending = operations.pools(layer)
-        if layer.eltwise and others:
-            if pending and layer.pool_first:
-                x, *others = (self._pooled(f"pool{i}", layer, operand) for i, operand in enumerate((x, *others)))
-                pending = False
-            step = layer.eltwise if pending or layer.has_weights else None
-            x = self._call(step, {"op": ops.Elementwise.saturating(layer.eltwise)}, x, *others)
-        if not layer.has_weights:
-            if pending:
-                self._pooled(None, layer, x)
-            elif x != layer.label:
-                self._call(None, {}, x)
-            if layer.out_channels not in (None, channels := self._shape(layer.label)[0]):
-                self._break("out_channels", f"out_channels is {layer.out_channels}, and it puts out {channels}.")
-            return
-        if layer.flatten or layer.operation == "linear":
-            x, pending = self._pooled("pooled", layer, x) if pending else x, False
-            shape = self._shape(x)
-            if layer.flatten and layer.in_channels not in (None, shape[0], math.prod(shape)):
-                self._break("in_channels", f"in_channels is {layer.in_channels}, and it flattens a shape of {shape}.")
-            x = self._reshaped(x, (math.prod(shape),)) if layer.flatten else x
-            x = self._with_axes(x, operations.AXES[layer.operation])
-        axes, (chip, round_avg) = operations.AXES[layer.operation], (self._setting.chip, self._setting.round_avg)
-        op = operations.weighted(layer, self._parameters(layer, x), chip, self.misfits)
-        if axes and layer.groups > 1 and not chip.depthwise and self._setting.enforce_limits:
-            remedy = "Depthwise layers need the MAX78002: --device MAX78002."
-            self._note("groups", f"groups is {layer.groups}, and the {chip.name} has none.", remedy)
-        steps: dict[str, ops.Op] = {"pool": operations.pooling(layer, axes, round_avg)} if pending else {}
-        self._call(None, {**steps, "op": op}, x)
+        is_narrowed = stored.bits < parameters.bits and not stored.binary
+        if is_narrowed and not _fits_bits(parameters.weight, stored.bits):
+            cause = f"the weights of layer {owner.label} do not fit {stored.bits} bits."
+            self.note_misfit("quantization", cause, "Remove it.")
