@@ -72,7 +72,7 @@ def _layer_results(result: Int8Conversion, writer: Writer, probe: Samples) -> li
     results = []
     for layer, stored in zip(writer.layers, open_engine(model).run(inputs).outputs):
         scale, zero_point = grid_of(layer.result.tensor)
-        integers = stored.reshape(len(stored), -1)[:, layer.result.places]
+        integers = stored.reshape(len(stored), -1)[:, layer.result.positions]
         results.append(torch.from_numpy((integers.astype(np.float32) - zero_point) * scale))
     return results
 
