@@ -9,7 +9,8 @@ from torch import nn
 from bittrue.conversion import calibration, poor_results
 from bittrue.conversion.calibration import Calibration, Samples
 from bittrue.conversion.family import Job, TargetFamily, WeightRequest
-from bittrue.conversion.float_graph.nodes import Glue, Input, Network, Quantized
+from bittrue.conversion.float_graph.graph import FloatGraph
+from bittrue.conversion.float_graph.nodes import Glue, Input, QdqPair
 from bittrue.conversion.from_onnx import runtime_check
 from bittrue.conversion.from_onnx.module import OnnxModel
 from bittrue.conversion.from_torch import reading_check, refusals, trace_reader
@@ -17,7 +18,7 @@ from bittrue.conversion.from_torch.private_model import private_float_model
 from bittrue.conversion.max7800x.family import Max7800xFamily
 from bittrue.conversion.result import Conversion
 from bittrue.conversion.tflite_micro.family import TFLiteMicroFamily
-from bittrue.conversion.tflite_micro.scales import noise_for
+from bittrue.conversion.tflite_micro.scales import noise_within_input_ranges
 from bittrue.files import InputError, PathLike, UnsupportedError
 from bittrue.graph.target import Target
 from bittrue.targets.max7800x.devices import Device
@@ -66,12 +67,12 @@ def _read(model: nn.Module, batches: Any, family: TargetFamily, weights: WeightR
 
     graph, given = _trace(model, batches, family)
     family.rewrite(graph)
-    if all(isinstance(node, Input | Glue | Quantized) for node in graph.nodes):
+    if all(isinstance(node, Input | Glue | QdqPair) for node in graph.nodes):
         raise UnsupportedError(
             f"{refusals.title(model)}: computes nothing that an integer layer could. Is it the right model?"
         )
 
-    samples = noise_for(graph) if given is None else given.samples
+    samples = noise_within_input_ranges(graph) if given is None else given.samples
     calibration.require_variation(samples)
     reading_check.check_reading(model, graph, samples)
     if isinstance(model, OnnxModel):
@@ -81,7 +82,7 @@ def _read(model: nn.Module, batches: Any, family: TargetFamily, weights: WeightR
     return Job(graph, samples, is_calibrated=given is not None, qdq_file=qdq_file, weights=weights)
 
 
-def _trace(model: nn.Module, batches: Any, family: TargetFamily) -> tuple[Network, Calibration | None]:
+def _trace(model: nn.Module, batches: Any, family: TargetFamily) -> tuple[FloatGraph, Calibration | None]:
     """Gather the calibration, and trace the model on a few of its inputs."""
     rules = family.reading_rules
     try:

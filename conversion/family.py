@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from bittrue.conversion.calibration import Samples
-from bittrue.conversion.float_graph.nodes import Network
+from bittrue.conversion.float_graph.graph import FloatGraph
 from bittrue.conversion.from_onnx.module import OnnxModel
 from bittrue.conversion.from_torch.trace_reader import ReadingRules
 from bittrue.conversion.result import Conversion
@@ -27,7 +27,7 @@ class WeightRequest:
 class Job:
     """A float model that is ready to be quantized."""
 
-    graph: Network
+    graph: FloatGraph
     samples: Samples  # the inputs to measure on
     is_calibrated: bool  # False if the samples are only noise, which a QDQ file's own scales make sufficient
     qdq_file: OnnxModel | None  # the file that the graph was read from, if that is a QDQ file
@@ -55,7 +55,7 @@ class TargetFamily(ABC):
         """Refuse weights that the target cannot have."""
 
     @abstractmethod
-    def rewrite(self, graph: Network) -> None:
+    def rewrite(self, graph: FloatGraph) -> None:
         """Change the graph in place, until all its nodes are ones that `quantize` takes."""
 
     @abstractmethod
@@ -63,5 +63,5 @@ class TargetFamily(ABC):
         """Choose the scales, build the integer model, and measure its noise."""
 
     @abstractmethod
-    def cause_of_poor_outputs(self, result: Conversion, graph: Network, poor_outputs: list[int]) -> str | None:
+    def cause_of_poor_outputs(self, result: Conversion, graph: FloatGraph, poor_outputs: list[int]) -> str | None:
         """A cause and remedy for these outputs' noise, if there is one that only this family has."""

@@ -3,14 +3,14 @@
 from itertools import pairwise
 
 from bittrue.conversion.family import TargetFamily
-from bittrue.conversion.float_graph.nodes import Network
+from bittrue.conversion.float_graph.graph import FloatGraph
 from bittrue.conversion.result import POOR_DECIBELS, Conversion
 from bittrue.files import warn
 
 _SUDDEN_DROP = 15  # dB from one layer to the next
 
 
-def warn_if_poor(result: Conversion, graph: Network, family: TargetFamily) -> None:
+def warn_if_poor(result: Conversion, graph: FloatGraph, family: TargetFamily) -> None:
     """Give one warning for all the outputs whose signal-to-noise ratio is poor."""
     poor = {index: ratio for index, ratio in enumerate(result.snr) if ratio < POOR_DECIBELS}
     if not poor:

@@ -55,3 +55,8 @@ def expression(call: Call, operands: Sequence[str] = ()) -> str:
     if "weight_bits" in call.kwargs:
         arguments.append(f"**bits({call.kwargs['weight_bits']})")
     return f"{call.function}({', '.join(arguments)})"
+
+
+def function_names(calls: Sequence[Call]) -> list[str]:
+    """Without their namespaces: `softmax` for `F.softmax`."""
+    return [call.function.partition(".")[2] for call in calls]

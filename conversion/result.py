@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -77,6 +77,10 @@ class Conversion:
         where = next(self.model.parameters()).device
         outputs = tensors_in(self.model(*(x.to(where) / 128 for x in tensors_in(self.encode(*inputs)))))
         return self.decode([y * decoding.unit for y, decoding in zip(outputs, self.outputs)])
+
+    def without_tails(self) -> "Conversion":
+        """The same conversion, but its `decode` stops ahead of the calls that are left to the host."""
+        return replace(self, outputs=tuple(replace(decoding, host=()) for decoding in self.outputs))
 
     def write(self, folder: Path, example: Any, overwrite: Overwrite) -> WrittenFolder:
         """Like `save`, but it tells all that was written, and warns of nothing."""

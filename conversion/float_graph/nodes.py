@@ -1,7 +1,6 @@
-"""The float model in the target's vocabulary, before any scale is chosen. Shapes leave out the batch axis."""
+"""The nodes that the float graphs of all targets have. A node stands both for an operation and for its result."""
 
 import functools
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -11,33 +10,36 @@ from torch.nn import functional
 
 from bittrue.files.values import Shape
 from bittrue.graph import ops
-from bittrue.graph.graph import upstream
-from bittrue.graph.target import Target
 from bittrue.layers.arithmetic import kernels
 from bittrue.layers.capture.graph_module import Call, glue_call
 
-Kind = Literal["Linear", "Conv1d", "Conv2d", "ConvTranspose2d"]
-KINDS: tuple[Kind, ...] = ("Linear", "Conv1d", "Conv2d")  # by the number of spatial axes
+LayerKind = Literal["Linear", "Conv1d", "Conv2d", "ConvTranspose2d"]
+KIND_BY_SPATIAL_AXES: tuple[LayerKind, ...] = ("Linear", "Conv1d", "Conv2d")
 
 
 @dataclass(eq=False, kw_only=True)
 class Node:
     name: str  # what its layer or variable will be called
-    origin: str  # where it comes from, for messages
+    origin: str  # the part of the user's model that it comes from, as messages name it
     inputs: list["Node"] = field(repr=False)
-    shape: Shape
+    shape: Shape  # of its result
+
+    @property
+    def channel_axis(self) -> int:
+        return 0
 
     def compute(self, *operands: Tensor) -> Tensor:
+        """The result for a batch, given the results of `inputs`."""
         raise NotImplementedError
 
 
 @dataclass(eq=False, kw_only=True)
 class Affine(Node):
-    """Batch normalization, or arithmetic with constants. Both tensors have the node's shape."""
+    """`x * gain + offset`: batch normalization, or arithmetic with constants. Both tensors have the node's shape."""
 
     gain: Tensor
     offset: Tensor
-    normalizes: bool = False
+    is_batch_norm: bool = False
 
     def compute(self, *operands: Tensor) -> Tensor:
         return operands[0] * self.gain + self.offset
@@ -45,23 +47,24 @@ class Affine(Node):
 
 @dataclass(eq=False, kw_only=True)
 class Input(Affine):
-    """An input, with any transposition and normalization that encoding takes over."""
+    """An input of the model. A transposition and a normalization may be folded into it, which `encode` then does."""
 
-    order: Shape = ()
+    order: Shape = ()  # of the transposition's axes; empty if there is none
 
     def compute(self, *operands: Tensor) -> Tensor:
-        return super().compute(
-            operands[0].permute(0, *(axis + 1 for axis in self.order)) if self.order else operands[0]
-        )
+        batch = operands[0]
+        if self.order:
+            batch = batch.permute(0, *(axis + 1 for axis in self.order))
+        return super().compute(batch)
 
 
 @dataclass(eq=False, kw_only=True)
-class Quantized(Node):
-    """Where a QDQ file rounds to int8. Here it only clips."""
+class QdqPair(Node):
+    """A QuantizeLinear and its DequantizeLinear in an ONNX file. It has their scale, and clamps without rounding."""
 
     scale: float
     zero_point: int
-    limits: tuple[float, float]
+    limits: tuple[float, float]  # the real values at which it saturates
 
     def compute(self, *operands: Tensor) -> Tensor:
         return operands[0].clamp(*self.limits)
@@ -69,12 +72,17 @@ class Quantized(Node):
 
 @dataclass(eq=False, kw_only=True)
 class Activation(Node):
-    function: Literal["ReLU", "Abs"] | None = None
-    ceiling: float | None = None  # no magnitude is larger, which saturation has to see to
+    """A ReLU, an absolute value or neither, followed by an optional clamp to `-ceiling..ceiling`."""
 
-    def activate(self, x: Tensor) -> Tensor:
-        x = x.relu() if self.function == "ReLU" else x.abs() if self.function == "Abs" else x
-        return x if self.ceiling is None else x.clamp(-self.ceiling, self.ceiling)
+    function: Literal["ReLU", "Abs"] | None = None
+    ceiling: float | None = None  # as ReLU6 has; the integer model gets a scale at which it saturates there
+
+    def activate(self, values: Tensor) -> Tensor:
+        if self.function == "ReLU":
+            values = values.relu()
+        elif self.function == "Abs":
+            values = values.abs()
+        return values if self.ceiling is None else values.clamp(-self.ceiling, self.ceiling)
 
     def compute(self, *operands: Tensor) -> Tensor:
         return self.activate(*operands)
@@ -82,53 +90,75 @@ class Activation(Node):
 
 @dataclass(eq=False, kw_only=True)
 class Weighted(Activation):
-    kind: Kind
-    weight: Tensor  # (outputs, inputs, *kernel), for a transposed convolution too
+    """A linear layer or a convolution, with any activation that has been fused into it.
+
+    Its geometry is a MAX7800x's: one padding for all sides, and stride 1, or stride 2 if it is transposed.
+    """
+
+    kind: LayerKind
+    weight: Tensor  # (output channels, input channels, *kernel), for a transposed convolution too
     bias: Tensor | None = None
     padding: int = 0
     dilation: int = 1
     depthwise: bool = False
-    # A "copy" passes integers on as they are; a "gain" has one factor for each channel.
+    # Conversion adds layers of its own beside the "trained" ones. A "copy" has weights of 0 and 1, and keeps its
+    # input's scale and integers. A "gain" multiplies each channel by a factor, and has a scale of its own.
     role: Literal["trained", "copy", "gain"] = "trained"
-    steps: Tensor | None = None  # the scale of each output channel, if a QDQ file gives it
+    weight_scales: Tensor | None = None  # one for each output channel, if a QDQ file gives them
 
     @property
     def channel_axis(self) -> int:
         return -1 if self.kind == "Linear" else 0
 
     @property
-    def is_plain(self) -> bool:
-        return self.function is None and self.ceiling is None
+    def batch_channel_axis(self) -> int:
+        """Where the channels are in a tensor that holds a batch of results."""
+        return -1 if self.kind == "Linear" else 1
 
-    def by_row(self, values: Tensor) -> Tensor:
-        """A value for each output channel, shaped to meet the weight."""
+    @property
+    def has_activation(self) -> bool:
+        return self.function is not None or self.ceiling is not None
+
+    def per_output(self, values: Tensor) -> Tensor:
+        """A value for each output channel, shaped to broadcast against the weight."""
         return values.reshape(-1, *[1] * (self.weight.ndim - 1))
 
-    def by_column(self, values: Tensor) -> Tensor:
-        return self.by_row(values) if self.depthwise else self.by_row(values).transpose(0, 1)
+    def per_input(self, values: Tensor) -> Tensor:
+        """A value for each input channel, shaped to broadcast against the weight."""
+        along_first_axis = self.per_output(values)
+        return along_first_axis if self.depthwise else along_first_axis.transpose(0, 1)
 
-    def sums(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def accumulate(self, batch: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """The result ahead of the activation, if the layer had these parameters."""
         if self.kind == "Linear":
-            return functional.linear(x, weight, bias)
+            return functional.linear(batch, weight, bias)
         if self.kind == "ConvTranspose2d":
-            return functional.conv_transpose2d(x, weight.transpose(0, 1), bias, 2, self.padding, 1)
+            return functional.conv_transpose2d(
+                batch, weight.transpose(0, 1), bias, stride=2, padding=self.padding, output_padding=1
+            )
         convolve = functional.conv1d if self.kind == "Conv1d" else functional.conv2d
-        return convolve(x, weight, bias, 1, self.padding, self.dilation, len(weight) if self.depthwise else 1)
+        groups = len(weight) if self.depthwise else 1
+        return convolve(batch, weight, bias, stride=1, padding=self.padding, dilation=self.dilation, groups=groups)
 
     def compute(self, *operands: Tensor) -> Tensor:
-        return self.activate(self.sums(operands[0], self.weight, self.bias))
+        return self.activate(self.accumulate(operands[0], self.weight, self.bias))
 
 
 @dataclass(eq=False, kw_only=True)
-class Pool(Node):
+class Pooling(Node):
+    """Pooling without padding."""
+
     op: ops.Pool
 
     def compute(self, *operands: Tensor) -> Tensor:
-        return (kernels.max_pool if self.op.kind == "max" else kernels.mean_pool)(self.op, *operands)
+        pool = kernels.max_pool if self.op.kind == "max" else kernels.mean_pool
+        return pool(self.op, *operands)
 
 
 @dataclass(eq=False, kw_only=True)
 class Sum(Node):
+    """Adds tensors of one shape, or subtracts all the others from the first."""
+
     subtracts: bool = False
 
     def compute(self, *operands: Tensor) -> Tensor:
@@ -137,7 +167,7 @@ class Sum(Node):
 
 @dataclass(eq=False, kw_only=True)
 class Glue(Node):
-    """Moves values, and computes none."""
+    """Moves values without computing any: a reshape, a transposition, picking, padding or concatenation."""
 
     op: ops.Op
 
@@ -151,112 +181,26 @@ class Glue(Node):
 
 @dataclass(eq=False, kw_only=True)
 class Refused(Node):
-    """Stands for what could not be read, so that reading goes on and finds the rest."""
+    """Stands for a call that could not be read, so that reading can go on and report the other problems too."""
 
 
-@dataclass(eq=False)
-class Output:
-    node: Node
-    host: tuple[Call, ...] = ()  # what the host does to it
-
-
-@dataclass
-class Network:
-    inputs: list[Input]
-    nodes: list[Node]  # each after those that it reads, the inputs first
-    target: Target
-    outputs: list[Output] = field(default_factory=list)
-    rewrites: list[str] = field(default_factory=list)
-
-    def note(self, origin: str, text: str) -> None:
-        if (line := f"{origin}: {text}") not in self.rewrites:
-            self.rewrites.append(line)
-
-    def readers(self, node: Node) -> list[Node | Output]:
-        """One entry for each use."""
-        inner = [reader for reader in self.nodes for source in reader.inputs if source is node]
-        return [*inner, *(output for output in self.outputs if output.node is node)]
-
-    def only_reader(self, node: Node) -> Node | Output | None:
-        readers = self.readers(node)
-        return readers[0] if len(readers) == 1 else None
-
-    def redirect(self, old: Node, new: Node) -> None:
-        for reader in self.readers(old):
-            if isinstance(reader, Output):
-                reader.node = new
-            elif reader is not new:
-                reader.inputs = [new if source is old else source for source in reader.inputs]
-
-    def bypass(self, node: Node) -> None:
-        self.redirect(node, node.inputs[0])
-        self.nodes.remove(node)
-
-    def append_to(self, node: Node, new: Node) -> None:
-        """Put `new`, which reads `node`, between that and its readers."""
-        self.redirect(node, new)
-        self.nodes.insert(self.nodes.index(node) + 1, new)
-
-    def drop_unused(self) -> None:
-        wanted = [*self.inputs, *(output.node for output in self.outputs)]
-        self.nodes = upstream(self.nodes, wanted, lambda node: node, lambda node: node.inputs)
-
-    def walk(self, batch: Sequence[Tensor]) -> Iterator[tuple[Node, list[Tensor], Tensor]]:
-        """Each node with its operands and its result, which are kept no longer than they are needed."""
-        last_use = {source: node for node in self.nodes for source in node.inputs}
-        given, known = dict(zip(self.inputs, batch)), dict[Node, Tensor]()
-        for node in self.nodes:
-            operands = [given[node]] if isinstance(node, Input) else [known[source] for source in node.inputs]
-            known[node] = node.compute(*operands)
-            yield node, operands, known[node]
-            known = {source: y for source, y in known.items() if last_use.get(source, node) is not node}
-
-    def run(self, batch: Sequence[Tensor]) -> list[Tensor]:
-        """The outputs, before the host's part."""
-        wanted = {output.node for output in self.outputs}
-        results = {node: y for node, _, y in self.walk(batch) if node in wanted}
-        return [results[output.node] for output in self.outputs]
-
-
-def rows(values: Tensor, axis: int) -> Tensor:
-    """The values of each channel, in a row of their own."""
-    return values.movedim(axis, 0).reshape(values.shape[axis], -1) if values.ndim else values.reshape(1, 1)
-
-
-def per_channel(values: Tensor, axis: int) -> Tensor | None:
-    """One value for each channel, or None if they differ within one."""
-    each = rows(values, axis)
-    return each[:, 0] if bool((each == each[:, :1]).all()) else None
+def glue_op(node: object) -> ops.Op | None:
+    """The operation of a `Glue` node, and None for anything else."""
+    return node.op if isinstance(node, Glue) else None
 
 
 def is_nonnegative(node: Node) -> bool:
-    """Whether that is so for every input."""
-    pending, seen = [node], set()
+    """Whether the node's result has no negative value, whatever the model's inputs are."""
+    pending = [node]
+    seen = set()
     while pending:
-        if (node := pending.pop()) in seen or (isinstance(node, Activation) and node.function):
+        current = pending.pop()
+        if current in seen or (isinstance(current, Activation) and current.function is not None):
             continue
-        seen.add(node)
-        copies = isinstance(node, Weighted) and node.role == "copy"
-        if not (copies or isinstance(node, Pool | Glue) or (isinstance(node, Sum) and not node.subtracts)):
+        seen.add(current)
+        is_copy = isinstance(current, Weighted) and current.role == "copy"
+        is_addition = isinstance(current, Sum) and not current.subtracts
+        if not (is_copy or is_addition or isinstance(current, Pooling | Glue)):
             return False
-        pending += node.inputs
+        pending += current.inputs
     return True
-
-
-def diagonal(
-    source: Node, name: str, origin: str, gain: Tensor | None = None, padding: int = 0, kind: Kind | None = None
-) -> Weighted:
-    """A layer that treats each channel alone: the chip has activations and padding only in a layer with weights."""
-    axes = 0 if kind == "Linear" else len(source.shape) - 1
-    weight = torch.diag(torch.ones(source.shape[0]) if gain is None else gain)
-    border = min(padding, 1)  # the generator takes only padding that is less than the kernel
-    return Weighted(
-        name=name,
-        origin=origin,
-        inputs=[source],
-        shape=(source.shape[0], *(size + 2 * padding for size in source.shape[1:])),
-        kind=KINDS[axes],
-        weight=functional.pad(weight.reshape(*weight.shape, *[1] * axes), [border] * 2 * axes),
-        padding=padding + border,
-        role="copy" if gain is None else "gain",
-    )

@@ -1,4 +1,4 @@
-"""What the float model's tensors hold on the calibration inputs."""
+"""What the float graph's tensors hold on the calibration inputs. Memory does not grow with their number."""
 
 import math
 from dataclasses import dataclass
@@ -8,22 +8,28 @@ from torch import Tensor
 
 from bittrue.conversion import calibration
 from bittrue.conversion.calibration import Samples
-from bittrue.conversion.float_graph.nodes import Input, Network, Node, Weighted
+from bittrue.conversion.float_graph.graph import FloatGraph
+from bittrue.conversion.float_graph.nodes import Input, Node, Weighted
 from bittrue.files import InputError
 
-_WORKING_VALUES = 2**22
-_TAIL = 512
+_VALUES_PER_BATCH = 2**22  # in the largest tensor
+_KEPT_MAGNITUDES = 512
+
+_PROBE_VALUES = 2**24  # in all tensors together
+_PROBE_PRODUCTS = 2**32
+_FEWEST_PROBE_INPUTS = 4
+_MOST_PROBE_INPUTS = 512
 
 
 @dataclass(frozen=True)
 class Observed:
-    """For each value of a tensor, over all the inputs."""
+    """The statistics of one tensor. The first three have its shape, and are taken over the inputs."""
 
     low: Tensor
     high: Tensor
     power: Tensor  # the mean square
-    active: float  # the share of values that are not zero
-    largest: Tensor  # the largest magnitudes in the whole tensor
+    nonzero_share: float
+    largest: Tensor  # the largest magnitudes that were seen anywhere in the tensor
     count: int  # of all the values seen
 
     @property
@@ -31,66 +37,79 @@ class Observed:
         return torch.maximum(self.high, -self.low)
 
     @property
-    def limit(self) -> float:
-        """Where saturating the few largest values costs as much as finer steps gain for the others."""
-        tail = self.largest.double()
-        saturation = (tail[:, None] - tail).relu().square().sum(0)
-        return float(tail[(saturation + self.count * self.active * (tail / 127).square() / 12).argmin()])
+    def best_limit(self) -> float:
+        """The magnitude to saturate at: the one with the least sum of squared saturation and rounding errors."""
+        limits = self.largest.double()
+        saturation_error = (limits[:, None] - limits).relu().square().sum(0)
+        rounding_error = self.count * self.nonzero_share * (limits / 127).square() / 12
+        return float(limits[(saturation_error + rounding_error).argmin()])
 
     @property
     def sensitivity(self) -> float:
-        """What noise of power 1 is, relative to the signal. A ReLU lets it through only where it is active."""
+        """The relative noise that noise of power 1 amounts to. A ReLU lets it through only where it is active."""
         power = float(self.power.mean())
-        return self.active / power if power else 0.0
+        return self.nonzero_share / power if power else 0.0
 
 
-def _observed(y: Tensor, count: int) -> Observed:
-    """The share of some of the `count` inputs."""
-    sizes = y.abs().flatten()
-    largest = sizes.topk(min(_TAIL, len(sizes)), sorted=False).values
-    active = int(y.count_nonzero()) / y[0].numel() / count
-    return Observed(y.amin(0), y.amax(0), y.double().square().sum(0) / count, active, largest, len(sizes))
+def headroom(values_seen: float) -> float:
+    """The factor by which other inputs may exceed a range. It is the larger, the fewer values the range is from."""
+    return 1 + 1.25 * values_seen**-0.25
+
+
+def _of_batch(results: Tensor, total_inputs: int) -> Observed:
+    """One batch's part of the statistics. The means are divided by all the inputs, so that the parts add up."""
+    magnitudes = results.abs().flatten()
+    return Observed(
+        low=results.amin(0),
+        high=results.amax(0),
+        power=results.double().square().sum(0) / total_inputs,
+        nonzero_share=int(results.count_nonzero()) / results[0].numel() / total_inputs,
+        largest=magnitudes.topk(min(_KEPT_MAGNITUDES, len(magnitudes)), sorted=False).values,
+        count=len(magnitudes),
+    )
 
 
 def _merged(old: Observed, new: Observed) -> Observed:
-    both = torch.cat([old.largest, new.largest])
+    magnitudes = torch.cat([old.largest, new.largest])
     return Observed(
-        old.low.minimum(new.low),
-        old.high.maximum(new.high),
-        old.power + new.power,
-        old.active + new.active,
-        both.topk(min(_TAIL, len(both))).values,
-        old.count + new.count,
+        low=old.low.minimum(new.low),
+        high=old.high.maximum(new.high),
+        power=old.power + new.power,
+        nonzero_share=old.nonzero_share + new.nonzero_share,
+        largest=magnitudes.topk(min(_KEPT_MAGNITUDES, len(magnitudes))).values,
+        count=old.count + new.count,
     )
 
 
-def observe(network: Network, samples: Samples) -> dict[Node, Observed]:
-    found: dict[Node, Observed] = {}
-    largest = max(math.prod(node.shape) for node in network.nodes)
-    for batch in zip(*(x.split(max(1, _WORKING_VALUES // largest)) for x in samples)):
-        for node, _, y in network.walk(batch):
-            new = _observed(y, len(samples[0]))
-            if not torch.isfinite(new.peak).all():
+def observe(graph: FloatGraph, samples: Samples) -> dict[Node, Observed]:
+    largest_tensor = max(math.prod(node.shape) for node in graph.nodes)
+    batch_size = max(1, _VALUES_PER_BATCH // largest_tensor)
+    observed: dict[Node, Observed] = {}
+    for batch in zip(*(inputs.split(batch_size) for inputs in samples)):
+        for node, _, results in graph.walk(batch):
+            part = _of_batch(results, total_inputs=len(samples[0]))
+            if not torch.isfinite(part.peak).all():
                 raise InputError(f"{node.origin}: gives NaN or infinity on the calibration inputs. Check their scale.")
-            found[node] = _merged(found[node], new) if node in found else new
-    return found
+            observed[node] = _merged(observed[node], part) if node in observed else part
+    return observed
 
 
-def grid_step(node: Input, values: Tensor) -> float | None:
-    """The power of two by which the inputs are bytes already, if there is one. Encoding them then loses nothing."""
-    values = node.compute(values)
-    reach = max(float(values.max()) / 127, -float(values.min()) / 128)
-    if reach <= 0:
+def lossless_step(node: Input, inputs: Tensor) -> float | None:
+    """The power of two of which all inputs are int8 multiples, if there is one. With that scale, encoding is exact."""
+    values = node.compute(inputs)
+    least_step = max(float(values.max()) / 127, -float(values.min()) / 128)
+    if least_step <= 0:
         return None
-    step = 2.0 ** math.ceil(math.log2(reach))
-    return step if bool((values / step == (values / step).round()).all()) else None
+    step = 2.0 ** math.ceil(math.log2(least_step))
+    multiples = values / step
+    return step if bool((multiples == multiples.round()).all()) else None
 
 
-def probe(network: Network, samples: Samples) -> Samples:
-    """As many of the inputs as can be run again and again in little time and memory."""
-    values = sum(math.prod(node.shape) for node in network.nodes)
-    products = sum(
-        node.weight[0].numel() * math.prod(node.shape) for node in network.nodes if isinstance(node, Weighted)
-    )
-    affordable = max(min(2**24 // values, 2**32 // max(products, 1)), 4)
-    return calibration.some(samples, min(len(samples[0]), affordable, 512))
+def probe(graph: FloatGraph, samples: Samples) -> Samples:
+    """The inputs on which noise is measured: as many as can be run again and again in little time and memory."""
+    values = sum(math.prod(node.shape) for node in graph.nodes)
+    layers = [node for node in graph.nodes if isinstance(node, Weighted)]
+    products = sum(layer.weight[0].numel() * math.prod(layer.shape) for layer in layers)
+    affordable = min(_PROBE_VALUES // values, _PROBE_PRODUCTS // max(products, 1))
+    count = min(max(affordable, _FEWEST_PROBE_INPUTS), _MOST_PROBE_INPUTS, len(samples[0]))
+    return calibration.some(samples, count)

@@ -1,4 +1,10 @@
-"""Moving transpositions past the steps that do not mind them, so that those of a channels-last model cancel."""
+"""Adding nodes to a graph in such a way that transpositions cancel.
+
+A channels-last model, as Keras exports one, transposes its values ahead of each convolution and back after it.
+`append` moves a transposition past every new node that treats all axes alike, until it meets the next transposition.
+
+An "order" lists, for each axis of a transposition's result, the axis of the operand that it is.
+"""
 
 import itertools
 import math
@@ -8,27 +14,33 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from bittrue.conversion.float_graph.nodes import Activation, Affine, Glue, Network, Node, Quantized, Sum
+from bittrue.conversion.float_graph.graph import FloatGraph
+from bittrue.conversion.float_graph.nodes import Activation, Affine, Glue, Node, QdqPair, Sum, glue_op
 from bittrue.files.values import Array, Shape
 from bittrue.graph import ops
 
+PADDING = -1  # the source position of a zero that padding adds
+_MOST_AXES_TO_TRY = 3
 
-def order_of(node: Node) -> Shape | None:
-    return node.op.order if isinstance(node, Glue) and isinstance(node.op, ops.Transpose) else None
+
+def order_of(node: object) -> Shape | None:
+    """The order of a transposition, and None for anything else."""
+    op = glue_op(node)
+    return op.order if isinstance(op, ops.Transpose) else None
 
 
 def inverse(order: Shape) -> Shape:
     return tuple(np.argsort(order).tolist())
 
 
-def permuted(node: Node, order: Shape) -> Node | None:
-    """The same step for operands that are transposed so, if it treats all axes alike."""
+def for_transposed_operands(node: Node, order: Shape) -> Node | None:
+    """A copy of the node that does the same to operands in this order. None if it does not treat all axes alike."""
     if len(order) != len(node.shape):
         return None
     shape = tuple(node.shape[axis] for axis in order)
     if isinstance(node, Affine):
         return replace(node, shape=shape, gain=node.gain.permute(order), offset=node.offset.permute(order))
-    if type(node) in (Activation, Sum, Quantized):
+    if type(node) in (Activation, Sum, QdqPair):
         return replace(node, shape=shape)
     if isinstance(node, Glue) and isinstance(node.op, ops.Pad):
         return replace(node, shape=shape, op=ops.Pad(tuple(node.op.widths[axis] for axis in order)))
@@ -37,78 +49,89 @@ def permuted(node: Node, order: Shape) -> Node | None:
     return None
 
 
-def transposed(network: Network, x: Node, order: Shape, like: Node) -> Node:
-    if earlier := order_of(x):
-        x, order = x.inputs[0], tuple(earlier[axis] for axis in order)
-    if order == tuple(range(len(order))):
-        return x
-    shape = tuple(x.shape[axis] for axis in order)
-    network.nodes.append(Glue(name=like.name, origin=like.origin, inputs=[x], shape=shape, op=ops.Transpose(order)))
-    return network.nodes[-1]
-
-
-def positions(chain: Sequence[Node]) -> Array:
-    """For each value at the end of some glue, its position in the first step's operand; or -1, for padding."""
+def source_positions(chain: Sequence[Node]) -> Array:
+    """For each value at the end of a chain of glue, its flat position in the chain's operand, or `PADDING`."""
     shape = chain[0].inputs[0].shape
-    x = torch.arange(1, math.prod(shape) + 1, dtype=torch.float64).reshape(1, *shape)
+    numbered = torch.arange(1, math.prod(shape) + 1, dtype=torch.float64).reshape(1, *shape)
     for node in chain:
-        x = node.compute(x)
-    return x[0].numpy().astype(np.int64) - 1
+        numbered = node.compute(numbered)
+    return numbered[0].numpy().astype(np.int64) - 1
 
 
-def _without_reshapes(network: Network, node: Glue) -> Node | None:
-    """Glue that returns to the rank that it began with, as picks along each axis and a transposition."""
-    chain: list[Node] = [node]
-    while len((x := chain[0].inputs[0]).shape) != len(node.shape) or len(chain) == 1:
-        if not isinstance(x, Glue) or isinstance(x.op, ops.Pad | ops.Concat):
+def append(graph: FloatGraph, node: Node) -> Node:
+    """Append the node, or nodes that do the same with any transposition last. Returns the one that has the result."""
+    order = order_of(node)
+    if order:
+        return _append_transposition(graph, node.inputs[0], order, named_after=node)
+    if isinstance(node, Glue) and isinstance(node.op, ops.Reshape):
+        simplified = _without_reshapes(graph, node)
+        if simplified is not None:
+            return simplified
+
+    operand_orders = {order_of(operand) for operand in node.inputs}
+    common_order = operand_orders.pop() if len(operand_orders) == 1 else None
+    if common_order is not None:
+        moved_ahead = for_transposed_operands(node, inverse(common_order))
+        if moved_ahead is not None:
+            moved_ahead.inputs = [operand.inputs[0] for operand in node.inputs]
+            graph.nodes.append(moved_ahead)
+            return _append_transposition(graph, moved_ahead, common_order, named_after=node)
+    graph.nodes.append(node)
+    return node
+
+
+def _append_transposition(graph: FloatGraph, operand: Node, order: Shape, named_after: Node) -> Node:
+    """Transpose the operand. If that is a transposition itself, the two become one, or none."""
+    earlier_order = order_of(operand)
+    if earlier_order:
+        operand = operand.inputs[0]
+        order = tuple(earlier_order[axis] for axis in order)
+    if order == tuple(range(len(order))):
+        return operand
+    shape = tuple(operand.shape[axis] for axis in order)
+    node = Glue(
+        name=named_after.name, origin=named_after.origin, inputs=[operand], shape=shape, op=ops.Transpose(order)
+    )
+    graph.nodes.append(node)
+    return node
+
+
+def _without_reshapes(graph: FloatGraph, reshape: Glue) -> Node | None:
+    """Replace glue that returns to the rank it began with by a pick along each axis and a transposition, if possible.
+
+    A channel shuffle is such a chain: it reshapes, transposes and reshapes again, but only reorders one axis.
+    """
+    rank = len(reshape.shape)
+    chain: list[Node] = [reshape]
+    source = reshape.inputs[0]
+    while len(chain) == 1 or len(source.shape) != rank:
+        if not isinstance(source, Glue) or isinstance(source.op, ops.Pad | ops.Concat):
             return None
-        chain.insert(0, x)
-    found, axes = positions(chain), range(len(x.shape))
-    for order in itertools.permutations(axes) if len(axes) <= 3 else ():
-        early = found.transpose(inverse(order))
-        edges = (early[*(slice(None) if other == axis else 0 for other in axes)] for axis in axes)
-        picks = [np.unravel_index(edge, x.shape)[axis] for axis, edge in enumerate(edges)]
-        if np.array_equal(np.ravel_multi_index(np.ix_(*picks), x.shape), early):
-            for axis in (axis for axis in axes if picks[axis].tolist() != list(range(x.shape[axis]))):
-                op = ops.Take(axis, tuple(picks[axis].tolist()))
-                x = add(network, replace(node, inputs=[x], op=op, shape=op.infer(ops.Value(x.shape)).shape))
-            return transposed(network, x, order, node)
+        chain.insert(0, source)
+        source = source.inputs[0]
+    if rank > _MOST_AXES_TO_TRY:
+        return None
+
+    positions = source_positions(chain)
+    for order in itertools.permutations(range(rank)):
+        picks = _picks_by_axis(positions.transpose(inverse(order)), source.shape)
+        if picks is None:
+            continue
+        for axis, indices in enumerate(picks):
+            if indices != tuple(range(source.shape[axis])):
+                op = ops.Take(axis, indices)
+                shape = op.infer(ops.Value(source.shape)).shape
+                source = append(graph, replace(reshape, inputs=[source], op=op, shape=shape))
+        return _append_transposition(graph, source, order, named_after=reshape)
     return None
 
 
-def add(network: Network, node: Node) -> Node:
-    """Append the node, or a step that does its work ahead of its operands' transposition. Returns the result."""
-    if order := order_of(node):
-        return transposed(network, node.inputs[0], order, node)
-    if isinstance(node, Glue) and isinstance(node.op, ops.Reshape) and (plain := _without_reshapes(network, node)):
-        return plain
-    order, *others = {*map(order_of, node.inputs)}
-    if order is None or others or (early := permuted(node, inverse(order))) is None:
-        network.nodes.append(node)
-        return node
-    early.inputs = [x.inputs[0] for x in node.inputs]
-    network.nodes.append(early)
-    return transposed(network, early, order, node)
-
-
-def take_into_inputs(network: Network) -> None:
-    """A transposition that an input starts with comes first of all, so that normalizing it is by channel."""
-    for x in network.inputs:
-        chain: list[Node] = [x]
-        while isinstance(reader := network.only_reader(chain[-1]), Affine | Glue) and permuted(reader, _same(reader)):
-            chain.append(reader)
-        readers = network.readers(chain[-1])
-        order, *others = {order_of(y) if isinstance(y, Node) else None for y in readers} or {None}
-        if order is None or others or any(len(node.inputs) > 1 for node in chain):
-            continue
-        for node in chain:
-            vars(node).update(vars(permuted(node, order)))
-        x.order = order
-        for reader in readers:
-            assert isinstance(reader, Node)
-            network.note(reader.origin, "it is folded into encode")
-            network.bypass(reader)
-
-
-def _same(node: Node) -> Shape:
-    return tuple(range(len(node.shape)))
+def _picks_by_axis(positions: Array, shape: Shape) -> list[tuple[int, ...]] | None:
+    """The indices along each axis of this shape that pick these flat positions, if there are such."""
+    picks = []
+    for axis in range(len(shape)):
+        edge = positions[*(slice(None) if other == axis else 0 for other in range(len(shape)))]
+        picks.append(np.unravel_index(edge, shape)[axis])
+    if not np.array_equal(np.ravel_multi_index(np.ix_(*picks), shape), positions):
+        return None
+    return [tuple(indices.tolist()) for indices in picks]

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from bittrue.conversion.from_onnx import qdq
+from bittrue.conversion.from_torch.annotations import attach_scales
 from bittrue.files import UnsupportedError
 
 
@@ -43,7 +44,8 @@ class Call:
         tensor, stored = self.tensor(1), self.operands[1]
         if isinstance(stored, qdq.Weights) and stored.steps is not None:
             rows = np.moveaxis(stored.steps, outputs_axis, 0).reshape(stored.shape[outputs_axis], -1)
-            tensor.steps = torch.tensor(rows[:, 0]) if (rows == rows[:, :1]).all() else None
+            if (rows == rows[:, :1]).all():
+                attach_scales(tensor, torch.tensor(rows[:, 0]))
         return tensor
 
 

@@ -18,11 +18,12 @@ import onnx.inliner
 import torch
 from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
-from torch import Tensor, nn
+from torch import Tensor
 
 from bittrue.conversion.from_onnx import norms, operators, qdq
 from bittrue.conversion.from_onnx.call import Call
 from bittrue.conversion.from_torch import refusals
+from bittrue.conversion.from_torch.annotations import NamedModule
 from bittrue.files import InputError, PathLike, UnsupportedError, place, reading
 from bittrue.files.onnx_reading import read_onnx
 from bittrue.files.values import MAX_TENSOR_VALUES, check_size
@@ -80,11 +81,11 @@ def _holds(dtype: np.dtype, x: Tensor) -> bool:
     return torch.equal(x, x.round().clamp(float(low), float(high)))
 
 
-class Operator(nn.Module):
+class Operator(NamedModule):
     """One node. As a module, it lends its name to the layer that it becomes."""
 
     def __init__(self, node: onnx.NodeProto, opset: int, fixed_batch: int | None) -> None:
-        super().__init__()
+        super().__init__(_title(node))
         self.node, self.onnx_node = node, _title(node)
         self.attributes = {x.name: _attribute(x) for x in node.attribute}
         self.call = Call((), self.attributes, opset, len(node.output), fixed_batch)
@@ -155,11 +156,11 @@ class Operator(nn.Module):
         return [results] if isinstance(results, Tensor | norms.Norm) else results
 
 
-class OnnxModel(nn.Module):
+class OnnxModel(NamedModule):
     """Takes any batch size, also where the file has a fixed one."""
 
     def __init__(self, path: PathLike, advice: refusals.Advice) -> None:
-        super().__init__()
+        super().__init__(Path(path).name)
         self.file_name, self.file = Path(path).name, read_onnx(path)
         with reading(path, "an ONNX model"), place(path):
             self.file = onnx.inliner.inline_local_functions(self.file) if self.file.functions else self.file

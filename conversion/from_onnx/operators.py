@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from bittrue.conversion.from_onnx import norms, resizing, windows
 from bittrue.conversion.from_onnx.call import Call, picked
+from bittrue.conversion.from_torch.annotations import attach_scales, attached_scales
 from bittrue.files import UnsupportedError
 from bittrue.files.values import Shape
 
@@ -25,8 +26,8 @@ def _linear(call: Call, is_transposed: bool, bias: Tensor | None = None, factor:
     if isinstance(call.operands[1], Tensor) or stored.ndim != 2:
         return torch.matmul(call.x, stored.T if is_transposed else stored)
     weight = (stored if is_transposed else stored.T) * factor
-    if (steps := getattr(stored, "steps", None)) is not None:
-        weight.steps = steps * abs(factor)
+    if (steps := attached_scales(stored)) is not None:
+        attach_scales(weight, steps * abs(factor))
     return functional.linear(call.x, weight, bias)
 
 

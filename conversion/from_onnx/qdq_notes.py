@@ -2,29 +2,30 @@
 
 from collections.abc import Collection, Iterable
 
-from bittrue.conversion.float_graph.nodes import Network, Node, Weighted
+from bittrue.conversion.float_graph.graph import FloatGraph
+from bittrue.conversion.float_graph.nodes import Node, Weighted
 
 
-def note_chip_weights(network: Network, quantized_in_file: Collection[str]) -> None:
+def note_chip_weights(graph: FloatGraph, quantized_in_file: Collection[str]) -> None:
     """A MAX7800x keeps none of the file's scales. `quantized_in_file` holds the origins of layers."""
-    for node in network.nodes:
+    for node in graph.nodes:
         if not isinstance(node, Weighted) or node.role != "trained":
             continue
         if node.origin in quantized_in_file:
-            network.note(node.origin, "its weights are rounded again, as the chip cannot take the file's scales")
+            graph.note(node.origin, "its weights are rounded again, as the chip cannot take the file's scales")
         else:
-            network.note(node.origin, "the file leaves its weights in float, and they are quantized")
+            graph.note(node.origin, "the file leaves its weights in float, and they are quantized")
 
 
-def note_int8_weights(network: Network, rounded: Iterable[Node], quantized_in_file: Collection[str]) -> None:
+def note_int8_weights(graph: FloatGraph, rounded: Iterable[Node], quantized_in_file: Collection[str]) -> None:
     """`rounded` are the layers whose weights got new scales."""
     for node in rounded:
         if node.origin in quantized_in_file:
-            network.note(node.origin, "its weights are rounded again, as int8 kernels cannot take the file's integers")
+            graph.note(node.origin, "its weights are rounded again, as int8 kernels cannot take the file's integers")
         else:
-            network.note(node.origin, "the file leaves its weights in float, and they are quantized to int8")
+            graph.note(node.origin, "the file leaves its weights in float, and they are quantized to int8")
 
 
-def note_new_scales(network: Network, calibrated: Iterable[Node]) -> None:
+def note_new_scales(graph: FloatGraph, calibrated: Iterable[Node]) -> None:
     for node in calibrated:
-        network.note(node.origin, "the file leaves it in float, and it is quantized with a scale from the calibration")
+        graph.note(node.origin, "the file leaves it in float, and it is quantized with a scale from the calibration")

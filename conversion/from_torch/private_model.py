@@ -1,4 +1,4 @@
-"""From the user's model to its nodes: a private copy is traced, rewritten for the target, and checked."""
+"""A copy of the user's torch model that can be traced, so that the model itself is left as it is."""
 
 from typing import Any
 
@@ -10,23 +10,32 @@ from bittrue.files import InputError, listing
 from bittrue.layers.base import label
 from bittrue.layers.capture import deploy
 
-_OBSERVERS = frozenset(["ObserverBase", "FakeQuantizeBase"])  # by name, as torch.ao.quantization is on its way out
+# These are known by name, because torch is dropping torch.ao.quantization, which defines them.
+_OBSERVER_CLASSES = frozenset(["ObserverBase", "FakeQuantizeBase"])
 
 
 def private_float_model(model: Any) -> nn.Module:
+    """The copy has no observers or fake quantizers of torch's, and plain modules in the place of any chip layers."""
+    _require_float_model(model)
+    copy = deploy.private_copy(model)
+    for parent in list(copy.modules()):
+        for name, child in parent._modules.items():
+            if any(base.__name__ in _OBSERVER_CLASSES for base in type(child).__mro__):
+                parent._modules[name] = nn.Identity()
+    mixed.replace_chip_layers(copy)
+    return copy
+
+
+def _require_float_model(model: Any) -> None:
     if not isinstance(model, nn.Module):
         raise InputError(
             f"the model is a {type(model).__name__}, not a torch module. Give the float model, or its ONNX file."
         )
     if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
         raise InputError("the model is TorchScript, whose calls cannot be followed. Give the torch.nn model instead.")
-    if packed := [label(name) for name, module in model.named_modules() if hasattr(module, "_packed_params")]:
+    packed = [label(name) for name, module in model.named_modules() if hasattr(module, "_packed_params")]
+    if packed:
         raise InputError(f"{listing(packed)}: quantized by torch already. Give the float model that it was made from.")
-    if lazy := [name for name, x in model.state_dict(keep_vars=True).items() if nn.parameter.is_lazy(x)]:
+    lazy = [name for name, value in model.state_dict(keep_vars=True).items() if nn.parameter.is_lazy(value)]
+    if lazy:
         raise InputError(f"{listing(lazy, 4)}: lazy, and without values yet. Load the trained weights first.")
-    copy = deploy.private_copy(model)
-    for parent in list(copy.modules()):
-        for name, child in parent._modules.items():
-            if _OBSERVERS & {kind.__name__ for kind in type(child).__mro__}:
-                parent._modules[name] = nn.Identity()
-    return mixed.with_plain_layers(copy)

@@ -15,9 +15,9 @@ from torch.overrides import TorchFunctionMode
 
 from bittrue.conversion import calibration
 from bittrue.conversion.calibration import Samples
-from bittrue.conversion.float_graph.nodes import Network, Output
+from bittrue.conversion.float_graph.graph import FloatGraph, FloatOutput
 from bittrue.conversion.from_torch import refusals
-from bittrue.conversion.from_torch.trace_reader import HOSTED
+from bittrue.conversion.from_torch.host_tail import TAIL_FUNCTIONS
 from bittrue.files import InputError, UnsupportedError, brief, listing
 from bittrue.layers.capture.tracing import tensors_in
 from bittrue.precision.noise import relative_noise
@@ -53,12 +53,12 @@ class _TailOperands(TorchFunctionMode):
         self.operands: list[Tensor] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func.__name__.strip("_") in HOSTED and args and isinstance(args[0], Tensor):
+        if func.__name__.strip("_") in TAIL_FUNCTIONS and args and isinstance(args[0], Tensor):
             self.operands.append(args[0].clone())  # the call may work in place
         return func(*args, **(kwargs or {}))
 
 
-def _is_read_correctly(output: Output, found: Tensor, expected: Tensor, tail_operands: Sequence[Tensor]) -> bool:
+def _is_read_correctly(output: FloatOutput, found: Tensor, expected: Tensor, tail_operands: Sequence[Tensor]) -> bool:
     """`found` is what the nodes give ahead of the output's tail, and `expected` is what the model returns."""
     if not output.host:
         return difference(expected, found) <= _MOST_MISREAD
@@ -73,8 +73,8 @@ def _is_read_correctly(output: Output, found: Tensor, expected: Tensor, tail_ope
     return False
 
 
-def check_reading(model: nn.Module, network: Network, samples: Samples) -> None:
-    """Refuse a model whose outputs are not those of the network that was read from it."""
+def check_reading(model: nn.Module, graph: FloatGraph, samples: Samples) -> None:
+    """Refuse a model whose outputs are not those of the graph that was read from it."""
     batch = calibration.some(samples, _CHECKED_INPUTS)
     try:
         with _TailOperands() as tails:
@@ -84,9 +84,9 @@ def check_reading(model: nn.Module, network: Network, samples: Samples) -> None:
             f"{refusals.title(model)}.forward fails on a batch of {_CHECKED_INPUTS}: {brief(error)}\n"
             "Make it take any batch size."
         ) from error
-    found = network.run(batch)
+    found = graph.run(batch)
     has_same_outputs = len(expected) == len(found)
-    for index, output in enumerate(network.outputs):
+    for index, output in enumerate(graph.outputs):
         if not (has_same_outputs and _is_read_correctly(output, found[index], expected[index], tails.operands)):
             raise UnsupportedError(
                 f"{refusals.title(model)}: output {index} is not what the calls seen in forward compute. Does it keep "

@@ -6,12 +6,15 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
+from bittrue.conversion.from_torch.annotations import NamedModule
 from bittrue.files import UnsupportedError
 from bittrue.layers.base import label
 
-ACTIVATION = "is no activation of the chip's, which has ReLU and Abs. Use ReLU and train again, or put it last."
+_NO_SUCH_ACTIVATION = (
+    "is no activation of the chip's, which has ReLU and Abs. Use ReLU and train again, or put it last."
+)
 # Matched against the name of a function or of a module's class, in lower case and without underscores
-_ADVICE = {
+_SHARED_PATTERNS = {
     r"lstm|gru|rnn": "is recurrent, and no state is kept. Use Conv1d layers with dilation, and train again.",
     r"attention|transformer": "is attention, which multiplies activations together. Use convolutions, and train again.",
     r"embedding": "looks values up in a table. Do that on the host, and give the model the vectors as its input.",
@@ -22,12 +25,10 @@ _ADVICE = {
     r"interpolate|upsample|gridsample": "interpolates. Use mode='nearest', or ConvTranspose2d with stride 2.",
     r"dropout": "drops values in evaluation mode too. Pass training=self.training.",
     r"softmax|normalize": "is left to the host only at the very end. Make it the last step, or drop it.",
-    r"sigmoid|tanh|[eu]lu|silu|glu|swish|mish|softplus|softsign|shrink": ACTIVATION,
+    r"sigmoid|tanh|[eu]lu|silu|glu|swish|mish|softplus|softsign|shrink": _NO_SUCH_ACTIVATION,
     r"^(bmm|einsum|bilinear)": "multiplies activations together, and a layer's weights are fixed. Use nn.Linear.",
     r"throughaview|setitem": "writes into part of a tensor. Compute a new one, with torch.cat or with inplace=False.",
 }
-MIXES_BATCH = "moves values along the batch axis. Keep that axis first, and treat each input alone."
-ESCAPES = "and a converted model takes one path for every input. Remove that."
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Advice:
     def about(self, function: str) -> str:
         """The cause and the remedy, for a function or a class of modules that has no rule."""
         word = function.lower().replace("_", "").replace(" ", "")
-        for pattern, text in {**self.own_patterns, **_ADVICE}.items():
+        for pattern, text in {**self.own_patterns, **_SHARED_PATTERNS}.items():
             if re.search(pattern, word):
                 return text
         return f"calls '{function}', which {self.unknown_call}. Do it on the host, before or after the model."
@@ -58,8 +59,8 @@ def by_class(model: nn.Module, advice: Advice) -> dict[str, str]:
 
 
 def title(model: nn.Module) -> str:
-    """An ONNX file goes by its own name."""
-    return getattr(model, "file_name", type(model).__name__)
+    """What messages call the model."""
+    return model.display_name if isinstance(model, NamedModule) else type(model).__name__
 
 
 def refuse(model: nn.Module, advice: Advice, problems: Mapping[str, str]) -> UnsupportedError:

@@ -1,212 +1,195 @@
-"""From a trace of the float model to nodes, with everything that stands in the way reported together."""
+"""From a trace of the float model to its float graph.
 
-import math
+Each traced call that the outputs depend on becomes part of a host's tail, or glue, or whatever the target's rule for
+it adds. A call that is none of these is recorded as a problem, and reading goes on, so that one error lists them all.
+"""
+
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
-from bittrue.conversion.float_graph.nodes import Affine, Glue, Input, Network, Node, Output, Refused, Weighted
-from bittrue.conversion.from_torch import convolutions, elementwise, pooling, refusals
-from bittrue.conversion.from_torch.node_builder import Builder, Refusal, is_layer, origin
-from bittrue.graph import ops
+from bittrue.conversion.float_graph.graph import FloatGraph, FloatOutput
+from bittrue.conversion.float_graph.nodes import Affine, Glue, Input, Node, Refused, Weighted
+from bittrue.conversion.from_torch import refusals
+from bittrue.conversion.from_torch.host_tail import TAIL_FUNCTIONS, Tail
+from bittrue.conversion.from_torch.node_builder import NodeBuilder, Refusal, Rule, is_whole_layer, origin_of
 from bittrue.graph.target import Target
 from bittrue.layers.capture import movement
-from bittrue.layers.capture.graph_module import Call, glue_call
 from bittrue.layers.capture.recorder import trace
-from bittrue.layers.capture.tracing import Ref, Step, Trace, leaves
+from bittrue.layers.capture.tracing import Ref, Step, Trace
 
-_SPELLINGS: dict[Callable[[Builder], Node], str] = {
-    convolutions.linear: "linear",
-    convolutions.matmul: "matmul mm",
-    convolutions.convolution: "conv1d conv2d",
-    convolutions.transposed: "conv_transpose1d conv_transpose2d",
-    convolutions.batch_norm: "batch_norm",
-    pooling.max_pool: "max_pool1d max_pool2d max_pool1d_with_indices max_pool2d_with_indices",
-    pooling.avg_pool: "avg_pool1d avg_pool2d",
-    pooling.adaptive: "adaptive_avg_pool1d adaptive_avg_pool2d adaptive_max_pool1d adaptive_max_pool2d "
-    "adaptive_max_pool1d_with_indices adaptive_max_pool2d_with_indices",
-    pooling.reduction: "mean sum amax max",
-    elementwise.clip: "relu relu6 hardtanh clamp clip clamp_min clamp_max",
-    elementwise.absolute: "abs absolute",
-    elementwise.add: "add radd sub subtract rsub",
-    elementwise.multiply: "mul rmul multiply div divide truediv true_divide rdiv rtruediv",
-    elementwise.negate: "neg negative",
-    elementwise.concatenate: "cat concat concatenate stack",
-    elementwise.pad: "pad",
-}
-RULES = {name: rule for rule, names in _SPELLINGS.items() for name in names.split()}
-# What the host may do to an output. Each takes one tensor, and numbers.
-HOSTED = {
-    *("softmax", "log_softmax", "sigmoid", "logsigmoid", "log_sigmoid", "tanh", "hardsigmoid", "hardswish", "silu"),
-    *("gelu", "elu", "selu", "celu", "mish", "leaky_relu", "softplus", "softsign", "normalize", "exp", "log", "argmax"),
-}
-_AFTER_HOSTED = {"add", "sub", "rsub", "mul", "div", "neg", "clamp"}
+_MOVING_FUNCTIONS = {*movement.RESHAPES, "permute", "transpose", "t", "T", "getitem"}
+_MIXES_BATCH = "moves values along the batch axis. Keep that axis first, and treat each input alone."
 
 
 @dataclass(frozen=True)
 class ReadingRules:
+    """How a model is read for one target."""
+
     target: Target
-    by_function: dict[str, Callable[[Builder], Node]]
-    advice: refusals.Advice
+    by_function: Mapping[str, Rule]
+    advice: refusals.Advice  # for functions without a rule
 
 
-@dataclass(frozen=True)
-class _Hosted:
-    """A tensor that the host computes from one of the chip's."""
-
-    node: Node
-    calls: tuple[Call, ...]
-    steps: tuple[Step, ...]  # those that the chip could not take over
-
-
-def _is_literal(value: Any) -> bool:
-    plain = (bool, int, str, type(None))
-    return all(type(leaf) in plain or (type(leaf) is float and math.isfinite(leaf)) for leaf in leaves(value))
-
-
-def _host_call(step: Step, name: str) -> Call | None:
-    kwargs = {key: value for key, value in step.kwargs.items() if key not in ("inplace", "_stacklevel")}
-    kwargs = {key: value for key, value in kwargs.items() if value is not None}
-    if not step.args or step.inputs != [step.args[0]] or not _is_literal((step.args[1:], kwargs)):
-        return None
-    name = "logsigmoid" if name == "log_sigmoid" else name
-    return Call(f"{'F' if hasattr(functional, name) else 'torch'}.{name}", step.args[1:], kwargs)
-
-
-class _Reader:
-    def __init__(self, traced: Trace, rules: ReadingRules) -> None:
-        self.batch, self.rules, self.wording = traced.inputs[0].shape[0], rules.by_function, rules.advice
-        self.uses = Counter([*traced.outputs, *(x for step in traced.upstream(traced.outputs) for x in step.inputs)])
-        inputs = []
-        for index, shape in enumerate(ref.shape[1:] for ref in traced.inputs):
-            name, one = "x" if len(traced.inputs) == 1 else f"x{index}", torch.ones(()).expand(shape)
-            inputs.append(Input(name=name, origin=f"input {index}", inputs=[], shape=shape, gain=one, offset=0 * one))
-        self.network = Network(inputs, [*inputs], rules.target)
-        self.known: dict[Ref, Node] = dict(zip(traced.inputs, inputs))
-        self.hosted: dict[Ref, _Hosted] = {}
-        self.problems = {origin(x.step): f"{x.cause}, {refusals.ESCAPES}" for x in traced.escapes}
-        self.weights_seen: set[int] = set()
-
-    def blame(self, step: Step, text: str) -> None:
-        self.problems.setdefault(origin(step), text)
-
-    def advice(self, function: str) -> str:
-        return self.wording.about(function)
-
-    def stand_in(self, ref: Ref) -> Node:
-        return Refused(name="", origin="", inputs=[], shape=ref.shape[1:])
-
-    def on_host(self, build: Builder) -> bool:
-        step, name = build.step, {"radd": "add", "rmul": "mul", "truediv": "div"}.get(build.function, build.function)
-        before = self.hosted.get(step.inputs[0])
-        if before is None and (name not in HOSTED or name in self.rules):
-            return False
-        before = before or _Hosted(self.known[step.inputs[0]], (), ())
-        if name in HOSTED | _AFTER_HOSTED and (call := _host_call(step, name)):
-            own = (step,) if name in HOSTED else ()
-            self.hosted[step.outputs[0]] = _Hosted(before.node, (*before.calls, call), (*before.steps, *own))
-            return True
-        chains = movement.moves(step)
-        for ref, chain in zip(step.outputs, chains or ()):
-            calls, value = list(before.calls), ops.Value(step.inputs[0].shape[1:])
-            for op in chain:
-                calls.append(glue_call(op, value.shape))
-                value = op.infer(value)
-            self.hosted[ref] = _Hosted(before.node, tuple(calls), before.steps)
-        return chains is not None
-
-    def on_chip(self, build: Builder) -> Sequence[Node]:
-        step, rule = build.step, self.rules.get(build.function)
-        if any(ref.shape[:1] != (self.batch,) for ref in step.inputs):  # where the batch axis was lost is blamed
-            only_moves = build.function in movement.RESHAPES or movement.is_copy(step)
-            if rule is None and is_layer(step) and not only_moves:
-                raise Refusal(self.advice(build.function))
-            return []
-        if (chains := movement.moves(step)) is not None:
-            if "dropout" in step.name:
-                build.note("dropout is left out")
-            results = [self.known[step.inputs[0]]] * len(chains)
-            for index, chain in enumerate(chains):
-                for op in chain:
-                    results[index] = build.glue(op, results[index])
-            return results
-        if rule is None:
-            moves = build.function in {*movement.RESHAPES, "permute", "transpose", "t", "T", "getitem"}
-            raise Refusal(refusals.MIXES_BATCH if moves else self.advice(build.function))
-        result = rule(build)
-        if step.outputs[0].shape != (self.batch, *result.shape):
-            raise Refusal(refusals.MIXES_BATCH)
-        if "conv" in build.function or build.function == "linear":
-            if id(weight := step.argument(1, "weight")) in self.weights_seen:
-                build.note("it is shared, and each call gets a copy of the weights at its own scale")
-            self.weights_seen.add(id(weight))
-        return [result]
-
-    def require(self, ref: Ref) -> None:
-        """See to it that a tensor has a node, blaming whatever kept it from the chip."""
-        if ref in self.hosted:
-            for step in self.hosted[ref].steps:
-                self.blame(step, self.advice(step.name))
-        elif ref not in self.known and ref.step is not None:
-            self.blame(ref.step, "its indices are used, and a converted layer gives none. Use only the values.")
-        if ref not in self.known:
-            self.known[ref] = self.stand_in(ref)
-
-    def is_first(self, ref: Ref) -> bool:
-        """Whether encode can make this tensor: nothing else uses it, and no layer has a part in it."""
-        node = self.known.get(ref)
-        while node and type(node) in (Affine, Glue) and len(node.inputs) == 1:
-            node = node.inputs[0]
-        while self.uses[ref] == 1 and ref.step is not None:
-            ref = ref.step.inputs[0]
-        return isinstance(node, Input) and self.uses[ref] == 1
-
-    def read(self, step: Step) -> None:
-        build = Builder(self.network, step, self.known, self.is_first(step.inputs[0]))
-        if step.inputs[0] not in self.hosted:
-            self.require(step.inputs[0])
-        if self.on_host(build):
-            return
-        for ref in step.inputs:
-            self.require(ref)
-        try:
-            results = self.on_chip(build)
-        except Refusal as refusal:
-            self.blame(step, str(refusal))
-            results = []
-        self.known.update(zip(step.outputs, results or map(self.stand_in, step.outputs)))
-
-    def output(self, index: int, ref: Ref | None) -> None:
-        if ref is None:
-            self.problems[f"output {index}"] = "does not depend on the input. Do not return it."
-        elif hosted := self.hosted.get(ref):
-            for step in hosted.steps:
-                self.network.note(origin(step), "it is left to the host, and decode applies it")
-            self.network.outputs.append(Output(hosted.node, hosted.calls))
-        else:
-            self.require(ref)
-            self.network.outputs.append(Output(self.known[ref]))
-
-
-def read(model: nn.Module, example: Sequence[Tensor], rules: ReadingRules) -> Network:
+def read(model: nn.Module, example: Sequence[Tensor], rules: ReadingRules) -> FloatGraph:
     """`example` is a batch of more than one input, so that the batch axis shows."""
-    traced = trace(model, example)
-    reader = _Reader(traced, rules)
-    for step in traced.upstream(traced.outputs):
-        reader.read(step)
-    for index, ref in enumerate(traced.outputs):
-        reader.output(index, ref)
-    network = reader.network
-    network.drop_unused()
-    if not reader.problems and not any(isinstance(node, Weighted) for node in network.nodes):
-        for hosted in reader.hosted.values():  # with nothing before them, they are the whole model
-            for step in hosted.steps:
-                reader.blame(step, reader.advice(step.name))
+    reader = _TraceReader(trace(model, example), rules)
+    reader.read_all()
     if reader.problems:
         raise refusals.refuse(model, rules.advice, reader.problems)
-    return network
+    return reader.graph
+
+
+def _input_nodes(traced: Trace) -> list[Input]:
+    nodes = []
+    for index, tensor in enumerate(traced.inputs):
+        name = "x" if len(traced.inputs) == 1 else f"x{index}"
+        shape = tensor.shape[1:]
+        ones = torch.ones(()).expand(shape)
+        nodes.append(Input(name=name, origin=f"input {index}", inputs=[], shape=shape, gain=ones, offset=0 * ones))
+    return nodes
+
+
+def _placeholder(tensor: Ref) -> Node:
+    return Refused(name="", origin="", inputs=[], shape=tensor.shape[1:])
+
+
+class _TraceReader:
+    def __init__(self, traced: Trace, rules: ReadingRules) -> None:
+        self._traced = traced
+        self._rules = rules
+        self._steps = traced.upstream(traced.outputs)
+        self._batch_size = traced.inputs[0].shape[0]
+        self._use_counts = Counter([*traced.outputs, *(tensor for step in self._steps for tensor in step.inputs)])
+
+        inputs = _input_nodes(traced)
+        self.graph = FloatGraph(inputs, nodes=[*inputs], target=rules.target)
+        self._nodes: dict[Ref, Node] = dict(zip(traced.inputs, inputs))
+        self._tails: dict[Ref, Tail] = {}
+        self._ids_of_used_weights: set[int] = set()
+        self.problems: dict[str, str] = {}  # the cause and the remedy, by origin
+        for escape in traced.escapes:
+            cause = f"{escape.cause}, and a converted model takes one path for every input. Remove that."
+            self.problems[origin_of(escape.step)] = cause
+
+    def read_all(self) -> None:
+        for step in self._steps:
+            self._read_step(step)
+        for index, tensor in enumerate(self._traced.outputs):
+            self._read_output(index, tensor)
+        self.graph.drop_unused()
+        has_layers = any(isinstance(node, Weighted) for node in self.graph.nodes)
+        if not self.problems and not has_layers:  # the tails would be the whole model
+            for tail in self._tails.values():
+                self._refuse_tail(tail)
+
+    def _report(self, step: Step, text: str) -> None:
+        self.problems.setdefault(origin_of(step), text)
+
+    def _refuse_tail(self, tail: Tail) -> None:
+        for step in tail.unsupported_steps:
+            self._report(step, self._rules.advice.about(step.name))
+
+    def _require_node(self, tensor: Ref) -> None:
+        """The target needs this tensor. If it has no node, report why, and give it a placeholder."""
+        if tensor in self._tails:
+            self._refuse_tail(self._tails[tensor])
+        elif tensor not in self._nodes and tensor.step is not None:  # a rule gives only a call's first result
+            self._report(tensor.step, "its indices are used, and a converted layer gives none. Use only the values.")
+        if tensor not in self._nodes:
+            self._nodes[tensor] = _placeholder(tensor)
+
+    def _encode_can_make(self, tensor: Ref) -> bool:
+        """Whether the tensor comes from one input without any layer, and nothing else uses it or what it comes from."""
+        node = self._nodes.get(tensor)
+        while node and type(node) in (Affine, Glue) and len(node.inputs) == 1:
+            node = node.inputs[0]
+        while self._use_counts[tensor] == 1 and tensor.step is not None:
+            tensor = tensor.step.inputs[0]
+        return isinstance(node, Input) and self._use_counts[tensor] == 1
+
+    def _read_step(self, step: Step) -> None:
+        operand = step.inputs[0]
+        builder = NodeBuilder(self.graph, step, self._nodes, is_first_layer=self._encode_can_make(operand))
+        if operand not in self._tails:
+            self._require_node(operand)
+        if self._leave_to_host(step, builder.function):
+            return
+        for tensor in step.inputs:
+            self._require_node(tensor)
+        try:
+            results = self._add_nodes(builder)
+        except Refusal as refusal:
+            self._report(step, str(refusal))
+            results = []
+        self._nodes.update(zip(step.outputs, results or map(_placeholder, step.outputs)))
+
+    def _leave_to_host(self, step: Step, function: str) -> bool:
+        """Make the step start or continue a tail, if it can. Should a layer need its result later, that is refused."""
+        operand = step.inputs[0]
+        if operand in self._tails:
+            tail = self._tails[operand]
+        elif function in TAIL_FUNCTIONS and function not in self._rules.by_function:
+            tail = Tail(self._nodes[operand])
+        else:
+            return False
+        extended = tail.extended(step, function)
+        if extended is None:
+            return False
+        self._tails.update(zip(step.outputs, extended))
+        return True
+
+    def _add_nodes(self, builder: NodeBuilder) -> list[Node]:
+        """The nodes for the call's results. There are none if the problem lies with an earlier call."""
+        step = builder.step
+        function = builder.function
+        rule = self._rules.by_function.get(function)
+
+        has_lost_batch_axis = any(tensor.shape[:1] != (self._batch_size,) for tensor in step.inputs)
+        if has_lost_batch_axis:  # the call that lost it has been reported
+            only_moves = function in movement.RESHAPES or movement.is_copy(step)
+            if rule is None and is_whole_layer(step) and not only_moves:
+                raise Refusal(self._rules.advice.about(function))
+            return []
+
+        glue_for_each_result = movement.moves(step)
+        if glue_for_each_result is not None:
+            if "dropout" in step.name:
+                builder.note("dropout is left out")
+            results = []
+            for glue in glue_for_each_result:
+                node = self._nodes[step.inputs[0]]
+                for op in glue:
+                    node = builder.glue(op, node)
+                results.append(node)
+            return results
+
+        if rule is None:
+            raise Refusal(_MIXES_BATCH if function in _MOVING_FUNCTIONS else self._rules.advice.about(function))
+        result = rule(builder)
+        if step.outputs[0].shape != (self._batch_size, *result.shape):
+            raise Refusal(_MIXES_BATCH)
+        if "conv" in function or function == "linear":
+            self._note_shared_weight(builder)
+        return [result]
+
+    def _note_shared_weight(self, builder: NodeBuilder) -> None:
+        weight_id = id(builder.argument(1, "weight"))
+        if weight_id in self._ids_of_used_weights:
+            builder.note("it is shared, and each call gets a copy of the weights at its own scale")
+        self._ids_of_used_weights.add(weight_id)
+
+    def _read_output(self, index: int, tensor: Ref | None) -> None:
+        if tensor is None:
+            self.problems[f"output {index}"] = "does not depend on the input. Do not return it."
+        elif tensor in self._tails:
+            tail = self._tails[tensor]
+            for step in tail.unsupported_steps:
+                self.graph.note(origin_of(step), "it is left to the host, and decode applies it")
+            self.graph.outputs.append(FloatOutput(tail.node, host=tail.calls))
+        else:
+            self._require_node(tensor)
+            self.graph.outputs.append(FloatOutput(self._nodes[tensor]))

@@ -2,13 +2,12 @@
 
 from bittrue.conversion import folder
 from bittrue.conversion.family import Job, TargetFamily, WeightRequest
-from bittrue.conversion.float_graph import fusing, transposes
-from bittrue.conversion.float_graph.nodes import Network
-from bittrue.conversion.from_onnx import qdq_notes
+from bittrue.conversion.float_graph.graph import FloatGraph
 from bittrue.conversion.from_torch.refusals import Advice
-from bittrue.conversion.from_torch.trace_reader import RULES, ReadingRules
-from bittrue.conversion.max7800x import glue_layers, quantizing
-from bittrue.conversion.max7800x.result import ChipConversion
+from bittrue.conversion.from_torch.trace_reader import ReadingRules
+from bittrue.conversion.max7800x import quantizing
+from bittrue.conversion.max7800x.rewriting import fusing, glue_removal
+from bittrue.conversion.max7800x.rules.table import RULES
 from bittrue.conversion.result import Conversion
 from bittrue.files import InputError, UnsupportedError, in_words
 from bittrue.importer import weight_budget
@@ -46,17 +45,15 @@ class Max7800xFamily(TargetFamily):
                 f"the {self.device.name} lacks layers that conversion needs. Use the MAX78000 or the MAX78002."
             )
 
-    def rewrite(self, graph: Network) -> None:
-        transposes.take_into_inputs(graph)
-        fusing.fuse(graph)
-        glue_layers.remove_glue(graph, self.device)
+    def rewrite(self, graph: FloatGraph) -> None:
+        fusing.fold_transpositions_into_inputs(graph)
+        fusing.ChipFuser(graph).run()
+        glue_removal.remove_glue(graph, self.device)
 
     def quantize(self, job: Job) -> Conversion:
-        if job.qdq_file is not None:
-            qdq_notes.note_chip_weights(job.graph, job.qdq_file.layers_with_quantized_weights())
-        return ChipConversion.of(quantizing.convert(job, self.device), job.weights.policy)
+        return quantizing.quantize(job, self.device)
 
-    def cause_of_poor_outputs(self, result: Conversion, graph: Network, poor_outputs: list[int]) -> str | None:
+    def cause_of_poor_outputs(self, result: Conversion, graph: FloatGraph, poor_outputs: list[int]) -> str | None:
         layers = [layer for layer in result.model.children() if isinstance(layer, QuantizationAwareModule)]
         fewest_bits = min((layer.bits for layer in layers if layer.op is not None), default=8)
         if fewest_bits == 8:

@@ -1,10 +1,10 @@
-"""A conversion as a model file. Of the user's text it holds only layer names, cut down to letters and digits."""
+"""The source of a conversion's `model.py`. Of the user's text it holds only layer names, as letters and digits."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from bittrue.conversion.encoding import Decoding, Encoding, Numbers
 from bittrue.conversion.python_text import expression
-from bittrue.graph.conversion_record import CalibrationKind
+from bittrue.conversion.result import Conversion
 from bittrue.graph.graph import Graph
 from bittrue.importer.model_file.functions import CONVERTED_HEADER
 from bittrue.layers.capture.graph_module import Call, glue_call
@@ -56,73 +56,76 @@ def decode(outputs):
 '''
 
 
-def _encoding(name: str, encoding: Encoding) -> list[str]:
-    def constant(numbers: Numbers) -> str:
-        return f"torch.tensor({numbers!r})" + f".reshape({encoding.by_channel})" * isinstance(numbers, list)
+def _constant(numbers: Numbers, encoding: Encoding) -> str:
+    tensor = f"torch.tensor({numbers!r})"
+    return f"{tensor}.reshape({encoding.by_channel})" if isinstance(numbers, list) else tensor
 
-    x = f"torch.as_tensor({name}).float()"
-    shifted = f"({x} - {constant(encoding.offset)})" if encoding.offset else x
-    rounded = f"torch.round({shifted} / {constant(encoding.scale)}).clamp(-128, 127).to(torch.int8)"
-    lines = [f"{name} = {text}" for text in (rounded, *(expression(call, [name]) for call in encoding.layout))]
-    check = [  # picking values would hide another size
-        f"if tuple(torch.as_tensor({name}).shape[1:]) != {encoding.shape}:",
-        f'    raise ValueError("{name} is no batch of {encoding.shape}")',
-    ]
-    return check * bool(encoding.layout) + lines
+
+def _encode_statements(variable: str, encoding: Encoding) -> list[str]:
+    statements = []
+    if encoding.layout:  # picking values would hide an input of another size
+        statements.append(f"if tuple(torch.as_tensor({variable}).shape[1:]) != {encoding.shape}:")
+        statements.append(f'    raise ValueError("{variable} is no batch of {encoding.shape}")')
+    value = f"torch.as_tensor({variable}).float()"
+    if encoding.offset:
+        value = f"({value} - {_constant(encoding.offset, encoding)})"
+    scale = _constant(encoding.scale, encoding)
+    statements.append(f"{variable} = torch.round({value} / {scale}).clamp(-128, 127).to(torch.int8)")
+    statements += [f"{variable} = {expression(call, [variable])}" for call in encoding.layout]
+    return statements
+
+
+def _decode_statements(index: int, decoding: Decoding) -> list[str]:
+    variable = f"y{index}"
+    scaling = f"{variable} = torch.as_tensor(outputs[{index}]).float() * {decoding.scale!r}"
+    return [scaling, *(f"{variable} = {expression(call, [variable])}" for call in decoding.host)]
 
 
 def _forward(graph: Graph, inputs: Sequence[str]) -> tuple[list[str], list[str]]:
-    """The statements, and what is returned. A variable is used again after its tensor's last reader."""
-    last_use: dict[str, object] = {x: nodes[-1].name for nodes in graph.calls for x in nodes[0].inputs}
-    last_use |= {output.tensor: None for output in graph.outputs}
-    variables, statements = dict(zip(graph.inputs, inputs)), []
-    for first, last in ((nodes[0], nodes[-1]) for nodes in graph.calls):
+    """The statements of `forward`, and the variables that it returns. A variable is reused once its tensor is dead."""
+    # Each entry of `graph.calls` has the nodes of one layer, or one node of glue.
+    last_reader: dict[str, str | None] = {tensor: nodes[-1].name for nodes in graph.calls for tensor in nodes[0].inputs}
+    last_reader |= {output.tensor: None for output in graph.outputs}
+    variables = dict(zip(graph.inputs, inputs))  # by tensor
+    statements = []
+    for nodes in graph.calls:
+        last = nodes[-1]
         call = Call(f"self.{last.name}") if last.layer else glue_call(last.op, graph.operand(last).shape)
-        text = expression(call, [variables[x] for x in first.inputs])
-        variables = {tensor: name for tensor, name in variables.items() if last_use.get(tensor) != last.name}
-        spare = ("x", "y", "z", *(f"y{n}" for n in range(len(variables))))
-        variables[last.name] = next(name for name in spare if name not in variables.values())
-        statements.append(f"{variables[last.name]} = {text}")
+        value = expression(call, [variables[tensor] for tensor in nodes[0].inputs])
+        variables = {tensor: name for tensor, name in variables.items() if last_reader.get(tensor) != last.name}
+        candidates = ("x", "y", "z", *(f"y{number}" for number in range(len(variables))))
+        variables[last.name] = next(name for name in candidates if name not in variables.values())
+        statements.append(f"{variables[last.name]} = {value}")
     return statements, [variables[output.tensor] for output in graph.outputs]
 
 
-def model_file(
-    graph: Graph,
-    device: str,
-    layers: Mapping[str, Call],
-    added: Mapping[str, Call],
-    encodings: Sequence[Encoding],
-    outputs: Sequence[Decoding],
-    calibration_kind: CalibrationKind | None,
-) -> str:
-    """`added` are layers that only the description runs."""
-    inputs = ["x"] if len(encodings) == 1 else [f"x{index}" for index in range(len(encodings))]
-    (statements, returned), decodings = _forward(graph, inputs), []
-    for index, decoding in enumerate(outputs):
-        decodings.append(f"y{index} = torch.as_tensor(outputs[{index}]).float() * {decoding.scale!r}")
-        decodings += [f"y{index} = {expression(call, [f'y{index}'])}" for call in decoding.host]
+def _indented(lines: Sequence[str], depth: int) -> str:
+    return "\n".join("    " * depth + line for line in lines)
 
-    encoded = [line for pair in zip(inputs, encodings) for line in _encoding(*pair)]
-    remark = "  # an identity that network.yaml needs"
-    made = [
-        f"self.{name} = {expression(call)}" + remark * (name in added) for name, call in {**layers, **added}.items()
-    ]
 
-    def block(lines: Sequence[str], depth: int) -> str:
-        return "\n".join("    " * depth + line for line in lines)
+def source_text(result: Conversion, constructors: Mapping[str, Call], identity_layers: Collection[str]) -> str:
+    """`identity_layers` names those of the `constructors` that only the network description runs."""
+    layers = []
+    for name, call in constructors.items():
+        remark = "  # an identity that network.yaml needs" if name in identity_layers else ""
+        layers.append(f"self.{name} = {expression(call)}{remark}")
 
+    inputs = ["x"] if len(result.inputs) == 1 else [f"x{index}" for index in range(len(result.inputs))]
+    forward, returned = _forward(result.model._graph, inputs)
+    encode = [line for name, encoding in zip(inputs, result.inputs) for line in _encode_statements(name, encoding)]
+    decode = [line for index, decoding in enumerate(result.outputs) for line in _decode_statements(index, decoding)]
+    uses_functional = any("= F." in line for line in (*forward, *encode, *decode))
     return _TEMPLATE.format(
         header=CONVERTED_HEADER,
-        device=device,
-        calibration="" if calibration_kind is None else f"{calibration_kind.sentence}\n",
+        device=result.device,
+        calibration="" if result.calibration_kind is None else f"{result.calibration_kind.sentence}\n",
         factory=FACTORY,
-        functional="import torch.nn.functional as F\n"
-        * any("= F." in line for line in (*statements, *encoded, *decodings)),
-        layers=block(made, 2),
+        functional="import torch.nn.functional as F\n" if uses_functional else "",
+        layers=_indented(layers, 2),
         inputs=", ".join(inputs),
-        statements=block(statements, 2),
+        statements=_indented(forward, 2),
         outputs=", ".join(returned),
-        encodings=block(encoded, 1),
-        decodings=block(decodings, 1),
-        decoded=", ".join(f"y{index}" for index in range(len(outputs))),
+        encodings=_indented(encode, 1),
+        decodings=_indented(decode, 1),
+        decoded=", ".join(f"y{index}" for index in range(len(result.outputs))),
     )

@@ -1,133 +1,169 @@
-"""The steps of a conversion for a MAX7800x, in order."""
+"""Quantizing for a MAX7800x: choose the bits and the scales, assemble the chip layers, and measure their noise."""
 
 import functools
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any
 
 from torch import Tensor, nn
 
 from bittrue.conversion.calibration import Samples
 from bittrue.conversion.encoding import Decoding, Encoding, Numbers
 from bittrue.conversion.family import Job
-from bittrue.conversion.float_graph import statistics
-from bittrue.conversion.float_graph.nodes import Input, Node, Output, Weighted, rows
-from bittrue.conversion.float_graph.transposes import inverse
-from bittrue.conversion.max7800x import assembly, bit_widths, glue_layers
-from bittrue.conversion.max7800x.scaling import final_layers, tuning
+from bittrue.conversion.float_graph import statistics, transposes
+from bittrue.conversion.float_graph.channels import channel_rows
+from bittrue.conversion.float_graph.graph import FloatOutput
+from bittrue.conversion.float_graph.nodes import Input, Node, Weighted
+from bittrue.conversion.from_onnx import qdq_notes
+from bittrue.conversion.max7800x.assembly import Assembled, assemble
+from bittrue.conversion.max7800x.result import ChipConversion, checksum_of_weights
+from bittrue.conversion.max7800x.rewriting.glue_removal import glue_left_to_encode
+from bittrue.conversion.max7800x.scaling import budget, final_layers, tuning
 from bittrue.conversion.max7800x.scaling.ranges import Scaler
-from bittrue.conversion.result import Conversion
-from bittrue.files import warn
+from bittrue.files import PathLike, warn
 from bittrue.graph import ops
-from bittrue.graph.graph import Graph
 from bittrue.importer.policy import read_policy
 from bittrue.layers.capture.captured import capture
-from bittrue.layers.capture.graph_module import Call, glue_call
+from bittrue.layers.capture.graph_module import glue_call
 from bittrue.precision.noise import decibels, relative_noise
 from bittrue.targets.max7800x import fit, stages
 from bittrue.targets.max7800x.devices import Device
 
-
-class Converted(NamedTuple):
-    result: Conversion
-    constructors: dict[str, Call]
+_MOST_LISTED_LIMITS = 4
 
 
-def _numbers(values: Tensor) -> Numbers:
-    each = (rows(values, 0)[:, 0] + 0.0).tolist()  # without negative zeros
-    return each[0] if len(set(each)) == 1 else each
+def quantize(job: Job, device: Device) -> ChipConversion:
+    graph = job.graph
+    policy = job.weights.policy
+    max_bytes = job.weights.max_bytes
+    if job.qdq_file is not None:
+        qdq_notes.note_chip_weights(graph, job.qdq_file.layers_with_quantized_weights())
+    scaler = Scaler(graph, job.samples, int(job.weights.bits))
+    probe = statistics.probe(graph, job.samples)
+
+    quantiles = {} if policy is None else _apply_policy(policy, scaler, device)
+    if max_bytes is not None:
+        scaler.use_bits(budget.bits_within_budget(scaler, probe, max_bytes))
+    for node in graph.nodes:
+        if node in scaler.wide:
+            graph.note(node.origin, "it ends the network, so its output is wide")
+    plan = tuning.best_plan(scaler, probe)
+    assembled = assemble(scaler, plan, device, quantiles)
+    _warn_unless_it_fits(assembled, device)
+
+    result = ChipConversion(
+        model=assembled.model,
+        device=device.name,
+        inputs=tuple(_encoding(node, scaler, plan.ranges) for node in graph.inputs),
+        outputs=tuple(_decoding(output, scaler, plan.ranges, assembled) for output in graph.outputs),
+        rewrites=graph.rewrites,
+        types={name: type(layer).__name__ for name, layer in assembled.layers.items()},
+        policy=None if max_bytes is None else _as_policy(scaler, assembled),
+        calibration_kind=job.calibration_kind,
+        _constructors=assembled.constructors,
+        _policy_file=None if policy is None or isinstance(policy, Mapping) else Path(policy).absolute(),
+    )
+    result = _with_noise(result, scaler, plan.ranges, assembled, probe)
+    # This comes last, since running the layers updates the shifts that they store.
+    return replace(result, _checksum_as_converted=checksum_of_weights(result.model))
 
 
-def _measured(
-    result: Conversion, scaler: Scaler, ranges: Tensor, built: assembly.Assembled, probe: Samples
-) -> Conversion:
-    """Compare the chip layers themselves with the float model."""
-    results: dict[Node, Tensor] = {}
+def _apply_policy(policy: Mapping[str, Any] | PathLike, scaler: Scaler, device: Device) -> dict[Node, float]:
+    """Give the scaler the policy's bits. Returns the `shift_quantile` of the layers for which the policy sets one."""
+    draft = assemble(scaler, tuning.simplest_plan(scaler), device)  # a policy is checked against the layers' names
+    settings = read_policy(policy, draft.model)
+    for_all = {"weight_bits": settings["weight_bits"]}
+    if settings["shift_quantile"] < 1:
+        for_all["shift_quantile"] = settings["shift_quantile"]
 
-    def keep(node: Node, _layer: nn.Module, _inputs: Any, y: Tensor) -> None:
-        results[node] = y * built.gains[node] * ranges[scaler.ties.values[node]]
+    bits = {}
+    quantiles: dict[Node, float] = {}
+    for layer in scaler.layers:
+        own = for_all | settings["overrides"].get(draft.names[layer], {})
+        bits[layer] = own["weight_bits"]
+        if "shift_quantile" in own and layer.role == "trained":
+            quantiles[layer] = own["shift_quantile"]
+    scaler.use_bits(bits)
+    return quantiles
 
-    model, network = result.model, scaler.network
-    hooks = [
-        model.get_submodule(name).register_forward_hook(functools.partial(keep, x)) for x, name in built.names.items()
+
+def _as_policy(scaler: Scaler, assembled: Assembled) -> dict[str, Any]:
+    """A QAT policy with what was chosen for each layer."""
+    overrides = {}
+    for node in scaler.layers:
+        name = assembled.names[node]
+        layer = assembled.layers[name]
+        overrides[name] = {"weight_bits": layer.bits, "shift_quantile": float(layer.shift_quantile)}
+    return {"weight_bits": 8, "overrides": overrides}
+
+
+def _warn_unless_it_fits(assembled: Assembled, device: Device) -> None:
+    input_shapes = [value.shape for value in assembled.model._graph.inputs.values()]
+    graph = capture(assembled.model, input_shapes).graph
+    broken_limits = [
+        f"{violation.layer}: {violation.breach.what}: {violation.breach.figure}, and it allows {violation.breach.limit}"
+        for violation in fit.check(graph, device, stages.fewest_stages(graph, device)).violations
     ]
-    outputs = replace(result, outputs=tuple(replace(y, host=()) for y in result.outputs)).predict(probe)
+    problems = broken_limits or assembled.oversized
+    if not problems:
+        return
+    lines = [f"the converted model does not fit the {device.name}. bittrue inspect lists every limit, with a remedy."]
+    lines += [f"  {problem}" for problem in problems[:_MOST_LISTED_LIMITS]]
+    if assembled.oversized:
+        lines.append("Until that is mended, only inspect loads its model file.")
+    warn("\n".join(lines))
+
+
+def _one_or_per_channel(values: Tensor) -> Numbers:
+    per_channel = (channel_rows(values, 0)[:, 0] + 0.0).tolist()  # adding zero turns negative zeros into positive ones
+    return per_channel[0] if len(set(per_channel)) == 1 else per_channel
+
+
+def _encoding(node: Input, scaler: Scaler, ranges: Tensor) -> Encoding:
+    """It includes the normalization, the transposition and the glue that were folded into the input."""
+    scale = _one_or_per_channel(ranges[scaler.slots.of_values[node]] / 128 / node.gain)
+    offset = _one_or_per_channel(-node.offset / node.gain)
+    layout = tuple(glue.call for glue in glue_left_to_encode(scaler.graph, node))
+    if not node.order:
+        return Encoding(node.shape, scale, offset, axis=0, layout=layout)
+    float_shape = tuple(node.shape[axis] for axis in transposes.inverse(node.order))
+    transposition = glue_call(ops.Transpose(node.order), ())
+    return Encoding(float_shape, scale, offset, axis=node.order[0], layout=(transposition, *layout))
+
+
+def _decoding(output: FloatOutput, scaler: Scaler, ranges: Tensor, assembled: Assembled) -> Decoding:
+    producers = final_layers.producers(output.node)
+    producer = next(iter(producers))  # they all have the same gain, and are all wide or all not
+    is_wide = isinstance(producer, Weighted) and producer in scaler.wide
+    unit = 2 ** (6 + assembled.layers[assembled.names[producer]].bits) if is_wide else 128
+    scale = float(ranges[scaler.slots.of_values[output.node]].max()) * assembled.gains[producer] / unit
+    layer_names = sorted(assembled.names[node] for node in producers if node in assembled.names)
+    raw_scales = {name: scale * 2.0 ** assembled.layers[name].exponent for name in layer_names}
+    return Decoding(scale, unit, output.host, raw_scales=raw_scales)
+
+
+def _with_noise(
+    result: ChipConversion, scaler: Scaler, ranges: Tensor, assembled: Assembled, probe: Samples
+) -> ChipConversion:
+    """The result with the signal-to-noise ratios that the chip layers themselves have against the float graph."""
+    on_chip: dict[Node, Tensor] = {}
+
+    def keep(node: Node, _layer: nn.Module, _operands: Any, layer_result: Tensor) -> None:
+        on_chip[node] = layer_result * assembled.gains[node] * ranges[scaler.slots.of_values[node]]
+
+    hooks = [
+        assembled.layers[name].register_forward_hook(functools.partial(keep, node))
+        for node, name in assembled.names.items()
+    ]
+    outputs = result.without_tails().predict(probe)
     for hook in hooks:
         hook.remove()
 
-    def ratio(exact: Tensor, found: Tensor) -> float:
-        return decibels(relative_noise(exact, found))
-
-    noise = {built.names[node]: ratio(y, results[node]) for node, _, y in network.walk(probe) if node in results}
-    return replace(result, noise=noise, snr=[ratio(*pair) for pair in zip(network.run(probe), outputs)])
-
-
-def _encoding(x: Input, scaler: Scaler, ranges: Tensor) -> Encoding:
-    layout = [glue_call(ops.Transpose(x.order), ())] * bool(x.order)
-    layout += [node.call for node in glue_layers.encoded_glue(scaler.network, x)]
-    shape = tuple(x.shape[axis] for axis in inverse(x.order)) if x.order else x.shape
-    scale, offset = _numbers(ranges[scaler.ties.values[x]] / 128 / x.gain), _numbers(-x.offset / x.gain)
-    return Encoding(shape, scale, offset, x.order[0] if x.order else 0, tuple(layout))
-
-
-def _decoding(output: Output, scaler: Scaler, ranges: Tensor, built: assembly.Assembled) -> Decoding:
-    maker = next(iter(final_layers.makers(output.node)))  # all of an output's are alike in this
-    unit = 2 ** (6 + scaler.fitters[maker].bits) if isinstance(maker, Weighted) and maker in scaler.wide else 128
-    scale = float(ranges[scaler.ties.values[output.node]].max()) * built.gains[maker] / unit
-    names = sorted(built.names[x] for x in final_layers.makers(output.node) if x in built.names)
-    raw = {name: scale * 2.0 ** built.layers[name].exponent for name in names}
-    return Decoding(scale, unit, output.host, raw_scales=raw)
-
-
-def _warn_unless_it_fits(graph: Graph, device: Device, oversized: list[str]) -> None:
-    broken = [
-        f"{x.layer}: {x.breach.what}: {x.breach.figure}, and it allows {x.breach.limit}"
-        for x in fit.check(graph, device, stages.fewest_stages(graph, device)).violations
-    ]
-    if broken or oversized:
-        unloadable = "\nUntil that is mended, only inspect loads its model file." * bool(oversized)
-        warn(
-            f"the converted model does not fit the {device.name}. bittrue inspect lists every limit, "
-            "with a remedy." + "".join(f"\n  {line}" for line in (broken or oversized)[:4]) + unloadable
-        )
-
-
-def _follow(policy: Any, scaler: Scaler, device: Device) -> dict[Node, float]:
-    """Gives the scaler the policy's bits. Returns the quantiles that it names: the others are chosen as ever."""
-    draft = assembly.assemble(scaler, tuning.first_plan(scaler), device)
-    settings = read_policy(policy, draft.model)
-    common = {"weight_bits": settings["weight_bits"]}
-    common |= {"shift_quantile": settings["shift_quantile"]} if settings["shift_quantile"] < 1 else {}
-    own = {node: common | settings["overrides"].get(draft.names[node], {}) for node in scaler.layers}
-    scaler.use_bits({node: x["weight_bits"] for node, x in own.items()})
-    return {node: x["shift_quantile"] for node, x in own.items() if "shift_quantile" in x and node.role == "trained"}
-
-
-def _policy(scaler: Scaler, built: assembly.Assembled) -> dict[str, Any]:
-    layers = {built.names[node]: built.layers[built.names[node]] for node in scaler.layers}
-    own = {name: {"weight_bits": x.bits, "shift_quantile": float(x.shift_quantile)} for name, x in layers.items()}
-    return {"weight_bits": 8, "overrides": own}
-
-
-def convert(job: Job, device: Device) -> Converted:
-    network, samples, widths = job.graph, job.samples, job.weights
-    scaler, probe = Scaler(network, samples, int(widths.bits)), statistics.probe(network, samples)
-    quantiles = {} if widths.policy is None else _follow(widths.policy, scaler, device)
-    if widths.max_bytes is not None:
-        scaler.use_bits(bit_widths.within_budget(scaler, probe, widths.max_bytes))
-    for last in (node for node in network.nodes if node in scaler.wide):
-        network.note(last.origin, "it ends the network, so its output is wide")
-    plan = tuning.best_plan(scaler, probe)
-    built = assembly.assemble(scaler, plan, device, quantiles)
-    result = Conversion(
-        built.model,
-        device.name,
-        tuple(_encoding(x, scaler, plan.ranges) for x in network.inputs),
-        tuple(_decoding(output, scaler, plan.ranges, built) for output in network.outputs),
-        network.rewrites,
-        types={name: type(layer).__name__ for name, layer in built.layers.items()},
-        policy=None if widths.max_bytes is None else _policy(scaler, built),
-        calibration_kind=job.calibration_kind,
-    )
-    shapes = [x.shape for x in built.model._graph.inputs.values()]
-    _warn_unless_it_fits(capture(built.model, shapes).graph, device, built.oversized)
-    return Converted(_measured(result, scaler, plan.ranges, built, probe), built.constructors)
+    noise = {
+        assembled.names[node]: decibels(relative_noise(exact, on_chip[node]))
+        for node, _, exact in scaler.graph.walk(probe)
+        if node in on_chip
+    }
+    snr = [decibels(relative_noise(exact, found)) for exact, found in zip(scaler.graph.run(probe), outputs)]
+    return replace(result, noise=noise, snr=snr)

@@ -1,19 +1,18 @@
-"""The folder of a conversion for a MAX7800x: one checkpoint serves both the model file and the description."""
+"""The result of a conversion for a MAX7800x, and its folder. Its model file and description share a checkpoint."""
 
 import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from bittrue.conversion import folder as files
-from bittrue.conversion.max7800x import model_file as source
-from bittrue.conversion.max7800x.assembly import width
-from bittrue.conversion.max7800x.quantizing import Converted
+from bittrue.conversion.max7800x import model_file
+from bittrue.conversion.max7800x.constructors import bit_arguments
 from bittrue.conversion.python_text import identifier
 from bittrue.conversion.result import Conversion, WrittenFolder
 from bittrue.exporter.description.errors import NoFitError
@@ -27,26 +26,28 @@ from bittrue.layers.capture.graph_module import Call
 from bittrue.layers.capture.tracing import tensors_in
 from bittrue.simulator.describe import describing
 
-
-class _Described(NamedTuple):
-    contents: dict[str, bytes]
-    options: list[str]
-    notes: list[str]
+State = dict[str, Tensor]
 
 
-def _checksum_of_weights(model: nn.Module) -> str:
+def checksum_of_weights(model: nn.Module) -> str:
     checksum = hashlib.sha256()
     for value in model.state_dict().values():
         checksum.update(value.detach().cpu().double().numpy().tobytes())
     return checksum.hexdigest()
 
 
-def _trained_form(layer: str, quantized: dict[str, Tensor]) -> dict[str, Tensor]:
-    """The float weights of a layer without a bias, from which quantizing gives these integers again."""
-    state = {key: value for key, value in quantized.items() if key.startswith(f"{layer}.")}
+def _entries_of(layer: str, state: State, renamed_to: str | None = None) -> State:
+    """The part of a state that belongs to one layer."""
+    prefix = f"{layer}."
+    return {f"{renamed_to or layer}.{key.removeprefix(prefix)}": state[key] for key in state if key.startswith(prefix)}
+
+
+def _unquantized(layer: str, quantized: State) -> State:
+    """The float state of a layer without a bias, from which quantizing gives the same integers again."""
+    state = _entries_of(layer, quantized)
     exponent = state[f"{layer}.output_shift"] - (state[f"{layer}.weight_bits"] - 1)
     integers = state[f"{layer}.op.weight"]
-    # A weight of exactly 1 would get the next lower shift and saturate. A quarter step more rounds away again.
+    # A weight of exactly 1 would get the next lower shift and saturate. A quarter step more is rounded away again.
     state[f"{layer}.op.weight"] = (integers + integers.sign() / 4) * 2.0**exponent
     state[f"{layer}.adjust_output_shift"] = torch.ones(1)
     return state
@@ -56,93 +57,107 @@ def _trained_form(layer: str, quantized: dict[str, Tensor]) -> dict[str, Tensor]
 class ChipConversion(Conversion):
     """Its `model` is a module of chip layers, in quantization-aware mode."""
 
-    _constructors: dict[str, Call] = field(default_factory=dict, repr=False)
+    _constructors: dict[str, Call] = field(default_factory=dict, repr=False)  # of the layers, by name
     _checksum_as_converted: str = field(default="", repr=False)
     _policy_file: Path | None = field(default=None, repr=False)  # an input, which may lie in the folder to be written
 
-    @classmethod
-    def of(cls, converted: Converted, policy: Mapping[str, Any] | PathLike | None = None) -> "ChipConversion":
-        """`policy` is the one that the conversion was given."""
-        return cls(
-            **vars(converted.result),
-            _constructors=converted.constructors,
-            _checksum_as_converted=_checksum_of_weights(converted.result.model),
-            _policy_file=None if policy is None or isinstance(policy, Mapping) else Path(policy).absolute(),
-        )
-
     def _is_fine_tuned(self) -> bool:
-        return _checksum_of_weights(self.model) != self._checksum_as_converted
+        return checksum_of_weights(self.model) != self._checksum_as_converted
 
-    def _qat_checkpoint(self, added: dict[str, Call], quantized: dict[str, Tensor]) -> bytes:
-        """The float weights. A layer that only the description needs is there too, since the model file has it."""
-        state = {key: value.detach().cpu().clone() for key, value in self.model.state_dict().items()}
-        for name in added:
-            state |= _trained_form(name, quantized)
-        ordered = {key: state[key] for key in quantized if key in state} | state  # as the generator takes them
-        checkpoint = {"arch": source.FACTORY, "epoch": 0, "extras": {"device": self.device}, "state_dict": ordered}
-        return unpickle.to_bytes(checkpoint)
-
-    def _contents(self, state: dict[str, Tensor], added: dict[str, Call]) -> tuple[dict[str, bytes], dict[str, Any]]:
+    def _quantized_checkpoint(self, quantized: State) -> dict[str, Any]:
         extras: dict[str, Any] = {"clipping_method": "MAX_BIT_SHIFT", "device": self.device}
         if self._is_fine_tuned():
             extras[files.FINE_TUNED] = True
-        checkpoint = {"arch": source.FACTORY, "epoch": 0, "extras": extras, "state_dict": state}
+        return {"arch": model_file.FACTORY, "epoch": 0, "extras": extras, "state_dict": quantized}
+
+    def _qat_checkpoint(self, quantized: State, identities: dict[str, Call]) -> dict[str, Any]:
+        """The float weights, in the order of the quantized ones. The model file has the identities too."""
+        state = {key: value.detach().cpu().clone() for key, value in self.model.state_dict().items()}
+        for name in identities:
+            state |= _unquantized(name, quantized)
+        ordered = {key: state[key] for key in quantized if key in state} | state
+        return {"arch": model_file.FACTORY, "epoch": 0, "extras": {"device": self.device}, "state_dict": ordered}
+
+    def _model_files(self, quantized: State, identities: dict[str, Call]) -> dict[str, bytes]:
+        """The model file and both checkpoints. `identities` are the layers that only the description needs."""
         # The generator takes weights by position, so a model that is trained on must save them in this order again.
-        calls = self._constructors | added
-        with_weights = [key.removesuffix(".op.weight") for key in state if key.endswith(".op.weight")]
-        in_order = iter(with_weights)
-        names = [next(in_order) if name in with_weights else name for name in calls]
-        constructors = {name: calls[name] for name in names}
-        text = source.model_file(
-            self.model._graph, self.device, constructors, added, self.inputs, self.outputs, self.calibration_kind
-        )
+        # The layers with weights are therefore declared in that order, and the others keep their places.
+        constructors = self._constructors | identities
+        with_weights = [key.removesuffix(".op.weight") for key in quantized if key.endswith(".op.weight")]
+        next_with_weights = iter(with_weights)
+        names = [next(next_with_weights) if name in with_weights else name for name in constructors]
+        text = model_file.source_text(self, {name: constructors[name] for name in names}, identities)
         return {
             files.MODEL: (text.rstrip() + "\n").encode(),
-            files.CHECKPOINT: unpickle.to_bytes(checkpoint),
-            files.QAT_CHECKPOINT: self._qat_checkpoint(added, state),
-        }, checkpoint
+            files.CHECKPOINT: unpickle.to_bytes(self._quantized_checkpoint(quantized)),
+            files.QAT_CHECKPOINT: unpickle.to_bytes(self._qat_checkpoint(quantized, identities)),
+        }
 
-    def _described(self, model: Model, state: dict[str, Tensor], sample: np.ndarray) -> _Described:
-        """The generator takes a checkpoint's layers in order, so that is the description's, with any that it adds."""
+    def _in_order_of_description(
+        self, quantized: State, described: State, weights: Mapping[str, Any]
+    ) -> tuple[State, dict[str, Call]]:
+        """The state in the order of the description's `weights`, and a constructor for each layer that it adds.
+
+        `described` is the description's own state, from which those added layers are taken.
+        """
+        ordered: State = {}
+        identities: dict[str, Call] = {}
+        taken_names = {name.lower() for name in self._constructors}
+        for name, parameters in weights.items():
+            if f"{name}.op.weight" in quantized:
+                ordered |= _entries_of(name, quantized)
+                continue
+            identity = identifier(f"{name}_identity", taken_names)
+            channels = len(parameters.weight)
+            identities[identity] = Call("ai8x.Conv2d", (channels, channels, 1), {"bias": False, **bit_arguments(2)})
+            ordered |= _entries_of(name, described, renamed_to=identity)
+        return ordered | quantized, identities
+
+    def _files_with_description(
+        self, model: Model, quantized: State, sample: np.ndarray
+    ) -> tuple[dict[str, bytes], list[str], list[str]]:
+        """The files, the options that the generator needs, and the notes on the description."""
         planned, placement = describing.placed(model, shares_weights=False)
-        theirs = describing.checkpoint_of(planned, source.FACTORY, self.device)["state_dict"]
-        ordered, calls = dict[str, Tensor](), dict[str, Call]()
-        taken = {name.lower() for name in self._constructors}
-        for name, x in planned.weights.items():
-            own = name if f"{name}.op.weight" in state else identifier(f"{name}_identity", taken)
-            if own != name:
-                calls[own] = Call("ai8x.Conv2d", (len(x.weight), len(x.weight), 1), {"bias": False, **width(2)})
-            entries = ((key.partition("."), value) for key, value in (state if own == name else theirs).items())
-            ordered |= {f"{own}.{rest}": value for (layer, _, rest), value in entries if layer == name}
-        contents, checkpoint = self._contents(ordered | state, calls)
+        described = describing.checkpoint_of(planned, model_file.FACTORY, self.device)["state_dict"]
+        ordered, identities = self._in_order_of_description(quantized, described, planned.weights)
+        contents = self._model_files(ordered, identities)
         model = replace(model, conversion=conversion_record.of_model_file(contents[files.MODEL]))
+        checkpoint = self._quantized_checkpoint(ordered)
         text = describing.proven_text(model, planned, placement, checkpoint, sample, "convert")
         contents[files.DESCRIPTION] = text.encode()
         if planned.input_shape != sample.shape:
             contents[files.GENERATOR_SAMPLE] = describing.sample_bytes(sample.reshape(planned.input_shape))
-        return _Described(contents, placement.options, describing.notes_on(planned, placement))
+        return contents, placement.options, describing.notes_on(planned, placement)
 
     def write(self, folder: Path, example: Any, overwrite: Overwrite = UNFORCED) -> WrittenFolder:
-        if not all(map(len, encoded := tensors_in(self.encode(example)))):
+        batches = tensors_in(self.encode(example))
+        if any(len(batch) == 0 for batch in batches):
             raise InputError("the example is an empty batch. Give at least one input.")
-        captured = capture(self.model, [tuple(x.shape[1:]) for x in encoded])
-        state, samples = captured.module.state_dict(), files.sample_names(len(encoded))
+        samples = dict(zip(files.sample_names(len(batches)), (batch[0].numpy() for batch in batches)))
+        first_sample = next(iter(samples))
+        captured = capture(self.model, [sample.shape for sample in samples.values()])
+        quantized = captured.module.state_dict()
         paths = [folder / name for name in (files.MODEL, files.CHECKPOINT, *samples)]
+
         try:
-            contents, options, notes = self._described(captured, state, encoded[0][0].numpy())
-            sample = files.GENERATOR_SAMPLE if files.GENERATOR_SAMPLE in contents else samples[0]
-            command = describing.command(folder.resolve(), self.device, options, sample)
+            contents, options, notes = self._files_with_description(captured, quantized, samples[first_sample])
+            generator_sample = files.GENERATOR_SAMPLE if files.GENERATOR_SAMPLE in contents else first_sample
+            command = describing.command(folder.resolve(), self.device, options, generator_sample)
             written = WrittenFolder(paths, folder / files.DESCRIPTION, options, command, notes=notes)
         except NoFitError as error:
-            cause = f"the {self.device} cannot run this network, so no {files.DESCRIPTION} is written."
-            written = WrittenFolder(
-                paths, obstacle=f"{cause} {error.subject}: {error.cause} {error.remedy}", fits=False
+            obstacle = (
+                f"the {self.device} cannot run this network, so no {files.DESCRIPTION} is written. "
+                f"{error.subject}: {error.cause} {error.remedy}"
             )
+            written = WrittenFolder(paths, obstacle=obstacle, fits=False)
         except (MismatchError, UnsupportedError) as error:
             written = WrittenFolder(paths, obstacle=f"no {files.DESCRIPTION} is written: {error}")
-        contents = contents if written.description else self._contents(state, {})[0]
-        contents |= {name: describing.sample_bytes(x[0].numpy()) for name, x in zip(samples, encoded)}
-        contents |= {files.POLICY: weight_budget.policy_text(self.policy).encode()} if self.policy else {}
+        if written.description is None:
+            contents = self._model_files(quantized, identities={})
+
+        contents |= {name: describing.sample_bytes(sample) for name, sample in samples.items()}
+        if self.policy:
+            contents[files.POLICY] = weight_budget.policy_text(self.policy).encode()
         fine_tuned = (files.CHECKPOINT, files.QAT_CHECKPOINT) if self._is_fine_tuned() else ()
         files.FOLDER.write(folder, contents, overwrite, fine_tuned)
         return written

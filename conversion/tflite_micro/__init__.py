@@ -1,1 +1,7 @@
-"""Conversion for tflite-micro, to a standard int8 TFLite file."""
+"""Conversion for tflite-micro, to a standard int8 TFLite file.
+
+- `rules.py` reads torch calls as the float graph's nodes, with the further ones in `nodes.py`.
+- `scales.py` chooses the scale and zero point of each activation, and `weights.py` the scales of each layer's weights.
+- `lowering/` writes the nodes as TFLite operators.
+- `quantizing.py` runs those steps, reads the file back as any other, and measures its noise.
+"""

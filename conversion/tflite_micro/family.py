@@ -2,14 +2,14 @@
 
 from bittrue.conversion import folder
 from bittrue.conversion.family import Job, TargetFamily, WeightRequest
-from bittrue.conversion.float_graph import fusing
-from bittrue.conversion.float_graph.nodes import Network, Node
+from bittrue.conversion.float_graph.fusing import Fuser
+from bittrue.conversion.float_graph.graph import FloatGraph
 from bittrue.conversion.from_torch.refusals import Advice
-from bittrue.conversion.from_torch.trace_reader import RULES, ReadingRules
+from bittrue.conversion.from_torch.trace_reader import ReadingRules
 from bittrue.conversion.result import POOR_DECIBELS, Conversion
 from bittrue.conversion.tflite_micro import quantizing
-from bittrue.conversion.tflite_micro.nodes import Operator
-from bittrue.conversion.tflite_micro.rules import rules_from
+from bittrue.conversion.tflite_micro.nodes import builtin_kind
+from bittrue.conversion.tflite_micro.rules import RULES
 from bittrue.files import InputError
 from bittrue.targets.tflite_micro.target import MicroBuild
 
@@ -20,10 +20,6 @@ _ADVICE = {
 }
 
 
-def _is_softmax(node: Node) -> bool:
-    return isinstance(node, Operator) and node.kind in ("SOFTMAX", "LOG_SOFTMAX")
-
-
 class TFLiteMicroFamily(TargetFamily):
     keeps_qdq_scales = True
     remedy_for_growing_noise = "convert a QAT model's QDQ file"
@@ -31,7 +27,7 @@ class TFLiteMicroFamily(TargetFamily):
     def __init__(self, build: MicroBuild) -> None:
         self.build = build
         advice = Advice(target_name=build.name, unknown_call="bittrue does not write in int8", own_patterns=_ADVICE)
-        self.reading_rules = ReadingRules(build, rules_from(RULES), advice)
+        self.reading_rules = ReadingRules(build, RULES, advice)
 
     def file_names(self, input_count: int, weights: WeightRequest) -> list[str]:
         return [folder.TFLITE_MODEL]
@@ -40,14 +36,15 @@ class TFLiteMicroFamily(TargetFamily):
         if weights != WeightRequest(bits=8):
             raise InputError(f"the weights of {self.build.name} have 8 bits. Leave out their bits, budget and policy.")
 
-    def rewrite(self, graph: Network) -> None:
-        fusing.fuse(graph)
+    def rewrite(self, graph: FloatGraph) -> None:
+        Fuser(graph).run()
 
     def quantize(self, job: Job) -> Conversion:
-        return quantizing.convert(job)
+        return quantizing.quantize(job)
 
-    def cause_of_poor_outputs(self, result: Conversion, graph: Network, poor_outputs: list[int]) -> str | None:
-        all_end_in_softmax = all(_is_softmax(graph.outputs[index].node) for index in poor_outputs)
+    def cause_of_poor_outputs(self, result: Conversion, graph: FloatGraph, poor_outputs: list[int]) -> str | None:
+        last_kinds = [builtin_kind(graph.outputs[index].node) for index in poor_outputs]
+        all_end_in_softmax = all(kind in ("SOFTMAX", "LOG_SOFTMAX") for kind in last_kinds)
         poor_layer_count = sum(ratio < POOR_DECIBELS for ratio in result.noise.values())
         if all_end_in_softmax and poor_layer_count <= len(poor_outputs):
             return "int8 fixes the steps of a softmax. Leave it out of the model, and apply it on the host."

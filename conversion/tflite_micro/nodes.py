@@ -1,4 +1,4 @@
-"""The float model's steps that only standard int8 has."""
+"""The nodes that only a float graph for tflite-micro has. Their channels are still first."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -13,36 +13,40 @@ from bittrue.files.values import Shape
 from bittrue.graph.ops import Widths
 
 
-def _sides(widths: Widths, sign: int = 1) -> list[int]:
-    return [sign * side for width in reversed(widths) for side in width]
+def _padded(batch: Tensor, widths: Widths, value: float = 0.0) -> Tensor:
+    return functional.pad(batch, [side for width in reversed(widths) for side in width], value=value)
 
 
 @dataclass(eq=False, kw_only=True)
-class Strided(Weighted):
-    """A convolution of any geometry. A transposed one has its result cropped by `widths`."""
+class Convolution(Weighted):
+    """A convolution of any geometry. Of the geometry in `Weighted`, only `padding` is set: to 1 if there is any."""
 
     stride: Shape
-    widths: Widths
-    gaps: Shape
+    widths: Widths  # the padding; for a transposed convolution, what is cropped from its result
+    dilations: Shape
     groups: int = 1
 
-    def by_column(self, values: Tensor) -> Tensor:
-        each = values.reshape(self.groups, -1).repeat_interleave(len(self.weight) // self.groups, 0)
-        return each.reshape(*each.shape, *[1] * len(self.stride))
+    def per_input(self, values: Tensor) -> Tensor:
+        outputs_per_group = len(self.weight) // self.groups
+        by_output = values.reshape(self.groups, -1).repeat_interleave(outputs_per_group, 0)
+        return by_output.reshape(*by_output.shape, *[1] * len(self.stride))
 
-    def sums(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def accumulate(self, batch: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         axes = len(self.stride)
         if self.kind != "ConvTranspose2d":
-            convolve = getattr(functional, f"conv{axes}d")
-            return convolve(
-                functional.pad(x, _sides(self.widths)), weight, bias, self.stride, 0, self.gaps, self.groups
-            )
-        y = getattr(functional, f"conv_transpose{axes}d")(x, weight.transpose(0, 1), None, self.stride)
-        return functional.pad(y, _sides(self.widths, -1)) + (0 if bias is None else bias.reshape(-1, *[1] * axes))
+            convolve = functional.conv1d if axes == 1 else functional.conv2d
+            padded = _padded(batch, self.widths)
+            return convolve(padded, weight, bias, stride=self.stride, dilation=self.dilations, groups=self.groups)
+        convolve = functional.conv_transpose1d if axes == 1 else functional.conv_transpose2d
+        whole = convolve(batch, weight.transpose(0, 1), stride=self.stride)
+        cropped = _padded(whole, tuple((-before, -after) for before, after in self.widths))
+        return cropped if bias is None else cropped + bias.reshape(-1, *[1] * axes)
 
 
 @dataclass(eq=False, kw_only=True)
 class Clamp(Node):
+    """A clamp with other limits than those of ReLU and ReLU6."""
+
     low: float
     high: float
 
@@ -50,19 +54,25 @@ class Clamp(Node):
         return operands[0].clamp(self.low, self.high)
 
 
-def _max_pool(x: Tensor, window: Shape, stride: Shape, widths: Widths) -> Tensor:
-    pool = getattr(functional, f"max_pool{len(window)}d")
-    return pool(functional.pad(x, _sides(widths), value=-torch.inf), window, stride)
+def _max_pool(batch: Tensor, window: Shape, stride: Shape, widths: Widths) -> Tensor:
+    pool = functional.max_pool1d if len(window) == 1 else functional.max_pool2d
+    return pool(_padded(batch, widths, value=-torch.inf), window, stride)
 
 
-def _average_pool(x: Tensor, window: Shape, stride: Shape, widths: Widths) -> Tensor:
-    """The padding does not count."""
-    pool = getattr(functional, f"avg_pool{len(window)}d")
-    total, count = (pool(functional.pad(y, _sides(widths)), window, stride) for y in (x, torch.ones_like(x[:1, :1])))
-    return total / count
+def _average_pool(batch: Tensor, window: Shape, stride: Shape, widths: Widths) -> Tensor:
+    """As in TFLite, the padding does not count."""
+    pool = functional.avg_pool1d if len(window) == 1 else functional.avg_pool2d
+    mean_with_padding = pool(_padded(batch, widths), window, stride)
+    share_inside = pool(_padded(torch.ones_like(batch[:1, :1]), widths), window, stride)
+    return mean_with_padding / share_inside
 
 
-_FUNCTIONS: dict[str, Callable[..., Tensor]] = {
+def _resize_bilinear(batch: Tensor, size: Shape, align_corners: bool) -> Tensor:
+    return functional.interpolate(batch, size, mode="bilinear", align_corners=align_corners)
+
+
+# The parameters after the operands are the node's `options`. Their axes do not count the batch's.
+_IN_FLOAT: dict[str, Callable[..., Tensor]] = {
     "ADD": torch.add,
     "SUB": torch.sub,
     "MUL": torch.mul,
@@ -71,23 +81,28 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "LOGISTIC": torch.sigmoid,
     "TANH": torch.tanh,
     "HARD_SWISH": functional.hardswish,
-    "LEAKY_RELU": lambda x, alpha: functional.leaky_relu(x, alpha),
-    "PRELU": lambda x, slopes: torch.where(x < 0, x * slopes, x),
-    "SOFTMAX": lambda x, axis: x.softmax(axis + 1),
-    "LOG_SOFTMAX": lambda x, axis: x.log_softmax(axis + 1),
-    "MEAN": lambda x, axes: x.mean([axis + 1 for axis in axes], True),
+    "LEAKY_RELU": lambda batch, alpha: functional.leaky_relu(batch, alpha),
+    "PRELU": lambda batch, slopes: torch.where(batch < 0, batch * slopes, batch),
+    "SOFTMAX": lambda batch, axis: batch.softmax(axis + 1),
+    "LOG_SOFTMAX": lambda batch, axis: batch.log_softmax(axis + 1),
+    "MEAN": lambda batch, axes: batch.mean([axis + 1 for axis in axes], keepdim=True),
     "MAX_POOL_2D": _max_pool,
     "AVERAGE_POOL_2D": _average_pool,
-    "RESIZE_BILINEAR": lambda x, size, aligns: functional.interpolate(x, size, mode="bilinear", align_corners=aligns),
+    "RESIZE_BILINEAR": _resize_bilinear,
 }
 
 
 @dataclass(eq=False, kw_only=True)
-class Operator(Node):
-    """One of TFLite's, on channels that are still first."""
+class Builtin(Node):
+    """One of TFLite's builtin operators that have no weights."""
 
     kind: str
     options: dict[str, Any] = field(default_factory=dict)
 
     def compute(self, *operands: Tensor) -> Tensor:
-        return _FUNCTIONS[self.kind](*operands, **self.options)
+        return _IN_FLOAT[self.kind](*operands, **self.options)
+
+
+def builtin_kind(node: object) -> str | None:
+    """The kind of a `Builtin`, and None for anything else."""
+    return node.kind if isinstance(node, Builtin) else None

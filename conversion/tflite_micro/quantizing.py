@@ -1,9 +1,7 @@
-"""Conversion for tflite-micro: the file is written, read back as any other, and measured on the simulator."""
+"""Quantizing for tflite-micro: the file is written, read back as any other, and measured on the simulator."""
 
 import json
-from dataclasses import dataclass, field, replace
-from pathlib import Path
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -12,18 +10,19 @@ from torch import Tensor
 from bittrue.conversion.calibration import Samples
 from bittrue.conversion.encoding import Decoding, Int8Encoding
 from bittrue.conversion.family import Job
-from bittrue.conversion.float_graph import statistics
-from bittrue.conversion.float_graph.nodes import Network
-from bittrue.conversion.float_graph.transposes import inverse
-from bittrue.conversion.folder import FOLDER, TFLITE_MODEL
+from bittrue.conversion.float_graph import statistics, transposes
+from bittrue.conversion.float_graph.graph import FloatOutput
+from bittrue.conversion.float_graph.nodes import Input
+from bittrue.conversion.folder import TFLITE_MODEL
 from bittrue.conversion.from_onnx import qdq_notes
-from bittrue.conversion.python_text import identifier
-from bittrue.conversion.result import Conversion, WrittenFolder
-from bittrue.conversion.tflite_micro import scales
-from bittrue.conversion.tflite_micro.int8_builder import grid_of
-from bittrue.conversion.tflite_micro.writer import Writer
-from bittrue.files import InputError, PathLike, listing
-from bittrue.files.outputs import Overwrite
+from bittrue.conversion.python_text import function_names, identifier
+from bittrue.conversion.tflite_micro import weights
+from bittrue.conversion.tflite_micro.lowering.int8_builder import quantization_of
+from bittrue.conversion.tflite_micro.lowering.whole_graph import Port, lower
+from bittrue.conversion.tflite_micro.lowering.writer import Int8Writer
+from bittrue.conversion.tflite_micro.result import Int8Conversion
+from bittrue.conversion.tflite_micro.scales import ActivationScales, saturation_after
+from bittrue.files import InputError, listing
 from bittrue.files.tflite.metadata import CONVERSION_ENTRY, DEVICE_ENTRY
 from bittrue.files.tflite.writer import write_network
 from bittrue.files.values import Shape
@@ -37,114 +36,105 @@ from bittrue.precision.noise import decibels, relative_noise
 from bittrue.simulator.engines.registry import open_engine
 from bittrue.simulator.loading.integer_files import standard_model
 
-MODEL = "model.tflite"
+
+def quantize(job: Job) -> Int8Conversion:
+    graph = job.graph
+    probe = statistics.probe(graph, job.samples)
+    scales = ActivationScales(graph, job.samples, job.is_calibrated)
+    biases = weights.corrected_biases(graph, probe) if job.is_calibrated else {}
+    writer = Int8Writer(graph, scales, biases)
+    inputs, outputs = lower(writer)
+
+    if scales.from_samples and not job.is_calibrated:  # noise serves to measure, but not to choose a scale
+        origins = listing(dict.fromkeys(node.origin for node in scales.from_samples), 4)
+        raise InputError(f"{origins}: the file gives its result no scale. Add --calibration X.npy, some real inputs.")
+    if job.qdq_file is not None:
+        quantized_in_file = job.qdq_file.layers_with_quantized_weights()
+        qdq_notes.note_int8_weights(graph, writer.with_new_weight_scales, quantized_in_file)
+        qdq_notes.note_new_scales(graph, scales.from_samples)
+    for operator in writer.builder.operators:
+        if operator.kind == "TRANSPOSE":
+            node_name = operator.outputs[0].name.rpartition("/")[0]
+            graph.note(node_name, "it needs its values in another order, which costs a TRANSPOSE")
+
+    result = _serialized(writer, inputs, outputs, job.calibration_kind)
+    return _with_noise(result, writer, probe)
 
 
-@dataclass(frozen=True)
-class Int8Conversion(Conversion):
-    """Its `model` is a standard int8 model, as `bittrue.load` gives one."""
-
-    _content: bytes = field(default=b"", repr=False)
-
-    def predict(self, *inputs: Any) -> list[Tensor]:
-        """`encode`, the simulator and `decode` in one. There are no gradients."""
-        outputs = open_engine(self.model).run([x.numpy() for x in tensors_in(self.encode(*inputs))]).outputs
-        return self.decode([torch.from_numpy(y) for y in outputs])
-
-    def write(self, folder: Path, example: Any, overwrite: Overwrite) -> WrittenFolder:
-        FOLDER.write(folder, {TFLITE_MODEL: self._content}, overwrite)
-        return WrittenFolder([folder / TFLITE_MODEL])
-
-    def save(self, folder: PathLike, example: Any = None, *, force: bool = False) -> list[Path]:
-        return self.write(Path(folder), example, Overwrite(force)).files
-
-
-def _permutation(order: Shape) -> tuple[Call, ...]:
-    return (glue_call(ops.Transpose(order), ()),) if order != tuple(sorted(order)) else ()
-
-
-def _layer_results(result: Int8Conversion, writer: Writer, probe: Samples) -> list[Tensor]:
-    """What each of the writer's layers gives in the written file, as real values in the float model's layout."""
-    names = {op.outputs[0]: layer_names(index, op)[0] for index, op in enumerate(writer.builder.operators)}
-    outputs = tuple(Output(names[layer.result.tensor]) for layer in writer.layers)
-    model = type(result.model).of(replace(result.model.graph, outputs=outputs), result.model.target)
-    inputs = [x.numpy() for x in tensors_in(result.encode(probe))]
-    results = []
-    for layer, stored in zip(writer.layers, open_engine(model).run(inputs).outputs):
-        scale, zero_point = grid_of(layer.result.tensor)
-        integers = stored.reshape(len(stored), -1)[:, layer.result.positions]
-        results.append(torch.from_numpy((integers.astype(np.float32) - zero_point) * scale))
-    return results
-
-
-def _measured(result: Int8Conversion, writer: Writer, probe: Samples) -> Int8Conversion:
-    """The result with the signal-to-noise ratios of its layers and outputs."""
-    network = writer.network
-    layers = {layer.end: (layer, y) for layer, y in zip(writer.layers, _layer_results(result, writer, probe))}
-    noise: dict[str, float] = {}
-    types: dict[str, str] = {}
-    taken: set[str] = set()
-    for node, _, exact in network.walk(probe):
-        if node not in layers:
-            continue
-        layer, found = layers[node]
-        # What a QDQ file cuts off is no noise: its saturation often stands in for a ReLU.
-        limits = scales.saturation_after(network, node)
-        name = identifier(layer.node.name, taken)
-        noise[name] = decibels(relative_noise(exact.clamp(*limits), found.clamp(*limits)))
-        types[name] = layer.kind
-    without_tail = replace(result, outputs=tuple(replace(y, host=()) for y in result.outputs))
-    snr = [decibels(relative_noise(*pair)) for pair in zip(network.run(probe), without_tail.predict(probe))]
-    return replace(result, noise=noise, types=types, snr=snr)
-
-
-def _written(network: Network, writer: Writer, calibration_kind: CalibrationKind | None) -> Int8Conversion:
-    """Serialize the writer's operators, and read the file back."""
-    for op in writer.builder.operators:
-        if op.kind == "TRANSPOSE":
-            scope = op.outputs[0].name.rpartition("/")[0]
-            network.note(scope, "it needs its values in another order, which costs a TRANSPOSE")
-    coding = {
-        "inputs": [order for _, order in writer.inputs],
-        "outputs": [order for _, order in writer.outputs],
-        "host": [[call.function.partition(".")[2] for call in y.host] for y in network.outputs],
-    }
-    inputs = [tensor for tensor, _ in writer.inputs]
-    outputs = [tensor for tensor, _ in writer.outputs]
-    metadata = {CONVERSION_ENTRY: json.dumps(coding).encode(), DEVICE_ENTRY: network.target.name.encode()}
+def _serialized(
+    writer: Int8Writer, inputs: list[Port], outputs: list[Port], calibration_kind: CalibrationKind | None
+) -> Int8Conversion:
+    """Serialize the writer's operators, with metadata that tells other commands how to encode and decode."""
+    graph = writer.graph
+    tails = [function_names(output.host) for output in graph.outputs]
+    coding = {"inputs": [port.order for port in inputs], "outputs": [port.order for port in outputs], "host": tails}
+    metadata = {CONVERSION_ENTRY: json.dumps(coding).encode(), DEVICE_ENTRY: graph.target.name.encode()}
     if calibration_kind is not None:
         metadata[calibration_kind.metadata_name] = b"true"
-    content = write_network(writer.builder.finish(inputs, outputs, metadata))
-    encodings, decodings = [], []
-    for x, (tensor, order) in zip(network.inputs, writer.inputs):
-        scale, zero = grid_of(tensor)
-        encodings.append(Int8Encoding(x.shape, scale, -zero * scale + 0.0, layout=_permutation(order)))
-    for y, (tensor, order) in zip(network.outputs, writer.outputs):
-        layout = _permutation(inverse(order)) if order else (glue_call(ops.Reshape(()), ()),)
-        decodings.append(Decoding(grid_of(tensor).scale, 1, y.host, tensor.zero_point, layout))
-    record = ConversionRecord(calibration_kind, KEEP_WINNER.issuperset(coding["host"][0]))
-    model = replace(standard_model(content, MODEL), conversion=record)
+    network = writer.builder.finish([port.tensor for port in inputs], [port.tensor for port in outputs], metadata)
+    content = write_network(network)
+
+    record = ConversionRecord(calibration_kind, decode_keeps_winner=KEEP_WINNER.issuperset(tails[0]))
     return Int8Conversion(
-        model,
-        network.target.name,
-        tuple(encodings),
-        tuple(decodings),
-        network.rewrites,
+        model=replace(standard_model(content, TFLITE_MODEL), conversion=record),
+        device=graph.target.name,
+        inputs=tuple(map(_encoding, graph.inputs, inputs)),
+        outputs=tuple(map(_decoding, graph.outputs, outputs)),
+        rewrites=graph.rewrites,
         calibration_kind=calibration_kind,
         _content=content,
     )
 
 
-def convert(job: Job) -> Int8Conversion:
-    """Samples that are not real are noise. They serve only to measure, so `qdq_file` must then give every scale."""
-    network, samples, are_real, qdq_file = job.graph, job.samples, job.is_calibrated, job.qdq_file
-    probe = statistics.probe(network, samples)
-    chosen = scales.Scales(network, samples, are_real)
-    writer = Writer(network, chosen, scales.correct_biases(network, probe) if are_real else {})
-    if chosen.calibrated and not are_real:
-        origins = listing(dict.fromkeys(node.origin for node in chosen.calibrated), 4)
-        raise InputError(f"{origins}: the file gives its result no scale. Add --calibration X.npy, some real inputs.")
-    if qdq_file is not None:
-        qdq_notes.note_int8_weights(network, writer.rounded, qdq_file.layers_with_quantized_weights())
-        qdq_notes.note_new_scales(network, chosen.calibrated)
-    return _measured(_written(network, writer, job.calibration_kind), writer, probe)
+def _transposing_calls(order: Shape) -> tuple[Call, ...]:
+    is_unchanged = order == tuple(sorted(order))
+    return () if is_unchanged else (glue_call(ops.Transpose(order), ()),)
+
+
+def _encoding(node: Input, port: Port) -> Int8Encoding:
+    scale, zero_point = quantization_of(port.tensor)
+    offset = -zero_point * scale + 0.0  # adding zero turns a negative zero into a positive one
+    return Int8Encoding(node.shape, scale, offset, layout=_transposing_calls(port.order))
+
+
+def _decoding(output: FloatOutput, port: Port) -> Decoding:
+    scale, zero_point = quantization_of(port.tensor)
+    is_scalar = not port.order  # the file then has an axis of size 1
+    layout = (glue_call(ops.Reshape(()), ()),) if is_scalar else _transposing_calls(transposes.inverse(port.order))
+    return Decoding(scale, unit=1, host=output.host, zero_point=zero_point, layout=layout)
+
+
+def _layer_results(result: Int8Conversion, writer: Int8Writer, probe: Samples) -> list[Tensor]:
+    """What each of the writer's layers gives in the written file, as real values in the float model's layout."""
+    names = {op.outputs[0]: layer_names(index, op)[0] for index, op in enumerate(writer.builder.operators)}
+    every_layer = tuple(Output(names[layer.result.tensor]) for layer in writer.layers)
+    model = type(result.model).of(replace(result.model.graph, outputs=every_layer), result.model.target)
+    encoded = [tensor.numpy() for tensor in tensors_in(result.encode(probe))]
+    results = []
+    for layer, stored in zip(writer.layers, open_engine(model).run(encoded).outputs):
+        scale, zero_point = quantization_of(layer.result.tensor)
+        integers = stored.reshape(len(stored), -1)[:, layer.result.positions]
+        results.append(torch.from_numpy((integers.astype(np.float32) - zero_point) * scale))
+    return results
+
+
+def _with_noise(result: Int8Conversion, writer: Int8Writer, probe: Samples) -> Int8Conversion:
+    """The result with the signal-to-noise ratios of its layers and outputs."""
+    graph = writer.graph
+    measured = zip(writer.layers, _layer_results(result, writer, probe))
+    by_last_node = {layer.last_node: (layer, found) for layer, found in measured}
+    noise: dict[str, float] = {}
+    types: dict[str, str] = {}
+    taken_names: set[str] = set()
+    for node, _, exact in graph.walk(probe):
+        if node not in by_last_node:
+            continue
+        layer, found = by_last_node[node]
+        # What a QDQ file cuts off is no noise: its saturation often stands in for a ReLU.
+        limits = saturation_after(graph, node)
+        name = identifier(layer.node.name, taken_names)
+        noise[name] = decibels(relative_noise(exact.clamp(*limits), found.clamp(*limits)))
+        types[name] = layer.kind
+    outputs = result.without_tails().predict(probe)
+    snr = [decibels(relative_noise(exact, found)) for exact, found in zip(graph.run(probe), outputs)]
+    return replace(result, noise=noise, types=types, snr=snr)

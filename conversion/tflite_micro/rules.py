@@ -1,180 +1,236 @@
-"""The calls that are read otherwise than for a MAX7800x, or only for standard int8."""
+"""The reading rules for tflite-micro. Its kernels take any stride and padding, so most calls become one node."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from bittrue.conversion.float_graph.nodes import KINDS, Node
-from bittrue.conversion.from_torch import convolutions, elementwise, pooling
-from bittrue.conversion.from_torch.node_builder import Builder, Refusal
-from bittrue.conversion.tflite_micro.nodes import Clamp, Operator, Strided
+from bittrue.conversion.float_graph.nodes import KIND_BY_SPATIAL_AXES, Glue, Node, QdqPair
+from bittrue.conversion.from_torch import arguments, common_rules, spellings
+from bittrue.conversion.from_torch.arguments import PoolKind, has_padding
+from bittrue.conversion.from_torch.node_builder import NodeBuilder, Refusal
+from bittrue.conversion.tflite_micro.nodes import Builtin, Clamp, Convolution
 from bittrue.files.values import Shape
 from bittrue.graph import ops
 from bittrue.graph.ops import Widths, same_padding
 from bittrue.layers.arithmetic.parameters import per_axis
 
 
-def _operator(build: Builder, kind: str, *inputs: Node, shape: Shape | None = None, **options: Any) -> Node:
-    shape = build.shape if shape is None else shape
-    return build.add(Operator, inputs or [build.source], shape, kind=kind, options=options)
+def _builtin(builder: NodeBuilder, kind: str, *inputs: Node, shape: Shape | None = None, **options: Any) -> Node:
+    """Unless others are given, the input and the shape are those of the call."""
+    shape = builder.result_shape if shape is None else shape
+    return builder.add(Builtin, inputs or [builder.operand], shape, kind=kind, options=options)
 
 
-def convolution(build: Builder) -> Node:
-    x, weight, bias, widths, stride, gaps, groups = convolutions.arguments(build)
-    x, widths = convolutions.unpadded(build, x, widths)
-    fields = {"weight": weight, "bias": bias, "steps": build.steps, "padding": int(any(map(any, widths)))}
-    geometry = {"stride": stride, "widths": tuple(widths), "gaps": gaps, "groups": groups}
-    return build.add(Strided, [x], build.shape, kind=KINDS[len(stride)], **fields, **geometry)
-
-
-def transposed(build: Builder) -> Node:
-    x, weight, bias, stride, padding, extra, gaps = convolutions.transposed_arguments(build)
-    weight = convolutions.embedded(weight, gaps, convolutions.spans_of(weight, gaps), [0] * len(gaps))
-    steps = build.steps if build.steps is not None and len(build.steps) == len(weight) else None
-    widths = tuple((side, side - more) for side, more in zip(padding, extra))
-    geometry = {"stride": stride, "widths": widths, "gaps": (1,) * len(gaps)}
-    return build.add(
-        Strided, [x], build.shape, kind="ConvTranspose2d", weight=weight, bias=bias, steps=steps, **geometry
+def _convolution(builder: NodeBuilder) -> Node:
+    conv = arguments.with_earlier_padding(builder, arguments.convolution(builder))
+    return builder.add(
+        Convolution,
+        [conv.operand],
+        builder.result_shape,
+        kind=KIND_BY_SPATIAL_AXES[len(conv.stride)],
+        weight=conv.weight,
+        bias=conv.bias,
+        weight_scales=builder.weight_scales,
+        padding=int(has_padding(conv.widths)),
+        stride=conv.stride,
+        widths=conv.widths,
+        dilations=conv.dilation,
+        groups=conv.groups,
     )
 
 
-def _pooled(build: Builder, x: Node, kind: str, window: Shape, stride: Shape, widths: Widths | None = None) -> Node:
-    if kind == "avg" and window == x.shape[1:] and not any(map(any, widths or ())):
-        axes = tuple(range(1, len(x.shape)))  # unlike pooling, a mean gives its result a scale of its own
-        return _operator(build, "MEAN", x, shape=(x.shape[0], *[1] * len(axes)), axes=axes)
+def _transposed_convolution(builder: NodeBuilder) -> Node:
+    """TFLite's has neither dilation nor groups, so both are written out with zeros."""
+    conv = arguments.transposed_convolution(builder)
+    axes = len(conv.stride)
+    weight = arguments.in_larger_kernel(conv.weight, conv.dilation, conv.spans, starts=[0] * axes)
+    scales = builder.weight_scales
+    if scales is not None and len(scales) != len(weight):  # with groups, several output channels share one
+        scales = None
+    return builder.add(
+        Convolution,
+        [conv.operand],
+        builder.result_shape,
+        kind="ConvTranspose2d",
+        weight=weight,
+        bias=conv.bias,
+        weight_scales=scales,
+        stride=conv.stride,
+        widths=conv.widths,
+        dilations=(1,) * axes,
+    )
+
+
+def _pool(
+    builder: NodeBuilder, operand: Node, kind: PoolKind, window: Shape, stride: Shape, widths: Widths | None = None
+) -> Node:
+    channels, sizes = operand.shape[0], operand.shape[1:]
     widths = widths or ((0, 0),) * len(window)
-    sizes = ((size + sum(pad) - span) // step + 1 for size, pad, span, step in zip(x.shape[1:], widths, window, stride))
+    if kind == "avg" and window == sizes and not has_padding(widths):
+        # Average pooling keeps its input's scale. MEAN gives the result a finer one of its own.
+        axes = tuple(range(1, len(operand.shape)))
+        return _builtin(builder, "MEAN", operand, shape=(channels, *[1] * len(axes)), axes=axes)
+    shape = (channels, *arguments.window_counts(sizes, widths, window, stride))
     name = "MAX_POOL_2D" if kind == "max" else "AVERAGE_POOL_2D"
-    return _operator(build, name, x, shape=(x.shape[0], *sizes), window=window, stride=stride, widths=widths)
+    return _builtin(builder, name, operand, shape=shape, window=window, stride=stride, widths=widths)
 
 
-def max_pool(build: Builder) -> Node:
-    x, window, stride = pooling.window_of(build)
-    if max(per_axis(build.step.argument(4, "dilation", 1), len(window))) > 1:
+def _max_pool(builder: NodeBuilder) -> Node:
+    operand, window, stride = arguments.pooling(builder)
+    if max(per_axis(builder.argument(4, "dilation", 1), len(window))) > 1:
         raise Refusal("has dilation, and TFLite's pooling has none. Pool without it.")
-    return _pooled(build, x, "max", window, stride, tuple(pooling.widths_of(build, x, window, stride)))
+    return _pool(builder, operand, "max", window, stride, arguments.pooling_widths(builder, operand, window, stride))
 
 
-def avg_pool(build: Builder) -> Node:
-    (x, window, stride), argument = pooling.window_of(build), build.step.argument
-    widths, divisor = tuple(pooling.widths_of(build, x, window, stride)), argument(6, "divisor_override")
-    if divisor or argument(5, "count_include_pad", True):
+def _avg_pool(builder: NodeBuilder) -> Node:
+    operand, window, stride = arguments.pooling(builder)
+    widths = arguments.pooling_widths(builder, operand, window, stride)
+    divisor = builder.argument(6, "divisor_override")
+    if divisor or builder.argument(5, "count_include_pad", True):
+        # TFLite does not count its own padding, so zeros that count are added ahead of it. What only ceil_mode
+        # reaches into does not count in torch either, unless the divisor is fixed.
         counted = tuple((before, after if divisor else min(before, after)) for before, after in widths)
-        x = build.glue(ops.Pad(((0, 0), *counted)), x) if any(map(any, counted)) else x
-        widths = tuple((0, after - own) for (_, after), (_, own) in zip(widths, counted))
-    if any(map(any, widths)) and widths != same_padding(x.shape[1:], window, stride):
+        if has_padding(counted):
+            operand = builder.glue(ops.Pad(((0, 0), *counted)), operand)
+        widths = tuple((0, after - added) for (_, after), (_, added) in zip(widths, counted))
+    if has_padding(widths) and widths != same_padding(operand.shape[1:], window, stride):
         raise Refusal("averages fewer values at the edges, otherwise than TFLite's SAME does. Let the padding count.")
-    y = _pooled(build, x, "avg", window, stride, widths)
-    return build.affine(y, math.prod(window) / divisor) if divisor else y
+    mean = _pool(builder, operand, "avg", window, stride, widths)
+    return builder.affine(mean, gain=math.prod(window) / divisor) if divisor else mean
 
 
-def adaptive(build: Builder) -> Node:
-    x, window, stride = pooling.equal_windows(build)
-    return _pooled(build, x, "max" if "max" in build.function else "avg", window, stride)
+def _adaptive_pool(builder: NodeBuilder) -> Node:
+    operand, window, stride = arguments.adaptive_pooling(builder)
+    return _pool(builder, operand, arguments.pool_kind(builder), window, stride)
 
 
-def _reduced(build: Builder, x: Node, axes: set[int]) -> Node:
-    if "max" not in build.function:
-        shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
-        return _operator(build, "MEAN", x, shape=shape, axes=tuple(sorted(axes)))
+def _reduce(builder: NodeBuilder, operand: Node, axes: set[int]) -> Node:
+    if arguments.pool_kind(builder) == "avg":
+        shape = tuple(1 if axis in axes else size for axis, size in enumerate(operand.shape))
+        return _builtin(builder, "MEAN", operand, shape=shape, axes=tuple(sorted(axes)))
     if 0 in axes:
         raise Refusal("takes the maximum across channels, which bittrue does not write in int8. Use their mean.")
-    window = pooling.window_over(x, axes)
-    return _pooled(build, x, "max", window, window)
+    window = arguments.window_over(operand, axes)
+    return _pool(builder, operand, "max", window, stride=window)
 
 
-def reduction(build: Builder) -> Node:
-    return _of_two(build, "MAXIMUM") if len(build.step.inputs) > 1 else pooling.reduction(build, _reduced)
+def _reduction(builder: NodeBuilder) -> Node:
+    if len(builder.step.inputs) > 1:  # torch.max also takes two tensors
+        return _binary(builder, "MAXIMUM")
+    return arguments.read_reduction(builder, _reduce)
 
 
-def _of_two(build: Builder, kind: str) -> Node:
-    if len(build.step.inputs) != 2 or len({len(ref.shape) for ref in build.step.inputs}) > 1:
+def _binary(builder: NodeBuilder, kind: str) -> Node:
+    """An operator on two traced tensors, which may broadcast."""
+    ranks = [len(tensor.shape) for tensor in builder.step.inputs]
+    if len(ranks) != 2 or ranks[0] != ranks[1]:
         raise Refusal("needs two tensors of one rank that depend on the input. With a number, use clamp.")
-    first, second, _ = elementwise.binary_arguments(build)
-    return _operator(build, kind, build.known[first], build.known[second])
+    left, right, _ = arguments.binary_operands(builder)
+    return _builtin(builder, kind, builder.nodes[left], builder.nodes[right])
 
 
-def add(build: Builder) -> Node:
-    _, _, alpha = elementwise.binary_arguments(build)
-    if len({ref.shape for ref in build.step.inputs}) == 1 or alpha != 1:
-        return elementwise.add(build)
-    return _of_two(build, "SUB" if "sub" in build.function else "ADD")
+def _add_or_subtract(builder: NodeBuilder) -> Node:
+    _, _, alpha = arguments.binary_operands(builder)
+    broadcasts = len({tensor.shape for tensor in builder.step.inputs}) > 1
+    if broadcasts and alpha == 1:
+        return _binary(builder, "SUB" if "sub" in builder.function else "ADD")
+    return common_rules.add_or_subtract(builder)
 
 
-def multiply(build: Builder) -> Node:
-    is_gate = len(build.step.inputs) > 1 and "div" not in build.function
-    return _of_two(build, "MUL") if is_gate else elementwise.multiply(build)
+def _multiply_or_divide(builder: NodeBuilder) -> Node:
+    is_gate = len(builder.step.inputs) > 1 and "div" not in builder.function
+    return _binary(builder, "MUL") if is_gate else common_rules.multiply_or_divide(builder)
 
 
-def clip(build: Builder) -> Node:
-    low, high = elementwise.bounds(build)
-    if not all(end is None or isinstance(end, int | float) for end in (low, high)):
+def _clamp(builder: NodeBuilder) -> Node:
+    limits = arguments.clamp_limits(builder)
+    if limits is None:
         raise Refusal("has tensors as its limits. Give numbers.")
-    low, high = -math.inf if low is None else low, math.inf if high is None else high
+    low, high = limits
     if low == 0 and high in (6, math.inf):
-        return elementwise.clip(build)
-    return build.add(Clamp, [build.source], build.shape, low=low, high=high)
+        return common_rules.clamp(builder)
+    return builder.add(Clamp, [builder.operand], builder.result_shape, low=low, high=high)
 
 
-def hard_sigmoid(build: Builder) -> Node:
-    return build.add(Clamp, [build.affine(build.source, 1 / 6, 0.5)], build.shape, low=0, high=1)
+def _hard_sigmoid(builder: NodeBuilder) -> Node:
+    line = builder.affine(builder.operand, gain=1 / 6, offset=0.5)
+    return builder.add(Clamp, [line], builder.result_shape, low=0, high=1)
 
 
-def prelu(build: Builder) -> Node:
-    slopes = build.constant(1, "weight")
+def _silu(builder: NodeBuilder) -> Node:
+    return _builtin(builder, "MUL", builder.operand, _builtin(builder, "LOGISTIC"))
+
+
+def _leaky_relu(builder: NodeBuilder) -> Node:
+    return _builtin(builder, "LEAKY_RELU", alpha=builder.argument(1, "negative_slope", 0.01))
+
+
+def _prelu(builder: NodeBuilder) -> Node:
+    slopes = builder.parameter(1, "weight")
     assert slopes is not None
-    return _operator(build, "PRELU", slopes=slopes.reshape(-1, *[1] * (len(build.shape) - 1)))
+    by_channel = (-1, *[1] * (len(builder.result_shape) - 1))
+    return _builtin(builder, "PRELU", slopes=slopes.reshape(by_channel))
 
 
-def softmax(build: Builder) -> Node:
-    rank = len(build.shape) + 1
-    dim = build.step.argument(1, "dim", build.step.kwargs.get("axis"))
+def _softmax(builder: NodeBuilder) -> Node:
+    rank = len(builder.result_shape) + 1
+    dim = arguments.dim(builder)
     if dim is None:
         dim = 0 if rank in (1, 3) else 1  # torch's own choice
     dim %= rank
     if dim == 0:
         raise Refusal("is taken across the batch. Give it dim=1.")
-    return _operator(build, build.function.upper(), axis=dim - 1)
+    return _builtin(builder, builder.function.upper(), axis=dim - 1)
 
 
-def interpolate(build: Builder) -> Node:
-    argument = build.step.argument
-    factors = torch.as_tensor(argument(2, "scale_factor") or 1.0).double() * torch.tensor(build.source.shape[1:])
-    if argument(3, "mode") != "bilinear" or argument(6, "antialias") or (factors != factors.round()).any():
+def _interpolate(builder: NodeBuilder) -> Node:
+    """The mode "nearest" only copies values, and is read as glue."""
+    factors = torch.as_tensor(builder.argument(2, "scale_factor") or 1.0).double()
+    sizes = factors * torch.tensor(builder.operand.shape[1:])
+    is_bilinear = builder.argument(3, "mode") == "bilinear" and not builder.argument(6, "antialias")
+    if not is_bilinear or (sizes != sizes.round()).any():
         raise Refusal("interpolates otherwise than TFLite. Use mode 'nearest' or 'bilinear', to a whole size.")
-    return _operator(build, "RESIZE_BILINEAR", size=build.shape[1:], aligns=bool(argument(4, "align_corners")))
+    align_corners = bool(builder.argument(4, "align_corners"))
+    return _builtin(builder, "RESIZE_BILINEAR", size=builder.result_shape[1:], align_corners=align_corners)
 
 
-_REPLACED: dict[Callable[[Builder], Node], Callable[[Builder], Node]] = {
-    convolutions.convolution: convolution,
-    convolutions.transposed: transposed,
-    pooling.max_pool: max_pool,
-    pooling.avg_pool: avg_pool,
-    pooling.adaptive: adaptive,
-    pooling.reduction: reduction,
-    elementwise.add: add,
-    elementwise.multiply: multiply,
-    elementwise.clip: clip,
-    elementwise.absolute: lambda build: _operator(build, "LEAKY_RELU", alpha=-1.0),
-}
-_ADDED: dict[str, Callable[[Builder], Node]] = {
-    "sigmoid": lambda build: _operator(build, "LOGISTIC"),
-    "tanh": lambda build: _operator(build, "TANH"),
-    "hardswish": lambda build: _operator(build, "HARD_SWISH"),
-    "hardsigmoid": hard_sigmoid,
-    "silu": lambda build: _operator(build, "MUL", build.source, _operator(build, "LOGISTIC")),
-    "leaky_relu": lambda build: _operator(build, "LEAKY_RELU", alpha=build.step.argument(1, "negative_slope", 0.01)),
-    "prelu": prelu,
-    "softmax": softmax,
-    "log_softmax": softmax,
-    "maximum": lambda build: _of_two(build, "MAXIMUM"),
-    **dict.fromkeys(("minimum", "min"), lambda build: _of_two(build, "MINIMUM")),
-    "interpolate": interpolate,
-    "quantized": elementwise.quantized,
-}
+def _qdq_pair(builder: NodeBuilder) -> Node:
+    """The call `from_onnx.qdq.quantized`. Quantizers repeat a pair after glue, and such a repetition is dropped."""
+    operand = builder.operand
+    scale, zero_point, lowest, highest = builder.step.args[1:]
+    limits = ((lowest - zero_point) * scale, (highest - zero_point) * scale)
+    ahead_of_glue = operand
+    while isinstance(ahead_of_glue, Glue) and len(ahead_of_glue.inputs) == 1:
+        ahead_of_glue = ahead_of_glue.inputs[0]
+    if isinstance(ahead_of_glue, QdqPair) and (ahead_of_glue.scale, ahead_of_glue.limits) == (scale, limits):
+        return operand
+    return builder.add(QdqPair, [operand], operand.shape, scale=scale, zero_point=zero_point, limits=limits)
 
 
-def rules_from(chip: dict[str, Callable[[Builder], Node]]) -> dict[str, Callable[[Builder], Node]]:
-    return {name: _REPLACED.get(rule, rule) for name, rule in chip.items()} | _ADDED
+RULES = common_rules.RULES | spellings.by_name(
+    {
+        spellings.CONVOLUTION: _convolution,
+        spellings.TRANSPOSED_CONVOLUTION: _transposed_convolution,
+        spellings.MAX_POOLING: _max_pool,
+        spellings.AVERAGE_POOLING: _avg_pool,
+        spellings.ADAPTIVE_POOLING: _adaptive_pool,
+        spellings.REDUCTION: _reduction,
+        spellings.ADD_OR_SUBTRACT: _add_or_subtract,
+        spellings.MULTIPLY_OR_DIVIDE: _multiply_or_divide,
+        spellings.CLAMP: _clamp,
+        spellings.ABSOLUTE: lambda builder: _builtin(builder, "LEAKY_RELU", alpha=-1.0),
+        ("maximum",): lambda builder: _binary(builder, "MAXIMUM"),
+        ("minimum", "min"): lambda builder: _binary(builder, "MINIMUM"),
+        ("sigmoid",): lambda builder: _builtin(builder, "LOGISTIC"),
+        ("tanh",): lambda builder: _builtin(builder, "TANH"),
+        ("hardswish",): lambda builder: _builtin(builder, "HARD_SWISH"),
+        ("hardsigmoid",): _hard_sigmoid,
+        ("silu",): _silu,
+        ("leaky_relu",): _leaky_relu,
+        ("prelu",): _prelu,
+        ("softmax", "log_softmax"): _softmax,
+        ("interpolate",): _interpolate,
+        ("quantized",): _qdq_pair,
+    }
+)

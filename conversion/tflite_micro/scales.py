@@ -1,133 +1,150 @@
-"""Each tensor's scale and zero point, and each layer's integers."""
+"""The scale and zero point of each activation: those of a QDQ file where it has some, or else from the calibration."""
 
 import math
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from bittrue.conversion.calibration import Samples
 from bittrue.conversion.float_graph import statistics
-from bittrue.conversion.float_graph.nodes import Activation, Glue, Input, Network, Node, Quantized, Weighted, rows
-from bittrue.conversion.tflite_micro.nodes import Clamp, Operator
+from bittrue.conversion.float_graph.graph import FloatGraph
+from bittrue.conversion.float_graph.nodes import Activation, Glue, Input, Node, QdqPair, glue_op
+from bittrue.conversion.tflite_micro.nodes import Clamp, builtin_kind
 from bittrue.files import InputError
-from bittrue.files.values import HIGHEST, LOWEST, Array
+from bittrue.files.values import LOWEST
 from bittrue.graph import ops
 
-_LARGEST_BIAS = 2**29  # which leaves an int32 room for the products
+NO_LIMITS = (-math.inf, math.inf)
 _NOISE_INPUTS = 32
 
 
-class Grid(NamedTuple):
+class Quantization(NamedTuple):
+    """An int8 value `q` stands for the real value `(q - zero_point) * scale`."""
+
     scale: float
     zero_point: int
 
     @classmethod
-    def over(cls, low: float, high: float) -> "Grid":
-        """Zero is always one of its values."""
-        low, high = min(low, 0.0), max(high, 0.0)
-        scale = float(np.float32(max((high - low) / 255, 1e-12) if high > low else 1 / 255))
+    def covering(cls, low: float, high: float) -> "Quantization":
+        """For this range, widened to include zero, which must be exact."""
+        low = min(low, 0.0)
+        high = max(high, 0.0)
+        step = max((high - low) / 255, 1e-12) if high > low else 1 / 255
+        scale = float(np.float32(step))
         return cls(scale, LOWEST - round(low / scale))
 
 
-def limits_of(node: object) -> tuple[float, float] | None:
-    """Of a step that clamps, or of a layer's own activation."""
-    if isinstance(node, Quantized):
+def clamp_limits(node: Node) -> tuple[float, float]:
+    """The limits of a node that clamps, or of a layer's fused activation. They are infinite where there are none."""
+    if isinstance(node, QdqPair):
         return node.limits
     if isinstance(node, Clamp):
         return node.low, node.high
     if isinstance(node, Activation):
-        return 0 if node.function else -(node.ceiling or math.inf), node.ceiling or math.inf
-    return None
+        high = node.ceiling or math.inf
+        return (0 if node.function else -high), high
+    return NO_LIMITS
 
 
-def _keeps_values(node: object) -> bool:
-    return isinstance(node, Glue) or (isinstance(node, Operator) and node.kind == "MAX_POOL_2D")
+def _keeps_quantization(node: object) -> bool:
+    """Whether every value of its result is one of its operand's."""
+    return isinstance(node, Glue) or builtin_kind(node) == "MAX_POOL_2D"
 
 
-def _sharers(network: Network, node: Node) -> tuple[list[Node], Quantized | None]:
-    """The tensors from here on that hold this one's values, and any step after them that has the file's scale."""
+def _sharing_chain(graph: FloatGraph, node: Node) -> list[Node]:
+    """The node, and the nodes after it that alone read its values and pass them on."""
     chain = [node]
-    while _keeps_values(reader := network.only_reader(chain[-1])):
-        assert isinstance(reader, Node)
+    reader = graph.only_reader(node)
+    while isinstance(reader, Node) and _keeps_quantization(reader):
         chain.append(reader)
-    readers = network.readers(chain[-1])
-    marks = [x for x in readers if isinstance(x, Quantized)]
-    return chain, max(marks, key=lambda x: x.scale) if marks and len(marks) == len(readers) else None
+        reader = graph.only_reader(reader)
+    return chain
 
 
-def saturation_after(network: Network, node: Node) -> tuple[float, float]:
+def _qdq_pair_after(graph: FloatGraph, node: Node) -> QdqPair | None:
+    """The pair that the node's values go through before anything computes with them. Of several, the coarsest."""
+    readers = graph.readers(_sharing_chain(graph, node)[-1])
+    pairs = [reader for reader in readers if isinstance(reader, QdqPair)]
+    if not pairs or len(pairs) < len(readers):
+        return None
+    return max(pairs, key=lambda pair: pair.scale)
+
+
+def saturation_after(graph: FloatGraph, node: Node) -> tuple[float, float]:
     """The limits to which a QDQ file saturates the node's result before anything computes with it."""
-    _, mark = _sharers(network, node)
-    return (-math.inf, math.inf) if mark is None else mark.limits
+    pair = _qdq_pair_after(graph, node)
+    return NO_LIMITS if pair is None else pair.limits
 
 
-def noise_for(network: Network) -> Samples:
-    """Inputs of many strengths within the ranges that the file gives them, in place of a calibration."""
-    generator, found = torch.Generator().manual_seed(0), []
-    for x in network.inputs:
-        if (mark := _sharers(network, x)[1]) is None:
-            raise InputError(f"{x.origin}: the file gives it no scale. Add --calibration X.npy, some real inputs.")
-        low, high = mark.limits
-        strengths = torch.linspace(0.1, 0.5, _NOISE_INPUTS).reshape(-1, *[1] * len(x.shape))
-        noise = torch.randn(_NOISE_INPUTS, *x.shape, generator=generator) * strengths
-        found.append(((noise + 0.5) * (high - low) + low).clamp(low, high))
-    return tuple(found)
+def noise_within_input_ranges(graph: FloatGraph) -> Samples:
+    """Inputs of many strengths within the ranges that a QDQ file gives them, to measure on without a calibration."""
+    generator = torch.Generator().manual_seed(0)
+    samples = []
+    for model_input in graph.inputs:
+        pair = _qdq_pair_after(graph, model_input)
+        if pair is None:
+            raise InputError(
+                f"{model_input.origin}: the file gives it no scale. Add --calibration X.npy, some real inputs."
+            )
+        low, high = pair.limits
+        strengths = torch.linspace(0.1, 0.5, _NOISE_INPUTS).reshape(-1, *[1] * len(model_input.shape))
+        noise = torch.randn(_NOISE_INPUTS, *model_input.shape, generator=generator) * strengths
+        samples.append(((noise + 0.5) * (high - low) + low).clamp(low, high))
+    return tuple(samples)
 
 
-class Scales:
-    def __init__(self, network: Network, samples: Samples, are_real: bool) -> None:
-        self._network, self._are_real, self._observed = network, are_real, statistics.observe(network, samples)
-        self._steps = {x: statistics.grid_step(x, values) for x, values in zip(network.inputs, samples)}
-        self.calibrated: list[Node] = []  # those that the file has no scale for
+class ActivationScales:
+    def __init__(self, graph: FloatGraph, samples: Samples, is_calibrated: bool) -> None:
+        self._graph = graph
+        self._is_calibrated = is_calibrated
+        self._observed = statistics.observe(graph, samples)
+        self._lossless_steps = {
+            node: statistics.lossless_step(node, inputs) for node, inputs in zip(graph.inputs, samples)
+        }
+        self.from_samples: list[Node] = []  # the nodes that were asked for, and that no QDQ file has a scale for
 
-    def _implied(self, node: Node) -> Quantized | None:
-        """A clamp stays within its operand's range, and so does a mean, for which real inputs tell a better one."""
-        stays = type(node) in (Activation, Clamp) or (getattr(node, "kind", None) == "MEAN" and not self._are_real)
-        source = node.inputs[0] if stays else None
-        while _keeps_values(source) and source and len(source.inputs) == 1:
+    def choose(self, node: Node) -> Quantization:
+        pair = _qdq_pair_after(self._graph, node) or self._qdq_pair_that_bounds(node)
+        if pair is not None:
+            return Quantization(pair.scale, pair.zero_point)
+        self.from_samples.append(node)
+        return self._from_statistics(node)
+
+    def _qdq_pair_that_bounds(self, node: Node) -> QdqPair | None:
+        """An earlier pair whose range the node's result cannot leave.
+
+        A clamp stays within its operand's range. So does a mean, but a calibration tells a narrower one for that.
+        """
+        is_clamp = type(node) in (Activation, Clamp)
+        if not is_clamp and (builtin_kind(node) != "MEAN" or self._is_calibrated):
+            return None
+        source = node.inputs[0]
+        while _keeps_quantization(source) and len(source.inputs) == 1:
             source = source.inputs[0]
-        return source if isinstance(source, Quantized) else self._implied(source) if source else None
+        return source if isinstance(source, QdqPair) else self._qdq_pair_that_bounds(source)
 
-    def grid(self, node: Node) -> Grid:
-        """Parts that are joined must share a grid, so each takes that of the whole."""
-        chain, mark = _sharers(self._network, node)
-        if mark:
-            return Grid(mark.scale, mark.zero_point)
-        if known := self._implied(node):
-            return Grid(known.scale, known.zero_point)
-        self.calibrated.append(node)
-        whole = next((x for x in reversed(chain) if isinstance(getattr(x, "op", None), ops.Concat)), node)
-        if isinstance(whole, Input) and (step := self._steps[whole]):
-            return Grid(step, 0)
-        seen, (floor, ceiling) = self._observed[whole], limits_of(whole) or (-math.inf, math.inf)
-        is_output = any(output.node is chain[-1] for output in self._network.outputs)
-        low, high = float(seen.low.min()), float(seen.high.max())
-        if (seen.largest == seen.largest.max()).sum() > 2:  # a peak that recurs is a bound, such as an image's white
-            return Grid.over(low, high)
-        limit = math.inf if is_output else seen.limit
-        room = 1 + 1.25 * seen.count**-0.25
-        return Grid.over(max(max(low, -limit) * room, floor), min(min(high, limit) * room, ceiling))
+    def _from_statistics(self, node: Node) -> Quantization:
+        chain = _sharing_chain(self._graph, node)
+        # The parts of a concatenation must be quantized alike, so each takes the range of the whole.
+        concatenations = [later for later in chain if isinstance(glue_op(later), ops.Concat)]
+        measured = concatenations[-1] if concatenations else node
+        lossless_step = self._lossless_steps[measured] if isinstance(measured, Input) else None
+        if lossless_step:
+            return Quantization(lossless_step, zero_point=0)
 
+        observed = self._observed[measured]
+        low = float(observed.low.min())
+        high = float(observed.high.max())
+        times_at_peak = int((observed.largest == observed.largest.max()).sum())
+        if times_at_peak > 2:  # a peak that recurs is a bound, such as an image's white, and needs no headroom
+            return Quantization.covering(low, high)
 
-def weight_steps(weight: Tensor, bias: Tensor, input_scale: float, given: Tensor | None = None) -> Array:
-    """For each output channel. Those that a file gives are kept, where int8 and int32 hold the results."""
-    each = rows(weight, 0).double()
-    steps = torch.maximum(each.abs().amax(1) / HIGHEST, bias.abs() / input_scale / _LARGEST_BIAS)
-    if given is not None:
-        fits = (each.amax(1) < (HIGHEST + 0.5) * given) & (each.amin(1) > (LOWEST - 0.5) * given)
-        steps = given.double().where(fits & (bias.abs() < 4 * _LARGEST_BIAS * input_scale * given), steps)
-    return steps.where(steps > 0, steps.max() if steps.any() else 1.0).clamp(min=1e-20).float().numpy()
-
-
-def correct_biases(network: Network, probe: Samples) -> dict[Weighted, Tensor]:
-    """For each layer, a bias that makes up for the mean error of its rounded weights."""
-    found = {}
-    for node, operands, _ in network.walk(probe):
-        if isinstance(node, Weighted) and node.steps is None:
-            bias = torch.zeros(len(node.weight)) if node.bias is None else node.bias
-            steps = node.by_row(torch.from_numpy(weight_steps(node.weight, 0 * bias, 1.0)))
-            error = node.sums(operands[0].mean(0, True), (node.weight / steps).round() * steps - node.weight, None)
-            found[node] = bias - rows(error, node.channel_axis or 1).mean(1)
-    return found
+        is_output = any(output.node is chain[-1] for output in self._graph.outputs)
+        if not is_output:  # outliers may saturate, unless they are the model's answer
+            limit = observed.best_limit
+            low = max(low, -limit)
+            high = min(high, limit)
+        headroom = statistics.headroom(observed.count)
+        floor, ceiling = clamp_limits(measured)
+        return Quantization.covering(max(low * headroom, floor), min(high * headroom, ceiling))

@@ -1,32 +1,42 @@
-"""The layers that end the network, which can be wide and can have a final scale."""
+"""The layers that end the network. They can have a final scale, and some can be wide: they put out 32 bits."""
 
 from collections.abc import Callable, Mapping
 
-from bittrue.conversion.float_graph.nodes import Glue, Input, Network, Node, Weighted
+from bittrue.conversion.float_graph.graph import FloatGraph
+from bittrue.conversion.float_graph.nodes import Glue, Input, Node, Weighted
 
 
-def makers(node: Node) -> set[Node]:
-    """The layers and inputs whose values a tensor holds."""
-    return {maker for source in node.inputs for maker in makers(source)} if isinstance(node, Glue) else {node}
+def producers(node: Node) -> set[Node]:
+    """The layers and inputs whose values the node holds: itself, or those ahead of its glue."""
+    if not isinstance(node, Glue):
+        return {node}
+    return {producer for source in node.inputs for producer in producers(source)}
 
 
-def _whole_outputs(network: Network, holds: Callable[[set[Node]], bool]) -> set[Node]:
-    """The makers of outputs for which something holds. What is done to one maker of an output is done to all."""
-    inner = {m for node in network.nodes if not isinstance(node, Glue) for x in node.inputs for m in makers(x)}
-    groups = [makers(output.node) for output in network.outputs]
-    barred = inner.union(*(group for group in groups if not holds(group)))
-    while spoiled := [group for group in groups if group & barred and not group <= barred]:
-        barred.update(*spoiled)
-    return set[Node]().union(*groups) - barred
+def _producers_of_outputs(graph: FloatGraph, qualify: Callable[[set[Node]], bool]) -> set[Node]:
+    """The producers of outputs that no layer reads, and that `qualify`.
+
+    All values of an output are decoded alike, so if one of its producers is ruled out, all are.
+    """
+    layers = [node for node in graph.nodes if not isinstance(node, Glue)]
+    ruled_out = {producer for layer in layers for source in layer.inputs for producer in producers(source)}
+    groups = [producers(output.node) for output in graph.outputs]
+    ruled_out.update(*(group for group in groups if not qualify(group)))
+    while partly_ruled_out := [group for group in groups if group & ruled_out and not group <= ruled_out]:
+        ruled_out.update(*partly_ruled_out)
+    return {producer for group in groups for producer in group} - ruled_out
 
 
-def final_layers(network: Network) -> set[Node]:
-    return _whole_outputs(network, lambda group: not any(isinstance(node, Input) for node in group))
+def final_layers(graph: FloatGraph) -> set[Node]:
+    return _producers_of_outputs(graph, lambda group: not any(isinstance(node, Input) for node in group))
 
 
-def wide_layers(network: Network, bits: Mapping[Weighted, int]) -> set[Node]:
+def wide_layers(graph: FloatGraph, bits: Mapping[Weighted, int]) -> set[Node]:
     def can_be_wide(group: set[Node]) -> bool:
-        plain = [node for node in group if isinstance(node, Weighted) and node.is_plain and node.role != "copy"]
-        return len(plain) == len(group) and len({bits[node] for node in plain}) == 1
+        able = [
+            node for node in group if isinstance(node, Weighted) and not node.has_activation and node.role != "copy"
+        ]
+        # The unit of a wide result depends on the weights' bits.
+        return len(able) == len(group) and len({bits[node] for node in able}) == 1
 
-    return _whole_outputs(network, can_be_wide)
+    return _producers_of_outputs(graph, can_be_wide)

@@ -1,169 +1,220 @@
-"""Choosing each channel's range: the float value that 128 stands for."""
+"""Choosing the range of each slot, one cluster of slots after the other.
+
+Within a cluster, an "equalization" says how the ranges compare. They are then made just large enough for the values
+that were seen, and enlarged by the factor with which the estimated noise is least: a larger range costs the values
+precision, but may fit the weights better to their power of two.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from bittrue.conversion.calibration import Samples
 from bittrue.conversion.float_graph import statistics
-from bittrue.conversion.float_graph.nodes import Network, Node, Pool, Sum, Weighted, diagonal, rows
+from bittrue.conversion.float_graph.channels import channel_rows
+from bittrue.conversion.float_graph.graph import FloatGraph
+from bittrue.conversion.float_graph.nodes import Node, Pooling, Sum, Weighted
+from bittrue.conversion.max7800x.diagonal import diagonal_layer
 from bittrue.conversion.max7800x.scaling import final_layers, weights
-from bittrue.conversion.max7800x.scaling.shared_scales import tie
+from bittrue.conversion.max7800x.scaling.shared_scales import assign_slots
+from bittrue.conversion.max7800x.scaling.weights import WeightFitter
 from bittrue.layers.arithmetic.training_mode import TOP
 
-# How ranges compare within a cluster, given each channel's largest value, largest weight that makes it, and largest
-# weight that reads it, all relative to the cluster's largest.
-Profile = Callable[[Tensor, Tensor, Tensor], Tensor]
-EQUALIZATIONS: dict[str | None, Profile] = {
-    None: lambda value, making, reading: torch.ones_like(value),
-    "the weights on both sides": lambda value, making, reading: (making / reading).sqrt(),
-    "half the spread of the values": lambda value, making, reading: value.maximum(making).sqrt(),
-    "the values": lambda value, making, reading: value.maximum(making),
+# An equalization gives the relative ranges of a cluster's slots. For each slot it gets the largest value, the largest
+# weight that produces it and the largest weight that reads it, each relative to the largest in the cluster.
+Equalization = Callable[[Tensor, Tensor, Tensor], Tensor]
+EQUALIZATIONS: dict[str | None, Equalization] = {
+    None: lambda value, producing, reading: torch.ones_like(value),
+    "the weights on both sides": lambda value, producing, reading: (producing / reading).sqrt(),
+    "half the spread of the values": lambda value, producing, reading: value.maximum(producing).sqrt(),
+    "the values": lambda value, producing, reading: value.maximum(producing),
 }
-# A larger range than the values need costs them precision, and may fit the weights to their power of two.
-_STRETCHES = [2 ** (step / 6) for step in range(12)]
-_FLOOR = 1e-6
+_ENLARGEMENTS = [2 ** (step / 6) for step in range(12)]
+_LEAST_RELATIVE = 1e-6
+
+
+def _relative(values: Tensor) -> Tensor:
+    return (values / values.max().clamp(min=1e-30)).clamp(min=_LEAST_RELATIVE)
 
 
 class Scaler:
-    def __init__(self, network: Network, samples: Samples, weight_bits: int) -> None:
-        self.network, self.weight_bits, self._count = network, weight_bits, len(samples[0])
-        self.observed = statistics.observe(network, samples)
-        self._tie()
-        while node := next((x for x in self.layers if self._is_stretched(x)), None):
-            self._rescale(node)
+    """What is known about a graph's values and weights, from which `ranges` chooses. Making one may add layers."""
+
+    def __init__(self, graph: FloatGraph, samples: Samples, weight_bits: int) -> None:
+        self.graph = graph
+        self.weight_bits = weight_bits
+        self.observed = statistics.observe(graph, samples)
+        self._input_count = len(samples[0])
+        self._lossless_steps = {
+            node: statistics.lossless_step(node, inputs) for node, inputs in zip(graph.inputs, samples)
+        }
+
+        self._assign_slots()
+        while blocked := [layer for layer in self.layers if self._cannot_saturate_at_ceiling(layer)]:
+            self._add_rescaling_layer(blocked[0])
         self.use_bits(dict.fromkeys(self.layers, weight_bits))
-        self._grids = {node: statistics.grid_step(node, x) for node, x in zip(network.inputs, samples)}
-        ceilings = [(self.ties.channels[x], torch.tensor(-x.ceiling / TOP)) for x in self.fitters if x.ceiling]
-        self._caps = -self._largest(ceilings, -math.inf)
-        self._needs = self._largest(
-            (self.ties.values[node], peak.clamp(max=self.observed[node].limit) * self._headroom(node) / TOP)
+
+        # A ceiling is realized by saturation, so it is an upper bound for the range.
+        negated_bounds = [
+            (self.slots.of_channels[layer], torch.tensor(-layer.ceiling / TOP))
+            for layer in self.fitters
+            if layer.ceiling
+        ]
+        self._upper_bounds = -self._largest_by_slot(negated_bounds, default=-math.inf)
+        self._needed_ranges = self._largest_by_slot(
+            (self.slots.of_values[node], peak.clamp(max=self.observed[node].best_limit) * self._headroom(node) / TOP)
             for node, peak in self._peaks.items()
         )
 
-    def use_bits(self, wanted: Mapping[Weighted, int]) -> None:
-        self.bits: dict[Any, int] = {node: weights.bits_of(node, wanted[node]) for node in self.layers}
-        self.wide = final_layers.wide_layers(self.network, self.bits)
-        self.fitters = {node: self.fitter(node, self.bits[node]) for node in self.layers if node.role != "copy"}
-
-    def fitter(self, node: Weighted, bits: int) -> weights.Fitter:
-        return weights.Fitter(node, bits, rows(self.observed[node.inputs[0]].power, node.channel_axis).mean(1))
-
     @property
     def layers(self) -> list[Weighted]:
-        return [node for node in self.network.nodes if isinstance(node, Weighted)]
+        return [node for node in self.graph.nodes if isinstance(node, Weighted)]
 
-    def _largest(self, entries: Iterable[tuple[Tensor, Tensor]], start: float = 0.0) -> Tensor:
-        """For each variable, the largest of the values that are listed with it."""
-        found = torch.full((self.ties.count,), start)
-        for variables, values in entries:
-            found.scatter_reduce_(0, variables.flatten(), values.float().expand(variables.shape).flatten(), "amax")
-        return found
+    def use_bits(self, wanted: Mapping[Weighted, int]) -> None:
+        self.bits = {layer: weights.bits_of(layer, wanted[layer]) for layer in self.layers}
+        self.wide = final_layers.wide_layers(self.graph, self.bits)
+        self.fitters = {layer: self.fitter(layer, self.bits[layer]) for layer in self.layers if layer.role != "copy"}
 
-    def _tie(self) -> None:
-        self.ties = tie(self.network, self.observed)
-        self._peaks: dict[Node, Tensor] = {}
-        for node in self.network.nodes:
-            if isinstance(node, Sum) or node in self.ties.channels:
-                reader, seen = self.network.only_reader(node), self.observed[node]
-                only_positive = isinstance(reader, Weighted) and reader.role == "copy" and reader.function == "ReLU"
-                self._peaks[node] = seen.high.relu() if only_positive else seen.peak
-        self._reach = self._largest((self.ties.values[node], peak) for node, peak in self._peaks.items())
+    def fitter(self, layer: Weighted, bits: int) -> WeightFitter:
+        input_power = channel_rows(self.observed[layer.inputs[0]].power, layer.channel_axis).mean(1)
+        return WeightFitter(layer, bits, input_power)
 
-    def _is_stretched(self, node: Weighted) -> bool:
-        """Whether its results share a scale with larger values, so that saturation would not hold its ceiling."""
-        return node.ceiling is not None and float(self._reach[self.ties.channels[node]].max()) > node.ceiling * 1.00001
+    def ranges_around(self, layer: Weighted, ranges: Tensor) -> tuple[Tensor, Tensor]:
+        """The ranges of the layer's input channels, and those of its output channels."""
+        return ranges[self.slots.of_input_channels[layer]], ranges[self.slots.of_channels[layer]]
 
-    def _rescale(self, node: Weighted) -> None:
-        layer = diagonal(node, f"{node.name}_rescale", node.origin, torch.ones(len(node.weight)), kind=node.kind)
-        self.network.append_to(node, layer)
-        self.network.note(node.origin, "its limit needs a scale of its own, and changing that costs a layer")
-        self.observed[layer] = self.observed[node]
-        self._tie()
+    def average_poolings(self, cluster: Tensor) -> list[Node]:
+        averages = [node for node in self.graph.nodes if isinstance(node, Pooling) and node.op.kind == "avg"]
+        return [node for node in averages if torch.isin(self.slots.of_values[node], cluster).any()]
 
-    def _headroom(self, node: Node) -> float:
-        """Other inputs go further than those seen, the more so the fewer values a channel was seen to take."""
-        positions = math.prod(node.shape) / node.shape[getattr(node, "channel_axis", 0)] if node.shape else 1
-        return 1 + 1.25 * (self._count * positions) ** -0.25
-
-    def _shape(self, cluster: Tensor, ranges: Tensor, profile: Profile) -> Tensor:
-        """The smallest ranges of this profile that hold the cluster's values."""
-
-        def relative(values: Tensor) -> Tensor:
-            return (values / values.max().clamp(min=1e-30)).clamp(min=_FLOOR)
-
-        makers, readers = self._neighbours(cluster)
-        channels, columns = self.ties.channels, self.ties.columns
-        making = self._largest((channels[x], relative(self.fitters[x].row_peaks(ranges[columns[x]]))) for x in makers)
-        reading = self._largest(
-            (columns[x], relative(self.fitters[x].column_peaks(ranges[channels[x]]))) for x in readers
-        )
-        needs = self._needs[cluster]
-        if not needs.any():
-            return torch.ones_like(needs)
-        value = relative(needs).where(needs > 0, 1.0 if not makers else _FLOOR)  # an input may yet come alive
-        shape = profile(value, relative(making[cluster]) if makers else value, relative(reading[cluster]))
-        return shape * (needs / shape).max()
-
-    def _neighbours(self, cluster: Tensor) -> tuple[list[Weighted], list[Weighted]]:
-        inside = torch.zeros(self.ties.count, dtype=torch.bool).index_fill_(0, cluster, True)
-        return (
-            [node for node in self.fitters if inside[self.ties.channels[node]].any()],
-            [node for node in self.fitters if inside[self.ties.columns[node]].any()],
-        )
-
-    def averages(self, cluster: Tensor) -> list[Node]:
-        pools = (node for node in self.network.nodes if isinstance(node, Pool) and node.op.kind == "avg")
-        return [node for node in pools if torch.isin(self.ties.values[node], cluster).any()]
-
-    def _noise(self, ranges: Tensor, rounders: Iterable[Node], layers: Iterable[Weighted]) -> float:
-        """An estimate of the relative noise from rounding these nodes' results and these layers' weights."""
-        channels, columns = self.ties.channels, self.ties.columns
-        steps = {x: ranges[channels.get(x, self.ties.values[x])].double() / 128 for x in rounders}
-        powers = [(x, float(step.square().mean()) / 12) for x, step in steps.items()]
-        powers += [(x, self.fitters[x].fit(ranges[columns[x]], ranges[channels[x]])[0]) for x in layers]
-        return sum(power * self.observed[node].sensitivity for node, power in powers)
-
-    def _lossless(self, cluster: Tensor) -> float | None:
-        """The range that keeps an input's own integers, if they are such and share their scale with nothing else."""
-        for node, step in self._grids.items():
-            if step and self.ties.channels[node][0] in cluster:
-                sharers = [x for x in self._peaks if torch.isin(self.ties.values[x], cluster).any()]
-                return 128 * step if sharers == [node] else None
-        return None
-
-    def ranges(self, profile: Profile) -> Tensor:
-        """A range for each variable. Clusters are settled in order, each against its neighbours as they then are."""
-        ranges = torch.zeros(self.ties.count)
-        for cluster in self.ties.clusters:
-            ranges[cluster] = self._caps[cluster].clamp(max=float(self._needs[cluster].max()) or 1.0)
-        for cluster in self.ties.clusters:
-            ranges[cluster] = self._shape(cluster, ranges, profile).minimum(self._caps[cluster])
-        for cluster in self.ties.clusters:
-            if lossless := self._lossless(cluster):
-                ranges[cluster] = lossless
+    def ranges(self, equalization: Equalization) -> Tensor:
+        """A range for each slot. A cluster's best ranges depend on its neighbours', so there are three passes."""
+        ranges = torch.zeros(self.slots.count)
+        for cluster in self.slots.clusters:
+            largest_needed = float(self._needed_ranges[cluster].max()) or 1.0
+            ranges[cluster] = self._upper_bounds[cluster].clamp(max=largest_needed)
+        for cluster in self.slots.clusters:
+            ranges[cluster] = self._equalized(cluster, ranges, equalization).minimum(self._upper_bounds[cluster])
+        for cluster in self.slots.clusters:
+            lossless = self._lossless_range(cluster)
+            if lossless is None:
+                self._enlarge(cluster, ranges, smallest=self._equalized(cluster, ranges, equalization))
             else:
-                self._stretch(cluster, ranges, self._shape(cluster, ranges, profile))
+                ranges[cluster] = lossless
         return ranges
-
-    def _stretch(self, cluster: Tensor, ranges: Tensor, least: Tensor) -> None:
-        makers, readers = self._neighbours(cluster)
-        rounders = [x for x, own in self.ties.channels.items() if own[0] in cluster and x not in self.wide]
-        rounders += self.averages(cluster)
-        noises = []
-        for stretch in _STRETCHES:
-            ranges[cluster] = (least * stretch).minimum(self._caps[cluster])
-            noises.append((self._noise(ranges, rounders, dict.fromkeys(makers + readers)), stretch))
-        ranges[cluster] = (least * min(noises)[1]).minimum(self._caps[cluster])
 
     def narrowed(self, ranges: Tensor, cluster: Tensor, factor: float) -> Tensor:
-        """Smaller ranges for one cluster. Wide layers that read it are fitted again, as their range is free."""
+        """A copy with smaller ranges for one cluster. Wide layers that read it get new ones, as theirs cost nothing."""
         ranges = ranges.index_put((cluster,), ranges[cluster] * factor)
-        wide = [self.ties.channels[node][0] for node in self._neighbours(cluster)[1] if node in self.wide]
-        for other in self.ties.clusters:
-            if any(variable in other for variable in wide):
-                self._stretch(other, ranges, ranges[other] / 2)
+        wide_slots = [self.slots.of_channels[layer][0] for layer in self._readers(cluster) if layer in self.wide]
+        for other in self.slots.clusters:
+            if any(slot in other for slot in wide_slots):
+                self._enlarge(other, ranges, smallest=ranges[other] / 2)
         return ranges
+
+    def _largest_by_slot(self, entries: Iterable[tuple[Tensor, Tensor]], default: float = 0.0) -> Tensor:
+        """For each slot, the largest value that is listed with it. An entry has slots, and a value for each."""
+        largest = torch.full((self.slots.count,), default)
+        for slots, values in entries:
+            largest.scatter_reduce_(0, slots.flatten(), values.float().expand(slots.shape).flatten(), "amax")
+        return largest
+
+    def _assign_slots(self) -> None:
+        self.slots = assign_slots(self.graph, self.observed)
+        self._peaks: dict[Node, Tensor] = {}  # of the nodes that can saturate
+        for node in self.graph.nodes:
+            if isinstance(node, Sum) or node in self.slots.of_channels:
+                reader = self.graph.only_reader(node)
+                only_relu_follows = isinstance(reader, Weighted) and reader.role == "copy" and reader.function == "ReLU"
+                observed = self.observed[node]
+                self._peaks[node] = observed.high.relu() if only_relu_follows else observed.peak
+        self._slot_peaks = self._largest_by_slot(
+            (self.slots.of_values[node], peak) for node, peak in self._peaks.items()
+        )
+
+    def _cannot_saturate_at_ceiling(self, layer: Weighted) -> bool:
+        """Whether the layer's results share a range with values that are larger than its ceiling."""
+        if layer.ceiling is None:
+            return False
+        return float(self._slot_peaks[self.slots.of_channels[layer]].max()) > layer.ceiling * 1.00001
+
+    def _add_rescaling_layer(self, layer: Weighted) -> None:
+        unit_gains = torch.ones(len(layer.weight))
+        rescaling = diagonal_layer(layer, f"{layer.name}_rescale", layer.origin, unit_gains, kind=layer.kind)
+        self.graph.insert_after(layer, rescaling)
+        self.graph.note(layer.origin, "its limit needs a scale of its own, and changing that costs a layer")
+        self.observed[rescaling] = self.observed[layer]
+        self._assign_slots()
+
+    def _headroom(self, node: Node) -> float:
+        values_per_channel = math.prod(node.shape) / node.shape[node.channel_axis] if node.shape else 1
+        return statistics.headroom(self._input_count * values_per_channel)
+
+    def _producers(self, cluster: Tensor) -> list[Weighted]:
+        is_member = self._membership(cluster)
+        return [layer for layer in self.fitters if is_member[self.slots.of_channels[layer]].any()]
+
+    def _readers(self, cluster: Tensor) -> list[Weighted]:
+        is_member = self._membership(cluster)
+        return [layer for layer in self.fitters if is_member[self.slots.of_input_channels[layer]].any()]
+
+    def _membership(self, cluster: Tensor) -> Tensor:
+        return torch.zeros(self.slots.count, dtype=torch.bool).index_fill_(0, cluster, True)
+
+    def _equalized(self, cluster: Tensor, ranges: Tensor, equalization: Equalization) -> Tensor:
+        """The smallest ranges in the equalization's proportions that hold the cluster's values."""
+        needed = self._needed_ranges[cluster]
+        if not needed.any():
+            return torch.ones_like(needed)
+        outputs = self.slots.of_channels
+        inputs = self.slots.of_input_channels
+        producers = self._producers(cluster)
+        producing = self._largest_by_slot(
+            (outputs[layer], _relative(self.fitters[layer].peaks_by_output(ranges[inputs[layer]])))
+            for layer in producers
+        )
+        reading = self._largest_by_slot(
+            (inputs[layer], _relative(self.fitters[layer].peaks_by_input(ranges[outputs[layer]])))
+            for layer in self._readers(cluster)
+        )
+        # A layer's channel that was always zero is taken to be dead. One of the model's input may yet come alive.
+        value = torch.where(needed > 0, _relative(needed), _LEAST_RELATIVE if producers else 1.0)
+        proportions = equalization(
+            value, _relative(producing[cluster]) if producers else value, _relative(reading[cluster])
+        )
+        return proportions * (needed / proportions).max()
+
+    def _lossless_range(self, cluster: Tensor) -> float | None:
+        """The range that keeps an input's own integers, if it has such and shares its range with nothing else."""
+        for model_input, step in self._lossless_steps.items():
+            if step and self.slots.of_channels[model_input][0] in cluster:
+                sharers = [node for node in self._peaks if torch.isin(self.slots.of_values[node], cluster).any()]
+                return 128 * step if sharers == [model_input] else None
+        return None
+
+    def _enlarge(self, cluster: Tensor, ranges: Tensor, smallest: Tensor) -> None:
+        """Set the cluster's entries in `ranges` to the multiple of `smallest` that has the least estimated noise."""
+        layers = list(dict.fromkeys(self._producers(cluster) + self._readers(cluster)))
+        rounded = [
+            node for node, slots in self.slots.of_channels.items() if slots[0] in cluster and node not in self.wide
+        ]
+        rounded += self.average_poolings(cluster)
+        trials = []
+        for factor in _ENLARGEMENTS:
+            ranges[cluster] = (smallest * factor).minimum(self._upper_bounds[cluster])
+            trials.append((self._estimated_noise(ranges, rounded, layers), factor))
+        _, best_factor = min(trials)
+        ranges[cluster] = (smallest * best_factor).minimum(self._upper_bounds[cluster])
+
+    def _estimated_noise(self, ranges: Tensor, rounded: Iterable[Node], layers: Iterable[Weighted]) -> float:
+        """The relative noise from rounding the results of the `rounded` nodes, and the weights of the `layers`."""
+        noises = []
+        for node in rounded:
+            steps = ranges[self.slots.of_channels.get(node, self.slots.of_values[node])].double() / 128
+            noises.append(float(steps.square().mean()) / 12 * self.observed[node].sensitivity)
+        for layer in layers:
+            power, _ = self.fitters[layer].least_noise(*self.ranges_around(layer, ranges))
+            noises.append(power * self.observed[layer].sensitivity)
+        return sum(noises)

@@ -1,0 +1,120 @@
+"""Removing the glue between layers that the chip has no operation for.
+
+The chip reshapes for free, and concatenates channels by writing parts of equal width side by side. Glue right after an
+input is left to `encode`, and glue after the last layers to the firmware. All other glue is offered to `ChainRewriter`,
+which folds it into weights or replaces it by layers. A "move" is glue with one operand.
+"""
+
+import itertools
+import math
+from dataclasses import replace
+
+from bittrue.conversion.float_graph.graph import FloatGraph
+from bittrue.conversion.float_graph.nodes import Glue, Input, Node, glue_op
+from bittrue.conversion.max7800x.rewriting.chain_rewriter import ChainRewriter
+from bittrue.graph import ops
+from bittrue.targets.max7800x.devices import Device
+
+_WHAT_IT_DOES = {ops.Take: "picking values", ops.Pad: "padding", ops.Transpose: "transposing", ops.Concat: "joining"}
+_JOINS_CHANNELS = ops.Concat(0)
+
+
+def remove_glue(graph: FloatGraph, device: Device) -> None:
+    for node in _glue_between_layers(graph):
+        if node.op == _JOINS_CHANNELS and not _joins_flattened_images(node):
+            _make_parts_equal(graph, node)
+    graph.drop_unused()
+
+    given_up: set[Node] = set()
+    while remaining := [node for node in _unsupported_glue(graph) if node not in given_up]:
+        node = remaining[0]
+        if len(node.inputs) > 1 or not _rewrite(graph, device, node):
+            given_up.add(node)
+
+    for node in _unsupported_glue(graph):
+        graph.note(node.origin, f"{_WHAT_IT_DOES[type(node.op)]} is left to the memory layout or the firmware")
+    for model_input in graph.inputs:
+        for node in glue_left_to_encode(graph, model_input):
+            graph.note(node.origin, "moving its input's values is left to encode")
+
+
+def _moves_after(graph: FloatGraph, node: Node) -> list[Glue]:
+    """The chain of moves that follows the node, each of which is the only reader of the one before."""
+    chain = []
+    reader = graph.only_reader(node)
+    while isinstance(reader, Glue) and len(reader.inputs) == 1:
+        chain.append(reader)
+        reader = graph.only_reader(reader)
+    return chain
+
+
+def glue_left_to_encode(graph: FloatGraph, model_input: Input) -> list[Glue]:
+    """The moves that an input starts with. `encode` takes them over, unless they only reshape."""
+    chain = _moves_after(graph, model_input)
+    only_reshapes = all(isinstance(node.op, ops.Reshape) for node in chain)
+    return [] if only_reshapes else chain
+
+
+def _glue_between_layers(graph: FloatGraph) -> list[Glue]:
+    layers = [node for node in graph.nodes if not isinstance(node, Glue)]
+    left_to_encode = {node for model_input in graph.inputs for node in glue_left_to_encode(graph, model_input)}
+    return [node for node in graph.needed_for(layers) if isinstance(node, Glue) and node not in left_to_encode]
+
+
+def _unsupported_glue(graph: FloatGraph) -> list[Glue]:
+    between_layers = _glue_between_layers(graph)
+    return [node for node in between_layers if type(node.op) in _WHAT_IT_DOES and node.op != _JOINS_CHANNELS]
+
+
+def _rewrite(graph: FloatGraph, device: Device, node: Glue) -> bool:
+    """Rewrite the move together with as many of the moves around it as possible. Returns whether it is gone."""
+    between_layers = _glue_between_layers(graph)
+    before: list[Node] = []
+    source = node.inputs[0]
+    while source in between_layers and len(source.inputs) == 1:
+        before.insert(0, source)
+        source = source.inputs[0]
+    after = _moves_after(graph, node)
+
+    for end, start in itertools.product(range(len(after), -1, -1), range(len(before) + 1)):
+        if ChainRewriter(graph, device, [*before[start:], node, *after[:end]]).rewrite():
+            graph.drop_unused()
+            return True
+    return False
+
+
+def _joins_flattened_images(node: Node) -> bool:
+    """Whether the parts' only axis has rows and columns in it, and not just channels."""
+    unflattened = [part.inputs[0] if isinstance(glue_op(part), ops.Reshape) else part for part in node.inputs]
+    return len(node.shape) == 1 and any(math.prod(part.shape[1:]) > 1 for part in unflattened)
+
+
+def _have_one_shape(parts: list[Node]) -> bool:
+    return len({part.shape for part in parts}) == 1
+
+
+def _make_parts_equal(graph: FloatGraph, node: Glue) -> None:
+    """The vendor's generator concatenates only parts of one width."""
+    if _have_one_shape(node.inputs):
+        return
+    inner_parts: list[Node] = []
+    for part in node.inputs:
+        inner_parts += part.inputs if glue_op(part) == node.op else [part]
+    if _have_one_shape(inner_parts):  # as in a dense block, which concatenates to an earlier concatenation
+        node.inputs = inner_parts
+        return
+
+    # Narrower parts get channels of zeros, which the readers then skip.
+    widest = max(part.shape[0] for part in node.inputs)
+    real_channels: list[int] = []
+    for index, part in enumerate(list(node.inputs)):
+        channels, *sizes = part.shape
+        real_channels += range(index * widest, index * widest + channels)
+        if channels < widest:
+            padding = ops.Pad(((0, widest - channels), *[(0, 0)] * len(sizes)))
+            padded = replace(node, inputs=[part], shape=(widest, *sizes), op=padding)
+            graph.nodes.insert(graph.nodes.index(node), padded)
+            node.inputs[index] = padded
+    graph.insert_after(node, replace(node, inputs=[node], op=ops.Take(0, tuple(real_channels))))
+    node.shape = (widest * len(node.inputs), *node.shape[1:])
+    graph.note(node.origin, f"its parts are filled up to {widest} channels each")

@@ -1,0 +1,134 @@
+"""Building operators on int8 tensors that have a scale and a zero point, within the limits of tflite-micro."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from bittrue.conversion.tflite_micro.scales import Quantization
+from bittrue.exporter.tflite.builder import TFLiteBuilder
+from bittrue.files import UnsupportedError
+from bittrue.files.tflite.model import Tensor
+from bittrue.files.values import HIGHEST, LOWEST, Array, Shape
+from bittrue.graph.ops import Widths, resized
+
+_MOST_CONCATENATED = 10  # tensors in one CONCATENATION
+_MOST_SLICES = 200
+# These two do not count the batch axis.
+_MOST_AXES = 3
+_MOST_TRANSPOSED_AXES = 4
+
+
+def quantization_of(tensor: Tensor) -> Quantization:
+    assert tensor.scale is not None
+    return Quantization(tensor.scale, tensor.zero_point)
+
+
+def _as_ranges(indices: list[int]) -> list[range]:
+    """The indices as ascending runs with even steps, each as long as it can be."""
+    runs: list[range] = []
+    for index in indices:
+        step = index - runs[-1][-1] if runs else 0
+        if step > 0 and (len(runs[-1]) == 1 or step == runs[-1].step):
+            runs[-1] = range(runs[-1].start, index + 1, step)
+        else:
+            runs.append(range(index, index + 1))
+    return runs
+
+
+class Int8Builder(TFLiteBuilder):
+    """It overrides the operators that only move values, to express those that tflite-micro lacks by those it has."""
+
+    def op(self, kind: str, *inputs: Tensor, quantization: Quantization | None = None, **rest: Any) -> Tensor:
+        """Add an operator with an int8 result, which is quantized as the first input unless that is given."""
+        scale, zero_point = quantization or quantization_of(inputs[0])
+        return super().op(kind, *inputs, dtype=np.int8, scale=scale, zero=zero_point, **rest)
+
+    def quantized_constant(self, real_values: ArrayLike, quantization: Quantization) -> Tensor:
+        integers = np.rint(np.atleast_1d(real_values) / quantization.scale) + quantization.zero_point
+        tensor = self.constant(integers.clip(LOWEST, HIGHEST), np.int8, scale=quantization.scale)
+        tensor.set_quantization(quantization.scale, quantization.zero_point)
+        return tensor
+
+    def per_channel_constant(self, real_values: Array, scales: Array, dtype: Any, role: str, axis: int = 0) -> Tensor:
+        """A weight or a bias. `real_values` has its channels first, and the tensor gets them at `axis`."""
+        integers = np.rint(real_values / scales.reshape(-1, *[1] * (real_values.ndim - 1)))
+        limits = np.iinfo(dtype)
+        tensor = self.constant(integers.clip(limits.min, limits.max).swapaxes(0, axis), dtype, role, float(scales[0]))
+        if (scales != scales[0]).any():
+            tensor.set_quantization(scales, axis=axis)
+        return tensor
+
+    def requantize(self, x: Tensor, quantization: Quantization) -> Tensor:
+        return x if quantization_of(x) == quantization else self.op("QUANTIZE", x, quantization=quantization)
+
+    def clamp_to_real(self, x: Tensor, low: float, high: float) -> Tensor:
+        """Clamp to real limits. A limit at or beyond the end of int8 needs no operator."""
+        quantization = quantization_of(x)
+        scale, zero_point = quantization
+        if low / scale + zero_point > LOWEST + 0.5:
+            x = self.op("MAXIMUM", x, self.quantized_constant(low, quantization))
+        if high / scale + zero_point < HIGHEST - 0.5:
+            x = self.op("MINIMUM", x, self.quantized_constant(high, quantization))
+        return x
+
+    def _with_three_axes(self, x: Tensor, axis: int) -> Tensor:
+        """Reshaped so that this axis is the second of three."""
+        return self.reshape(x, (math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])))
+
+    def transpose(self, x: Tensor, shape: Shape, order: Shape) -> Tensor:
+        """With too many axes for one TRANSPOSE, the axes are brought to their places one at a time."""
+        if len(shape) <= _MOST_TRANSPOSED_AXES:
+            return super().transpose(x, shape, order)
+        current_order = list(range(len(shape)))
+        for wanted_index, axis in enumerate(order):
+            index = current_order.index(axis)
+            if index == wanted_index:
+                continue
+            in_place = current_order[:wanted_index]
+            overtaken = current_order[wanted_index:index]
+            behind = current_order[index + 1 :]
+            groups = (in_place, overtaken, [axis], behind)
+            merged_shape = tuple(math.prod(shape[member] for member in group) for group in groups)
+            x = super().transpose(x, merged_shape, (0, 2, 1, 3))
+            current_order = [*in_place, axis, *overtaken, *behind]
+        return x
+
+    def pad(self, x: Tensor, widths: Widths) -> Tensor:
+        if len(x.shape) <= _MOST_AXES:
+            return super().pad(x, widths)
+        for axis, width in enumerate(widths):
+            if any(width):
+                padded = super().pad(self._with_three_axes(x, axis), ((0, 0), width, (0, 0)))
+                x = self.reshape(padded, resized(x.shape, axis, padded.shape[1]))
+        return x
+
+    def concatenate(self, parts: list[Tensor], axis: int) -> Tensor:
+        if len(parts[0].shape) > _MOST_AXES:
+            joined = self.concatenate([self._with_three_axes(part, axis) for part in parts], axis=1)
+            return self.reshape(joined, resized(parts[0].shape, axis, joined.shape[1]))
+        while len(parts) > _MOST_CONCATENATED:
+            first_parts = super().concatenate(parts[:_MOST_CONCATENATED], axis)
+            parts = [first_parts, *parts[_MOST_CONCATENATED:]]
+        return super().concatenate(parts, axis)
+
+    def gather(self, x: Tensor, axis: int, indices: ArrayLike) -> Tensor:
+        """As a resize if it repeats each value alike, and otherwise as slices that are concatenated."""
+        indices = np.asarray(indices)
+        result_shape = resized(x.shape, axis, len(indices))
+        if len(x.shape) > _MOST_AXES:
+            return self.reshape(self.gather(self._with_three_axes(x, axis), 1, indices), result_shape)
+
+        repeats = len(indices) // x.shape[axis]
+        if repeats > 1 and np.array_equal(indices, np.arange(x.shape[axis]).repeat(repeats)):
+            is_row_or_column = len(x.shape) == 3 and axis < 2
+            image = x if is_row_or_column else self._with_three_axes(x, axis)
+            shape = resized(image.shape, axis if is_row_or_column else 1, len(indices))
+            enlarged = self.op("RESIZE_NEAREST_NEIGHBOR", image, self.constant(shape[:2], np.int32), shape=shape)
+            return self.reshape(enlarged, result_shape)
+
+        runs = _as_ranges(indices.tolist())
+        if len(runs) > _MOST_SLICES:
+            raise UnsupportedError(f"it picks values in more than {_MOST_SLICES} runs. Do that on the host.")
+        return self.concatenate([self.slice(x, axis, run) for run in runs], axis)
