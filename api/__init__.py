@@ -12,8 +12,10 @@ if TYPE_CHECKING:
     from bittrue._compare import compare
     from bittrue._convert import convert
     from bittrue._describe import describe
+    from bittrue._diff import diff
     from bittrue._evaluate import evaluate
     from bittrue._export import export
+    from bittrue._inspect import inspect
     from bittrue._load import load
     from bittrue._prepare_qat import prepare_qat
     from bittrue._quantize import quantize
@@ -25,19 +27,40 @@ __version__ = "0.3.0"
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # ONNX Runtime reads it once, so it must precede any import of that
 
-_FUNCTIONS = ("compare", "convert", "describe", "evaluate", "export", "load", "prepare_qat", "quantize", "sensitivity")
-_HOMES = {name: f"_{name.lower()}" for name in ("Simulator", *_FUNCTIONS)}
-_HOMES |= dict.fromkeys(("BittrueError", "BittrueWarning"), "files.errors")
+__all__ = [
+    "BittrueError",
+    "BittrueWarning",
+    "Simulator",
+    "ai8x",
+    "ai8x_blocks",
+    "compare",
+    "convert",
+    "describe",
+    "diff",
+    "evaluate",
+    "export",
+    "golden",
+    "inspect",
+    "load",
+    "precision",
+    "prepare_qat",
+    "quantize",
+    "sensitivity",
+    "testing",
+]
 
-__all__ = ["BittrueError", "BittrueWarning", "Simulator", "ai8x", "ai8x_blocks", "golden", "precision", "testing"]
-__all__ += ["compare", "convert", "describe", "evaluate", "export", "load", "prepare_qat", "quantize", "sensitivity"]
+_MODULES = ("ai8x", "ai8x_blocks", "golden", "precision", "testing")
+_ERRORS = ("BittrueError", "BittrueWarning")
 
 
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'bittrue' has no attribute '{name}'")
-    module = importlib.import_module(f"bittrue.{_HOMES.get(name, name)}")
-    return getattr(module, name) if name in _HOMES else module
+    if name in _MODULES:
+        return importlib.import_module(f"bittrue.{name}")
+    # A function lives in a module of its name with an underscore. Without that, importing the module would hide it.
+    home = "files.errors" if name in _ERRORS else f"_{name.lower()}"
+    return getattr(importlib.import_module(f"bittrue.{home}"), name)
 
 
 def __dir__() -> list[str]:

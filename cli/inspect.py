@@ -1,4 +1,7 @@
-from typing import TYPE_CHECKING, Any
+"""`bittrue inspect`."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import typer
 
@@ -8,83 +11,125 @@ from bittrue.cli.options import Json, ModelOptions, takes_model
 from bittrue.files import InputError, sizes_text, write_file
 
 if TYPE_CHECKING:
-    from bittrue.simulator.analysis.inspection import Inspection, Row
+    from bittrue.simulator.inspection.result import Inspection, NetworkInput, Row
 
-_HEADINGS = ("layer", "operation", "input", "output", ">bits", ">shift", ">MACs", ">weight bytes", ">accumulator bound")
-_TOTALS = {
+# A chip's layers are told apart by their bits and shifts, and those of a file by their scales and zero points.
+_CHIP_COLUMNS = (
+    "layer",
+    "operation",
+    "input",
+    "output",
+    ">bits",
+    ">shift",
+    ">MACs",
+    ">weight bytes",
+    ">accumulator bound",
+)
+_SCALED_COLUMNS = ("layer", "input", "output", "type", ">scale", ">zero point", ">MACs", ">weight bytes")
+_TOTAL_TITLES = {
     "layers": "layers",
     "weight_bytes": "weight bytes",
     "bias_values": "bias values",
     "macs": "multiply-accumulates",
+    "peak_activation_bytes": "peak activation bytes",
 }
 
+Cells = dict[str, object]  # by the heading of their column. None is shown as a dash
 
-def _cells(row: "Row") -> list[object]:
-    figures = (row.weight_bits, row.shift, row.macs, row.weight_bytes, row.accumulator_bound)
-    return [
-        " + ".join((*row.includes, row.name)),
-        row.operation,
-        ", ".join(map(sizes_text, row.input_shapes)),
-        sizes_text(row.output_shape),
-        *("-" if figure is None else figure for figure in figures),
-    ]
+
+def _quantization_cells(tensor: "Row | NetworkInput") -> Cells:
+    if tensor.scale is None:
+        return {"type": tensor.type, ">scale": None, ">zero point": None}
+    return {"type": tensor.type, ">scale": f"{tensor.scale:.6g}", ">zero point": tensor.zero_point}
+
+
+def _input_cells(index: int, network_input: "NetworkInput") -> Cells:
+    return {"layer": f"input{index}", "output": sizes_text(network_input.shape), **_quantization_cells(network_input)}
+
+
+def _layer_cells(row: "Row") -> Cells:
+    return {
+        "layer": " + ".join((*row.includes, row.name)),
+        "operation": row.operation,
+        "input": ", ".join(sizes_text(shape) for shape in row.input_shapes),
+        "output": sizes_text(row.output_shape),
+        **_quantization_cells(row),
+        ">bits": row.weight_bits,
+        ">shift": row.shift,
+        ">MACs": row.macs,
+        ">weight bytes": row.weight_bytes,
+        ">accumulator bound": row.accumulator_bound,
+        ">cycles": row.cycles or None,
+    }
+
+
+def _table_row(cells: Cells, columns: Sequence[str]) -> list[object]:
+    chosen = [cells.get(column, "") for column in columns]
+    return ["-" if cell is None else cell for cell in chosen]
+
+
+def _show_layers(result: "Inspection") -> None:
+    rows = [_layer_cells(row) for row in result.layers]
+    if result.chip:
+        columns = list(_CHIP_COLUMNS)
+    else:
+        columns = list(_SCALED_COLUMNS)
+        rows = [_input_cells(index, network_input) for index, network_input in enumerate(result.inputs)] + rows
+    if "cycles" in result.totals:
+        columns.append(">cycles")
+    out.table(columns, [_table_row(cells, columns) for cells in rows])
+
+
+def _show_totals(result: "Inspection") -> None:
+    columns = ["total", ">network"]
+    if result.limits:
+        columns += [f">{result.device}", ">used"]
+    rows = []
+    for total, used in result.totals.items():
+        if total not in _TOTAL_TITLES:  # the cycles are in the placement's summary
+            continue
+        limit = result.limits.get(total)
+        cells: Cells = {
+            "total": _TOTAL_TITLES[total],
+            ">network": used,
+            f">{result.device}": limit,
+            ">used": f"{used / limit:.0%}" if limit else None,
+        }
+        rows.append(_table_row(cells, columns))
+    out.table(columns, rows)
 
 
 def show(result: "Inspection") -> None:
-    device = result.device
-    timed = "cycles" in result.totals
-    out.table([*_HEADINGS, *[">cycles"] * timed], ([*_cells(row), *[row.cycles or "-"] * timed] for row in result.rows))
+    _show_layers(result)
     out.say("")
-    totals = [(title, result.totals[total], result.limit(total)) for total, title in _TOTALS.items()]
-    out.table(
-        ["total", ">network", f">{device.name}", ">used"],
-        [(title, used, limit or "-", f"{used / limit:.0%}" if limit else "-") for title, used, limit in totals],
-    )
+    _show_totals(result)
     out.say("")
-    for line in result.placement.summary() if result.placement else ():
-        out.say(line)
+    if result.placement:
+        for line in result.placement.summary():
+            out.say(line)
     for note in result.notes:
         out.say(f"note: {note}")
-    for violation in result.violations:
-        out.verdict(result.words(violation), False)
-    out.verdict(result.verdict, not result.violations)
-
-
-def _show_standard(found: dict[str, Any]) -> None:
-    def typed(x: dict[str, Any]) -> list[object]:
-        return [x["type"], *(("-", "-") if x["scale"] is None else (f"{x['scale']:.6g}", x["zero_point"]))]
-
-    rows = [[f"input{i}", "", sizes_text(x["shape"]), *typed(x), "", ""] for i, x in enumerate(found["inputs"])]
-    for x in found["layers"]:
-        shapes = ", ".join(map(sizes_text, x["input_shapes"])), sizes_text(x["output_shape"])
-        rows.append([x["name"], *shapes, *typed(x), x["macs"], x["weight_bytes"]])
-    out.table(["layer", "input", "output", "type", ">scale", ">zero point", ">MACs", ">weight bytes"], rows)
-    out.say("")
-    titles = {**_TOTALS, "peak_activation_bytes": "peak activation bytes"}
-    out.table(["total", ">network"], [(titles[key], x) for key, x in found["totals"].items() if x is not None])
-    out.say(f"note: {found['notes'][0]}")
+    for message in result.violations:
+        out.verdict(message, good=False)
+    if result.chip:
+        out.verdict(result.chip.verdict, good=result.fits)
 
 
 @takes_model
 def inspect(model: ModelOptions, json: Json = None, html: reports.Html = None) -> None:
     """List the layers and their cost, and check them and their placement against the device. Needs no checkpoint."""
-    from bittrue.simulator.analysis.inspection import inspect_model
-    from bittrue.simulator.analysis.int8_inspection import inspect_graph
+    import bittrue
     from bittrue.simulator.loading.sources import open_source
 
     opened = open_source(model.source(enforce_limits=False), *model.shapes())
-    if not opened.target.has_simulate_mode:
-        if html is not None:
-            raise InputError("--html draws the memories of a MAX7800x. Use --json for this model.")
-        _show_standard(found := inspect_graph(opened.graph, opened.target.name))
-        return out.write_json(json, found)
-    result = inspect_model(opened, trained=model.checkpoint is not None or opened.file is not None)
+    result = bittrue.inspect(opened, trained=model.checkpoint is not None or opened.file is not None)
+    if html is not None and result.chip is None:
+        raise InputError("--html draws the memories of a MAX7800x. Use --json for this model.")
     show(result)
     out.write_json(json, result.to_json())
     if html is not None:
-        from bittrue.simulator.reports import html as page
-        from bittrue.simulator.reports import memory_maps
+        from bittrue.simulator.reports import inspection_page
 
-        write_file(html, page.render(f"bittrue inspect {model.model}", {}, list(memory_maps.sections(result))))
-    if result.violations:
+        write_file(html, inspection_page.render(f"bittrue inspect {model.model}", result))
+    if not result:
         raise typer.Exit(1)

@@ -1,0 +1,153 @@
+"""What an inspection finds, and its JSON form."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from bittrue.files.values import Shape
+from bittrue.targets.max7800x.devices import Device
+from bittrue.targets.max7800x.fit import Violation
+from bittrue.targets.max7800x.placement.check import Placement
+
+
+@dataclass(frozen=True)
+class NetworkInput:
+    shape: Shape
+    type: str
+    scale: float | None  # None where the target keeps no scales
+    zero_point: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Row:
+    """One layer, as its target counts them. What it lacks, or what only training will tell, is None."""
+
+    name: str
+    includes: tuple[str, ...] = ()  # the model's pooling and element-wise layers that a chip fuses into this one
+    operation: str
+    inputs: tuple[str, ...]  # the names of the tensors that it reads
+    input_shapes: tuple[Shape, ...]
+    output_shape: Shape
+    type: str  # this and the next two are those of its result
+    scale: float | None
+    zero_point: int
+    weight_bits: int | None = None
+    shift: int | None = None  # a chip's total shift: output_shift + 8 - weight_bits
+    macs: int = 0
+    # In a file, all of its constants. On a chip, its share of weight memory, which holds no biases, and which is 0
+    # where an earlier layer has the same weights.
+    weight_bytes: int = 0
+    accumulator_bound: int | None = None  # no input takes a partial sum past this magnitude
+    cycles: int | None = None
+
+
+@dataclass(frozen=True)
+class ChipFit:
+    """The part of an inspection that only a MAX7800x has."""
+
+    device: Device
+    violations: tuple[Violation, ...]
+    placement: Placement | None
+    placement_checked: bool  # in full; for a description, its own placement and not one that was planned
+
+    @property
+    def verdict(self) -> str:
+        name = self.device.name
+        if self.violations:
+            return f"Does not fit the {name}: {len(self.violations)} limit(s) broken."
+        if self.placement_checked:
+            return f"Within the limits of the {name}, and every value is where it is read."
+        if not self.device.capacity:
+            return f"Within the limits of the {name} that are known."
+        return f"Within the limits of the {name}. The placement is not checked, or only in part: see the notes."
+
+    @property
+    def limits(self) -> dict[str, int | None]:
+        """The most that the chip allows of each total. None where it has no limit, or none is known."""
+        capacity = self.device.capacity
+        return {
+            "layers": capacity.layers if capacity else None,
+            "weight_bytes": capacity.weight_bytes if capacity else None,
+            "bias_values": capacity.bias_values if capacity else None,
+            "macs": None,
+        }
+
+    def message(self, violation: Violation) -> str:
+        """The place, the cause and the remedy."""
+        breach = violation.breach
+        if not violation.cause:
+            figure = _with_separators(breach.figure)
+            limit = _with_separators(breach.limit)
+            cause = f"{breach.what}: {figure}, and the {self.device.name} allows {limit}."
+            return f"{violation.layer}: {cause} {breach.remedy}"
+        where = violation.layer
+        if self.placement:
+            description = self.placement.network.description.path
+            where = f"{description}:{violation.line}: layer {violation.layer}"
+        return f"{where}: {violation.cause} {breach.remedy}"
+
+
+def _with_separators(figure: object) -> str:
+    return f"{figure:,}" if isinstance(figure, int) else str(figure)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Inspection:
+    """It is true if the network fits. A target without limits fits any network."""
+
+    device: str
+    inputs: tuple[NetworkInput, ...]
+    layers: tuple[Row, ...]
+    # Always layers, macs and weight_bytes. A chip adds bias_values, and cycles where there is an estimate. A target
+    # that places nothing adds peak_activation_bytes.
+    totals: dict[str, int]
+    notes: tuple[str, ...]
+    chip: ChipFit | None = None
+
+    @property
+    def fits(self) -> bool:
+        return not (self.chip and self.chip.violations)
+
+    def __bool__(self) -> bool:
+        return self.fits
+
+    @property
+    def limits(self) -> dict[str, int | None]:
+        return self.chip.limits if self.chip else {}
+
+    @property
+    def violations(self) -> list[str]:
+        """A message for each limit that is broken."""
+        if self.chip is None:
+            return []
+        return [self.chip.message(violation) for violation in self.chip.violations]
+
+    @property
+    def placement(self) -> Placement | None:
+        return self.chip.placement if self.chip else None
+
+    def _violations_as_json(self) -> list[dict[str, Any]]:
+        if self.chip is None:
+            return []
+        return [
+            {
+                "layer": violation.layer,
+                "line": violation.line,
+                **asdict(violation.breach),
+                "message": self.chip.message(violation),
+            }
+            for violation in self.chip.violations
+        ]
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "device": self.device,
+            "fits": self.fits,
+            "placement_checked": self.chip is not None and self.chip.placement_checked,
+            "inputs": [asdict(network_input) for network_input in self.inputs],
+            "layers": [asdict(row) for row in self.layers],
+            "totals": {**self.totals, "cycles": self.totals.get("cycles")},
+            "limits": self.limits,
+            "violations": self._violations_as_json(),
+            "options": self.placement.options if self.placement else [],
+            "notes": list(self.notes),
+        }
