@@ -9,7 +9,7 @@ from bittrue.files import PathLike, write_file
 from bittrue.files.output_kinds import EXPORT
 from bittrue.files.outputs import Overwrite
 from bittrue.graph.model import Model
-from bittrue.simulator.analysis import inspection
+from bittrue.simulator.inspection.chip import warn_unless_it_fits
 from bittrue.simulator.compare import verified
 from bittrue.simulator.loading.objects import AnyModel, as_model, example_for
 from bittrue.simulator.reference import with_reference
@@ -56,6 +56,6 @@ def export(
     batch = example_for(model, example)
     opened = as_model(model, batch)
     file = verified.build(with_reference(opened), batch, mode, options)
-    inspection.warn_unless_it_fits(opened)
+    warn_unless_it_fits(opened)
     write_file(path, file.content)
     return Export(Path(path), mode, file.exactness, file.compared, len(file.content))

@@ -1,1 +1,1 @@
-"""Comparisons, rendered for CI servers and for people."""
+"""Results as files: JUnit XML for CI servers, and self-contained HTML pages for people."""

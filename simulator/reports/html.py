@@ -1,4 +1,4 @@
-"""One self-contained page, with no script and nothing to fetch."""
+"""Comparisons as one self-contained page, with no script and nothing to fetch."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from xml.etree import ElementTree
@@ -6,7 +6,7 @@ from xml.etree.ElementTree import Element
 
 from bittrue.simulator.compare.results import HISTOGRAM_REACH, Check, Comparison
 from bittrue.simulator.reports import plots
-from bittrue.simulator.reports.plots import tag
+from bittrue.simulator.reports.markup import tag
 
 _STYLE = """
 :root { color-scheme: light dark; --good: #1a7f37; --bad: #cf222e; --line: #8884 }
@@ -29,20 +29,39 @@ text { font-size: 11px; fill: currentColor } .axis { stroke: #888 } .ground { fi
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[str]], marked: int | None = None) -> Element:
-    body = [tag("tr", *(tag("td", cell) for cell in row), class_="first" * (i == marked)) for i, row in enumerate(rows)]
-    return tag("table", tag("tr", *(tag("th", heading) for heading in headings)), *body)
+    """`marked` is the index of a row to highlight."""
+    element = tag("table", tag("tr", *(tag("th", heading) for heading in headings)))
+    for index, row in enumerate(rows):
+        cells = [tag("td", cell) for cell in row]
+        element.append(tag("tr", *cells, class_="first" if index == marked else ""))
+    return element
 
 
-def _check(check: Check) -> Element:
+def _tensor_table(check: Check) -> Element:
     first = check.first
-    parts = [tag("summary", str(check), class_="good" if check else "bad"), *(tag("p", note) for note in check.notes)]
+    rows = []
+    marked = None
+    for index, tensor in enumerate(check.tensors):
+        remark = ""
+        if tensor is first:
+            remark = "the difference starts here"
+            marked = index
+        counts = (f"{tensor.compared:,}", f"{tensor.differing:,}", f"{tensor.largest:.10g}")
+        rows.append((tensor.name, tensor.kind, *counts, remark))
+    return table(["tensor", "kind", "compared", "differing", "largest difference", ""], rows, marked)
+
+
+def _check_details(check: Check) -> Element:
+    """A block that can be folded. It starts unfolded if the check failed."""
+    details = tag("details", tag("summary", str(check), class_="good" if check else "bad"))
+    if not check:
+        details.set("open", "")
+    details.extend([tag("p", note) for note in check.notes])
+    first = check.first
     if first is not None and first.positions is not None:
-        parts.append(tag("div", plots.histogram(first.histogram, HISTOGRAM_REACH), *plots.maps(first.positions)))
-    counts = [(x.name, x.kind, f"{x.compared:,}", f"{x.differing:,}", f"{x.largest:.10g}") for x in check.tensors]
-    rows = [(*row, "the difference starts here" * (x is first)) for row, x in zip(counts, check.tensors)]
-    marked = next((index for index, x in enumerate(check.tensors) if x is first), None)
-    parts.append(table(["tensor", "kind", "compared", "differing", "largest difference", ""], rows, marked))
-    return tag("details", *parts, **({} if check else {"open": ""}))
+        details.append(tag("div", plots.histogram(first.histogram, HISTOGRAM_REACH), *plots.maps(first.positions)))
+    details.append(_tensor_table(check))
+    return details
 
 
 def _section(title: str, result: Comparison) -> Iterator[Element]:
@@ -60,15 +79,29 @@ def _section(title: str, result: Comparison) -> Iterator[Element]:
         yield tag("p", result.skipped)
     if result.changes:
         yield tag("p", "Since the recording:")
-        yield tag("ul", *(tag("li", change.text, class_="bad" * change.fails) for change in result.changes))
-    yield from map(_check, result.checks)
-    yield from (tag("p", note) for note in result.notes)
+        items = [tag("li", change.text, class_="bad" if change.fails else "") for change in result.changes]
+        yield tag("ul", *items)
+    for check in result.checks:
+        yield _check_details(check)
+    for note in result.notes:
+        yield tag("p", note)
+
+
+def page(heading: str, content: Iterable[Element]) -> bytes:
+    head = tag(
+        "head",
+        tag("meta", charset="utf-8"),
+        tag("meta", http_equiv="Content-Security-Policy", content="default-src 'none'; style-src 'unsafe-inline'"),
+        tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
+        tag("title", heading),
+        tag("style", _STYLE),
+    )
+    body = tag("body", tag("h1", heading), *content)
+    text = ElementTree.tostring(tag("html", head, body, lang="en"), "unicode", method="html")
+    return b"<!doctype html>\n" + text.encode()
 
 
 def render(heading: str, results: Mapping[str, Comparison], more: Sequence[Element] = ()) -> bytes:
-    policy = tag("meta", http_equiv="Content-Security-Policy", content="default-src 'none'; style-src 'unsafe-inline'")
-    viewport = tag("meta", name="viewport", content="width=device-width, initial-scale=1")
-    head = tag("head", tag("meta", charset="utf-8"), policy, viewport, tag("title", heading), tag("style", _STYLE))
-    sections = (part for title, result in results.items() for part in _section(title, result))
-    page = tag("html", head, tag("body", tag("h1", heading), *sections, *more), lang="en")
-    return b"<!doctype html>\n" + ElementTree.tostring(page, "unicode", method="html").encode()
+    """A section for each result, under its title. `more` follows those."""
+    sections = [element for title, result in results.items() for element in _section(title, result)]
+    return page(heading, [*sections, *more])

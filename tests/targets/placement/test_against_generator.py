@@ -9,7 +9,7 @@ import pytest
 from bittrue import BittrueError
 from bittrue.graph import interpreter
 from bittrue.importer.source import Source
-from bittrue.simulator.analysis.inspection import inspect_model
+from bittrue.simulator.inspection.inspecting import inspect_model
 from bittrue.simulator.loading.sources import open_source
 from bittrue.targets.max7800x.firmware.answers import address
 from bittrue.targets.max7800x.placement.cautions import other_numbers

@@ -9,7 +9,7 @@ from bittrue import ai8x
 from bittrue.importer.checkpoint.reader import read_checkpoint
 from bittrue.layers import setting
 from bittrue.layers.capture.captured import capture
-from bittrue.simulator.analysis.inspection import inspect_model
+from bittrue.simulator.inspection.inspecting import inspect_model
 from bittrue.targets.max7800x.devices import AI84, MAX78000, MAX78002
 
 from helpers.common import NETWORKS, SHARED, Net, bits, needs_shared, network_arguments, randomize
@@ -57,8 +57,12 @@ def test_the_figures_of_the_demo(report, demo):
         "name": "conv3",
         "includes": ["add"],
         "operation": "add, max pool 2x2, conv 3x3 relu",
+        "inputs": ["conv1", "conv2"],
         "input_shapes": [[16, 8, 8], [16, 8, 8]],
         "output_shape": [32, 4, 4],
+        "type": "int8",
+        "scale": None,
+        "zero_point": 0,
         "weight_bits": width,
         "shift": int(state["conv3.output_shift"]) + 8 - width,
         "macs": 16 * 9 * 32 * 4 * 4,
@@ -202,16 +206,16 @@ LIMITS = [
 def test_each_limit_from_both_sides(what, device, case, good, bad):
     fitting, broken = (inspected(case, n, device=device) for n in (good, bad))
     assert not fitting.violations
-    (violation,) = broken.violations
+    (violation,) = broken.chip.violations
     assert violation.breach.what.startswith(what) and violation.breach.remedy
-    assert violation.layer in [row.name for row in broken.rows]
+    assert violation.layer in [row.name for row in broken.layers]
 
 
 def test_all_broken_limits_are_listed():
     result = inspected(
         lambda: ([conv(4, 600, 5, stride=2, bias=True), conv(600, 600, 3, groups=600), conv(600, 700)], (4, 20, 20))
     )
-    assert [(x.layer, x.breach.figure, x.breach.limit) for x in result.violations] == [
+    assert [(x.layer, x.breach.figure, x.breach.limit) for x in result.chip.violations] == [
         ("0", 5, "1 or 3"),
         ("0", 2, 1),
         ("0", 600, 512),
@@ -239,7 +243,7 @@ def test_layers_are_counted_as_the_chip_does_and_shared_weights_once(function, c
         lambda: (Net(function, a=conv(), pool=ai8x.MaxPool2d(2), add=ai8x.Add(), fc=linear(16)), (1, 8, 8))
     )
     assert result.totals["layers"] == count
-    assert result.totals["weight_bytes"] == (17 if result.rows[-1].name == "fc" else 1)
+    assert result.totals["weight_bytes"] == (17 if result.layers[-1].name == "fc" else 1)
 
 
 def test_the_ai84_has_no_capacity_table():
