@@ -9,8 +9,8 @@ from bittrue.files import PathLike, write_file
 from bittrue.files.output_kinds import EXPORT
 from bittrue.files.outputs import Overwrite
 from bittrue.graph.model import Model
-from bittrue.simulator.inspection.chip import warn_unless_it_fits
 from bittrue.simulator.compare import verified
+from bittrue.simulator.inspection.chip import warn_unless_it_fits
 from bittrue.simulator.loading.objects import AnyModel, as_model, example_for
 from bittrue.simulator.reference import with_reference
 

@@ -24,7 +24,7 @@ from bittrue.importer.checkpoint import unpickle
 from bittrue.importer.checkpoint.reader import as_checkpoint
 from bittrue.importer.conversion_record import DESCRIBED_FROM_CONVERSION
 from bittrue.simulator.describe import trial_placement
-from bittrue.simulator.diff.report import diff
+from bittrue.simulator.diff.diffing import diff
 from bittrue.targets.max7800x import fit, stages
 from bittrue.targets.max7800x.devices import device_of
 from bittrue.targets.max7800x.placement.check import Placement

@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import zip_longest
 
-from bittrue.exporter.description.entries import NoFitError
+from bittrue.exporter.description.errors import NoFitError
+from bittrue.exporter.description.naming import safe_name
 from bittrue.exporter.description.planner import unplannable
-from bittrue.exporter.description.writing import word
 from bittrue.files import listing, warn
 from bittrue.files.values import LOWEST
 from bittrue.graph import ops
@@ -117,7 +117,7 @@ def _try_to_place(model: Model, findings: _Findings) -> None:
     # The notes so far say what a description would need, which this placement has settled.
     findings.notes = [*placement.notes, f"Placed as bittrue describe would, in {len(steps)} layers."]
     cycles_by_label = {step.layer.label: cycles for step, cycles in zip(steps, placement.cycles)}
-    findings.rows = [replace(row, cycles=cycles_by_label.get(word(row.name))) for row in findings.rows]
+    findings.rows = [replace(row, cycles=cycles_by_label.get(safe_name(row.name))) for row in findings.rows]
 
 
 def _is_placement_checked(model: Model, placement: Placement | None) -> bool:

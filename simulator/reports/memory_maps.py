@@ -144,7 +144,9 @@ def weight_memory(placement: Placement) -> Element:
     for fault in placement.weights.faults:
         tooltip = f"{fault.layer.label}: {fault.cause}"
         for first, count in _processor_runs(placement.network.steps[fault.layer.index].input_mask):
-            marks.append(_box(_LEFT, _y_of_processor(first), _WIDTH, count * _PROCESSOR_HEIGHT, tooltip, class_="fault"))
+            marks.append(
+                _box(_LEFT, _y_of_processor(first), _WIDTH, count * _PROCESSOR_HEIGHT, tooltip, class_="fault")
+            )
     offsets = [str(memory.first_weight_words * step // _AXIS_STEPS) for step in range(_AXIS_STEPS + 1)]
     caption = "Words of 9 bytes run across. Red marks the processors of a layer whose weights find no room."
     return _map(caption, offsets, PROCESSORS * _PROCESSOR_HEIGHT, marks)

@@ -114,7 +114,9 @@ def bars(caption: str, series: Sequence[str], rows: Mapping[str, Sequence[float 
         marks.append(tag("text", name, x=legend_left + 16, y=12))
     for row, (name, values) in enumerate(rows.items()):
         group_top = _LEGEND_HEIGHT + row * group_height
-        marks.append(tag("text", name[-_LONGEST_NAME:], x=left - 8, y=group_top + group_height / 2 - 2, text_anchor="end"))
+        marks.append(
+            tag("text", name[-_LONGEST_NAME:], x=left - 8, y=group_top + group_height / 2 - 2, text_anchor="end")
+        )
         for index, value in enumerate(values):
             if value is None:
                 continue

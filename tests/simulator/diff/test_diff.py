@@ -14,7 +14,7 @@ from bittrue import ai8x
 from bittrue.importer.checkpoint.reader import read_checkpoint
 from bittrue.layers.capture.captured import capture
 from bittrue.simulator import probes
-from bittrue.simulator.diff.report import diff
+from bittrue.simulator.diff.diffing import diff
 from bittrue.targets.max7800x.description_file import read_description
 
 from helpers.common import (
