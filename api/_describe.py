@@ -7,7 +7,7 @@ from bittrue.files import PathLike
 from bittrue.files.outputs import Overwrite
 from bittrue.simulator.describe import describing
 from bittrue.simulator.describe.describing import DescribeResult
-from bittrue.simulator.loading.objects import AnyModel, as_model, example_for
+from bittrue.simulator.loading.objects import AnyModel, as_model, example_for, is_conversion_in_training
 
 
 def describe(
@@ -18,7 +18,8 @@ def describe(
     `example` is a batch, whose first input becomes the sample; an exported file needs none. The description is
     placed, checked and compared with the model first. If the model does not fit, an error says why, and nothing is
     written. `arch` names the network in the files. Only files that this function wrote and nobody has changed are
-    replaced, unless `force` is set.
+    replaced, unless `force` is set. The checkpoint of a converted module that can be trained on counts as changed.
     """
     batch = None if example is None else example_for(model, example)
-    return describing.write(as_model(model, example), batch, Path(folder), arch, Overwrite(force))
+    opened = as_model(model, example)
+    return describing.write(opened, batch, Path(folder), arch, Overwrite(force), is_conversion_in_training(model))

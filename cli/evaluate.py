@@ -1,81 +1,52 @@
-from collections.abc import Iterator
-from contextlib import contextmanager
+"""`bittrue evaluate`."""
+
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from bittrue.cli import options
 from bittrue.cli import output as out
 from bittrue.cli.options import ModelOptions, takes_model
-from bittrue.files import InputError
 
 if TYPE_CHECKING:
-    from bittrue.graph.model import Model
     from bittrue.simulator.analysis.evaluation import Evaluation
+    from bittrue.simulator.analysis.scores import Metrics
 
+_TITLES = {"top1": "top-1", "top5": "top-5"}
 _WIDEST_MATRIX = 24
 _FLOAT = "Also score the float model: a trained checkpoint. For a converted model, its ONNX file or its weights."
 
 
-def _show_confusion(rows: list[list[int]]) -> None:
-    if len(rows) <= _WIDEST_MATRIX:
-        out.table(
-            ["label \\ predicted", *(f">{k}" for k in range(len(rows)))], [[k, *row] for k, row in enumerate(rows)]
-        )
+def _show_confusion(matrix: list[list[int]]) -> None:
+    """The whole matrix, or the ten commonest mistakes if it is too wide for a terminal."""
+    if len(matrix) <= _WIDEST_MATRIX:
+        headings = ["label \\ predicted", *(f">{predicted}" for predicted in range(len(matrix)))]
+        out.table(headings, [[label, *row] for label, row in enumerate(matrix)])
     else:
-        mistakes = [
-            (count, k, other) for k, row in enumerate(rows) for other, count in enumerate(row) if other != k and count
-        ]
+        mistakes = []
+        for label, row in enumerate(matrix):
+            mistakes += [
+                (count, label, predicted) for predicted, count in enumerate(row) if predicted != label and count
+            ]
         out.table([">most mistakes", ">label", ">predicted"], sorted(mistakes, reverse=True)[:10])
     out.say("")
 
 
+def _in_one_line(metrics: "Metrics") -> str:
+    from bittrue.simulator.analysis.metrics import as_text
+
+    return ", ".join(f"{_TITLES.get(name, name)} {as_text(name, value)}" for name, value in metrics.items())
+
+
 def _show(result: "Evaluation") -> None:
-    from bittrue.simulator.analysis.metrics import Metrics, as_text
-
-    def line(metrics: Metrics) -> str:
-        titles = {"top1": "top-1", "top5": "top-5"}
-        return ", ".join(f"{titles.get(name, name)} {as_text(name, x)}" for name, x in metrics.items())
-
     if result.confusion is not None:
         _show_confusion(result.confusion.tolist())
-    out.say(f"{line(result.metrics)}, on {result.count:,} samples")
+    out.say(f"{_in_one_line(result.metrics)}, on {result.count:,} samples")
     if result.float_metrics:
-        out.say(f"{line(result.float_metrics)}, for the float model")
+        out.say(f"{_in_one_line(result.float_metrics)}, for the float model")
     out.say(f"{result.samples_per_second:,.0f} samples per second, engine {result.engine}")
-
-
-@contextmanager
-def _float_model(
-    model: ModelOptions, opened: "Model", weights: Path | None, plain: str | None, is_converted: bool
-) -> Iterator[Any]:
-    """What `bittrue.evaluate` takes as `float_model`."""
-    from bittrue.simulator.loading.provided_modules import provided
-    from bittrue.simulator.loading.sources import load_module
-
-    is_onnx = weights is not None and weights.suffix.lower() == ".onnx"
-    if plain and (weights is None or is_onnx):
-        raise InputError(f"--float-model {plain}: needs its weights as --float FILE. An ONNX file needs only --float.")
-    if (plain or is_onnx) and not is_converted:
-        raise InputError(
-            f"{plain or weights}: can be scored only beside a model that bittrue convert wrote, on float inputs. "
-            "Give those, with --input-range real, or as --float the trained checkpoint of the chip's model."
-        )
-    if weights is None or is_onnx:
-        yield weights
-    elif plain:
-        from bittrue.conversion.from_torch.loading import float_model
-        from bittrue.targets.max7800x.devices import MAX78000, Device
-
-        chip = opened.target if isinstance(opened.target, Device) else MAX78000
-        with float_model(plain, weights, options.parse_arguments(model.arg), provided(), chip) as module:
-            yield module
-    elif is_converted:
-        raise InputError(f"{weights}: does not tell which model it is of. Add --float-model PLAIN.py[:factory].")
-    else:
-        yield load_module(model.source(simulate=False, checkpoint=weights), [opened.input_shapes])[0]
 
 
 @takes_model
@@ -96,29 +67,22 @@ def evaluate(
     json: options.Json = None,
 ) -> None:
     """Measure accuracy as the chip will have it. Under torchrun, the processes share the work."""
+    from bittrue.conversion.named_float_model import named_float_model
     from bittrue.layers.training import distributed
-    from bittrue.simulator.analysis import evaluation
-    from bittrue.simulator.analysis.float_models import open_float_model
+    from bittrue.simulator.analysis.evaluation import evaluate_files
     from bittrue.simulator.engines.registry import open_engine
     from bittrue.simulator.loading.scoring import open_scoring
 
-    chip = replace(model, arg=None) if float_model else model
+    float_arguments = options.parse_arguments(model.arg)
+    if float_model:  # --arg is then for its factory alone
+        model = replace(model, arg=None)
     with open_scoring(metric or "top1", ignore_label, unfold, threshold) as scoring:
-        subject = chip.open(inputs, is_decoded=not scoring.is_of_classes, sequence=sequence)
-        opened = subject.model
-        data = subject.require_inputs()
-        is_real = data.coding is not None
-        coding = subject.origin.coding if subject.origin else None
-        runner = open_engine(opened, engine)
-        with _float_model(model, opened, float_weights, float_model, is_real) as trained:
-            beside = None if trained is None else open_float_model(trained, opened, is_real)
-            # The float model takes real data too, so `evaluate` encodes that itself.
-            pieces = data.files.raw_batches(data.shapes) if is_real else data.batches()
-            answers = options.labels_beside(labels, data, several=not scoring.is_built_in)
-            batches = zip(out.with_progress(pieces, data.count, "Evaluating"), answers, strict=True)
-            result = evaluation.evaluate(
-                opened, runner, batches, scoring, coding=coding, float_model=beside, is_encoded=not is_real
-            )
-    if distributed.position()[0] == 0:
+        opened = model.open(inputs, is_decoded=not scoring.is_of_classes, sequence=sequence)
+        data = opened.require_inputs()
+        runner = open_engine(opened.model, engine)
+        with named_float_model(model.source(), data, float_weights, float_model, float_arguments) as beside:
+            result = evaluate_files(data, labels, runner, scoring, opened.coding, beside, out.with_progress)
+    rank, _ = distributed.position()
+    if rank == 0:
         _show(result)
         out.write_json(json, result.to_json())

@@ -1,6 +1,7 @@
-from collections.abc import Iterator
+"""`bittrue run`."""
+
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -21,23 +22,12 @@ def run(
 ) -> None:
     """Compute what the chip does, and write it as output0, output1, ..."""
     from bittrue.files import suffixes
-    from bittrue.files.arrays import save_npz
+    from bittrue.simulator.analysis.running import run_to_file
     from bittrue.simulator.engines.registry import open_engine
 
     suffixes.warn_if_foreign(output, "NumPy arrays", ".npz")
-    subject = model.open(inputs, sequence=sequence)
-    data = subject.require_inputs()
-    simulator = open_engine(subject.model, engine)
-    count = data.count
-    rows = min(64, subject.model.rows_within(2**23, every_layer=layers))
-
-    def pieces() -> Iterator[dict[str, Any]]:
-        for batch in out.with_progress(data.batches(rows), count, "Running"):
-            result = simulator.run(batch, layers)
-            outputs = {f"output{index}": y for index, y in enumerate(result.outputs)}
-            yield outputs | {f"layer/{name}": y for name, y in result.layers.items()}
-
-    written = save_npz(output, pieces())
-    out.table(["array", "shape"], [(name, sizes_text(shape)) for name, shape in written.items()])
-    out.say(f"Wrote {output}: {count:,} input(s), engine {simulator.name}.")
-    out.write_json(json, {"path": str(output), "count": count, "engine": simulator.name, "shapes": written})
+    opened = model.open(inputs, sequence=sequence)
+    written = run_to_file(opened.require_inputs(), open_engine(opened.model, engine), output, layers, out.with_progress)
+    out.table(["array", "shape"], [(name, sizes_text(shape)) for name, shape in written.shapes.items()])
+    out.say(f"Wrote {output}: {written.count:,} input(s), engine {written.engine}.")
+    out.write_json(json, written.to_json())

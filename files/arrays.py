@@ -16,7 +16,7 @@ from numpy.lib import format as npy
 
 from bittrue.files import parsing
 from bittrue.files.errors import InputError, listing
-from bittrue.files.paths import MAX_FILE_BYTES, PathLike, atomic_file, existing, reading
+from bittrue.files.paths import MAX_FILE_BYTES, PathLike, existing, reading
 from bittrue.files.values import Array, Shape
 
 _WHAT = "a NumPy array file"
@@ -121,7 +121,9 @@ def pick(path: PathLike, stem: str, *synonyms: str) -> list[StoredArray]:
     return chosen
 
 
-def write_npz(stream: IO[bytes], pieces: Iterable[Mapping[str, Array]], compress: bool = False) -> dict[str, Shape]:
+def write_npz(
+    stream: IO[bytes], pieces: Iterable[Mapping[str, Array]], compress: bool = False, comment: bytes = b""
+) -> dict[str, Shape]:
     """Join pieces along their first axis into an `.npz` whose bytes depend on the arrays alone. Returns the shapes."""
     with ExitStack() as stack:
         spools: dict[str, IO[bytes]] = {}
@@ -137,6 +139,7 @@ def write_npz(stream: IO[bytes], pieces: Iterable[Mapping[str, Array]], compress
                 spools[name].write(array.astype(dtypes[name], casting="safe", copy=False).tobytes())
                 shapes[name] = (shapes[name][0] + len(array), *array.shape[1:])
         archive = stack.enter_context(zipfile.ZipFile(stream, "w"))
+        archive.comment = comment
         for name, spool in spools.items():
             entry = zipfile.ZipInfo(name + ".npy")  # dated 1980, whenever it is written
             entry.compress_type = zipfile.ZIP_DEFLATED if compress else zipfile.ZIP_STORED
@@ -146,8 +149,3 @@ def write_npz(stream: IO[bytes], pieces: Iterable[Mapping[str, Array]], compress
                 spool.seek(0)
                 shutil.copyfileobj(spool, member)
     return shapes
-
-
-def save_npz(path: PathLike, pieces: Iterable[Mapping[str, Array]]) -> dict[str, Shape]:
-    with atomic_file(path) as stream:
-        return write_npz(stream, pieces)

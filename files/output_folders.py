@@ -147,3 +147,10 @@ class FolderKind:
         entries = kept | checksums | dict.fromkeys(fine_tuned, _FINE_TUNED)
         record = json.dumps({"format": _FORMAT, "version": _VERSION, "files": entries}, indent=1) + "\n"
         write_folder(folder, {**files, self.record_name: record.encode()}, drop=tuple(map(glob.escape, stale)))
+
+
+def differs_from_record(path: Path, commands: Iterable[str]) -> bool:
+    """Whether the folder's records of these commands list the file, and it is as none of them wrote it."""
+    kinds = [FolderKind(command, re.escape(path.name)) for command in commands]
+    recorded = [checksum for kind in kinds for checksum in kind._read_record(path.parent).values()]
+    return bool(recorded) and _checksum(path.name, path.read_bytes()) not in recorded

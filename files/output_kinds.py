@@ -28,6 +28,7 @@ _REPORT_KEYS = {
     "golden record": {"path", "mode", "vectors", "coverage"},
     "golden check and update": {"equal", "sets"},
 }
+RUN_RESULT_MARK = b"Written by bittrue run"  # the comment of its zip archive
 _RUN_ARRAY = re.compile(r"(output\d+|layer/.*)\.npy")
 _TFLITE_LABELS = b'{"mode":"tflite","exactness":'  # the start of the metadata that only an export has
 
@@ -55,12 +56,10 @@ def _is_html_report(path: Path) -> bool:
 
 
 def _is_run_result(path: Path) -> bool:
-    """A data set has inputs or labels too, and `run` does not compress."""
+    """Only the mark tells it from a board's outputs: without that, it has the bytes that `numpy.savez` writes."""
     with zipfile.ZipFile(path) as archive:
-        entries = archive.infolist()
-    names = [entry.filename for entry in entries]
-    is_compressed = any(entry.compress_type != zipfile.ZIP_STORED for entry in entries)
-    return "output0.npy" in names and all(_RUN_ARRAY.fullmatch(name) for name in names) and not is_compressed
+        has_only_results = all(_RUN_ARRAY.fullmatch(name) for name in archive.namelist())  # nothing was appended
+        return archive.comment == RUN_RESULT_MARK and has_only_results
 
 
 def _is_export(path: Path) -> bool:

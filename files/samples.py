@@ -1,4 +1,8 @@
-"""Files of inputs, in the shapes, ranges and layouts that users save them in."""
+"""Files of inputs, in the shapes, ranges and layouts that users save them in.
+
+An array does not say whether it is one input or a batch. This module lists its *interpretations*, and whoever opens the
+model picks the one that the model takes. `InputFiles` then streams the data in that shape, with the channels first.
+"""
 
 import functools
 import math
@@ -14,67 +18,102 @@ from bittrue.files.errors import InputError, choose, listing, place
 from bittrue.files.paths import PathLike
 from bittrue.files.values import Array, Batch, Shape
 
-LAYOUTS = {"chw": False, "hwc": True}  # whether the channels come last
+Shapes = tuple[Shape, ...]  # one for each of a model's inputs, without the batch axis
 
-
-# How far the first of several possible shapes is to be believed: the user named it, it is the usual reading, or neither
+# How sure the first of several possible shapes is.
+#   "named":  the user gave it.
+#   "likely": it is the usual interpretation, so the first shape that the model takes is used.
+#   "open":   nothing tells one input from a batch, so a model that takes both is refused.
 Belief = Literal["named", "likely", "open"]
+
+_HAS_CHANNELS_LAST = {"chw": False, "hwc": True}  # by layout
+_INPUT_NAMES = ("input", "x", "sample", "data", "images")  # of the array to use in an .npz
+_VALUES_PER_BATCH = 2**21
+_MOST_ROWS = 64
 
 
 @dataclass(frozen=True)
-class Reading:
-    """One way to take an array: as one input or a batch of them, each of this shape."""
+class Interpretation:
+    """One way to take an array: as one input or as a batch of them, each of this shape, with the channels first."""
 
     shape: Shape
-    batched: bool
+    is_batch: bool
 
 
-def readings(shape: Shape, channels_last: bool = False) -> list[Reading]:
-    """The ways to take an array of this shape, the likeliest for a file first."""
-    found = []
-    for batched in (False, True):
-        one = shape[1:] if batched else shape
-        if channels_last:
-            options = [(one[-1], *one[:-1]), (1, *one)] if one else []  # a grey image may lack its channel axis
-        else:
-            options = [one, *([one[:-1]] if len(one) == 3 and one[-1] == 1 else [])]  # 1D data as (C, L, 1)
-        found += [Reading(option, batched) for option in options if option]
-    return found
+def _shapes_of_one_input(stored: Shape, channels_last: bool) -> list[Shape]:
+    if not stored:
+        return []
+    if channels_last:
+        channels_first = (stored[-1], *stored[:-1])
+        grey_image = (1, *stored)  # which may lack its channel axis
+        return [channels_first, grey_image]
+    if len(stored) == 3 and stored[-1] == 1:  # the vendor stores 1D data as (C, L, 1)
+        return [stored, stored[:-1]]
+    return [stored]
 
 
-def joint_readings(shapes: Sequence[Shape], channels_last: bool = False) -> list[tuple[Reading, ...]]:
-    """The same for several inputs, all of which are batches or none."""
-    each = [readings(shape, channels_last) for shape in shapes]
-    return [
-        (first, *(next(other for other in rest if other.batched == first.batched) for rest in each[1:]))
-        for first in each[0]
-        if all(any(other.batched == first.batched for other in rest) for rest in each[1:])
-    ]
+def _interpretations(stored: Shape, channels_last: bool) -> list[Interpretation]:
+    """The ways to take an array of this shape, those as one input first."""
+    as_one = [Interpretation(shape, is_batch=False) for shape in _shapes_of_one_input(stored, channels_last)]
+    as_batch = [Interpretation(shape, is_batch=True) for shape in _shapes_of_one_input(stored[1:], channels_last)]
+    return [*as_one, *as_batch]
 
 
-def shapes_of(options: Sequence[tuple[Reading, ...]], batched_first: bool = False) -> list[tuple[Shape, ...]]:
-    ordered = sorted(options, key=lambda option: batched_first and not option[0].batched)
-    return [tuple(reading.shape for reading in option) for option in ordered]
+def _splits_colour_image(stored: Shape, shape: Shape) -> bool:
+    """Whether inputs of this shape make H grey images of three columns of a channels-last colour image, (H, W, 3)."""
+    is_colour_image = len(stored) == 3 and stored[0] > 1 and stored[2] == 3
+    return is_colour_image and shape == (1, *stored[1:])
 
 
-def ambiguous_shape(first: tuple[Shape, ...], second: tuple[Shape, ...]) -> InputError:
+def shapes_for(stored: Sequence[Shape], channels_last: bool = False, batched_first: bool = False) -> list[Shapes]:
+    """The input shapes that arrays of these shapes may stand for. There is an array for each of a model's inputs.
+
+    Either all the arrays are batches or none is. Only the first array's interpretations are all listed: each other
+    array goes along with its likeliest one.
+    """
+    first_input, *other_inputs = (_interpretations(shape, channels_last) for shape in stored)
+    if batched_first:
+        first_input.sort(key=lambda interpretation: not interpretation.is_batch)
+    first_input.sort(key=lambda interpretation: channels_last and _splits_colour_image(stored[0], interpretation.shape))
+    possible = []
+    for first in first_input:
+        others = [[other.shape for other in options if other.is_batch == first.is_batch] for options in other_inputs]
+        if all(others):
+            possible.append((first.shape, *(shapes[0] for shapes in others)))
+    return possible
+
+
+def shape_options(shapes: Shapes) -> str:
+    """The command-line options that name these shapes."""
+    return " ".join(f"--input-shape {','.join(map(str, shape))}" for shape in shapes)
+
+
+def ambiguous_shape(first: Shapes, second: Shapes) -> InputError:
     """The error for data that a model takes both as one input and as a batch."""
     batched, single = sorted((first, second), key=lambda shapes: math.prod(shapes[0]))
     return InputError(
         f"the data can be one input of shape {listing(single)} or a batch of {listing(batched)}, and the model takes "
-        f"both. Add {_shape_options(single)} for the first, or {_shape_options(batched)} for the second."
+        f"both. Add {shape_options(single)} for the first, or {shape_options(batched)} for the second."
     )
 
 
-def _shape_options(shapes: tuple[Shape, ...]) -> str:
-    return " ".join(f"--input-shape {','.join(map(str, shape))}" for shape in shapes)
+def _is_positive_size(text: str) -> bool:
+    return text.strip().isdecimal() and len(text) < 12 and int(text) > 0
 
 
 def parse_shape(text: str) -> Shape:
+    """Takes 3,32,32 and 3x32x32, with or without brackets."""
     sizes = text.strip("()[] ").lower().replace("x", ",").removesuffix(",").split(",")
-    if not all(size.strip().isdecimal() and len(size) < 12 and int(size) for size in sizes):
+    if not all(_is_positive_size(size) for size in sizes):
         raise InputError(f"--input-shape {text}: is not a list of positive sizes. Write it as 3,32,32.")
-    return tuple(map(int, sizes))
+    return tuple(int(size) for size in sizes)
+
+
+def _stored_pieces(arrays: Sequence[StoredArray]) -> Iterator[Array]:
+    """All the values of these arrays, in pieces of bounded size."""
+    for array in arrays:
+        rows = max(1, _VALUES_PER_BATCH // math.prod(array.shape[1:]))
+        yield from array.pieces(rows)
 
 
 class InputFiles:
@@ -83,12 +122,14 @@ class InputFiles:
     def __init__(
         self, paths: Sequence[PathLike | StoredArray], input_range: str | None = None, layout: str = "chw"
     ) -> None:
-        names = ("input", "x", "sample", "data", "images")
-        self.arrays = [array for x in paths for array in ([x] if isinstance(x, StoredArray) else pick(x, *names))]
+        self.arrays: list[StoredArray] = []
+        for path in paths:
+            self.arrays += [path] if isinstance(path, StoredArray) else pick(path, *_INPUT_NAMES)
         self.input_range = None if input_range is None else input_range.lower()
         self._layout = layout
-        self._channels_last = choose("layout", layout, LAYOUTS)
-        choose("input range", "chip" if input_range is None else input_range, {**values.RANGES, "real": None})
+        self._channels_last = choose("layout", layout, _HAS_CHANNELS_LAST)
+        if input_range is not None:
+            choose("input range", input_range, {**values.RANGES, "real": None})
         for array in self.arrays:
             if not array.shape or not math.prod(array.shape):
                 raise InputError(f"{array}: has shape {array.shape}, and so holds no input.")
@@ -96,34 +137,34 @@ class InputFiles:
     def in_layout(self, layout: str) -> "InputFiles":
         return InputFiles(self.arrays, self.input_range, layout)
 
-    def in_range(self, input_range: str) -> "InputFiles":
-        return InputFiles(self.arrays, input_range, self._layout)
-
     def only(self, index: int) -> "InputFiles":
         """The file of one of the model's inputs."""
         return InputFiles([self.arrays[index]], self.input_range, self._layout)
 
-    def _stored_pieces(self, array: StoredArray) -> Iterator[Array]:
-        return array.pieces(max(1, 2**21 // math.prod(array.shape[1:])))
-
     @functools.cached_property
     def has_fractions(self) -> bool:
         floats = [array for array in self.arrays if array.dtype.kind == "f"]
-        return any((piece != np.floor(piece)).any() for array in floats for piece in self._stored_pieces(array))
+        return any((piece != np.floor(piece)).any() for piece in _stored_pieces(floats))
 
     @functools.cached_property
     def fits_int8(self) -> bool:
-        others = [array for array in self.arrays if array.dtype != np.int8]
-        return all(values.as_bytes(piece) is not None for array in others for piece in self._stored_pieces(array))
+        """Whether all the values are whole numbers in -128..127."""
+        of_other_types = [array for array in self.arrays if array.dtype != np.int8]
+        return all(values.as_bytes(piece) is not None for piece in _stored_pieces(of_other_types))
+
+    @property
+    def is_certainly_real(self) -> bool:
+        """Whether the data can only be a float model's, and not a quantized model's own integers."""
+        return self.input_range == "real" or (self.input_range is None and self.has_fractions)
 
     def for_calibration(self) -> "InputFiles":
         """Calibration also takes floats in the training range -1..1, where no other range could be meant."""
         if self.input_range is not None or any(array.dtype.kind != "f" for array in self.arrays):
             return self
-        spans = [(piece.min(), piece.max()) for array in self.arrays for piece in self._stored_pieces(array)]
-        if not all(low >= -1 and high <= 1 for low, high in spans):
+        spans = [(piece.min(), piece.max()) for piece in _stored_pieces(self.arrays)]
+        if not all(lowest >= -1 and highest <= 1 for lowest, highest in spans):
             return self
-        if all(low >= 0 for low, _ in spans):
+        if all(lowest >= 0 for lowest, _ in spans):
             raise InputError(
                 f"{self.arrays[0]}: lies within 0..1, so its range cannot be told. Pass --input-range normalize for "
                 "images that are still to go through ai8x.normalize, or --input-range unit if the model was trained "
@@ -134,64 +175,66 @@ class InputFiles:
                 f"{self.arrays[0]}: holds only -1, 0 and 1, so its range cannot be told. Pass --input-range unit if "
                 "the model was trained on these very numbers, or --input-range chip if they are the chip's integers."
             )
-        return self.in_range("unit")
+        return InputFiles(self.arrays, "unit", self._layout)
 
-    def possible_shapes(self, batched_first: bool = False) -> list[tuple[Shape, ...]]:
-        return shapes_of(joint_readings([array.shape for array in self.arrays], self._channels_last), batched_first)
+    def possible_shapes(self, batched_first: bool = False) -> list[Shapes]:
+        return shapes_for([array.shape for array in self.arrays], self._channels_last, batched_first)
 
-    def require_channel_axis(self, shapes: Sequence[Shape]) -> None:
-        """A colour image, (H, W, 3), must not pass for H grey images of three columns because the model takes those."""
+    def colour_image_taken_as_grey(self, shapes: Shapes) -> InputError | None:
+        """The error for a colour image, (H, W, 3), if these input shapes make H grey images of three columns of it."""
         for array, shape in zip(self.arrays, shapes):
-            is_colour_image = self._channels_last and len(array.shape) == 3 and array.shape[2] == 3
-            if is_colour_image and array.shape[0] > 1 and shape == (1, *array.shape[1:]):
-                raise InputError(
+            if self._channels_last and _splits_colour_image(array.shape, shape):
+                return InputError(
                     f"{array}: can be one image with 3 channels, which the model does not take, or {array.shape[0]} "
-                    f"grey images of shape {shape}. Add {_shape_options((shape,))} if it is those."
+                    f"grey images of shape {shape}. Add {shape_options((shape,))} if it is those."
                 )
+        return None
 
-    def _readings(self, shapes: Sequence[Shape]) -> list[Reading]:
-        if len(shapes) != len(self.arrays):
-            raise InputError(
-                f"{self.arrays[0].path}: the model has {len(shapes)} input(s), and {len(self.arrays)} were given."
-            )
-        found = []
-        for array, shape in zip(self.arrays, shapes):
-            fitting = [reading for reading in readings(array.shape, self._channels_last) if reading.shape == shape]
-            if not fitting:
-                hint = "Is --layout hwc right?" if self._channels_last else values.shape_hint(array.shape, shape)
-                raise InputError(f"{array}: has shape {array.shape}, and the model takes inputs of {shape}. {hint}")
-            found.append(fitting[0])
-        return found
+    def _interpretation(self, array: StoredArray, shape: Shape) -> Interpretation:
+        for interpretation in _interpretations(array.shape, self._channels_last):
+            if interpretation.shape == shape:
+                return interpretation
+        hint = "Is --layout hwc right?" if self._channels_last else values.shape_hint(array.shape, shape)
+        raise InputError(f"{array}: has shape {array.shape}, and the model takes inputs of {shape}. {hint}")
 
     def count(self, shapes: Sequence[Shape]) -> int:
-        counts = [
-            array.shape[0] if reading.batched else 1 for array, reading in zip(self.arrays, self._readings(shapes))
-        ]
+        """How many inputs of these shapes the files hold. Raises if they hold no such inputs."""
+        first_path = self.arrays[0].path
+        if len(shapes) != len(self.arrays):
+            raise InputError(f"{first_path}: the model has {len(shapes)} input(s), and {len(self.arrays)} were given.")
+        counts = []
+        for array, shape in zip(self.arrays, shapes):
+            is_batch = self._interpretation(array, shape).is_batch
+            counts.append(array.shape[0] if is_batch else 1)
         if len(set(counts)) > 1:
-            raise InputError(f"{self.arrays[0].path}: the inputs have batch sizes {counts}. Give as many of each.")
+            raise InputError(f"{first_path}: the inputs have batch sizes {counts}. Give as many of each.")
         return counts[0]
-
-    def _pieces(self, array: StoredArray, reading: Reading, rows: int) -> Iterator[Array]:
-        for piece in array.pieces(rows) if reading.batched else [array.whole()[None]]:
-            if self._channels_last and piece.ndim == len(reading.shape) + 1:
-                piece = np.moveaxis(piece, -1, 1)
-            yield np.ascontiguousarray(piece).reshape(len(piece), *reading.shape)
 
     @staticmethod
     def rows(shapes: Sequence[Shape]) -> int:
         """A batch size that keeps the engines busy and the memory small."""
-        return max(1, min(64, 2**21 // sum(map(math.prod, shapes))))
+        values_per_input = sum(math.prod(shape) for shape in shapes)
+        return max(1, min(_MOST_ROWS, _VALUES_PER_BATCH // values_per_input))
 
-    def raw_batches(self, shapes: Sequence[Shape], rows: int | None = None) -> Iterator[tuple[Array, ...]]:
-        """Batches with the values as they are stored."""
-        self.count(shapes)
+    def _batches_of(self, array: StoredArray, shape: Shape, rows: int) -> Iterator[Array]:
+        is_batch = self._interpretation(array, shape).is_batch
+        pieces = array.pieces(rows) if is_batch else [array.whole()[None]]
+        for piece in pieces:
+            has_channel_axis = piece.ndim == len(shape) + 1
+            if self._channels_last and has_channel_axis:
+                piece = np.moveaxis(piece, -1, 1)
+            yield np.ascontiguousarray(piece).reshape(len(piece), *shape)
+
+    def raw_batches(self, shapes: Sequence[Shape], rows: int | None = None) -> Iterator[Batch]:
+        """Batches of up to `rows` inputs of these shapes, with the values as they are stored."""
+        self.count(shapes)  # reports a wrong shape now, and not at the first batch
         rows = rows or self.rows(shapes)
-        return zip(*(self._pieces(array, reading, rows) for array, reading in zip(self.arrays, self._readings(shapes))))
+        return zip(*(self._batches_of(array, shape, rows) for array, shape in zip(self.arrays, shapes)))
 
-    def to_chip(self, piece: Array) -> Array:
-        """A piece of these files as a MAX7800x's input."""
-        converted = values.to_chip(piece, self.input_range)
-        if self.input_range is None and piece.dtype == np.uint8:
+    def to_chip(self, stored: Array) -> Array:
+        """A batch from these files as a MAX7800x's input."""
+        converted = values.to_chip(stored, self.input_range)
+        if self.input_range is None and stored.dtype == np.uint8:
             raise InputError(
                 "is uint8, and can be an image in 0..255 or the chip's integers. Pass --input-range uint8 to subtract "
                 "128, or --input-range chip to take it as it is."
@@ -200,35 +243,35 @@ class InputFiles:
 
     def batches(self, shapes: Sequence[Shape], rows: int | None = None) -> Iterator[Batch]:
         """Batches of a MAX7800x's inputs."""
-        for pieces in self.raw_batches(shapes, rows):
+        for stored_batch in self.raw_batches(shapes, rows):
             batch = []
-            for array, piece in zip(self.arrays, pieces):
+            for array, stored in zip(self.arrays, stored_batch):
                 with place(array):
-                    batch.append(self.to_chip(piece))
+                    batch.append(self.to_chip(stored))
             yield tuple(batch)
 
 
-def narrowed(
-    possible: Sequence[tuple[Shape, ...]], offered: Sequence[tuple[Shape, ...]]
-) -> tuple[list[tuple[Shape, ...]], Belief]:
-    """Of the shapes that the inputs may have, those that a sample beside them offers too."""
-    common = list(dict.fromkeys(shapes for shapes in possible if shapes in offered))
-    if len({math.prod(shapes[0]) for shapes in common}) > 1:
+def narrowed(of_inputs: Sequence[Shapes], of_sample: Sequence[Shapes]) -> tuple[list[Shapes], Belief]:
+    """Of the shapes that the inputs may have, those that the sample beside them may have too."""
+    common = list(dict.fromkeys(shapes for shapes in of_inputs if shapes in of_sample))
+    distinct_sizes = {math.prod(shapes[0]) for shapes in common}
+    if len(distinct_sizes) > 1:  # both files can be one input or a batch
         return common, "open"
     # With the sample's other shapes the model still opens, so that it is the inputs that an error is about.
-    return list(dict.fromkeys([*common, *offered])), "likely"
+    return list(dict.fromkeys([*common, *of_sample])), "likely"
 
 
 def possible_shapes(
     named: Sequence[str], inputs: InputFiles | None, sample: InputFiles | None
-) -> tuple[list[tuple[Shape, ...]], Belief]:
-    """What a model's inputs may look like, the likeliest first."""
+) -> tuple[list[Shapes], Belief]:
+    """The shapes that a model's inputs may have, the likeliest first. `named` has the texts of --input-shape."""
     if named:
-        return shapes_of(joint_readings([parse_shape(text) for text in named])), "named"
+        return shapes_for([parse_shape(text) for text in named]), "named"
     if inputs is None:
-        return sample.possible_shapes() if sample else [], "open"
-    possible = inputs.possible_shapes(batched_first=True)
+        return ([] if sample is None else sample.possible_shapes()), "open"
+    of_inputs = inputs.possible_shapes(batched_first=True)
     if sample is None:
-        return possible, "open"
+        return of_inputs, "open"
     # The sample only gives the shape, and may be in the chip's layout whatever that of the inputs is.
-    return narrowed(possible, [*sample.possible_shapes(), *sample.in_layout("chw").possible_shapes()])
+    of_sample = [*sample.possible_shapes(), *sample.in_layout("chw").possible_shapes()]
+    return narrowed(of_inputs, of_sample)

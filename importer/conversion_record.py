@@ -1,13 +1,15 @@
-"""Reads the `ConversionRecord` of a model's file. No code is run for that.
+"""Reads the `ConversionRecord` of a model's file, or of a torch module. No code is run for that.
 
 The kind of calibration is stored. Whether `decode` keeps the winning class is stored only where `decode` itself is
 missing. Elsewhere it is read from `decode` as it is now, since users may edit that.
 """
 
 import ast
+import inspect
 import re
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from bittrue.files import MAX_TEXT_BYTES, PathLike, existing, parsing, reading
 from bittrue.files.tflite.metadata import CONVERSION_ENTRY
@@ -17,6 +19,7 @@ from bittrue.importer.tflite.coding import of_tflite
 
 WRITTEN_BY_CONVERT = "Written by bittrue convert"
 DESCRIBED_FROM_CONVERSION = "Its input is encoded as bittrue convert chose."
+_MODULE_ATTRIBUTE = "_conversion_record"
 _OPENING_BYTES = 500  # within which a model file or a description says who wrote it
 
 # The forms of statement that `convert` writes into `decode`, as `ast.unparse` spells them
@@ -92,3 +95,25 @@ def read_record(model: PathLike) -> ConversionRecord | None:
         with reading(model_file, "a model file"):
             return of_model_file(existing(model_file, "model file", MAX_TEXT_BYTES).read_bytes())
     return ConversionRecord.found_in(existing(path, "model", MAX_TEXT_BYTES).read_bytes())
+
+
+def attach(module: Any, record: ConversionRecord) -> None:
+    """Give a torch module a record that no model file tells of, so that `of_module` finds it."""
+    vars(module)[_MODULE_ATTRIBUTE] = record
+
+
+def of_module(module: Any) -> ConversionRecord | None:
+    """The record that was attached to a torch module, or else that of the model file which defines its class."""
+    if _MODULE_ATTRIBUTE in vars(module):
+        attached: ConversionRecord = vars(module)[_MODULE_ATTRIBUTE]
+        return attached
+    forward = type(module).forward
+    if not inspect.isfunction(forward):
+        return None
+    docstring = forward.__globals__.get("__doc__") or ""
+    if not docstring.startswith(WRITTEN_BY_CONVERT):
+        return None
+    model_file = Path(forward.__code__.co_filename)
+    if was_written_by_convert(model_file):
+        return read_record(model_file)
+    return ConversionRecord.found_in(docstring.encode())  # the file is gone, or was named by a relative path

@@ -18,8 +18,7 @@ from bittrue.conversion.from_torch.reading_check import difference
 from bittrue.conversion.result import POOR_DECIBELS
 from bittrue.files import InputError, UnsupportedError, brief
 from bittrue.precision.noise import decibels
-from bittrue.simulator.analysis.evaluation import Predictor
-from bittrue.simulator.analysis.float_models import onnx_predictor
+from bittrue.simulator.analysis.float_models import Predictor, onnx_predictor
 
 _MOST_MISREAD = 1e-5  # relative noise
 _MOST_ROUNDING = 0.1  # relative noise

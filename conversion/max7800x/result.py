@@ -61,6 +61,11 @@ class ChipConversion(Conversion):
     _checksum_as_converted: str = field(default="", repr=False)
     _policy_file: Path | None = field(default=None, repr=False)  # an input, which may lie in the folder to be written
 
+    def __post_init__(self) -> None:
+        # Exports and descriptions of the module then read its data as those of the saved model file do.
+        text = model_file.source_text(self, self._constructors, {})
+        conversion_record.attach(self.model, conversion_record.of_model_file(text.encode()))
+
     def _is_fine_tuned(self) -> bool:
         return checksum_of_weights(self.model) != self._checksum_as_converted
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from bittrue.files import InputError, listing, place, values, warn
-from bittrue.files.samples import Belief, ambiguous_shape
+from bittrue.files.samples import Belief, Shapes, ambiguous_shape
 from bittrue.files.values import Shape
 from bittrue.graph import ops
 from bittrue.graph.graph import Output, upstream
@@ -51,26 +51,40 @@ def _one_reading(lowered: Lowering, shapes: Sequence[Shape], setting: Setting) -
     return fitting[0]
 
 
-def _best_lowering(
-    weights: WeightSource, possible: Sequence[tuple[Shape, ...]], setting: Setting, belief: Belief = "likely"
-) -> Lowering:
-    """For the first of the shapes that a sample may stand for that fits, or else for the likeliest."""
-    description, rank = weights.description, _input_rank(weights.description)
+def _candidate_shapes(description: Description, possible: Sequence[Shapes], belief: Belief) -> list[Shape]:
+    """The shapes to try, those that suit the first convolution first.
+
+    A 2D convolution also takes (C, L), as (C, L, 1). So that an image which does not fit is not run as a batch of its
+    rows, that is tried only if the data cannot be an image, or if the user has settled the shape.
+    """
     if len(possible[0]) != 1:
         raise InputError(f"{description.path}: a description has one input, and {len(possible[0])} were given.")
-    shapes = sorted((shape for (shape,) in possible if len(shape) <= 3), key=lambda shape: len(shape) != rank)
+    rank = _input_rank(description)
+    shapes = [shape for (shape,) in possible if len(shape) <= 3]
     if not shapes:
         raise InputError(f"{description.path}: the chip takes (C, H, W) or (C, L), and the input is {possible[0][0]}.")
-    tried = []
-    for shape in shapes:
+    of_that_rank = [shape for shape in shapes if len(shape) == rank]
+    if rank == 3 and belief == "open" and of_that_rank:
+        return of_that_rank
+    return [*of_that_rank, *(shape for shape in shapes if len(shape) != rank)]
+
+
+def _best_lowering(
+    weights: WeightSource, possible: Sequence[Shapes], setting: Setting, belief: Belief = "likely"
+) -> Lowering:
+    """For the first of the shapes that a sample may stand for that fits, or else for the likeliest."""
+    shapes = _candidate_shapes(weights.description, possible, belief)
+    misfitting = []
+    for index, shape in enumerate(shapes):
         values.check_size(shape)
-        tried.append(Lowering(weights, shape, setting))
-        if tried[-1].misfits:
-            continue
-        if belief != "open" or weights.is_blank:  # blank weights fit any shape, and nothing is computed with them
-            return tried[-1]
-        return _one_reading(tried[-1], shapes[len(tried) :], setting)
-    return tried[0]
+        lowered = Lowering(weights, shape, setting)
+        if lowered.misfits:
+            misfitting.append(lowered)
+        elif belief != "open" or weights.is_blank:  # blank weights fit any shape, and nothing is computed with them
+            return lowered
+        else:
+            return _one_reading(lowered, shapes[index + 1 :], setting)
+    return misfitting[0]
 
 
 def _said(description: Description, misfit: Misfit) -> str:

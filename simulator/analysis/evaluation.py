@@ -1,8 +1,13 @@
-"""A model's score as the chip will have it, and its float model's beside that."""
+"""A model's score as the chip will have it, and its float model's beside that.
+
+The data is read once, a batch at a time. Under `torch.distributed`, each process scores a share of it, and the totals
+are added up at the end.
+"""
 
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from bittrue.files import BittrueError, InputError, place, values
@@ -12,16 +17,20 @@ from bittrue.graph.model import Model, Runner
 from bittrue.graph.ops import Int64Array
 from bittrue.layers.training import distributed
 from bittrue.simulator.analysis import scored_outputs
-from bittrue.simulator.analysis.metrics import Classes, Metrics, Scoring, as_json
+from bittrue.simulator.analysis.float_models import Predictor, open_float_model
+from bittrue.simulator.analysis.metrics import Scoring, as_json
+from bittrue.simulator.analysis.model_inputs import ModelInputs, Progress, without_progress
+from bittrue.simulator.analysis.scored_outputs import ScoredOutputs
+from bittrue.simulator.analysis.scores import ClassScore, Metrics, Score
 
-Predictor = Callable[[Arrays], Arrays]  # from a batch of the data to the outputs that are scored
+LabelledBatch = tuple[Arrays, Any]
 
 
 @dataclass(frozen=True)
 class Evaluation:
     count: int  # of samples
     top1: float | None  # a fraction. This and the next two are None unless the metric is top1 or iou
-    top5: float | None
+    top5: float | None  # also None for a model that returns only the predicted class
     confusion: Int64Array | None = field(repr=False)  # rows are labels, columns are predictions
     seconds: float  # without the float model's
     engine: str
@@ -42,28 +51,83 @@ class Evaluation:
         }
 
 
-def _checked(batches: Iterable[Any], model: Model, coding: Coding | None) -> Iterator[tuple[Arrays, Any]]:
+def _checked_batches(batches: Iterable[Any], model: Model, encoding: Coding | None) -> Iterator[LabelledBatch]:
+    """The user's batches as lists of arrays of the right shapes. Empty ones are dropped."""
     for batch in batches:
         if not isinstance(batch, tuple | list) or len(batch) != 2:
             raise InputError("a batch is no (inputs, labels) pair. For one batch, give [(inputs, labels)].")
-        several = isinstance(batch[0], list) and len(model.input_shapes) > 1  # a DataLoader's form of a tuple
-        given = tuple(batch[0]) if several else batch[0]
-        inputs = coding.floats(given) if coding else values.as_shaped(given, model.input_shapes)
+        given, labels = batch
+        if isinstance(given, list) and len(model.input_shapes) > 1:
+            given = tuple(given)  # a DataLoader turns the tuple of several inputs into a list
+        inputs = encoding.floats(given) if encoding else values.as_shaped(given, model.input_shapes)
         if len(inputs[0]):
-            yield inputs, batch[1]
-
-
-def _share(batches: Iterable[tuple[Arrays, Any]], by_row: bool) -> Iterator[tuple[Arrays, Any]]:
-    """This process's part of the data: some rows of each batch, or some of the batches."""
-    (rank, ranks), seen = distributed.position(), 0
-    for index, (inputs, labels) in enumerate(batches):
-        count = len(inputs[0])
-        if by_row and (labels := values.as_array(labels)).shape[:1] == (count,):
-            if range(count)[own := slice((rank - seen) % ranks, None, ranks)]:
-                yield [x[own] for x in inputs], labels[own]
-            seen += count
-        elif index % ranks == rank:
             yield inputs, labels
+
+
+def _own_share(batches: Iterable[LabelledBatch], by_row: bool) -> Iterator[LabelledBatch]:
+    """This process's part of the data: every n-th row if `by_row` and the labels allow it, or else every n-th batch."""
+    rank, process_count = distributed.position()
+    rows_seen = 0
+    for index, (inputs, labels) in enumerate(batches):
+        row_count = len(inputs[0])
+        if by_row:
+            labels = values.as_array(labels)
+        if by_row and labels.shape[:1] == (row_count,):
+            first_own_row = (rank - rows_seen) % process_count
+            own_rows = slice(first_own_row, None, process_count)
+            if first_own_row < row_count:
+                yield [array[own_rows] for array in inputs], labels[own_rows]
+            rows_seen += row_count
+        elif index % process_count == rank:
+            yield inputs, labels
+
+
+def _require_shareable(model: Model, scoring: Scoring) -> None:
+    if model.single_step:
+        raise InputError("a sequence cannot be shared among processes. Evaluate it in one.")
+    if not scoring.is_built_in:
+        # An object would report its own share, and torchmetrics' mAP aborts where the shares differ in size.
+        raise InputError("a metric of your own cannot be shared among processes. Evaluate in one, without torchrun.")
+
+
+def _total_count(own_count: int, own_failure: BittrueError | None) -> int:
+    """The number of samples of all processes. If one has failed, all raise its error, so that none is left waiting."""
+    own_message = None if own_failure is None else str(own_failure)
+    reports = distributed.from_every_rank((own_count, own_message))
+    for _, message in reports:
+        if message:
+            raise InputError(message) from own_failure
+    total = sum(count for count, _ in reports)
+    if not total:
+        raise InputError("there were no samples to evaluate. Has the iterator been used up?")
+    return total
+
+
+def _reported(metrics: Metrics, scored: ScoredOutputs) -> Metrics:
+    """A model that returns only the predicted class has no second choice, and so no top-5."""
+    if scored.class_count is None:
+        return metrics
+    return {name: value for name, value in metrics.items() if name != "top5"}
+
+
+def _result(scores: list[Score], scored: ScoredOutputs, count: int, seconds: float, engine: str) -> Evaluation:
+    """`scores` has the chip's score, and then the float model's if there is one."""
+    chip_score = scores[0]
+    accuracy: Metrics = {}
+    confusion = None
+    if isinstance(chip_score, ClassScore):
+        accuracy = _reported(chip_score.accuracy(), scored)
+        confusion = chip_score.confusion
+    return Evaluation(
+        count=count,
+        top1=accuracy.get("top1"),
+        top5=accuracy.get("top5"),
+        confusion=confusion,
+        seconds=seconds,
+        engine=engine,
+        metrics=_reported(chip_score.result(), scored),
+        float_metrics=_reported(scores[1].result(), scored) if len(scores) > 1 else None,
+    )
 
 
 def evaluate(
@@ -83,46 +147,65 @@ def evaluate(
     scored = scored_outputs.plan(model, scoring, coding, is_encoded)
     encoding = None if is_encoded else coding
 
-    def predict(inputs: Arrays) -> Arrays:
+    def chip_outputs(inputs: Arrays) -> Arrays:
         if encoding is not None:
             inputs = values.as_shaped(encoding.encoded(inputs), model.input_shapes)
-        return scored.convert(engine.run(inputs).outputs)
+        return scored.decode(engine.run(inputs).outputs)
+
+    def float_outputs(predict: Predictor, inputs: Arrays) -> Arrays:
+        outputs = predict(inputs)
+        # On encoded data, the float model answers in the chip's numbers.
+        return outputs if encoding is not None else scored.decode(outputs)
 
     distributed.join_if_launched()
-    is_shared = distributed.position()[1] > 1
-    if model.single_step and is_shared:
-        raise InputError("a sequence cannot be shared among processes. Evaluate it in one.")
-    if is_shared and not scoring.is_built_in:
-        # An object would report its own share, and torchmetrics' mAP aborts where the shares differ in size.
-        raise InputError("a metric of your own cannot be shared among processes. Evaluate in one, without torchrun.")
-    chip, *beside = scored.scoring.start(2 if float_model else 1, scored.channel_axis)
-    pairs = _checked(batches, model, encoding)
-    if split and is_shared:
-        # Floating point may round a row differently in another batch.
-        pairs = _share(pairs, by_row=not (coding or float_model or model.tail))
-    count, failure, start = 0, None, time.perf_counter()
+    _, process_count = distributed.position()
+    if process_count > 1:
+        _require_shareable(model, scoring)
+    scores = scored.scoring.new_scores(2 if float_model else 1, scored.channel_axis)
+    own_batches = _checked_batches(batches, model, encoding)
+    if split and process_count > 1:
+        # Floating point may round a row differently in another batch, so such batches are kept whole.
+        uses_floating_point = bool(coding or float_model or model.tail)
+        own_batches = _own_share(own_batches, by_row=not uses_floating_point)
+
+    own_count = 0
+    failure = None
+    float_model_seconds = 0.0
+    start = time.perf_counter()
     try:
-        for inputs, labels in pairs:
-            chip.add(predict(inputs), labels)
-            count += len(inputs[0])
+        for inputs, labels in own_batches:
+            scores[0].add(scored.as_scores(chip_outputs(inputs)), labels)
+            own_count += len(inputs[0])
             if float_model:
-                paused = time.perf_counter()
+                float_model_start = time.perf_counter()
                 with place("the float model"):
-                    outputs = float_model(inputs)  # in the chip's numbers, unless the data is real
-                    beside[0].add(outputs if encoding else scored.convert(outputs), labels)
-                start += time.perf_counter() - paused
+                    scores[1].add(scored.as_scores(float_outputs(float_model, inputs)), labels)
+                float_model_seconds += time.perf_counter() - float_model_start
     except BittrueError as error:
-        failure = error  # raised below in every process, so that none is left waiting
-    counts, failures = zip(*distributed.from_every_rank((count, failure and str(failure))))
-    if message := next(filter(None, failures), None):
-        raise InputError(message) from failure
-    if not any(counts):
-        raise InputError("there were no samples to evaluate. Has the iterator been used up?")
-    for score in (chip, *beside):
+        failure = error
+    count = _total_count(own_count, failure)
+    for score in scores:
         score.gather()
-    accuracy, confusion = (chip.accuracy(), chip.confusion) if isinstance(chip, Classes) else ({}, None)
-    top1, top5 = accuracy.get("top1"), accuracy.get("top5")
-    metrics, seconds = chip.result(), time.perf_counter() - start
-    return Evaluation(
-        sum(counts), top1, top5, confusion, seconds, engine.name, metrics, beside[0].result() if beside else None
+    seconds = time.perf_counter() - start - float_model_seconds
+    return _result(scores, scored, count, seconds, engine.name)
+
+
+def evaluate_files(
+    inputs: ModelInputs,
+    labels: Path,
+    engine: Runner,
+    scoring: Scoring,
+    coding: Coding | None = None,
+    float_model: Any = None,
+    progress: Progress = without_progress,
+) -> Evaluation:
+    """`evaluate` on files. `coding` is a converted model's, even if the files hold encoded data."""
+    is_real = inputs.coding is not None
+    predictor = None if float_model is None else open_float_model(float_model, inputs.model, is_real)
+    # The float model needs real data as it is stored, so encoding is left to `evaluate`.
+    input_batches = inputs.files.raw_batches(inputs.shapes) if is_real else inputs.batches()
+    label_batches = inputs.labels_from(labels, several=not scoring.is_built_in)
+    batches = zip(progress(input_batches, inputs.count, "Evaluating"), label_batches, strict=True)
+    return evaluate(
+        inputs.model, engine, batches, scoring, coding=coding, float_model=predictor, is_encoded=not is_real
     )

@@ -1,58 +1,84 @@
-"""The float model that is scored beside the chip's, as a function of the same data."""
+"""The float model that is scored beside the quantized one, as a function of the same data.
+
+It is one of three things: the ONNX file that was converted, the torch module that was converted, or a module of chip
+layers with its trained weights.
+"""
 
 import os
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from bittrue.files import InputError, PathLike, brief, listing, values
-from bittrue.files.values import Arrays
+from bittrue.files.values import Array, Arrays, Batch
 from bittrue.graph.model import Model
-from bittrue.simulator.analysis.evaluation import Predictor
 
 if TYPE_CHECKING:
     import onnx
 
+Predictor = Callable[[Arrays], Arrays]  # from a batch of the data to a model's outputs
+
+
+class _OnnxPredictor:
+    """Runs a file on ONNX Runtime, on batches of any size, even if the file fixes its own."""
+
+    def __init__(self, file: "onnx.ModelProto", path: PathLike, optimize: bool) -> None:
+        from onnx.helper import tensor_dtype_to_np_dtype
+
+        from bittrue.simulator.engines.onnxruntime.runtime import session
+        from bittrue.simulator.engines.threads import default_threads
+
+        try:
+            self._session = session(file, default_threads(), optimize=optimize)
+        except Exception as error:
+            raise InputError(f"{path}: ONNX Runtime cannot load it: {brief(error)}. Export it again.") from error
+        self._path = path
+        self._ports = self._session.get_inputs()
+        element_types = {port.name: port.type.tensor_type.elem_type for port in file.graph.input}
+        self._dtypes = [tensor_dtype_to_np_dtype(element_types[port.name]) for port in self._ports]
+        fixed_sizes = [port.shape[0] for port in self._ports if port.shape and isinstance(port.shape[0], int)]
+        self._fixed_rows = fixed_sizes[0] if fixed_sizes else 0
+
+    def _require_representable(self, inputs: Arrays) -> None:
+        for array, dtype in zip(inputs, self._dtypes):
+            if dtype.kind != "f" and (array.astype(dtype) != array).any():
+                raise InputError(
+                    f"{self._path}: takes {dtype}, which does not hold these inputs. Give the data that it takes."
+                )
+
+    def _run(self, batch: Batch, rows: int) -> Arrays:
+        """A batch that is shorter than `rows` is filled up by repeating it."""
+        filled = [np.resize(array, (rows, *array.shape[1:])) for array in batch]
+        try:
+            inputs = zip(self._ports, self._dtypes, filled, strict=True)
+            return self._session.run(None, {port.name: array.astype(dtype) for port, dtype, array in inputs})
+        except Exception as error:
+            raise InputError(
+                f"{self._path}: takes {listing(port.shape for port in self._ports)}, and fails on "
+                f"{listing(array.shape for array in filled)}: {brief(error)}. Give the file that was converted."
+            ) from error
+
+    def __call__(self, inputs: Arrays) -> Arrays:
+        self._require_representable(inputs)
+        count = len(inputs[0])
+        rows = self._fixed_rows or count
+        runs = [self._run(batch, rows) for batch in values.split(tuple(inputs), rows)]
+        return [_joined(parts, rows)[:count] for parts in zip(*runs)]
+
+
+def _joined(parts: tuple[Array, ...], rows: int) -> Array:
+    has_batch_axis = parts[0].shape[:1] == (rows,)  # a file for one input may have squeezed it away
+    return np.concatenate(parts) if has_batch_axis else np.stack(parts)
+
 
 def onnx_predictor(file: "onnx.ModelProto", path: PathLike, optimize: bool = True) -> Predictor:
-    """For batches of any size, whatever the file's is."""
-    import onnx
-
-    from bittrue.simulator.engines.onnxruntime.runtime import session
-    from bittrue.simulator.engines.threads import default_threads
-
-    try:
-        opened = session(file, default_threads(), optimize=optimize)
-    except Exception as error:
-        raise InputError(f"{path}: ONNX Runtime cannot load it: {brief(error)}. Export it again.") from error
-    ports = opened.get_inputs()
-    declared = {x.name: x.type.tensor_type.elem_type for x in file.graph.input}
-    types = [onnx.helper.tensor_dtype_to_np_dtype(declared[x.name]) for x in ports]
-    fixed = next((x.shape[0] for x in ports if x.shape and isinstance(x.shape[0], int)), 0)
-
-    def run(inputs: Arrays) -> Arrays:
-        count, parts = len(inputs[0]), []
-        if wrong := [kind for x, kind in zip(inputs, types) if kind.kind != "f" and (x.astype(kind) != x).any()]:
-            raise InputError(
-                f"{path}: takes {wrong[0]}, which does not hold these inputs. Give the data that it takes."
-            )
-        for part in values.split(tuple(inputs), rows := fixed or count):
-            full = [np.resize(x, (rows, *x.shape[1:])) for x in part]  # a last part that is short is repeated
-            try:
-                feed = {port.name: x.astype(kind) for port, kind, x in zip(ports, types, full, strict=True)}
-                parts.append(opened.run(None, feed))
-            except Exception as error:
-                raise InputError(
-                    f"{path}: takes {listing(x.shape for x in ports)}, and fails on {listing(x.shape for x in full)}: "
-                    f"{brief(error)}. Give the file that was converted."
-                ) from error
-        # A file for one input may have squeezed its batch axis away.
-        return [(np.concatenate if ys[0].shape[:1] == (rows,) else np.stack)(ys)[:count] for ys in zip(*parts)]
-
-    return run
+    """`path` is only for messages."""
+    return _OnnxPredictor(file, path, optimize)
 
 
-def _plain_module(module: Any) -> Predictor:
+def _module_predictor(module: Any) -> Predictor:
+    """For a plain torch module."""
     import torch
 
     from bittrue.layers.capture.deploy import private_copy
@@ -60,34 +86,42 @@ def _plain_module(module: Any) -> Predictor:
 
     model = private_copy(module)
 
-    def run(inputs: Arrays) -> Arrays:
+    def predict(inputs: Arrays) -> Arrays:
         try:
             with torch.no_grad():
-                return [y.numpy() for y in tensors_in(model(*map(torch.from_numpy, inputs)))]
+                outputs = model(*(torch.from_numpy(array) for array in inputs))
+                return [output.numpy() for output in tensors_in(outputs)]
         except Exception as error:
             raise InputError(
                 f"forward raised {type(error).__name__}: {brief(error)}. Give the model that was converted."
             ) from error
 
-    return run
+    return predict
 
 
-def open_float_model(float_model: Any, model: Model, is_converted: bool) -> Predictor:
-    """For a converted model, the module or ONNX file that it came from. For any other, its trained module."""
-    is_file = isinstance(float_model, str | os.PathLike)
-    if is_converted:
-        from bittrue.files.onnx_reading import read_onnx
-
-        return onnx_predictor(read_onnx(float_model), float_model) if is_file else _plain_module(float_model)
+def _twin_predictor(float_model: Any, model: Model) -> Predictor:
+    """For a trained module of chip layers. It takes the chip's input, and answers in the chip's numbers."""
     from bittrue.layers.base import chip_layers
     from bittrue.layers.capture.captured import Captured
     from bittrue.layers.capture.deploy import copy_of
-    from bittrue.simulator.analysis.twin import Twin
+    from bittrue.simulator.analysis.twin import FloatTwin
 
+    is_file = isinstance(float_model, str | os.PathLike)
     if is_file or not isinstance(model, Captured) or not chip_layers(copy_of(float_model)):
         raise InputError(
             "the float model is not the chip's model before quantization. Give both as modules of the same chip "
             "layers, or evaluate what bittrue.convert returns, on float data."
         )
-    twin = Twin(float_model, model)
+    twin = FloatTwin(float_model, model)
     return lambda inputs: twin.outputs(values.typed(inputs, None))
+
+
+def open_float_model(float_model: Any, model: Model, on_real_data: bool) -> Predictor:
+    """On a converted model's real data, the module or ONNX file that it came from. Otherwise, its trained module."""
+    if not on_real_data:
+        return _twin_predictor(float_model, model)
+    if not isinstance(float_model, str | os.PathLike):
+        return _module_predictor(float_model)
+    from bittrue.files.onnx_reading import read_onnx
+
+    return onnx_predictor(read_onnx(float_model), float_model)

@@ -1,4 +1,7 @@
-"""A user's metric: any object with torchmetrics' `update` and `compute`."""
+"""A user's metric as a `Score`. It is any object with torchmetrics' `update` and `compute`.
+
+Whatever the user's code raises is reported as an input error, with a reminder of how it is called.
+"""
 
 import copy
 from collections.abc import Iterator, Mapping
@@ -10,83 +13,100 @@ import torch
 
 from bittrue.files import InputError, brief, values
 from bittrue.files.values import Arrays
-from bittrue.simulator.analysis.metrics import Metrics, Score, Scoring
+from bittrue.simulator.analysis.scores import Metrics, Score, ScoreOptions
 
 
 @contextmanager
-def _blamed(what: str, remedy: str) -> Iterator[None]:
+def _calling_user_code(what: str, remedy: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
         raise InputError(f"{what} raised {type(error).__name__}: {brief(error).rstrip('.')}. {remedy}") from error
 
 
-def _is_metric(metric: Any) -> bool:
-    return not isinstance(metric, type) and all(callable(getattr(metric, x, None)) for x in ("update", "compute"))
+def _is_metric_object(metric: Any) -> bool:
+    if isinstance(metric, type) or not (hasattr(metric, "update") and hasattr(metric, "compute")):
+        return False
+    return callable(metric.update) and callable(metric.compute)
 
 
 def instances(metric: Any, count: int) -> list[Any]:
-    """A class or a factory is called. An object is itself the first, and the others are copies of it."""
-    if _is_metric(metric) or not callable(metric):
-        made = [metric]
+    """`count` separate, reset metrics. A class or a factory is called. An object is the first, and is copied."""
+    if callable(metric) and not _is_metric_object(metric):
+        with _calling_user_code("making the metric", "Give an object, or a function that makes one without arguments."):
+            metrics = [metric() for _ in range(count)]
     else:
-        with _blamed("making the metric", "Give an object, or a function that makes one without arguments."):
-            made = [metric() for _ in range(count)]
-    if not _is_metric(made[0]):
+        metrics = [metric]
+    first = metrics[0]
+    if not _is_metric_object(first):
         raise InputError(
-            f"the metric is a {type(made[0]).__name__}, without the methods update and compute. "
+            f"the metric is a {type(first).__name__}, without the methods update and compute. "
             "Give an object that has both, or its class."
         )
-    if len({*map(id, made)}) < count:  # also where a factory gives the same one each time
-        with _blamed("copying the metric", "Give its class, or a function that makes a new one."):
-            made[1:] = [copy.deepcopy(made[0]) for _ in range(count - 1)]
-    for one in made:
-        with _blamed("the metric's reset", "It is called without arguments."):
-            getattr(one, "reset", lambda: None)()
-    return made
+    distinct_count = len({id(instance) for instance in metrics})
+    if distinct_count < count:  # also where a factory gives the same object each time
+        with _calling_user_code("copying the metric", "Give its class, or a function that makes a new one."):
+            metrics = [first, *(copy.deepcopy(first) for _ in range(count - 1))]
+    for instance in metrics:
+        if hasattr(instance, "reset"):
+            with _calling_user_code("the metric's reset", "It is called without arguments."):
+                instance.reset()
+    return metrics
 
 
-def _tensors(tree: Any) -> Any:
-    """Copies, since the same labels go to several metrics, which may write to them."""
-    if isinstance(tree, Mapping):
-        return {key: _tensors(branch) for key, branch in tree.items()}
-    if type(tree) in (list, tuple):
-        return type(tree)(map(_tensors, tree))
-    if isinstance(tree, np.ndarray) and tree.dtype.kind in "biuf":
-        return torch.from_numpy(tree.astype(tree.dtype.newbyteorder("="), order="C"))
-    return tree.clone() if isinstance(tree, torch.Tensor) else tree
+def _copy_as_tensors(nested: Any) -> Any:
+    """The arrays in nested lists and dicts as tensors. They are copies, since a metric may write to shared labels."""
+    if isinstance(nested, Mapping):
+        return {key: _copy_as_tensors(item) for key, item in nested.items()}
+    if type(nested) in (list, tuple):
+        return type(nested)(_copy_as_tensors(item) for item in nested)
+    if isinstance(nested, np.ndarray) and nested.dtype.kind in "biuf":
+        native_dtype = nested.dtype.newbyteorder("=")
+        return torch.from_numpy(nested.astype(native_dtype, order="C"))
+    if isinstance(nested, torch.Tensor):
+        return nested.clone()
+    return nested
 
 
-def _numbers(name: str, value: Any) -> Iterator[tuple[str, float]]:
-    if isinstance(value, Mapping):
-        for key, branch in value.items():
-            yield from _numbers(f"{name}.{key}" if name else str(key), branch)
+def _named_numbers(name: str, computed: Any) -> Iterator[tuple[str, float]]:
+    """Flatten what `compute` returned. A dict's entries are named `name.key`, and a vector's `name[index]`."""
+    if isinstance(computed, Mapping):
+        for key, item in computed.items():
+            yield from _named_numbers(f"{name}.{key}" if name else str(key), item)
         return
     try:
-        array = values.as_array(value)
+        array = values.as_array(computed)
     except InputError as error:
         raise InputError(
-            f"the metric's compute gives a {type(value).__name__} as '{name}'. Return a number, or a dict of numbers."
+            f"the metric's compute gives a {type(computed).__name__} as '{name}'. "
+            "Return a number, or a dict of numbers."
         ) from error
-    yield from ((f"{name}{list(at)}" if array.size > 1 else name, float(x)) for at, x in np.ndenumerate(array))
+    for index, number in np.ndenumerate(array):
+        yield (f"{name}{list(index)}" if array.size > 1 else name), float(number)
 
 
 class OwnMetric(Score):
-    def __init__(self, scoring: Scoring, axis: int | None, metric: Any) -> None:
-        super().__init__(scoring, axis)
-        self._metric, self._name = metric, type(metric).__name__
-        self.higher_is_better = getattr(metric, "higher_is_better", None) is not False
+    def __init__(self, options: ScoreOptions, metric: Any) -> None:
+        super().__init__(options)
+        self._metric = metric
+        self._name = type(metric).__name__
+        if hasattr(metric, "higher_is_better"):
+            self.higher_is_better = metric.higher_is_better is not False  # torchmetrics has None for "not stated"
 
     def add(self, outputs: Arrays, labels: Any) -> None:
+        outputs = [self.unfolded(outputs[0]), *outputs[1:]]
         # torchmetrics takes integers for classes that are chosen already, and an int8 difference would wrap.
-        real = [y.astype(np.result_type(y, np.float32)) for y in (self.unfolded(outputs[0]), *outputs[1:])]
-        given = "the output as a tensor" if len(real) == 1 else f"a list of the {len(real)} outputs"
-        with _blamed(f"{self._name}.update", f"It is given {given}, and then the batch's labels."):
-            self._metric.update(_tensors(real[0] if len(real) == 1 else real), _tensors(labels))
+        floats = [output.astype(np.result_type(output, np.float32)) for output in outputs]
+        is_single = len(floats) == 1
+        form = "the output as a tensor" if is_single else f"a list of the {len(floats)} outputs"
+        with _calling_user_code(f"{self._name}.update", f"It is given {form}, and then the batch's labels."):
+            self._metric.update(_copy_as_tensors(floats[0] if is_single else floats), _copy_as_tensors(labels))
 
     def result(self) -> Metrics:
-        with _blamed(f"{self._name}.compute", "It is called without arguments, after the last batch."):
-            value = self._metric.compute()
-        if not (numbers := dict(_numbers("" if isinstance(value, Mapping) else self._name, value))):
+        with _calling_user_code(f"{self._name}.compute", "It is called without arguments, after the last batch."):
+            computed = self._metric.compute()
+        prefix = "" if isinstance(computed, Mapping) else self._name
+        numbers = dict(_named_numbers(prefix, computed))
+        if not numbers:
             raise InputError(f"{self._name}.compute gives no number. Return one, or a dict of them.")
         return numbers

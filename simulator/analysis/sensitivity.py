@@ -1,24 +1,40 @@
-"""Where quantization loses a float model's signal, layer by layer."""
+"""Where quantization loses a float model's signal, layer by layer.
 
+The quantized model and its float twin (`twin.py`) run on the same data, and each layer's outputs are compared. With
+labels, the twin is also scored once for each layer, with only that layer computed as on the chip. SQNR is the ratio of
+signal to quantization noise.
+"""
+
+import itertools
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from bittrue.files import InputError, values
-from bittrue.files.values import HIGHEST, LOWEST, Array, Arrays, Batch, split
+from bittrue.files.values import HIGHEST, LOWEST, Array, Arrays, Batch
 from bittrue.graph.model import Run, join
 from bittrue.layers.base import ChipLayer
-from bittrue.layers.capture.captured import capture
+from bittrue.layers.capture.captured import capture, with_module
 from bittrue.layers.capture.tracing import Compute
 from bittrue.layers.linear import FusedSoftwareLinearReLU
+from bittrue.layers.weighted import QuantizationAwareModule
 from bittrue.precision.noise import decibels, energy
-from bittrue.simulator.analysis.metrics import Metrics, Scoring, as_json, as_text
-from bittrue.simulator.analysis.twin import Call, Twin, require_met
+from bittrue.simulator.analysis.metrics import Scoring, as_json, as_text
+from bittrue.simulator.analysis.model_inputs import ModelInputs
+from bittrue.simulator.analysis.scores import Metrics
+from bittrue.simulator.analysis.twin import FloatTwin, LayerCall, require_all_called
+
+HEADINGS = ("layer", "weights, dB", "output, dB", "alone, dB", "saturated", "unused range")
+_MOST_VALUES = 2**23  # that are held for one batch
+
+
+def _cell(value: float | None, number_format: str) -> str:
+    return "-" if value is None else format(value, number_format)
 
 
 @dataclass(frozen=True)
@@ -34,141 +50,210 @@ class LayerNoise:
     lost: Metrics | None = None  # how much worse the float model scores when this layer alone is the chip's
 
 
+def _layer_as_json(layer: LayerNoise) -> dict[str, Any]:
+    """JSON has no infinity, which is the ratio of a layer without noise. It is written as text."""
+    fields = {}
+    for key, value in vars(layer).items():
+        is_not_finite = isinstance(value, float) and not math.isfinite(value)
+        fields[key] = str(value) if is_not_finite else value
+    return fields | {"lost": as_json(layer.lost)}
+
+
 @dataclass(frozen=True)
 class Sensitivity:
     layers: list[LayerNoise]  # the worst `isolated_sqnr` first
     count: int  # of inputs
     float_metrics: Metrics | None = None  # None without labels
 
-    def _main(self) -> list[str]:
-        return list(self.float_metrics or ())[:1]
+    @property
+    def main_metric(self) -> str | None:
+        """The name of the metric that the table shows."""
+        return next(iter(self.float_metrics or ()), None)
 
     def headings(self) -> list[str]:
-        return [*HEADINGS, *(f"{name} lost" for name in self._main())]
+        return [*HEADINGS] if self.main_metric is None else [*HEADINGS, f"{self.main_metric} lost"]
 
     def rows(self) -> list[list[str]]:
-        def cell(value: float | None, form: str) -> str:
-            return "-" if value is None else format(value, form)
-
-        return [
-            [
-                x.name,
-                *(cell(v, ".1f") for v in (x.weight_sqnr, x.output_sqnr, x.isolated_sqnr)),
-                *(cell(v, ".1%") for v in (x.saturated, x.unused_range)),
-                *(as_text(name, x.lost[name]) for name in self._main() if x.lost),
-            ]
-            for x in self.layers
-        ]
+        rows = []
+        for layer in self.layers:
+            ratios = [_cell(ratio, ".1f") for ratio in (layer.weight_sqnr, layer.output_sqnr, layer.isolated_sqnr)]
+            shares = [_cell(share, ".1%") for share in (layer.saturated, layer.unused_range)]
+            row = [layer.name, *ratios, *shares]
+            if self.main_metric is not None and layer.lost:
+                row.append(as_text(self.main_metric, layer.lost[self.main_metric]))
+            rows.append(row)
+        return rows
 
     def __str__(self) -> str:
         rows = [self.headings(), *self.rows()]
-        widths = [max(map(len, column)) for column in zip(*rows)]
-        return "\n".join("  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows)
+        name_width, *number_widths = (max(len(cell) for cell in column) for column in zip(*rows))
+        lines = []
+        for name, *numbers in rows:
+            aligned = [number.rjust(width) for number, width in zip(numbers, number_widths)]
+            lines.append("  ".join([name.ljust(name_width), *aligned]))
+        return "\n".join(lines)
 
     def to_json(self) -> dict[str, Any]:
-        def finite(value: Any) -> Any:
-            return str(value) if isinstance(value, float) and not math.isfinite(value) else value
-
         return {
             "count": self.count,
-            "layers": [
-                {key: finite(x) for key, x in vars(layer).items()} | {"lost": as_json(layer.lost)}
-                for layer in self.layers
-            ],
+            "layers": [_layer_as_json(layer) for layer in self.layers],
             "float_metrics": as_json(self.float_metrics),
         }
 
 
-HEADINGS = ("layer", "weights, dB", "output, dB", "alone, dB", "saturated", "unused range")
-
-
 @dataclass
-class _Noise:
-    call: Call
-    energies: NDArray[np.float64] = field(default_factory=lambda: np.zeros(3))  # signal, noise, noise alone
-    values: int = 0
-    saturated: int = 0
-    largest: float = 0
+class _NoiseTotals:
+    """The running totals for one call of a layer, in the chip's numbers."""
 
-    def add(self, real: Tensor, operands: tuple[Tensor, ...], chip: Array) -> None:
-        alone = self.call.alone(operands).numpy()
-        signal = real.double().numpy() * self.call.unit
-        self.energies += [energy(signal), energy(chip - signal), energy(alone - signal)]
-        self.values += chip.size
-        self.saturated += int(((chip == HIGHEST) | (chip == LOWEST)).sum())
-        self.largest = max(self.largest, float(chip.max()) + 1, -float(chip.min()))
+    call: LayerCall
+    signal_energy: float = 0.0
+    noise_energy: float = 0.0
+    isolated_noise_energy: float = 0.0
+    value_count: int = 0
+    saturated_count: int = 0
+    largest_magnitude: float = 0.0
+
+    def add(self, float_operands: tuple[Tensor, ...], float_output: Tensor, chip_output: Array) -> None:
+        signal = float_output.double().numpy() * self.call.output_unit
+        isolated_output = self.call.on_chip(float_operands).numpy()
+        self.signal_energy += energy(signal)
+        self.noise_energy += energy(chip_output - signal)
+        self.isolated_noise_energy += energy(isolated_output - signal)
+        self.value_count += chip_output.size
+        self.saturated_count += int(((chip_output == HIGHEST) | (chip_output == LOWEST)).sum())
+        # 127 uses the whole range, as -128 does.
+        self.largest_magnitude = max(self.largest_magnitude, float(chip_output.max()) + 1, -float(chip_output.min()))
 
     def result(self, name: str, lost: Metrics | None) -> LayerNoise:
-        layer, (signal, noise, alone) = self.call.layer, self.energies.tolist()
-        is_byte = not (getattr(layer, "wide", False) or isinstance(layer, FusedSoftwareLinearReLU))
-        saturated, unused = (self.saturated / self.values, 1 - self.largest / 128) if is_byte else (None, None)
-        ratios = decibels(noise, signal), decibels(alone, signal)
-        return LayerNoise(name, self.call.weight_sqnr, *ratios, saturated, unused, lost)
+        layer = self.call.layer
+        has_wide_output = isinstance(layer, QuantizationAwareModule) and layer.wide
+        is_wide = has_wide_output or isinstance(layer, FusedSoftwareLinearReLU)
+        return LayerNoise(
+            name=name,
+            weight_sqnr=self.call.weight_sqnr,
+            output_sqnr=decibels(self.noise_energy, self.signal_energy),
+            isolated_sqnr=decibels(self.isolated_noise_energy, self.signal_energy),
+            saturated=None if is_wide else self.saturated_count / self.value_count,
+            unused_range=None if is_wide else 1 - self.largest_magnitude / 128,
+            lost=lost,
+        )
 
 
-class _Scores:
+class _NoiseByLayer:
+    """The noise of every call of a layer."""
+
+    def __init__(self, twin: FloatTwin) -> None:
+        self._twin = twin
+        self._totals = {name: _NoiseTotals(call) for name, call in twin.calls.items()}
+
+    def add(self, batch: Batch) -> None:
+        rows = self._twin.chip_model.rows_within(_MOST_VALUES, every_layer=True)
+        for part in values.split(batch, rows):
+            self._add_part(part)
+
+    def _add_part(self, batch: Batch) -> None:
+        chip_outputs = self._twin.chip_model.simulate(batch, layers=True).layers
+
+        def intercept(name: str, layer: ChipLayer, compute: Compute, operands: tuple[Tensor, ...]) -> Tensor:
+            output = compute(*operands)
+            if name in self._totals:
+                without_final_scale = output * 2.0**-layer.exponent
+                self._totals[name].add(operands, without_final_scale, chip_outputs[name])
+            return output
+
+        self._twin.run(batch, intercept)
+
+    def require_weighted_layers_called(self) -> None:
+        weighted = {name: totals for name, totals in self._totals.items() if totals.call.weight_sqnr is not None}
+        require_all_called(uncalled=[name for name, totals in weighted.items() if not totals.value_count])
+
+    def results(self, losses: dict[str, Metrics]) -> list[LayerNoise]:
+        """The worst layer first."""
+        layers = [totals.result(name, losses.get(name)) for name, totals in self._totals.items() if totals.value_count]
+        return sorted(layers, key=lambda layer: layer.isolated_sqnr)
+
+
+class _ScoresByLayer:
     """The float model's score, and its score with each layer alone computed as on the chip."""
 
-    def __init__(self, twin: Twin, scoring: Scoring) -> None:
-        names = [None, *twin.calls]
-        self._twin, self._scores = twin, dict(zip(names, scoring.start(len(names), 1)))
+    def __init__(self, twin: FloatTwin, scoring: Scoring) -> None:
+        self._twin = twin
+        self._float_score, *layer_scores = scoring.new_scores(1 + len(twin.calls), channel_axis=1)
+        self._layer_scores = dict(zip(twin.calls, layer_scores))
 
-    def add(self, whole: Batch, labels: Any) -> None:
+    def _outputs(self, batch: Batch, quantized_call: str | None) -> Arrays:
+        parts = values.split(batch, self._twin.chip_model.rows_within(_MOST_VALUES))
+        return join([Run(self._twin.outputs(part, quantized_call)) for part in parts]).outputs
+
+    def add(self, batch: Batch, labels: Any) -> None:
         if labels is None:
             raise InputError("a batch has no labels, and the metric needs them. Give (inputs, labels) pairs.")
-        parts = list(split(whole, self._twin.chip.rows_within(2**23)))
-        for name, score in self._scores.items():
-            score.add(join([Run(self._twin.outputs(part, name)) for part in parts]).outputs, labels)
+        self._float_score.add(self._outputs(batch, None), labels)
+        for name, score in self._layer_scores.items():
+            score.add(self._outputs(batch, name), labels)
 
-    def results(self) -> tuple[Metrics, dict[str | None, Metrics]]:
-        """The float model's, and what each layer loses of it."""
-        found = {name: score.result() for name, score in self._scores.items()}
-        whole, sign = found.pop(None), 1 if self._scores[None].higher_is_better else -1
-        return whole, {
-            name: {key: sign * x - sign * own.get(key, math.nan) for key, x in whole.items()}
-            for name, own in found.items()
-        }
+    def results(self) -> tuple[Metrics, dict[str, Metrics]]:
+        """The float model's metrics, and how much worse they get by each layer."""
+        float_metrics = self._float_score.result()
+        sign = 1 if self._float_score.higher_is_better else -1
+        losses = {}
+        for name, score in self._layer_scores.items():
+            metrics = score.result()
+            losses[name] = {
+                key: sign * float_value - sign * metrics.get(key, math.nan)
+                for key, float_value in float_metrics.items()
+            }
+        return float_metrics, losses
+
+
+def _is_in_training_range(arrays: Arrays) -> bool:
+    return all(array.dtype.kind == "f" and np.abs(array).max() <= 1 for array in arrays)
 
 
 def sensitivity(
     float_model: nn.Module, chip_model: nn.Module, batches: Iterable[tuple[Arrays, Any]], scoring: Scoring | None = None
 ) -> Sensitivity:
     """Without a `scoring`, the score is top-1 if every batch has classes as labels, and otherwise there is none."""
-    count, in_training_range, scores = 0, None, None
-    for arrays, labels in batches:
-        if not count:
-            twin = Twin(float_model, capture(chip_model, [x.shape[1:] for x in arrays]))
-            noises = {name: _Noise(call) for name, call in twin.calls.items()}
-            scores = _Scores(twin, scoring or Scoring())
-        if in_training_range is None and any(x.any() for x in arrays):  # zeros do not tell
-            in_training_range = all(x.dtype.kind == "f" and np.abs(x).max() <= 1 for x in arrays)
-        arrays = values.as_shaped(tuple(arrays), twin.chip.input_shapes)
-        whole = tuple(values.to_chip(x, "unit" if in_training_range else None) for x in arrays)
-        for batch in split(whole, twin.chip.rows_within(2**23, every_layer=True)):
-            _add_batch(twin, noises, batch)
-            count += len(batch[0])
+    remaining = iter(batches)
+    first = next(remaining, None)
+    if first is None:
+        raise InputError("there are no inputs to measure on. Give at least one batch.")
+    input_shapes = [array.shape[1:] for array in first[0]]
+    twin = FloatTwin(float_model, capture(chip_model, input_shapes))
+    noise = _NoiseByLayer(twin)
+    scores: _ScoresByLayer | None = _ScoresByLayer(twin, scoring or Scoring())
+
+    count = 0
+    in_training_range = None  # decided by the first batch that is not all zeros
+    for arrays, labels in itertools.chain([first], remaining):
+        if in_training_range is None and any(array.any() for array in arrays):
+            in_training_range = _is_in_training_range(arrays)
+        arrays = values.as_shaped(tuple(arrays), twin.chip_model.input_shapes)
+        batch = tuple(values.to_chip(array, "unit" if in_training_range else None) for array in arrays)
+        noise.add(batch)
+        count += len(batch[0])
         try:
-            if scores:
-                scores.add(whole, labels)
+            if scores is not None:
+                scores.add(batch, labels)
         except InputError:
-            if scoring:
+            if scoring is not None:
                 raise
-            scores = None
+            scores = None  # no score was asked for, and these labels are not classes
     if not count:
         raise InputError("there are no inputs to measure on. Give at least one batch.")
-    require_met([name for name, x in noises.items() if not x.values and x.call.weight_sqnr is not None])
-    metrics, lost = scores.results() if scores else (None, {})
-    results = [noise.result(name, lost.get(name)) for name, noise in noises.items() if noise.values]
-    return Sensitivity(sorted(results, key=lambda layer: layer.isolated_sqnr), count, metrics)
+
+    noise.require_weighted_layers_called()
+    float_metrics, losses = (None, {}) if scores is None else scores.results()
+    return Sensitivity(noise.results(losses), count, float_metrics)
 
 
-def _add_batch(twin: Twin, noises: dict[str, _Noise], batch: Batch) -> None:
-    chip = twin.chip.simulate(batch, layers=True).layers
-
-    def watch(name: str, layer: ChipLayer, compute: Compute, operands: tuple[Tensor, ...]) -> Tensor:
-        y = compute(*operands)
-        if name in noises:
-            noises[name].add(y * 2.0**-layer.exponent, operands, chip[name])
-        return y
-
-    twin.run(batch, watch)
+def sensitivity_on_files(
+    float_model: nn.Module, inputs: ModelInputs, labels: Path | None, scoring: Scoring
+) -> Sensitivity:
+    """Of the model that `inputs` are read for. Without `labels`, nothing is scored."""
+    chip_model = with_module(inputs.model).module
+    batches = (list(batch) for batch in inputs.batches())
+    if labels is None:
+        return sensitivity(float_model, chip_model, zip(batches, itertools.repeat(None)))
+    label_batches = inputs.labels_from(labels, several=not scoring.is_built_in)
+    return sensitivity(float_model, chip_model, zip(batches, label_batches), scoring)

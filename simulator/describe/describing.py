@@ -1,4 +1,8 @@
-"""A model as the three files that the vendor's generator builds firmware from."""
+"""Writes a model as the three files that the vendor's generator builds firmware from.
+
+The planner (`exporter/description/`) cuts the model into the chip's layers and places them in memory. Its text is then
+read back with the new checkpoint and compared with the model, so a description that differs is never written.
+"""
 
 import io
 import re
@@ -29,7 +33,10 @@ from bittrue.targets.max7800x import fit, stages
 from bittrue.targets.max7800x.devices import device_of
 from bittrue.targets.max7800x.placement.check import Placement
 
-DESCRIPTION, CHECKPOINT, SAMPLE = FILES = ("network.yaml", "quantized.pth.tar", "sample.npy")
+DESCRIPTION = "network.yaml"
+CHECKPOINT = "quantized.pth.tar"
+SAMPLE = "sample.npy"
+FILES = (DESCRIPTION, CHECKPOINT, SAMPLE)
 
 
 @dataclass(frozen=True)
@@ -46,55 +53,80 @@ class DescribeResult:
         return {**vars(self), "folder": str(self.folder)}
 
 
-def checkpoint_of(planned: Planned, arch: str, device: str) -> dict[str, Any]:
-    state: dict[str, Array] = {}
-    for name, x in planned.weights.items():
-        flags = {"output_shift": x.output_shift, "weight_bits": x.bits, "bias_bits": 8, "quantize_activation": 1}
-        state |= {f"{name}.{flag}": np.array([value]) for flag, value in {**flags, "adjust_output_shift": 0}.items()}
-        state |= {f"{name}.op.weight": x.weight} | ({} if x.bias is None else {f"{name}.op.bias": x.bias})
-    owners = {x.label: x for x in trial_placement.parsed(planned.text(arch)).layers}
+def _state_of(planned: Planned, arch: str) -> dict[str, Any]:
+    """The checkpoint's entries, in the order of the description's layers, which is how the generator takes them."""
+    state: dict[str, Any] = {}
+    for name, weights in planned.weights.items():
+        state[f"{name}.output_shift"] = [weights.output_shift]
+        state[f"{name}.weight_bits"] = [weights.bits]
+        state[f"{name}.bias_bits"] = [8]
+        state[f"{name}.quantize_activation"] = [1]
+        state[f"{name}.adjust_output_shift"] = [0]
+        state[f"{name}.op.weight"] = weights.weight
+        if weights.bias is not None:
+            state[f"{name}.op.bias"] = weights.bias
+
+    layers = trial_placement.parsed(planned.text(arch)).layers
+    weight_sources = {layer.label: layer.weight_source for layer in layers}
     for name, exponent in planned.final_scales.items():
-        source = owners[name].weight_source
-        state[f"{name if source is None else list(owners)[source]}.final_scale"] = np.array([exponent])
+        source_index = weight_sources[name]  # a layer that shares another's weights has no entries of its own
+        owner = name if source_index is None else layers[source_index].label
+        state[f"{owner}.final_scale"] = [exponent]
+    return state
+
+
+def checkpoint_of(planned: Planned, arch: str, device: str) -> dict[str, Any]:
+    state = _state_of(planned, arch)
     tensors = {key: torch.from_numpy(np.array(value, np.float32, order="C")) for key, value in state.items()}
-    return {"arch": arch, "epoch": 0, "extras": {"device": device}, "state_dict": tensors or {"none": torch.zeros(1)}}
+    if not tensors:  # a network without weights; an empty checkpoint would be refused
+        tensors = {"none": torch.zeros(1)}
+    return {"arch": arch, "epoch": 0, "extras": {"device": device}, "state_dict": tensors}
 
 
-def _noise(model: Model) -> Array:
+def _random_input(model: Model) -> Array:
     return np.random.RandomState(0).randint(LOWEST, HIGHEST + 1, model.input_shapes[0]).astype(np.int8)
 
 
-def proven_text(
-    model: Model, planned: Planned, placement: Placement, checkpoint: dict[str, Any], sample: Array, writer: str
-) -> str:
+def _remarks(model: Model, placement: Placement, writer: str) -> tuple[str, ...]:
+    """The lines of the description's opening comment."""
     options = " ".join(placement.options) or "none"
     remarks = [f"Written by bittrue {writer} for the {model.target.name}.", f"Generator options: {options}"]
     if model.conversion is not None:
         if writer != "convert":
             remarks.append(DESCRIBED_FROM_CONVERSION)
         remarks += model.conversion.sentences()
-    noise = _noise(model)
-    text = planned.text(checkpoint["arch"], tuple(remarks))
+    return tuple(remarks)
+
+
+def proven_text(
+    model: Model, planned: Planned, placement: Placement, checkpoint: dict[str, Any], sample: Array, writer: str
+) -> str:
+    """The description's text, once it is shown to equal the model. `writer` is the command that writes it."""
+    text = planned.text(checkpoint["arch"], _remarks(model, placement, writer))
+    test_inputs = np.unique(np.stack([sample, _random_input(model)]), axis=0)
     with muted():
         weights = as_checkpoint(checkpoint, Path(CHECKPOINT))
-        result = diff(model, trial_placement.parsed(text), weights, [(np.unique(np.stack([sample, noise]), axis=0),)])
-    if not result:
-        found = next((f"layer {x.layer}: {x.message}" for x in result.differences), result.first)
-        raise MismatchError(
-            f"the description would not be the model, so nothing was written: {found} Please report this."
-        )
-    return text
+        comparison = diff(model, trial_placement.parsed(text), weights, [(test_inputs,)])
+    if comparison:
+        return text
+    causes = [f"layer {difference.layer}: {difference.message}" for difference in comparison.differences]
+    cause = causes[0] if causes else comparison.first
+    raise MismatchError(f"the description would not be the model, so nothing was written: {cause} Please report this.")
 
 
 def command(folder: Path, device: str, options: list[str], sample: str = SAMPLE) -> str:
-    files = {"--config-file": DESCRIPTION, "--checkpoint-file": CHECKPOINT, "--sample-input": sample}
-    words = [word for option, name in files.items() for word in (option, str(folder / name))]
-    start = ["python", "ai8xize.py", "--device", device, "--test-dir", str(folder), "--prefix", "firmware"]
-    return shlex.join([*start, *words, "--no-version-check", *options])
+    """The command line that has the vendor's generator build the folder's files."""
+    words = ["python", "ai8xize.py", "--device", device, "--test-dir", str(folder), "--prefix", "firmware"]
+    words += ["--config-file", str(folder / DESCRIPTION)]
+    words += ["--checkpoint-file", str(folder / CHECKPOINT)]
+    words += ["--sample-input", str(folder / sample)]
+    return shlex.join([*words, "--no-version-check", *options])
 
 
 def sample_bytes(sample: Array) -> bytes:
-    np.save(stream := io.BytesIO(), sample.astype(np.int64))  # the type that the vendor's code generator reads
+    """The content of a `sample.npy`. The vendor's generator reads only int64."""
+    stream = io.BytesIO()
+    np.save(stream, sample.astype(np.int64))
     return stream.getvalue()
 
 
@@ -119,18 +151,29 @@ def notes_on(planned: Planned, placement: Placement) -> list[str]:
 
 
 def placed(model: Model, shares_weights: bool = True) -> tuple[Planned, Placement]:
+    """Plan and place the model. Raises `NoFitError` if it breaks one of the chip's limits, or finds no place."""
     device = device_of(model)
-    for x in fit.check(model.graph, device, stages.fewest_stages(model.graph, device), placed=True).violations:
-        cause = f"{x.breach.what}: {x.breach.figure}, and the {model.target.name} allows {x.breach.limit}."
-        raise NoFitError(x.layer, cause, x.breach.remedy)
+    fewest_stages = stages.fewest_stages(model.graph, device)
+    violations = fit.check(model.graph, device, fewest_stages, placed=True).violations
+    if violations:
+        breach = violations[0].breach
+        cause = f"{breach.what}: {breach.figure}, and the {model.target.name} allows {breach.limit}."
+        raise NoFitError(violations[0].layer, cause, breach.remedy)
     return trial_placement.placed(model, shares_weights)
 
 
-def write(model: Model, example: Batch | None, folder: Path, arch: str, overwrite: Overwrite) -> DescribeResult:
-    """The first input of the example becomes the sample. Without one, that is noise."""
-    FOLDER.require_free(folder, FILES, overwrite)
+def write(
+    model: Model, example: Batch | None, folder: Path, arch: str, overwrite: Overwrite, is_fine_tuned: bool = False
+) -> DescribeResult:
+    """The first input of the example becomes the sample. Without one, that is random.
+
+    `is_fine_tuned` says that the weights may exist nowhere else, so no other weights replace them without force.
+    """
+    fine_tuned = [CHECKPOINT] if is_fine_tuned else []
+    # The same weights may be written again. Whether they are the same shows only when they are written.
+    FOLDER.require_free(folder, FILES, overwrite, identical=fine_tuned)
     planned, placement = placed(model)
-    sample = _noise(model) if example is None else example[0][0]
+    sample = _random_input(model) if example is None else example[0][0]
     device = model.target.name
     checkpoint = checkpoint_of(planned, safe_name(arch), device)
     contents = {
@@ -138,7 +181,7 @@ def write(model: Model, example: Batch | None, folder: Path, arch: str, overwrit
         CHECKPOINT: unpickle.to_bytes(checkpoint),
         SAMPLE: sample_bytes(sample.reshape(planned.input_shape)),
     }
-    FOLDER.write(folder, contents, overwrite)
+    FOLDER.write(folder, contents, overwrite, fine_tuned)
     return DescribeResult(
         folder=folder,
         device=device,

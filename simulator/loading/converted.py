@@ -7,7 +7,6 @@ from bittrue.graph.coding import Coding
 from bittrue.importer.conversion_record import read_record, was_written_by_convert
 from bittrue.importer.source import kind_of, split_source
 from bittrue.importer.tflite.coding import of_tflite
-from bittrue.simulator.analysis.model_inputs import Origin
 from bittrue.simulator.loading.provided_modules import provided
 
 
@@ -35,16 +34,11 @@ def _coding_beside(description: Path) -> Coding | None:
     return Coding(functions.encode, functions.decode)
 
 
-def origin_of(model: PathLike) -> Origin | None:
-    """What there is for reading the float model's data. None for a model that does not come from a conversion."""
+def find_coding(model: PathLike) -> Coding | None:
+    """None for a model that does not come from a conversion, or that was separated from its `encode`."""
     path, _ = split_source(model)
     if not path.is_file():  # it is reported when it is opened
         return None
     if read_record(model) is None:
         return None
-    kind = kind_of(model)
-    if kind == "export":
-        return Origin(stored_coding(model))
-    written_samples = [*path.parent.glob("sample*.npy"), path.parent / "generator_sample.npy"]
-    coding = stored_coding(model) if kind == "code" else _coding_beside(path)
-    return Origin(coding, written_samples)
+    return _coding_beside(path) if kind_of(model) == "description" else stored_coding(model)

@@ -1,11 +1,13 @@
 """A model that is passed as a Python object: a torch module of chip layers, or a `Model` that was loaded before."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
 from bittrue.files import InputError, values
 from bittrue.graph.model import Model
+from bittrue.importer import conversion_record
 
 if TYPE_CHECKING:
     from torch import nn
@@ -34,4 +36,15 @@ def as_model(model: AnyModel, example: Any) -> Model:
         return model
     from bittrue.layers.capture.captured import capture
 
-    return capture(model, shapes)
+    captured = capture(model, shapes)
+    conversion = conversion_record.of_module(model)
+    return captured if conversion is None else replace(captured, conversion=conversion)
+
+
+def is_conversion_in_training(model: AnyModel) -> bool:
+    """Whether this is a converted module with float weights, which may have been fine-tuned and saved nowhere."""
+    if isinstance(model, Model) or conversion_record.of_module(model) is None:
+        return False
+    from bittrue.layers.capture.deploy import setting_of
+
+    return not setting_of(model).simulate

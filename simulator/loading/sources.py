@@ -12,7 +12,7 @@ from bittrue.files import InputError, listing, samples, values
 from bittrue.files.values import Shape
 from bittrue.graph.model import Model, require_runnable
 from bittrue.graph.ops import Pool
-from bittrue.importer.conversion_record import read_record
+from bittrue.importer import conversion_record
 from bittrue.importer.source import Source, kind_of, split_source
 from bittrue.simulator.loading.integer_files import open_model
 from bittrue.simulator.loading.objects import AnyModel
@@ -116,7 +116,7 @@ def open_source(source: Source, candidates: CandidateShapes, belief: samples.Bel
     if source.no_bias and kind != "description":
         raise InputError(f"{source.model}: --no-bias counts the layers of a description. Leave it out, or name one.")
     model = _import_model(source, candidates, belief)
-    conversion = read_record(source.model)
+    conversion = conversion_record.read_record(source.model)
     if conversion is not None:
         model = replace(model, conversion=conversion)
     if source.enforce_limits and model.has_graph and kind != "code":  # the capture of code has checked its sizes
@@ -127,10 +127,9 @@ def open_source(source: Source, candidates: CandidateShapes, belief: samples.Bel
 
 
 def _shapes_from_example(source: Source, example: Any) -> CandidateShapes:
-    readings = []
+    candidates = []
     if example is not None:
-        readings = samples.joint_readings([array.shape for array in values.as_arrays(example)])
-    candidates = samples.shapes_of(readings, batched_first=True)
+        candidates = samples.shapes_for([array.shape for array in values.as_arrays(example)], batched_first=True)
     if not candidates and kind_of(source.model) != "export":
         raise InputError("the example is missing or has no axes. Give a batch of inputs.")
     return candidates
@@ -155,4 +154,7 @@ def load_for_python(source: Source, example: Any) -> AnyModel:
         return model
     from bittrue.layers.capture.graph_module import as_module
 
-    return as_module(model)
+    module = as_module(model)
+    if model.conversion is not None:
+        conversion_record.attach(module, model.conversion)
+    return module

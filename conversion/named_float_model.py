@@ -1,0 +1,52 @@
+"""Opens the float model that `bittrue evaluate --float` names, to be scored beside the quantized one.
+
+For a converted model on real data, that is the ONNX file or the torch model that was converted. For any other, it is
+the same model file with its trained checkpoint.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from bittrue.files import InputError
+from bittrue.importer.source import Source
+from bittrue.simulator.analysis.model_inputs import ModelInputs
+from bittrue.simulator.loading.provided_modules import provided
+from bittrue.simulator.loading.trained_module import load_trained
+from bittrue.targets.max7800x.devices import MAX78000, Device
+
+
+@contextmanager
+def named_float_model(
+    source: Source, inputs: ModelInputs, weights: Path | None, model_file: str | None, arguments: Mapping[str, Any]
+) -> Iterator[Any]:
+    """Yields what `bittrue.evaluate` takes as `float_model`, or None if none is named.
+
+    `weights` is the value of --float. `model_file` is that of --float-model, whose factory gets the `arguments`.
+    """
+    is_real = inputs.coding is not None
+    is_onnx = weights is not None and weights.suffix.lower() == ".onnx"
+    if model_file and (weights is None or is_onnx):
+        raise InputError(
+            f"--float-model {model_file}: needs its weights as --float FILE. An ONNX file needs only --float."
+        )
+    if (model_file or is_onnx) and not is_real:
+        raise InputError(
+            f"{model_file or weights}: can be scored only beside a model that bittrue convert wrote, on float inputs. "
+            "Give those, with --input-range real, or as --float the trained checkpoint of the chip's model."
+        )
+
+    if weights is None or is_onnx:
+        yield weights
+    elif model_file:
+        from bittrue.conversion.from_torch.loading import float_model  # which needs torch
+
+        target = inputs.model.target
+        device = target if isinstance(target, Device) else MAX78000  # for any ai8x layers in the file
+        with float_model(model_file, weights, arguments, provided(), device) as module:
+            yield module
+    elif is_real:
+        raise InputError(f"{weights}: does not tell which model it is of. Add --float-model PLAIN.py[:factory].")
+    else:
+        yield load_trained(source, weights, inputs.model)

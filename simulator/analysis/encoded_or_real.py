@@ -1,0 +1,233 @@
+"""Decides whether input files hold a model's own integers (*encoded*) or its float model's data (*real*).
+
+`--input-range` says which it is. Without that option:
+
+- Fractions are real.
+- For a converted model, int8 is encoded, unless the float model's own data could be stored as int8. The conversion
+  recorded that from its calibration, so the values of the data have no part in the decision.
+- Other whole numbers can be either. They are refused, unless both readings give the model the same input.
+
+Where no record exists, the input's scale can still rule the real reading out: see `_is_mostly_clipped`.
+"""
+
+import functools
+import re
+from collections.abc import Callable
+from typing import NoReturn
+
+import numpy as np
+
+from bittrue.files import InputError, listing, output_folders, place, values
+from bittrue.files.arrays import StoredArray
+from bittrue.files.samples import InputFiles
+from bittrue.files.values import Arrays, Batch, Shape
+from bittrue.graph.coding import Coding
+from bittrue.graph.conversion_record import CalibrationKind
+from bittrue.graph.model import Model
+from bittrue.importer.conversion_record import is_from_conversion
+from bittrue.simulator.analysis.input_shapes import encoded_shapes
+from bittrue.simulator.analysis.model_inputs import ModelInputs, quantize_input
+
+Encoder = Callable[[Arrays], Batch]
+
+_FAR_OUT = np.float32(1e9)  # past the range of any input
+_NARROW_RANGE = 8  # an input that saturates within +-8 has room for only a few whole numbers
+_SAMPLE_NAME = re.compile(r"(generator_)?sample\d*\.npy")
+
+
+def read_for(model: Model, files: InputFiles, coding: Coding | None, is_decoded: bool = False) -> ModelInputs:
+    """Decide how `files` are read. `coding` is None unless the model is a converted one that has its `encode`.
+
+    `is_decoded` says that real data would also change what is made of the outputs.
+    """
+    as_encoded = ModelInputs(files, model, model.input_shapes)
+    if files.input_range not in (None, "real"):
+        return as_encoded
+    if model.conversion is None:
+        if files.input_range is None:
+            _require_one_reading_for_tflite(as_encoded)
+        return as_encoded
+    if files.input_range is None and all(_is_written_sample(array) for array in files.arrays):
+        return as_encoded
+    if coding is None:
+        _require_no_need_of_encode(as_encoded)
+        return as_encoded
+
+    as_real = _as_real(model, files, coding)
+    if not files.is_certainly_real:
+        return as_encoded if as_real is None else _read_whole_numbers(as_encoded, as_real, is_decoded)
+    if as_real is not None:
+        return as_real
+    is_in_own_layout = model.input_types and model.input_shapes in files.possible_shapes()
+    if is_in_own_layout and files.input_range == "real" and not is_decoded:
+        return as_encoded  # which quantizes with the input's scale, as for any other TFLite file
+    _refuse_shape(model, files, coding)
+
+
+def _as_real(model: Model, files: InputFiles, coding: Coding) -> ModelInputs | None:
+    """The files as the float model's data. None if they do not have its shape."""
+    for real_shapes, chip_shapes in encoded_shapes(files, coding).items():
+        if chip_shapes == model.input_shapes:
+            return ModelInputs(files, model, real_shapes, coding)
+    return None
+
+
+def _refuse_shape(model: Model, files: InputFiles, coding: Coding) -> NoReturn:
+    if coding.shapes is not None:
+        files.count(coding.shapes)  # raises, with a hint at the layout
+    array = files.arrays[0]
+    raise InputError(
+        f"{array}: has shape {array.shape}, which encode does not turn into the model's {listing(model.input_shapes)}. "
+        "Give a batch of the float model's inputs."
+    )
+
+
+def _is_written_sample(array: StoredArray) -> bool:
+    """`convert` and `describe` write their samples encoded, as int64, which is what the vendor's generator reads."""
+    path = array.path
+    if array.dtype != np.int64 or not _SAMPLE_NAME.fullmatch(path.name):
+        return False
+    is_beside_conversion = any(is_from_conversion(path.with_name(name)) for name in ("model.py", "network.yaml"))
+    return is_beside_conversion and not output_folders.differs_from_record(path, ("convert", "describe"))
+
+
+def _has_encoded_type(inputs: ModelInputs) -> bool:
+    """Whether the files are as `encode` returns them, or as the generator's sample: one input, of int64."""
+    dtypes = {array.dtype.name for array in inputs.files.arrays}
+    return dtypes == {"int8"} or (dtypes == {"int64"} and inputs.count == 1)
+
+
+def _calibration_kind(inputs: ModelInputs) -> CalibrationKind | None:
+    assert inputs.model.conversion is not None
+    return inputs.model.conversion.calibration
+
+
+def _is_encoded_by_record(inputs: ModelInputs) -> bool:
+    """Whether the files have the type of encoded data, and the float model's data cannot have that type."""
+    if not _has_encoded_type(inputs):
+        return False
+    if inputs.files.arrays[0].dtype == np.int8:
+        return _calibration_kind(inputs) in (CalibrationKind.FRACTIONS, CalibrationKind.INTEGERS)
+    return _calibration_kind(inputs) is CalibrationKind.FRACTIONS
+
+
+def _read_whole_numbers(as_encoded: ModelInputs, as_real: ModelInputs, is_decoded: bool) -> ModelInputs:
+    """For a converted model, and files that have the shape of its real data, without `--input-range`."""
+    files = as_encoded.files
+    has_chip_shape = as_encoded.shapes in files.possible_shapes()
+    if not (has_chip_shape and files.fits_int8):
+        if any(array.dtype.kind == "f" for array in files.arrays):
+            return as_real
+        cause = "its shape is not the model's" if files.fits_int8 else "it goes outside -128..127"
+        raise InputError(
+            f"{files.arrays[0]}: holds integers, but is not encoded, since {cause}. If the float model takes these "
+            "very numbers, pass --input-range real. If not, save the floats that it takes."
+        )
+
+    if _is_encoded_by_record(as_encoded):
+        return as_encoded
+    if _calibration_kind(as_encoded) is None and _has_encoded_type(as_encoded) and _is_ruled_out_by_scale(as_real):
+        return as_encoded
+    if not is_decoded and _give_same_input(as_encoded, as_real):
+        return as_real
+    raise InputError(
+        f"{files.arrays[0]}: holds only whole numbers in -128..127, which can be encoded already or be the float "
+        "model's data, and the results would differ. Pass --input-range chip if they are what encode gives, or "
+        "--input-range real if the float model takes these very numbers."
+    )
+
+
+def _give_same_input(as_encoded: ModelInputs, as_real: ModelInputs) -> bool:
+    files = as_encoded.files
+    rows = files.rows(as_encoded.shapes)
+    for stored_batch, encoded_batch in zip(files.raw_batches(as_encoded.shapes, rows), as_real.batches(rows)):
+        if not all(np.array_equal(stored, encoded) for stored, encoded in zip(stored_batch, encoded_batch)):
+            return False
+    return True
+
+
+def _is_ruled_out_by_scale(as_real: ModelInputs) -> bool:
+    """For a conversion without a record: whether the files cannot be real data.
+
+    That takes an input range too narrow for counts, and values that mostly lie outside it, as binary images do not.
+    """
+    assert as_real.coding is not None
+    encode = as_real.coding.encoded
+
+    def encode_constant(value: float) -> Batch:
+        return encode([np.full((1, *shape), value, np.float32) for shape in as_real.shapes])
+
+    for sign in (-1, 1):
+        at_edge = encode_constant(sign * _NARROW_RANGE)
+        saturated = encode_constant(sign * float(_FAR_OUT))
+        if not all(np.array_equal(edge, limit) for edge, limit in zip(at_edge, saturated)):
+            return False
+    return _is_mostly_clipped(as_real, encode)
+
+
+def _is_mostly_clipped(inputs: ModelInputs, encode: Encoder) -> bool:
+    """Whether most of the whole numbers that are not 0 would lie outside the input's range, if they were real.
+
+    That range was calibrated to hold the real data but for rare outliers. A number lies outside it if its neighbour
+    towards zero is already encoded as one that is infinitely far out. This needs no knowledge of the scales or layout.
+    """
+    nonzero_count = 0
+    clipped_count = 0
+    for stored in inputs.files.raw_batches(inputs.shapes):
+        real = [array.astype(np.float32) for array in stored]
+        limits = encode([np.sign(array) * _FAR_OUT for array in real])
+        opposite_limits = encode([np.sign(array) * -_FAR_OUT for array in real])
+        neighbours = encode([array - np.sign(array) for array in real])
+        for limit, opposite_limit, neighbour in zip(limits, opposite_limits, neighbours):
+            is_nonzero = limit != opposite_limit
+            nonzero_count += int(np.count_nonzero(is_nonzero))
+            clipped_count += int(np.count_nonzero(is_nonzero & (neighbour == limit)))
+    return 2 * clipped_count > nonzero_count
+
+
+def _hides_its_layout(shape: Shape) -> bool:
+    """Whether data with its channels first has the same shape as with its channels last."""
+    return len(shape) > 1 and len(set(shape)) == 1 and shape[0] > 1
+
+
+def _require_no_need_of_encode(inputs: ModelInputs) -> None:
+    """For a converted model that lacks its `encode`: an export, or a description in another folder."""
+    files = inputs.files
+    if files.input_range is None and _is_encoded_by_record(inputs):
+        return
+    has_input_scale = bool(inputs.model.input_types)
+    if files.input_range == "real" and has_input_scale and not any(map(_hides_its_layout, inputs.shapes)):
+        return  # the input's scale serves in place of encode
+    raise InputError(
+        f"{files.arrays[0]}: may be the float model's data, and this converted model comes without its encode. "
+        "If the data is encoded already, pass --input-range chip. If not, name the model in the folder that "
+        "bittrue convert wrote, with --input-range real."
+    )
+
+
+def _quantize_one_input(model: Model, index: int, real: Arrays) -> Batch:
+    return (quantize_input(model, index, real[0]),)
+
+
+def _require_one_reading_for_tflite(inputs: ModelInputs) -> None:
+    """Whole numbers of another type than a standard int8 model's own, such as binary images, may be real values."""
+    model = inputs.model
+    if not (model.input_types and model.has_graph):
+        return
+    inputs.files.count(inputs.shapes)  # reports a wrong shape first
+    for index, (array, dtype) in enumerate(zip(inputs.files.arrays, model.input_types)):
+        if dtype in ("float32", array.dtype.name):
+            continue
+        this_input = ModelInputs(inputs.files.only(index), model, (inputs.shapes[index],))
+        readings_differ = False
+        for (stored,) in this_input.files.raw_batches(this_input.shapes):
+            with place(array):
+                if not np.array_equal(values.to_type(stored, dtype), quantize_input(model, index, stored)):
+                    readings_differ = True
+        encode = functools.partial(_quantize_one_input, model, index)
+        if readings_differ and not _is_mostly_clipped(this_input, encode):
+            raise InputError(
+                f"{array}: holds whole numbers of type {array.dtype.name}, which can be the model's {dtype} or real "
+                "values, and the results would differ. Pass --input-range chip to take them as they are, or "
+                "--input-range real to quantize them with the input's scale."
+            )
