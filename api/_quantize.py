@@ -3,7 +3,7 @@
 import copy
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,6 @@ from typing import Any
 from torch import nn
 
 from bittrue._prepare_qat import collect, prepare_qat
-from bittrue.conversion.folder import FINE_TUNED
 from bittrue.files import InputError, PathLike, atomic_file, muted, warn, write_file
 from bittrue.files.outputs import Kind, Overwrite
 from bittrue.importer import weight_budget
@@ -36,6 +35,8 @@ def quantized(
     trained: Checkpoint, options: Options, model: nn.Module | None, batches: Iterable[Any] | None
 ) -> Quantization:
     """What the function and the command share. It changes none of its arguments, and writes nothing."""
+    if model is not None:
+        quantizing.require_options_agree(options, model)
     if not options.calibrates:
         return quantizing.quantize(trained, options, model)
     quantizing.require_trained(trained)
@@ -70,11 +71,8 @@ def policy_beside(output: PathLike) -> Path:
 
 
 def _is_quantized_checkpoint(path: Path) -> bool:
-    """What `quantize` writes can be made again. A trained checkpoint or a fine-tuned conversion cannot."""
     with muted():
-        checkpoint = read_checkpoint(path)
-    is_from_quantizer = checkpoint.extra("clipping_method") is not None
-    return is_from_quantizer and checkpoint.is_quantized and not checkpoint.extra(FINE_TUNED)
+        return quantizing.is_result_of_quantize(read_checkpoint(path))
 
 
 _QUANTIZED = Kind("an earlier result of bittrue quantize", _is_quantized_checkpoint)
@@ -108,12 +106,16 @@ def quantize(
     calibration: Iterable[Any] | None = None,
     max_weight_bytes: int | None = None,
     force: bool = False,
+    transposed: Sequence[str] | None = None,
 ) -> Quantization:
     """The checkpoint that goes to the chip, from a trained one's file or dict, or from the module itself.
 
     It is written to `output`, if that is given. Batch normalization that is still to be folded needs the float
-    `model`, or `bn_eps`. `clip_method` picks an older method: "SCALE", "MAX", "AVGMAX" or "STDDEV".
-    `arch` is the name that the vendor's code generator compares with the description's, if the checkpoint has none.
+    `model`, or `bn_eps`. Square weights do not show whether their convolution is transposed, so with `bn_eps`,
+    `transposed` lists the layers that are: `[]` for none.
+
+    `clip_method` picks an older method: "SCALE", "MAX", "AVGMAX" or "STDDEV". `arch` is the name that the vendor's
+    code generator compares with the description's, if the checkpoint has none.
 
     `calibration` fits a model that had no QAT to the chip's range, on a copy. It is an array of inputs, or batches as
     `prepare_qat` takes them: floats in -1..1, or the chip's integers. With it, `max_weight_bytes` chooses each layer's
@@ -121,7 +123,9 @@ def quantize(
 
     Only earlier results of this function are replaced, unless `force` is set.
     """
-    options = Options(clip_method, scale, stddev, weight_bits, bn_eps, arch, calibration is not None, max_weight_bytes)
+    options = Options(
+        clip_method, scale, stddev, weight_bits, bn_eps, arch, calibration is not None, max_weight_bytes, transposed
+    )
     policy = None if output is None or max_weight_bytes is None else policy_beside(output)
     if not isinstance(trained, str | os.PathLike | Mapping):
         require_module(trained, "quantize")

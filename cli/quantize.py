@@ -16,6 +16,12 @@ ModelFile = Annotated[
 ]
 
 
+def _parse_names(text: str | None) -> list[str] | None:
+    if text is None:
+        return None
+    return [] if text.lower() == "none" else [name.strip() for name in text.split(",")]
+
+
 def _show_check(found: dict[str, list[str]], json: Path | None) -> None:
     out.table(
         ["layer", "quantized checkpoint"],
@@ -54,6 +60,9 @@ def quantize(
     stddev: Annotated[float | None, typer.Option(metavar="N", help="The deviations of STDDEV. Default: 2.")] = None,
     weight_bits: Annotated[int | None, typer.Option(metavar="N", help="For every layer, in place of its own.")] = None,
     bn_eps: Annotated[float | None, typer.Option(metavar="X", help="Fold batch normalization with this eps.")] = None,
+    transposed: Annotated[
+        str | None, typer.Option(metavar="A,B|none", help="With --bn-eps: the layers that are ConvTranspose2d.")
+    ] = None,
     arch: Annotated[str | None, typer.Option(metavar="NAME", help="Replaces the checkpoint's arch.")] = None,
     json: Json = None,
 ) -> None:
@@ -66,7 +75,17 @@ def quantize(
 
     if (output is None) == (check is None):
         raise InputError("give either -o QUANTIZED, to write it, or --check QUANTIZED.")
-    how = quantizing.Options(clip_method, scale, stddev, weight_bits, bn_eps, arch, bool(calibration), max_weight_bytes)
+    how = quantizing.Options(
+        clip_method,
+        scale,
+        stddev,
+        weight_bits,
+        bn_eps,
+        arch,
+        bool(calibration),
+        max_weight_bytes,
+        _parse_names(transposed),
+    )
     if policy is not None and max_weight_bytes is None:
         raise InputError("--policy names the file that --max-weight-bytes writes. Add that, or leave --policy out.")
     if output is not None:

@@ -2,7 +2,7 @@
 
 import math
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bittrue.files import InputError, choose, listing, place, reading, warn
+from bittrue.files import InputError, choose, listing, place, reading, suggest, warn
 from bittrue.graph.ops import swap_channels
 from bittrue.importer.checkpoint import weights
 from bittrue.importer.checkpoint.reader import MADE_UP_ARCH, Checkpoint
@@ -22,6 +22,7 @@ from bittrue.layers.capture.deploy import weighted_layers
 from bittrue.targets.max7800x.devices import WIDTHS
 
 DEFAULT_METHOD = "MAX_BIT_SHIFT"
+_MADE_BY_QUANTIZE = "made_by_quantize"  # among the extras: see `is_result_of_quantize`
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class Options:
     arch: str | None = None
     calibrates: bool = False
     max_weight_bytes: int | None = None
+    transposed: Sequence[str] | None = None  # the layers with square weights that are transposed convolutions
 
     @property
     def method(self) -> str:
@@ -49,6 +51,10 @@ class Options:
                 raise InputError(f"--{name} is {value}, and it must be above 0.")
         if self.weight_bits not in (None, *WIDTHS):
             raise InputError(f"--weight-bits is {self.weight_bits}, and the chip has weights of 1, 2, 4 or 8 bits.")
+        if self.transposed is not None and self.bn_eps is None:
+            raise InputError("--transposed goes with --bn-eps, and would be ignored.")
+        if isinstance(self.transposed, str):
+            raise InputError(f"transposed is '{self.transposed}'. Give a list of layers' names, or [] for none.")
         if self.calibrates and self.method != DEFAULT_METHOD:
             raise InputError(f"--clip-method {self.method} ignores the shifts that --calibration sets. Leave it out.")
         if self.max_weight_bytes is not None:
@@ -108,17 +114,77 @@ def _modules(model: nn.Module | None) -> dict[str, nn.Module]:
     return {f"{name}." if name else "": x for name, x in named if isinstance(x, ChipLayer)}
 
 
-def _traits(trained: Checkpoint, layer: str, module: Any, eps: float | None) -> Traits:
-    """From the model's layer, or else as far as the shapes and keys tell."""
+def _traits_from_model(module: Any, options: Options) -> Traits:
+    batchnorm = module._modules.get("bn")
+    return Traits(
+        eps=options.bn_eps if batchnorm is None else batchnorm.eps,
+        transposed_groups=module.op.groups if isinstance(module.op, nn.ConvTranspose2d) else None,
+        in_software=not hasattr(module, "output_shift"),
+    )
+
+
+def _traits(trained: Checkpoint, layer: str, module: Any, options: Options) -> Traits:
+    """From the model's layer, or else as far as the shapes, the keys and the options tell."""
     if module is not None:
-        groups = module.op.groups if isinstance(module.op, nn.ConvTranspose2d) else None
-        return Traits(getattr(getattr(module, "bn", None), "eps", eps), groups, not hasattr(module, "output_shift"))
+        return _traits_from_model(module, options)
     state = trained.state
-    weight, bias = state[layer + "op.weight"], state.get(layer + "op.bias")
-    outputs = len(weight) if bias is None else bias.numel()
-    others_shift = any(other + "output_shift" in state for other in trained.layers)
-    in_software = others_shift and not any(layer + flag in state for flag in weights.FLAGS) and weight.ndim == 2
-    return Traits(eps, outputs // weight.shape[1] if weight.ndim == 4 and outputs != len(weight) else None, in_software)
+    weight = state[layer + "op.weight"]
+    bias = state.get(layer + "op.bias")
+    output_channels = len(weight) if bias is None else bias.numel()
+    # A transposed convolution has its input channels on the weight's first axis.
+    is_transposed = output_channels != len(weight) or label(layer[:-1]) in (options.transposed or ())
+    groups = output_channels // weight.shape[1] if weight.ndim == 4 and is_transposed else None
+    others_have_shift = any(other + "output_shift" in state for other in trained.layers)
+    has_flags = any(layer + flag in state for flag in weights.FLAGS)
+    return Traits(options.bn_eps, groups, in_software=others_have_shift and not has_flags and weight.ndim == 2)
+
+
+def _square_unfolded_layers(trained: Checkpoint) -> list[str]:
+    """The layers whose batch normalization folds along one axis or the other, and whose keys do not tell which."""
+    names = []
+    for layer in trained.layers:
+        shape = trained.state[layer + "op.weight"].shape
+        # The chip's transposed convolutions are all 3x3.
+        may_be_transposed = shape[2:] == (3, 3) and shape[0] == shape[1] > 1
+        if may_be_transposed and layer + "bn.running_var" in trained.state:
+            names.append(label(layer[:-1]))
+    return names
+
+
+def _require_foldable_without_model(trained: Checkpoint, options: Options) -> None:
+    square_layers = _square_unfolded_layers(trained)
+    if options.bn_eps is None:
+        remedy = "To fold it now, give --model MODEL.py --sample X.npy, or --bn-eps 1e-5"
+        remedy += " --transposed none if it has no ConvTranspose2d." if square_layers else "."
+        if trained.layers_without_qat:
+            remedy += " It had no QAT, so --model MODEL.py --calibration X.npy keeps more of its accuracy."
+        weights.require_folded(trained, remedy)
+    if square_layers and options.transposed is None:
+        raise InputError(
+            f"{trained.path}: {listing(square_layers)}: square weights can be a Conv2d's or a ConvTranspose2d's, and "
+            "batch normalization folds differently into the two. Add --transposed none if no layer is transposed, or "
+            f"name those that are, as in --transposed {square_layers[0]} (transposed=[...] in Python). "
+            "Or give --model MODEL.py --sample X.npy."
+        )
+    convolutions = [label(layer[:-1]) for layer in trained.layers if trained.state[layer + "op.weight"].ndim == 4]
+    for name in options.transposed or ():
+        if name not in convolutions:
+            raise InputError(f"--transposed {name}: is no 2D layer of {trained.path}. {suggest(name, convolutions)}")
+
+
+def require_options_agree(options: Options, model: nn.Module) -> None:
+    """The model tells each layer's `eps` and kind, so options that say otherwise would be ignored."""
+    if options.transposed is not None:
+        raise InputError("--transposed says what --model shows, and would be ignored. Leave it out.")
+    if options.bn_eps is None:
+        return
+    for layer, module in _modules(model).items():
+        batchnorm = module._modules.get("bn")
+        if batchnorm is not None and batchnorm.eps != options.bn_eps:
+            raise InputError(
+                f"--bn-eps is {options.bn_eps:g}, and the model's {layer}bn has eps {batchnorm.eps:g}. "
+                "Leave out --bn-eps, or correct the model."
+            )
 
 
 def _folded(trained: Checkpoint, layer: str, traits: Traits) -> tuple[Tensor, Tensor | None]:
@@ -167,7 +233,7 @@ def _quantized_state(
     adjusting = [key.removesuffix("adjust_output_shift") for key in state if key.endswith("adjust_output_shift")]
     frozen = [layer for layer in adjusting if layer + "quantize_activation" in state]
     for layer in trained.layers:
-        traits = _traits(trained, layer, modules.get(layer), options.bn_eps)
+        traits = _traits(trained, layer, modules.get(layer), options)
         values, bits, shift = quantize_layer(trained, layer, options, traits)
         reports.append(LayerReport(label(layer[:-1]), bits, int(shift), values.clipped))
         changes |= {key: None for key in state if key.startswith(layer + "bn.")}  # which removes them
@@ -218,10 +284,6 @@ def _warn_of_losses(trained: Checkpoint, options: Options, model: nn.Module | No
             "the chip's range, which can cost most of the accuracy. Add --model MODEL.py --calibration X.npy (model= "
             "and calibration= in Python), or train on after bittrue.prepare_qat."
         )
-    shapes = {x: trained.state[x + "op.weight"].shape for x in layers if x + "bn.running_var" in trained.state}
-    guessed = [x[:-1] for x, shape in shapes.items() if len(shape) == 4 and shape[0] == shape[1] > 1]
-    if guessed and model is None:
-        warn(f"{listing(guessed)}: taken not to be transposed, which square weights hide. If one is, pass --model.")
     if options.weight_bits and (
         other := [x[:-1] for x in layers if flag(x, "weight_bits") not in (0, options.weight_bits)]
     ):
@@ -257,10 +319,8 @@ def require_trained(trained: Checkpoint) -> None:
 def quantize(trained: Checkpoint, options: Options, model: nn.Module | None = None) -> Quantization:
     """`model` is needed only for what a checkpoint does not record: each `eps`, and which weights are transposed."""
     require_trained(trained)
-    if model is None and options.bn_eps is None:
-        remedy = "To fold it now, give --model MODEL.py --sample X.npy, or --bn-eps 1e-5."
-        better = " It had no QAT, so --model MODEL.py --calibration X.npy keeps more of its accuracy."
-        weights.require_folded(trained, remedy + (better if trained.layers_without_qat else ""))
+    if model is None:
+        _require_foldable_without_model(trained, options)
     if model is not None and (strangers := [x[:-1] for x in trained.layers if x not in _modules(model)]):
         raise InputError(
             f"{trained.path}: has {listing(strangers)}, which the model lacks. Is it of this architecture?"
@@ -271,10 +331,23 @@ def quantize(trained: Checkpoint, options: Options, model: nn.Module | None = No
     content = {"state_dict": state} if trained.content is trained.stored else content
     extras = content.get("extras")
     content["extras"] = {**(extras if isinstance(extras, dict) else {}), "clipping_method": options.method}
+    if "device" in content["extras"]:
+        content["extras"][_MADE_BY_QUANTIZE] = True
     if options.calibrates:  # for `as_made`
         content["extras"]["calibration"] = {"max_weight_bytes": int(options.max_weight_bytes or 0) or None}
     _name_for_generator(content, options.arch, model)
     return Quantization(content, options.method, reports)
+
+
+def is_result_of_quantize(checkpoint: Checkpoint) -> bool:
+    """Whether bittrue's or the vendor's quantizer made it, so that it can be made again from a trained checkpoint.
+
+    The checkpoints of `convert` and `describe` may hold weights that exist nowhere else. They are told by the device
+    among their extras. Quantizing a conversion's trained checkpoint keeps that entry, so its result gets a mark.
+    """
+    if not checkpoint.is_quantized or checkpoint.extra("clipping_method") is None:
+        return False
+    return checkpoint.extra("device") is None or bool(checkpoint.extra(_MADE_BY_QUANTIZE))
 
 
 def as_made(options: Options, quantized: Checkpoint) -> Options:

@@ -132,7 +132,7 @@ def test_a_factory_is_suggested(cli, demo):
     cli("run", *advice(cli("run", *demo, "-o", "x.npz", status=2).err, r"model.py:\w+"), *demo[1:], "-o", "x.npz")
 
 
-@pytest.mark.parametrize("pattern", [r"--model \S+ --sample \S+", r"--bn-eps \S+"])
+@pytest.mark.parametrize("pattern", [r"--model \S+ --sample \S+", r"--bn-eps \S+ --transposed \S+"])
 def test_batch_normalization_that_is_not_folded(pattern, cli, demo):
     use(simulate=False)
     exec(Path("model.py").read_text().replace("import ai8x", ""), scope := {"ai8x": ai8x})

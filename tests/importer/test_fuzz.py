@@ -57,7 +57,7 @@ def tiny_checkpoint():
 
 
 def quantize(path):
-    bittrue.quantize(path, path.with_name("out.pt"), bn_eps=1e-5)
+    bittrue.quantize(path, path.with_name("out.pt"), bn_eps=1e-5, transposed=[])
     ours = read_checkpoint(path).stored
     with contextlib.suppress(pickle.UnpicklingError, RuntimeError, UnicodeError):  # it refuses more than damage
         theirs = torch.load(path, "cpu", weights_only=True)["state_dict"]

@@ -104,11 +104,20 @@ def test_batch_normalization_is_folded_as_the_model_would(cli, tmp_path, monkeyp
     assert wanted["2.quantize_activation"] == 1
     assert "--bn-eps" in cli("quantize", "float.pt", "-o", "q.pt", status=2).err
     cli("quantize", "float.pt", "-o", "q.pt", "--model", "model.py", "--input-shape", "3,8,8")
-    assert "1: taken not to be transposed" in cli("quantize", "float.pt", "-o", "guess.pt", "--bn-eps", "0.1").err
-    found, guessed = (torch.load(name)["state_dict"] for name in ("q.pt", "guess.pt"))
+    without_model = ["quantize", "float.pt", "-o", "told.pt", "--bn-eps", "0.1"]
+    said = cli(*without_model, status=2).err
+    assert "--transposed none" in said and "--transposed 1" in said
+    assert "no 2D layer" in cli(*without_model, "--transposed", "9", status=2).err
+    cli(*without_model, "--transposed", "1")
+    with_model = ["quantize", "float.pt", "-o", "q.pt", "--model", "model.py", "--input-shape", "3,8,8"]
+    assert "has eps 0.1" in cli(*with_model, "--bn-eps", "1e-5", status=2).err
+    assert "would be ignored" in cli(*with_model, "--bn-eps", "0.1", "--transposed", "none", status=2).err
+    found, told = (torch.load(name)["state_dict"] for name in ("q.pt", "told.pt"))
     assert list(found) == list(wanted)
     assert all(torch.equal(found[key], wanted[key]) for key in wanted)
-    assert all(torch.equal(guessed[key], wanted[key]) for key in wanted if not key.startswith("1."))
+    assert all(torch.equal(told[key], wanted[key]) for key in wanted)
+    untransposed = bittrue.quantize("float.pt", bn_eps=0.1, transposed=[]).checkpoint["state_dict"]
+    assert not torch.equal(untransposed["1.op.weight"], wanted["1.op.weight"])
 
 
 def test_refusals(cli, demo):
