@@ -1,4 +1,9 @@
-"""Golden sets as tests. Nothing heavy is imported until one is run."""
+"""The pytest plugin, which makes tests of golden sets.
+
+A set that names its sources is collected as a test of its own. A test that builds a model checks it with the fixture
+`bittrue_golden`. The fixture and the option also have short names, unless another plugin has taken those. Nothing
+heavy is imported until a set is checked.
+"""
 
 import hashlib
 import inspect
@@ -15,7 +20,9 @@ from bittrue.files import BittrueError
 from bittrue.files.paths import whole_copy
 from bittrue.simulator.golden.finding import MANIFEST, OWN_FILES, holds_a_set, seal
 
-_SHORT_FLAG, _LONG_FLAG = "--golden-update", "--bittrue-golden-update"
+_SHORT_FLAG = "--golden-update"
+_LONG_FLAG = "--bittrue-golden-update"
+_LONGEST_FOLDER_NAME = 120  # in bytes. A test's parameters can outgrow a file system's names
 _OWNS_SHORT_FLAG = pytest.StashKey[bool]()
 
 
@@ -29,9 +36,10 @@ def _has_fixture(plugin: object, name: str) -> bool:
 
 
 def _add_short_flag(parser: pytest.Parser, config: pytest.Config) -> None:
-    """Unless a plugin or a conftest.py has it: pytest does not start if two do."""
-    with suppress(pytest.UsageError):  # they have it, and take other values
-        if _SHORT_FLAG in parser.parse_known_and_unknown_args([_SHORT_FLAG])[1]:
+    """Add it unless a plugin or a conftest.py has it already, since pytest does not start if two do."""
+    with suppress(pytest.UsageError):  # one has it, and wants a value after it
+        _, unknown_arguments = parser.parse_known_and_unknown_args([_SHORT_FLAG])
+        if _SHORT_FLAG in unknown_arguments:
             parser.getgroup("bittrue").addoption(_SHORT_FLAG, action="store_true", help=f"The same as {_LONG_FLAG}.")
             config.stash[_OWNS_SHORT_FLAG] = True
 
@@ -78,16 +86,19 @@ def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Col
     if not any(map(file_path.match, OWN_FILES)):
         return None
     folder = _set_folder(file_path)
-    first = next((path for own in OWN_FILES for path in sorted(folder.glob(own)) if path.is_file()), None)
-    wanted = file_path == first and holds_a_set(folder) and not _is_left_to_its_test(folder)
-    return GoldenFile.from_parent(parent, path=file_path) if wanted else None
+    own_files = (path for pattern in OWN_FILES for path in sorted(folder.glob(pattern)) if path.is_file())
+    if file_path != next(own_files, None) or not holds_a_set(folder) or _is_left_to_its_test(folder):
+        return None
+    return GoldenFile.from_parent(parent, path=file_path)
 
 
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
     """Keep each set once, by its shortest path, however many links lead to it."""
-    sets = sorted((item for item in items if isinstance(item, GoldenItem)), key=lambda item: -len(item.path.parts))
-    kept = set({_set_folder(item.path).resolve(): item for item in sets}.values())
-    items[:] = [item for item in items if item in kept or not isinstance(item, GoldenItem)]
+    sets = [item for item in items if isinstance(item, GoldenItem)]
+    longest_first = sorted(sets, key=lambda item: -len(item.path.parts))
+    shortest_by_folder = {_set_folder(item.path).resolve(): item for item in longest_first}
+    duplicates = set(sets) - set(shortest_by_folder.values())
+    items[:] = [item for item in items if item not in duplicates]
 
 
 def _check_or_update(config: pytest.Config, folder: Path, model: Any = None) -> None:
@@ -122,9 +133,10 @@ class GoldenItem(pytest.Item):
 
 
 def _folder_name(text: str) -> str:
+    """The name of a test, with its class and parameters, as a name that any file system takes."""
     plain = text.replace("::", ".").replace("[", "-").removesuffix("]")
     name = re.sub(r"[^\w.-]", lambda found: f"%{ord(found[0]):02x}", plain).encode()
-    if len(name) > 120:  # a test's parameters can outgrow a file system's names
+    if len(name) > _LONGEST_FOLDER_NAME:
         name = name[:100] + b"-" + hashlib.sha256(name).hexdigest()[:16].encode()
     return name.decode(errors="ignore")
 
@@ -142,20 +154,24 @@ def bittrue_golden(request: pytest.FixtureRequest) -> Callable[..., None]:
         from bittrue.simulator.golden import store
 
         calls += 1
-        name = _folder_name(request.node.nodeid.partition("::")[2]) + (f".{calls}" if calls > 1 else "")
+        _, _, test_name = request.node.nodeid.partition("::")
+        name = _folder_name(test_name)
+        if calls > 1:
+            name += f".{calls}"
         path = request.path.parent / (folder or Path("golden", request.path.stem, name))
         shapes = values.shapes_of(values.as_example(example))
-        lack = f"{path}: holds no golden set for inputs of {shapes}."
+        problem = None
         try:
-            fits = holds_a_set(path) and store.read(path).input_shapes == shapes
+            if not holds_a_set(path) or store.read(path).input_shapes != shapes:
+                problem = f"{path}: holds no golden set for inputs of {shapes}."
         except BittrueError as error:
-            fits, lack = False, f"{error}\nThe set is this test's."
-        if fits:
+            problem = f"{error}\nThe set is this test's."
+        if problem is None:
             _check_or_update(request.config, path, model)
         elif _is_updating(request.config):
             golden.record(model, example, path, vectors=vectors, force=holds_a_set(path))
         else:
-            pytest.fail(f"{lack} Record it with pytest {_flag(request.config)}.", pytrace=False)
+            pytest.fail(f"{problem} Record it with pytest {_flag(request.config)}.", pytrace=False)
 
     return check
 

@@ -28,50 +28,67 @@ _MOVES = {
 
 
 class TraceExpressions:
-    """For the host's tail, and for a model that has no graph."""
+    """For the host's tail, and for a model that has no graph. Each tensor's origin is found when it is first needed."""
 
     def __init__(self, trace: Trace) -> None:
-        self._trace, self._sources = trace, Sources(batch=trace.inputs[0].shape[0])
-        self._origins: dict[Ref, Origin] = {ref: f"<{input_name(i)}>" for i, ref in enumerate(trace.inputs)}
+        self._trace = trace
+        self._sources = Sources(batch=trace.inputs[0].shape[0])
+        self._origins: dict[Ref, Origin] = {
+            tensor: f"<{input_name(index)}>" for index, tensor in enumerate(trace.inputs)
+        }
 
-    def _text(self, ref: Ref) -> str:
-        return shortened(self._sources.text(self._origins[ref]))
+    def _tensor_text(self, tensor: Ref) -> str:
+        return shortened(self._sources.text(self._origins[tensor]))
 
-    def _moved(self, step: Step) -> list[Labels] | None:
-        def labelled(leaf: Any) -> Any:
-            if isinstance(leaf, Ref):
-                return torch.tensor(self._sources.labels(self._origins[leaf], leaf.shape))
-            is_data = isinstance(leaf, Tensor) and (leaf.is_floating_point() or leaf is step.argument(0, "input"))
-            return leaf.detach().to(torch.complex128, copy=True) if is_data else leaf
+    def _run_on_labels(self, step: Step) -> list[Labels] | None:
+        """The labels of the step's results. None unless it only moves values, in a way that no input decides."""
 
-        if step.name.strip("_") not in _MOVES or len({ref.dtype for ref in (*step.inputs, *step.outputs)}) > 1:
+        def as_labels(argument: Any) -> Any:
+            if isinstance(argument, Ref):
+                return torch.tensor(self._sources.labels(self._origins[argument], argument.shape))
+            if not isinstance(argument, Tensor):
+                return argument
+            holds_indices = not argument.is_floating_point() and argument is not step.argument(0, "input")
+            return argument if holds_indices else argument.detach().to(torch.complex128, copy=True)
+
+        dtypes = {tensor.dtype for tensor in (*step.inputs, *step.outputs)}
+        if step.name.strip("_") not in _MOVES or len(dtypes) > 1:
             return None
-        args = map_leaves(labelled, step.args)
+        args = map_leaves(as_labels, step.args)
         try:
-            result = step.target(*args, **map_leaves(labelled, step.kwargs))
-        except (RuntimeError, IndexError, TypeError):  # labels are no indices: the inputs decide what moves where
+            result = step.target(*args, **map_leaves(as_labels, step.kwargs))
+        except (RuntimeError, IndexError, TypeError):  # a traced tensor serves as an index, which labels cannot
             return None
-        return [x.numpy() for x in tensors_in(args[0] if result is None else result)]
+        if result is None:  # an assignment, which changes its first argument
+            result = args[0]
+        return [labels.numpy() for labels in tensors_in(result)]
 
-    def _results(self, step: Step) -> Sequence[Origin]:
+    def _origins_of_results(self, step: Step) -> Sequence[Origin]:
         if step.layer is not None:
             return [f"<{step.name}>"]
-        if (source := calls.copied(step)) is not None:
-            return [self._origins[source]]
-        if (moved := self._moved(step)) is not None:
-            return moved
-        text = calls.describe(step, self._text)
-        return [text] if len(step.outputs) == 1 else [f"{text}[{index}]" for index in range(len(step.outputs))]
+        copied = calls.copied_tensor(step)
+        if copied is not None:
+            return [self._origins[copied]]
+        labels = self._run_on_labels(step)
+        if labels is not None:
+            return labels
+        text = calls.call_text(step, self._tensor_text)
+        if len(step.outputs) == 1:
+            return [text]
+        return [f"{text}[{index}]" for index in range(len(step.outputs))]
 
-    def _texts(self, values: Sequence[Any]) -> list[str]:
-        for step in self._trace.upstream([x for x in values if isinstance(x, Ref)], through_layers=False):
+    def _expressions(self, values: Sequence[Any]) -> list[str]:
+        """Each value is a traced tensor or a constant."""
+        traced = [value for value in values if isinstance(value, Ref)]
+        for step in self._trace.upstream(traced, through_layers=False):
             if step.outputs[0] not in self._origins:
-                self._origins.update(zip(step.outputs, self._results(step), strict=True))
-        return [self._text(x) if isinstance(x, Ref) else calls.constant(x) for x in values]
+                self._origins.update(zip(step.outputs, self._origins_of_results(step), strict=True))
+        return [self._tensor_text(value) if isinstance(value, Ref) else calls.constant_text(value) for value in values]
 
     def operands(self) -> dict[str, list[str]]:
-        return {step.name: self._texts(step.args) for step in self._trace.layer_steps}
+        """By the name of each layer."""
+        return {step.name: self._expressions(step.args) for step in self._trace.layer_steps}
 
     def outputs(self, results: Sequence[Any]) -> list[str]:
         """`results` are what the model returned. Only they tell the outputs that do not depend on the inputs."""
-        return self._texts([ref or result for ref, result in zip(self._trace.outputs, results)])
+        return self._expressions([traced or result for traced, result in zip(self._trace.outputs, results)])

@@ -1,10 +1,11 @@
-"""Gradient search for inputs that reach what no other has.
+"""Gradient search for inputs that reach the goals which no other input has.
 
-Its effort is counted in steps, never in seconds, and it runs on one thread, so that it always finds the same inputs.
+The search runs in rounds. In each, a small batch of inputs climbs the objectives of its goals through the surrogate, by
+signed gradient steps with momentum, and any input that reaches a goal on the way is kept. The effort is counted in
+steps, never in seconds, and the search runs on one thread, so that it always finds the same inputs.
 """
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,148 +13,143 @@ import torch
 from torch import Tensor
 
 from bittrue.files.values import HIGHEST, LOWEST, Batch
-from bittrue.graph import ops
-from bittrue.graph.graph import Graph, Node
+from bittrue.graph.graph import Graph
 from bittrue.layers.capture.running import torch_threads
-from bittrue.simulator.golden.vectors import faults
-from bittrue.simulator.golden.vectors.faults import LOWER, NEGATIVE, TIE, UPPER
+from bittrue.simulator.golden.vectors.faults import LOWER, TIE, UPPER
 from bittrue.simulator.golden.vectors.findings import Findings
+from bittrue.simulator.golden.vectors.goals import CHANNELS, Goal, open_goals
 from bittrue.simulator.golden.vectors.surrogate import Surrogate
 
-CHANNELS = "channels"
-_ROWS, _STEPS, _MOST_ROUNDS = 8, 40, 12
+_ROWS = 8  # of the batch that climbs
+_STEPS = 40  # in a round
+_FEWEST_ROUNDS = 2
+_MOST_ROUNDS = 12
 _BUDGET = 1.2e11  # in multiply-accumulates of the forward passes
 _VALUE_COST = 100  # of handling one activation, in the same unit
+_LEAKS = (0.1, 0.02, 0.3)  # the rounds take turns with these
+_MOMENTUM = 0.7
+_FIRST_STRIDE = 48  # by how much each value moves in a step. It falls over the round
+_LAST_STRIDE = 4
+# Silent channels matter less than a limit does, and a tie is met by chance on the way, so they get fewer attempts.
+_ATTEMPT_COST = {CHANNELS: 4, TIE: 2}
 
 
-@dataclass(eq=False)
-class _Goal:
-    node: Node
-    kind: str
-    silent: Tensor | None = None  # the channels that are still to be woken
-    attempts: int = 0
-    best: float = -math.inf
-    start: list[Tensor] | None = None  # the input that came nearest
+@dataclass
+class _Pursuit:
+    """A row of the batch, and a goal whose objective it climbs."""
 
-    @property
-    def step(self) -> ops.Rescale:
-        return faults.rescale_of(self.node.op) or ops.Rescale.from_shift(7)
-
-    def margins(self, level: Tensor) -> Tensor:
-        """For each value, by how many steps it is past the corner; negative while it falls short."""
-        bottom, top = self.step.limits
-        if self.kind in (LOWER, NEGATIVE):
-            return (bottom if self.kind == LOWER else 0) - level - 1e-3
-        is_signed = self.step.activation == "relu" or (self.kind == UPPER and not self.step.activation)
-        height = level if is_signed else level.abs()
-        return height - (top + 1 if self.kind == UPPER else 1)
-
-    def reached(self, level: Tensor) -> Tensor:
-        """For each row. A tie counts if the two ways to round it give different results."""
-        if self.kind == TIE:
-            bottom, top = self.step.limits
-            return ((level % 2 == 1) & (level > bottom) & (level <= top)).flatten(1).any(1)
-        peaks = _channel_peaks(self.margins(level)) >= 0
-        return (peaks if self.silent is None else peaks & self.silent).any(1)
-
-    def objective(self, level: Tensor, channel: int | None) -> Tensor:
-        """Of one row. It stops rising a little past the corner, so that other goals get their turn."""
-        peaks = _channel_peaks(self.margins(level[None]))[0]
-        if self.silent is not None:
-            return peaks[self.silent].clamp(max=2).sum()
-        return (peaks.max() if channel is None else peaks[channel % len(peaks)]).clamp(max=8)
+    row: int
+    goal: Goal
+    channel: int | None = None  # the one to push, or None for whichever is nearest
 
 
-def _channel_peaks(values: Tensor) -> Tensor:
-    return values.reshape(*values.shape[:2], -1).max(2).values
+def _copy_of_row(inputs: list[Tensor], row: int) -> list[Tensor]:
+    return [batch[row].detach().clone() for batch in inputs]
 
 
-def _open_goals(graph: Graph, known: Findings) -> list[_Goal]:
-    goals = []
-    for node in graph.nodes:
-        if node.layer is None:
-            continue
-        goals += [
-            _Goal(node, x) for x in faults.possible_corners(graph, node) if not known.corners[node.layer, x].any()
-        ]
-        if isinstance(node.op, ops.Weighted) and not (awake := known.channels[node.name].any(0)).all():
-            has_weights = node.op.weight.reshape(len(node.op.weight), -1).any(1)
-            if has_weights.shape == awake.shape and (has_weights & ~awake).any():
-                goals.append(_Goal(node, CHANNELS, torch.from_numpy(has_weights & ~awake)))
-    return goals
+def _gradients(pursuits: list[_Pursuit], levels: dict[str, Tensor], inputs: list[Tensor]) -> tuple[Tensor, ...]:
+    """Of the sum of all objectives, for each of the model's inputs."""
+    rows = {name: level.unbind() for name, level in levels.items()}
+    objectives = [
+        pursuit.goal.objective(rows[pursuit.goal.node.name][pursuit.row], pursuit.channel) for pursuit in pursuits
+    ]
+    return torch.autograd.grad(torch.stack(objectives).sum(), inputs, allow_unused=True, materialize_grads=True)
 
 
 class _Search:
     def __init__(self, graph: Graph, seeds: Batch, known: Findings) -> None:
-        self.goals, self.surrogate = _open_goals(graph, known), Surrogate(graph)
-        self.seeds = [torch.from_numpy(x.astype(np.float32)) for x in seeds]
-        self.random = np.random.default_rng(0)
-        self.found: list[list[Tensor]] = []
+        self.goals = open_goals(graph, known)
+        self.found: list[list[Tensor]] = []  # for each vector, a tensor for each of the model's inputs
+        self._surrogate = Surrogate(graph)
+        self._seeds = [torch.from_numpy(batch.astype(np.float32)) for batch in seeds]
+        self._random = np.random.default_rng(0)
 
-    def _assignments(self) -> Iterator[tuple[_Goal, list[Tensor], int | None]]:
-        """For each row: a goal, where to start, and any one channel to press on. Attempts take turns at each way."""
-        for _ in range(_ROWS):
-            # Waking channels matters less than a limit does, and a tie is met by chance on the way.
-            goal = min(self.goals, key=lambda x: (x.attempts + 0.5) * {CHANNELS: 4, TIE: 2}.get(x.kind, 1))
-            seed = int(self.random.integers(len(self.seeds[0])))
-            resume = goal.start is not None and goal.attempts % 3 == 0
-            start = goal.start if goal.start and resume else [x[seed] for x in self.seeds]
-            yield goal, start, int(self.random.integers(2**16)) if goal.attempts % 3 == 2 else None
-            goal.attempts += 1
+    def _begin_attempt(self, row: int) -> tuple[_Pursuit, list[Tensor]]:
+        """Give the row the goal that has had the least effort, and an input to start from.
 
-    def _collect(self, inputs: list[Tensor], levels: dict[str, Tensor]) -> list[tuple[_Goal, int]]:
-        """Keep the rows that reach a goal, and close it."""
-        met = []
+        A goal's attempts take turns: from the nearest input so far, from a seed, and from a seed in a random channel.
+        """
+        goal = min(self.goals, key=lambda goal: (goal.attempts + 0.5) * _ATTEMPT_COST.get(goal.kind, 1))
+        turn = goal.attempts % 3
+        goal.attempts += 1
+        seed = int(self._random.integers(len(self._seeds[0])))
+        start = [batch[seed] for batch in self._seeds]
+        if turn == 0 and goal.nearest_input:
+            start = goal.nearest_input
+        channel = int(self._random.integers(2**16)) if turn == 2 else None
+        return _Pursuit(row, goal, channel), start
+
+    def _keep_reached(self, inputs: list[Tensor], levels: dict[str, Tensor]) -> list[_Pursuit]:
+        """Keep the rows that reach a goal, and close those goals. Returns each goal with the first row to reach it."""
+        reached = []
         for goal in list(self.goals):
             level = levels[goal.node.name].detach()
-            if rows := goal.reached(level).nonzero().flatten().tolist():
-                met.append((goal, rows[0]))
+            rows = goal.is_reached(level).nonzero().flatten().tolist()
+            if rows:
+                reached.append(_Pursuit(rows[0], goal))
                 if goal.silent is not None:
-                    goal.silent = goal.silent & (_channel_peaks(goal.margins(level))[rows[0]] < 0)
+                    goal.silent = goal.silent & (goal.channel_margins(level)[rows[0]] < 0)
                 if goal.silent is None or not goal.silent.any():
                     self.goals.remove(goal)
-            elif goal.kind != TIE and goal.silent is None:
-                nearest, row = goal.margins(level).flatten(1).amax(1).max(0)
-                if nearest > goal.best:
-                    goal.best, goal.start = float(nearest), [x[row].detach().clone() for x in inputs]
-        self.found += [[x[row].detach().clone() for x in inputs] for row in sorted({row for _, row in met})]
-        return met
+            elif goal.kind not in (TIE, CHANNELS):
+                margin, row = goal.margins(level).flatten(1).amax(1).max(0)
+                if margin > goal.best_margin:
+                    goal.best_margin = float(margin)
+                    goal.nearest_input = _copy_of_row(inputs, int(row))
+        for kept_row in sorted({pursuit.row for pursuit in reached}):
+            self.found.append(_copy_of_row(inputs, kept_row))
+        return reached
 
-    def round(self, leak: float) -> None:
-        aims, starts, channels = map(list, zip(*self._assignments()))
-        positions = [torch.stack(parts) for parts in zip(*starts)]
-        velocities = [torch.zeros_like(x) for x in positions]
-        held: list[tuple[_Goal, int]] = []  # a row keeps what it has reached, so that few vectors cover much
+    def _replace_closed_goals(self, pursuits: list[_Pursuit]) -> None:
+        for pursuit in pursuits:
+            if pursuit.goal not in self.goals:
+                pursuit.goal = self.goals[int(self._random.integers(len(self.goals)))]
+                pursuit.channel = None
+
+    def _move(self, position: Tensor, velocity: Tensor, gradient: Tensor, stride: float, tie_rows: list[int]) -> None:
+        """One step for one of the model's inputs, in place. No gradient leads to a tie, so its rows walk at random."""
+        norms = gradient.abs().flatten(1).sum(1).clamp(min=1e-20)
+        velocity.mul_(_MOMENTUM).add_(gradient / norms.reshape(-1, *[1] * (position.ndim - 1)))
+        velocity[tie_rows] = torch.from_numpy(self._random.standard_normal(position[tie_rows].shape, np.float32))
+        position.add_(stride * velocity.sign()).clamp_(LOWEST, HIGHEST)
+
+    def run_round(self, leak: float) -> None:
+        attempts = [self._begin_attempt(row) for row in range(_ROWS)]
+        pursuits = [pursuit for pursuit, _ in attempts]
+        positions = [torch.stack(rows) for rows in zip(*(start for _, start in attempts))]
+        velocities = [torch.zeros_like(position) for position in positions]
+        held: list[_Pursuit] = []  # a row holds on to the limits that it has reached, so that few vectors cover much
         for step in range(_STEPS):
-            inputs = [x.round().requires_grad_() for x in positions]
-            levels = self.surrogate.levels(inputs, [x.node.name for x in (*self.goals, *(x for x, _ in held))], leak)
-            held += [(goal, row) for goal, row in self._collect(inputs, levels) if goal.kind in (UPPER, LOWER)]
+            inputs = [position.round().requires_grad_() for position in positions]
+            watched = [*self.goals, *(pursuit.goal for pursuit in held)]
+            levels = self._surrogate.levels(inputs, [goal.node.name for goal in watched], leak)
+            held += [reached for reached in self._keep_reached(inputs, levels) if reached.goal.kind in (UPPER, LOWER)]
             if not self.goals:
                 return
-            for row, aim in enumerate(aims):
-                if aim not in self.goals:
-                    aims[row], channels[row] = self.goals[int(self.random.integers(len(self.goals)))], None
-            rows = {name: level.unbind() for name, level in levels.items()}
-            pursued = [*((x, row, channels[row]) for row, x in enumerate(aims)), *((x, row, None) for x, row in held)]
-            terms = [goal.objective(rows[goal.node.name][row], channel) for goal, row, channel in pursued]
-            gradients = torch.autograd.grad(torch.stack(terms).sum(), inputs, allow_unused=True, materialize_grads=True)
-            stride = 4 + 44 * (1 - step / _STEPS) ** 2
-            wandering = [row for row, aim in enumerate(aims) if aim.kind == TIE]
-            for x, velocity, gradient in zip(positions, velocities, gradients):
-                size = gradient.abs().flatten(1).sum(1).clamp(min=1e-20).reshape(-1, *[1] * (x.ndim - 1))
-                velocity.mul_(0.7).add_(gradient / size)
-                velocity[wandering] = torch.from_numpy(self.random.standard_normal(x[wandering].shape, np.float32))
-                x.add_(stride * velocity.sign()).clamp_(LOWEST, HIGHEST)
+            self._replace_closed_goals(pursuits)
+            gradients = _gradients([*pursuits, *held], levels, inputs)
+            stride = _LAST_STRIDE + (_FIRST_STRIDE - _LAST_STRIDE) * (1 - step / _STEPS) ** 2
+            tie_rows = [pursuit.row for pursuit in pursuits if pursuit.goal.kind == TIE]
+            for position, velocity, gradient in zip(positions, velocities, gradients):
+                self._move(position, velocity, gradient, stride, tie_rows)
+
+
+def _round_count(graph: Graph) -> int:
+    values = sum(math.prod(value.shape) for value in graph.values.values())
+    cost_of_round = (graph.multiplications + _VALUE_COST * values) * _ROWS * _STEPS
+    return int(np.clip(_BUDGET / cost_of_round, _FEWEST_ROUNDS, _MOST_ROUNDS))
 
 
 def search(graph: Graph, seeds: Batch, known: Findings) -> Batch:
     """Inputs that reach corners which the seeds, whose findings are `known`, do not."""
-    cost = graph.multiplications + _VALUE_COST * sum(math.prod(value.shape) for value in graph.values.values())
-    rounds = int(np.clip(_BUDGET / (cost * _ROWS * _STEPS), 2, _MOST_ROUNDS))
     with torch_threads(1), torch.inference_mode(False), torch.enable_grad():
         state = _Search(graph, seeds, known)
-        for index in range(rounds):
-            if state.goals:
-                state.round(leak=(0.1, 0.02, 0.3)[index % 3])
-    stacks = [[parts[index].numpy() for parts in state.found] for index in range(len(seeds))]
-    return tuple(np.array(stack, np.int8).reshape(-1, *x.shape[1:]) for stack, x in zip(stacks, seeds))
+        for index in range(_round_count(graph)):
+            if not state.goals:
+                break
+            state.run_round(leak=_LEAKS[index % len(_LEAKS)])
+    batches = []
+    for index, seed_batch in enumerate(seeds):
+        rows = [vector[index].numpy() for vector in state.found]
+        batches.append(np.array(rows, np.int8).reshape(-1, *seed_batch.shape[1:]))
+    return tuple(batches)

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 import bittrue
 from bittrue import ai8x
 from bittrue.layers.capture.captured import capture
-from bittrue.simulator.golden.fingerprint import parameters
+from bittrue.simulator.golden.fingerprint import taking
 
 from helpers.common import Net, bits, noise, small_net, use
 
@@ -137,9 +137,7 @@ def stored(model):
         warnings.simplefilter("ignore")
         captured = capture(model, [(3, 8, 8)])
         outputs = captured.simulate((X,)).outputs
-    return repr(
-        (parameters.returns(captured, outputs), [x["operands"] for x in parameters.fingerprint(captured).values()])
-    )
+    return repr((taking.returns(captured, outputs), [x["operands"] for x in taking.layers(captured).values()]))
 
 
 def assert_told_apart(rows, build):
@@ -193,7 +191,8 @@ def test_glue_is_told_apart_and_spellings_are_not(has_graph):
     [
         (lambda y: y.softmax(1), lambda y: y.softmax(0), "from softmax(<fc>, dim=1) to softmax(<fc>, dim=0)"),
         (lambda y: y > 0.5, lambda y: y > 0.25, "from gt(<fc>, 0.5) to gt(<fc>, 0.25)"),
-        (lambda y: y.topk(2)[1], lambda y: y.topk(2, largest=False)[1], "differs first at the host's output0"),
+        (lambda y: y.topk(2)[1], lambda y: y.topk(2, largest=False)[1], "to topk(<fc>, k=2, largest=False)"),
+        (lambda y: y.argmax(1), lambda y: y.argmin(1), "differs first at the host's output0"),
         (lambda y: {"a": y, "b": -y}, lambda y: {"b": y, "a": -y}, "names changed from result['a'], result['b']"),
         (lambda y: {"a": y}, lambda y: {"b": y}, "names changed"),
         (lambda y: (y, y.argmax(1)), lambda y: y, "names changed"),

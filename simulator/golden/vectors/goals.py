@@ -1,0 +1,103 @@
+"""What the search for vectors tries to reach.
+
+A *goal* is a corner of one node that no input has reached so far: a saturation limit, a rounding tie or a negative
+average. Or it is a value other than zero in the node's *silent* channels, which have given nothing else so far.
+Goals are judged by the node's level, as `surrogate.py` defines it.
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from bittrue.graph import ops
+from bittrue.graph.graph import Graph, Node
+from bittrue.simulator.golden.vectors import faults
+from bittrue.simulator.golden.vectors.faults import LOWER, NEGATIVE, TIE, UPPER
+from bittrue.simulator.golden.vectors.findings import Findings
+from bittrue.simulator.golden.vectors.surrogate import UNSHIFTED
+
+CHANNELS = "channels"  # the kind of a goal for silent channels
+
+_JUST_BELOW = 1e-3  # a level that equals a lower bound is not yet below it
+# An objective stops rising so many steps past its corner, so that other goals get their turn.
+_CORNER_OVERSHOOT = 8
+_CHANNEL_OVERSHOOT = 2
+
+
+@dataclass(eq=False)
+class Goal:
+    node: Node
+    kind: str  # a corner's, or CHANNELS
+    silent: Tensor | None = None  # for CHANNELS, which channels are still silent
+    attempts: int = 0
+    best_margin: float = -math.inf
+    nearest_input: list[Tensor] | None = None  # the one that had this margin
+
+    @property
+    def _rescale(self) -> ops.Rescale:
+        return faults.rescale_of(self.node.op) or UNSHIFTED
+
+    def margins(self, level: Tensor) -> Tensor:
+        """For each value, by how many steps it is past the corner. That is negative while it falls short."""
+        lowest, highest = self._rescale.limits
+        if self.kind == LOWER:
+            return lowest - level - _JUST_BELOW
+        if self.kind == NEGATIVE:
+            return 0 - level - _JUST_BELOW
+        activation = self._rescale.activation
+        must_be_positive = activation == "relu" or (self.kind == UPPER and not activation)
+        height = level if must_be_positive else level.abs()
+        return height - (highest + 1 if self.kind == UPPER else 1)
+
+    def channel_margins(self, level: Tensor) -> Tensor:
+        """The largest margin in each channel of each input."""
+        margins = self.margins(level)
+        return margins.reshape(*margins.shape[:2], -1).max(2).values
+
+    def is_reached(self, level: Tensor) -> Tensor:
+        """For each input. A tie counts if the two ways to round it give different results."""
+        if self.kind == TIE:
+            lowest, highest = self._rescale.limits
+            is_tie = (level % 2 == 1) & (level > lowest) & (level <= highest)
+            return is_tie.flatten(1).any(1)
+        reached_channels = self.channel_margins(level) >= 0
+        if self.silent is not None:
+            reached_channels &= self.silent
+        return reached_channels.any(1)
+
+    def objective(self, level: Tensor, channel: int | None) -> Tensor:
+        """What to maximize for one input: the margin in one channel, or with None in the best."""
+        margins = self.channel_margins(level[None])[0]
+        if self.silent is not None:
+            return margins[self.silent].clamp(max=_CHANNEL_OVERSHOOT).sum()
+        margin = margins.max() if channel is None else margins[channel % len(margins)]
+        return margin.clamp(max=_CORNER_OVERSHOOT)
+
+
+def _silent_channels(node: Node, known: Findings) -> Tensor | None:
+    """The channels that have weights and have given only zeros. None if there are none."""
+    if not isinstance(node.op, ops.Weighted):
+        return None
+    has_had_value = known.channels[node.name].any(0)
+    has_weights = node.op.weight.reshape(len(node.op.weight), -1).any(1)
+    if has_weights.shape != has_had_value.shape:
+        return None
+    silent = has_weights & ~has_had_value
+    return torch.from_numpy(silent) if silent.any() else None
+
+
+def open_goals(graph: Graph, known: Findings) -> list[Goal]:
+    """All that the inputs with these findings have not reached."""
+    goals = []
+    for node in graph.nodes:
+        if node.layer is None:
+            continue
+        for corner in faults.possible_corners(graph, node):
+            if not known.corners[node.layer, corner].any():
+                goals.append(Goal(node, corner))
+        silent = _silent_channels(node, known)
+        if silent is not None:
+            goals.append(Goal(node, CHANNELS, silent))
+    return goals
