@@ -110,6 +110,12 @@ def _check_tail(check: Check, model: Model, file: FileRunner) -> None:
     tails.require_equal_floats(check, "Check a file that bittrue export wrote, or one that stops before the tail.")
 
 
+def _check_coding(check: Check, own: StandardFile, other: StandardFile) -> None:
+    """Two converted TFLite files must order their ports' axes alike, and leave the same calls to the host."""
+    if own.conversion_entry and other.conversion_entry and own.conversion_entry != other.conversion_entry:
+        check.faults.append("Its `encode` or `decode` is not the model's.")
+
+
 def _compare_with_file(model: Model, batches: Iterable[Batch], path: PathLike) -> Comparison:
     """Unlike a fresh export, a file may have other scales or another tail than the model."""
     file = open_file(path, model)
@@ -119,6 +125,8 @@ def _compare_with_file(model: Model, batches: Iterable[Batch], path: PathLike) -
         port_scales.check_chip(check, file)
     else:
         port_scales.check_standard_int8(check, PortQuantization.of_graph(model.graph), file)
+    if isinstance(model.file, StandardFile) and isinstance(file, StandardFile):
+        _check_coding(check, model.file, file)
     if model.tail is not None and not file.stops_before_tail:
         _check_tail(check, model, file)
     return result

@@ -10,6 +10,7 @@ import numpy as np
 
 from bittrue.files import place, reading
 from bittrue.files.tflite import schema
+from bittrue.files.tflite.metadata import CONVERSION_ENTRY
 from bittrue.files.tflite.model import IDENTIFIER, Network, Tensor
 from bittrue.files.tflite.reader import read_network
 from bittrue.files.values import Array, Batch, Shape
@@ -77,6 +78,8 @@ class StandardFile(FileRunner):
             network = read_network(content)
         self._shapes_in_file = [tensor.shape for tensor in network.inputs]
         self._port_quantization = PortQuantization.of_tflite(network)
+        entry = network.metadata.get(CONVERSION_ENTRY)
+        self.conversion_entry = None if entry is None else entry.tobytes()  # a converted model's encode and decode
         declared = [DeclaredInput(tensor.dtype, (1, *without_batch_axis(tensor.shape))) for tensor in network.inputs]
         self.adopt_inputs(declared, interface)
         self.layers = _shared_layers(network, interface)

@@ -61,10 +61,12 @@ def test_encode_is_not_claimed_for_a_model_that_tells_no_file(converted):
 def test_a_changed_encode_in_a_tflite_file_fails(converted):
     path = "tflite-micro/model.tflite"
     bittrue.golden.record(path, None, "set", vectors=1)
-    assert bittrue.golden.check("set", model=bittrue.load(path))
+    recorded = bittrue.load(path)
+    assert bittrue.golden.check("set", model=recorded)
     edit(path, '"inputs": [[1, 2, 0]]', '"inputs": [[2, 1, 0]]')
     assert "`encode` changed" in str(bittrue.golden.check("set", model=bittrue.load(path)))
     assert "`encode` is not the recorded one" in str(bittrue.golden.check("set", against=path))
+    assert "`encode` or `decode` is not the model's" in str(bittrue.compare(recorded, None, path))
 
 
 def test_a_header_does_not_lose_the_firmwares_arrays(case, cli):
