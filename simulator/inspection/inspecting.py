@@ -1,12 +1,18 @@
 """Inspect a model of any target."""
 
 from bittrue.graph.model import Model
+from bittrue.simulator.builds.hazards import hazards_of
+from bittrue.simulator.inspection.arena import arena_of
 from bittrue.simulator.inspection.chip import inspect_for_chip
 from bittrue.simulator.inspection.layers import network_inputs, peak_activation_bytes, row_of
 from bittrue.simulator.inspection.result import Inspection
 from bittrue.targets.max7800x.devices import Device
 
-_ABOUT_THE_PEAK = "The peak is of the tensors that are alive at once. An arena needs more, for the kernels' own data."
+_ABOUT_THE_PEAK = "The peak counts only the tensors that are alive at once. It is too small as the size of an arena."
+_NO_OPERATORS = (
+    "Not checked: hazards and the arena, as this export does not hold the model's TFLite operators. Inspect the TFLite "
+    "file that it was exported from."
+)
 
 
 def inspect_model(model: Model, trained: bool, plan: bool = True) -> Inspection:
@@ -24,6 +30,19 @@ def inspect_model(model: Model, trained: bool, plan: bool = True) -> Inspection:
         "weight_bytes": sum(row.weight_bytes for row in rows),
         "peak_activation_bytes": peak_activation_bytes(graph, rows),
     }
+    notes = [_ABOUT_THE_PEAK]
+    hazards = hazards_of(model)
+    if hazards is None:
+        notes.append(_NO_OPERATORS)
+    arena = arena_of(model)
+    if arena is not None:
+        totals["arena_bytes"] = arena.used_bytes
     return Inspection(
-        device=model.target.name, inputs=network_inputs(graph), layers=rows, totals=totals, notes=(_ABOUT_THE_PEAK,)
+        device=model.target.name,
+        inputs=network_inputs(graph),
+        layers=rows,
+        totals=totals,
+        notes=tuple(notes),
+        hazards=hazards,
+        arena=arena,
     )

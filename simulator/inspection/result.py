@@ -4,9 +4,17 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from bittrue.files.values import Shape
+from bittrue.simulator.builds.hazards import Hazard
 from bittrue.targets.max7800x.devices import Device
 from bittrue.targets.max7800x.fit import Violation
 from bittrue.targets.max7800x.placement.check import Placement
+from bittrue.targets.tflite_micro.arena.estimate import Arena
+from bittrue.targets.tflite_micro.arena.kernels import Core
+
+_OTHER_BUILDS = "another build of tflite-micro, CMSIS-NN or ESP-NN"
+_SINGLE_ROUNDING = (
+    "Single rounding is not counted: that build option changes nearly every layer, and has its own devices."
+)
 
 
 @dataclass(frozen=True)
@@ -90,18 +98,49 @@ def _with_separators(figure: object) -> str:
     return f"{figure:,}" if isinstance(figure, int) else str(figure)
 
 
+@dataclass(frozen=True)
+class ArenaEstimate:
+    """The RAM that tflite-micro needs for the network."""
+
+    by_core: dict[Core, Arena]
+    basis: str  # what the figures rest on
+
+    @property
+    def used_bytes(self) -> int:
+        """On a Cortex-M4."""
+        return self.by_core[Core.CORTEX_M4].used_bytes
+
+    def summary(self) -> list[str]:
+        lines = []
+        for core, arena in self.by_core.items():
+            line = f"Estimated arena on a {core.value.title()}: {arena.used_bytes:,} bytes"
+            if arena.setup_bytes > arena.used_bytes:
+                line += f", and up to {arena.sufficient_bytes:,} during AllocateTensors()"
+            lines.append(f"{line}.")
+        return [*lines, self.basis]
+
+    def to_json(self) -> dict[str, Any]:
+        cores = {
+            core.value: {"used_bytes": arena.used_bytes, "sufficient_bytes": arena.sufficient_bytes}
+            for core, arena in self.by_core.items()
+        }
+        return {**cores, "basis": self.basis}
+
+
 @dataclass(frozen=True, kw_only=True)
 class Inspection:
-    """It is true if the network fits. A target without limits fits any network."""
+    """It is true if the network fits, whatever hazards it has. A target without limits fits any network."""
 
     device: str
     inputs: tuple[NetworkInput, ...]
     layers: tuple[Row, ...]
     # Always layers, macs and weight_bytes. A chip adds bias_values, and cycles where there is an estimate. A target
-    # that places nothing adds peak_activation_bytes.
+    # that places nothing adds peak_activation_bytes, and arena_bytes where there is an estimate.
     totals: dict[str, int]
     notes: tuple[str, ...]
     chip: ChipFit | None = None
+    hazards: list[Hazard] | None = None  # None if they were not looked for, as there are no TFLite operators
+    arena: ArenaEstimate | None = None
 
     @property
     def fits(self) -> bool:
@@ -124,6 +163,31 @@ class Inspection:
     @property
     def placement(self) -> Placement | None:
         return self.chip.placement if self.chip else None
+
+    @property
+    def memory_summary(self) -> list[str]:
+        """Sentences on a chip's placement, or on the arena."""
+        if self.placement:
+            return list(self.placement.summary())
+        return self.arena.summary() if self.arena else []
+
+    @property
+    def hazard_verdict(self) -> str | None:
+        """None if hazards were not looked for."""
+        if self.hazards is None:
+            return None
+        if not self.hazards:
+            return f"No hazards: no layer is known to differ on {_OTHER_BUILDS}. {_SINGLE_ROUNDING}"
+        layers = {hazard.layer for hazard in self.hazards}
+        return f"Hazards in {len(layers)} layer(s), which can differ on {_OTHER_BUILDS}. {_SINGLE_ROUNDING}"
+
+    def _hazards_as_json(self) -> list[dict[str, Any]] | None:
+        if self.hazards is None:
+            return None
+        return [
+            {"layer": hazard.layer, "where": list(hazard.where), "cause": hazard.cause, "remedy": hazard.remedy}
+            for hazard in self.hazards
+        ]
 
     def _violations_as_json(self) -> list[dict[str, Any]]:
         if self.chip is None:
@@ -148,6 +212,8 @@ class Inspection:
             "totals": {**self.totals, "cycles": self.totals.get("cycles")},
             "limits": self.limits,
             "violations": self._violations_as_json(),
+            "hazards": self._hazards_as_json(),
+            "arena": self.arena.to_json() if self.arena else None,
             "options": self.placement.options if self.placement else [],
             "notes": list(self.notes),
         }

@@ -18,7 +18,7 @@ h2, p, li, td, summary { overflow-wrap: anywhere }
 details { margin: .8rem 0 } summary { cursor: pointer; font-weight: 600 }
 table { border-collapse: collapse; margin: .8rem 0; font-variant-numeric: tabular-nums }
 th, td { padding: .15rem .8rem; text-align: right; border-bottom: 1px solid var(--line) }
-th:first-child, td:first-child { text-align: left }
+th:first-child, td:first-child, .prose th, .prose td { text-align: left }
 tr.first { background: #cf222e22; font-weight: 600 }
 figure { display: inline-block; vertical-align: bottom; margin: 1rem 2rem 1rem 0; max-width: 100% }
 figcaption { font-size: 13px; opacity: .75 } svg { max-width: 100%; height: auto }

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from bittrue.files.tflite.model import Network, Operator, Tensor
-from bittrue.targets.tflite_micro.arena.kernels import KERNELS, Core
+from bittrue.targets.tflite_micro.arena.kernels import KERNELS, Core, Kernel
 from bittrue.targets.tflite_micro.arena.planner import ALIGNMENT, Buffer, head_bytes, round_up
 
 _OFFLINE_PLAN_ENTRY = "OfflineMemoryAllocation"
@@ -116,8 +116,8 @@ def _scratch_request_bytes(count: int) -> int:
 
 
 def estimate_arena(network: Network, core: Core) -> Arena:
-    """For a network that the importer accepts."""
-    kernels = [KERNELS[operator.kind] for operator in network.operators]
+    """For a network that the importer accepts. An operator that `KERNELS` lacks counts only with its tensors."""
+    kernels = [KERNELS.get(operator.kind, Kernel()) for operator in network.operators]
     tail = _Tail()
     tail.allocate(_ALLOCATORS, _WORD)
     tail.allocate(_TENSOR_RECORD * len(network.tensors), _WORD)

@@ -3,7 +3,8 @@
 A kernel has two structures of a fixed size: the operator's parsed options, and its own data. When it is prepared it
 may ask for persistent buffers, which last for good, and for scratch buffers, which last only while it runs.
 
-The sizes are those of tflite-micro of 2026-08 with CMSIS-NN of 2026-06, compiled by GCC.
+The sizes are those of tflite-micro of 2026-08 with CMSIS-NN of 2026-06, compiled by GCC with the default of its
+Makefile, KERNELS_OPTIMIZED_FOR_SPEED.
 """
 
 import math

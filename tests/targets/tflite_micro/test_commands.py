@@ -95,6 +95,7 @@ def test_real_values_are_quantized_only_when_asked(cli, tmp_path):
 def test_inspect(cli, tmp_path):
     cli("inspect", dense(tmp_path / "net.tflite"), "--json", tmp_path / "i.json")
     totals = json.loads((tmp_path / "i.json").read_text())["totals"]
+    assert totals.pop("arena_bytes") > 8
     assert totals == {"layers": 1, "macs": 16, "weight_bytes": 16, "peak_activation_bytes": 8, "cycles": None}
 
 
