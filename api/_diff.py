@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from bittrue.files import InputError, PathLike
-from bittrue.simulator.diff.from_files import batches_for, diff_with_file
+from bittrue.simulator.diff.from_files import batches_to_compare, diff_with_file
 from bittrue.simulator.diff.result import Diff
 from bittrue.simulator.loading.file_or_object import LoadArguments, has_weights, open_file_or_object
 from bittrue.simulator.loading.objects import AnyModel
@@ -41,5 +41,5 @@ def diff(
             "model's as checkpoint=, or leave description_checkpoint out."
         )
     opened = open_file_or_object(model, example, arguments, trained=trained, to_run=True)
-    batches = batches_for(opened, example, inputs) if trained else None
+    batches = batches_to_compare(opened, example, inputs) if trained else None
     return diff_with_file(opened, description, description_checkpoint or checkpoint, batches, no_bias)

@@ -1,32 +1,17 @@
 """`bittrue.evaluate`."""
 
-import sys
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-from rich.console import Console
-from rich.progress import track
-
-from bittrue.graph.coding import Coding
-from bittrue.graph.model import Model
 from bittrue.simulator.analysis import evaluation
 from bittrue.simulator.analysis.float_models import open_float_model
 from bittrue.simulator.engines.registry import open_engine
-from bittrue.simulator.loading.objects import AnyModel, as_model
+from bittrue.simulator.loading.objects import AnyModel, as_model_with_coding
 from bittrue.simulator.loading.scoring import open_scoring
+from bittrue.simulator.reports.progress import with_progress_bar
 
 if TYPE_CHECKING:
     from bittrue.conversion.result import Conversion
-
-
-def _opened(model: Any, example: Any) -> tuple[Model, Coding | None]:
-    """A conversion is told by its methods, since its class needs torch. A module that has them too is callable."""
-    if callable(model) or not all(hasattr(model, name) for name in ("model", "inputs", "encode", "decode")):
-        return as_model(model, example), None
-    shapes = tuple(tuple(x.shape) for x in model.inputs)
-    coding = Coding(model.encode, model.decode, shapes)
-    return as_model(model.model, coding.encoded([np.zeros((1, *shape), np.float32) for shape in shapes])), coding
 
 
 def evaluate(
@@ -58,9 +43,8 @@ def evaluate(
     `progress` shows a bar, by default on a terminal. Under `torch.distributed`, every process calls this with the
     same batches and gets the totals; with `split=False`, each brings its own part of the data instead.
     """
-    opened, coding = _opened(model, example)
+    opened, coding = as_model_with_coding(model, example)
     beside = None if float_model is None else open_float_model(float_model, opened, coding is not None)
-    if sys.stderr.isatty() if progress is None else progress:
-        batches = track(batches, "Evaluating", console=Console(stderr=True), transient=True)
+    batches = with_progress_bar(batches, "Evaluating", progress)
     with open_scoring(metric, ignore_label, unfold, threshold) as scoring:
         return evaluation.evaluate(opened, open_engine(opened, engine), batches, scoring, split, coding, beside)

@@ -1,95 +1,13 @@
 """`bittrue.quantize`."""
 
-import copy
-import os
-import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from torch import nn
 
-from bittrue._prepare_qat import collect, prepare_qat
-from bittrue.files import InputError, PathLike, atomic_file, muted, warn, write_file
-from bittrue.files.outputs import Kind, Overwrite
-from bittrue.importer import weight_budget
-from bittrue.importer.checkpoint import calibrating, choosing_bits, quantizing, unpickle
+from bittrue.files import PathLike
+from bittrue.importer.checkpoint.quantize_files import quantize_and_save
 from bittrue.importer.checkpoint.quantizing import Options, Quantization
-from bittrue.importer.checkpoint.reader import Checkpoint, as_checkpoint, read_checkpoint
-from bittrue.importer.modules import require_module
-from bittrue.layers import modes
-from bittrue.layers.base import chip_layers
-from bittrue.layers.capture import deploy
-from bittrue.layers.training import distributed
-from bittrue.layers.weighted import QuantizationAwareModule
-
-
-def _start_epoch(trained: Checkpoint) -> int:
-    """The vendor's train.py resumes a float checkpoint only under a policy that starts after its epoch."""
-    epoch = trained.content.get("epoch")
-    return epoch + 1 if type(epoch) is int and epoch >= 0 and trained.layers_without_qat else weight_budget.START_EPOCH
-
-
-def quantized(
-    trained: Checkpoint, options: Options, model: nn.Module | None, batches: Iterable[Any] | None
-) -> Quantization:
-    """What the function and the command share. It changes none of its arguments, and writes nothing."""
-    if model is not None:
-        quantizing.require_options_agree(options, model)
-    if not options.calibrates:
-        return quantizing.quantize(trained, options, model)
-    quantizing.require_trained(trained)
-    if model is None or batches is None:
-        raise InputError("--calibration runs the model. Add --model MODEL.py (model= in Python).")
-    had_qat, budget = not trained.layers_without_qat, options.max_weight_bytes
-    if had_qat and budget is None:
-        warn(f"{trained.path}: had quantization-aware training, whose ranges are kept. The calibration is not used.")
-        return quantizing.quantize(trained, replace(options, calibrates=False), model)
-
-    model = calibrating.holding(model, trained)
-    data, policy = calibrating.Data(batches, model), None
-    original = None if had_qat or budget is None else deploy.copy_of(model)
-    if had_qat:
-        layers = chip_layers(model).items()
-        own = {name: choosing_bits.settings_of(x) for name, x in layers if isinstance(x, QuantizationAwareModule)}
-        modes.fuse_bn_layers(model)
-        modes.initiate_qat(model, {"overrides": own})
-        collect(model, data.selection())  # to report data that does not suit the model
-    else:
-        prepare_qat(model, data, {"weight_bits": options.weight_bits or 8})
-    if budget is not None:
-        selection = distributed.from_every_rank(data.selection())[0]  # so that all processes choose alike
-        policy = {"start_epoch": _start_epoch(trained), **choosing_bits.best_policy(model, original, selection, budget)}
-        modes.initiate_qat(model, policy)
-    return replace(quantizing.quantize(calibrating.with_state_of(model, trained), options, model), policy=policy)
-
-
-def policy_beside(output: PathLike) -> Path:
-    name = re.sub(r"(\.pth\.tar|\.pth|\.pt|\.tar|\.ckpt)$", "", Path(output).name)
-    return Path(output).parent / f"{name}.policy.yaml"
-
-
-def _is_quantized_checkpoint(path: Path) -> bool:
-    with muted():
-        return quantizing.is_result_of_quantize(read_checkpoint(path))
-
-
-_QUANTIZED = Kind("an earlier result of bittrue quantize", _is_quantized_checkpoint)
-
-
-def require_free(output: PathLike, policy: Path | None, overwrite: Overwrite) -> None:
-    overwrite.protecting(policy).require_file(output, _QUANTIZED)
-    if policy is not None:
-        overwrite.require_file(policy, weight_budget.POLICY_FILE)
-
-
-def save(result: Quantization, output: PathLike, policy: Path | None) -> None:
-    """The checkpoint takes its place last, so that it stays as it was if the policy cannot be written."""
-    with atomic_file(output) as stream:
-        stream.write(unpickle.to_bytes(result.checkpoint))
-        if policy is not None and result.policy is not None:
-            write_file(policy, weight_budget.policy_text(result.policy))
 
 
 def quantize(
@@ -126,22 +44,4 @@ def quantize(
     options = Options(
         clip_method, scale, stddev, weight_bits, bn_eps, arch, calibration is not None, max_weight_bytes, transposed
     )
-    policy = None if output is None or max_weight_bytes is None else policy_beside(output)
-    if not isinstance(trained, str | os.PathLike | Mapping):
-        require_module(trained, "quantize")
-    if model is not None:
-        require_module(model, "quantize")
-    if output is not None:
-        inputs = (Path(trained),) if isinstance(trained, str | os.PathLike) else ()
-        require_free(output, policy, Overwrite(force, inputs))
-    if isinstance(trained, nn.Module):
-        model = modes.unwrap(trained)
-        trained = {"state_dict": copy.deepcopy(model.state_dict())}  # or training on would change the result
-    if isinstance(trained, Mapping):
-        checkpoint = as_checkpoint(trained, Path("the checkpoint"))
-    else:
-        checkpoint = read_checkpoint(trained)
-    result = quantized(checkpoint, options, None if model is None else modes.unwrap(model), calibration)
-    if output is not None:
-        save(result, output, policy)
-    return result
+    return quantize_and_save(trained, output, options, model, calibration, force)

@@ -1,3 +1,5 @@
+"""`bittrue demo`."""
+
 import re
 import tempfile
 from pathlib import Path
@@ -7,7 +9,6 @@ import typer
 
 from bittrue.cli import output as out
 from bittrue.cli.describe import show as show_description
-from bittrue.cli.export import describe
 from bittrue.cli.options import Json
 from bittrue.cli.reports import conclude, show
 from bittrue.files.output_folders import FolderKind
@@ -44,7 +45,7 @@ def demo(
     with tempfile.TemporaryDirectory() as scratch:
         exports = [bittrue.export(model, inputs, Path(scratch, f"{mode}.onnx"), mode) for mode in _MODES]
         for export in exports:
-            out.say(f"Exported {describe(export)}.")
+            out.say(f"Exported {export.summary('simulate mode')}.")
         if output is not None:
             kept = [*(export.path for export in exports), *(data / name for name in _DATA_FILES)]
             _FOLDER.write(output, {file.name: file.read_bytes() for file in kept}, overwrite)

@@ -1,3 +1,5 @@
+"""`bittrue describe`."""
+
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 

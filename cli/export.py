@@ -1,5 +1,7 @@
+"""`bittrue export`."""
+
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -7,20 +9,7 @@ from bittrue.cli import output as out
 from bittrue.cli.options import Json, ModelOptions, takes_model
 from bittrue.cli.writing import Force
 
-if TYPE_CHECKING:
-    from bittrue._export import Export
-
-
 _MODES = "full, simplified, integer or tflite. Default: tflite for .tflite, else full."
-
-
-def describe(result: "Export", reference: str = "simulate mode") -> str:
-    status = {
-        "exact": f"exact, and equal to {reference} on {result.compared:,} values",
-        "unproven": f"equal to simulate mode on {result.compared:,} values, but unproven for other inputs",
-        "inexact": "inexact, as it leaves out the chip's rounding",
-    }[result.exactness]
-    return f"mode {result.mode}, {result.size:,} bytes: {status}"
 
 
 @takes_model
@@ -40,8 +29,15 @@ def export(
     import bittrue
 
     subject = model.open()
-    options = {"simplify": simplify, "remove_clamp": remove_clamp, "channels_last": channels_last}
-    result = bittrue.export(subject.model, subject.example(), output, mode, force=force, **options)
-    reference = subject.model.reference_name
-    out.say(f"Wrote {output}, {describe(result, reference)}.")
+    result = bittrue.export(
+        subject.model,
+        subject.example(),
+        output,
+        mode,
+        simplify=simplify,
+        remove_clamp=remove_clamp,
+        channels_last=channels_last,
+        force=force,
+    )
+    out.say(f"Wrote {output}, {result.summary(subject.model.reference_name)}.")
     out.write_json(json, result.to_json())

@@ -67,9 +67,10 @@ def quantize(
     json: Json = None,
 ) -> None:
     """Make the checkpoint that goes to the chip, or check one."""
-    from bittrue._quantize import policy_beside, quantized, require_free, save
     from bittrue.files import suffixes
     from bittrue.importer.checkpoint import provenance, quantizing
+    from bittrue.importer.checkpoint.post_training import quantized
+    from bittrue.importer.checkpoint.quantize_files import policy_beside, require_free, save
     from bittrue.importer.checkpoint.reader import as_checkpoint, read_checkpoint
     from bittrue.simulator.loading.sources import load_module
 

@@ -11,16 +11,24 @@ from bittrue.cli import output as out
 from bittrue.files import InputError
 
 if TYPE_CHECKING:
-    from bittrue.simulator.compare.results import Comparison
+    from bittrue.simulator.compare.results import Check, Comparison
 
 Junit = Annotated[Path | None, typer.Option("--junit", metavar="FILE", help="Also write JUnit XML.")]
 Html = Annotated[Path | None, typer.Option("--html", metavar="FILE", help="Also write a self-contained page.")]
 
 
+def _show_tensors(check: "Check") -> None:
+    rows = [
+        (tensor.name, tensor.kind, tensor.compared, tensor.differing, f"{tensor.largest:.10g}")
+        for tensor in check.tensors
+    ]
+    out.table(["tensor", "kind", ">compared", ">differing", ">largest difference"], rows)
+
+
 def show(result: "Comparison") -> None:
-    for failed in [check for check in result.checks if check.first][:1]:
-        rows = [(x.name, x.kind, x.compared, x.differing, f"{x.largest:.10g}") for x in failed.tensors]
-        out.table(["tensor", "kind", ">compared", ">differing", ">largest difference"], rows)
+    differing = [check for check in result.checks if check.first]
+    if differing:
+        _show_tensors(differing[0])
     for check in result.checks:
         out.verdict(check, bool(check))
         for note in check.notes:
@@ -40,6 +48,7 @@ def write(
     html: Path | None,
     more: Sequence[Element] = (),
 ) -> None:
+    """Write the reports that were asked for. `more` are further elements for the page."""
     from bittrue.files import write_file
     from bittrue.simulator.reports import html as page
     from bittrue.simulator.reports import junit as xml
@@ -51,6 +60,7 @@ def write(
 
 
 def conclude(*results: "Comparison") -> None:
+    """End with status 1 for a difference and 2 for what could not be checked. Return only if all is equal."""
     if any(result.error for result in results):
         raise typer.Exit(2)
     if any(result.differs for result in results):

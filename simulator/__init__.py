@@ -1,1 +1,1 @@
-"""Engines, comparison, golden vectors and reports."""
+"""Running and judging: loading, engines, comparison, checked exports, inspection, golden vectors and reports."""

@@ -1,6 +1,5 @@
 """The layout, the wheel, and the promises that a release makes."""
 
-import ast
 import importlib.metadata
 import inspect
 import os
@@ -18,40 +17,9 @@ import bittrue
 from bittrue.cli.app import app
 
 from helpers.common import DATA, ROOT
+from helpers.imports import FOLDERS
 
-FOLDERS = [
-    "files",
-    "graph",
-    "targets",
-    "precision",
-    "layers",
-    "importer",
-    "exporter",
-    "simulator",
-    "conversion",
-    "api",
-    "cli",
-]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
-
-
-def imports(path):
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            assert not node.level, f"{path} has a relative import"
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
-
-
-@pytest.mark.parametrize("folder", FOLDERS)
-def test_folders_import_only_from_those_above(folder):
-    for path in (ROOT / folder).rglob("*.py"):
-        for name in imports(path):
-            top, inner, *_ = [*name.split("."), ""]
-            assert top != "torch" or folder not in FOLDERS[:3], path
-            if top == "bittrue" and (path.name, name) != ("__main__.py", "bittrue.cli.main"):
-                assert FOLDERS.index(inner if inner in FOLDERS else "api") <= FOLDERS.index(folder), (path, name)
 
 
 def test_every_package_is_listed():

@@ -12,7 +12,7 @@ from bittrue.layers.capture.captured import Captured
 from bittrue.simulator import probes
 from bittrue.simulator.diff.diffing import diff
 from bittrue.simulator.diff.result import Diff
-from bittrue.simulator.loading.objects import example_for
+from bittrue.simulator.loading.objects import batches_for, example_for
 from bittrue.targets.max7800x.description_file import read_description
 from bittrue.targets.max7800x.devices import device_of
 
@@ -22,7 +22,7 @@ _OWN_WEIGHTS = (
 )
 
 
-def batches_for(model: Model, example: Any, inputs: Any) -> Iterator[values.Batch]:
+def batches_to_compare(model: Model, example: Any, inputs: Any) -> Iterator[values.Batch]:
     """`inputs` is a batch or an iterator of batches. Without it: any example, then extreme and seeded random inputs."""
     if inputs is None:
         if example is not None:
@@ -30,8 +30,7 @@ def batches_for(model: Model, example: Any, inputs: Any) -> Iterator[values.Batc
         yield probes.default_inputs(model)
         return
     is_empty = True
-    for given in inputs if isinstance(inputs, Iterator) else [inputs]:
-        batch = values.as_batch(given, model.input_shapes, model.input_types)
+    for batch in batches_for(model, inputs):
         is_empty = is_empty and len(batch[0]) == 0
         yield batch
     if is_empty:

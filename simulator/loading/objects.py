@@ -1,11 +1,13 @@
 """A model that is passed as a Python object: a torch module of chip layers, or a `Model` that was loaded before."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
 from bittrue.files import InputError, values
+from bittrue.graph.coding import Coding
 from bittrue.graph.model import Model
 from bittrue.importer import conversion_record
 
@@ -29,6 +31,12 @@ def example_for(model: AnyModel, example: Any) -> values.Batch:
     return values.as_batch(example, model.input_shapes, model.input_types)
 
 
+def batches_for(model: Model, inputs: Any) -> Iterator[values.Batch]:
+    """`inputs` is a batch or an iterator of batches. Each is checked as it is reached."""
+    given = inputs if isinstance(inputs, Iterator) else [inputs]
+    return (values.as_batch(batch, model.input_shapes, model.input_types) for batch in given)
+
+
 def as_model(model: AnyModel, example: Any) -> Model:
     """Capture a module at the example's shapes. A `Model` is returned as it is, once the example is seen to fit."""
     shapes = values.shapes_of(example_for(model, example))
@@ -39,6 +47,21 @@ def as_model(model: AnyModel, example: Any) -> Model:
     captured = capture(model, shapes)
     conversion = conversion_record.of_module(model)
     return captured if conversion is None else replace(captured, conversion=conversion)
+
+
+def _is_conversion(model: Any) -> bool:
+    """What `convert` returns is told by its attributes, as its class needs torch. A module with them is callable."""
+    return not callable(model) and all(hasattr(model, name) for name in ("model", "inputs", "encode", "decode"))
+
+
+def as_model_with_coding(model: Any, example: Any) -> tuple[Model, Coding | None]:
+    """`as_model`, which also takes what `convert` returns. That needs no example, and brings its own coding."""
+    if not _is_conversion(model):
+        return as_model(model, example), None
+    shapes = tuple(tuple(encoding.shape) for encoding in model.inputs)
+    coding = Coding(model.encode, model.decode, shapes)
+    zeros = [np.zeros((1, *shape), np.float32) for shape in shapes]
+    return as_model(model.model, coding.encoded(zeros)), coding
 
 
 def is_conversion_in_training(model: AnyModel) -> bool:
