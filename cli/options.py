@@ -85,23 +85,23 @@ class ModelOptions:
         source = replace(source, no_bias=parse_layers(self.no_bias))
         return replace(source, **changed)
 
-    def _data_options(self) -> "DataOptions":
+    def data_options(self) -> "DataOptions":
         from bittrue.simulator.loading.model_with_data import DataOptions
 
         return DataOptions(self.sample or (), self.input_shape or (), self.input_range, self.layout)
 
     def files(self, paths: list[Path] | None) -> "InputFiles | None":
-        return self._data_options().files(paths, self.model)
+        return self.data_options().files(paths, self.model)
 
     def shapes(self, inputs: "InputFiles | None" = None) -> "tuple[list[Shapes], Belief]":
         """The shapes that the model's inputs may have."""
-        return self._data_options().possible_shapes(self.model, inputs)
+        return self.data_options().possible_shapes(self.model, inputs)
 
     def open(self, inputs: list[Path] | None = None, is_decoded: bool = False, **changed: Any) -> "ModelWithData":
         """`is_decoded` says that the command decodes a converted model's outputs if the data is real."""
         from bittrue.simulator.loading.model_with_data import open_with_data
 
-        return open_with_data(self.source(**changed), inputs, self._data_options(), is_decoded, output.with_progress)
+        return open_with_data(self.source(**changed), inputs, self.data_options(), is_decoded, output.with_progress)
 
 
 def parse_layers(text: str | None) -> tuple[int, ...]:

@@ -1,5 +1,7 @@
+"""`bittrue quantize`."""
+
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -7,6 +9,9 @@ from bittrue.cli import output as out
 from bittrue.cli.options import Json, ModelOptions, takes_model_as
 from bittrue.files import InputError
 from bittrue.files.outputs import Overwrite
+
+if TYPE_CHECKING:
+    from bittrue.importer.checkpoint.quantizing import Quantization
 
 ModelFile = Annotated[
     str,
@@ -22,23 +27,31 @@ def _parse_names(text: str | None) -> list[str] | None:
     return [] if text.lower() == "none" else [name.strip() for name in text.split(",")]
 
 
-def _show_check(found: dict[str, list[str]], json: Path | None) -> None:
-    out.table(
-        ["layer", "quantized checkpoint"],
-        [(name, "; ".join(problems) or "as expected") for name, problems in found.items()],
-    )
-    equal = not any(found.values())
-    out.verdict(
-        "It follows from the trained one." if equal else "It does not follow: quantize the trained one again.", equal
-    )
-    out.write_json(json, {"equal": equal, "layers": [{"name": name, "differences": x} for name, x in found.items()]})
+def _show_check(differences: dict[str, list[str]], json: Path | None) -> None:
+    rows = [(name, "; ".join(problems) or "as expected") for name, problems in differences.items()]
+    out.table(["layer", "quantized checkpoint"], rows)
+    equal = not any(differences.values())
+    verdict = "It follows from the trained one." if equal else "It does not follow: quantize the trained one again."
+    out.verdict(verdict, equal)
+    layers = [{"name": name, "differences": problems} for name, problems in differences.items()]
+    out.write_json(json, {"equal": equal, "layers": layers})
     if not equal:
         raise typer.Exit(1)
 
 
+def _show_written(result: "Quantization", output: Path, policy: Path | None, json: Path | None) -> None:
+    rows = [(layer.name, layer.bits, layer.shift, f"{layer.clipped:.2%}") for layer in result.layers]
+    out.table(["layer", ">bits", ">shift", ">clipped"], rows)
+    out.say(f"Wrote {output}, by method {result.method}. Its arch is {result.checkpoint['arch']}.")
+    if policy is not None:
+        out.say(f"Wrote {policy}. Quantization-aware training with it wins back accuracy.")
+    policy_path = None if policy is None else str(policy)
+    out.write_json(json, {"path": str(output), **result.to_json(), "policy_path": policy_path})
+
+
 @takes_model_as(no_bias=None, model=(ModelFile, ""), checkpoint=None)
 def quantize(
-    options: ModelOptions,
+    model_options: ModelOptions,
     overwrite: Overwrite,
     trained: Annotated[Path, typer.Argument(metavar="TRAINED", help="The trained checkpoint.")],
     output: Annotated[Path | None, typer.Option("--output", "-o", metavar="QUANTIZED", help="Write this.")] = None,
@@ -68,24 +81,24 @@ def quantize(
 ) -> None:
     """Make the checkpoint that goes to the chip, or check one."""
     from bittrue.files import suffixes
-    from bittrue.importer.checkpoint import provenance, quantizing
-    from bittrue.importer.checkpoint.post_training import quantized
+    from bittrue.importer.checkpoint.post_training import differences_from, quantized
     from bittrue.importer.checkpoint.quantize_files import policy_beside, require_free, save
-    from bittrue.importer.checkpoint.reader import as_checkpoint, read_checkpoint
-    from bittrue.simulator.loading.sources import load_module
+    from bittrue.importer.checkpoint.quantizing import Options
+    from bittrue.importer.checkpoint.reader import read_checkpoint
+    from bittrue.simulator.loading.trained_module import load_with_calibration
 
     if (output is None) == (check is None):
         raise InputError("give either -o QUANTIZED, to write it, or --check QUANTIZED.")
-    how = quantizing.Options(
-        clip_method,
-        scale,
-        stddev,
-        weight_bits,
-        bn_eps,
-        arch,
-        bool(calibration),
-        max_weight_bytes,
-        _parse_names(transposed),
+    options = Options(
+        clip_method=clip_method,
+        scale=scale,
+        stddev=stddev,
+        weight_bits=weight_bits,
+        bn_eps=bn_eps,
+        arch=arch,
+        calibrates=bool(calibration),
+        max_weight_bytes=max_weight_bytes,
+        transposed=_parse_names(transposed),
     )
     if policy is not None and max_weight_bytes is None:
         raise InputError("--policy names the file that --max-weight-bytes writes. Add that, or leave --policy out.")
@@ -96,26 +109,17 @@ def quantize(
         suffixes.warn_if_foreign(output, "a checkpoint", ".pth.tar")
         if policy is not None:
             suffixes.warn_if_foreign(policy, "a policy", ".yaml")
-    checkpoint, model, batches = read_checkpoint(trained), None, None
-    if options.model and not checkpoint.is_quantized:
-        files = options.files(calibration)
-        if files is not None:
-            files = files.for_calibration()
-        model, shapes = load_module(options.source(simulate=False, checkpoint=trained), *options.shapes(files))
-        if files is not None:
-            batches = out.with_progress(files.batches(shapes), files.count(shapes), "Calibrating")
-    if check is not None:
-        actual = read_checkpoint(check)
-        expected = quantized(checkpoint, quantizing.as_made(how, actual), model, batches)
-        _show_check(provenance.differences(as_checkpoint(expected.checkpoint, trained), actual), json)
-    if output is not None:
-        result = quantized(checkpoint, how, model, batches)
-        save(result, output, policy)
-        out.table(
-            ["layer", ">bits", ">shift", ">clipped"],
-            [(x.name, x.bits, x.shift, f"{x.clipped:.2%}") for x in result.layers],
+
+    checkpoint = read_checkpoint(trained)
+    module = None
+    batches = None
+    if model_options.model and not checkpoint.is_quantized:  # one that is quantized already is refused below
+        module, batches = load_with_calibration(
+            model_options.source(), trained, calibration, model_options.data_options(), out.with_progress
         )
-        out.say(f"Wrote {output}, by method {result.method}. Its arch is {result.checkpoint['arch']}.")
-        if policy is not None:
-            out.say(f"Wrote {policy}. Quantization-aware training with it wins back accuracy.")
-        out.write_json(json, {"path": str(output), **result.to_json(), "policy_path": policy and str(policy)})
+    if check is not None:
+        _show_check(differences_from(checkpoint, read_checkpoint(check), options, module, batches), json)
+    if output is not None:
+        result = quantized(checkpoint, options, module, batches)
+        save(result, output, policy)
+        _show_written(result, output, policy, json)

@@ -22,7 +22,8 @@ def measure(
     from bittrue.simulator.loading.trained_module import load_trained
 
     inputs = opened.require_inputs()
-    return sensitivity_on_files(load_trained(model.source(), checkpoint, opened.model), inputs, labels, scoring)
+    trained = load_trained(model.source(), checkpoint, opened.model)
+    return sensitivity_on_files(trained, inputs, labels, scoring, opened.coding)
 
 
 def show(result: "Sensitivity") -> None:

@@ -8,9 +8,9 @@ from torch import nn
 
 from bittrue.files import InputError, warn
 from bittrue.importer import qat_preparation, weight_budget
-from bittrue.importer.checkpoint import calibrating, choosing_bits, quantizing
+from bittrue.importer.checkpoint import calibrating, choosing_bits, provenance, quantizing
 from bittrue.importer.checkpoint.quantizing import Options, Quantization
-from bittrue.importer.checkpoint.reader import Checkpoint
+from bittrue.importer.checkpoint.reader import Checkpoint, as_checkpoint
 from bittrue.layers import modes
 from bittrue.layers.base import chip_layers
 from bittrue.layers.capture import deploy
@@ -70,3 +70,11 @@ def quantized(
         modes.initiate_qat(model, policy)
     result = quantizing.quantize(calibrating.with_state_of(model, trained), options, model)
     return replace(result, policy=policy)
+
+
+def differences_from(
+    trained: Checkpoint, actual: Checkpoint, options: Options, model: nn.Module | None, batches: Iterable[Any] | None
+) -> dict[str, list[str]]:
+    """By layer, how the quantized checkpoint `actual` departs from what quantizing `trained` gives."""
+    expected = quantized(trained, quantizing.as_made(options, actual), model, batches)
+    return provenance.differences(as_checkpoint(expected.checkpoint, trained.path), actual)

@@ -16,7 +16,7 @@ from bittrue.importer.description.weight_sources import Parameters, WeightSource
 from bittrue.targets.max7800x.description import Description, Layer
 from bittrue.targets.max7800x.devices import WIDTHS, Device
 
-_USUAL_EPS = 1e-5
+_USUAL_EPS = 1e-5  # for inspecting and for diff; a description is not run on a guess
 
 
 def _with_plain_keys(checkpoint: Checkpoint, needed: int) -> Checkpoint:
@@ -56,6 +56,14 @@ class FromCheckpoint(WeightSource):
         self._prefixes = dict(zip((layer.index for layer in self.owners), checkpoint.layers))
         if self._quantized:
             weights.require_folded(checkpoint, "Quantize the trained checkpoint again, or give that one.")
+
+    def require_runnable(self) -> None:
+        """Neither file tells the `eps` of a batch normalization, and the weights depend on it."""
+        weights.require_folded(
+            self._checkpoint,
+            "A description does not tell its eps. Run bittrue quantize with --model MODEL.py or --bn-eps, and give "
+            "the checkpoint that it writes.",
+        )
 
     def miscount(self) -> Misfit | None:
         names, count = [prefix[:-1] for prefix in self._checkpoint.layers], len(self.owners)

@@ -170,6 +170,8 @@ def load(source: Source, possible: Sequence[tuple[Shape, ...]], belief: Belief =
     weights = (
         FromCheckpoint(description, checkpoint, source.no_bias) if checkpoint else WeightSource(description, classes)
     )
+    if isinstance(weights, FromCheckpoint) and source.enforce_limits:
+        weights.require_runnable()
     setting = source.setting(checkpoint and checkpoint.extra("device"))
     _require_fit(lowered := _best_lowering(weights, possible, setting, belief))
     model = described(lowered, source.no_bias, source.round_avg)

@@ -103,20 +103,13 @@ def _total_count(own_count: int, own_failure: BittrueError | None) -> int:
     return total
 
 
-def _reported(metrics: Metrics, scored: ScoredOutputs) -> Metrics:
-    """A model that returns only the predicted class has no second choice, and so no top-5."""
-    if scored.class_count is None:
-        return metrics
-    return {name: value for name, value in metrics.items() if name != "top5"}
-
-
 def _result(scores: list[Score], scored: ScoredOutputs, count: int, seconds: float, engine: str) -> Evaluation:
     """`scores` has the chip's score, and then the float model's if there is one."""
     chip_score = scores[0]
     accuracy: Metrics = {}
     confusion = None
     if isinstance(chip_score, ClassScore):
-        accuracy = _reported(chip_score.accuracy(), scored)
+        accuracy = scored.reported(chip_score.accuracy())
         confusion = chip_score.confusion
     return Evaluation(
         count=count,
@@ -125,8 +118,8 @@ def _result(scores: list[Score], scored: ScoredOutputs, count: int, seconds: flo
         confusion=confusion,
         seconds=seconds,
         engine=engine,
-        metrics=_reported(chip_score.result(), scored),
-        float_metrics=_reported(scores[1].result(), scored) if len(scores) > 1 else None,
+        metrics=scored.reported(chip_score.result()),
+        float_metrics=scored.reported(scores[1].result()) if len(scores) > 1 else None,
     )
 
 

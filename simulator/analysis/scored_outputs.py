@@ -20,6 +20,7 @@ from bittrue.graph.conversion_record import KEEP_WINNER
 from bittrue.graph.graph import Node
 from bittrue.graph.model import Model
 from bittrue.simulator.analysis.metrics import Scoring
+from bittrue.simulator.analysis.scores import Metrics
 
 # TFLite operators and torch functions that change only how values are stored, and those that also move them
 _CONVERT_VALUES = {"quantize", "dequantize"}
@@ -44,6 +45,12 @@ class ScoredOutputs:
         if self.class_count is None:
             return decoded
         return [_one_hot(decoded[0], self.class_count)]
+
+    def reported(self, metrics: Metrics) -> Metrics:
+        """A model that returns only the predicted class has no second choice, and so no top-5."""
+        if self.class_count is None:
+            return metrics
+        return {name: value for name, value in metrics.items() if name != "top5"}
 
 
 def _one_hot(predicted: Array, class_count: int) -> Array:
@@ -79,6 +86,8 @@ def plan(model: Model, scoring: Scoring, coding: Coding | None, is_encoded: bool
             "in Python what bittrue.convert returns."
         )
     else:
+        if is_binary:
+            _require_threshold_without_decode(model, scoring)
         decode = _dequantizer(model) if is_binary and model.input_types else list
         scored = ScoredOutputs(decode, own_axis, scoring)
         class_count = _classes_ahead_of_tail(model)
@@ -122,6 +131,16 @@ def _require_tail_not_needed(model: Model, scoring: Scoring, is_binary: bool) ->
         raise InputError(
             f"{model.file.name}: leaves {model.file.left_out} to the host, and the score could be wrong without that. "
             "Evaluate the model that it was exported from, or an export of that in mode 'full'."
+        )
+
+
+def _require_threshold_without_decode(model: Model, scoring: Scoring) -> None:
+    """A chip conversion has its output's scale only in `decode`. Without that, only the sign of a score is known."""
+    if model.conversion is not None and not model.input_types and scoring.threshold != 0:
+        raise InputError(
+            "this converted model comes without its decode, so its output is not in the float model's numbers. Pass "
+            "--threshold 0 if class 1 starts at a logit of 0, which is a probability of 0.5. For another threshold, "
+            "evaluate the model in the folder that bittrue convert wrote, or in Python what bittrue.convert returns."
         )
 
 

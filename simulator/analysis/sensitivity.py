@@ -8,7 +8,7 @@ signal to quantization noise.
 import itertools
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +17,16 @@ from torch import Tensor, nn
 
 from bittrue.files import InputError, values
 from bittrue.files.values import HIGHEST, LOWEST, Array, Arrays, Batch
+from bittrue.graph.coding import Coding
 from bittrue.graph.model import Run, join
+from bittrue.importer import conversion_record
 from bittrue.layers.base import ChipLayer
 from bittrue.layers.capture.captured import capture, with_module
 from bittrue.layers.capture.tracing import Compute
 from bittrue.layers.linear import FusedSoftwareLinearReLU
 from bittrue.layers.weighted import QuantizationAwareModule
 from bittrue.precision.noise import decibels, energy
+from bittrue.simulator.analysis import scored_outputs
 from bittrue.simulator.analysis.metrics import Scoring, as_json, as_text
 from bittrue.simulator.analysis.model_inputs import ModelInputs
 from bittrue.simulator.analysis.scores import Metrics
@@ -174,16 +177,21 @@ class _NoiseByLayer:
 
 
 class _ScoresByLayer:
-    """The float model's score, and its score with each layer alone computed as on the chip."""
+    """The float model's score, and its score with each layer alone computed as on the chip.
 
-    def __init__(self, twin: FloatTwin, scoring: Scoring) -> None:
+    The outputs are scored as `evaluate` scores the quantized model's.
+    """
+
+    def __init__(self, twin: FloatTwin, scored: scored_outputs.ScoredOutputs) -> None:
         self._twin = twin
-        self._float_score, *layer_scores = scoring.new_scores(1 + len(twin.calls), channel_axis=1)
+        self._scored = scored
+        self._float_score, *layer_scores = scored.scoring.new_scores(1 + len(twin.calls), scored.channel_axis)
         self._layer_scores = dict(zip(twin.calls, layer_scores))
 
     def _outputs(self, batch: Batch, quantized_call: str | None) -> Arrays:
         parts = values.split(batch, self._twin.chip_model.rows_within(_MOST_VALUES))
-        return join([Run(self._twin.outputs(part, quantized_call)) for part in parts]).outputs
+        outputs = join([Run(self._twin.outputs(part, quantized_call)) for part in parts]).outputs
+        return self._scored.as_scores(self._scored.decode(outputs))
 
     def add(self, batch: Batch, labels: Any) -> None:
         if labels is None:
@@ -194,7 +202,7 @@ class _ScoresByLayer:
 
     def results(self) -> tuple[Metrics, dict[str, Metrics]]:
         """The float model's metrics, and how much worse they get by each layer."""
-        float_metrics = self._float_score.result()
+        float_metrics = self._scored.reported(self._float_score.result())
         sign = 1 if self._float_score.higher_is_better else -1
         losses = {}
         for name, score in self._layer_scores.items():
@@ -211,9 +219,17 @@ def _is_in_training_range(arrays: Arrays) -> bool:
 
 
 def sensitivity(
-    float_model: nn.Module, chip_model: nn.Module, batches: Iterable[tuple[Arrays, Any]], scoring: Scoring | None = None
+    float_model: nn.Module,
+    chip_model: nn.Module,
+    batches: Iterable[tuple[Arrays, Any]],
+    scoring: Scoring | None = None,
+    coding: Coding | None = None,
+    was_real: bool = False,
 ) -> Sensitivity:
-    """Without a `scoring`, the score is top-1 if every batch has classes as labels, and otherwise there is none."""
+    """Without a `scoring`, the score is top-1 if every batch has classes as labels, and otherwise there is none.
+
+    `coding` is a converted model's. The batches are encoded, and `was_real` says that the user's data was not.
+    """
     remaining = iter(batches)
     first = next(remaining, None)
     if first is None:
@@ -221,7 +237,13 @@ def sensitivity(
     input_shapes = [array.shape[1:] for array in first[0]]
     twin = FloatTwin(float_model, capture(chip_model, input_shapes))
     noise = _NoiseByLayer(twin)
-    scores: _ScoresByLayer | None = _ScoresByLayer(twin, scoring or Scoring())
+    model = replace(twin.chip_model, conversion=conversion_record.of_module(chip_model))
+    scores = None
+    try:
+        scores = _ScoresByLayer(twin, scored_outputs.plan(model, scoring or Scoring(), coding, not was_real))
+    except InputError:
+        if scoring is not None:
+            raise
 
     count = 0
     in_training_range = None  # decided by the first batch that is not all zeros
@@ -248,12 +270,13 @@ def sensitivity(
 
 
 def sensitivity_on_files(
-    float_model: nn.Module, inputs: ModelInputs, labels: Path | None, scoring: Scoring
+    float_model: nn.Module, inputs: ModelInputs, labels: Path | None, scoring: Scoring, coding: Coding | None
 ) -> Sensitivity:
-    """Of the model that `inputs` are read for. Without `labels`, nothing is scored."""
+    """Of the model that `inputs` are read for, which has the `coding`. Without `labels`, nothing is scored."""
     chip_model = with_module(inputs.model).module
     batches = (list(batch) for batch in inputs.batches())
     if labels is None:
         return sensitivity(float_model, chip_model, zip(batches, itertools.repeat(None)))
     label_batches = inputs.labels_from(labels, several=not scoring.is_built_in)
-    return sensitivity(float_model, chip_model, zip(batches, label_batches), scoring)
+    was_real = inputs.coding is not None
+    return sensitivity(float_model, chip_model, zip(batches, label_batches), scoring, coding, was_real)

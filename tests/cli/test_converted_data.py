@@ -236,3 +236,65 @@ def test_describe_does_not_replace_the_weights_of_a_resumed_conversion(cli):
     resumed.layer.op.weight.data.neg_()
     with pytest.raises(bittrue.BittrueError, match="fine-tuned"):
         bittrue.describe(resumed, noise(1, 16), "further")
+
+
+def test_quantize_calibrates_a_conversion_on_its_real_data(cli):
+    counts = RNG(0).integers(0, 20, (100, 16)).astype(np.int8)
+    result = convert(counts)
+    np.save("counts.npy", counts)
+    np.save("encoded.npy", result.encode(counts).numpy())
+    command = ["quantize", "out/qat.pth.tar", "--model", "out/model.py", "--max-weight-bytes", 50, "--calibration"]
+    assert "--input-range real" in cli(*command, "counts.npy", "-o", "real.pt", status=2).err
+    cli(*command, "counts.npy", "--input-range", "real", "-o", "real.pt")
+    cli(*command, "encoded.npy", "--input-range", "chip", "--check", "real.pt")
+
+
+@pytest.mark.parametrize(
+    ("tail", "options"),
+    [
+        (lambda y: 1 - y.sigmoid(), []),
+        (lambda y: y.argmax(1), []),
+        (lambda y: y.sigmoid(), ["--threshold", 0.6]),
+        (lambda y: y, ["--metric", "mse"]),
+    ],
+)
+def test_the_score_by_layer_is_taken_after_decode(tail, options, cli):
+    x = RNG(0).normal(size=(100, 16)).astype(np.float32)
+    model = WithTail(nn.Linear(16, 5), tail)
+    bittrue.convert(model, [x]).save("out", x)
+    y = model(torch.tensor(x)).detach().numpy()
+    if "--threshold" in options:
+        y = y > 0.6
+    elif not options and y.ndim == 2:
+        y = y.argmax(1)
+    np.save("x.npy", x)
+    np.save("y.npy", y)
+    data = ["--inputs", "x.npy", "--labels", "y.npy"]
+    cli("compare", *CHIP, *data, "--float", "out/qat.pth.tar", *options, "--json", "report.json")
+    metrics = json.loads(Path("report.json").read_text())["sensitivity"]["float_metrics"]
+    assert metrics["mse"] < 1e-3 if "mse" in options else metrics["top1"] > 0.9
+
+
+def test_without_decode_only_the_sign_of_a_single_score_is_scored(cli):
+    x = RNG(0).normal(size=(100, 16)).astype(np.float32)
+    result = bittrue.convert(WithTail(nn.Linear(16, 1), torch.sigmoid), [x])
+    bittrue.export(result.model, result.encode(x), "net.onnx")
+    np.save("encoded.npy", result.encode(x).numpy())
+    np.save("y.npy", result.predict(x)[0].detach().numpy() > 0.5)
+    command = ["net.onnx", "--inputs", "encoded.npy"]
+    for options in ([], ["--threshold", 0.8]):
+        assert "--threshold 0 " in cli("evaluate", *command, "--labels", "y.npy", *options, status=2).err
+    assert score(cli, *command, "--threshold", 0)["top1"] == 1
+
+
+def test_a_description_is_not_run_with_a_guessed_eps(cli):
+    use(simulate=False)
+    model = nn.Sequential(ai8x.FusedConv2dBNReLU(3, 4, 3, padding=1, bias=True, eps=0.1))
+    torch.save({"state_dict": model.state_dict()}, "trained.pt")
+    Path("net.yaml").write_text("layers:\n- {operation: conv2d, kernel_size: 3x3, pad: 1, activate: ReLU}\n")
+    np.save("x.npy", noise(3, 8, 8))
+    given = ["net.yaml", "--sample", "x.npy", "-c"]
+    assert "--bn-eps" in cli("run", *given, "trained.pt", "-o", "y.npz", status=2).err
+    cli("inspect", *given, "trained.pt")
+    cli("quantize", "trained.pt", "--bn-eps", 0.1, "-o", "quantized.pt")
+    cli("run", *given, "quantized.pt", "-o", "y.npz")
