@@ -16,7 +16,10 @@ if TYPE_CHECKING:
     from bittrue.targets.max7800x.firmware.folder import Folder
 
 
-_AGAINST = "An ONNX or TFLite file, a generated folder, or a board's print-out. Default: every exact mode and engine."
+_AGAINST = (
+    "An ONNX or TFLite file, a generated folder, or a board's serial log or dump for --inputs. If a board differs, say "
+    "which other device gives its results. Default: every exact mode and engine."
+)
 
 
 def _as_generated(stated: ModelOptions, folder: "Folder") -> ModelOptions:
@@ -39,6 +42,7 @@ def compare(
     against: Annotated[Path | None, typer.Option(metavar="FILE", help=_AGAINST)] = None,
     inputs: Inputs = None,
     partial: Annotated[bool, typer.Option("--partial", help="Accept a board's results for only some values.")] = False,
+    scaled: reports.Scaled = None,
     reduce: Annotated[Path | None, typer.Option(metavar="DIR", help="Save the first layer that differs.")] = None,
     float_checkpoint: Annotated[
         Path | None, typer.Option("--float", metavar="FILE", help="A trained checkpoint: show where accuracy is lost.")
@@ -54,7 +58,7 @@ def compare(
     junit: reports.Junit = None,
     html: reports.Html = None,
 ) -> None:
-    """Compare simulate mode with a file, or with every exact mode and engine, bit for bit."""
+    """Compare a model with a file, with a board's results, or with every exact mode and engine, bit for bit."""
     from bittrue.cli import sensitivity
     from bittrue.simulator.compare import against as counterparts
     from bittrue.simulator.compare import reduce as reduction
@@ -71,7 +75,7 @@ def compare(
     with open_scoring(metric or "top1", ignore_label, unfold, threshold) as scoring:
         noise = sensitivity.measure(model, subject, float_checkpoint, labels, scoring) if float_checkpoint else None
     result = counterparts.compare(
-        subject.model, counterpart, subject.given, subject.batches, partial=partial, needs_layers=reduce is not None
+        subject.model, counterpart, subject.given, subject.batches, partial, scaled, needs_layers=reduce is not None
     )
 
     reports.show(result)

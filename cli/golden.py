@@ -21,16 +21,20 @@ if TYPE_CHECKING:
 
 app = typer.Typer(help="Record what a network computes, and fail when that changes.", no_args_is_help=True)
 Folders = Annotated[list[Path], typer.Argument(metavar="DIR...", help="Golden sets, or folders to search for them.")]
-Scaled = Annotated[
-    bool | None,
-    typer.Option(
-        "--scaled/--unscaled",
-        help="Whether a dump includes the final scale. Default: one of floats does, and one of integers does not.",
-        show_default=False,
-    ),
+Device = Annotated[
+    str | None,
+    typer.Option("--device", metavar="NAME", help="Load the sources for this device. Default: each set's own."),
 ]
 
+_OUTPUTS = "Check a board's serial log or dump instead. If it differs, say which other device gives those results."
+
 _COVERAGE_COLUMNS = ("possible", "chosen", "random")
+_VERDICTS = {
+    "told apart": "told apart",
+    "not told apart": "NOT told apart, though it may differ",
+    "same": "the same for every input",
+    "refuses": "gets a layer wrong; see inspect",
+}
 _LEAST_INPUTS_READ = 64  # where not all of the user's inputs are kept, the best of so many are
 
 
@@ -41,6 +45,18 @@ def _show_counts(title: str, counts: dict[str, dict[str, int]]) -> None:
     out.say("")
 
 
+def _show_outputs(coverage: dict[str, Any]) -> None:
+    shares = {column: f"{count / coverage['values']:.0%}" for column, count in coverage["saturated"].items()}
+    out.say(
+        f"\nAt the outputs, {shares['chosen']} of the values are saturated ({shares['random']} for random vectors)."
+    )
+    rows = [
+        [name, row["chosen"], row["random"], _VERDICTS[row["verdict"]]] for name, row in coverage["devices"].items()
+    ]
+    if rows:
+        out.table(["other device", ">vectors that expose it", ">random ones", "verdict"], rows)
+
+
 def _show_coverage(coverage: dict[str, Any]) -> None:
     faults = coverage["faults"]
     total = {column: sum(row[column] for row in faults.values()) for column in _COVERAGE_COLUMNS}
@@ -48,6 +64,8 @@ def _show_coverage(coverage: dict[str, Any]) -> None:
     _show_counts("planted fault", {**faults, "all faults": total})
     for missed in coverage["missed"]:
         out.say(f"No vector exposes '{missed['fault']}' in {missed['layer']}.")
+    if "outputs" in coverage:
+        _show_outputs(coverage["outputs"])
 
 
 @app.command()
@@ -104,9 +122,10 @@ def _for_each_set(sets: list[Path], action: Callable[[Path], "Comparison"]) -> "
 def check(
     folders: Folders,
     against: Annotated[Path | None, typer.Option(metavar="FILE", help="Check this ONNX or TFLite file.")] = None,
-    outputs: Annotated[Path | None, typer.Option(metavar="FILE", help="Check a board's dump instead.")] = None,
+    outputs: Annotated[Path | None, typer.Option(metavar="FILE", help=_OUTPUTS)] = None,
     partial: Annotated[bool, typer.Option("--partial", help="Accept a board's results for only some values.")] = False,
-    scaled: Scaled = None,
+    scaled: reports.Scaled = None,
+    device: Device = None,
     json: Json = None,
     junit: reports.Junit = None,
     html: reports.Html = None,
@@ -116,7 +135,7 @@ def check(
 
     external = operations.ExternalResults(against, outputs, partial, scaled)
     sets = operations.find_sets(folders, reports=[json, junit, html])
-    report = _for_each_set(sets, lambda folder: operations.check(folder, external=external))
+    report = _for_each_set(sets, lambda folder: operations.check(folder, external=external, device=device))
     out.verdict(f"\n{report.summary}", bool(report))
     out.write_json(json, report.to_json())
     reports.write("bittrue golden check", {str(folder): result for folder, result in report.sets.items()}, junit, html)
@@ -126,12 +145,12 @@ def check(
 
 
 @app.command()
-def update(folders: Folders, force: Force = False, json: Json = None) -> None:
+def update(folders: Folders, force: Force = False, device: Device = None, json: Json = None) -> None:
     """Record the same inputs again, write their C header again, and say what changed."""
     from bittrue.simulator.golden import operations
 
     sets = operations.find_sets(folders, reports=[json])
-    report = _for_each_set(sets, lambda folder: operations.update(folder, force=force))
+    report = _for_each_set(sets, lambda folder: operations.update(folder, force=force, device=device))
     updated = [result for result in report.sets.values() if not result.error]
     changed = [result for result in updated if result.differs]
     out.say(f"\nUpdated {len(updated)} of {len(sets)} golden set(s); {len(changed)} changed.")

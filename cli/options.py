@@ -27,7 +27,10 @@ _RANGES = (
     "Of input files: chip (the model's own integers), unit (-1..1), uint8 (0..255), normalize (0..1, as "
     "ai8x.normalize), or real (a converted model's float data, or values to quantize with a TFLite input's scale)."
 )
-_DEVICES = "MAX78000 (default), MAX78002 or AI84. For a TFLite file, tflite-micro (default) or tflite-micro-2026-10."
+_DEVICES = (
+    "MAX78000 (default), MAX78002 or AI84. For a TFLite file: tflite-micro (default), tflite-micro-2026-10, "
+    "tflite-micro-single-rounding, cmsis-nn-single-rounding, arduino or edge-impulse."
+)
 Json = Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Also write the result as JSON.")]
 Inputs = Annotated[
     list[Path] | None,

@@ -15,6 +15,14 @@ if TYPE_CHECKING:
 
 Junit = Annotated[Path | None, typer.Option("--junit", metavar="FILE", help="Also write JUnit XML.")]
 Html = Annotated[Path | None, typer.Option("--html", metavar="FILE", help="Also write a self-contained page.")]
+Scaled = Annotated[
+    bool | None,
+    typer.Option(
+        "--scaled/--unscaled",
+        help="Whether a dump includes the final scale. Default: one of floats does, and one of integers does not.",
+        show_default=False,
+    ),
+]
 
 
 def _show_tensors(check: "Check") -> None:

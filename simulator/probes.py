@@ -39,9 +39,9 @@ def noise(shapes: Sequence[Shape]) -> Batch:
     return batch
 
 
-def varied(shapes: Sequence[Shape], count: int) -> Batch:
+def varied(shapes: Sequence[Shape], count: int, seed: int = 2) -> Batch:
     """Noise of many strengths and mean levels, in blocks of many sizes."""
-    generator = np.random.default_rng(2)
+    generator = np.random.default_rng(seed)
 
     def one_input(shape: Shape) -> Array:
         blocks = [int(generator.choice([1, 1, 2, 4, 16, size])) for size in shape]

@@ -30,7 +30,7 @@ def _have_equal_operations(first: Sequence[Node], second: Sequence[Node]) -> boo
     return len(first) == len(second) and all(serialize.are_equal(a.op, b.op) for a, b in zip(first, second))
 
 
-def _steps_after_products(op: ops.Weighted) -> Int64Array | None:
+def steps_after_products(op: ops.Weighted) -> Int64Array | None:
     """None if the accumulator can wrap around when it is rescaled, since the function then does not only rise."""
     rescale = op.rescale
     accumulators = op.accumulator_range(_ANY_BYTES)
@@ -73,7 +73,7 @@ def _signature(layer: Layer) -> Int64Array | None:
     nodes = _arithmetic_of(layer)
     match [node.op for node in nodes]:
         case [ops.Weighted() as op]:
-            return _steps_after_products(op)
+            return steps_after_products(op)
         case [ops.Reduce() as reduce, *_]:
             return _steps_after_sum(reduce, nodes)
         case [ops.Rescale(), ops.Rescale(), ops.Elementwise(), ops.Rescale()]:

@@ -1,29 +1,48 @@
 """What `bittrue compare --against` may name, and the comparison for each.
 
-It is an ONNX or TFLite file, a folder of generated firmware, or a board's print-out. With nothing named, the model is
+It is an ONNX or TFLite file, a folder of generated firmware, or a board's results. With nothing named, the model is
 compared with every engine and exact export mode.
 """
 
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from bittrue.files import InputError
-from bittrue.files.values import Batch
+from bittrue.files import InputError, reading
+from bittrue.files.onnx_reading import read_onnx
+from bittrue.files.tflite.model import IDENTIFIER
 from bittrue.graph.model import Model
 from bittrue.importer.source import Source
 from bittrue.simulator.compare import comparison, firmware
+from bittrue.simulator.compare.board import with_model
+from bittrue.simulator.compare.board.with_model import Batches
 from bittrue.simulator.compare.results import Comparison
 from bittrue.targets.max7800x.devices import find_device
 from bittrue.targets.max7800x.firmware.folder import Folder, read_folder
 
-Batches = Callable[[], Iterator[Batch]]
+_ONNX_START = b"\x08"  # the tag of its first field, the version of the format
 
 
 @dataclass(frozen=True)
 class Against:
     path: Path | None
     folder: Folder | None  # if the path is that of generated firmware
+    is_board: bool = False  # whether it is that of a board's results
+
+
+def _is_onnx(path: Path) -> bool:
+    try:
+        return bool(read_onnx(path).graph.node)
+    except InputError:
+        return False
+
+
+def holds_results(path: Path) -> bool:
+    """Any file is taken for a board's results, unless its name or its content is that of a model."""
+    if path.suffix.lower() in (".onnx", ".tflite") or not path.is_file():
+        return False
+    with reading(path, "a model or a board's results"), path.open("rb") as stream:
+        start = stream.read(8)
+    return start[4:] != IDENTIFIER and not (start.startswith(_ONNX_START) and _is_onnx(path))
 
 
 def identify(path: Path | None, has_inputs: bool) -> Against:
@@ -31,7 +50,7 @@ def identify(path: Path | None, has_inputs: bool) -> Against:
     if path is not None and path.name == "sampleoutput.h":
         path = path.parent
     if path is None or not path.is_dir():
-        return Against(path, folder=None)
+        return Against(path, folder=None, is_board=path is not None and holds_results(path))
     folder = read_folder(path)
     if has_inputs:
         raise InputError(f"{path}: is checked on its own sample. Leave out --inputs.")
@@ -52,18 +71,23 @@ def require_as_generated(stated: Source, generated: Source, folder: Folder) -> N
 
 
 def compare(
-    model: Model, against: Against, given: Batches, given_or_default: Batches, partial: bool, needs_layers: bool
+    model: Model,
+    against: Against,
+    given: Batches,
+    given_or_default: Batches,
+    partial: bool = False,
+    scaled: bool | None = None,
+    needs_layers: bool = False,
 ) -> Comparison:
     """Firmware is compared on the `given` inputs only, and shows no layers. `partial` accepts its missing results."""
-    result = None
-    if against.folder is not None:
-        result = firmware.against_folder(model, next(given()), against.folder, partial)
-    elif against.path is not None:
-        result = firmware.against_print_out(model, given(), against.path, partial)
-    if result is None:
+    if scaled is not None and not against.is_board:
+        raise InputError("--scaled or --unscaled is for a board's results, in --against. Leave it out.")
+    if against.path is None or not (against.is_board or against.folder):
         if partial:
-            raise InputError("--partial is for a generated folder or a board's print-out, in --against. Leave it out.")
+            raise InputError("--partial is for a generated folder or a board's results, in --against. Leave it out.")
         return comparison.compare(model, given_or_default(), against.path)
     if needs_layers:
         raise InputError(f"{against.path}: shows no layers, so there is none to save. Leave out --reduce.")
-    return result
+    if against.folder is not None:
+        return firmware.against_folder(model, next(given()), against.folder, partial)
+    return with_model.compare(model, given, against.path, partial, scaled)

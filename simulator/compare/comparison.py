@@ -14,6 +14,7 @@ from bittrue.graph import interpreter
 from bittrue.graph.model import Model, Run, Runner
 from bittrue.graph.port_quantization import PortQuantization
 from bittrue.simulator.compare import port_scales, tails
+from bittrue.simulator.compare.file_device import check_device
 from bittrue.simulator.compare.results import Check, Comparison, Tally, require_same_outputs
 from bittrue.simulator.engines.file_runner import FileRunner
 from bittrue.simulator.engines.litert.standard_file import StandardFile
@@ -125,6 +126,7 @@ def _compare_with_file(model: Model, batches: Iterable[Batch], path: PathLike) -
         port_scales.check_chip(check, file)
     else:
         port_scales.check_standard_int8(check, PortQuantization.of_graph(model.graph), file)
+        check_device(check, model, file)
     if isinstance(model.file, StandardFile) and isinstance(file, StandardFile):
         _check_coding(check, model.file, file)
     if model.tail is not None and not file.stops_before_tail:

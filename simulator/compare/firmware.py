@@ -1,20 +1,17 @@
-"""Compare a model with firmware: the known answer in a generated folder, or what a board printed.
+"""Compare a model with the known answer in a folder of generated firmware.
 
 Every value that is present is compared. One that is missing keeps the check from passing, unless the caller accepts
 partial results.
 """
 
-from collections.abc import Iterable
-from pathlib import Path
-
 import numpy as np
 from numpy.typing import NDArray
 
 from bittrue.files import InputError
-from bittrue.files.values import Array, Arrays, Batch
-from bittrue.graph import interpreter, ops
-from bittrue.graph.graph import Graph
+from bittrue.files.values import Array, Batch
+from bittrue.graph import interpreter
 from bittrue.graph.model import Model
+from bittrue.simulator.compare.board.judging import report_missing
 from bittrue.simulator.compare.results import Check, Comparison, TensorResult
 from bittrue.targets.max7800x.described import Described
 from bittrue.targets.max7800x.firmware import answers
@@ -24,14 +21,6 @@ from bittrue.targets.max7800x.placement.check import first_fault, is_checked
 from bittrue.targets.max7800x.placement.steps import Network, Step
 
 _NOT_LISTED = -1  # in place of a byte
-
-
-def _report_missing(check: Check, missing: str, remedy: str, partial: bool) -> None:
-    """`missing` is a sentence that says what the firmware's results lack."""
-    if partial:
-        check.notes.append(missing)
-    else:
-        check.unchecked.append(f"{missing} {remedy}, or give --partial (partial=True) to check only what is there.")
 
 
 def _take_listed(
@@ -90,7 +79,7 @@ def against_folder(model: Model, sample: Batch, folder: Folder, partial: bool = 
         whole_values = is_byte_listed.all(-1).sum()
         if whole_values < computed.size:
             missing = f"It lists only {whole_values:,} of layer {tensor.name}'s {computed.size:,} values."
-            _report_missing(check, missing, "Generate the folder with the whole known answer", partial)
+            report_missing(check, missing, "Generate the folder with the whole known answer", partial)
     if unclaimed:
         _add_stray_bytes(check, unclaimed)
     result = Comparison([check], count=1)
@@ -99,62 +88,3 @@ def against_folder(model: Model, sample: Batch, folder: Folder, partial: bool = 
             "The folder does not note the generator's options. Give any --no-bias or --avg-pool-rounding yourself."
         )
     return result
-
-
-def check_print_out(name: str, printed: answers.PrintOut, expected: Array, inputs: int, partial: bool) -> Check:
-    """`expected` has the chip's integers for each result that was begun, and the board was to run `inputs` inputs."""
-    tensor = TensorResult("output0", "output")
-    check = Check(name, [tensor])
-    if printed.failure:
-        check.faults.append(printed.failure)
-    result_count = len(printed.values)
-    if result_count == 0:
-        return check
-    tensor.add_present(expected, printed.values, printed.present)
-    missing = []
-    if result_count < inputs:
-        missing.append(f"It has results for only the first {result_count} of {inputs} inputs.")
-    absent_lines = np.argwhere(~printed.present)
-    if len(absent_lines):
-        missing.append(f"It lacks {len(absent_lines):,} line(s), the first of them in result {absent_lines[0][0]}.")
-    if missing:
-        _report_missing(check, " ".join(missing), "Capture the whole run", partial)
-    return check
-
-
-def _ends_in_wide_layer(graph: Graph) -> bool:
-    nodes = graph.needed_for(output.tensor for output in graph.outputs)
-    operations = [node.op for node in nodes if node.layer]
-    return bool(operations) and isinstance(operations[-1], ops.Weighted) and operations[-1].rescale is None
-
-
-def _chip_outputs(graph: Graph, batch: Batch) -> Arrays:
-    """Ahead of their final scale."""
-    tensors = interpreter.run(graph, batch)
-    return [tensors[output.tensor] for output in graph.outputs]
-
-
-def against_print_out(model: Model, batches: Iterable[Batch], path: Path, partial: bool = False) -> Comparison | None:
-    """None if the file is no print-out. Firmware that runs one input again and again is compared each time."""
-    if path.suffix.lower() in (".onnx", ".tflite") or not (path.is_file() and model.has_graph):
-        return None
-    graph = model.graph
-    output_shapes = [graph.values[output.tensor].shape for output in graph.outputs]
-    printed = answers.read_print_out(path, output_shapes, _ends_in_wide_layer(graph))
-    if printed is None:
-        return None
-    result_count = len(printed.values)
-    computed = [printed.values[:0]]  # it gives the shape if the board printed no result
-    input_count = 0
-    for batch in batches:
-        still_needed = result_count - input_count
-        if still_needed > 0:
-            computed += _chip_outputs(graph, tuple(values[:still_needed] for values in batch))
-        input_count += len(batch[0])
-    if result_count > input_count and input_count != 1:
-        raise InputError(
-            f"{path}: has {result_count} results, for {input_count} inputs. "
-            "Give those that the board ran, with --inputs."
-        )
-    expected = np.broadcast_to(np.concatenate(computed), printed.values.shape)
-    return Comparison([check_print_out(str(path), printed, expected, input_count, partial)], result_count)

@@ -123,6 +123,7 @@ class Check:
     notes: list[str] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)  # what is wrong besides values, such as a board's failed self-test
     unchecked: list[str] = field(default_factory=list)  # what should have been compared and was not, with the remedy
+    matches: list[str] = field(default_factory=list)  # if a board's results differ: the other devices that give them
 
     @property
     def _judged(self) -> list[TensorResult]:
@@ -175,6 +176,7 @@ class Check:
             "notes": self.notes,
             "faults": self.faults,
             "unchecked": self.unchecked,
+            "matches": self.matches,
         }
 
 
@@ -213,6 +215,11 @@ class Comparison:
         return any(check.differs for check in self.checks) or any(change.fails for change in self.changes)
 
     @property
+    def matches(self) -> list[str]:
+        """If a board's results differ, the other devices that give exactly those."""
+        return [device for check in self.checks for device in check.matches]
+
+    @property
     def is_only_skipped(self) -> bool:
         """Whether there was no model to check, and nothing else is wrong."""
         return self.skipped is not None and all(self.checks) and not self.differs
@@ -240,6 +247,7 @@ class Comparison:
             "equal": bool(self),
             "count": self.count,
             "first": self.first.to_json() if self.first else None,
+            "matches": self.matches,
             "checks": [check.to_json() for check in self.checks],
             "changes": [{**asdict(change), "fails": change.fails} for change in self.changes],
             "notes": self.notes,

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from bittrue.files import InputError, PathLike
 from bittrue.graph.model import Model, Run
 from bittrue.simulator.compare import port_scales, tail_nodes, tails
+from bittrue.simulator.compare.file_device import check_device
 from bittrue.simulator.compare.results import Check, require_same_outputs
 from bittrue.simulator.compare.tail_nodes import TailNodes
 from bittrue.simulator.engines.file_runner import FileRunner
@@ -14,7 +15,7 @@ from bittrue.simulator.engines.onnxruntime.onnx_file import OnnxFile
 from bittrue.simulator.engines.opening_files import open_file
 from bittrue.simulator.golden.checking import compare_run, compare_tail_results
 from bittrue.simulator.golden.fingerprint import coding
-from bittrue.simulator.golden.sources import recorded_port_quantization
+from bittrue.simulator.golden.sources import recorded_port_quantization, stored_standard_model
 from bittrue.simulator.golden.store import GoldenSet, update_advice
 from bittrue.simulator.reference import with_reference
 
@@ -84,6 +85,7 @@ def check_file(golden: GoldenSet, path: PathLike, load_recorded_model: RecordedM
         port_scales.check_chip(check, file)
     else:
         port_scales.check_standard_int8(check, recorded_port_quantization(golden), file)
+        check_device(check, stored_standard_model(golden), file)
     if isinstance(file, StandardFile):
         _check_coding(check, golden, file)
     if golden.has_tail and not file.stops_before_tail:

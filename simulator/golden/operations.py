@@ -3,6 +3,7 @@
 Each operation first refuses what it may not overwrite, then loads the model, and only then does the slow work.
 """
 
+import functools
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,7 +14,8 @@ from bittrue.files.outputs import Overwrite
 from bittrue.graph.model import Model
 from bittrue.importer.source import Source, kind_of
 from bittrue.simulator.compare.results import Change, Comparison
-from bittrue.simulator.golden import board, checking, dumps, finding, header_files, recording, sources, store
+from bittrue.simulator.golden import board, checking, finding, header_files, recording, sources, store
+from bittrue.simulator.golden.board_check import check_board
 from bittrue.simulator.golden.file_check import check_file
 from bittrue.simulator.golden.fingerprint import coding
 from bittrue.simulator.golden.locations import require_apart, source_files
@@ -131,14 +133,21 @@ def find_sets(folders: Iterable[PathLike], reports: Iterable[Path | None]) -> li
     return sets
 
 
-def _load(golden: GoldenSet, passed: "AnyModel | None") -> tuple[Model | None, Source | None]:
-    """The model that the caller passed, or else the one in the set's sources, with those sources."""
+def _load(
+    golden: GoldenSet, passed: "AnyModel | None", device: str | None = None
+) -> tuple[Model | None, Source | None]:
+    """The model that the caller passed, or else the one in the set's sources, with those sources.
+
+    They are loaded for the set's own device, unless `device` names another.
+    """
     if passed is not None:
         return as_model(passed, golden.inputs), None
     with reading(golden.folder / finding.MANIFEST, "a golden set's manifest"):
         source = sources.source_of(golden)
     if source is None:
         return None, None
+    if device is not None:
+        source = replace(source, device=device)
     with place(f"{golden.folder}, loading its sources"):
         return open_source(source, [golden.input_shapes], "named"), source
 
@@ -153,13 +162,16 @@ def _load_if_unchanged(golden: GoldenSet) -> Model | None:
 
 def _check_external(golden: GoldenSet, external: ExternalResults) -> Comparison:
     result = Comparison([], golden.count, changes=list(sources.changed_circumstances(golden, source=None)))
+    load_recorded_model = functools.partial(_load_if_unchanged, golden)
     if external.against is not None:
-        result.checks.append(check_file(golden, external.against, lambda: _load_if_unchanged(golden)))
+        result.checks.append(check_file(golden, external.against, load_recorded_model))
     if external.outputs is not None:
-        dump_check, dumped_vectors = dumps.check_dump(external.outputs, golden, external.partial, external.scaled)
-        result.checks.append(dump_check)
+        board_check, result_count = check_board(
+            golden, external.outputs, external.partial, external.scaled, load_recorded_model
+        )
+        result.checks.append(board_check)
         if external.against is None:
-            result.count = dumped_vectors
+            result.count = result_count
     return result
 
 
@@ -172,20 +184,41 @@ def _check_loaded(golden: GoldenSet, model: Model, source: Source | None) -> Com
     return result
 
 
-def check(folder: Path, passed: "AnyModel | None" = None, external: ExternalResults | None = None) -> Comparison:
-    """Check the set against its sources, or else against the `passed` model or the `external` results."""
+def _require_recorded_for(golden: GoldenSet, device: str | None) -> None:
+    """Without its sources, a set has only the results of its own device."""
+    recorded = golden.manifest["options"]["device"]
+    if device is not None and find_target(device).name != recorded:
+        raise InputError(
+            f"{golden.folder}: was recorded for the device {recorded}, and not for {device}. Leave out --device, or "
+            f"record the set again with --device {device}."
+        )
+
+
+def check(
+    folder: Path,
+    passed: "AnyModel | None" = None,
+    external: ExternalResults | None = None,
+    device: str | None = None,
+) -> Comparison:
+    """Check the set against its sources, or else against the `passed` model or the `external` results.
+
+    With a `device` that is not the set's, the check never passes.
+    """
     golden = store.read(folder)
     firmware = golden.manifest.get("firmware")
     if external:
         if passed is not None:
             raise InputError("give a model, or files to check in its place, but not both.")
+        _require_recorded_for(golden, device)
         result = _check_external(golden, external)
     else:
-        model, source = _load(golden, passed)
+        model, source = _load(golden, passed, device)
         if model is None:
+            _require_recorded_for(golden, device)
             result = checking.check_without_model(golden)
         else:
-            result = _check_loaded(golden, sources.as_format_2_meant_it(golden, model), source)
+            meant = model if device else sources.as_format_2_meant_it(golden, model)
+            result = _check_loaded(golden, meant, source)
             if firmware and source:
                 firmware = board.firmware_of(model)
     checking.add_advice(result, golden)
@@ -206,15 +239,20 @@ def _updated_provenance(golden: GoldenSet, model: Model, source: Source | None) 
     )
 
 
-def update(folder: Path, passed: "AnyModel | None" = None, force: bool = False) -> Comparison:
-    """Record the set's inputs again. Returns the check against the old recording, which tells what changed."""
+def update(
+    folder: Path, passed: "AnyModel | None" = None, force: bool = False, device: str | None = None
+) -> Comparison:
+    """Record the set's inputs again, for another device if one is named.
+
+    Returns the check against the old recording, which tells what changed.
+    """
     golden = store.read(folder)
     header = header_files.recorded_with(folder, golden.manifest)
     require_apart(folder, header)
     write_header = header is not None and header_files.may_rewrite(header)
     overwrite = Overwrite(force).protecting(*source_files(folder, golden.manifest["sources"]))
     header_files.require_replaceable(folder, header if write_header else None, overwrite)
-    model, source = _load(golden, passed)
+    model, source = _load(golden, passed, device)
     if model is None:
         raise InputError(
             f"{folder}: names no sources. Update it from its test (pytest --golden-update), or pass the model."

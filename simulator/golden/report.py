@@ -30,6 +30,12 @@ class GoldenReport:
         return [result for result in self.sets.values() if not result.is_only_skipped]
 
     @property
+    def matches(self) -> list[str]:
+        """The other devices that give a board's results in every set in which those differ."""
+        by_set = [result.matches for result in self.sets.values() if result.first]
+        return [device for device in by_set[0] if all(device in matches for matches in by_set)] if by_set else []
+
+    @property
     def summary(self) -> str:
         passed = sum(map(bool, self.checked))
         skipped = len(self.sets) - len(self.checked)
@@ -49,4 +55,4 @@ class GoldenReport:
 
     def to_json(self) -> dict[str, Any]:
         sets = [{"path": str(folder), **result.to_json()} for folder, result in self.sets.items()]
-        return {"equal": bool(self), "sets": sets}
+        return {"equal": bool(self), "matches": self.matches, "sets": sets}

@@ -16,6 +16,7 @@ from bittrue.simulator.engines.litert.standard_file import StandardFile
 from bittrue.simulator.golden.locations import from_stored_path, source_files, to_stored_path
 from bittrue.simulator.golden.store import GoldenSet, sha256
 from bittrue.simulator.loading.integer_files import standard_model
+from bittrue.targets.finding import find_target
 from bittrue.targets.tflite_micro.target import renamed_since_d5b9320
 
 _LIBRARIES = ("bittrue", "torch", "onnx", "onnxruntime", "onnxsim", "numpy")
@@ -109,10 +110,14 @@ def is_unchanged(golden: GoldenSet, key: str) -> bool:
     return path.suffix.lower() == ".py" and sha256(content.replace(b"\r\n", b"\n")) == recorded
 
 
-def recorded_port_quantization(golden: GoldenSet) -> PortQuantization:
+def stored_standard_model(golden: GoldenSet) -> Model:
     """For a set of a standard int8 model, whose stored model holds the graph in every format."""
     graph, _ = in_onnx.extract(golden.model)
-    return PortQuantization.of_graph(graph)
+    return Model.of(graph, find_target(golden.manifest["options"]["device"]))
+
+
+def recorded_port_quantization(golden: GoldenSet) -> PortQuantization:
+    return PortQuantization.of_graph(stored_standard_model(golden).graph)
 
 
 def as_format_2_meant_it(golden: GoldenSet, model: Model) -> Model:

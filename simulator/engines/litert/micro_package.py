@@ -8,6 +8,8 @@ from bittrue.targets.tflite_micro.target import TFLITE_MICRO, TFLITE_MICRO_2026_
 # The package's versions are its build times. These two are neighbours, and five multipliers changed between them.
 _LAST_WITH_FLOAT32 = "0.dev20261012203412"
 _FIRST_WITH_FLOAT64 = "0.dev20261013214400"
+_VERSIONS = {TFLITE_MICRO: _LAST_WITH_FLOAT32, TFLITE_MICRO_2026_10: _FIRST_WITH_FLOAT64}
+PACKAGED_BUILDS = tuple(_VERSIONS)  # no version of the package computes as any other device
 
 
 def installed_version() -> str | None:
@@ -25,5 +27,5 @@ def build_of(version: str) -> MicroBuild | None:
 
 
 def install_command(build: MicroBuild) -> str:
-    version = _FIRST_WITH_FLOAT64 if build == TFLITE_MICRO_2026_10 else _LAST_WITH_FLOAT32
-    return f"pip install tflite-micro=={version}"
+    """For one of the `PACKAGED_BUILDS`."""
+    return f"pip install tflite-micro=={_VERSIONS[build]}"

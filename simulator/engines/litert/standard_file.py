@@ -8,7 +8,7 @@ import functools
 
 import numpy as np
 
-from bittrue.files import place, reading
+from bittrue.files import BittrueError, place, reading
 from bittrue.files.tflite import schema
 from bittrue.files.tflite.metadata import CONVERSION_ENTRY
 from bittrue.files.tflite.model import IDENTIFIER, Network, Tensor
@@ -94,22 +94,41 @@ class StandardFile(FileRunner):
             return None
         model = self._interface
         assert isinstance(model, Model) and isinstance(model.target, MicroBuild)
-        remedy = f"Get one that computes as {model.target.name} with: {micro_package.install_command(model.target)}"
         version = micro_package.installed_version()
-        if version is None:
-            return f"the package is not installed. {remedy}"
-        installed = micro_package.build_of(version)
-        if installed is None:
-            return f"the arithmetic of the installed package, version {version}, is not known. {remedy}"
-        if installed == model.target:
+        installed = None if version is None else micro_package.build_of(version)
+        if installed is not None and self._is_judged_by(installed, model):
             return None
-        as_installed = to_graph(read_network(self.content), installed)
-        if serialize.differing_layers(model.graph, as_installed):
+        suitable = (
+            build for build in (model.target, *micro_package.PACKAGED_BUILDS) if self._is_judged_by(build, model)
+        )
+        wanted = next(suitable, None)
+        if wanted is None:
             return (
-                f"the installed package computes as the device {installed.name}, whose multipliers differ for this "
-                f"file. Add --device {installed.name} to compare that. {remedy}"
+                f"no version of the package computes this file as the device {model.target.name} does. To check that "
+                "build, run it, and give its results to --against."
             )
-        return None
+        if version is None:
+            cause = "the package is not installed."
+        elif installed is None:
+            cause = f"the arithmetic of the installed package, version {version}, is not known."
+        else:
+            cause = (
+                f"the installed package computes as the device {installed.name}, which differs for this file. "
+                f"Add --device {installed.name} to compare that."
+            )
+        command = micro_package.install_command(wanted)
+        return f"{cause} Get one that computes this file as {model.target.name} does with: {command}"
+
+    def _is_judged_by(self, build: MicroBuild, model: Model) -> bool:
+        """Whether a package of this build exists, and computes every layer as the model's device does."""
+        if build not in micro_package.PACKAGED_BUILDS:
+            return False
+        if build == model.target:
+            return True
+        try:
+            return not serialize.differing_layers(model.graph, to_graph(read_network(self.content), build))
+        except BittrueError:  # that build cannot hold one of the multipliers
+            return False
 
     @functools.cached_property
     def _output_session(self) -> IsolatedSession:

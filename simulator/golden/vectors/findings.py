@@ -15,6 +15,7 @@ from bittrue.graph import interpreter
 from bittrue.graph.graph import Graph
 from bittrue.graph.model import Model
 from bittrue.importer.tflite.reading import to_graph
+from bittrue.simulator.builds.other_devices import layers_computed_otherwise
 from bittrue.simulator.golden.vectors import faults
 from bittrue.targets.tflite_micro.target import MicroBuild
 
@@ -28,9 +29,8 @@ _VALUES_AT_ONCE = 2**20
 class Findings:
     faults: dict[Key, Flags] = field(default_factory=dict)  # whether the layer's values expose it
     corners: dict[Key, Flags] = field(default_factory=dict)
-    channels: dict[str, Flags] = field(
-        default_factory=dict
-    )  # by layer, (vectors, channels): whether any value is not 0
+    # By layer, with a column for each channel: whether any of its values is not 0.
+    channels: dict[str, Flags] = field(default_factory=dict)
 
     def select(self, rows: list[int]) -> "Findings":
         """Of these vectors alone."""
@@ -71,7 +71,10 @@ class Examiner:
     def __init__(self, model: Model) -> None:
         self._graph = model.graph
         self._channel_axis = model.target.channel_axis
-        self._variants = _variants(model)
+        self._variants: dict[str, dict[str, Graph]] = {layer.name: {} for layer in model.graph.layers}
+        for name, variant in _variants(model).items():
+            for layer in layers_computed_otherwise(model.graph, variant):  # in any other, it is proven harmless
+                self._variants[layer][name] = variant
 
     def _active_channels(self, values: np.ndarray, zero_point: int) -> Flags:
         axis = 1 if self._channel_axis == 0 else -1
@@ -83,7 +86,7 @@ class Examiner:
         found = Findings()
         for layer in self._graph.layers:
             right = tensors[layer.name]
-            for fault in faults.plant(self._graph, layer, tensors, self._variants):
+            for fault in faults.plant(self._graph, layer, tensors, self._variants[layer.name]):
                 if fault.corner:
                     found.corners[layer.name, fault.corner] = _for_each_vector(fault.values != tensors[fault.node.name])
                 faulty = faults.layer_result(layer, fault, tensors)

@@ -113,4 +113,4 @@ def test_a_dumped_layer_is_never_ignored(case, cli):
     case("firmware-files")
     cli("golden", "record", *NET, "--vectors", "1", "-o", "set")
     np.savez("dump.npz", output0=[ANSWER], **{"layer/typo": [[1]]})
-    assert "which the set lacks" in cli("golden", "check", "set", "--outputs", "dump.npz", status=2).err
+    assert "which the network lacks" in cli("golden", "check", "set", "--outputs", "dump.npz", status=2).err

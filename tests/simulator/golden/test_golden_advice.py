@@ -206,7 +206,7 @@ def test_a_file_that_ends_elsewhere(tmp_path):
         ('# caf\xe9, "\n"1";" 2"\t""\n-3 4 // it\'s "done', None),
         ("1 2\n\n-3 four\n", "line 3: 'four' is no number"),
         ('1 2\r\n"-3,4"\r\n', "line 2: '-3 4' is no number"),
-        ('1 2\n"-3 4\n', "line 2: cannot be split"),
+        ('1 2\n"-3 4\n', "line 2: '\"-3' is no number"),
         ("1 2\r-3 \xff\r", "line 2"),
         ("1 2\n-3 0x" + "f" * 400, "line 2"),
         ("1 2\n-3\n", "ends in line 2"),

@@ -1,0 +1,46 @@
+"""A TFLite model on each of the other devices, sorted by whether they can give other outputs."""
+
+from dataclasses import dataclass, field
+
+from bittrue.files import BittrueError
+from bittrue.graph.graph import Graph
+from bittrue.graph.model import Model
+from bittrue.simulator.builds.equivalence import compute_alike
+from bittrue.simulator.builds.rereading import graph_on, network_of
+from bittrue.targets.tflite_micro.target import BUILDS, MicroBuild
+
+
+@dataclass
+class OtherDevices:
+    """Each device but the model's own is in one of these, in the order of the table of builds."""
+
+    differing: dict[str, Model] = field(default_factory=dict)  # the network as each computes it
+    alike: list[str] = field(default_factory=list)  # proven to give the same outputs for every input
+    refusing: list[str] = field(default_factory=list)  # they get a layer wrong in a way that cannot be simulated
+
+
+def layers_computed_otherwise(graph: Graph, other: Graph) -> list[str]:
+    """Of the layers that the outputs depend on, those that are not proven equal in two readings of one network."""
+    needed = {node.layer for node in graph.needed_for(output.tensor for output in graph.outputs)}
+    pairs = zip(graph.layers, other.layers, strict=True)
+    return [own.name for own, theirs in pairs if own.name in needed and not compute_alike(own, theirs)]
+
+
+def other_devices(model: Model) -> OtherDevices | None:
+    """None if they cannot be told, since the model has no TFLite operators."""
+    if not isinstance(model.target, MicroBuild) or network_of(model) is None:
+        return None
+    others = OtherDevices()
+    for name, build in BUILDS.items():
+        if name == model.target.name:
+            continue
+        try:
+            graph = graph_on(model, build)
+        except BittrueError:
+            others.refusing.append(name)
+            continue
+        if layers_computed_otherwise(model.graph, graph):
+            others.differing[name] = Model.of(graph, build)
+        else:
+            others.alike.append(name)
+    return others
