@@ -17,7 +17,11 @@ from bittrue.importer.checkpoint.reader import Checkpoint, as_checkpoint
 from bittrue.layers.capture import deploy
 
 Inputs = tuple[Tensor, ...]  # a batch for each of the model's inputs
-_ROWS, _MOST_KEPT, _MOST_KEPT_VALUES = 64, 256, 2**19
+_ROWS = 64  # of a batch
+# The size of the selection that bits are chosen on
+_FEWEST_KEPT = 4
+_MOST_KEPT = 256
+_MOST_KEPT_VALUES = 2**19
 
 
 def holding(model: nn.Module, trained: Checkpoint) -> nn.Module:
@@ -38,18 +42,22 @@ def holding(model: nn.Module, trained: Checkpoint) -> nn.Module:
 
 def with_state_of(model: nn.Module, trained: Checkpoint) -> Checkpoint:
     """The keys stay in the checkpoint's order, in which the vendor's generator takes the weights."""
-    own, old = model.state_dict(), weights.own_state(model, trained)
-    folded = tuple(key.removesuffix("op.weight") + "bn." for key in own if f".{key}".endswith(".op.weight"))
-    state = OrderedDict({key: x for key, x in old.items() if not key.startswith(folded)} | own)
-    content = {key: state if x is trained.stored else x for key, x in trained.content.items()}
-    return as_checkpoint(state if trained.content is trained.stored else content, trained.path)
+    new_state = model.state_dict()
+    # The batch normalization of every chip layer has been folded.
+    layers = [key.removesuffix("op.weight") for key in new_state if f".{key}".endswith(".op.weight")]
+    folded_prefixes = tuple(layer + "bn." for layer in layers)
+    old_state = weights.own_state(model, trained)
+    state = OrderedDict((key, value) for key, value in old_state.items() if not key.startswith(folded_prefixes))
+    state.update(new_state)
+    return as_checkpoint(trained.content_with(state), trained.path)
 
 
 def _in_training_range(x: Array) -> Tensor:
     with place("the calibration data"):
         if not np.isfinite(x).all():
             raise InputError("holds NaN or infinity. Check how it was prepared.")
-        return torch.tensor(np.ascontiguousarray(x if x.dtype.kind == "f" else to_chip(x) / 128, np.float32))
+        floats = x if x.dtype.kind == "f" else to_chip(x) / 128
+        return torch.tensor(np.ascontiguousarray(floats, np.float32))
 
 
 class Data:
@@ -58,35 +66,47 @@ class Data:
     def __init__(self, batches: Iterable[Any], model: nn.Module) -> None:
         if isinstance(batches, str) or not isinstance(batches, Iterable):
             raise InputError(f"calibration is a {type(batches).__name__}. Give an array of inputs, or batches of them.")
-        self._batches, self._kept = inputs_in(batches, model), list[Inputs]()
-        self._seen, self._random = 0, random.Random(0)
+        self._batches = inputs_in(batches, model)
+        self._kept: list[Inputs] = []  # single inputs, without a batch axis
+        self._seen_count = 0
+        self._random = random.Random(0)
 
     def __iter__(self) -> Iterator[Inputs]:
         for arrays in self._batches:
-            if len({len(x) for x in arrays}) > 1:
-                raise InputError(f"a batch has {listing(map(len, arrays))} of its inputs. Give as many of each.")
-            for start in range(0, len(arrays[0]), _ROWS):
-                batch = tuple(_in_training_range(x[start : start + _ROWS]) for x in arrays)
-                for one in zip(*batch):
-                    self._offer(one)
+            sizes = [len(array) for array in arrays]
+            if len(set(sizes)) > 1:
+                raise InputError(f"a batch has {listing(sizes)} of its inputs. Give as many of each.")
+            for start in range(0, sizes[0], _ROWS):
+                batch = tuple(_in_training_range(array[start : start + _ROWS]) for array in arrays)
+                for single in zip(*batch):
+                    self._sample(single)
                 yield batch
-        if not self._seen:
+        if not self._seen_count:
             raise InputError("the calibration data is empty. Give at least one batch of inputs.")
 
-    def _offer(self, one: Inputs) -> None:
-        """Every input has the same chance, since data is often sorted by class."""
-        self._seen += 1
-        if len(self._kept) < min(_MOST_KEPT, max(4, _MOST_KEPT_VALUES // max(sum(x.numel() for x in one), 1))):
-            self._kept.append(tuple(x.clone() for x in one))
-        elif (index := self._random.randrange(self._seen)) < len(self._kept):
-            self._kept[index] = tuple(x.clone() for x in one)
+    def _sample(self, single: Inputs) -> None:
+        """Reservoir sampling: every input has the same chance to be kept, since data is often sorted by class."""
+        self._seen_count += 1
+        value_count = max(1, sum(tensor.numel() for tensor in single))
+        capacity = min(_MOST_KEPT, max(_FEWEST_KEPT, _MOST_KEPT_VALUES // value_count))
+        if len(self._kept) < capacity:
+            self._kept.append(tuple(tensor.clone() for tensor in single))
+            return
+        index = self._random.randrange(self._seen_count)
+        if index < len(self._kept):
+            self._kept[index] = tuple(tensor.clone() for tensor in single)
 
     def selection(self) -> list[Inputs]:
-        for _ in self if not self._seen else ():
-            pass
-        by_shape: dict[object, list[Inputs]] = {}
-        for one in self._kept:
-            by_shape.setdefault(tuple(x.shape for x in one), []).append(one)
-        return [
-            batch for rows in by_shape.values() for batch in zip(*(torch.stack(x).split(_ROWS) for x in zip(*rows)))
-        ]
+        """The kept inputs, as batches. The data is read now, if it has not been."""
+        if not self._seen_count:
+            for _ in self:
+                pass
+        by_shapes: dict[tuple[torch.Size, ...], list[Inputs]] = {}
+        for single in self._kept:
+            shapes = tuple(tensor.shape for tensor in single)
+            by_shapes.setdefault(shapes, []).append(single)
+        batches: list[Inputs] = []
+        for singles in by_shapes.values():
+            pieces_by_input = [torch.stack(tensors).split(_ROWS) for tensors in zip(*singles)]
+            batches += zip(*pieces_by_input)
+        return batches

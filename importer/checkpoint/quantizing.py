@@ -1,4 +1,9 @@
-"""From a trained checkpoint to the one that goes to the chip."""
+"""From a trained checkpoint to the one that goes to the chip.
+
+Each layer's batch normalization is folded, its weights and bias are scaled and rounded, and its flags are set for
+simulate mode. Everything else in the file stays as it is, in its order. A layer is named by the prefix of its keys,
+such as "conv1.".
+"""
 
 import math
 from collections import OrderedDict
@@ -111,7 +116,7 @@ class Traits:
 def _modules(model: nn.Module | None) -> dict[str, nn.Module]:
     """The chip layers by each prefix that their keys have."""
     named = () if model is None else model.named_modules(remove_duplicate=False)
-    return {f"{name}." if name else "": x for name, x in named if isinstance(x, ChipLayer)}
+    return {f"{name}." if name else "": module for name, module in named if isinstance(module, ChipLayer)}
 
 
 def _traits_from_model(module: Any, options: Options) -> Traits:
@@ -188,14 +193,17 @@ def require_options_agree(options: Options, model: nn.Module) -> None:
 
 
 def _folded(trained: Checkpoint, layer: str, traits: Traits) -> tuple[Tensor, Tensor | None]:
-    state, prefix = trained.state, layer + "bn."
-    weight, bias = state[layer + "op.weight"].float(), state.get(layer + "op.bias")
-    statistics = {key.removeprefix(prefix): x.float() for key, x in state.items() if key.startswith(prefix)}
+    """The layer's weight and bias, with any batch normalization folded in."""
+    state = trained.state
+    weight = state[layer + "op.weight"].float()
+    bias = state.get(layer + "op.bias")
+    prefix = layer + "bn."
+    statistics = {key.removeprefix(prefix): value.float() for key, value in state.items() if key.startswith(prefix)}
     if not statistics:
         return weight, bias
-    sizes = {tuple(x.shape) for key, x in statistics.items() if key != "num_batches_tracked"}
-    is_whole = {"running_mean", "running_var"} <= statistics.keys()
-    if traits.eps is None or bias is None or not is_whole or sizes != {tuple(bias.shape)}:
+    shapes = {tuple(value.shape) for key, value in statistics.items() if key != "num_batches_tracked"}
+    is_complete = {"running_mean", "running_var"} <= statistics.keys()
+    if traits.eps is None or bias is None or not is_complete or shapes != {tuple(bias.shape)}:
         raise InputError(f"{trained.path}: {layer}bn does not fit its layer, or the model has none there.")
     with reading(trained.path, f"a checkpoint with batch normalization in {layer[:-1]}"):
         folded = quantizer.fold_batchnorm(weight, bias.float(), statistics, traits.eps, traits.transposed_groups)
@@ -204,103 +212,147 @@ def _folded(trained: Checkpoint, layer: str, traits: Traits) -> tuple[Tensor, Te
     return folded
 
 
+def _weight_bits(trained: Checkpoint, layer: str, options: Options, traits: Traits) -> int:
+    if traits.in_software:
+        return 8
+    return options.weight_bits or int(trained.flag(layer, "weight_bits")) or 8  # the flag is 0 without QAT
+
+
 def quantize_layer(
     trained: Checkpoint, layer: str, options: Options, traits: Traits
 ) -> tuple[quantizer.Quantized, int, float]:
     """The one way from a trained checkpoint's layer to the chip's integers, their bits and the output shift."""
-    flag, (weight, bias), groups = trained.flag, _folded(trained, layer, traits), traits.transposed_groups
-    bits = 8 if traits.in_software else options.weight_bits or int(flag(layer, "weight_bits")) or 8
-    quantile, shift = flag(layer, "shift_quantile", 1.0), flag(layer, "output_shift")
+    weight, bias = _folded(trained, layer, traits)
+    bits = _weight_bits(trained, layer, options, traits)
+    quantile = trained.flag(layer, "shift_quantile", 1.0)
+    stored_shift = trained.flag(layer, "output_shift")
     if bits not in WIDTHS or not 0 <= quantile <= 1:
         raise InputError(
             f"{trained.path}: {layer[:-1]} has weight_bits {bits} and shift_quantile {quantile:g}, where 1, 2, 4 or 8 "
             "and a share within 0..1 belong."
         )
-    if factor := _FACTORS[options.method]:
-        rows = torch.from_numpy(swap_channels(weight.numpy(), groups)) if groups else weight
-        return quantizer.quantize_values(weight, bias, bits, factor(rows.flatten(1), options)), bits, shift
+
+    find_factor = _FACTORS[options.method]
+    if find_factor is not None:
+        by_output_channel = weight
+        if traits.transposed_groups:
+            by_output_channel = torch.from_numpy(swap_channels(weight.numpy(), traits.transposed_groups))
+        factor = find_factor(by_output_channel.flatten(1), options)
+        return quantizer.quantize_values(weight, bias, bits, factor), bits, stored_shift
     if traits.in_software:
-        return quantizer.quantize_values(weight, bias, bits, 1.0), bits, shift
-    values, shift = quantizer.quantize_layer(weight, bias, bits, quantile, flag(layer, "activation_threshold"))
+        return quantizer.quantize_values(weight, bias, bits, 1.0), bits, stored_shift
+    threshold = trained.flag(layer, "activation_threshold")
+    values, shift = quantizer.quantize_layer(weight, bias, bits, quantile, threshold)
     return values, bits, shift
+
+
+def _with_changes(trained: Checkpoint, changes: dict[str, Tensor | None]) -> dict[str, Any]:
+    """The state dict under its stored keys, in their order. `changes` has today's keys, and None removes an entry.
+
+    A flag that an old file lacks goes in ahead of its layer's weight.
+    """
+    key_by_stored_key = {stored_key: key for key, stored_key in trained.stored_keys.items()}
+    layer_by_weight_key = {layer + "op.weight": layer for layer in trained.layers}
+    state: dict[str, Any] = OrderedDict()
+    for stored_key, stored_value in trained.stored.items():
+        key = key_by_stored_key.get(stored_key, "")  # a second set of weights has none, and stays as it is
+        layer = layer_by_weight_key.get(key)
+        if layer is not None:
+            last_two_parts = ".".join(stored_key.split(".")[-2:])  # op.weight, or in old files conv2d.weight
+            stored_prefix = stored_key.removesuffix(last_two_parts)
+            for flag in weights.FLAGS:
+                if layer + flag in changes and layer + flag not in trained.state:
+                    state[stored_prefix + flag] = changes[layer + flag]
+        value = changes.get(key, stored_value)
+        if value is not None:
+            state[stored_key] = value
+    return state
+
+
+def _layers_with_mode_flags(trained: Checkpoint) -> list[str]:
+    """These include layers without weights, such as pooling."""
+    flag = "adjust_output_shift"
+    layers = [key.removesuffix(flag) for key in trained.state if key.endswith(flag)]
+    return [layer for layer in layers if layer + "quantize_activation" in trained.state]
 
 
 def _quantized_state(
     trained: Checkpoint, options: Options, model: nn.Module | None
 ) -> tuple[dict[str, Any], list[LayerReport]]:
-    """The stored keys in their order. A flag that an old file lacks goes in ahead of its layer's weight."""
-    state, modules, changes, reports = trained.state, _modules(model), dict[str, Tensor | None](), []
-    adjusting = [key.removesuffix("adjust_output_shift") for key in state if key.endswith("adjust_output_shift")]
-    frozen = [layer for layer in adjusting if layer + "quantize_activation" in state]
+    modules = _modules(model)
+    changes: dict[str, Tensor | None] = {}
+    reports = []
+    layers_on_chip = _layers_with_mode_flags(trained)
     for layer in trained.layers:
         traits = _traits(trained, layer, modules.get(layer), options)
         values, bits, shift = quantize_layer(trained, layer, options, traits)
         reports.append(LayerReport(label(layer[:-1]), bits, int(shift), values.clipped))
-        changes |= {key: None for key in state if key.startswith(layer + "bn.")}  # which removes them
-        changes |= {layer + "op.weight": values.weight, layer + "op.bias": values.bias}
-        if not traits.in_software:
-            changes[layer + "output_shift"] = torch.tensor([shift])
-            if trained.flag(layer, "weight_bits") != bits:
-                changes[layer + "weight_bits"] = torch.tensor([bits])
-            changes |= {} if values.bias is None else {layer + "bias_bits": torch.tensor([float(bits)])}
-            frozen.append(layer)
-    for layer in frozen:
-        changes |= {layer + "quantize_activation": torch.ones(1), layer + "adjust_output_shift": torch.zeros(1)}
-
-    names = {stored: key for key, stored in trained.stored_keys.items()}
-    result: dict[str, Any] = OrderedDict()
-    for stored, value in trained.stored.items():
-        key = names.get(stored, "")
-        if key.endswith("op.weight") and (layer := key.removesuffix("op.weight")) in trained.layers:
-            prefix = stored.removesuffix(".".join(stored.split(".")[-2:]))
-            new = (flag for flag in weights.FLAGS if layer + flag in changes and layer + flag not in state)
-            result |= {prefix + flag: changes[layer + flag] for flag in new}
-        if (value := changes.get(key, value)) is not None:
-            result[stored] = value
-    return result, reports
+        changes |= {key: None for key in trained.state if key.startswith(layer + "bn.")}
+        changes[layer + "op.weight"] = values.weight
+        changes[layer + "op.bias"] = values.bias
+        if traits.in_software:
+            continue
+        layers_on_chip.append(layer)
+        changes[layer + "output_shift"] = torch.tensor([shift])
+        if trained.flag(layer, "weight_bits") != bits:
+            changes[layer + "weight_bits"] = torch.tensor([bits])
+        if values.bias is not None:
+            changes[layer + "bias_bits"] = torch.tensor([float(bits)])
+    for layer in layers_on_chip:
+        changes[layer + "quantize_activation"] = torch.ones(1)
+        changes[layer + "adjust_output_shift"] = torch.zeros(1)
+    return _with_changes(trained, changes), reports
 
 
 def quantize_model(model: nn.Module, path: Path) -> None:
     """Fold and quantize a model that holds a trained checkpoint, in place."""
     weights.untie(model)
-    own = {prefix + key: x for prefix, layer in _modules(model).items() for key, x in layer.state_dict().items()}
-    state, _ = _quantized_state(Checkpoint(path, own, own, own, {key: key for key in own}), Options(), model)
+    own_state: dict[str, Tensor] = {}
+    for prefix, module in _modules(model).items():
+        own_state |= {prefix + key: value for key, value in module.state_dict().items()}
+    trained = Checkpoint(path, own_state, own_state, own_state, stored_keys={key: key for key in own_state})
+    state, _ = _quantized_state(trained, Options(), model)
     for layer in weighted_layers(model).values():
-        layer._modules.update({"bn": None} if "bn" in layer._modules else {})
+        if "bn" in layer._modules:
+            layer._modules["bn"] = None
     model.load_state_dict(state, strict=False)
 
 
-def _warn_of_losses(trained: Checkpoint, options: Options, model: nn.Module | None) -> None:
-    layers, flag = trained.layers, trained.flag
-    if plain := trained.plain_layers:
+def _warn_of_losses(trained: Checkpoint, options: Options) -> None:
+    if trained.plain_layers:
         warn(
-            f"{trained.path}: {listing(plain)}: a plain torch layer, which the chip does not run, so its weights are "
-            "left as they are. If the deployed network needs it, use the ai8x layer in its place and train again, "
-            "or give the model to bittrue convert."
+            f"{trained.path}: {listing(trained.plain_layers)}: a plain torch layer, which the chip does not run, so "
+            "its weights are left as they are. If the deployed network needs it, use the ai8x layer in its place and "
+            "train again, or give the model to bittrue convert."
         )
-    if options.method == DEFAULT_METHOD and (unaware := trained.layers_without_qat):
+    if options.method == DEFAULT_METHOD and trained.layers_without_qat:
         warn(
-            f"{trained.path}: {listing(unaware)} had no quantization-aware training, so the activations may not fit "
-            "the chip's range, which can cost most of the accuracy. Add --model MODEL.py --calibration X.npy (model= "
-            "and calibration= in Python), or train on after bittrue.prepare_qat."
+            f"{trained.path}: {listing(trained.layers_without_qat)} had no quantization-aware training, so the "
+            "activations may not fit the chip's range, which can cost most of the accuracy. Add --model MODEL.py "
+            "--calibration X.npy (model= and calibration= in Python), or train on after bittrue.prepare_qat."
         )
-    if options.weight_bits and (
-        other := [x[:-1] for x in layers if flag(x, "weight_bits") not in (0, options.weight_bits)]
-    ):
-        warn(f"{listing(other)}: trained for other weight bits than {options.weight_bits}, so accuracy will differ.")
-    if options.method != DEFAULT_METHOD and any(
-        flag(x, "activation_threshold") or flag(x, "adjust_output_shift") for x in layers
-    ):
-        warn(
-            f"{trained.path}: had quantization-aware training, whose shifts {options.method} ignores. "
-            "Use the default method."
-        )
+    if options.weight_bits:
+        agreeing = (0, options.weight_bits)
+        others = [layer[:-1] for layer in trained.layers if trained.flag(layer, "weight_bits") not in agreeing]
+        if others:
+            warn(
+                f"{listing(others)}: trained for other weight bits than {options.weight_bits}, so accuracy will differ."
+            )
+    if options.method != DEFAULT_METHOD:
+        qat_flags = ("activation_threshold", "adjust_output_shift")
+        if any(trained.flag(layer, flag) for layer in trained.layers for flag in qat_flags):
+            warn(
+                f"{trained.path}: had quantization-aware training, whose shifts {options.method} ignores. "
+                "Use the default method."
+            )
 
 
 def _name_for_generator(content: dict[str, Any], arch: str | None, model: nn.Module | None) -> None:
     """The vendor's code generator needs an epoch, and an arch that is the description's."""
     content.setdefault("epoch", 0)
-    if arch := arch or content.get("arch") or (model is not None and vars(model).get(FACTORY_NAME)) or None:
+    factory_name = None if model is None else vars(model).get(FACTORY_NAME)
+    arch = arch or content.get("arch") or factory_name
+    if arch:
         content["arch"] = arch
     else:
         content["arch"] = content[MADE_UP_ARCH] = "network" if model is None else type(model).__name__.lower()
@@ -316,25 +368,38 @@ def require_trained(trained: Checkpoint) -> None:
         raise InputError(f"{trained.path}: is quantized already, and quantizing twice would ruin it. Use it as it is.")
 
 
+def _require_layers_in(model: nn.Module, trained: Checkpoint) -> None:
+    modules = _modules(model)
+    missing = [layer[:-1] for layer in trained.layers if layer not in modules]
+    if missing:
+        raise InputError(f"{trained.path}: has {listing(missing)}, which the model lacks. Is it of this architecture?")
+
+
+def _extras(stored_extras: Any, options: Options) -> dict[str, Any]:
+    """The trained checkpoint's extras, and how it was quantized."""
+    extras = dict(stored_extras) if isinstance(stored_extras, dict) else {}
+    extras["clipping_method"] = options.method
+    if "device" in extras:
+        extras[_MADE_BY_QUANTIZE] = True
+    if options.calibrates:  # for `as_made`
+        budget = options.max_weight_bytes
+        extras["calibration"] = {"max_weight_bytes": int(budget) if budget else None}
+    return extras
+
+
 def quantize(trained: Checkpoint, options: Options, model: nn.Module | None = None) -> Quantization:
     """`model` is needed only for what a checkpoint does not record: each `eps`, and which weights are transposed."""
     require_trained(trained)
     if model is None:
         _require_foldable_without_model(trained, options)
-    if model is not None and (strangers := [x[:-1] for x in trained.layers if x not in _modules(model)]):
-        raise InputError(
-            f"{trained.path}: has {listing(strangers)}, which the model lacks. Is it of this architecture?"
-        )
+    else:
+        _require_layers_in(model, trained)
     state, reports = _quantized_state(trained, options, model)
-    _warn_of_losses(trained, options, model)
-    content = {key: state if x is trained.stored else x for key, x in trained.content.items()}
-    content = {"state_dict": state} if trained.content is trained.stored else content
-    extras = content.get("extras")
-    content["extras"] = {**(extras if isinstance(extras, dict) else {}), "clipping_method": options.method}
-    if "device" in content["extras"]:
-        content["extras"][_MADE_BY_QUANTIZE] = True
-    if options.calibrates:  # for `as_made`
-        content["extras"]["calibration"] = {"max_weight_bytes": int(options.max_weight_bytes or 0) or None}
+    _warn_of_losses(trained, options)
+
+    is_bare_state_dict = trained.content is trained.stored
+    content = {"state_dict": state} if is_bare_state_dict else trained.content_with(state)
+    content["extras"] = _extras(content.get("extras"), options)
     _name_for_generator(content, options.arch, model)
     return Quantization(content, options.method, reports)
 
@@ -352,14 +417,17 @@ def is_result_of_quantize(checkpoint: Checkpoint) -> bool:
 
 def as_made(options: Options, quantized: Checkpoint) -> Options:
     """With the method and the budget that a quantized file names, unless others are asked for."""
-    if isinstance(noted := quantized.extra("calibration"), dict):
+    calibration = quantized.extra("calibration")
+    if isinstance(calibration, dict):
         if not options.calibrates:
             raise InputError(
                 f"{quantized.path}: was made with calibration data. Add the same --model MODEL.py --calibration X.npy."
             )
         if options.max_weight_bytes is None and options.weight_bits is None:
             with place(quantized.path):
-                return replace(options, max_weight_bytes=noted.get("max_weight_bytes"))
+                return replace(options, max_weight_bytes=calibration.get("max_weight_bytes"))
     method = quantized.extra("clipping_method")
-    is_open = options.clip_method is None and not options.calibrates
-    return replace(options, clip_method=method) if is_open and method in [*_FACTORS] else options
+    is_known_method = isinstance(method, str) and method in _FACTORS
+    if is_known_method and options.clip_method is None and not options.calibrates:
+        return replace(options, clip_method=method)
+    return options

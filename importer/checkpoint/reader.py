@@ -40,6 +40,12 @@ class Checkpoint:
         extras = self.content.get("extras")
         return extras.get(key) if isinstance(extras, dict) else None
 
+    def content_with(self, state: dict[str, Any]) -> dict[str, Any]:
+        """The file's content, with this state dict in place of its own."""
+        if self.content is self.stored:
+            return state
+        return {key: state if value is self.stored else value for key, value in self.content.items()}
+
     @property
     def layers(self) -> list[str]:
         """The key prefix of each chip layer with weights, in the file's order."""
@@ -66,8 +72,13 @@ class Checkpoint:
 
     def require_finite(self) -> None:
         """Infinity is in order outside the chip's layers, as in a mask."""
-        own = tuple(self.layers)
-        if broken := [k for k, x in self.state.items() if x.isnan().any() or (k.startswith(own) and x.isinf().any())]:
+        prefixes = tuple(self.layers)
+        broken = [
+            key
+            for key, value in self.state.items()
+            if value.isnan().any() or (key.startswith(prefixes) and value.isinf().any())
+        ]
+        if broken:
             raise InputError(
                 f"{self.path}: {listing(broken)} holds NaN or infinity. Training diverged: use an earlier checkpoint."
             )
@@ -76,30 +87,48 @@ class Checkpoint:
     def is_quantized(self) -> bool:
         """Told by the weights, since names and notes get mixed up."""
         weights = {layer: self.state[layer + "op.weight"] for layer in self.layers}
-        whole = [
-            x for x, weight in weights.items() if looks_quantized(weight, bool(self.flag(x, "adjust_output_shift")))
+        quantized = [
+            weight
+            for layer, weight in weights.items()
+            if looks_quantized(weight, bool(self.flag(layer, "adjust_output_shift")))
         ]
-        real = [layer + "op.weight" for layer, weight in weights.items() if not is_whole(weight)]
-        if real and any(weights[layer].abs().max() > 1 for layer in whole):
+        with_fractions = [layer + "op.weight" for layer, weight in weights.items() if not is_whole(weight)]
+        if with_fractions and any(weight.abs().max() > 1 for weight in quantized):
             raise InputError(
-                f"{self.path}: its weights are quantized, but {listing(real)} holds fractions. "
+                f"{self.path}: its weights are quantized, but {listing(with_fractions)} holds fractions. "
                 "Quantize the trained checkpoint again."
             )
-        return bool(whole) and not real
+        return bool(quantized) and not with_fractions
+
+
+def _from_pickled_numpy(record: unpickle.Record) -> Tensor:
+    """Build a NumPy scalar or array from what its pickle holds, without calling what the pickle names."""
+    if record.state is None:  # a scalar
+        shape = ()
+        is_fortran_order = False
+        pickled_dtype = record.args[0]
+        data = record.args[1]
+    else:
+        _, shape, pickled_dtype, is_fortran_order, data = record.state
+    if not isinstance(data, bytes):  # older protocols store bytes as text, or as a call that encodes text
+        text = data if isinstance(data, str) else data.args[0]
+        data = text.encode("latin1")
+    dtype = np.dtype(pickled_dtype.args[0]).newbyteorder(pickled_dtype.state[1])
+    return torch.tensor(np.frombuffer(data, dtype).reshape(shape, order="F" if is_fortran_order else "C"))
 
 
 def _as_tensor(value: Any) -> Tensor | None:
+    """None for a value that is no real number or array of them."""
     if isinstance(value, Tensor):
+        if value.is_complex():
+            return None
         value = value.detach().cpu()
-        return None if value.is_complex() else value.float() if is_narrow(value) else value
+        return value.float() if is_narrow(value) else value
     if isinstance(value, bool | int | float):
         return torch.tensor(value, dtype=torch.float32 if isinstance(value, float) else None)
-    if not isinstance(value, unpickle.Record) or not value.maker.module.startswith("numpy"):
-        return None
-    shape, dtype, fortran, data = ((), value.args[0], False, value.args[1]) if value.state is None else value.state[1:]
-    raw = data if isinstance(data, bytes) else (data if isinstance(data, str) else data.args[0]).encode("latin1")
-    array = np.frombuffer(raw, np.dtype(dtype.args[0]).newbyteorder(dtype.state[1]))
-    return torch.tensor(array.reshape(shape, order="F" if fortran else "C"))
+    if isinstance(value, unpickle.Record) and value.maker.module.startswith("numpy"):
+        return _from_pickled_numpy(value)
+    return None
 
 
 def _state_dict(content: Any) -> dict[str, Any]:
@@ -114,11 +143,12 @@ def _state_dict(content: Any) -> dict[str, Any]:
 
 def _first_set(stored: dict[str, Any]) -> list[str]:
     """If one name comes with two prefixes, the keys that have the first. The other set may be of another network."""
-    prefixes: dict[str, str] = {}
+    prefix_by_name: dict[str, str] = {}
     for key in stored:
         name = _WRAPPERS.sub("", key)
-        if (first := prefixes.setdefault(name, key.removesuffix(name))) + name != key:
-            return [key for key in stored if key == first + _WRAPPERS.sub("", key)]
+        first_prefix = prefix_by_name.setdefault(name, key.removesuffix(name))
+        if key != first_prefix + name:
+            return [other for other in stored if other == first_prefix + _WRAPPERS.sub("", other)]
     return list(stored)
 
 
@@ -135,18 +165,25 @@ def as_checkpoint(content: Any, file: Path) -> Checkpoint:
     with reading(file, _WHAT), place(file):
         stored = _state_dict(content)
         keys = _first_set(stored)
-        old_names = not any(_CHIP_WEIGHT.fullmatch(key) for key in keys)
-        for key, value in ((key, stored[key]) for key in keys):
+        has_only_old_names = not any(_CHIP_WEIGHT.fullmatch(key) for key in keys)
+        for key in keys:
+            value = stored[key]
             name = _WRAPPERS.sub("", key).replace("._orig_mod.", ".")
-            if old_names or _OLD_OP.sub("op", name).rpartition("op.")[0] + "output_shift" in state:
-                name = _OLD_OP.sub("op", name)
-            if (tensor := _as_tensor(value)) is None:
+            # Old files call a layer's operation conv2d, conv1d or linear. So may a user call a plain module, which
+            # is told by having no output shift beside it.
+            renamed = _OLD_OP.sub("op", name)
+            layer, _, _ = renamed.rpartition("op.")
+            if has_only_old_names or layer + "output_shift" in state:
+                name = renamed
+            tensor = _as_tensor(value)
+            if tensor is None:
                 found = value.maker if isinstance(value, unpickle.Record) else type(value).__name__
                 raise InputError(f"its state dict holds a {found} under '{key}', where a real tensor belongs.")
             if _CHIP_WEIGHT.fullmatch(name) and (tensor.ndim < 2 or not tensor.numel()):
                 raise InputError(f"{key} has shape {tuple(tensor.shape)}, which no layer's weight has.")
             if name not in state:
-                state[name], stored_keys[name] = tensor, key
+                state[name] = tensor
+                stored_keys[name] = key
     if len(state) < len(stored):
         first = next(iter(stored_keys.values()))
         warn(f"{file}: holds two sets of weights. The first ('{first}', ...) is used, as the code generator does.")
