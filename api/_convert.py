@@ -20,13 +20,15 @@ def convert(
     *,
     max_weight_bytes: int | None = None,
     policy: Mapping[str, Any] | PathLike | None = None,
+    portable: bool = True,
 ) -> Conversion:
     """A float torch model or ONNX file, for a MAX7800x or for "tflite-micro". The model is left as it is.
 
     `calibration` is an iterable of batches of the model's inputs, and is read once. A batch is a tensor or an array,
     a tuple of several inputs, or either with labels. Only a QDQ file for "tflite-micro" needs none.
     On a MAX7800x, `max_weight_bytes` or a QAT `policy` gives each layer its own weight bits.
+    For tflite-micro, the file is rewritten so that every build computes it alike, unless `portable` is false.
     What the device cannot compute is refused, all in one error.
     """
     weights = WeightRequest(weight_bits, max_weight_bytes, policy)
-    return converter.convert(model, calibration, find_target(device), weights)
+    return converter.convert(model, calibration, find_target(device), weights, portable)

@@ -24,7 +24,7 @@ def load(
     A model file is code, and is run. `example` is a batch, of which only the shape matters. `args` go to the
     factory, beside what the example and the checkpoint tell. A trained checkpoint is quantized, with a warning.
     `device` is "MAX78000" by default, unless the checkpoint is one that `convert` made for another. For a
-    standard int8 file it is "tflite-micro" by default, or "tflite-micro-2026-10".
+    standard int8 file it is "tflite-micro" by default, or another build such as "arduino".
 
     `no_bias` lists the layers of a description that the generator's `--no-bias` does. With `sequence`, a
     description's rolling buffer is carried from each input to the next; only `Simulator` and `evaluate` take that.

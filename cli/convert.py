@@ -102,11 +102,15 @@ def convert(
         typer.Option(metavar="X.npy", help="A batch of the float model's inputs. Repeat it for a model with several."),
     ] = None,
     device: Annotated[
-        str, typer.Option(metavar="NAME", help="MAX78000, MAX78002, tflite-micro or tflite-micro-2026-10.")
+        str, typer.Option(metavar="NAME", help="MAX78000, MAX78002, tflite-micro, or another of its builds.")
     ] = "MAX78000",
     weight_bits: Annotated[int, typer.Option(metavar="N", help="1, 2, 4 or 8.")] = 8,
     max_weight_bytes: Annotated[int | None, typer.Option(metavar="N", help="Choose each layer's bits to fit.")] = None,
     policy: Annotated[Path | None, typer.Option(metavar="FILE", help="A QAT policy with each layer's bits.")] = None,
+    no_portable: Annotated[
+        bool,
+        typer.Option("--no-portable", help="Keep the layers that some builds of tflite-micro compute otherwise."),
+    ] = False,
     arg: Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="An argument for the factory.")] = None,
     json: Json = None,
 ) -> None:
@@ -123,6 +127,7 @@ def convert(
         calibration=calibration or [],
         device=device,
         weights=WeightRequest(weight_bits, max_weight_bytes, policy),
+        portable=not no_portable,
         overwrite=overwrite,
     )
     if isinstance(result, ChipConversion):

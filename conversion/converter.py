@@ -28,18 +28,25 @@ _TRACED_INPUTS = 2  # more than one, so that the batch axis shows
 _INPUTS_THAT_SHOW_SATURATION = 32
 
 
-def family_of(target: Target) -> TargetFamily:
+def family_of(target: Target, portable: bool = True) -> TargetFamily:
     """This is the only place where conversion asks which kind of target it has."""
     if isinstance(target, Device):
+        if not portable:
+            raise InputError(
+                f"--no-portable (portable=False) is about the builds of tflite-micro, and the device is {target.name}. "
+                "Leave it out, or add --device tflite-micro."
+            )
         return Max7800xFamily(target)
     if isinstance(target, MicroBuild):
-        return TFLiteMicroFamily(target)
+        return TFLiteMicroFamily(target, portable)
     raise UnsupportedError(f"there is no conversion for {target.name}. Choose a MAX7800x or tflite-micro.")
 
 
-def convert(model: nn.Module | PathLike, batches: Any, target: Target, weights: WeightRequest) -> Conversion:
+def convert(
+    model: nn.Module | PathLike, batches: Any, target: Target, weights: WeightRequest, portable: bool = True
+) -> Conversion:
     """Convert a torch model or an ONNX file. `batches` is the calibration, as `bittrue.convert` takes it."""
-    family = family_of(target)
+    family = family_of(target, portable)
     family.check_request(weights)
     # The caller's random state is restored: layers draw weights as they are built, and a data loader draws its order.
     with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False), torch.random.fork_rng([]):

@@ -32,6 +32,7 @@ def convert_files(
     calibration: Sequence[Path],
     device: str,
     weights: WeightRequest,
+    portable: bool,
     overwrite: Overwrite,
 ) -> tuple[Conversion, WrittenFolder]:
     """Convert `FLOAT.onnx`, or `PLAIN.py[:factory]` with its checkpoint, and write the folder `output`.
@@ -42,13 +43,13 @@ def convert_files(
     target = find_target(device)
     first_batch = next(_calibration_batches(calibration)) if calibration else ()
     input_count = len(first_batch)
-    FOLDER.require_free(output, converter.family_of(target).file_names(input_count, weights), overwrite)
+    FOLDER.require_free(output, converter.family_of(target, portable).file_names(input_count, weights), overwrite)
 
     with _opened(model, checkpoint, factory_args, target) as opened:
         if calibration and isinstance(opened, nn.Module):
             _require_one_file_for_each_input(opened, input_count, calibration[0])
         batches = _calibration_batches(calibration) if calibration else None
-        result = converter.convert(opened, batches, target, weights)
+        result = converter.convert(opened, batches, target, weights, portable)
 
     example = first_batch[: len(result.inputs)]
     return result, result.write(output, example, overwrite)

@@ -3,5 +3,6 @@
 - `rules.py` reads torch calls as the float graph's nodes, with the further ones in `nodes.py`.
 - `scales.py` chooses the scale and zero point of each activation, and `weights.py` the scales of each layer's weights.
 - `lowering/` writes the nodes as TFLite operators.
+- `portable/` replaces the operators that some build of tflite-micro computes otherwise, or gets wrong.
 - `quantizing.py` runs those steps, reads the file back as any other, and measures its noise.
 """

@@ -24,8 +24,9 @@ class TFLiteMicroFamily(TargetFamily):
     keeps_qdq_scales = True
     remedy_for_growing_noise = "convert a QAT model's QDQ file"
 
-    def __init__(self, build: MicroBuild) -> None:
+    def __init__(self, build: MicroBuild, portable: bool) -> None:
         self.build = build
+        self.portable = portable
         advice = Advice(target_name=build.name, unknown_call="bittrue does not write in int8", own_patterns=_ADVICE)
         self.reading_rules = ReadingRules(build, RULES, advice)
 
@@ -40,7 +41,7 @@ class TFLiteMicroFamily(TargetFamily):
         Fuser(graph).run()
 
     def quantize(self, job: Job) -> Conversion:
-        return quantizing.quantize(job)
+        return quantizing.quantize(job, self.portable)
 
     def cause_of_poor_outputs(self, result: Conversion, graph: FloatGraph, poor_outputs: list[int]) -> str | None:
         last_kinds = [builtin_kind(graph.outputs[index].node) for index in poor_outputs]

@@ -11,7 +11,7 @@ from bittrue.conversion.calibration import Samples
 from bittrue.conversion.encoding import Decoding, Int8Encoding
 from bittrue.conversion.family import Job
 from bittrue.conversion.float_graph import statistics, transposes
-from bittrue.conversion.float_graph.graph import FloatOutput
+from bittrue.conversion.float_graph.graph import FloatGraph, FloatOutput
 from bittrue.conversion.float_graph.nodes import Input
 from bittrue.conversion.folder import TFLITE_MODEL
 from bittrue.conversion.from_onnx import qdq_notes
@@ -20,16 +20,17 @@ from bittrue.conversion.tflite_micro import weights
 from bittrue.conversion.tflite_micro.lowering.int8_builder import quantization_of
 from bittrue.conversion.tflite_micro.lowering.whole_graph import Port, lower
 from bittrue.conversion.tflite_micro.lowering.writer import Int8Writer
+from bittrue.conversion.tflite_micro.portable.rewriting import RewrittenNetwork, make_portable
 from bittrue.conversion.tflite_micro.result import Int8Conversion
 from bittrue.conversion.tflite_micro.scales import ActivationScales, saturation_after
 from bittrue.files import InputError, listing
 from bittrue.files.tflite.metadata import CONVERSION_ENTRY, DEVICE_ENTRY
+from bittrue.files.tflite.model import Network
 from bittrue.files.tflite.writer import write_network
 from bittrue.files.values import Shape
 from bittrue.graph import ops
 from bittrue.graph.conversion_record import KEEP_WINNER, CalibrationKind, ConversionRecord
 from bittrue.graph.graph import Output
-from bittrue.importer.tflite.naming import layer_names
 from bittrue.layers.capture.graph_module import Call, glue_call
 from bittrue.layers.capture.tracing import tensors_in
 from bittrue.precision.noise import decibels, relative_noise
@@ -37,7 +38,8 @@ from bittrue.simulator.engines.registry import open_engine
 from bittrue.simulator.loading.integer_files import standard_model
 
 
-def quantize(job: Job) -> Int8Conversion:
+def quantize(job: Job, portable: bool) -> Int8Conversion:
+    """`portable` asks for a file that every build of tflite-micro computes alike."""
     graph = job.graph
     probe = statistics.probe(graph, job.samples)
     scales = ActivationScales(graph, job.samples, job.is_calibrated)
@@ -57,24 +59,38 @@ def quantize(job: Job) -> Int8Conversion:
             node_name = operator.outputs[0].name.rpartition("/")[0]
             graph.note(node_name, "it needs its values in another order, which costs a TRANSPOSE")
 
-    result = _serialized(writer, inputs, outputs, job.calibration_kind)
-    return _with_noise(result, writer, probe)
+    metadata = _metadata(graph, inputs, outputs, job.calibration_kind)
+    network = writer.builder.finish([port.tensor for port in inputs], [port.tensor for port in outputs], metadata)
+    written = make_portable(network) if portable else RewrittenNetwork(network)
+    for layer_name, text in written.notes:
+        graph.note(layer_name, text)
+
+    result = _serialized(written.network, graph, inputs, outputs, job.calibration_kind)
+    return _with_noise(result, writer, written, probe)
 
 
-def _serialized(
-    writer: Int8Writer, inputs: list[Port], outputs: list[Port], calibration_kind: CalibrationKind | None
-) -> Int8Conversion:
-    """Serialize the writer's operators, with metadata that tells other commands how to encode and decode."""
-    graph = writer.graph
+def _metadata(
+    graph: FloatGraph, inputs: list[Port], outputs: list[Port], calibration_kind: CalibrationKind | None
+) -> dict[str, bytes]:
+    """It tells other commands how to encode and decode."""
     tails = [function_names(output.host) for output in graph.outputs]
     coding = {"inputs": [port.order for port in inputs], "outputs": [port.order for port in outputs], "host": tails}
     metadata = {CONVERSION_ENTRY: json.dumps(coding).encode(), DEVICE_ENTRY: graph.target.name.encode()}
     if calibration_kind is not None:
         metadata[calibration_kind.metadata_name] = b"true"
-    network = writer.builder.finish([port.tensor for port in inputs], [port.tensor for port in outputs], metadata)
-    content = write_network(network)
+    return metadata
 
-    record = ConversionRecord(calibration_kind, decode_keeps_winner=KEEP_WINNER.issuperset(tails[0]))
+
+def _serialized(
+    network: Network,
+    graph: FloatGraph,
+    inputs: list[Port],
+    outputs: list[Port],
+    calibration_kind: CalibrationKind | None,
+) -> Int8Conversion:
+    content = write_network(network)
+    first_tail = function_names(graph.outputs[0].host)
+    record = ConversionRecord(calibration_kind, decode_keeps_winner=KEEP_WINNER.issuperset(first_tail))
     return Int8Conversion(
         model=replace(standard_model(content, TFLITE_MODEL), conversion=record),
         device=graph.target.name,
@@ -104,10 +120,11 @@ def _decoding(output: FloatOutput, port: Port) -> Decoding:
     return Decoding(scale, unit=1, host=output.host, zero_point=zero_point, layout=layout)
 
 
-def _layer_results(result: Int8Conversion, writer: Int8Writer, probe: Samples) -> list[Tensor]:
+def _layer_results(
+    result: Int8Conversion, writer: Int8Writer, written: RewrittenNetwork, probe: Samples
+) -> list[Tensor]:
     """What each of the writer's layers gives in the written file, as real values in the float model's layout."""
-    names = {op.outputs[0]: layer_names(index, op)[0] for index, op in enumerate(writer.builder.operators)}
-    every_layer = tuple(Output(names[layer.result.tensor]) for layer in writer.layers)
+    every_layer = tuple(Output(written.layer_with(layer.result.tensor)) for layer in writer.layers)
     model = type(result.model).of(replace(result.model.graph, outputs=every_layer), result.model.target)
     encoded = [tensor.numpy() for tensor in tensors_in(result.encode(probe))]
     results = []
@@ -118,10 +135,12 @@ def _layer_results(result: Int8Conversion, writer: Int8Writer, probe: Samples) -
     return results
 
 
-def _with_noise(result: Int8Conversion, writer: Int8Writer, probe: Samples) -> Int8Conversion:
+def _with_noise(
+    result: Int8Conversion, writer: Int8Writer, written: RewrittenNetwork, probe: Samples
+) -> Int8Conversion:
     """The result with the signal-to-noise ratios of its layers and outputs."""
     graph = writer.graph
-    measured = zip(writer.layers, _layer_results(result, writer, probe))
+    measured = zip(writer.layers, _layer_results(result, writer, written, probe))
     by_last_node = {layer.last_node: (layer, found) for layer, found in measured}
     noise: dict[str, float] = {}
     types: dict[str, str] = {}

@@ -20,6 +20,7 @@ from bittrue.targets.tflite_micro import defects
 from bittrue.targets.tflite_micro.target import BUILDS, MicroBuild, kernel_of
 
 _PLAIN_NAMES = {"halfPixelCenters": "half-pixel centres", "fusedActivationFunction": "the fused activation"}
+_PRECISION_CAUSE = "builds form its multiplier in float32 or in float64, which moves a rare value by one step"
 _OPTION_REMEDIES = {
     "halfPixelCenters": "Resize by a whole factor, or without half-pixel centres.",
     "fusedActivationFunction": "Make the activation an operator of its own.",
@@ -33,6 +34,10 @@ class Hazard:
     cause: str
     remedy: str
     is_simulated: bool  # whether `where` has devices that give these other results, and not a defect's arbitrary ones
+
+    @property
+    def is_of_precision(self) -> bool:
+        return self.cause == _PRECISION_CAUSE
 
     def __str__(self) -> str:
         return f"{self.layer} on {listing(self.where)}: {self.cause}. {self.remedy}"
@@ -61,7 +66,7 @@ def _departure(operator: Operator, own: MicroBuild, other: MicroBuild) -> _Depar
         )
     if own.arithmetic(kernel).precision != other.arithmetic(kernel).precision:
         return _Departure(
-            "some builds form its multiplier in float32 and others in float64, which moves a rare value by one step",
+            _PRECISION_CAUSE,
             "Name your build with --device, or change a scale in its last bits until both agree.",
         )
     return None

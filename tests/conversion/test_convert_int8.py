@@ -11,6 +11,7 @@ from torch import nn
 import bittrue
 from bittrue.conversion.from_onnx.operators import OPERATORS
 from bittrue.files.tflite.reader import read_network
+from bittrue.simulator.builds.hazards import hazards_of
 
 from helpers.common import DATA, assert_same, exporters, run_onnx
 from helpers.conversion import (
@@ -91,11 +92,12 @@ TRANSPOSES = {
 
 
 def checked(result, x, folder):
-    """The outputs, which must be tflite-micro's, and the file's operators."""
+    """The outputs, which must be tflite-micro's, and the file's operators. The file must have no hazard."""
     (path,), encoded = result.save(folder), result.encode(x)
     outputs = bittrue.Simulator(bittrue.load(path)).run(encoded)
     assert_same(outputs, on_micro(path.read_bytes(), [encoded.numpy()]))
     assert_same([y.numpy() for y in result.predict(x)], result.decode(outputs))
+    assert hazards_of(result.model) == []
     return outputs, read_network(path.read_bytes()).operators
 
 
@@ -123,8 +125,8 @@ def test_mlperf_tiny(name, source, tmp_path):
     assert worst_decibels(model, result, x, outputs) > 25
     kinds = [op.kind for op in operators]
     assert kinds.count("PAD") == (name == "DS-CNN")  # whose 5 and 1 are not SAME
-    assert {*kinds} <= {"PAD", "CONV_2D", "DEPTHWISE_CONV_2D", "ADD", "MEAN", "RESHAPE", "FULLY_CONNECTED"}
-    first = next(op for op in operators if op.kind in ("CONV_2D", "FULLY_CONNECTED")).inputs[1]
+    assert {*kinds} <= {"PAD", "CONV_2D", "DEPTHWISE_CONV_2D", "ADD", "RESHAPE"}
+    first = next(op for op in operators if op.kind == "CONV_2D").inputs[1]
     assert len(first.scales) == first.shape[0]
     assert result.model.input_shapes == ((*shape[1:], shape[0]),)
 
@@ -206,11 +208,8 @@ def test_a_qdq_file_keeps_its_scales_and_is_its_float_model_on_a_chip(kind, tmp_
     model, path = quantized(tmp_path, x, **QUANTIZERS[kind])
     result = bittrue.convert(path, device="tflite-micro")
     outputs, operators = checked(result, x, tmp_path)
-    assert [op.kind for op in operators if "CONV" not in op.kind and "FULLY" not in op.kind] == [
-        "ADD",
-        "MAX_POOL_2D",
-        "RESHAPE",
-    ]
+    other_kinds = [op.kind for op in operators if "CONV" not in op.kind and "FULLY" not in op.kind]
+    assert [kind for kind in other_kinds if kind != "RESHAPE"] == ["ADD", "MAX_POOL_2D"]
     given = {
         x
         for tensor in onnx.load(path).graph.initializer

@@ -250,6 +250,21 @@ MLPERF = {
 }
 
 
+def strided_1d():
+    """Its windows overhang the row, or leave its end unread, in each of the ways that CMSIS-NN's Helium kernel has."""
+    return seq(
+        *(nn.Conv1d(4, 16, 9, 4, 4), relu(), nn.Conv1d(16, 16, 4, 2, 1), relu(), nn.Conv1d(16, 24, 3, 2), relu()),
+        *(nn.Conv1d(24, 24, 2, 4), relu(), nn.AdaptiveAvgPool1d(1), nn.Flatten(), nn.Linear(24, 6)),
+    )
+
+
+def decoder():
+    return seq(
+        *(nn.Linear(16, 256), relu(), nn.Unflatten(1, (16, 4, 4)), nn.ConvTranspose2d(16, 16, 4, 2, 1), relu()),
+        *(nn.ConvTranspose2d(16, 8, 3, 2, 1, 1), relu(), nn.ConvTranspose2d(8, 1, 4, 2, 1), nn.Tanh()),
+    )
+
+
 def onnx_file(model, x, path, dynamo=False, opset=17, free_batch=False):
     options = {"input_names": ["x"], "opset_version": 18 if dynamo else opset}
     if free_batch:

@@ -1,6 +1,7 @@
 """Building operators on int8 tensors that have a scale and a zero point, within the limits of tflite-micro."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -35,6 +36,24 @@ def _as_ranges(indices: list[int]) -> list[range]:
         else:
             runs.append(range(index, index + 1))
     return runs
+
+
+def single_axis_moves(shape: Shape, order: Shape) -> Iterator[Shape]:
+    """A transposition as steps that each bring one axis forward, and so need only four axes whatever the rank is.
+
+    For each step, the tensor is given the shape that is yielded, and then its second and third axes are swapped.
+    """
+    current_order = list(range(len(shape)))
+    for wanted_index, axis in enumerate(order):
+        index = current_order.index(axis)
+        if index == wanted_index:
+            continue
+        in_place = current_order[:wanted_index]
+        overtaken = current_order[wanted_index:index]
+        behind = current_order[index + 1 :]
+        groups = (in_place, overtaken, [axis], behind)
+        yield tuple(math.prod(shape[member] for member in group) for group in groups)
+        current_order = [*in_place, axis, *overtaken, *behind]
 
 
 class Int8Builder(TFLiteBuilder):
@@ -81,18 +100,8 @@ class Int8Builder(TFLiteBuilder):
         """With too many axes for one TRANSPOSE, the axes are brought to their places one at a time."""
         if len(shape) <= _MOST_TRANSPOSED_AXES:
             return super().transpose(x, shape, order)
-        current_order = list(range(len(shape)))
-        for wanted_index, axis in enumerate(order):
-            index = current_order.index(axis)
-            if index == wanted_index:
-                continue
-            in_place = current_order[:wanted_index]
-            overtaken = current_order[wanted_index:index]
-            behind = current_order[index + 1 :]
-            groups = (in_place, overtaken, [axis], behind)
-            merged_shape = tuple(math.prod(shape[member] for member in group) for group in groups)
+        for merged_shape in single_axis_moves(shape, order):
             x = super().transpose(x, merged_shape, (0, 2, 1, 3))
-            current_order = [*in_place, axis, *overtaken, *behind]
         return x
 
     def pad(self, x: Tensor, widths: Widths) -> Tensor:
