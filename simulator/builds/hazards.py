@@ -6,17 +6,20 @@ layer is listed unless it is proven to be unaffected. What the libraries get wro
 Single rounding is a build option that changes nearly every layer, so it is never a hazard.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from bittrue.files import BittrueError, listing
 from bittrue.files.tflite.model import Network, Operator
+from bittrue.graph import serialize
 from bittrue.graph.model import Model
 from bittrue.importer.tflite import naming
+from bittrue.importer.tflite.layer_builder import value_of
 from bittrue.simulator.builds.equivalence import compute_alike
 from bittrue.simulator.builds.rereading import layer_on, network_of
-from bittrue.targets.tflite_micro import defects
+from bittrue.targets.tflite_micro import defects, older_means
 from bittrue.targets.tflite_micro.target import BUILDS, MicroBuild, kernel_of
 
 _PLAIN_NAMES = {"halfPixelCenters": "half-pixel centres", "fusedActivationFunction": "the fused activation"}
@@ -72,7 +75,21 @@ def _departure(operator: Operator, own: MicroBuild, other: MicroBuild) -> _Depar
     return None
 
 
+def _mean_depends_on_compiler(operator: Operator) -> bool:
+    """Whether an older build's result changes if its compiler fuses a multiplication with an addition."""
+    operand = operator.inputs[0]
+    assert operand is not None
+    (result,) = operator.outputs
+    count = math.prod(operand.shape) // math.prod(result.shape)
+    separate, fused = (
+        older_means.from_stored_sum(value_of(operand), value_of(result), count, fused) for fused in (False, True)
+    )
+    return not serialize.are_equal(separate, fused)
+
+
 def _computes_alike(operator: Operator, own: MicroBuild, other: MicroBuild) -> bool:
+    if operator.kind == "MEAN" and _mean_depends_on_compiler(operator):
+        return False
     try:
         return compute_alike(layer_on(operator, own), layer_on(operator, other))
     except BittrueError:  # one of them cannot hold its multiplier

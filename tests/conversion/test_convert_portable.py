@@ -24,7 +24,7 @@ def mean_over(*axes):
 
 
 def with_five_axes(function):
-    return net(lambda m, x: function(m.a(x).view(-1, 2, 3, 9, 10)), conv(4, 6, 1))
+    return net(lambda m, x: function(m.a(x).view(-1, 3, 3, 3, 3)), conv(4, 9, 1))
 
 
 # The model, the shape of an input, and a part of the line in `rewrites`
@@ -38,7 +38,7 @@ HAZARDOUS = {
     "groups": (lambda: conv(4, 8, 3, groups=2), IMAGE, "2 convolutions"),
     "many groups of one row": (lambda: nn.Conv1d(48, 24, 4, 3, groups=12), (48, 20), "12 convolutions"),
     "mean of pixels": (lambda: mean_over(2, 3), IMAGE, "depthwise"),
-    "mean of channels": (lambda: mean_over(1), IMAGE, "depthwise"),
+    "mean of channels": (lambda: net(lambda m, x: m.a(x).mean(1), conv(4, 2000, 1)), (4, 2, 3), "depthwise"),
     "mean of columns": (lambda: mean_over(3), IMAGE, "depthwise"),
     "mean of axes that lie apart": (lambda: mean_over(1, 2), IMAGE, "depthwise"),
     "mean of all": (lambda: mean_over(1, 2, 3), IMAGE, "depthwise"),
@@ -47,16 +47,8 @@ HAZARDOUS = {
         IMAGE,
         "axes are merged",
     ),
-    "clamp of five axes": (
-        lambda: with_five_axes(lambda y: y.softmax(2).clamp(0.25, 0.4)),
-        IMAGE,
-        "axes are merged",
-    ),
-    "transpose of five axes": (
-        lambda: with_five_axes(lambda y: y.permute(0, 4, 2, 3, 1).flatten(1).unflatten(1, (1, -1)).softmax(2)),
-        IMAGE,
-        "one axis at a time",
-    ),
+    "clamp of five axes": (lambda: with_five_axes(lambda y: y.softmax(2).clamp(0.25, 0.4)), (4, 3, 3), "are merged"),
+    "transpose of five axes": (lambda: with_five_axes(lambda y: y + y.permute(0, 4, 3, 2, 1)), (4, 3, 3), "one axis"),
 }
 
 
@@ -110,7 +102,7 @@ def test_a_layer_without_a_portable_form_is_named():
     result = bittrue.convert(net(lambda m, x: m.a(x).mean((2, 3)), conv(1, 1, 1)), [x], "tflite-micro")
     (hazard,) = hazards_of(result.model)
     assert hazard.layer.endswith("_mean")
-    assert any("no portable form. On arduino and edge-impulse" in line for line in result.rewrites)
+    assert any("no portable form. On arduino, edge-impulse" in line for line in result.rewrites)
 
 
 def test_the_file_for_an_older_build_is_as_accurate():

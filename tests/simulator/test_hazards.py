@@ -74,6 +74,18 @@ def test_half_pixel_centres_are_harmless_at_a_whole_factor(size, is_hazard, tmp_
     assert places(load(maker.content(y), tmp_path)) == ({"arduino", "edge-impulse"} if is_hazard else set())
 
 
+def test_a_mean_is_a_hazard_if_only_a_fused_multiply_add_would_change_it(tmp_path):
+    maker = Maker(0)
+    x = maker.input([1, 3, 1], scale=0.0891, zero=-102)
+    y = maker.tensor([1, 1, 1], scale=0.0294, zero=0)
+    content = maker.content(maker.add("MEAN", [x, maker.integers([1])], y, keepDims=True))
+    every_sum = np.arange(-384, 382)[:, None, None]
+    inputs = ((every_sum + np.arange(3)[:, None]) // 3).astype(np.int8)
+    default, older = (bittrue.Simulator(load(content, tmp_path, x)).run(inputs)[0] for x in (None, "arduino"))
+    assert np.array_equal(default, older)
+    assert places(load(content, tmp_path)) == {"arduino", "edge-impulse"}
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_thresholds_give_the_function_that_they_were_found_for(seed):
     rng = np.random.default_rng(seed)
