@@ -42,13 +42,15 @@ def _fully_connected(new: Replacement) -> Form:
     return Form(y, "it is a convolution, since not every build of tflite-micro gets this linear layer right")
 
 
-def _one_row(new: Replacement) -> Form:
+def _one_row(new: Replacement) -> Form | None:
     """The input is padded or cropped so that the last window ends at its last pixel."""
     x, weights, bias = new.operands
-    _, width, channels = x.shape
+    height, width, channels = x.shape
     taps = weights.shape[2]
     stride = new.options["strideW"]
     needed_width = (new.result.shape[1] - 1) * stride + taps
+    if height > 1 or needed_width == width:  # its hazard is another
+        return None
     if needed_width > width:
         (widths,) = same_padding((width,), (taps,), (stride,))
         x = new.pad(x, ((0, 0), widths, (0, 0)))
@@ -77,13 +79,13 @@ def _group_by_group(new: Replacement) -> Form:
     return Form(y, f"it is {groups} convolutions, since ESP-NN, Arduino and Edge Impulse do not know groups")
 
 
-def _conv_2d(new: Replacement) -> Form:
+def _conv_2d(new: Replacement) -> Form | None:
     x, weights, _ = new.operands
     has_groups = x.shape[2] != weights.shape[3]
     return _group_by_group(new) if has_groups else _one_row(new)
 
 
-def _transpose_conv(new: Replacement) -> Form:
+def _transpose_conv(new: Replacement) -> Form | None:
     """It computes its whole result, which is then cropped. Zeros make the kernel reach all of what is kept."""
     _, weights, x, bias = new.operands
     kernel = weights.shape[1:3]
@@ -99,6 +101,8 @@ def _transpose_conv(new: Replacement) -> Form:
         new_taps = max(taps, step, start + kept - last_window)
         zeros.append((0, new_taps - taps))
         whole_size.append(last_window + new_taps)
+    if whole_size == kept_size and not np.any(zeros):  # its hazard is another
+        return None
     weights = new.with_values(weights, np.pad(weights.values, ((0, 0), *zeros, (0, 0))))
     shape = (*whole_size, outputs)
     options = new.options | {"padding": "VALID"}
@@ -151,7 +155,7 @@ def _mean(new: Replacement) -> Form | None:
 
 
 def _merged_axes(shapes: list[Shape]) -> list[Shape]:
-    """Two shapes of one rank, with neighbouring axes merged wherever they broadcast in the same way."""
+    """Shapes of one rank, with neighbouring axes merged wherever they broadcast in the same way."""
     merged: list[list[int]] = []
     for sizes in zip(*shapes):
         if max(sizes) == 1:
@@ -163,7 +167,7 @@ def _merged_axes(shapes: list[Shape]) -> list[Shape]:
     return [tuple(sizes[index] for sizes in merged) or (1,) for index in range(len(shapes))]
 
 
-def _maximum_or_minimum(new: Replacement) -> Form | None:
+def _value_by_value(new: Replacement) -> Form | None:
     rank = len(new.result.shape)
     shapes = _merged_axes([(1,) * (rank - len(x.shape)) + x.shape for x in new.operands])
     if len(shapes[0]) >= rank:
@@ -172,21 +176,29 @@ def _maximum_or_minimum(new: Replacement) -> Form | None:
         new.reshape(x, shape) if x.batched else new.with_values(x, x.values.reshape(shape))
         for x, shape in zip(new.operands, shapes)
     ]
-    y = new.compute(new.kind, *operands, shape=np.broadcast_shapes(*shapes))
-    return Form(y, "its axes are merged, since CMSIS-NN gets these shapes wrong")
+    y = new.compute(new.kind, *operands, shape=np.broadcast_shapes(*shapes), **new.options)
+    return Form(y, "its axes are merged, since not every build of tflite-micro takes these shapes")
+
+
+def _softmax(new: Replacement) -> Form:
+    (x,) = new.operands
+    classes = x.shape[-1]
+    rows = new.reshape_with_batch(x, (math.prod(x.shape) // classes, classes))
+    y = new.compute("SOFTMAX", rows, shape=rows.shape, **new.options)
+    return Form(y, "it is taken on a tensor of two axes, since ESP-NN overruns a buffer otherwise")
 
 
 def _swap_middle_axes(new: Replacement, x: Tensor, shape: Shape) -> Tensor:
-    """`x` as these four axes, with the second and third swapped. The batch is a part of the first."""
+    """`x` as these four axes, with the second and third swapped."""
     outer, first, second, inner = shape
-    merged = new.op("RESHAPE", x, new.constant((-1, *shape[1:]), np.int32), shape=shape, newShape=(-1, *shape[1:]))
-    swapped = new.op("TRANSPOSE", merged, new.constant((0, 2, 1, 3), np.int32), shape=(outer, second, first, inner))
-    merged.batched = swapped.batched = False
-    return swapped
+    merged = new.reshape_with_batch(x, shape)
+    return new.op("TRANSPOSE", merged, new.constant((0, 2, 1, 3), np.int32), shape=(outer, second, first, inner))
 
 
-def _transpose(new: Replacement) -> Form:
+def _transpose(new: Replacement) -> Form | None:
     x, order_operand = new.operands
+    if not x.batched:  # it has this form already
+        return None
     order = tuple(axis - 1 for axis in order_operand.values.tolist()[1:])
     for merged_shape in single_axis_moves(x.shape, order):
         x = _swap_middle_axes(new, x, merged_shape)
@@ -199,7 +211,8 @@ FORMS: dict[str, Callable[[Replacement], Form | None]] = {
     "DEPTHWISE_CONV_2D": _one_row,
     "TRANSPOSE_CONV": _transpose_conv,
     "MEAN": _mean,
-    "MAXIMUM": _maximum_or_minimum,
-    "MINIMUM": _maximum_or_minimum,
+    "SOFTMAX": _softmax,
     "TRANSPOSE": _transpose,
+    **dict.fromkeys(("ADD", "SUB", "MUL", "PRELU", "MAXIMUM", "MINIMUM"), _value_by_value),
+    **dict.fromkeys(("QUANTIZE", "RELU", "LEAKY_RELU", "HARD_SWISH", "LOGISTIC", "TANH"), _value_by_value),
 }

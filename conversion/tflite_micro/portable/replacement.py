@@ -40,6 +40,13 @@ class Replacement(Int8Builder):
         tensor.set_quantization(scales, constant.zero_point, constant.quantized_axis)
         return tensor
 
+    def reshape_with_batch(self, x: Tensor, shape: Shape) -> Tensor:
+        """The file gets just these axes, so it has one fewer than usual. The batch is a part of the first."""
+        in_file = (-1, *shape[1:])
+        y = self.op("RESHAPE", x, self.constant(in_file, np.int32), shape=shape, newShape=in_file)
+        y.batched = False
+        return y
+
     def crop(self, x: Tensor, starts: Shape, shape: Shape) -> Tensor:
         """With SLICE, which is several times as fast on a microcontroller as STRIDED_SLICE."""
         if shape == x.shape:
