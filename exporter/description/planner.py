@@ -97,7 +97,7 @@ def _weights_key(model: Model, shares_weights: bool, node: Node) -> Hashable:
     weight_source = None
     if isinstance(model, Described) and model.is_blank:
         weight_source = model.description.sharing(model.origins[node.name])[-1].index
-    return type(op), op.weight.shape, op.weight.tobytes(), op.weight_bits, dilation, weight_source
+    return type(op).__name__, op.weight.shape, op.weight.tobytes(), op.weight_bits, dilation, weight_source
 
 
 def _keep_one_kind_of_single_bits(layers: list[PlannedLayer]) -> None:

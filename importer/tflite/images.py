@@ -23,7 +23,12 @@ def read_channels_first(layer: LayerBuilder, tensor: Tensor) -> str:
 
 
 def to_channels_last(layer: LayerBuilder, x: str) -> str:
-    return layer.add(ops.Transpose((1, 2, 0)), x)
+    """The layer's result. The kernels take its sizes from the file by position, so its axes of size 1 count too."""
+    result = layer.add(ops.Transpose((1, 2, 0)), x)
+    shape = (1, *layer.value(result).shape)
+    if shape != layer.result.shape:
+        raise InputError(f"its result has shape {shape}, and the file says {layer.result.shape}.")
+    return result
 
 
 def padding_for(layer: LayerBuilder, sizes: Shape, spans: Shape, stride: Shape) -> ops.Widths:

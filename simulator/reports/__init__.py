@@ -1,1 +1,1 @@
-"""Results as files: JUnit XML for CI servers, and self-contained HTML pages for people."""
+"""How results are shown: JUnit XML for CI servers, self-contained HTML pages, an inspection's tables, and progress."""

@@ -173,7 +173,7 @@ def _aligned_down(word: int) -> int:
 def _highest_free(taken: Occupancy, words: int) -> int | None:
     """The generator's search from the top down. `last` is the last word of the place that it is trying."""
     size = taken.shape[1]
-    is_taken = taken.any(axis=0)
+    is_taken = np.asarray(taken.any(axis=0))
     last = size - 1
     while last >= 0 and taken[0, last]:
         last -= _ALIGNMENT
@@ -199,5 +199,6 @@ def _lowest_free(taken: Occupancy, words: int, within_bank: bool) -> int | None:
 
 
 def _longest_free_run(taken: Occupancy) -> int:
-    obstacles = np.flatnonzero([True, *taken.any(axis=0), True])  # both ends count as obstacles
+    is_taken = np.asarray(taken.any(axis=0))
+    obstacles = np.flatnonzero([True, *is_taken, True])  # both ends count as obstacles
     return int(np.diff(obstacles).max()) - 1

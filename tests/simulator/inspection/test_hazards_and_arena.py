@@ -12,7 +12,7 @@ from bittrue.importer.tflite.reading import READERS
 from bittrue.targets.tflite_micro.arena.kernels import KERNELS
 
 from helpers.common import DATA, SHARED, needs_shared
-from helpers.int8_files import Maker
+from helpers.int8_files import Maker, single_operator
 from helpers.litert import packed, schema, unpacked
 
 DEFECTS = np.load(DATA / "int8-kernel-defects.npz")
@@ -158,6 +158,16 @@ def test_tensors_share_bytes_unless_the_files_own_plan_parts_them():
     unusable = bittrue.inspect(saved(with_offline_plan(content, offsets[:-1]))).arena
     assert unusable.used_bytes == planned.used_bytes
     assert "is left out" in unusable.basis
+
+
+@pytest.mark.parametrize("kind", ["CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "AVERAGE_POOL_2D"])
+def test_an_image_that_is_declared_without_its_batch_axis_is_refused(kind):
+    model = unpacked(single_operator(kind, 0))
+    (graph,) = model.subgraphs
+    result = graph.tensors[graph.outputs[0]]
+    result.shape = result.shape[1:]
+    with pytest.raises(bittrue.BittrueError, match="its result has shape|must be one image"):
+        bittrue.inspect(saved(packed(model)))
 
 
 def test_every_operator_has_its_kernels_memory_listed():
