@@ -1,15 +1,11 @@
 """`bittrue.compare`."""
 
-from pathlib import Path
 from typing import Any
 
-from bittrue.files import InputError, PathLike
-from bittrue.simulator import probes
-from bittrue.simulator.compare import comparison
-from bittrue.simulator.compare.against import holds_results
-from bittrue.simulator.compare.board import with_model
+from bittrue.files import PathLike
+from bittrue.simulator import comparing
 from bittrue.simulator.compare.results import Comparison
-from bittrue.simulator.loading.objects import AnyModel, as_model, batches_for, example_for
+from bittrue.simulator.loading.objects import AnyModel
 
 
 def compare(
@@ -20,14 +16,4 @@ def compare(
     `inputs` is a batch or an iterator of batches. The default is the example, with extreme and seeded random inputs.
     A board's results are for the inputs, or else for the example alone. `partial` accepts results for only some.
     """
-    batch = example_for(model, example)
-    opened = as_model(model, batch)
-    batches = [batch, probes.default_inputs(opened)] if inputs is None else batches_for(opened, inputs)
-    if against is not None and holds_results(Path(against)):
-        if inputs is None and example is None:
-            raise InputError(f"{against}: holds a board's results. Give the inputs that it ran, in `inputs`.")
-        ran = [batch] if inputs is None else list(batches)
-        return with_model.compare(opened, lambda: iter(ran), Path(against), partial, scaled=None)
-    if partial:
-        raise InputError("partial=True is for a board's results, in `against`. Leave it out.")
-    return comparison.compare(opened, batches, against)
+    return comparing.compare(model, example, against, inputs, partial)

@@ -39,8 +39,7 @@ def imported_names(source: str) -> set[str]:
             assert not node.level, f"line {node.lineno} has a relative import"
             names.update(f"{node.module}.{alias.name}" for alias in node.names)
         elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith("import_module"):
-            if isinstance(node.args[0], ast.Constant):
-                names.add(node.args[0].value)
+            names.update(name.value for name in node.args[:1] if isinstance(name, ast.Constant))
     return names
 
 
