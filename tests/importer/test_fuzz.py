@@ -17,7 +17,7 @@ import bittrue
 from bittrue.files.samples import InputFiles
 from bittrue.importer.checkpoint.reader import read_checkpoint
 from bittrue.importer.policy import read_policy
-from bittrue.simulator.golden import dumps, store
+from bittrue.simulator.golden import board_check, store
 from bittrue.simulator.golden.finding import seal
 
 from helpers.common import noise, small_net
@@ -118,12 +118,11 @@ def test_policies(tmp_path):
 def test_dumps(tmp_path):
     bittrue.golden.record(small_net(), noise(1, 3, 8, 8), tmp_path / "set", vectors=1)
     golden = store.read(tmp_path / "set")
-    assert (
-        refusals(
-            tmp_path / "d.txt", mutants(b"1, -2 0xff\n4e1 5 # five\n"), lambda x: dumps.check_dump(x, golden, False)
-        )
-        > CASES / 4
-    )
+
+    def check(path):
+        board_check.check_board(golden, path, partial=False, scaled=False, load_recorded_model=lambda: None)
+
+    assert refusals(tmp_path / "d.txt", mutants(b"1, -2 0xff\n4e1 5 # five\n"), check) > CASES / 4
 
 
 def test_manifests_with_a_matching_checksum(demo):
