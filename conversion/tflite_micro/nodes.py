@@ -37,8 +37,8 @@ class Convolution(Weighted):
             convolve = functional.conv1d if axes == 1 else functional.conv2d
             padded = _padded(batch, self.widths)
             return convolve(padded, weight, bias, stride=self.stride, dilation=self.dilations, groups=self.groups)
-        convolve = functional.conv_transpose1d if axes == 1 else functional.conv_transpose2d
-        whole = convolve(batch, weight.transpose(0, 1), stride=self.stride)
+        spread = functional.conv_transpose1d if axes == 1 else functional.conv_transpose2d
+        whole = spread(batch, weight.transpose(0, 1), stride=self.stride)
         cropped = _padded(whole, tuple((-before, -after) for before, after in self.widths))
         return cropped if bias is None else cropped + bias.reshape(-1, *[1] * axes)
 

@@ -91,8 +91,10 @@ def _serialized(
     content = write_network(network)
     first_tail = function_names(graph.outputs[0].host)
     record = ConversionRecord(calibration_kind, decode_keeps_winner=KEEP_WINNER.issuperset(first_tail))
+    model = standard_model(content, TFLITE_MODEL)
+    assert model is not None
     return Int8Conversion(
-        model=replace(standard_model(content, TFLITE_MODEL), conversion=record),
+        model=replace(model, conversion=record),
         device=graph.target.name,
         inputs=tuple(map(_encoding, graph.inputs, inputs)),
         outputs=tuple(map(_decoding, graph.outputs, outputs)),

@@ -85,5 +85,8 @@ def compute_alike(first: Layer, second: Layer) -> bool:
     """Both are the same operator of a file, with the same weights, as two builds compute it."""
     if _have_equal_operations(first.body, second.body):
         return True
-    signatures = _signature(first), _signature(second)
-    return signatures[0] is not None and signatures[1] is not None and np.array_equal(*signatures)
+    first_signature = _signature(first)
+    second_signature = _signature(second)
+    if first_signature is None or second_signature is None:
+        return False
+    return np.array_equal(first_signature, second_signature)

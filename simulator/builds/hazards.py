@@ -112,7 +112,7 @@ def _differences(layer: str, operator: Operator, own: MicroBuild, defective: set
 def hazards_in(network: Network, build: MicroBuild) -> list[Hazard]:
     """For a network that this build takes, in the order of its layers."""
     own = replace(build, single_rounding=frozenset())
-    hazards = []
+    hazards: list[Hazard] = []
     all_defects = defects.defects_in_order(network.operators)
     for index, operator, own_defects in zip(naming.operator_indices(network), network.operators, all_defects):
         layer = naming.layer_names(index, operator)[0]
