@@ -1,5 +1,6 @@
 """A TFLite model on each of the other devices, sorted by whether they can give other outputs."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from bittrue.files import BittrueError
@@ -19,11 +20,17 @@ class OtherDevices:
     refusing: list[str] = field(default_factory=list)  # they get a layer wrong in a way that cannot be simulated
 
 
-def layers_computed_otherwise(graph: Graph, other: Graph) -> list[str]:
+def layers_computed_otherwise(graph: Graph, other: Graph) -> Iterator[str]:
     """Of the layers that the outputs depend on, those that are not proven equal in two readings of one network."""
     needed = {node.layer for node in graph.needed_for(output.tensor for output in graph.outputs)}
-    pairs = zip(graph.layers, other.layers, strict=True)
-    return [own.name for own, theirs in pairs if own.name in needed and not compute_alike(own, theirs)]
+    for own, theirs in zip(graph.layers, other.layers, strict=True):
+        if own.name in needed and not compute_alike(own, theirs):
+            yield own.name
+
+
+def give_same_outputs(graph: Graph, other: Graph) -> bool:
+    """Whether that is proven for every input."""
+    return next(layers_computed_otherwise(graph, other), None) is None
 
 
 def other_devices(model: Model) -> OtherDevices | None:
@@ -39,8 +46,8 @@ def other_devices(model: Model) -> OtherDevices | None:
         except BittrueError:
             others.refusing.append(name)
             continue
-        if layers_computed_otherwise(model.graph, graph):
-            others.differing[name] = Model.of(graph, build)
-        else:
+        if give_same_outputs(model.graph, graph):
             others.alike.append(name)
+        else:
+            others.differing[name] = Model.of(graph, build)
     return others

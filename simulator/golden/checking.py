@@ -29,7 +29,7 @@ def compare_tail_results(recorded: Mapping[int, Array], outputs: Arrays) -> list
     """Compare the host's integers and truth values, which a stored model of mode `integer` stops before."""
     tensors = []
     for index, expected in recorded.items():
-        actual = outputs[index] if index < len(outputs) else []
+        actual = outputs[index] if index < len(outputs) else np.zeros(0)
         tensor = TensorResult(f"the host's output{index}", "output")
         tensor.add(expected, np.atleast_1d(actual))
         tensors.append(tensor)

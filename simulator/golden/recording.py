@@ -147,7 +147,7 @@ def record(
     outputs, output_entries = _stored_outputs(model, mode, inputs, run)
     stops_before_tail = mode == "integer" and model.tail is not None
     tail_results = _tail_results(model, run) if stops_before_tail else {}
-    manifest = {
+    manifest: store.Manifest = {
         "sources": provenance.sources,
         "coding": provenance.coding,
         "options": options_of(model),

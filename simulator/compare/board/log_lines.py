@@ -34,6 +34,8 @@ _NAMES_RESULTS = re.compile(r"\b(vector|out|outputs?|results?)\b")
 _NAMES_INPUTS = re.compile(r"\b(in|inputs?)\b(?!.*\b(out|outputs?|results?)\b)")
 _NAMES_KNOWN_ANSWERS = re.compile(r"\b(golden|ref|reference|want|wanted)\b")
 _LARGEST_LIKE_A_BANNER = 2  # many a banner line ends in so many numbers
+# As tflite-micro's examples and its tests report a failure, and a verdict that stands alone.
+_FAILURE = re.compile(r"(Invoke|AllocateTensors)(\(\))? failed|SOME TESTS FAILED|^\W*FAIL(ED)?\W*$")
 
 HOW_TO_PRINT = "Print each result as `vector N:` and its values, with N from 0."
 
@@ -97,6 +99,13 @@ def _as_printed(text: str) -> str:
     for addition in _ADDITIONS:
         text = addition.sub("", text)
     return text.strip()
+
+
+def failure_in(texts: Sequence[str]) -> str | None:
+    for number, text in enumerate(texts, start=1):
+        if found := _FAILURE.search(_as_printed(text)):
+            return f"The board reports a failure: line {number} says {found[0][:40]!r}."
+    return None
 
 
 def _are_numbers(words: Sequence[str]) -> bool:
@@ -185,20 +194,24 @@ def _candidates(all_series: Sequence[_Series], wanted: Wanted) -> list[_Series]:
     return in_pieces or whole
 
 
-def _outranks(series: _Series, rival: _Series, size: int) -> bool:
+def _outranks(series: _Series, rival: _Series, wanted: Wanted) -> bool:
     """Whether the rival is an echo of the inputs, or only looks like results as a banner may."""
-    is_bare = not series.key and series.total > rival.total
+    is_bare = not series.key
     if rival.names_inputs:
-        return series.names_results or not series.key
-    if rival.names_results or not (series.names_results or is_bare):
+        return series.names_results or is_bare
+    if rival.names_results:
         return False
+    if series.names_results and wanted.size <= _LARGEST_LIKE_A_BANNER:
+        return True
+    # Ahead of results that are taken in order and lack one, the rival may be the first of them, garbled.
+    is_placed = series.lines[0].vector is not None or series.total >= wanted.vector_count * wanted.size
     comes_before = rival.lines[-1].number < series.lines[0].number
-    return comes_before or (series.names_results and size <= _LARGEST_LIKE_A_BANNER)
+    return comes_before and is_placed and (series.names_results or (is_bare and series.total > rival.total))
 
 
-def _choose(path: Path, candidates: Sequence[_Series], size: int) -> _Series:
+def _choose(path: Path, candidates: Sequence[_Series], wanted: Wanted) -> _Series:
     for series in candidates:
-        if all(_outranks(series, rival, size) for rival in candidates if rival is not series):
+        if all(_outranks(series, rival, wanted) for rival in candidates if rival is not series):
             return series
     first, second, *_ = sorted(candidates, key=lambda series: -series.total)
     raise InputError(
@@ -216,7 +229,7 @@ def result_lines(path: Path, texts: Sequence[str], wanted: Wanted) -> list[Line]
     candidates = _candidates(list(by_key.values()), wanted)
     if not candidates:
         return []
-    lines = _choose(path, candidates, wanted.size).lines
+    lines = _choose(path, candidates, wanted).lines
     for line in lines:
         if line.is_damaged:
             raise numerals.no_number(path, line.number, line.words)

@@ -32,7 +32,6 @@ def _from_print_out(path: Path, printed: PrintOut, wanted: Wanted) -> BoardResul
         values=printed.values.reshape(count, -1),
         present=printed.present.reshape(count, -1),
         missing=" ".join(missing) or None,
-        failure=printed.failure,
         is_print_out=True,
     )
 
@@ -69,11 +68,12 @@ def _read_failed_log(path: Path, texts: Sequence[str], wanted: Wanted, failure: 
 
 def _read_text(path: Path, wanted: Wanted, partial: bool, is_wide: bool) -> BoardResults:
     printed = read_print_out(path, list(wanted.shapes), is_wide)
-    if printed is not None and len(printed.values):
-        return _from_print_out(path, printed, wanted)
     texts = numerals.read_lines(path)
-    if printed is not None and printed.failure:
-        return _read_failed_log(path, texts, wanted, printed.failure)
+    failure = (printed.failure if printed else None) or log_lines.failure_in(texts)
+    if printed is not None and len(printed.values):
+        return replace(_from_print_out(path, printed, wanted), failure=failure)
+    if failure:
+        return _read_failed_log(path, texts, wanted, failure)
     written = _bare_numerals(texts)
     return _read_log(path, texts, wanted) if written is None else dumps.read_text(path, written, wanted, partial)
 

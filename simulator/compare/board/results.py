@@ -53,7 +53,7 @@ class BoardResults:
     has_floats: bool = False  # whether the file stores or writes any number as a float, whatever its value
     layers: dict[str, Array] = field(default_factory=dict)
     missing: str | None = None  # a sentence that says what is lacking
-    failure: str | None = None  # where the board says that its own known-answer test failed
+    failure: str | None = None  # where the board itself says that it failed
     is_print_out: bool = False  # whether it has the lines of the MAX7800x's generated firmware
     hints: Sequence[str] = ()  # on how the file was read, to be shown if its values differ
 

@@ -21,8 +21,6 @@ from bittrue.simulator.golden.vectors.findings import Examiner, Findings, join, 
 
 _MOST_USER_CANDIDATES = 64  # where not all of the user's inputs can be kept
 _BASELINE_SEED = 1
-_NOISE_SEARCH_MACS = 10**9
-_MOST_NOISE_CANDIDATES = 256
 # In the cover, each of these outweighs any number of the next: a pair of devices that is told apart, a fault, a corner,
 # and a channel. A vector's merit at the outputs ranks first above the faults, and then below them.
 _DEVICE_WORTH, _FAULT_WORTH, _CORNER_WORTH, _CHANNEL_WORTH = 1e15, 1e9, 1e5, 1.0
@@ -100,11 +98,6 @@ def _search_for_chip(model: Model, seeds: Batch, findings: Findings) -> Batch:
     return search(model.graph, seeds, findings)
 
 
-def _varied_noise(model: Model) -> Batch:
-    count = int(np.clip(_NOISE_SEARCH_MACS // (model.graph.multiplications + 1), 4, _MOST_NOISE_CANDIDATES))
-    return probes.as_model_inputs(model, probes.varied(model.input_shapes, count))
-
-
 class _Pool:
     """The candidates, with the origin of each and, for a model that has a graph, what each shows in the layers."""
 
@@ -133,7 +126,7 @@ def _add_searched(pool: _Pool, model: Model, at_outputs: OutputExaminer | None, 
     if at_outputs is None:
         pool.add("search", _search_for_chip(model, pool.inputs, pool.findings))
     else:
-        pool.add("search", _varied_noise(model))
+        pool.add("search", output_search.varied_noise(model))
         pool.add("search", output_search.search(model, at_outputs, pool.findings, count))
 
 

@@ -151,6 +151,7 @@ def test_several_outputs(check):
         (["boot", "0 0 -25 26 5 -128 127"], "line 2: begins a result of 7 numbers"),
         ([f"vector 7: {text(ROWS[0])}"], "has vector 7"),
         ([f"test {n}: {text(ROWS[n])}" for n in (0, 2)], "nothing tells which input"),
+        ([f"x {text(ROWS[0])}", text(ROWS[1]), text(ROWS[2])], "line 2 .*line 1"),
         (log("unnumbered", ROWS * 2), "has 6 results, for 3 inputs"),
         (["vector 0: 0.0 -12.5 13.0 2.5 -64.0 63.5"], "do not dequantize"),
     ],
@@ -160,8 +161,13 @@ def test_what_is_unclear_is_refused(lines, words, check):
         check(ROWS, lines, partial=True)
 
 
-def test_the_boards_own_failure_fails_beside_right_values(check):
-    assert check(ROWS, [*log("numbered", ROWS), "*** FAIL ***"]).differs
+@pytest.mark.parametrize(
+    "verdict", ["*** FAIL ***", "E (12) app: Invoke() failed", "~~~SOME TESTS FAILED~~~", "FAILED"]
+)
+def test_the_boards_own_failure_fails_with_right_values_or_none(verdict, check):
+    assert check(ROWS, [*log("numbered", ROWS), verdict]).differs
+    assert check(ROWS, [verdict]).differs
+    assert check(ROWS, ["W (3) psram: probe failed", *log("numbered", ROWS), "0 tests FAILED"])
 
 
 @pytest.mark.parametrize("name", ["board.txt", "board.log", "board", "board.npy", "board.bin"])

@@ -51,14 +51,14 @@ def test_devices_that_are_not_told_apart_are_named(tmp_path, cli):
     assert [row["verdict"] for row in devices.values()] == ["same", "not told apart", "same", "refuses", "refuses"]
 
 
-def confident_classifier():
+def confident_classifier(last_scale=0.9):
     """Noise drives one class to 127, and all others to -128."""
     maker = Maker(0)
     x = maker.input([1, 64], scale=0.1, zero=0)
     for count, zero, activation in ((32, -128, 1), (6, 0, 0)):
         values = maker.numbers.randint(-127, 128, (count, x.shape[1]))
         weights = maker.tensor(values.shape, scale=0.011, zero=0, data=values)
-        y = maker.tensor([1, count], scale=0.43 if activation else 0.9, zero=zero)
+        y = maker.tensor([1, count], scale=0.43 if activation else last_scale, zero=zero)
         x = maker.add("FULLY_CONNECTED", [x, weights, None], y, fusedActivationFunction=activation)
     return maker.content(maker.add("SOFTMAX", [x], maker.tensor([1, 6], scale=1 / 256, zero=-128), beta=1.0))
 
@@ -72,6 +72,17 @@ def test_a_softmax_is_brought_out_of_saturation_the_same_way_each_time(tmp_path)
     assert coverage["saturated"]["random"] > 0.8 * coverage["values"]
     record(path, tmp_path / "again")
     assert (tmp_path / "set" / "golden.json").read_bytes() == (tmp_path / "again" / "golden.json").read_bytes()
+
+
+def test_a_difference_that_noise_never_shows_is_found_behind_a_softmax(tmp_path):
+    path = tmp_path / "net.tflite"
+    path.write_bytes(confident_classifier(last_scale=0.916))
+    noise = np.random.default_rng(0).integers(-128, 128, (20_000, 64), np.int8)
+    devices = ("tflite-micro", "tflite-micro-2026-10")
+    outputs = [bittrue.Simulator(bittrue.load(path, device=device)).run(noise) for device in devices]
+    assert np.array_equal(*outputs)
+    _, golden = record(path, tmp_path / "set")
+    assert vectors_that_expose("tflite-micro-2026-10", path, golden) > 0
 
 
 @pytest.mark.parametrize(("seed", "dtype"), [(0, "int8"), (1, "uint8"), (2, "float32")])

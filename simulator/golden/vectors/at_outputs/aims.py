@@ -49,15 +49,16 @@ def _beyond(values: Floats, low: Floats | float, high: Floats | float) -> Floats
 
 @dataclass(frozen=True)
 class CloseClasses:
-    """The leading operands of a softmax are all within `reach` steps of their mean."""
+    """So many leading operands of a softmax are all within `reach` steps of their mean."""
 
     tensor: str
     reach: float
+    count: int
 
     def errors(self, tensors: Mapping[str, Array]) -> Floats:
         values = tensors[self.tensor].astype(np.float64)
         ranks = np.argsort(np.argsort(-values, axis=-1, kind="stable"), axis=-1, kind="stable")
-        is_leading = ranks < _MOST_RIVAL_CLASSES
+        is_leading = ranks < self.count
         mean = (values * is_leading).sum(-1, keepdims=True) / is_leading.sum(-1, keepdims=True)
         return _beyond(values, mean - self.reach, mean + self.reach) * is_leading
 
@@ -134,14 +135,16 @@ def output_limits(graph: Graph, tensor: str) -> tuple[float, float]:
     return min(float(part.min()) for part in results), max(float(part.max()) for part in results)
 
 
-def responsive_outputs(graph: Graph) -> list[Aim]:
+def responsive_outputs(graph: Graph, rivals: int = _MOST_RIVAL_CLASSES) -> list[Aim]:
+    """`rivals` is the number of classes that are to share a softmax."""
     aims: list[Aim] = []
     for output in graph.outputs:
         for tensor, values, results in _sources(graph, output.tensor):
             node = graph.by_name.get(tensor)
             unsaturated = values[(results > results.min()) & (results < results.max())]
             if node is not None and isinstance(node.op, ops.Softmax):
-                aims.append(CloseClasses(node.inputs[0], reach=max(softmax_steps_per_unit(node.op), 1.0)))
+                reach = max(softmax_steps_per_unit(node.op), 1.0)
+                aims.append(CloseClasses(node.inputs[0], reach, rivals))
             elif len(unsaturated):
                 margin = _MARGIN * (unsaturated[-1] - unsaturated[0])
                 aims.append(WithinRange(tensor, unsaturated[0] + margin, unsaturated[-1] - margin))

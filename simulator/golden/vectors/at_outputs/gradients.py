@@ -45,13 +45,19 @@ def _clamp_of(op: ops.Op) -> ops.Range | None:
     return op.clamp if isinstance(op, ops.Rescale | ops.Elementwise) else None
 
 
+def _matrices_at(op: ops.Conv | ops.ConvTranspose, tap: Shape) -> Floats:
+    """The weights of one tap, as (groups, outputs of a group, inputs of a group)."""
+    by_tap = np.moveaxis(op.weight, (0, 1), (-2, -1))
+    return by_tap[tap].reshape(op.groups, len(op.weight) // op.groups, -1).astype(np.float64)
+
+
 def _spread(op: ops.Conv, sums: Floats, shape: Shape) -> Floats:
     """From the gradient of a convolution's accumulators to that of its input, which has this shape."""
     batch, channels, *sizes = shape
     padded = np.zeros((batch, channels, *(size + sum(widths) for size, widths in zip(sizes, op.padding))))
     grouped = sums.reshape(batch, op.groups, len(op.weight) // op.groups, -1)
     for tap, view in taps(padded, op.kernel, op.stride, op.dilation):
-        matrices = op.weight[:, :, *tap].reshape(op.groups, grouped.shape[2], -1).swapaxes(1, 2).astype(np.float64)
+        matrices = _matrices_at(op, tap).swapaxes(1, 2)
         is_depthwise = matrices.shape[1:] == (1, 1)
         view += (matrices * grouped if is_depthwise else matrices @ grouped).reshape(view.shape)
     return _unpadded(padded, ((0, 0), *op.padding))
@@ -80,7 +86,7 @@ def _conv_transpose(op: ops.ConvTranspose, gradient: Floats, operands: Operands)
     batch = len(gradient)
     total = np.zeros(operands[0].shape)
     for tap, view in taps(padded, op.kernel, stride=(2, 2), dilation=(1, 1)):
-        matrices = op.weight[:, :, *tap].reshape(op.groups, len(op.weight) // op.groups, -1)
+        matrices = _matrices_at(op, tap)
         grouped = view.reshape(batch, *matrices.shape[:2], -1)
         total += np.einsum("goi,bgop->bgip", matrices, grouped).reshape(total.shape)
     return [total]

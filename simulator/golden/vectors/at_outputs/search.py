@@ -15,17 +15,18 @@ from bittrue.graph.graph import Graph, Layer
 from bittrue.graph.model import Model
 from bittrue.simulator import probes
 from bittrue.simulator.builds.equivalence import steps_after_products
-from bittrue.simulator.builds.other_devices import layers_computed_otherwise
+from bittrue.simulator.builds.other_devices import give_same_outputs, layers_computed_otherwise
 from bittrue.simulator.golden.vectors.at_outputs import aims
 from bittrue.simulator.golden.vectors.at_outputs.descent import descend
 from bittrue.simulator.golden.vectors.at_outputs.findings import OutputExaminer, rows_that_differ
 from bittrue.simulator.golden.vectors.faults import LOWER, UPPER
 from bittrue.simulator.golden.vectors.findings import Findings
 
-# Effort is counted in multiply-accumulates, of which handling one activation is worth so many.
-_VALUE_COST = 100
+_VALUE_COST = 100  # of handling one activation, in multiply-accumulates, which the budgets count too
 _DESCENT_BUDGET = 1e10  # of the interpreter, for each kind of aim
 _TRIAL_BUDGET = 3e11  # of the fastest engine, for each device
+_NOISE_BUDGET = 3e9
+_MOST_NOISE = 256  # inputs
 _STEPS = 24
 _FEWEST_STEPS = 6
 _MOST_ROWS = 16  # that descend
@@ -36,32 +37,43 @@ _MOST_STEERED_LAYERS = 4
 _WANTED_HITS = 4  # inputs that expose a device
 
 
+def _cost_of_one_input(graph: Graph) -> int:
+    return graph.multiplications + _VALUE_COST * sum(math.prod(value.shape) for value in graph.values.values())
+
+
+def varied_noise(model: Model) -> Batch:
+    """As many candidates as can be examined in every layer, in the model's types."""
+    count = int(np.clip(_NOISE_BUDGET // _cost_of_one_input(model.graph), 4, _MOST_NOISE))
+    return probes.as_model_inputs(model, probes.varied(model.input_shapes, count))
+
+
 def _rows_of(batch: Batch, rows: np.ndarray | slice) -> Batch:
     return tuple(values[rows] for values in batch)
 
 
-def _witnesses(own: Layer, other: Layer) -> aims.AtAccumulator | None:
-    """None unless the layer has weights, and the places where its result steps up are known for both builds."""
+def _witnesses(own: Layer, other: Layer) -> list[aims.AtAccumulator]:
+    """An aim for any witness of the layer, and one for those of its highest result, which a softmax shows best.
+
+    There are none unless the layer has weights, and the places where its result steps up are known for both builds.
+    """
     nodes = [node for layer in (own, other) for node in layer.body if isinstance(node.op, ops.Weighted)]
     if len(nodes) != 2:
-        return None
+        return []
     own_steps, other_steps = (steps_after_products(node.op) for node in nodes if isinstance(node.op, ops.Weighted))
-    if own_steps is None or other_steps is None:
-        return None
+    if own_steps is None or other_steps is None or np.array_equal(own_steps, other_steps):
+        return []
     levels, channels = np.nonzero(own_steps != other_steps)
-    if not len(levels):
-        return None
-    kept = np.random.default_rng(0).permutation(len(levels))[:_MOST_WITNESSES]
     accumulators = np.minimum(own_steps, other_steps)[levels, channels]
-    return aims.AtAccumulator(nodes[0], channels[kept], accumulators[kept])
+    any_level = np.random.default_rng(0).permutation(len(levels))[:_MOST_WITNESSES]
+    highest = np.flatnonzero(levels == levels.max())[:_MOST_WITNESSES]
+    return [aims.AtAccumulator(nodes[0], channels[kept], accumulators[kept]) for kept in (any_level, highest)]
 
 
 def _steering_aims(graph: Graph, other: Graph) -> list[aims.AtAccumulator]:
     """For the layers nearest to the outputs, from which a difference has the best chance of getting there."""
     differing = set(layers_computed_otherwise(graph, other))
     pairs = [(own, theirs) for own, theirs in zip(graph.layers, other.layers) if own.name in differing]
-    found = [_witnesses(own, theirs) for own, theirs in pairs[-_MOST_STEERED_LAYERS:]]
-    return [aim for aim in found if aim is not None]
+    return [aim for own, theirs in pairs[-_MOST_STEERED_LAYERS:] for aim in _witnesses(own, theirs)]
 
 
 def _open_limits(graph: Graph, known: Findings) -> list[aims.AtAccumulator]:
@@ -84,8 +96,7 @@ class _Search:
         self._examiner = examiner
         self._random = np.random.default_rng(0)
         self._responsive = aims.responsive_outputs(model.graph)
-        values = sum(math.prod(value.shape) for value in model.graph.values.values())
-        self._cost = model.graph.multiplications + _VALUE_COST * values
+        self._cost = _cost_of_one_input(model.graph)
         affordable = int(_DESCENT_BUDGET // self._cost)
         self._rows = int(np.clip(affordable // _STEPS, 2, _MOST_ROWS))
         self._steps = int(np.clip(affordable // self._rows, _FEWEST_STEPS, _STEPS))
@@ -125,8 +136,9 @@ class _Search:
     def _steered(self, device: str, responsive: Batch) -> list[Batch]:
         """Inputs that are responsive, and have an accumulator near a witness."""
         steering = _steering_aims(self._model.graph, self._examiner.others.differing[device].graph)
-        starts = _rows_of(responsive, slice(max(1, self._rows // max(len(steering), 2))))
-        return [descend(self._model, starts, [aim, *self._responsive], self._steps) for aim in steering]
+        starts = _rows_of(responsive, slice(max(1, self._rows // max(len(steering), 4))))
+        responsive_enough = aims.responsive_outputs(self._model.graph, rivals=2)
+        return [descend(self._model, starts, [aim, *responsive_enough], 2 * self._steps) for aim in steering]
 
     def exposing(self, device: str, responsive: Batch) -> list[Batch]:
         """Inputs on which the device gives other outputs. Rounds of trials take turns with each kind of start."""
@@ -162,7 +174,7 @@ def search(model: Model, examiner: OutputExaminer, known: Findings, count: int) 
     found = probes.join(responsive, *state.past_limits(known))
     searched: list[Graph] = []
     for device, other in examiner.others.differing.items():
-        is_like_an_earlier = any(not layers_computed_otherwise(earlier, other.graph) for earlier in searched)
+        is_like_an_earlier = any(give_same_outputs(earlier, other.graph) for earlier in searched)
         if state.count_exposing(device, found) < _WANTED_HITS and not is_like_an_earlier:
             found = probes.join(found, *state.exposing(device, responsive))
             searched.append(other.graph)
