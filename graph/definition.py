@@ -6,10 +6,11 @@ the user's own, so it is what fingerprints hash and what is written out when the
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Literal
 
 from bittrue.files.values import Array, Shape
 
-Option = bool | int | float | tuple[int, ...]
+Option = bool | int | float | str | tuple[int, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +40,8 @@ class Definition:
     operands: tuple[Activation | Parameter | None, ...] = ()  # None for one that is left out
     results: tuple[Activation, ...] = ()
     index: int = 0  # the operator's place in its file
+    file_format: Literal["tflite", "onnx"] = "tflite"  # which gives the kind and the options their meaning
+    digest: str = ""  # of an ONNX layer's attributes and constants, which it does not keep as options and parameters
 
     @property
     def is_complete(self) -> bool:

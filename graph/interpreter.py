@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from bittrue.files.values import HIGHEST, LOWEST, Array, Arrays, Batch
-from bittrue.graph import fixed_point, ops
+from bittrue.graph import fixed_point, floating_point, ops
 from bittrue.graph.graph import Graph
 from bittrue.graph.ops import Int64Array
 from bittrue.graph.sums import accumulate, taps
@@ -66,7 +66,8 @@ def _clamp(x: Int64Array, limits: ops.Range | None) -> Int64Array:
 def rescale(op: ops.Rescale, x: Int64Array, channel_shape: tuple[int, ...] = ()) -> Int64Array:
     if op.input_zero or op.left_shift:
         x = (x - op.input_zero) << op.left_shift
-    y = fixed_point.multiply(x, op.multiplier, channel_shape) + op.output_zero
+    multiply = floating_point.multiply if op.multiplier.rounding == ops.Rounding.FLOAT32 else fixed_point.multiply
+    y = multiply(x, op.multiplier, channel_shape) + op.output_zero
     y = _clamp(y, op.clamp)
     return np.abs(y) if op.absolute else y
 
@@ -148,7 +149,8 @@ def _quantize(op: ops.Quantize, x: Array) -> Int64Array:
     with np.errstate(over="ignore"):
         quotient = x.astype(np.float32) / np.float32(op.scale)
     steps = quotient.astype(np.float64).clip(-1000, 1000)  # what lies beyond saturates anyway
-    rounded = np.trunc(steps + np.copysign(0.5, steps)).astype(np.int64)
+    nearest = np.rint(steps) if op.ties_to_even else np.trunc(steps + np.copysign(0.5, steps))
+    rounded = nearest.astype(np.int64)
     limits = np.iinfo(op.dtype)
     return np.clip(rounded + op.zero_point, limits.min, limits.max)
 
@@ -172,6 +174,10 @@ _RULES: dict[type[ops.Op], Callable[..., Int64Array]] = {
     ops.Reduce: _reduce,
     ops.Bilinear: _bilinear,
     ops.Softmax: _softmax,
+    ops.FloatSum: floating_point.float_sum,
+    ops.FloatAverage: floating_point.float_average,
+    ops.FloatSoftmax: floating_point.float_softmax,
+    ops.Dequantize: floating_point.dequantize,
     ops.Reshape: lambda op, x: x.reshape(len(x), *op.shape),
     ops.Transpose: lambda op, x: x.transpose(0, *(axis + 1 for axis in op.order)),
     ops.Take: lambda op, x: x.take(op.indices, op.axis + 1),

@@ -33,7 +33,7 @@ def _fields(*same: str, **renamed: str) -> dict[str, str]:
 _WEIGHTED = _fields("weight", "bias", "weight_bits", "rescale", "input_zero", "weight_scales")
 _FORMAT: dict[str, tuple[type, dict[str, str]]] = {
     "value": (ops.Value, _fields("shape", "low", "high", "scale", "zero_point", "dtype")),
-    "multiplier": (ops.Multiplier, _fields("fractions", "shifts", "rounding")),
+    "multiplier": (ops.Multiplier, _fields("fractions", "shifts", "rounding", "offset")),
     "rescale": (ops.Rescale, _fields("multiplier", "input_zero", "left_shift", "output_zero", "clamp", "absolute")),
     "linear": (ops.Linear, _WEIGHTED),
     "conv": (ops.Conv, _WEIGHTED | _fields("groups", "stride", "padding", "dilation")),
@@ -42,18 +42,26 @@ _FORMAT: dict[str, tuple[type, dict[str, str]]] = {
     "clamp": (ops.Clamp, _fields("low", "high")),
     "table": (ops.Table, _fields("values", "first")),
     "thresholds": (ops.Thresholds, _fields("thresholds")),
-    "quantize": (ops.Quantize, _fields("scale", "zero_point", "dtype")),
+    "quantize": (ops.Quantize, _fields("scale", "zero_point", "dtype", "ties_to_even")),
+    "dequantize": (ops.Dequantize, _fields("scales", "zero_point")),
     "constant": (ops.Constant, _fields("values")),
     "pool": (ops.Pool, _fields("kind", "window", "stride", "dilation", "padding", rounds_to_nearest="rounding")),
     "reduce_sum": (ops.Reduce, _fields("axes", "input_zero")),
     "bilinear": (ops.Bilinear, _fields("rows", "columns", "rounding")),
     "softmax": (ops.Softmax, _fields("exponents", "exponentials", "inverse")),
+    "float_sum": (ops.FloatSum, _fields("factors", "offset")),
+    "float_average": (
+        ops.FloatAverage,
+        _fields("window", "stride", "padding", "counts_padding")
+        | _fields("input_scale", "input_zero", "output_scale", "output_zero"),
+    ),
+    "float_softmax": (ops.FloatSoftmax, _fields("exponentials", "factor", "output_zero")),
     "reshape": (ops.Reshape, _fields("shape")),
     "transpose": (ops.Transpose, _fields("order")),
     "take": (ops.Take, _fields("axis", "indices")),
     "concat": (ops.Concat, _fields("axis")),
     "pad": (ops.Pad, _fields("widths", "value")),
-    "definition": (Definition, _fields("kind", "options", "operands", "results", "index")),
+    "definition": (Definition, _fields("kind", "options", "operands", "results", "index", "file_format", "digest")),
     "parameter": (Parameter, _fields("values", "scales", "zero_points", "quantized_axis")),
     "activation": (Activation, _fields("tensor", "shape")),
 }

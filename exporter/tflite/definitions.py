@@ -17,7 +17,7 @@ from bittrue.graph.graph import Graph
 def has_definitions(graph: Graph) -> bool:
     """Whether `to_network` takes the graph."""
     layers = [graph.definitions.get(node.layer or "") for node in graph.nodes]
-    return bool(layers) and all(definition and definition.is_complete for definition in layers)
+    return bool(layers) and all(x and x.file_format == "tflite" and x.is_complete for x in layers)
 
 
 class _Tensors:

@@ -7,6 +7,7 @@ Shapes leave out the batch axis, and axes count from the first one after it. A r
 """
 
 from bittrue.graph.ops.elementwise import MOST_OPERANDS, Clamp, Constant, Elementwise, Quantize, Table, Thresholds
+from bittrue.graph.ops.floating import UNSIGNED_OFFSET, Dequantize, FloatAverage, FloatSoftmax, FloatSum
 from bittrue.graph.ops.movement import MOVES, Concat, Pad, Reshape, Take, Transpose, resized
 from bittrue.graph.ops.reductions import Bilinear, Pool, Reduce, Softmax
 from bittrue.graph.ops.rescale import Multiplier, Rescale, Rounding
@@ -20,6 +21,7 @@ __all__ = [
     "INT8_RANGE",
     "MOST_OPERANDS",
     "MOVES",
+    "UNSIGNED_OFFSET",
     "Bilinear",
     "Clamp",
     "Concat",
@@ -27,7 +29,11 @@ __all__ = [
     "Conv",
     "ConvTranspose",
     "Convolution",
+    "Dequantize",
     "Elementwise",
+    "FloatAverage",
+    "FloatSoftmax",
+    "FloatSum",
     "Int64Array",
     "Linear",
     "Multiplier",

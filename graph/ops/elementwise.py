@@ -81,7 +81,7 @@ class Clamp(Op):
 
 @dataclass(frozen=True, eq=False)
 class Table(Op):
-    """Any function of one byte: the result for x is `values[x - first]`, and has the type of `values`."""
+    """Any function of a small integer: the result for x is `values[x - first]`, in the type of `values`."""
 
     values: Array
     first: int
@@ -106,11 +106,12 @@ class Thresholds(Op):
 
 @dataclass(frozen=True)
 class Quantize(Op):
-    """From float32 to a byte: divide by the scale in float32, round half away from zero, add the zero point, clamp."""
+    """From float32 to a byte: divide by the scale in float32, round to the nearest, add the zero point, clamp."""
 
     scale: float
     zero_point: int
     dtype: str = "int8"
+    ties_to_even: bool = False  # or else away from zero
 
     def infer(self, *inputs: Value) -> Value:
         (x,) = inputs

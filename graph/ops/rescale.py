@@ -9,6 +9,9 @@ import functools
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
 from bittrue.files import InputError
 from bittrue.graph.ops.value import INT32_RANGE, Op, Range, Value, clamp_range, is_within
 
@@ -21,6 +24,7 @@ _WEIGHT_FRACTION_BITS = 7  # the MAX7800x reads an 8-bit weight as a number from
 class Rounding(enum.StrEnum):
     ONCE = "once"  # the exact product is rounded half up
     TWICE = "twice"  # in int32: the high half of the product is rounded half up, then the shift half away from zero
+    FLOAT32 = "float32"  # the operand becomes a float32, and so does the product, which is then rounded half to even
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,20 @@ class Multiplier:
     fractions: tuple[int, ...]
     shifts: tuple[int, ...]
     rounding: Rounding
+    # Only for FLOAT32: a whole number that is added to the product in float32, and taken off again after the rounding.
+    offset: int = 0
+
+    @classmethod
+    def in_float32(cls, factors: ArrayLike, offset: int = 0) -> "Multiplier":
+        """A fraction of 31 bits holds any float32 exactly."""
+        mantissas, exponents = np.frexp(np.atleast_1d(np.asarray(factors, np.float32)).astype(np.float64))
+        fractions = (mantissas * 2**31).astype(np.int64)
+        return cls(tuple(fractions.tolist()), tuple(exponents.tolist()), Rounding.FLOAT32, offset)
+
+    @property
+    def factors(self) -> NDArray[np.float32]:
+        """The real factors. They are exact only for the rounding FLOAT32."""
+        return np.ldexp(np.array(self.fractions, np.float64), np.array(self.shifts) - 31).astype(np.float32)
 
     @classmethod
     def power_of_two(cls, exponent: int) -> "Multiplier":
@@ -44,6 +62,9 @@ class Multiplier:
 
     def bounds(self, operand: Range) -> Range:
         """A range that holds every product. It is tight for a single multiplier that rounds once."""
+        if self.rounding == Rounding.FLOAT32:
+            products = np.outer(np.array(operand, np.float32), self.factors)
+            return int(products.min()) - 1, int(products.max()) + 1
         low, high = operand
         rounds_twice = self.rounding == Rounding.TWICE
         left_shift = max(*self.shifts, 0)

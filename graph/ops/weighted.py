@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
 from bittrue.files import InputError
 from bittrue.files.values import LOWEST, Array, Shape
@@ -22,7 +21,9 @@ class Weighted(Op):
     Without a rescale the layer is *wide*: its result is the accumulator.
     """
 
-    weight: NDArray[np.int8]  # (outputs, inputs of one group, *kernel), for a transposed convolution too
+    # Its shape is (outputs, inputs of one group, *kernel), for a transposed convolution too. It is int8, unless a zero
+    # point was taken off and int8 does not hold the rest. Then it is int16, and an output's weights span 255 at most.
+    weight: Array
     bias: Int64Array | None  # in the accumulator's units
     weight_bits: int
     rescale: Rescale | None

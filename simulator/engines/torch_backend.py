@@ -1,7 +1,7 @@
 """Any graph on torch's operators: the engine `torch` for a model that has no simulate mode.
 
-Tensors are int64, and sums of products are taken in float64, which holds them exactly. The two irregular operations,
-softmax and bilinear resizing, are left to the interpreter. There are no gradients.
+Tensors are int64, and sums of products are taken in float64, which holds them exactly. The irregular operations, the
+softmaxes, bilinear resizing and `FloatSum`, are left to the interpreter. There are no gradients.
 """
 
 import functools
@@ -41,6 +41,9 @@ def _multiply(x: Tensor, multiplier: ops.Multiplier, channel_shape: tuple[int, .
     exponent = multiplier.exponent
     if exponent is not None:
         return x * 2**exponent if exponent >= 0 else _floor_divide(x + 2 ** (-exponent - 1), 2**-exponent)
+    if multiplier.rounding == ops.Rounding.FLOAT32:
+        product = x.float() * _tensor(multiplier.factors).reshape(channel_shape)
+        return (product + multiplier.offset).round().long() - multiplier.offset
     fraction = torch.tensor(multiplier.fractions).reshape(channel_shape)
     shift = torch.tensor(multiplier.shifts).reshape(channel_shape)
     if multiplier.rounding == ops.Rounding.ONCE:
@@ -102,13 +105,23 @@ def _pool(op: ops.Pool, x: Tensor) -> Tensor:
 def _quantize(op: ops.Quantize, x: Tensor) -> Tensor:
     """The quotient of two float32, taken in float64 and rounded to float32, is float32's own."""
     steps = (x.double() / op.scale).float().double().clamp(-1000, 1000)
-    rounded = (steps.sign() * (steps.abs() + 0.5).floor()).long()
+    nearest = steps.round() if op.ties_to_even else steps.sign() * (steps.abs() + 0.5).floor()
+    rounded = nearest.long()
     limits = np.iinfo(op.dtype)
     return (rounded + op.zero_point).clamp(limits.min, limits.max)
 
 
-def _by_interpreter(op: ops.Op, x: Tensor) -> Tensor:
-    return _tensor(interpreter.evaluate(op, x.numpy()))
+def _float_average(op: ops.FloatAverage, x: Tensor) -> Tensor:
+    """Its quotients are taken in float64, since torch may multiply by a reciprocal in float32."""
+    real = (x - op.input_zero).float() * op.input_scale
+    total = functools.reduce(torch.add, _windows(op.geometry, real, 0).unbind(-1))
+    average = (total.double() / _tensor(op.counts(ops.Value(tuple(x.shape[1:]))))).float()
+    unsigned = (average.double() / op.output_scale).float() + (op.output_zero + ops.UNSIGNED_OFFSET)
+    return unsigned.clamp(0, 255).round().long() - ops.UNSIGNED_OFFSET
+
+
+def _by_interpreter(op: ops.Op, *operands: Tensor) -> Tensor:
+    return _tensor(interpreter.evaluate(op, *(x.numpy() for x in operands)))
 
 
 _RULES: dict[type[ops.Op], Callable[..., Tensor]] = {
@@ -125,6 +138,10 @@ _RULES: dict[type[ops.Op], Callable[..., Tensor]] = {
     ops.Reduce: lambda op, x: (x - op.input_zero).sum([axis + 1 for axis in op.axes], keepdim=True),
     ops.Bilinear: _by_interpreter,
     ops.Softmax: _by_interpreter,
+    ops.FloatSum: _by_interpreter,
+    ops.FloatAverage: _float_average,
+    ops.FloatSoftmax: _by_interpreter,
+    ops.Dequantize: lambda op, x: (x - op.zero_point).float() * _tensor(op.scales),
     ops.Reshape: lambda op, x: x.reshape(len(x), *op.shape),
     ops.Transpose: lambda op, x: x.permute(0, *(axis + 1 for axis in op.order)),
     ops.Take: lambda op, x: x.index_select(op.axis + 1, torch.tensor(op.indices)),

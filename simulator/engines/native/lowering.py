@@ -93,6 +93,8 @@ def _constant(program: TensorProgram, node: Node, op: ops.Constant) -> View:
 
 
 def _quantize(program: TensorProgram, node: Node, op: ops.Quantize) -> View:
+    if op.ties_to_even:
+        raise NoKernelError
     scale = program.constant(op.scale, np.float32)
     return program.load(node.inputs[0], node.value, "quantize", op.zero_point, table=scale)
 

@@ -100,6 +100,8 @@ def by_multiplier(
     With `clamps_negatives` it does not matter how a negative number rounds, which saves a stage. With `may_fold_zero`,
     the addend also brings `zero` if there is room for it, which saves another.
     """
+    if multiplier.rounding == ops.Rounding.FLOAT32:
+        raise NoKernelError
     fraction = np.array(multiplier.fractions, np.int64)
     shift = np.array(multiplier.shifts, np.int64)
     left = np.maximum(shift, 0) + left_shift

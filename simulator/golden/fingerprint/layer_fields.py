@@ -91,7 +91,7 @@ def of_definition(layer: Layer, definition: Definition) -> Fields:
     return {
         "kind": definition.kind,
         "options": json.dumps(options, sort_keys=True),
-        "parameters": _json_digest(constants),
+        "parameters": definition.digest or _json_digest(constants),
         "operands": [f"<{operand.tensor}>" for operand in operands if isinstance(operand, Activation)],
         "shape": sizes_text(layer.value.shape),
         **_of_result(layer),
