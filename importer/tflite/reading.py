@@ -144,7 +144,7 @@ def _add_operator(builder: NetworkBuilder, index: int, operator: Operator) -> No
 
 
 def _require_predictable(operators: dict[int, Operator], target: MicroBuild) -> None:
-    """Refuse the layers that this very build gets wrong in a way that cannot be simulated."""
+    """Refuse the layers that this very build stops on, or gets wrong in a way that cannot be simulated."""
     refusals = []
     for index, operator in operators.items():
         for defect in defects.defects_of(operator):
@@ -152,8 +152,9 @@ def _require_predictable(operators: dict[int, Operator], target: MicroBuild) -> 
                 refusals.append(f"\n  {naming.describe(index, operator)}: {defect.cause}. {defect.remedy}")
     if refusals:
         raise UnsupportedError(
-            f"has layers that the device {target.name} gets wrong unpredictably:{''.join(refusals[:_MOST_LISTED])}\n"
-            "Change the model so, or use a build of tflite-micro that is not as old, with --device tflite-micro."
+            f"has layers that the device {target.name} stops on or gets wrong unpredictably:"
+            f"{''.join(refusals[:_MOST_LISTED])}\n"
+            "Change the model so. With --device tflite-micro, inspect shows whether a newer build takes it as it is."
         )
 
 

@@ -1,7 +1,8 @@
-"""The layers that a kernel library, or an old copy of tflite-micro, gets wrong without any message.
+"""The layers that a kernel library, or an old copy of tflite-micro, gets wrong or stops on.
 
 Their wrong values can depend on stale memory, so they are reported and never simulated. A rule takes an operator that
-the importer has accepted, and yields its defects. The rules follow CMSIS-NN of 2026-06 and ESP-NN of 2026-08.
+the importer has accepted, and yields its defects. The rules follow CMSIS-NN of 2026-06, and esp-tflite-micro of
+2026-08 with ESP-NN's C kernels.
 """
 
 import math
@@ -11,16 +12,22 @@ from dataclasses import dataclass
 from bittrue.files.tflite.model import Operator, Tensor
 from bittrue.files.values import HIGHEST, LOWEST, Shape
 from bittrue.graph.ops import Value, same_padding
+from bittrue.targets.tflite_micro.arena.planner import round_up
 from bittrue.targets.tflite_micro.arithmetic import ACTIVATION_LIMITS, quantize_limit
-from bittrue.targets.tflite_micro.target import ARDUINO, EDGE_IMPULSE
+from bittrue.targets.tflite_micro.target import ARDUINO, BROADCAST_ADD, BROADCAST_MUL, EDGE_IMPULSE, kernel_of
 
 HELIUM = ("cmsis-nn-helium",)  # CMSIS-NN on a Cortex-M55 or M85
 CMSIS_NN = ("cmsis-nn", *HELIUM)
 ESP_NN = ("esp-nn",)
 OLDER_COPIES = (ARDUINO.name, EDGE_IMPULSE.name)
+EVERYWHERE = (*CMSIS_NN, *ESP_NN, *OLDER_COPIES)
 
 _SAME = 0  # the number of that kind of padding
+_LARGEST_INT16 = 2**15 - 1
 _LARGEST_UINT16 = 2**16 - 1
+_MOST_PARTS = 10  # of a CONCATENATION
+_HELIUM_CHANNEL_BLOCK = 124  # how many channels its depthwise kernel takes at once
+_COPY_WITHOUT_SHAPES = ("RESHAPE", "SQUEEZE", "PACK", "SPLIT", "SPLIT_V")  # so they take any number of axes
 
 
 @dataclass(frozen=True)
@@ -41,6 +48,28 @@ def _pair(operator: Operator, pattern: str) -> tuple[int, int]:
     return operator.options.get(pattern.format("H"), 1), operator.options.get(pattern.format("W"), 1)
 
 
+def _lacks_bias(operator: Operator) -> bool:
+    return len(operator.inputs) < 3 or operator.inputs[2] is None
+
+
+def _needs_bias(where: tuple[str, ...]) -> Defect:
+    return Defect(where, "without a bias, the kernel stops or adds stray values", "Give it a bias of zeros.")
+
+
+def _longest_axis(operator: Operator) -> int:
+    """Of its operands and its results."""
+    tensors = [tensor for tensor in (*operator.inputs, *operator.outputs) if tensor is not None]
+    return max(max(tensor.shape, default=1) for tensor in tensors)
+
+
+def _too_long(where: tuple[str, ...], limit: int) -> Defect:
+    return Defect(where, "the kernel's 16-bit positions overflow", f"Split it, so that no axis is past {limit:,}.")
+
+
+def _too_many_axes(operator: Operator, where: tuple[str, ...] = CMSIS_NN, limit: int = 4) -> Defect:
+    return Defect(where, f"the kernel of {operator.kind} takes {limit} axes at most", "Merge axes with a RESHAPE.")
+
+
 def _helium_row_is_right(width: int, taps: int, stride: int, outputs: int) -> bool:
     """Helium's kernel for one row computes the windows that reach into the right padding from a copy of the row's end.
 
@@ -58,13 +87,29 @@ def _helium_row_is_right(width: int, taps: int, stride: int, outputs: int) -> bo
     return pads_enough and (right - 1) % stride == 0
 
 
-def _one_row_on_helium(operator: Operator) -> Iterator[Defect]:
-    _, height, width, channels = _operand(operator, 0).shape
+def _is_dilated(operator: Operator) -> bool:
+    return _pair(operator, "dilation{}Factor") != (1, 1)
+
+
+def _is_one_row(operator: Operator) -> bool:
+    """Whether the convolution takes Helium's kernel for one row, provided that its stride suits that."""
+    height = _operand(operator, 0).shape[1]
     _, kernel_height, taps, _ = _operand(operator, 1).shape
+    _, dilation = _pair(operator, "dilation{}Factor")
+    is_pointwise = taps == 1 and not _is_dilated(operator)
+    return height == kernel_height == dilation == 1 and not is_pointwise
+
+
+def _stride_suits_row_kernel(operator: Operator) -> bool:
     _, stride = _pair(operator, "stride{}")
-    dilation = _pair(operator, "dilation{}Factor")
-    is_pointwise = taps == 1 and dilation == (1, 1)
-    takes_row_kernel = height == kernel_height == dilation[1] == 1 and stride * channels % 4 == 0 and not is_pointwise
+    return stride * _operand(operator, 0).shape[3] % 4 == 0
+
+
+def _one_row_on_helium(operator: Operator) -> Iterator[Defect]:
+    width = _operand(operator, 0).shape[2]
+    taps = _operand(operator, 1).shape[2]
+    _, stride = _pair(operator, "stride{}")
+    takes_row_kernel = _is_one_row(operator) and _stride_suits_row_kernel(operator)
     if takes_row_kernel and not _helium_row_is_right(width, taps, stride, outputs=operator.outputs[0].shape[2]):
         yield Defect(
             HELIUM,
@@ -76,21 +121,48 @@ def _one_row_on_helium(operator: Operator) -> Iterator[Defect]:
 
 def _conv_2d(operator: Operator) -> Iterator[Defect]:
     has_groups = _operand(operator, 0).shape[3] != _operand(operator, 1).shape[3]
-    if not has_groups:
+    if has_groups:
+        on_esp = () if _is_dilated(operator) else ESP_NN  # which leaves a dilated one to the reference kernel
+        yield Defect(
+            (*on_esp, *OLDER_COPIES),
+            "the kernel does not know groups, so it stops or gives nonsense",
+            "Split the channels, and give each group a convolution of its own.",
+        )
+    else:
         yield from _one_row_on_helium(operator)
-        return
-    is_dilated = _pair(operator, "dilation{}Factor") != (1, 1)  # ESP-NN leaves that to the reference kernel
-    yield Defect(
-        OLDER_COPIES if is_dilated else (*ESP_NN, *OLDER_COPIES),
-        "the kernel does not know groups, so it stops or gives nonsense",
-        "Split the channels, and give each group a convolution of its own.",
-    )
+    if _lacks_bias(operator):  # CMSIS-NN moves its null pointer on to the next group's bias
+        yield _needs_bias(EVERYWHERE if has_groups else (*ESP_NN, *OLDER_COPIES))
+    if _longest_axis(operator) > _LARGEST_UINT16:
+        yield _too_long(EVERYWHERE, _LARGEST_UINT16)
+
+
+def _one_channel_on_helium(operator: Operator) -> Iterator[Defect]:
+    """Helium computes a depthwise convolution that makes several channels of one as a plain convolution.
+
+    It is asked for its buffer's size before the stride is set, so it may answer for the kernel for one row.
+    """
+    yield from _one_row_on_helium(operator)
+    if _is_one_row(operator) and not _stride_suits_row_kernel(operator):
+        yield Defect(
+            HELIUM,
+            "a depthwise convolution of one row and one channel can get too small a buffer, and write past its end",
+            "Make it a CONV_2D, which computes the same.",
+        )
 
 
 def _depthwise_conv_2d(operator: Operator) -> Iterator[Defect]:
-    """With one input channel and several outputs, Helium computes it as a plain convolution."""
-    if _operand(operator, 0).shape[3] == 1 and operator.outputs[0].shape[3] > 1:
-        yield from _one_row_on_helium(operator)
+    _, rows, columns, channels = _operand(operator, 0).shape
+    result_channels = operator.outputs[0].shape[3]
+    if channels == 1 and result_channels > 1:
+        yield from _one_channel_on_helium(operator)
+    if _lacks_bias(operator):
+        # A bias that is listed as left out fails an assertion in the code that all builds share.
+        is_listed = len(operator.inputs) > 2
+        takes_several_blocks = channels == result_channels > _HELIUM_CHANNEL_BLOCK and not _is_dilated(operator)
+        on_helium = HELIUM if takes_several_blocks else ()
+        yield _needs_bias(EVERYWHERE if is_listed else (*on_helium, *ESP_NN, *OLDER_COPIES))
+    if max(rows, columns, result_channels) > _LARGEST_INT16:
+        yield _too_long(EVERYWHERE, _LARGEST_INT16)
 
 
 def _activation_clamps(operator: Operator) -> bool:
@@ -135,10 +207,40 @@ def _transpose_conv(operator: Operator) -> Iterator[Defect]:
             "overruns a buffer",
             "Use VALID padding and a kernel no smaller than the stride, and crop the result.",
         )
+    if runs_as_convolution and _longest_axis(operator) > _LARGEST_UINT16:
+        yield _too_long(CMSIS_NN, _LARGEST_UINT16)
 
 
-def _too_many_axes(operator: Operator) -> Defect:
-    return Defect(CMSIS_NN, f"the kernel of {operator.kind} takes four axes at most", "Merge axes with a RESHAPE.")
+def _fully_connected(operator: Operator) -> Iterator[Defect]:
+    if not 2 <= len(operator.outputs[0].shape) <= 4:
+        yield Defect(
+            (*CMSIS_NN, EDGE_IMPULSE.name),
+            "with assertions on, the kernel stops unless its result has 2 to 4 axes",
+            "Reshape its input to two axes.",
+        )
+    if max(_operand(operator, 1).shape) > _LARGEST_UINT16:
+        yield _too_long(ESP_NN, _LARGEST_UINT16)
+
+
+def _pooling(operator: Operator) -> Iterator[Defect]:
+    if _longest_axis(operator) > _LARGEST_UINT16:
+        yield _too_long(ESP_NN, _LARGEST_UINT16)
+
+
+def _softmax(operator: Operator) -> Iterator[Defect]:
+    """ESP-NN keeps an int32 for each class. Whether its overrun does harm depends on the layout of the arena."""
+    shape = _operand(operator, 0).shape
+    if len(shape) < 2 or 4 * shape[-1] > round_up(4 * shape[1]):
+        yield Defect(
+            ESP_NN,
+            "the kernel sizes a buffer by axis 1 and not by the last axis, so it writes past its end",
+            "Reshape its input to (rows, classes).",
+        )
+
+
+def _concatenation(operator: Operator) -> Iterator[Defect]:
+    if len(operator.inputs) > _MOST_PARTS:
+        yield Defect(EVERYWHERE, f"the kernel refuses more than {_MOST_PARTS} parts", "Join them in several steps.")
 
 
 def _maximum_or_minimum(operator: Operator) -> Iterator[Defect]:
@@ -192,10 +294,24 @@ def _mean(operator: Operator) -> Iterator[Defect]:
         )
 
 
+def _axes_in_older_copies(operator: Operator) -> Iterator[Defect]:
+    """Their shapes have room for five axes, and three of their kernels broadcast over four."""
+    tensors = [tensor for tensor in (*operator.inputs, *operator.outputs) if tensor is not None]
+    limit = 4 if kernel_of(operator) in (BROADCAST_ADD, BROADCAST_MUL, "PRELU") else 5
+    if operator.kind not in _COPY_WITHOUT_SHAPES and any(len(tensor.shape) > limit for tensor in tensors):
+        where = (ARDUINO.name,) if operator.kind == "EXPAND_DIMS" else OLDER_COPIES
+        yield _too_many_axes(operator, where, limit)
+
+
 _RULES: dict[str, Callable[[Operator], Iterator[Defect]]] = {
     "CONV_2D": _conv_2d,
     "DEPTHWISE_CONV_2D": _depthwise_conv_2d,
     "TRANSPOSE_CONV": _transpose_conv,
+    "FULLY_CONNECTED": _fully_connected,
+    "MAX_POOL_2D": _pooling,
+    "AVERAGE_POOL_2D": _pooling,
+    "SOFTMAX": _softmax,
+    "CONCATENATION": _concatenation,
     "MAXIMUM": _maximum_or_minimum,
     "MINIMUM": _maximum_or_minimum,
     "TRANSPOSE": _transpose,
@@ -208,7 +324,8 @@ _RULES: dict[str, Callable[[Operator], Iterator[Defect]]] = {
 def defects_of(operator: Operator) -> list[Defect]:
     """Those that the operator has wherever it stands in a network."""
     rule = _RULES.get(operator.kind)
-    return list(rule(operator)) if rule else []
+    of_its_kind = rule(operator) if rule else ()
+    return [*of_its_kind, *_axes_in_older_copies(operator)]
 
 
 def _runs_as_pointwise_convolution(operator: Operator) -> bool:

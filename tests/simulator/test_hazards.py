@@ -14,6 +14,7 @@ from helpers.int8_files import Maker, inputs_for, near_ties, single_operator
 
 ANSWERS = np.load(DATA / "int8-runtimes.npz")
 DEFECTS = np.load(DATA / "int8-kernel-defects.npz")
+LIMITS = np.load(DATA / "int8-kernel-limits.npz")
 LIBRARIES = {"cmsis-nn", "cmsis-nn-helium", "esp-nn"}
 ROUNDING_TWICE = [name for name, build in BUILDS.items() if not build.single_rounding]
 
@@ -34,6 +35,19 @@ def places(model):
 @pytest.mark.parametrize("case", cases_of(DEFECTS))
 def test_the_libraries_that_are_named_are_those_that_went_wrong(case, tmp_path):
     assert places(load(DEFECTS[f"{case}/model"], tmp_path)) & LIBRARIES == set(DEFECTS[f"{case}/wrong"].tolist())
+
+
+@pytest.mark.parametrize("case", cases_of(LIMITS))
+def test_a_layer_past_a_kernels_limits_names_the_builds_that_went_wrong(case, tmp_path):
+    content, wrong = LIMITS[f"{case}/model"], set(LIMITS[f"{case}/wrong"].tolist())
+    defects = [hazard for hazard in hazards_of(load(content, tmp_path)) if not hazard.is_simulated]
+    assert {name for defect in defects for name in defect.where} == wrong
+    for device in ("arduino", "edge-impulse"):
+        if device in wrong:
+            with pytest.raises(bittrue.BittrueError, match=f"the device {device} stops on or gets wrong"):
+                load(content, tmp_path, device)
+        else:
+            assert load(content, tmp_path, device).target.name == device
 
 
 @pytest.mark.parametrize("case", cases_of(ANSWERS))
