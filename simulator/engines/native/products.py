@@ -162,6 +162,8 @@ def _add_step(
 
 
 def lower(program: TensorProgram, node: Node, layer: ops.Weighted) -> View:
+    if layer.weight.dtype != np.int8:
+        raise NoKernelError
     operand, result = program.values[node.inputs[0]], node.value
     x = program.bytes_of(node.inputs[0])
     rank = len(x.shape)
