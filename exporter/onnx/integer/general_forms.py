@@ -75,12 +75,20 @@ def _sums_of_products(builder: IntegerBuilder, op: ops.Conv | ops.Linear, x: Sto
     operator = "Conv" if isinstance(op, ops.Conv) else "MatMul"
     if builder.float_sums and bound <= FLOAT32_EXACT:
         centred = builder.node("Sub", builder.convert(x, np.float32), builder.constant(op.input_zero, np.float32))
-        float_weight = builder.cast(builder.constant(weight, np.int8, "weight"), np.float32)
+        float_weight = builder.cast(builder.constant(weight, weight.dtype, "weight"), np.float32)
         return builder.node(operator, centred, float_weight, **attributes)
-    unsigned_weight = builder.constant(weight.astype(np.int16) + 128, np.uint8, "weight")
-    zero_points = (builder.constant(op.input_zero + 128, np.uint8), builder.constant(128, np.uint8))
-    unsigned_input = builder.convert(x, np.uint8, offset=128)
-    return builder.node(f"{operator}Integer", unsigned_input, unsigned_weight, *zero_points, **attributes)
+
+    def sums_with(unsigned: np.ndarray, weight_zero: int) -> str:
+        stored_weight = builder.constant(unsigned, np.uint8, "weight")
+        zero_points = (builder.constant(op.input_zero + 128, np.uint8), builder.constant(weight_zero, np.uint8))
+        unsigned_input = builder.convert(x, np.uint8, offset=128)
+        return builder.node(f"{operator}Integer", unsigned_input, stored_weight, *zero_points, **attributes)
+
+    weight_zero = 128 if weight.dtype == np.int8 else max(-int(weight.min()), 0)
+    if int(weight.max()) + weight_zero <= 255:
+        return sums_with(weight.astype(np.int16) + weight_zero, weight_zero)
+    # No zero point suits every output, and ONNX Runtime's ConvInteger takes only one.
+    return builder.node("Sub", sums_with(np.maximum(weight, 0), 0), sums_with(np.maximum(-weight, 0), 0))
 
 
 def weighted(builder: IntegerBuilder, op: ops.Conv | ops.Linear, result: Value, x: Stored) -> Stored:
@@ -172,7 +180,11 @@ def thresholds(builder: IntegerBuilder, op: ops.Thresholds, result: Value, x: St
 def quantize(builder: IntegerBuilder, op: ops.Quantize, result: Value, x: Stored) -> Stored:
     """A quotient that is taken in float64 and rounded to float32 is float32's own, and no optimizer can rewrite it."""
     quotient = builder.node("Div", builder.cast(x.name, np.float64), builder.constant(op.scale, np.float64))
-    doubled = builder.node("Mul", builder.cast(quotient, np.float32), builder.constant(2, np.float32))
+    steps = builder.cast(quotient, np.float32)
+    if op.ties_to_even:
+        nearest = builder.cast(builder.node("Round", builder.clip(steps, -1000, 1000, np.float32)), np.int64)
+        return _narrow(Int64(builder, nearest), (-1000, 1000), result, op.zero_point)
+    doubled = builder.node("Mul", steps, builder.constant(2, np.float32))
     half_steps = builder.cast(builder.clip(doubled, -2000, 2000, np.float32), np.int64)  # Cast truncates
     return _narrow(Int64(builder, half_steps).divide_to_nearest(2), (-1000, 1000), result, op.zero_point)
 

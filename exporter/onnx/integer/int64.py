@@ -76,8 +76,19 @@ class Int64:
         return (self + (2**62 + 2**30)).divide_toward_zero(2**31) - 2**31
 
 
+def _multiply_in_float32(x: Int64, multiplier: ops.Multiplier, channel_shape: tuple[int, ...]) -> Int64:
+    builder = x.builder
+    factors = builder.constant(multiplier.factors.reshape(channel_shape), np.float32)
+    product = builder.node("Mul", builder.cast(x.name, np.float32), factors)
+    if multiplier.offset:
+        product = builder.node("Add", product, builder.constant(multiplier.offset, np.float32))
+    return Int64(builder, builder.cast(builder.node("Round", product), np.int64)) - multiplier.offset
+
+
 def multiply(x: Int64, bounds: ops.Range, multiplier: ops.Multiplier, channel_shape: tuple[int, ...] = ()) -> Int64:
     """`x`, which lies within the bounds, times the multiplier in its rounding."""
+    if multiplier.rounding == ops.Rounding.FLOAT32:
+        return _multiply_in_float32(x, multiplier, channel_shape)
     exponent = multiplier.exponent
     if exponent is not None:
         return x * 2**exponent if exponent >= 0 else (x + 2 ** (-exponent - 1)).divide_down(2**-exponent)

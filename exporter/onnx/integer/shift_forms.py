@@ -29,6 +29,10 @@ def _is_in_shift_form(x: Stored) -> bool:
     return x.is_offset or np.dtype(x.dtype) == np.int32
 
 
+def _applies_to(op: ops.Weighted) -> bool:
+    return op.only_shifts and op.weight.dtype == np.int8
+
+
 def _offset_result(name: str, value: Value, offset: int) -> Stored:
     return Stored(name, value, np.uint8, offset)
 
@@ -119,7 +123,7 @@ def _require_int32_sums(op: ops.Weighted, x: Stored) -> None:
 
 
 def conv(builder: IntegerBuilder, op: ops.Conv, result: Value, x: Stored) -> Stored | None:
-    if not (op.only_shifts and x.is_offset):
+    if not (_applies_to(op) and x.is_offset):
         return None
     _require_int32_sums(op, x)
     if _shifts_within_kernel(op):
@@ -146,7 +150,7 @@ def _linear_as_conv(builder: IntegerBuilder, op: ops.Linear, result: Value, x: S
 
 
 def linear(builder: IntegerBuilder, op: ops.Linear, result: Value, x: Stored) -> Stored | None:
-    if not (op.only_shifts and _is_in_shift_form(x)):
+    if not (_applies_to(op) and _is_in_shift_form(x)):
         return None
     if not x.value.is_byte:
         weight = builder.cast(builder.constant(op.weight.T, np.int8, "weight"), np.float64)

@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 
 from bittrue.exporter.onnx.builder import OnnxBuilder
 from bittrue.exporter.onnx.integer.pairs import SAFE_OFFSET, Saturating
-from bittrue.graph.ops import Value
+from bittrue.graph.ops import UNSIGNED_OFFSET, Value
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,11 @@ class Stored:
     value: Value
     dtype: DTypeLike
     offset: int = 0
+
+    @classmethod
+    def unsigned(cls, name: str, value: Value) -> "Stored":
+        """An int8 value that is held as uint8, with 128 added."""
+        return cls(name, value, np.uint8, UNSIGNED_OFFSET)
 
     @property
     def is_offset(self) -> bool:

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 
 from bittrue.exporter.onnx.builder import declare
-from bittrue.exporter.onnx.integer import general_forms, shift_forms
+from bittrue.exporter.onnx.integer import float_forms, general_forms, shift_forms
 from bittrue.exporter.onnx.integer.pairs import Saturating
 from bittrue.exporter.onnx.integer.stored import IntegerBuilder, Stored, natural_offset, offset_dtype
 from bittrue.files import onnx_metadata, place
@@ -64,6 +64,10 @@ _FORMS: dict[type[ops.Op], tuple[Form, ...]] = {
     ops.Reduce: (general_forms.reduce,),
     ops.Bilinear: (general_forms.bilinear,),
     ops.Softmax: (general_forms.softmax,),
+    ops.FloatSum: (float_forms.float_sum,),
+    ops.FloatAverage: (float_forms.float_average,),
+    ops.FloatSoftmax: (float_forms.float_softmax,),
+    ops.Dequantize: (float_forms.dequantize,),
     ops.Reshape: (_move,),
     ops.Transpose: (_move,),
     ops.Take: (_move,),
