@@ -14,7 +14,7 @@ from bittrue.graph import interpreter
 from bittrue.graph.model import Model, Run, Runner
 from bittrue.graph.port_quantization import PortQuantization
 from bittrue.simulator.compare import port_scales, tails
-from bittrue.simulator.compare.file_device import check_device
+from bittrue.simulator.compare.own_exports import check_device, check_output_limits
 from bittrue.simulator.compare.results import Check, Comparison, Tally, require_same_outputs
 from bittrue.simulator.engines.file_runner import FileRunner
 from bittrue.simulator.engines.litert.standard_file import StandardFile
@@ -124,6 +124,7 @@ def _compare_with_file(model: Model, batches: Iterable[Batch], path: PathLike) -
     (check,) = result.checks
     if model.target.has_simulate_mode:
         port_scales.check_chip(check, file)
+        check_output_limits(check, model.lowered, file)
     else:
         port_scales.check_standard_int8(check, PortQuantization.of_graph(model.graph), file)
         check_device(check, model, file)

@@ -84,6 +84,9 @@ def add_advice(result: Comparison, golden: GoldenSet) -> None:
             "The set has format 2, so it computes as the device tflite-micro-2026-10. Firmware so far computes as "
             "tflite-micro. To move the set there, record it again with `bittrue golden record --force`."
         )
+    header = header_files.recorded_with(golden.folder, golden.manifest)
+    if header is not None and not header_files.is_header(header):
+        result.notes.append(f"Not checked: the set's C header, {header}, which is missing or holds no golden vectors.")
     copy = whole_copy(golden.folder)
     if copy != golden.folder:
         result.notes.append(f"Writing the set was interrupted, so its copy in {copy} is checked. {update} to finish.")

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from bittrue.files import InputError, PathLike
 from bittrue.graph.model import Model, Run
 from bittrue.simulator.compare import port_scales, tail_nodes, tails
-from bittrue.simulator.compare.file_device import check_device
+from bittrue.simulator.compare.own_exports import check_device, check_output_limits, embedded_graph
 from bittrue.simulator.compare.results import Check, require_same_outputs
 from bittrue.simulator.compare.tail_nodes import TailNodes
 from bittrue.simulator.engines.file_runner import FileRunner
@@ -83,6 +83,7 @@ def check_file(golden: GoldenSet, path: PathLike, load_recorded_model: RecordedM
     check = _compare_values(golden, file, run)
     if golden.has_simulate_mode:
         port_scales.check_chip(check, file)
+        check_output_limits(check, embedded_graph(golden.model), file)
     else:
         port_scales.check_standard_int8(check, recorded_port_quantization(golden), file)
         check_device(check, stored_standard_model(golden), file)

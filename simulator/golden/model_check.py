@@ -112,11 +112,15 @@ def _compare_coding(result: Comparison, golden: GoldenSet, model: Model, source:
             result.notes.append(f"Not checked: `encode` and `decode`, which the set does not hold. {advice}")
 
 
-def _check_placement(result: Comparison, model: Described) -> None:
+def _check_placement(result: Comparison, golden: GoldenSet, model: Described) -> None:
     """A description's values are computed wherever it puts them, so no vector shows a wrong placement."""
     fault = first_fault(model)
     if fault:
         result.checks.append(Check("placement", faults=[fault]))
+    elif not model.description.is_placed and golden.manifest.get("firmware"):
+        cause = "The description had one when the set was recorded, and now has none."
+        remedy = f"Restore the processors. {update_advice(golden)} with --force (force=True) to go on without."
+        result.checks.append(Check("placement", unchecked=[f"{cause} {remedy}"]))
     elif not model.description.is_placed:
         result.notes.append(unchecked_placement(model.description))
 
@@ -143,6 +147,6 @@ def check_model(golden: GoldenSet, loaded: Model, source: Source | None) -> Comp
         _require_same_source(result, golden, "the arguments of the host's tail")
     _compare_coding(result, golden, loaded, source)
     if isinstance(loaded, Described):
-        _check_placement(result, loaded)
+        _check_placement(result, golden, loaded)
     result.changes += changed_circumstances(golden, source)
     return result

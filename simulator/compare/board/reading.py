@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from bittrue.files import InputError, PathLike, existing, reading
+from bittrue.files import InputError, PathLike, existing, listing, reading
 from bittrue.simulator.compare.board import dumps, log_lines, log_results, numerals
 from bittrue.simulator.compare.board.numerals import Numeral
 from bittrue.simulator.compare.board.results import BoardResults, Wanted
@@ -26,6 +26,8 @@ def _from_print_out(path: Path, printed: PrintOut, wanted: Wanted) -> BoardResul
     absent_lines = np.argwhere(~printed.present)
     if len(absent_lines):
         missing.append(f"It lacks {len(absent_lines):,} line(s), the first of them in result {absent_lines[0][0]}.")
+    if printed.garbled:
+        missing.append(f"The value in line {listing(printed.garbled)} cannot be read.")
     return BoardResults(
         path,
         vectors=np.arange(count) % wanted.vector_count,

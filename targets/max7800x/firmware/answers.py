@@ -22,6 +22,7 @@ from bittrue.targets.max7800x.placement.layout import WORD_BYTES, Indices
 from bittrue.targets.max7800x.placement.masks import INSTANCES, LANES, QUADRANTS
 
 _CLASS_LINE = re.compile(r"\[ *([-+]?[0-9]{1,10}) *\] *-> *Class +([0-9]{1,9})")  # the value, and the class
+_END_OF_CLASS_LINE = re.compile(r"-> *Class\b")
 # As in `if ((*((volatile uint32_t *) ADDRESS) & MASK) != WORD)`, where the mask may be missing.
 _CHECK_IN_C = re.compile(r"\(volatile uint32_t \*\) *(0x\w{8})\)+(?: & (0x\w{1,8})\))? != (0x\w{8})\)")
 _SELF_TEST_FAILED = re.compile(r"\*\*\* *FAIL *\*\*\*|Data mismatch")  # as the generated main.c prints them
@@ -108,6 +109,12 @@ class PrintOut:
     values: Array
     present: NDArray[np.bool_]  # False where a line is missing
     failure: str | None  # where the board says that its own known-answer test failed
+    garbled: list[int]  # the numbers of the lines that name a class, and whose value cannot be read
+
+
+def _garbled(lines: list[str]) -> list[int]:
+    numbered = enumerate(lines, 1)
+    return [number for number, line in numbered if _END_OF_CLASS_LINE.search(_CLASS_LINE.sub("", line))]
 
 
 def _failure(lines: list[str]) -> str | None:
@@ -154,4 +161,4 @@ def read_print_out(path: Path, shapes: list[tuple[int, ...]], wide: bool) -> Pri
         values[row, printed] = list(result.values())
         present[row, printed] = True
     shape = (len(results), *shapes[0])
-    return PrintOut(values.reshape(shape), present.reshape(shape), failure)
+    return PrintOut(values.reshape(shape), present.reshape(shape), failure, _garbled(lines))

@@ -8,7 +8,7 @@ import pytest
 
 import bittrue
 
-from helpers.common import DATA
+from helpers.common import DATA, Net
 
 pytestmark = pytest.mark.filterwarnings("ignore::bittrue.BittrueWarning")
 NET = ["net.yaml", "-c", "q.pth.tar", "--sample", "sample.npy"]
@@ -113,3 +113,39 @@ def test_an_old_stored_model_with_other_files_beside_it_is_an_error(others, demo
     for file in (DATA / "format-2" / "glue" / "model.onnx", *others):
         shutil.copy(file, "sets/old")
     assert "only model.onnx is left" in cli("golden", "check", "sets", status=2).err
+
+
+def test_a_description_that_has_lost_its_placement_does_not_pass(case, cli):
+    case("firmware-files")
+    cli("golden", "record", *NET, "--vectors", 1, "--c-header", "v.h", "-o", "set")
+    Path("v.h").rename("moved.h")
+    assert "Not checked: the set's C header" in cli("golden", "check", "set").out
+    for processors in ("processors: 0x7,", "processors: 0xf,"):
+        edit("net.yaml", processors, "")
+    assert "Restore the processors" in cli("golden", "check", "set", status=2).out
+    cli("golden", "update", "set", "--force")
+    cli("golden", "check", "set")
+
+
+def test_a_garbled_line_of_a_print_out_is_a_missing_value(case, cli):
+    case("firmware-files")
+    Path("log.txt").write_text(Path("serial.txt").read_text() + "[ -9?9] -> Class 0: 3%")
+    assert "line 5 cannot be read" in cli("compare", *NET, "--against", "log.txt", status=2).out
+    cli("compare", *NET, "--against", "log.txt", "--partial")
+
+
+def test_an_export_with_another_clamp_fails_though_no_input_reaches_it(case):
+    case("firmware-files")
+    x = np.load("sample.npy")[None]
+    layers = bittrue.load("model.py", "q.pth.tar", x)
+
+    def clamped(limit):
+        return Net(lambda self, x: self.layers(x).clamp(max=limit), layers=layers)
+
+    model = clamped(200_000)
+    bittrue.golden.record(model, x, "set", vectors=1)
+    for other, is_equal in ((clamped(200_000), True), (clamped(200_001), False), (clamped(1e9), False)):
+        bittrue.export(other, x, "other.onnx", "full")
+        for result in (bittrue.compare(model, x, "other.onnx"), bittrue.golden.check("set", against="other.onnx")):
+            assert bool(result) == is_equal
+            assert ("..200000 is expected" in str(result)) != is_equal
