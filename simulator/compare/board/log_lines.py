@@ -81,6 +81,11 @@ class _Series:
     def names_results(self) -> bool:
         return _names_results(self.key)
 
+    @property
+    def is_called_results(self) -> bool:
+        """As by `main: output`, and not by `output shape` or `vector 3 time`, which may be only about them."""
+        return self.names_results and _NAMES_RESULTS.fullmatch(self.key.split()[-1]) is not None
+
     def __str__(self) -> str:
         first = self.lines[0]
         return f"line {first.number} ({first.label[-40:]!r})" if first.label else f"line {first.number} (bare numbers)"
@@ -199,7 +204,7 @@ def _outranks(series: _Series, rival: _Series, wanted: Wanted) -> bool:
     is_bare = not series.key
     if rival.names_inputs:
         return series.names_results or is_bare
-    if rival.names_results:
+    if rival.is_called_results or (rival.names_results and not (series.is_called_results or is_bare)):
         return False
     if series.names_results and wanted.size <= _LARGEST_LIKE_A_BANNER:
         return True

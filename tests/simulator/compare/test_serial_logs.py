@@ -123,9 +123,18 @@ def test_a_last_result_that_is_cut_short_is_compared(check):
 
 def test_one_value_among_banners(check):
     rows = [[5], [-3], [0]]
-    assert check(rows, [*BANNER[:9], *log("other lines", rows)[::3], "cycles: 99"])
+    assert check(rows, [*BANNER, *log("other lines", rows), "cycles: 99"])
     with pytest.raises(bittrue.BittrueError, match=r"line 1 .*'score:'.*line 2 .*'class:'"):
         check(rows, [f"{label}: {value}" for (value,) in rows for label in ("score", "class")])
+
+
+@pytest.mark.parametrize("form", ["numbered", "unnumbered", "bare"])
+@pytest.mark.parametrize("size", [1, 2, 4])
+def test_a_banner_that_has_as_many_numbers_as_a_result(form, size, check):
+    rows = [row[:size] for row in ROWS]
+    banner = ["Booting", f"Output dims: {text([1] * size)}", f"Version: {text([2] * size)}"]
+    assert check(rows, [*banner, *log(form, rows)])
+    assert check(rows, [*banner, *log(form, rows[::-1])]).differs
 
 
 def test_several_outputs(check):
