@@ -5,7 +5,7 @@ SOURCES := files graph targets precision layers importer exporter simulator conv
 NATIVE := simulator/engines/native
 KERNELS := $(wildcard $(NATIVE)/kernels/*)
 ARM_CC ?= aarch64-linux-gnu-gcc
-STRICT = -Wall -Wextra -Werror -I"$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')"
+STRICT = -Wall -Wextra -Werror -ffp-contract=off -I"$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')"
 # A copy of the sources in the folder $(1), laid out as the installed package is.
 laid_out = rm -rf $(1) && mkdir -p $(1) && cp -Rp api $(1)/bittrue && cp -Rp $(SOURCES) $(1)/bittrue
 

@@ -13,7 +13,15 @@ setup(
             sources=sorted(path.as_posix() for path in KERNELS.glob("*.c")),
             depends=sorted(path.as_posix() for path in KERNELS.glob("*.h")),
             # These come after a user's CFLAGS, and so overrule any that would change a result.
-            extra_compile_args=["-O3", "-g0", "-fno-fast-math", "-fno-trapping-math", "-fvisibility=hidden"],
+            extra_compile_args=[
+                "-O3",
+                "-g0",
+                "-fno-fast-math",
+                "-ffp-contract=off",
+                "-fno-trapping-math",
+                "-fvisibility=hidden",
+            ],
+            libraries=["m"],
             py_limited_api=True,
             optional=True,
         )

@@ -15,7 +15,7 @@ from bittrue.simulator.engines.torch_backend import TorchBackend
 
 from helpers.random_graphs import random_case
 
-SEEDS = [range(start, start + 40) for start in range(0, 240, 40)]
+SEEDS = [range(start, start + 40) for start in range(0, 360, 40)]
 
 
 def cases(seeds):

@@ -1,4 +1,4 @@
-"""Seeded graphs of both targets, for the native engine against the interpreter. Needs neither torch nor pytest.
+"""Seeded graphs of every target, for the native engine against the interpreter. Needs neither torch nor pytest.
 
 As a program, it tries every path of this CPU: `random_graphs.py COUNT [FIRST_SEED]`.
 """
@@ -18,8 +18,9 @@ from bittrue.files import InputError
 from bittrue.graph import bodies, interpreter, ops
 from bittrue.graph.builder import GraphBuilder
 from bittrue.graph.graph import Node, Output
-from bittrue.simulator.engines.native import paths
+from bittrue.simulator.engines.native import fusion, paths
 from bittrue.simulator.engines.native.backend import NativeBackend
+from bittrue.targets.onnx_runtime import arithmetic as in_float
 from bittrue.targets.tflite_micro import older_means, tables
 from bittrue.targets.tflite_micro.arithmetic import Arithmetic
 
@@ -184,7 +185,7 @@ class Int8Maker(Maker):
     """Layers with scales, which round once in some graphs and twice in others."""
 
     def __init__(self, seed):
-        rounding = ops.Rounding.ONCE if seed % 6 == 5 else ops.Rounding.TWICE
+        rounding = ops.Rounding.ONCE if seed % 9 == 7 else ops.Rounding.TWICE
         self.arithmetic = Arithmetic(rounding=rounding)
         super().__init__(seed)
 
@@ -259,13 +260,18 @@ class Int8Maker(Maker):
         else:
             self.move(x)
 
-    def binary(self, body, x):
-        kind, other = self.pick("add", "add", "sub", "mul", "prelu", "max", "min"), self.like(x)
+    def operands(self, body, x):
+        """The tensor and another like it, or a constant that broadcasts, in either order."""
+        other = self.like(x)
         if self.pick(False, True):
             shape = tuple(self.pick(n, 1) if n > 1 else self.pick(1, 1, 3) for n in self.values[x].shape)
             other = body.add(ops.Constant(self.weights(*shape)), x)
             self.end_layer(other, self.result(0.02, (), False))
-        operands = self.pick((x, other), (other, x))
+        return self.pick((x, other), (other, x))
+
+    def binary(self, body, x):
+        kind = self.pick("add", "add", "sub", "mul", "prelu", "max", "min")
+        operands = self.operands(body, x)
         a, b = (self.values[name] for name in operands)
         zeros = (a.zero_point, b.zero_point)
         y = self.result(a.scale * b.scale * 50 if kind == "mul" else max(a.scale, b.scale) * self.pick(1, 2, 1e-3))
@@ -282,9 +288,115 @@ class Int8Maker(Maker):
         self.end_layer(name, y)
 
 
+class FloatMaker(Int8Maker):
+    """Layers as ONNX Runtime's kernels compute them, with floating point between their bytes."""
+
+    def input(self, shape):
+        return self.pick(self.result(0.05, shape, False), ops.Value(shape, dtype="float32"))
+
+    def result(self, scale, shape=(), clamps=True):
+        """Scales of few digits make ties, or near ones."""
+        y = super().result(scale, shape, clamps)
+        return replace(y, scale=float(np.float32(self.pick(y.scale, y.scale, float(f"{y.scale:.1g}")))))
+
+    def quantization(self, value):
+        return in_float.Quantization(np.float32(value.scale), value.zero_point)
+
+    def grow(self, x):
+        value, body = self.values[x], Body(self.build)
+        layers = [self.weighted] * 5 + [self.binary] * 3
+        layers += [self.average, self.average, self.mean, self.matrix_product, self.softmax, self.table]
+        if value.dtype == "float32":
+            y = self.result(0.05)
+            self.add(ops.Quantize(self.pick(y.scale, 0.125), y.zero_point, ties_to_even=True), x)
+        elif self.rng.random() < 0.1:
+            self.add(ops.Dequantize(np.float32([value.scale]), value.zero_point), x)
+        elif self.rng.random() < 0.2:
+            self.move(x)
+        else:
+            self.pick(*layers)(body, x)
+
+    def weighted(self, body, x):
+        value = self.values[x]
+        op, size = self.sums(x, transposed=True)
+        op = replace(op, input_zero=value.zero_point)
+        outputs = len(op.weight)
+        if self.pick(False, False, True):
+            zeros = self.pick(self.rng.integers(-128, 128, outputs), self.numbers(outputs, -128, 127), [3])
+            weight = op.weight - np.reshape(zeros, (-1, *[1] * (op.weight.ndim - 1))).astype(np.int16)
+            op = replace(op, weight=weight if np.abs(weight).max() > 127 else weight.astype(np.int8))
+        scales = self.pick(np.array([2.0**-7]), self.rng.uniform(0.004, 0.02, outputs)).astype(np.float32)
+        scales[0] *= self.pick(*[1] * 12, 1e-7, 1e4, 0)
+        if isinstance(op, ops.Linear) and self.pick(False, False, True):
+            self.add(ops.Dequantize(np.float32(value.scale) * scales), body.add(op, x))
+            return
+        y = self.result(value.scale * 0.01 * size / 40)
+        rescale = in_float.after_products(np.float32(value.scale), scales, self.quantization(y))
+        self.end_layer(body.add(replace(op, rescale=replace(rescale, clamp=y.range)), x), y)
+
+    def average(self, body, x):
+        value = self.values[x]
+        if len(value.shape) not in (2, 3):
+            return
+        pool = self.pool(len(value.shape) - 1)
+        padding = tuple(self.pick((0, 0), ((n - 1) // 2, n // 2)) for n in pool.window)
+        y = self.pick(value, self.result(value.scale))
+        scales = (value.scale, value.zero_point, y.scale, y.zero_point)
+        self.end_layer(body.add(ops.FloatAverage(pool.window, pool.stride, padding, pool.rounding, *scales), x), y)
+
+    def mean(self, body, x):
+        value = self.values[x]
+        axes = tuple(range(1, len(value.shape))) or (0,)
+        y = self.pick(value, self.result(value.scale * 0.3))
+        count = math.prod(value.shape[axis] for axis in axes)
+        rescale = in_float.after_sum(self.quantization(value), self.quantization(y), count)
+        self.end_layer(bodies.mean(body, x, axes, value.zero_point, rescale), y)
+
+    def matrix_product(self, body, x):
+        """Of one tensor with the transpose of another like it."""
+        other = self.like(x)
+        a, b = self.values[x], self.values[other]
+        *outer, rows, depth = (1, *a.shape)[-max(len(a.shape), 2) :]
+        rank = len(outer) + 3
+        columns = body.add(ops.Reshape((*outer, 1, rows, depth)), other)
+        columns = body.add(ops.Transpose((*range(rank - 2), rank - 1, rank - 2)), columns)
+        operands = body.add(ops.Reshape((*outer, rows, depth, 1)), x), columns
+        products = body.add(ops.Elementwise("mul", (a.zero_point, b.zero_point), broadcasts=True), *operands)
+        y = self.result(a.scale * b.scale * 100 * depth**0.7)
+        rescale = in_float.after_products(np.float32(a.scale), np.float32(b.scale), self.quantization(y))
+        scaled = body.add(rescale, body.add(ops.Reduce((rank - 2,)), products))
+        self.end_layer(body.add(ops.Reshape((*outer, rows, rows)), scaled), y)
+
+    def softmax(self, body, x):
+        value = replace(self.values[x], scale=self.rng.uniform(0.001, 0.4))
+        y = self.pick(ops.Value((), scale=1 / 256, zero_point=-128), self.result(1 / 200))
+        op = in_float.softmax(self.quantization(value), self.quantization(y), value.shape[-1])
+        self.end_layer(body.add(op, x), y)
+
+    def table(self, body, x):
+        self.end_layer(body.add(ops.Table(self.weights(256), -128), x), self.result(self.values[x].scale))
+
+    def binary(self, body, x):
+        kind = self.pick("add", "add", "mul", "table")
+        operands = self.operands(body, x)
+        a, b = (self.values[name] for name in operands)
+        y = self.result(a.scale * b.scale * 50 if kind == "mul" else max(a.scale, b.scale) * self.pick(1, 2, 2, 1e-3))
+        quantizations = [self.quantization(value) for value in (a, b, y)]
+        if kind == "add":
+            name = body.add(in_float.add(*quantizations), *operands)
+        elif kind == "mul":
+            rescale = in_float.after_product(*quantizations)
+            name = bodies.scaled_product(body, operands, (a.zero_point, b.zero_point), rescale)
+        else:
+            row = body.add(ops.Rescale(left_shift=8), operands[0])
+            index = body.add(ops.Elementwise("add", broadcasts=True), row, operands[1])
+            name = body.add(ops.Table(self.weights(256 * 256), -128 * 257), index)
+        self.end_layer(name, y)
+
+
 def random_case(seed):
     """A graph, a batch with the extremes in it, and a number of threads."""
-    maker = (Int8Maker if seed % 2 else ChipMaker)(seed)
+    maker = (ChipMaker, Int8Maker, FloatMaker)[seed % 3](seed)
     (value,) = maker.graph.inputs.values()
     count = maker.pick(1, 1, 2, 3, 5, *[27] * (max(math.prod(x.shape) for x in maker.values.values()) < 3000))
     x = maker.rng.integers(-128, 128, (count, *value.shape))
@@ -330,7 +442,7 @@ def try_seeds(seeds):
         expected = [tensors[x.tensor] * 2.0**x.exponent for x in graph.outputs]
         wrong += [(seed, name) for name in wrong_paths(graph, batch, expected, threads)]
         lacked = [part.name for part in NativeBackend(graph, 1).parts if isinstance(part, Node)]
-        for node in graph.needed_for(x.tensor for x in graph.outputs):
+        for node in fusion.fuse(graph, graph.needed_for(x.tensor for x in graph.outputs)):
             counts["interpreter" if node.name in lacked else "native", type(node.op).__name__] += 1
     return wrong, counts
 

@@ -9,8 +9,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from bittrue.files.values import HIGHEST, LOWEST
-from bittrue.graph import ops
+import numpy as np
+
+from bittrue.files.values import HIGHEST, LOWEST, Array, Shape
+from bittrue.graph import interpreter, ops
 from bittrue.graph.graph import Graph, Node
 
 
@@ -28,6 +30,22 @@ class ScaledBinary(ops.Op):
 class Mean(ops.Op):
     reduce: ops.Reduce
     output: ops.Rescale
+
+
+@dataclass(frozen=True)
+class SumOfProducts(ops.Op):
+    """Two operands of bytes, less their zero points, are multiplied and summed over some axes: a matrix product."""
+
+    input_zeros: tuple[int, ...]
+    axes: Shape
+    output: ops.Rescale
+
+
+@dataclass(frozen=True, eq=False)
+class PairTable(ops.Op):
+    """Any function of two bytes."""
+
+    values: Array  # 256 by 256, indexed by each operand's distance from the low end of its range
 
 
 @dataclass(frozen=True)
@@ -74,10 +92,37 @@ class _Matcher:
                 return self._fused(op, (*a.inputs, *b.inputs), a, b, total, last)
         return None
 
+    def _scaled_total(self, total: Node, reduce: ops.Reduce, last: Node, output: ops.Rescale) -> FusedNode | None:
+        match self._private_producers(total):
+            case [Node(op=ops.Elementwise(kind="mul", clamp=None) as mul, inputs=(_, _)) as product]:
+                if not reduce.input_zero:
+                    op = SumOfProducts(mul.zeros_for(2), reduce.axes, output)
+                    return self._fused(op, product.inputs, product, total, last)
+        return self._fused(Mean(reduce, output), total.inputs, total, last)
+
+    def _pair_table(self, last: Node) -> FusedNode | None:
+        """A table whose index is one byte, shifted left, plus another."""
+        match self._private_producers(last):
+            case [Node(op=ops.Elementwise(kind="add"), inputs=(first, second)) as index]:
+                pass
+            case _:
+                return None
+        shifted = self._graph.by_name.get(first)
+        if shifted is None or self._reads[first] > 1 or not isinstance(shifted.op, ops.Rescale):
+            return None
+        operands = (*shifted.inputs, second)
+        ranges = [self._graph.values[tensor].range for tensor in operands]
+        if any(high - low > 255 for low, high in ranges):
+            return None
+        rows, columns = (np.minimum(low + np.arange(256), high) for low, high in ranges)
+        every_pair = np.broadcast_arrays(interpreter.evaluate(shifted.op, rows[:, None]), columns)
+        values = interpreter.evaluate(last.op, interpreter.evaluate(index.op, *every_pair))
+        return self._fused(PairTable(values), operands, shifted, index, last)
+
     def _ending_in_rescale(self, last: Node, output: ops.Rescale) -> FusedNode | None:
         match self._private_producers(last):
             case [Node(op=ops.Reduce() as reduce) as total]:
-                return self._fused(Mean(reduce, output), total.inputs, total, last)
+                return self._scaled_total(total, reduce, last, output)
             case [Node(op=ops.Elementwise(kind="mul", clamp=None) as mul, inputs=(_, _)) as product]:
                 return self._fused(ScaledBinary("mul", mul.zeros_for(2), output, ()), product.inputs, product, last)
             case [total]:
@@ -121,6 +166,8 @@ class _Matcher:
                 return self._ending_in_rescale(node, node.op)
             case ops.Elementwise(kind="add", input_zeros=()):
                 return self._prelu(node)
+            case ops.Table():
+                return self._pair_table(node)
         return None
 
 

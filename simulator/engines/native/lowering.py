@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from bittrue.files.values import Shape
 from bittrue.graph import ops
 from bittrue.graph.graph import Node
 from bittrue.simulator.engines.native import fusion, moving, products, scaling
@@ -23,6 +24,7 @@ from bittrue.simulator.engines.native.views import View, allocated, grid, rounde
 
 _LARGEST_DIVISOR = 2**16  # that kernels/pooling.h divides by exactly
 _LARGEST_DIFFERENCE = 255  # of a byte from its zero point
+_LARGEST_TOTAL = 2.0**127  # a sum of float32 numbers that is bounded by this stays finite, however it rounds
 
 
 def _run_starts(x: View, axis: int) -> View:
@@ -93,10 +95,32 @@ def _constant(program: TensorProgram, node: Node, op: ops.Constant) -> View:
 
 
 def _quantize(program: TensorProgram, node: Node, op: ops.Quantize) -> View:
-    if op.ties_to_even:
+    if node.inputs[0] in program.views:  # the kernel reads only the caller's arrays
         raise NoKernelError
     scale = program.constant(op.scale, np.float32)
-    return program.load(node.inputs[0], node.value, "quantize", op.zero_point, table=scale)
+    stages = kernels.FLOAT if op.ties_to_even else 0
+    return program.load(node.inputs[0], node.value, "quantize", op.zero_point, table=scale, stages=stages)
+
+
+def _dequantize(program: TensorProgram, node: Node, op: ops.Dequantize) -> View:
+    operand = program.values[node.inputs[0]]
+    if operand.dtype == "float32" or operand.magnitude + abs(op.zero_point) >= 2**31:
+        raise NoKernelError
+    x = moving.dense(program, program.view(node.inputs[0]))
+    axis = len(x.shape) - 1
+    y = allocated(x.shape, axis, 0, item_size=4)
+    length = x.shape[axis]
+    program.add(
+        "dequantize",
+        4 + length / 4,
+        source=_run_starts(x, axis),
+        target=_run_starts(y, axis),
+        length=length,
+        table=program.constant(np.broadcast_to(op.scales, length), np.float32),
+        zero=-x.offset - op.zero_point,
+        stages=kernels.WIDE if x.item_size > 1 else 0,
+    )
+    return y
 
 
 def _run_by_run(program: TensorProgram, node: Node, axis: int) -> tuple[View, View, dict[str, Any]]:
@@ -125,20 +149,43 @@ def _softmax(program: TensorProgram, node: Node, op: ops.Softmax) -> View:
     return y
 
 
+def _float_softmax(program: TensorProgram, node: Node, op: ops.FloatSoftmax) -> View:
+    largest = float(op.exponentials[0])
+    is_falling = op.exponentials.min() >= 0 and op.exponentials.max() == largest
+    if not (is_falling and 0 < largest * node.value.shape[-1] < _LARGEST_TOTAL and abs(op.factor) < 2**31):
+        raise NoKernelError  # a share might not be a finite number that an integer holds
+    _, y, fields = _run_by_run(program, node, len(node.value.shape) - 1)
+    program.add(
+        "float_softmax",
+        20 + 8 * fields["length"],
+        table=program.constant(op.exponentials, np.float32),
+        scales=program.constant(op.factor, np.float64),
+        zero=op.output_zero + y.offset,
+        **fields,
+        **clamp_fields(node.value, y),
+    )
+    return y
+
+
+def _window_fields(program: TensorProgram, node: Node, op: ops.Pool, x: View, y: View) -> dict[str, Any]:
+    """The fields of a step that takes each window of the padded image `x` to a pixel of `y`."""
+    return {
+        "source": x.window_starts(y.shape[1:], op.stride),
+        "target": _run_starts(y, 0),
+        "taps": program.constant(x.window_taps(op.window, op.dilation), np.uint32),
+        "count": op.area,
+        "length": rounded_up(x.shape[0], VECTOR),
+        **clamp_fields(node.value, y),
+    }
+
+
 def _pool(program: TensorProgram, node: Node, op: ops.Pool) -> View:
     if op.kind == "avg" and op.area > _LARGEST_DIVISOR:
         raise NoKernelError
     x = moving.arranged(program, program.bytes_of(node.inputs[0]), 0, moving.padding_of(op), node.value.low)
     y = program.result(node, 0, offset=x.offset)
-    length = rounded_up(x.shape[0], VECTOR)
-    fields = {
-        "source": x.window_starts(y.shape[1:], op.stride),
-        "target": _run_starts(y, 0),
-        "taps": program.constant(x.window_taps(op.window, op.dilation), np.uint32),
-        "count": op.area,
-        "length": length,
-        **clamp_fields(node.value, y),
-    }
+    fields = _window_fields(program, node, op, x, y)
+    length = fields["length"]
     if op.kind == "max":
         program.add("maximum", (op.area + 2) * _vectors(length, 64), **fields)
         return y
@@ -147,6 +194,21 @@ def _pool(program: TensorProgram, node: Node, op: ops.Pool) -> View:
     table = program.constant(np.stack([divisors, halves], -1), np.int32)
     scales = _scales(program, scaling.unscaled(Sums(-op.area * x.offset, 0, 0)))
     program.add("average", (op.area + 16) * _vectors(length), table=table, scales=scales, zero=y.offset, **fields)
+    return y
+
+
+def _float_average(program: TensorProgram, node: Node, op: ops.FloatAverage) -> View:
+    divisors = op.counts(program.values[node.inputs[0]])
+    largest_total = _LARGEST_DIFFERENCE * abs(op.input_scale) * op.geometry.area
+    if not largest_total < min(_LARGEST_TOTAL, scaling.LARGEST_ROUNDED * abs(op.output_scale) * int(divisors.min())):
+        raise NoKernelError
+    x = moving.arranged(program, program.bytes_of(node.inputs[0]), 0, moving.padding_of(op))
+    y = program.result(node, 0, offset=ops.UNSIGNED_OFFSET)
+    fields = _window_fields(program, node, op.geometry, x, y)
+    fields["length"] = x.shape[0]
+    numbers = [op.input_zero + x.offset, op.input_scale, op.output_scale, op.output_zero + ops.UNSIGNED_OFFSET]
+    table = program.constant(np.append(numbers, divisors), np.float32)
+    program.add("float_average", (3 * op.geometry.area + 20) * _vectors(x.shape[0]), table=table, **fields)
     return y
 
 
@@ -181,6 +243,46 @@ def _mean(program: TensorProgram, node: Node, op: fusion.Mean) -> View:
     return y
 
 
+def _matrix_columns(node: Node, shapes: list[Shape], axes: Shape) -> tuple[int, int]:
+    """The longest axis of the result along which one operand does not change, and the index of that operand."""
+    kept_axes = [axis for axis in range(len(node.value.shape)) if axis not in axes]
+    choices = [(axis, index) for axis in kept_axes for index, shape in enumerate(shapes) if shape[axis] == 1]
+    if not choices:
+        raise NoKernelError
+    return max(choices, key=lambda choice: node.value.shape[choice[0]])
+
+
+def _sum_of_products(program: TensorProgram, node: Node, op: fusion.SumOfProducts) -> View:
+    operands = [program.bytes_of(tensor) for tensor in node.inputs]
+    shapes = [x.shape for x in operands]
+    axis, first = _matrix_columns(node, shapes, op.axes)
+    second = 1 - first
+    whole_shape = np.broadcast_shapes(*shapes)
+    a = operands[first].broadcast(whole_shape)
+    b = moving.arranged(program, operands[second], axis).broadcast(whole_shape)
+    y = program.result(node, axis)
+    sizes = [whole_shape[summed] for summed in op.axes]
+    taps = np.stack([grid(sizes, [x.strides[summed] for summed in op.axes]) for x in (a, b)], axis=1)
+    largest = _LARGEST_DIFFERENCE**2 * len(taps)
+    scale = scaling.by_multiplier(Sums(0, -largest, largest), op.output.multiplier, op.output.output_zero + y.offset)
+    starts = (-a.offset - op.input_zeros[first], -b.offset - op.input_zeros[second])
+    program.add(
+        "sum_of_products",
+        (3 * len(taps) + 8) * _vectors(y.shape[axis]),
+        source=_run_starts(replace(a, shape=y.shape), axis),
+        other=_run_starts(replace(b, shape=y.shape), axis),
+        target=_run_starts(y, axis),
+        taps=program.constant(taps, np.uint32),
+        count=len(taps),
+        length=y.shape[axis],
+        stages=scale.stages,
+        zero=scale.zero,
+        scales=_scales(program, *(scaling.unscaled(Sums(start, 0, 0)) for start in starts), scale),
+        **clamp_fields(node.value, y),
+    )
+    return y
+
+
 def _binary_views(program: TensorProgram, node: Node) -> tuple[View, View, View, int]:
     """Both operands in the result's shape, the result, and the axis along which all three are dense.
 
@@ -198,11 +300,16 @@ def _binary_views(program: TensorProgram, node: Node) -> tuple[View, View, View,
 
 
 def _add_binary_step(
-    program: TensorProgram, node: Node, views: tuple[View, View, View, int], cycles: int, **fields: int
+    program: TensorProgram,
+    node: Node,
+    views: tuple[View, View, View, int],
+    cycles: int,
+    kernel: str = "binary",
+    **fields: int,
 ) -> View:
     a, b, y, axis = views
     program.add(
-        "binary",
+        kernel,
         cycles * _vectors(y.shape[axis]),
         source=_run_starts(a, axis),
         other=_run_starts(b, axis),
@@ -230,6 +337,25 @@ def _clamp(program: TensorProgram, node: Node, op: ops.Clamp) -> View:
     return _elementwise(program, node, ops.Elementwise("max"))
 
 
+def _pair_table(program: TensorProgram, node: Node, op: fusion.PairTable) -> View:
+    a, b, y, _ = views = _binary_views(program, node)
+    table = op.values + y.offset
+    for axis, (x, tensor) in enumerate(zip((a, b), node.inputs)):
+        entries = np.arange(256) - x.offset - program.values[tensor].low  # those past the ends never occur
+        table = table.take(entries, axis, mode="clip")
+    return _add_binary_step(program, node, views, 24, "look_up_pairs", table=program.constant(table, np.uint8))
+
+
+def _float_sum(program: TensorProgram, node: Node, op: ops.FloatSum) -> View:
+    if not 255 * np.abs(op.factors).sum() + abs(op.offset) < scaling.LARGEST_ROUNDED:
+        raise NoKernelError
+    a, b, y, _ = views = _binary_views(program, node)
+    terms = [scaling.in_float32(ops.UNSIGNED_OFFSET - x.offset, factor) for x, factor in zip((a, b), op.factors)]
+    scales = _scales(program, *terms, scaling.in_float32(offset=op.offset))
+    zero = y.offset - ops.UNSIGNED_OFFSET
+    return _add_binary_step(program, node, views, 6, operation=kernels.FLOAT_SUM, scales=scales, zero=zero)
+
+
 def _binary_scalings(op: fusion.ScaledBinary, a: View, b: View, zero: int) -> list[Scaling]:
     """In the order in which kernels/elementwise.h takes them: each operand's, and then the result's."""
     largest = _LARGEST_DIFFERENCE
@@ -251,12 +377,19 @@ def _binary_scalings(op: fusion.ScaledBinary, a: View, b: View, zero: int) -> li
 
 
 def _scaled_binary(program: TensorProgram, node: Node, op: fusion.ScaledBinary) -> View:
+    operations = {"add": kernels.SCALED_ADD, "sub": kernels.SCALED_SUB, "mul": kernels.MUL, "prelu": kernels.PRELU}
+    if op.output.multiplier.rounding == ops.Rounding.FLOAT32:
+        operations = {"mul": kernels.FLOAT_MUL}
+    if op.kind not in operations:
+        raise NoKernelError
     a, b, y, _ = views = _binary_views(program, node)
     zero = y.offset + op.output.output_zero
     scalings = _binary_scalings(op, a, b, zero)
-    operation = {"add": kernels.SCALED_ADD, "sub": kernels.SCALED_SUB, "mul": kernels.MUL, "prelu": kernels.PRELU}
-    fields = {"operation": operation[op.kind], "stages": scalings[-1].stages, "zero": zero}
-    return _add_binary_step(program, node, views, 18, scales=_scales(program, *scalings), **fields)
+    scales = _scales(program, *scalings)
+    stages = scalings[-1].stages
+    return _add_binary_step(
+        program, node, views, 18, operation=operations[op.kind], scales=scales, stages=stages, zero=zero
+    )
 
 
 RULES: dict[type[ops.Op], Callable[[TensorProgram, Node, Any], View]] = {
@@ -267,9 +400,13 @@ RULES: dict[type[ops.Op], Callable[[TensorProgram, Node, Any], View]] = {
     ops.Clamp: _clamp,
     ops.Table: _table,
     ops.Quantize: _quantize,
+    ops.Dequantize: _dequantize,
     ops.Constant: _constant,
     ops.Pool: _pool,
     ops.Softmax: _softmax,
+    ops.FloatSum: _float_sum,
+    ops.FloatAverage: _float_average,
+    ops.FloatSoftmax: _float_softmax,
     ops.Reshape: _reshape,
     ops.Transpose: _transpose,
     ops.Take: _take,
@@ -277,4 +414,6 @@ RULES: dict[type[ops.Op], Callable[[TensorProgram, Node, Any], View]] = {
     ops.Pad: _pad,
     fusion.ScaledBinary: _scaled_binary,
     fusion.Mean: _mean,
+    fusion.SumOfProducts: _sum_of_products,
+    fusion.PairTable: _pair_table,
 }

@@ -52,6 +52,8 @@ def padding_of(op: ops.Op) -> Padding | None:
             return padding_of(as_phases(one_channel, phases_first=False))
         case ops.Pool() if op.padding:
             return Padding(((0, 0), *op.padding), LOWEST if op.kind == "max" else 0)
+        case ops.FloatAverage() if op.padding:
+            return Padding(((0, 0), *op.padding), op.input_zero)
         case ops.Pad():
             return Padding(op.widths, op.value)
     return None

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bittrue.files.values import Array
+from bittrue.files.values import HIGHEST, LOWEST, Array
 from bittrue.simulator.engines.native.paths import Path
 from bittrue.simulator.engines.native.views import rounded_up
 
@@ -87,6 +87,20 @@ def _without_zero_taps(channels: Array, taps: Array, rows: Array) -> Blocks:
     return Blocks(channels, ends=is_used.sum(axis=1).cumsum(), taps=taps[used_taps], weights=weights)
 
 
+def in_bytes(weight: Array, window: Array) -> tuple[Array, Array]:
+    """The same sums with int8 weights: the window is repeated, for what each weight has left over past int8.
+
+    Both are as `dense` takes them. Little is left over as a rule, and the taps that get only zeros are skipped.
+    """
+    if weight.dtype == np.int8:
+        return weight, window
+    parts: list[Array] = []
+    while not parts or weight.any():
+        parts.append(weight.clip(LOWEST, HIGHEST).astype(np.int8))
+        weight = weight - parts[-1]
+    return np.concatenate(parts, axis=1), np.tile(window, len(parts))
+
+
 def dense(weight: Array, groups: int, window: Array, path: Path) -> Iterator[Blocks]:
     """Pack a convolution in which all the lanes of a tap get the same four input bytes.
 
@@ -122,8 +136,6 @@ def depthwise(weight: Array, window: Array, path: Path) -> Iterator[Blocks]:
         lane_in_vector = lane % path.lanes
         own_byte, own_word = np.divmod(lane_in_vector, path.lanes // 4)
         channels = lane_numbers - lane_in_vector + 4 * own_word + own_byte
-        by_tap = weight.take(channels, axis=0, mode="clip").swapaxes(1, 2).reshape(-1, lanes)
-        weights = np.zeros((len(by_tap), lanes, 4), np.int8)
-        weights[:, lane, own_byte] = by_tap
-        ends = len(window) * np.arange(1, block_count + 1)
-        yield Blocks(channels, ends, taps=np.tile(window, block_count), weights=weights)
+        rows = np.zeros((block_count, lanes, len(window), 4), np.int8)
+        rows[:, lane, :, own_byte] = weight.take(channels.T, axis=0, mode="clip")
+        yield _without_zero_taps(channels, window, rows)

@@ -90,7 +90,7 @@ def _over_pixels(op: ops.Conv, count: int) -> ops.Conv:
     if _is_depthwise(op):
         return replace(op, weight=np.concatenate([op.weight] * count), groups=op.groups * count, stride=stride)
     *outer_shape, columns = op.weight.shape
-    weight = np.zeros((count, *outer_shape, columns + (count - 1) * op.stride[-1]), np.int8)
+    weight = np.zeros((count, *outer_shape, columns + (count - 1) * op.stride[-1]), op.weight.dtype)
     for pixel in range(count):
         start = pixel * op.stride[-1]
         weight[pixel, ..., start : start + columns] = op.weight
@@ -134,6 +134,7 @@ def _add_step(
     path = program.path
     window = x.window_taps(op.kernel, op.dilation)
     weight = op.weight.reshape(*op.weight.shape[:2], -1).transpose(0, 2, 1)
+    weight, window = packing.in_bytes(weight, window)
     is_depthwise = _is_depthwise(op) and y.item_size == 1
     if is_depthwise:
         all_blocks = packing.depthwise(weight[..., 0], window, path)
@@ -162,8 +163,6 @@ def _add_step(
 
 
 def lower(program: TensorProgram, node: Node, layer: ops.Weighted) -> View:
-    if layer.weight.dtype != np.int8:
-        raise NoKernelError
     operand, result = program.values[node.inputs[0]], node.value
     x = program.bytes_of(node.inputs[0])
     rank = len(x.shape)

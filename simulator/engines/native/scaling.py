@@ -10,6 +10,11 @@ The kernel has optional stages, and `Scaling.stages` says which of them run:
     ABS       y = |y|
     ZERO      y += zero
 
+A multiplier that rounds in float32 has two stages in place of all those:
+
+    FLOAT     y = nearest(float(sum) * factor) + addend
+    OFFSET    adds a number to that product before it is rounded
+
 Where 32 bits might not hold a step, `NoKernelError` leaves the operation to the interpreter.
 """
 
@@ -25,6 +30,7 @@ from bittrue.simulator.engines.native.program import NoKernelError
 
 _TWO_TO_THE_31 = 2**31
 _BIAS_ROW, _LEFT_ROW = 0, 1
+LARGEST_ROUNDED = 2**23  # the magnitude up to which `nearest` in kernels/vectors.h serves a result that is a byte
 
 
 @dataclass(frozen=True)
@@ -73,6 +79,23 @@ def unscaled(sums: Sums) -> Scaling:
     return Scaling(_table(sums.start))
 
 
+def in_float32(start: Any = 0, factors: Any = 0, offset: float = 0, addend: int = 0) -> Scaling:
+    """The factors and the offset share their fields with the fraction and the shift."""
+    factor_bits = np.asarray(factors, np.float32).view(np.int32)
+    offset_bits = np.asarray(offset, np.float32).view(np.int32)
+    stages = kernels.FLOAT | kernels.OFFSET if offset else kernels.FLOAT
+    return Scaling(_table(start, fraction=factor_bits, addend=addend, shift=offset_bits), stages)
+
+
+def _by_float32_multiplier(sums: Sums, multiplier: ops.Multiplier, zero: int) -> Scaling:
+    factors, offset = multiplier.factors, multiplier.offset
+    largest_product = np.max(np.maximum(-sums.low, sums.high) * np.abs(factors, dtype=np.float64))
+    is_in_range = largest_product < LARGEST_ROUNDED and max(abs(offset), abs(zero)) < 2**16
+    if not (is_in_range and _fits_int32(sums.low, sums.high)):
+        raise NoKernelError
+    return in_float32(sums.start, factors, offset, addend=zero - offset)
+
+
 def by_shift(sums: Sums, shift: ops.Rescale, offset: int) -> Scaling:
     """A shift needs no multiplication. Its rounding half and the result's offset go into the bias."""
     left = max(-shift.dropped_bits, 0)
@@ -101,7 +124,8 @@ def by_multiplier(
     the addend also brings `zero` if there is room for it, which saves another.
     """
     if multiplier.rounding == ops.Rounding.FLOAT32:
-        raise NoKernelError
+        assert not left_shift
+        return _by_float32_multiplier(sums, multiplier, zero)
     fraction = np.array(multiplier.fractions, np.int64)
     shift = np.array(multiplier.shifts, np.int64)
     left = np.maximum(shift, 0) + left_shift

@@ -44,6 +44,9 @@ class TensorProgram(ProgramBuilder):
     def store(self, output: Output, port: int) -> None:
         """Write a tensor to the caller's array, with its final scale."""
         x = moving.dense(self, self.view(output.tensor))
+        stages = kernels.WIDE if x.item_size > 1 else 0
+        if self.values[output.tensor].dtype == "float32":
+            stages = kernels.FLOAT
         self.add(
             "store",
             1 / 4,
@@ -52,7 +55,7 @@ class TensorProgram(ProgramBuilder):
             port=port,
             zero=-x.offset,
             table=self.constant(2.0**output.exponent, np.float64),
-            stages=kernels.WIDE if x.item_size > 1 else 0,
+            stages=stages,
         )
 
     def view(self, name: str) -> View:

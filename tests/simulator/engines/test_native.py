@@ -27,6 +27,7 @@ from bittrue.targets.tflite_micro.target import TFLITE_MICRO
 
 from helpers.common import NETWORKS, SHARED, assert_same, needs_shared, network, noise, outputs_of, small_net
 from helpers.export_cases import GROUPS
+from helpers.float_kernels import KERNELS, kernel_case
 from helpers.int8_files import OPERATORS, inputs_for, near_ties, on_micro, single_operator, small_network
 from helpers.random_graphs import on_path, try_seeds, wrong_paths
 
@@ -95,6 +96,22 @@ def test_ties_of_tflite_micro(kind, tmp_path):
         assert not lacked(assert_equals_micro(near_ties(kind, seed), tmp_path))
 
 
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_the_kernels_that_round_in_floating_point(kernel):
+    for seed in range(30):
+        graph, batch, expected = kernel_case(kernel, seed)
+        assert not lacked(graph), seed
+        assert not wrong_paths(graph, batch, expected), seed
+
+
+@pytest.mark.parametrize("factor", [2.0**14, 2.0**15, 2.0**16, 2.0**17, 2.0**21])
+def test_products_too_large_to_round_still_saturate(factor):
+    rescale = ops.Rescale(ops.Multiplier.in_float32(factor), output_zero=5, clamp=ops.INT8_RANGE)
+    graph = chain((1,), ops.Linear(weight=np.int8([[1]]), bias=None, weight_bits=8, rescale=rescale))
+    x = np.arange(-128, 128, dtype=np.int8)[:, None]
+    assert not wrong_paths(graph, [x], [np.select([x < 0, x > 0], [-128, 127], 5)])
+
+
 @pytest.mark.parametrize("path", sorted((SHARED / "int8").glob("*.tflite")), ids=lambda path: path.stem)
 def test_public_int8_files(path, tmp_path):
     assert not lacked(assert_equals_micro(path.read_bytes(), tmp_path, count=3))
@@ -117,7 +134,7 @@ def test_real_networks_at_any_batch_size_and_thread_count(name):
 def test_random_graphs(first):
     wrong, counts = try_seeds(range(first, first + 300))
     assert not wrong
-    assert {name for where, name in counts if where == "native"} >= {op.__name__ for op in RULES} - {"Retype"}
+    assert {name for where, name in counts if where == "native"} >= {op.__name__ for op in RULES}
     assert any(where == "interpreter" for where, _ in counts)
 
 

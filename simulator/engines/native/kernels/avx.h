@@ -40,3 +40,9 @@ INLINE Words high_half(Words a, Words b) {
     return (Words)_mm256_blend_epi32(_mm256_shuffle_epi32(_mm256_add_epi64(even, half), 0xF5),
                                      _mm256_add_epi64(odd, half), 0xAA);
 }
+
+INLINE Reals fused_multiply_add(Reals a, Reals b, Reals c) {
+    return (Reals)_mm256_fmadd_ps((__m256)a, (__m256)b, (__m256)c);
+}
+
+static bool has_avx2_and_fma(void) { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }

@@ -2,7 +2,7 @@
 #ifdef __x86_64__
 
 #define ADDS_PAIRS 1
-#define TARGET __attribute__((target("avx2")))
+#define TARGET __attribute__((target("avx2,fma")))
 #define TILE_ROWS(vectors) ((vectors) == 2 ? 4 : 8)
 #define RUN_ROWS(vectors) ((vectors) == 2 ? 6 : 8)
 
@@ -27,8 +27,6 @@ INLINE Words dot(Words sums, Words bytes, Words weights) {
 
 #include "kernels.h"
 
-static bool is_supported(void) { return __builtin_cpu_supports("avx2"); }
-
-const Path avx2_path = {"avx2", is_supported, LANES, TILE_VECTORS, 0, ADDS_PAIRS, kernels};
+const Path avx2_path = {"avx2", has_avx2_and_fma, LANES, TILE_VECTORS, 0, ADDS_PAIRS, kernels};
 
 #endif

@@ -49,6 +49,10 @@ INLINE Words high_half(Words a, Words b) {
                                             _MM_PERM_DDBB);
 }
 
+INLINE Reals fused_multiply_add(Reals a, Reals b, Reals c) {
+    return (Reals)_mm512_fmadd_ps((__m512)a, (__m512)b, (__m512)c);
+}
+
 #include "kernels.h"
 
 static bool is_supported(void) {

@@ -4,7 +4,7 @@
 #if defined(__x86_64__) && HAS_AVX_VNNI
 
 #define ADDS_PAIRS 0
-#define TARGET __attribute__((target("avx2,avxvnni")))
+#define TARGET __attribute__((target("avx2,fma,avxvnni")))
 #define TILE_ROWS(vectors) ((vectors) == 2 ? 6 : 12)
 
 #include "avx.h"
@@ -21,7 +21,7 @@ INLINE Words dot(Words sums, Words bytes, Words weights) {
 
 static bool is_supported(void) {
     unsigned eax, ebx, ecx, edx;
-    return __builtin_cpu_supports("avx2") && __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && eax >> 4 & 1;
+    return has_avx2_and_fma() && __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && eax >> 4 & 1;
 }
 
 const Path avx_vnni_path = {"avx-vnni", is_supported, LANES, TILE_VECTORS, 0, ADDS_PAIRS, kernels};

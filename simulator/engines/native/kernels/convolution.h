@@ -122,6 +122,8 @@ INLINE void tiles(const Work *work, const Block *block, size_t first, size_t las
             scale_tile(sums, scales, MULTIPLY, words_of(0), rows, vectors);
         } else if (stages == (MULTIPLY | SIGN)) {
             scale_tile(sums, scales, MULTIPLY | SIGN, words_of(0), rows, vectors);
+        } else if (stages == FLOAT) {
+            scale_tile(sums, scales, FLOAT, words_of(0), rows, vectors);
         } else {
             Words spilled[MOST_SUMS];
             UNROLLED for (int at = 0; at < rows * vectors; at++) { spilled[at] = sums[at]; }

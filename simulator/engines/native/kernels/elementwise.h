@@ -27,6 +27,12 @@ INLINE Words combined(Words a, Words b, const Scale *scales, Words zero, int ope
         return chosen((Signed)a < (Signed)b, a, b) + zero;
     case MUL:
         return scaled(a * b, scales + 2, stages | ZERO, zero);
+    case FLOAT_MUL:
+        return scaled(a * b, scales + 2, FLOAT | OFFSET, zero);
+    case FLOAT_SUM: {
+        const Reals second = fused_multiply_add(as_reals(b), scales[1].factor, scales[2].offset);
+        return nearest(fused_multiply_add(as_reals(a), scales[0].factor, second)) + zero;
+    }
     default:
         return chosen((Signed)a < 0, scaled(a * b, scales + 2, stages | ZERO, zero),
                       scaled(a, scales + 3, stages | ZERO, zero));
@@ -70,6 +76,52 @@ KERNEL(look_up) {
         uint8_t *target = work->target + work->target_items[item];
         for (size_t at = 0; at < length; at++)
             target[at] = table[source[at]];
+    }
+    return true;
+}
+
+/* From bytes, or with WIDE from int32, to float32. The table holds a scale for each value of an item. */
+KERNEL(dequantize) {
+    const Step step = *work->step;
+    const float *scales = work->table;
+    for (size_t item = first; item < last; item++) {
+        const uint8_t *source = work->source + work->source_items[item];
+        float *target = (float *)(work->target + work->target_items[item]);
+        for (int64_t at = 0; at < step.length; at++) {
+            const int32_t x = step.stages & WIDE ? ((const int32_t *)source)[at] : source[at];
+            target[at] = (float)(x + (int32_t)step.zero) * scales[at];
+        }
+    }
+    return true;
+}
+
+/* The table holds a row for each stored byte of the first operand, with the result for each of the second. */
+KERNEL(look_up_pairs) {
+    const uint8_t *table = work->table;
+    for (size_t item = first, length = work->step->length; item < last; item++) {
+        const uint8_t *a = work->source + work->source_items[item], *b = work->other + work->other_items[item];
+        uint8_t *target = work->target + work->target_items[item];
+        for (size_t at = 0; at < length; at++)
+            target[at] = table[256 * a[at] + b[at]];
+    }
+    return true;
+}
+
+/* A product of two matrices of activations. The first operand gives one byte to all the lanes, and the second a vector.
+ * The taps are pairs, with an offset for each operand. The scales are those of each operand, then the result's. */
+KERNEL(sum_of_products) {
+    const Step step = *work->step;
+    const Scale *scales = work->scales;
+    const Bytes low = bytes_of(step.low), high = bytes_of(step.high);
+    for (size_t item = first; item < last; item++) {
+        const uint8_t *a = work->source + work->source_items[item], *b = work->other + work->other_items[item];
+        for (int64_t at = 0; at < step.length; at += LANES) {
+            Words sum = initial(scales + 2, (int)step.stages);
+            for (const uint32_t *tap = work->taps; tap < work->taps + 2 * step.count; tap += 2)
+                sum += (words_of(a[tap[0]]) + scales[0].bias) * (widened(b + tap[1] + at) + scales[1].bias);
+            sum = scaled(sum, scales + 2, (int)step.stages, words_of(step.zero));
+            store_lanes(work->target + work->target_items[item] + at, sum, low, high);
+        }
     }
     return true;
 }

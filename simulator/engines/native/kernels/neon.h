@@ -30,3 +30,7 @@ INLINE Words high_half(Words a, Words b) {
     const uint64x2_t front = vmull_u32(vget_low_u32((uint32x4_t)a), vget_low_u32((uint32x4_t)b));
     return (Words)vrshrn_high_n_u64(vrshrn_n_u64(front, 32), vmull_high_u32((uint32x4_t)a, (uint32x4_t)b), 32);
 }
+
+INLINE Reals fused_multiply_add(Reals a, Reals b, Reals c) {
+    return (Reals)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
+}

@@ -65,3 +65,25 @@ KERNEL(average) {
     }
     return true;
 }
+
+/* The table holds the input's stored zero point, its scale, the result's scale and its unsigned zero point. A divisor
+ * for each item of one input follows. All are float32. */
+KERNEL(float_average) {
+    const Work own = *work;
+    const Step step = *work->step;
+    const float *table = work->table, *divisors = table + 4;
+    const float input_zero = table[0], input_scale = table[1], output_scale = table[2], output_zero = table[3];
+    const Bytes low = bytes_of(step.low), high = bytes_of(step.high);
+    for (size_t item = first; item < last; item++) {
+        const uint8_t *source = own.source + own.source_items[item];
+        const float divisor = divisors[(uint32_t)item % (uint32_t)step.items];
+        for (int64_t channel = 0; channel < step.length; channel += LANES) {
+            Reals total = {0};
+            for (int64_t tap = 0; tap < step.count; tap++)
+                total += (as_reals(widened(source + own.taps[tap] + channel)) - input_zero) * input_scale;
+            const Words y = nearest(total / divisor / output_scale + output_zero);
+            store_lanes(own.target + own.target_items[item] + channel, y, low, high);
+        }
+    }
+    return true;
+}

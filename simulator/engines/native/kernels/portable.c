@@ -7,6 +7,8 @@
 
 #include "vectors.h"
 
+#include <math.h>
+
 typedef VECTOR(int16_t, 4 * LANES) SignedHalves;
 
 INLINE Words both_halves(Halves x) { return (Words)(((Signed)((Words)x << 16) >> 16) + ((Signed)x >> 16)); }
@@ -40,6 +42,12 @@ INLINE Words high_half(Words a, Words b) {
     for (int lane = 0; lane < LANES; lane++)
         a[lane] = (uint32_t)(((uint64_t)a[lane] * b[lane] + ((uint64_t)1 << 31)) >> 32);
     return a;
+}
+
+INLINE Reals fused_multiply_add(Reals a, Reals b, Reals c) {
+    for (int lane = 0; lane < LANES; lane++)
+        c[lane] = fmaf(a[lane], b[lane], c[lane]);
+    return c;
 }
 
 #include "kernels.h"

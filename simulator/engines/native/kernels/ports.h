@@ -26,8 +26,13 @@ KERNEL(load) {
     return true;
 }
 
-/* The table holds the scale. Halves go away from zero. False unless each value is finite. */
-KERNEL(quantize) {
+INLINE int32_t nearest_away_from_zero(float x) {
+    const int32_t whole = (int32_t)x;
+    const float rest = x - (float)whole;
+    return whole + (rest >= 0.5f) - (rest <= -0.5f);
+}
+
+INLINE bool quantize_reals(const Work *work, size_t first, size_t last, bool ties_to_even) {
     const float *restrict x = work->port.data, scale = *(const float *)work->table;
     const int32_t zero = (int32_t)work->step->zero;
     const float low = (float)(work->step->low - zero), high = (float)(work->step->high - zero);
@@ -35,20 +40,30 @@ KERNEL(quantize) {
     int is_wrong = 0;
     for (size_t at = first; at < last; at++) {
         const float steps = x[at] / scale, above = steps > low ? steps : low, within = above < high ? above : high;
-        const int32_t whole = (int32_t)within;
-        const float rest = within - (float)whole;
+        const int32_t whole =
+            ties_to_even ? (int32_t)(within + ROUNDING_NUMBER - ROUNDING_NUMBER) : nearest_away_from_zero(within);
         is_wrong |= !(fabsf(x[at]) <= FLT_MAX);
-        target[at] = (uint8_t)(whole + (rest >= 0.5f) - (rest <= -0.5f) + zero);
+        target[at] = (uint8_t)(whole + zero);
     }
     return !is_wrong;
 }
 
+/* The table holds the scale. Halves go to even with FLOAT, and else away from zero. False unless each value is finite.
+ */
+KERNEL(quantize) {
+    if (work->step->stages & FLOAT)
+        return quantize_reals(work, first, last, true);
+    return quantize_reals(work, first, last, false);
+}
+
 #define STORE_AS(to, from)                                                                                             \
     for (size_t at = first; at < last; at++) {                                                                         \
-        ((to *)port)[at] = (to)(((const from *)source)[at] + zero) * (to)scale;                                        \
+        ((to *)port)[at] = (to)(((const from *)source)[at] - offset) * (to)scale;                                      \
     }
 #define STORE(to)                                                                                                      \
-    if (work->step->stages & WIDE) {                                                                                   \
+    if (work->step->stages & FLOAT) {                                                                                  \
+        STORE_AS(to, float)                                                                                            \
+    } else if (work->step->stages & WIDE) {                                                                            \
         STORE_AS(to, int32_t)                                                                                          \
     } else {                                                                                                           \
         STORE_AS(to, uint8_t)                                                                                          \
@@ -58,7 +73,7 @@ KERNEL(quantize) {
 KERNEL(store) {
     const void *restrict source = work->source;
     void *restrict port = work->port.data;
-    const int32_t zero = (int32_t)work->step->zero;
+    const int32_t offset = (int32_t)-work->step->zero;
     const double scale = *(const double *)work->table;
     if (work->port.type == 'f') {
         STORE(float)

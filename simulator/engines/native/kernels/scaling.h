@@ -7,15 +7,29 @@
 #include "vectors.h"
 
 typedef struct {
-    Words bias, left, fraction, addend;
+    Words bias, left;
+    union {
+        Words fraction;
+        Reals factor; /* with FLOAT */
+    };
+    Words addend;
     Signed negative; /* above this lie the sums whose halves round down, away from zero */
-    Signed shift;
+    union {
+        Signed shift;
+        Reals offset; /* with FLOAT */
+    };
 } Scale;
 
 /* With LEFT, the bias is added here. Without, the sum starts from it. */
 INLINE Words initial(const Scale *scale, int stages) { return scale->bias & words_of(stages & LEFT ? 0 : -1); }
 
 INLINE Words scaled(Words sum, const Scale *scale, int stages, Words zero) {
+    if (stages & FLOAT) {
+        Reals product = as_reals(sum) * scale->factor;
+        if (stages & OFFSET)
+            product += scale->offset;
+        return nearest(product) + scale->addend;
+    }
     if (stages & LEFT)
         sum = (sum << scale->left) + scale->bias;
     Words y = sum;

@@ -15,11 +15,14 @@
 /* clang-format off */
 #define KERNELS(X) \
     X(convolve) X(depthwise) X(maximum) X(average) X(binary) X(look_up) X(softmax) \
-    X(copy) X(transpose) X(fill) X(constant) X(load) X(quantize) X(store)
+    X(copy) X(transpose) X(fill) X(constant) X(load) X(quantize) X(store) \
+    X(look_up_pairs) X(sum_of_products) X(float_average) X(float_softmax) X(dequantize)
 
-#define OPERATIONS(X) X(ADD) X(SUB) X(XOR) X(OR) X(MAX) X(MIN) X(SCALED_ADD) X(SCALED_SUB) X(MUL) X(PRELU)
+#define OPERATIONS(X) \
+    X(ADD) X(SUB) X(XOR) X(OR) X(MAX) X(MIN) X(SCALED_ADD) X(SCALED_SUB) X(MUL) X(PRELU) X(FLOAT_SUM) X(FLOAT_MUL)
 
-#define STAGES(X) X(LEFT, 1) X(MULTIPLY, 2) X(SIGN, 4) X(ABS, 8) X(ZERO, 16) X(WIDE, 32) X(FLOOR, 64)
+#define STAGES(X) \
+    X(LEFT, 1) X(MULTIPLY, 2) X(SIGN, 4) X(ABS, 8) X(ZERO, 16) X(WIDE, 32) X(FLOOR, 64) X(FLOAT, 128) X(OFFSET, 256)
 
 #define FIELDS(X) \
     X(kernel) \

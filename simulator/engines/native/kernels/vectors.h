@@ -42,11 +42,22 @@ INLINE Bytes larger(Bytes a, Bytes b);
 INLINE Bytes smaller(Bytes a, Bytes b);
 /* (a * b + 2^31) >> 32, unsigned. */
 INLINE Words high_half(Words a, Words b);
+/* a * b + c, rounded once. Every other product is rounded by itself, for which the build sets -ffp-contract=off. */
+INLINE Reals fused_multiply_add(Reals a, Reals b, Reals c);
 
 INLINE size_t least(size_t a, size_t b) { return a < b ? a : b; }
 INLINE Words words_of(int64_t value) { return (Words){0} + (uint32_t)value; }
 INLINE Bytes bytes_of(int64_t value) { return (Bytes){0} + (uint8_t)value; }
 INLINE Words chosen(Signed mask, Words yes, Words no) { return (yes & (Words)mask) | (no & ~(Words)mask); }
+
+INLINE Reals as_reals(Words x) { return __builtin_convertvector((Signed)x, Reals); }
+
+/* Rounds half to even. Around 1.5 * 2^23 a float32 has steps of 1, so adding that leaves the result in the low bits,
+ * with ROUNDING_BITS added. That holds for magnitudes up to 2^22. Up to 2^23 a result is still large, and has its sign.
+ */
+#define ROUNDING_NUMBER 0x1.8p23f
+#define ROUNDING_BITS 0x4B400000
+INLINE Words nearest(Reals x) { return (Words)(x + ROUNDING_NUMBER) - ROUNDING_BITS; }
 
 INLINE Words magnitude(Words x) {
     Words sign = (Words)((Signed)x >> 31);
