@@ -206,7 +206,7 @@ def _outranks(series: _Series, rival: _Series, wanted: Wanted) -> bool:
         return series.names_results or is_bare
     if rival.is_called_results or (rival.names_results and not (series.is_called_results or is_bare)):
         return False
-    if series.names_results and wanted.size <= _LARGEST_LIKE_A_BANNER:
+    if series.is_called_results and wanted.size <= _LARGEST_LIKE_A_BANNER:
         return True
     # Ahead of results that are taken in order and lack one, the rival may be the first of them, garbled.
     is_placed = series.lines[0].vector is not None or series.total >= wanted.vector_count * wanted.size
