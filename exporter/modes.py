@@ -7,6 +7,7 @@ from pathlib import Path
 import onnx
 
 from bittrue.exporter.onnx import conventional
+from bittrue.exporter.onnx.integer import kernel_forms
 from bittrue.exporter.onnx.integer import writer as integer_writer
 from bittrue.exporter.tflite import writer as tflite_writer
 from bittrue.files import InputError, choose, onnx_metadata, suffixes
@@ -56,9 +57,10 @@ def _label(file: onnx.ModelProto, model: Model, left_out_calls: str) -> None:
 
 
 def _from_graph(model: Model, mode: str) -> bytes:
-    file = integer_writer.build(model.graph, model.target.name, mode, float_sums=mode == "full")
+    is_full = mode == "full"
+    file = integer_writer.build(model.graph, model.target.name, mode, float_sums=is_full, float_kernels=not is_full)
     _label(file, model, left_out(model))
-    in_onnx.embed(file, model.graph)
+    in_onnx.embed(file, model.graph, packed=kernel_forms.suit(model.graph))
     return file.SerializeToString(deterministic=True)
 
 

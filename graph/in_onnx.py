@@ -2,14 +2,18 @@
 
 Weights are not stored twice. Where the file has an array's values in a form that is easy to undo (with the axes in
 another order, 128 added, or times a power of two), the stored graph refers to that tensor.
+
+Format 3 is the *packed* form of format 2, for files whose size matters. Its JSON is compressed, and it also refers to
+the file's biases, factors and tables.
 """
 
 import base64
+import collections
 import hashlib
 import json
 import math
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -23,7 +27,9 @@ from bittrue.graph import format_1, serialize
 from bittrue.graph.graph import Graph
 from bittrue.graph.model import Tail
 
-_READERS = {1: format_1.from_json, serialize.VERSION: serialize.from_json}
+_PACKED_VERSION = 3
+_READERS = {1: format_1.from_json, serialize.VERSION: serialize.from_json, _PACKED_VERSION: serialize.from_json}
+_SMALLEST_REFERENCE = 8  # an array of fewer values takes less room than a reference to it
 _TAIL_FIELDS = ("calls", "hosted", "inexact", "reads")
 
 
@@ -91,8 +97,49 @@ class _ArrayStore:
         return {**layout, "data": base64.b64encode(zlib.compress(array.tobytes())).decode()}
 
 
+# What the packed form can read from a tensor, by the names that it stores.
+_VIEWS: dict[str, Callable[[Array], Array]] = {
+    "values": np.ravel,
+    "transposed": lambda array: array.T.ravel(),
+    "fractions": lambda array: np.frexp(array.ravel())[0] * 2.0**31,  # of a multiplier in float32
+    "shifts": lambda array: np.frexp(array.ravel())[1],
+}
+
+
+def _viewed(array: Array, view: str, offset: int) -> Array:
+    values = _VIEWS[view](array)
+    return values.astype(np.int32) + offset if offset else values
+
+
+class _PackedArrayStore:
+    """Stores an array as a view of one of the file's tensors, plus a whole number, if it can."""
+
+    def __init__(self, file: onnx.ModelProto) -> None:
+        self._tensors_by_size: dict[int, dict[str, Array]] = collections.defaultdict(dict)
+        for tensor in file.graph.initializer:
+            self._tensors_by_size[math.prod(tensor.dims)][tensor.name] = numpy_helper.to_array(tensor)
+
+    def _reference(self, values: Array) -> dict[str, Any] | None:
+        for name, tensor in self._tensors_by_size[values.size].items():
+            is_float = tensor.dtype.kind == "f"
+            for view in ("values", "fractions", "shifts") if is_float else ("values", "transposed"):
+                offset = int(values[0]) - int(tensor.flat[0]) if tensor.itemsize == 1 and values.itemsize <= 2 else 0
+                if np.array_equal(_viewed(tensor, view, offset), values):
+                    return {"tensor": name, "view": view, "offset": offset}
+        return None
+
+    def __call__(self, array: Array) -> dict[str, Any]:
+        reference = self._reference(array.ravel()) if array.size >= _SMALLEST_REFERENCE else None
+        stored = reference or {"bytes": base64.b64encode(array.tobytes()).decode()}
+        return {"dtype": array.dtype.str, "shape": array.shape, **stored}
+
+
 def _fetch_array(tensors: dict[str, onnx.TensorProto], entry: dict[str, Any]) -> Array:
-    if "tensor" in entry:
+    if "view" in entry:
+        values = _viewed(numpy_helper.to_array(tensors[entry["tensor"]]), entry["view"], entry["offset"])
+    elif "bytes" in entry:
+        values = np.frombuffer(base64.b64decode(entry["bytes"]), entry["dtype"])
+    elif "tensor" in entry:
         tensor = tensors[entry["tensor"]]
         if "order" in entry:
             order = tuple(entry["order"])
@@ -110,11 +157,27 @@ def _labels_as_text(file: onnx.ModelProto) -> str:
     return json.dumps(sorted((key, text) for key, text in labels.items() if key != "checksum"))
 
 
-def embed(file: onnx.ModelProto, graph: Graph, tail: Tail | None = None) -> None:
+def _as_text(content: dict[str, Any]) -> str:
+    return json.dumps(content, separators=(",", ":"))
+
+
+def _pack(content: dict[str, Any]) -> dict[str, Any]:
+    compressed = zlib.compress(_as_text(content).encode(), level=9)
+    return {"version": _PACKED_VERSION, "packed": base64.b85encode(compressed).decode()}
+
+
+def _unpack(content: dict[str, Any]) -> dict[str, Any]:
+    return json.loads(zlib.decompressobj().decompress(base64.b85decode(content["packed"]), MAX_TENSOR_VALUES))
+
+
+def embed(file: onnx.ModelProto, graph: Graph, tail: Tail | None = None, packed: bool = False) -> None:
     """Add the graph and the checksum to the file's metadata. This must be the last change to the file."""
-    content = serialize.to_json(graph, _ArrayStore(file))
+    if packed:
+        content = _pack(serialize.to_json(graph, _PackedArrayStore(file)))
+    else:
+        content = serialize.to_json(graph, _ArrayStore(file))
     content["tail"] = tail and {key: getattr(tail, key) for key in _TAIL_FIELDS}
-    file.metadata_props.add(key="bittrue.graph", value=json.dumps(content, separators=(",", ":")))
+    file.metadata_props.add(key="bittrue.graph", value=_as_text(content))
     file.metadata_props.add(key="bittrue.checksum", value=checksum(file, _labels_as_text(file)))
 
 
@@ -137,5 +200,6 @@ def extract(file: onnx.ModelProto) -> tuple[Graph, dict[str, Any] | None]:
     if content["version"] not in _READERS:
         raise InputError(f"its graph has format {content['version']}, from a later bittrue. Upgrade bittrue.")
     tensors = {tensor.name: tensor for tensor in file.graph.initializer}
-    graph = _READERS[content["version"]](content, lambda entry: _fetch_array(tensors, entry))
+    stored_graph = _unpack(content) if content["version"] == _PACKED_VERSION else content
+    graph = _READERS[content["version"]](stored_graph, lambda entry: _fetch_array(tensors, entry))
     return graph, content["tail"]

@@ -1,4 +1,4 @@
-"""A form that always holds for each operation whose kernel computes in floating point.
+"""General forms of the operations whose kernels compute in floating point.
 
 Each step of the definition is one ONNX operator that IEEE 754 specifies to the last bit. Byte results are held as
 uint8, with 128 added.
@@ -39,8 +39,24 @@ def dequantize(builder: IntegerBuilder, op: ops.Dequantize, result: Value, x: St
     return Stored(real, result, np.float32)
 
 
-def float_sum(builder: IntegerBuilder, op: ops.FloatSum, result: Value, first: Stored, second: Stored) -> Stored:
-    """ONNX has no fused multiply-add, so every pair's result is looked up."""
+def sum_in_float64(
+    builder: IntegerBuilder, op: ops.FloatSum, result: Value, first: Stored, second: Stored
+) -> Stored | None:
+    """ONNX has no fused multiply-add. One in float64 rounds twice, which hardly ever changes a result."""
+    if not float_sums.holds_in_float64(op):
+        return None
+
+    def multiply_add(x: Stored, factor: float, addend: str) -> str:
+        unsigned = builder.cast(builder.convert(x, np.uint8, UNSIGNED_OFFSET), np.float64)
+        product = builder.node("Mul", unsigned, builder.constant(factor, np.float64))
+        return builder.cast(builder.node("Add", product, addend), np.float32)
+
+    inner = multiply_add(second, op.factors[1], builder.constant(op.offset, np.float64))
+    outer = multiply_add(first, op.factors[0], builder.cast(inner, np.float64))
+    return _rounded_to_byte(builder, outer, np.float32, 0, result)
+
+
+def sum_by_table(builder: IntegerBuilder, op: ops.FloatSum, result: Value, first: Stored, second: Stored) -> Stored:
     row = builder.node("Mul", builder.convert(first, np.int32, UNSIGNED_OFFSET), builder.constant(256, np.int32))
     index = builder.node("Add", row, builder.convert(second, np.int32, UNSIGNED_OFFSET))
     table = builder.constant(float_sums.results(op).ravel(), np.uint8)

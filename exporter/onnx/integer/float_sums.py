@@ -1,6 +1,10 @@
 """What a `FloatSum` gives for all 65,536 pairs of bytes. A form of it is used only if it gives the same."""
 
+import functools
+import itertools
 import math
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -13,6 +17,13 @@ FIRST = np.arange(256, dtype=np.float32)[:, None]  # every pair of unsigned byte
 SECOND = np.arange(256, dtype=np.float32)[None, :]
 
 _EXTRA_BITS = 29  # that a float64 has beyond a float32
+
+# The limits of the search for a plain sum. They decide only whether one is found, never whether it is right.
+_NEAR = 1e-3  # to a whole number, for a sum of zero points
+_RESULT_SCALES = 512
+_MOST_NUDGE = 3  # in units of the last place
+_PAIRS_TRIED_FIRST = 48
+_MOST_PROOFS = 20
 
 
 def multiply_add(byte: ArrayLike, factor: ArrayLike, addend: ArrayLike) -> NDArray[np.float32]:
@@ -38,3 +49,76 @@ def results(op: ops.FloatSum) -> Bytes:
     """The unsigned result, indexed by the two unsigned operands."""
     first_factor, second_factor = op.factors
     return to_bytes(multiply_add(FIRST, first_factor, multiply_add(SECOND, second_factor, op.offset)))
+
+
+class PlainSum(NamedTuple):
+    """A sum with no fused multiply-add. Each operand is dequantized, the two are added, and that is quantized.
+
+    A `constant` is added ahead of the quantization. It stands for a zero point that takes part in the rounding.
+    """
+
+    scales: tuple[ArrayLike, ArrayLike, ArrayLike]  # of the two operands and the result
+    zero_points: tuple[int, int, int]  # likewise, unsigned
+    constant: int = 0
+
+    def results(self, first: NDArray[np.float32] = FIRST, second: NDArray[np.float32] = SECOND) -> Bytes:
+        first_scale, second_scale, result_scale = (np.asarray(scale, np.float32) for scale in self.scales)
+        first_zero, second_zero, result_zero = np.float32(self.zero_points)
+        total = (first - first_zero) * first_scale + (second - second_zero) * second_scale
+        return to_bytes(np.rint((total + np.float32(self.constant)) / result_scale) + result_zero)
+
+
+def _unrounded(op: ops.FloatSum) -> NDArray[np.float64]:
+    return FIRST * np.float64(op.factors[0]) + SECOND * np.float64(op.factors[1]) + op.offset
+
+
+def _zero_points(op: ops.FloatSum, likely: tuple[int, int]) -> tuple[int, int, int] | None:
+    """A pair of operands whose sum is a whole byte, and that byte. The likely pair is taken if it is nearly so."""
+    unrounded = _unrounded(op)
+    error = np.abs(unrounded - to_bytes(unrounded))
+    pair = likely if error[likely] < _NEAR else np.unravel_index(error.argmin(), error.shape)
+    if error[pair] >= _NEAR:
+        return None
+    return int(pair[0]), int(pair[1]), round(unrounded[pair])
+
+
+def _nudged_sums(op: ops.FloatSum, zero_points: tuple[int, int, int], wanted: Bytes) -> Iterator[PlainSum]:
+    """Sums whose scales are a few units in the last place off, and that are right for the pairs closest to a tie.
+
+    Only the ratios of the scales matter, but each choice of the result's scale gives other rounding errors.
+    """
+    unrounded = _unrounded(op).clip(-1, 256)
+    distances = np.abs(unrounded % 1 - 0.5)
+    closest = np.argsort(distances, axis=None, kind="stable")[:_PAIRS_TRIED_FIRST]
+    first, second = np.unravel_index(closest, distances.shape)
+    result_scales = np.linspace(1, 2, _RESULT_SCALES, endpoint=False, dtype=np.float32)
+    for nudges in sorted(itertools.product(range(-_MOST_NUDGE, _MOST_NUDGE + 1), repeat=2), key=np.linalg.norm):
+        first_scales, second_scales = (
+            (result_scales * np.float64(factor) * (1 + nudge * 2.0**-23)).astype(np.float32)
+            for factor, nudge in zip(op.factors, nudges)
+        )
+        trials = PlainSum((first_scales[:, None], second_scales[:, None], result_scales[:, None]), zero_points)
+        found = trials.results(first.astype(np.float32), second.astype(np.float32))
+        for index in np.flatnonzero((found == wanted[first, second]).all(axis=1)):
+            yield PlainSum((first_scales[index], second_scales[index], result_scales[index]), zero_points)
+
+
+@functools.lru_cache(maxsize=256)
+def as_plain_sum(op: ops.FloatSum, likely_zero_points: tuple[int, int]) -> PlainSum | None:
+    """A plain sum that is equal for every pair, if one is found."""
+    zero_points = _zero_points(op, likely_zero_points)
+    if zero_points is None or not all(op.factors):
+        return None
+    wanted = results(op)
+    scales = (*op.factors, 1.0)
+    with_constant = PlainSum(scales, (*zero_points[:2], 0), constant=zero_points[2])  # for exact ties
+    nudged = itertools.islice(_nudged_sums(op, zero_points, wanted), _MOST_PROOFS)
+    candidates = itertools.chain([PlainSum(scales, zero_points)], nudged, [with_constant])
+    return next((candidate for candidate in candidates if np.array_equal(candidate.results(), wanted)), None)
+
+
+def holds_in_float64(op: ops.FloatSum) -> bool:
+    """Whether every result is the same if each multiply-add is taken in float64, and then rounded to float32."""
+    inner = (SECOND * np.float64(op.factors[1]) + op.offset).astype(np.float32)
+    outer = (FIRST * np.float64(op.factors[0]) + inner).astype(np.float32)
+    return np.array_equal(to_bytes(outer), results(op))

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from bittrue.exporter.onnx.builder import conv_attributes, pool_attributes
+from bittrue.exporter.onnx.integer import pairs
 from bittrue.exporter.onnx.integer import softmax as fixed_point_softmax
 from bittrue.exporter.onnx.integer.int64 import Int64, multiply
 from bittrue.exporter.onnx.integer.stored import IntegerBuilder, Stored
@@ -84,10 +85,9 @@ def _sums_of_products(builder: IntegerBuilder, op: ops.Conv | ops.Linear, x: Sto
         unsigned_input = builder.convert(x, np.uint8, offset=128)
         return builder.node(f"{operator}Integer", unsigned_input, stored_weight, *zero_points, **attributes)
 
-    weight_zero = 128 if weight.dtype == np.int8 else max(-int(weight.min()), 0)
-    if int(weight.max()) + weight_zero <= 255:
+    if pairs.fits_unsigned(weight):
+        weight_zero = pairs.unsigned_zero_point(weight)
         return sums_with(weight.astype(np.int16) + weight_zero, weight_zero)
-    # No zero point suits every output, and ONNX Runtime's ConvInteger takes only one.
     return builder.node("Sub", sums_with(np.maximum(weight, 0), 0), sums_with(np.maximum(-weight, 0), 0))
 
 

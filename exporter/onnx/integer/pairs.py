@@ -21,6 +21,17 @@ LIGHT = 128
 _INT16 = np.iinfo(np.int16)
 
 
+def unsigned_zero_point(weight: np.ndarray) -> int:
+    """What is added to the weights to store them as uint8."""
+    return 128 if weight.dtype == np.int8 else max(-int(weight.min()), 0)
+
+
+def fits_unsigned(weight: np.ndarray) -> bool:
+    """Whether one zero point suits every output. ONNX Runtime's convolutions take no more than one."""
+    zero_point = unsigned_zero_point(weight)
+    return max(int(weight.max()), 0) + zero_point <= 255
+
+
 def saturates_on_x86(weight: np.ndarray, largest_activation: int) -> bool:
     """Whether the most extreme weight, taken twice, overflows with the largest activation as it is stored."""
     most = 2 * largest_activation * int(weight.max())

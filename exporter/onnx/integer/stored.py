@@ -45,10 +45,11 @@ def offset_dtype(value: Value) -> DTypeLike:
 
 
 class IntegerBuilder(OnnxBuilder):
-    def __init__(self, saturating: Saturating, float_sums: bool) -> None:
+    def __init__(self, saturating: Saturating, float_sums: bool, float_kernels: bool) -> None:
         super().__init__()
         self.saturating = saturating
         self.float_sums = float_sums
+        self.float_kernels = float_kernels
         self.transposed_rows: dict[str, str] = {}  # for a linear layer's result: the same as (1, features, batch)
 
     def convert(self, x: Stored, dtype: DTypeLike, offset: int = 0) -> str:

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 
 from bittrue.exporter.onnx.builder import declare
-from bittrue.exporter.onnx.integer import float_forms, general_forms, shift_forms
+from bittrue.exporter.onnx.integer import float_forms, general_forms, kernel_forms, shift_forms
 from bittrue.exporter.onnx.integer.pairs import Saturating
 from bittrue.exporter.onnx.integer.stored import IntegerBuilder, Stored, natural_offset, offset_dtype
 from bittrue.files import onnx_metadata, place
@@ -28,7 +28,9 @@ def _move(builder: IntegerBuilder, op: ops.Op, result: Value, x: Stored) -> Stor
 
 def _concat(builder: IntegerBuilder, op: ops.Concat, result: Value, *parts: Stored) -> Stored:
     """Parts that are held in different ways are first brought to one."""
-    if any(part.is_offset for part in parts):
+    if builder.float_kernels and result.dtype == "int8":
+        joined = Stored.unsigned("", result)
+    elif any(part.is_offset for part in parts):
         joined = Stored("", result, offset_dtype(result), natural_offset(result))
     else:
         joined = Stored("", result, result.dtype)
@@ -64,7 +66,7 @@ _FORMS: dict[type[ops.Op], tuple[Form, ...]] = {
     ops.Reduce: (general_forms.reduce,),
     ops.Bilinear: (general_forms.bilinear,),
     ops.Softmax: (general_forms.softmax,),
-    ops.FloatSum: (float_forms.float_sum,),
+    ops.FloatSum: (float_forms.sum_in_float64, float_forms.sum_by_table),
     ops.FloatAverage: (float_forms.float_average,),
     ops.FloatSoftmax: (float_forms.float_softmax,),
     ops.Dequantize: (float_forms.dequantize,),
@@ -74,10 +76,25 @@ _FORMS: dict[type[ops.Op], tuple[Form, ...]] = {
     ops.Pad: (_move,),
     ops.Concat: (_concat,),
 }
+# These come first in a graph that they suit.
+_KERNEL_FORMS: dict[type[ops.Op], tuple[Form, ...]] = {
+    ops.Conv: (kernel_forms.conv, kernel_forms.sums_then_rescale),
+    ops.Linear: (kernel_forms.sums_then_rescale,),
+    ops.Rescale: (kernel_forms.rescale,),
+    ops.Elementwise: (kernel_forms.product,),
+    ops.Clamp: (kernel_forms.clamp,),
+    ops.Table: (kernel_forms.table,),
+    ops.Quantize: (kernel_forms.quantize,),
+    ops.Pool: (kernel_forms.max_pool,),
+    ops.Reduce: (kernel_forms.reduce,),
+    ops.FloatSum: (kernel_forms.plain_sum,),
+    ops.Dequantize: (kernel_forms.dequantize,),
+}
 
 
 def _write_operation(builder: IntegerBuilder, op: ops.Op, result: Value, *operands: Stored) -> Stored:
-    attempts = (form(builder, op, result, *operands) for form in _FORMS[type(op)])
+    preferred = _KERNEL_FORMS.get(type(op), ()) if builder.float_kernels else ()
+    attempts = (form(builder, op, result, *operands) for form in (*preferred, *_FORMS[type(op)]))
     return next(stored for stored in attempts if stored is not None)
 
 
@@ -99,15 +116,22 @@ def _write_output(builder: IntegerBuilder, x: Stored, output: Output, name: str)
 
 
 def build(
-    graph: Graph, device: str = "", mode: str = "integer", *, saturating: Saturating = "any", float_sums: bool = False
+    graph: Graph,
+    device: str = "",
+    mode: str = "integer",
+    *,
+    saturating: Saturating = "any",
+    float_sums: bool = False,
+    float_kernels: bool = True,
 ) -> onnx.ModelProto:
     """`device` and `mode` only label the file.
 
     `saturating` says which pairs of products must be assumed to overflow; a file that is kept must assume any.
     With `float_sums`, the general form takes its sums in float32 where that holds them in any order, which is faster.
+    Without `float_kernels`, no form counts on how ONNX Runtime's 8-bit kernels round in float32.
     """
     graph.require_supported(f"mode '{mode}'", _FORMS)
-    builder = IntegerBuilder(saturating, float_sums)
+    builder = IntegerBuilder(saturating, float_sums, float_kernels and kernel_forms.suit(graph))
     stored: dict[str, Stored] = {}
     inputs = []
     for index, (tensor, value) in enumerate(graph.inputs.items()):

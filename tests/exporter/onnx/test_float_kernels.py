@@ -10,7 +10,9 @@ from bittrue.simulator.engines.onnxruntime import runtime
 from helpers.float_kernels import KERNELS, kernel_case
 
 
-@pytest.mark.parametrize("options", [{}, {"float_sums": True}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"float_kernels": False}, {"float_sums": True, "float_kernels": False}], ids=str
+)
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_a_kernel_equals_the_interpreter(kernel, options):
     for seed in range(15):

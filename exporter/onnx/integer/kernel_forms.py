@@ -1,0 +1,254 @@
+"""Small and fast forms for a graph that rescales in float32, as ONNX Runtime's own 8-bit kernels do.
+
+Bytes are held as uint8 from layer to layer, with 128 added. Whole numbers within 2**24 may be held as float32.
+Each function takes the builder, the operation, the value of its result, and its operands. It returns None if its form
+does not apply.
+
+The runtime's optimizer fuses most operators that stand between DequantizeLinear and QuantizeLinear into kernels that
+round otherwise, and merges the two where they meet. No form here has such a pattern.
+"""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from bittrue.exporter.onnx.builder import conv_attributes, pool_attributes
+from bittrue.exporter.onnx.integer import float_sums, pairs, tables
+from bittrue.exporter.onnx.integer.stored import IntegerBuilder, Stored
+from bittrue.graph import ops
+from bittrue.graph.graph import Graph
+from bittrue.graph.ops import FLOAT32_EXACT, INT8_RANGE, UNSIGNED_OFFSET, Value
+from bittrue.graph.ops.value import INT32_RANGE, is_within
+
+
+def _computes_in_float32(op: ops.Op) -> bool:
+    match op:
+        case ops.Weighted(rescale=ops.Rescale() as rescale):
+            return _computes_in_float32(rescale)
+        case ops.Rescale():
+            return op.multiplier.rounding == ops.Rounding.FLOAT32
+        case ops.Quantize():
+            return op.ties_to_even
+    return isinstance(op, ops.FloatSum | ops.FloatAverage | ops.FloatSoftmax | ops.Dequantize)
+
+
+def suit(graph: Graph) -> bool:
+    """Whether these forms are meant for the graph."""
+    return any(_computes_in_float32(node.op) for node in graph.nodes)
+
+
+def _unsigned(builder: IntegerBuilder, x: Stored) -> str:
+    return builder.convert(x, np.uint8, UNSIGNED_OFFSET)
+
+
+def _scaling(builder: IntegerBuilder, scale: ArrayLike, unsigned_zero: int) -> tuple[str, str]:
+    return builder.constant(scale, np.float32), builder.constant(unsigned_zero, np.uint8)
+
+
+def _dequantized(builder: IntegerBuilder, x: Stored, scale: ArrayLike, unsigned_zero: int) -> str:
+    return builder.node("DequantizeLinear", _unsigned(builder, x), *_scaling(builder, scale, unsigned_zero))
+
+
+def _quantized(builder: IntegerBuilder, real: str, scale: ArrayLike, unsigned_zero: int) -> str:
+    return builder.node("QuantizeLinear", real, *_scaling(builder, scale, unsigned_zero))
+
+
+def _is_byte_with_zero(x: Stored, zero_point: int) -> bool:
+    """Whether both the tensor and its zero point are int8."""
+    return x.value.dtype == "int8" and is_within((zero_point, zero_point), INT8_RANGE)
+
+
+def quantize(builder: IntegerBuilder, op: ops.Quantize, result: Value, x: Stored) -> Stored | None:
+    if not (op.ties_to_even and op.dtype == "int8"):
+        return None
+    return Stored.unsigned(_quantized(builder, x.name, op.scale, op.zero_point + UNSIGNED_OFFSET), result)
+
+
+def dequantize(builder: IntegerBuilder, op: ops.Dequantize, result: Value, x: Stored) -> Stored | None:
+    if not (_is_byte_with_zero(x, op.zero_point) and op.scales.size == 1):
+        return None
+    return Stored(_dequantized(builder, x, op.scales.item(), op.zero_point + UNSIGNED_OFFSET), result, np.float32)
+
+
+def _rescales_as_kernels_do(op: ops.Rescale) -> bool:
+    """Whether it multiplies in float32 and saturates to a byte, with any offset being that byte's zero point."""
+    return (
+        op.multiplier.rounding == ops.Rounding.FLOAT32
+        and op.multiplier.offset in (0, op.output_zero + UNSIGNED_OFFSET)
+        and op == ops.Rescale(op.multiplier, output_zero=op.output_zero, clamp=op.clamp)
+        and op.clamp is not None
+        and is_within(op.clamp, INT8_RANGE)
+        and is_within((op.output_zero, op.output_zero), INT8_RANGE)
+    )
+
+
+def _clamped(builder: IntegerBuilder, unsigned: str, limits: ops.Range, result: Value) -> Stored:
+    if limits != INT8_RANGE:
+        unsigned = builder.clip(unsigned, limits[0] + UNSIGNED_OFFSET, limits[1] + UNSIGNED_OFFSET, np.uint8)
+    return Stored.unsigned(unsigned, result)
+
+
+def _rescaled(builder: IntegerBuilder, op: ops.Rescale, real: str, factors: np.ndarray, result: Value) -> Stored:
+    y = builder.node("Mul", real, builder.constant(factors, np.float32))
+    if op.multiplier.offset:
+        y = builder.node("Add", y, builder.constant(op.multiplier.offset, np.float32))
+    y = _quantized(builder, y, 1, op.output_zero + UNSIGNED_OFFSET - op.multiplier.offset)
+    return _clamped(builder, y, op.limits, result)
+
+
+def rescale(builder: IntegerBuilder, op: ops.Rescale, result: Value, x: Stored) -> Stored | None:
+    if not _rescales_as_kernels_do(op):
+        return None
+    return _rescaled(builder, op, builder.convert(x, np.float32), op.multiplier.factors[0], result)
+
+
+def _can_be_signed(builder: IntegerBuilder, op: ops.Conv | ops.Linear, x: Stored) -> bool:
+    """Whether the kernels for int8 weights, which are the faster ones, are exact for this layer."""
+    if op.weight.dtype != np.int8:
+        return False
+    groups = op.groups if isinstance(op, ops.Conv) else 0
+    if groups > 1 and op.weight.shape[:2] == (groups, 1):  # x86's depthwise kernels add no pairs in 16 bits
+        return not pairs.wraps_on_arm(op.weight, UNSIGNED_OFFSET)
+    largest = max(x.value.high, op.input_zero) + UNSIGNED_OFFSET
+    return not pairs.can_overflow(builder.saturating, op.weight, UNSIGNED_OFFSET, largest, is_dense=groups == 1)
+
+
+def _weights(builder: IntegerBuilder, weight: np.ndarray, is_signed: bool) -> tuple[str, str]:
+    """The weights as bytes, and their zero point."""
+    if is_signed:
+        return builder.constant(weight, np.int8, "weight"), builder.constant(0, np.int8)
+    zero_point = pairs.unsigned_zero_point(weight)
+    unsigned = builder.constant(weight.astype(np.int16) + zero_point, np.uint8, "weight")
+    return unsigned, builder.constant(zero_point, np.uint8)
+
+
+def _suits_kernels(op: ops.Weighted, x: Stored) -> bool:
+    return (
+        _is_byte_with_zero(x, op.input_zero)
+        and pairs.fits_unsigned(op.weight)
+        and is_within(op.accumulator_range(x.value), INT32_RANGE)
+        and (op.rescale is None or _rescales_as_kernels_do(op.rescale))
+    )
+
+
+def _qlinear_conv(
+    builder: IntegerBuilder, x: str, zero_points: tuple[int, int], weights: tuple[str, str], factors: np.ndarray
+) -> list[str]:
+    """The inputs of a QLinearConv. With the other scales at 1, the kernel's factors are the weights' scales."""
+    input_zero, output_zero = zero_points
+    weight, weight_zero = weights
+    scales = builder.constant(factors if len(factors) > 1 else factors[0], np.float32)
+    return [x, *_scaling(builder, 1, input_zero), weight, scales, weight_zero, *_scaling(builder, 1, output_zero)]
+
+
+def conv(builder: IntegerBuilder, op: ops.Conv, result: Value, x: Stored) -> Stored | None:
+    if op.rescale is None or op.rescale.multiplier.offset or not _suits_kernels(op, x):
+        return None
+    zero_points = (op.input_zero + UNSIGNED_OFFSET, op.rescale.output_zero + UNSIGNED_OFFSET)
+    weights = _weights(builder, op.weight, _can_be_signed(builder, op, x))
+    inputs = _qlinear_conv(builder, _unsigned(builder, x), zero_points, weights, op.rescale.multiplier.factors)
+    if op.bias is not None:
+        inputs.append(builder.constant(op.bias, np.int32, "bias"))
+    return _clamped(builder, builder.node("QLinearConv", *inputs, **conv_attributes(op)), op.rescale.limits, result)
+
+
+def sums_then_rescale(builder: IntegerBuilder, op: ops.Conv | ops.Linear, result: Value, x: Stored) -> Stored | None:
+    """For a wide layer, and for any linear one, since QLinearMatMul has no bias."""
+    if not _suits_kernels(op, x):
+        return None
+    unsigned, input_zero = _unsigned(builder, x), builder.constant(op.input_zero + UNSIGNED_OFFSET, np.uint8)
+    if isinstance(op, ops.Conv):
+        weight, weight_zero = _weights(builder, op.weight, is_signed=False)  # older runtimes have no other ConvInteger
+        sums = builder.node("ConvInteger", unsigned, weight, input_zero, weight_zero, **conv_attributes(op))
+    else:
+        weight, weight_zero = _weights(builder, op.weight.T, _can_be_signed(builder, op, x))
+        sums = builder.node("MatMulInteger", unsigned, weight, input_zero, weight_zero)
+    if op.bias is not None:
+        sums = builder.node("Add", sums, builder.constant(op.by_channel(op.bias), np.int32, "bias"))
+    if op.rescale is None:
+        return Stored(sums, result, np.int32)
+    factors = op.by_channel(op.rescale.multiplier.factors)
+    return _rescaled(builder, op.rescale, builder.cast(sums, np.float32), factors, result)
+
+
+def plain_sum(builder: IntegerBuilder, op: ops.FloatSum, result: Value, first: Stored, second: Stored) -> Stored | None:
+    """With Sum, since the runtime would fuse an Add into a kernel that rounds otherwise on each family of CPU."""
+    likely_zero_points = (first.value.zero_point + UNSIGNED_OFFSET, second.value.zero_point + UNSIGNED_OFFSET)
+    form = float_sums.as_plain_sum(op, likely_zero_points)
+    if form is None:
+        return None
+    terms = (_dequantized(builder, *operand) for operand in zip((first, second), form.scales, form.zero_points))
+    total = builder.node("Sum", *terms)
+    if form.constant:
+        total = builder.node("Add", total, builder.constant(form.constant, np.float32))
+    return Stored.unsigned(_quantized(builder, total, form.scales[2], form.zero_points[2]), result)
+
+
+def product(builder: IntegerBuilder, op: ops.Elementwise, result: Value, *operands: Stored) -> Stored | None:
+    zero_points = op.zeros_for(len(operands))
+    if op.kind != "mul" or op.clamp or len(operands) != 2 or not all(map(_is_byte_with_zero, operands, zero_points)):
+        return None
+    factors = (_dequantized(builder, x, 1, zero + UNSIGNED_OFFSET) for x, zero in zip(operands, zero_points))
+    return Stored(builder.node("Mul", *factors), result, np.float32)
+
+
+def reduce(builder: IntegerBuilder, op: ops.Reduce, result: Value, x: Stored) -> Stored | None:
+    if not _is_byte_with_zero(x, op.input_zero) or 255 * op.count(x.value) > FLOAT32_EXACT:
+        return None
+    centred = _dequantized(builder, x, 1, op.input_zero + UNSIGNED_OFFSET)
+    axes = builder.constant([axis + 1 for axis in op.axes], np.int64)
+    return Stored(builder.node("ReduceSum", centred, axes), result, np.float32)
+
+
+def max_pool(builder: IntegerBuilder, op: ops.Pool, result: Value, x: Stored) -> Stored | None:
+    if op.kind != "max" or x.value.dtype != "int8":
+        return None
+    y = builder.node("MaxPool", _unsigned(builder, x), **pool_attributes(op), dilations=op.dilation)
+    return Stored.unsigned(y, result)
+
+
+def clamp(builder: IntegerBuilder, op: ops.Clamp, result: Value, x: Stored) -> Stored | None:
+    if x.value.dtype != "int8" or result.dtype != "int8":
+        return None
+    return _clamped(builder, _unsigned(builder, x), result.range, result)
+
+
+def _times_factor(builder: IntegerBuilder, x: str, shape: tuple[int, ...], line: tables.Line) -> str:
+    """As a depthwise convolution whose weights are all 1."""
+    channels, *sizes = shape
+    ones = builder.constant(np.ones((channels, 1, *[1] * len(sizes))), np.int8)
+    zero_points = (line.input_zero, line.output_zero)
+    inputs = _qlinear_conv(builder, x, zero_points, (ones, builder.constant(0, np.int8)), np.array([line.factor]))
+    return builder.node("QLinearConv", *inputs, group=channels)
+
+
+def _looked_up(builder: IntegerBuilder, x: str, shape: tuple[int, ...], entries: np.ndarray) -> str:
+    """GatherElements is several times as fast as Gather, but needs a flat index.
+
+    An image is flattened with its channels last, as the runtime's kernels hold it. The transpositions then cancel.
+    """
+    is_image = len(shape) > 1
+    if is_image:
+        x = builder.transpose(x, 0, *range(2, len(shape) + 1), 1)
+        shape = (*shape[1:], shape[0])
+    index = builder.cast(builder.reshape(x, (-1,)), np.int32)
+    y = builder.reshape(builder.node("GatherElements", builder.constant(entries, np.uint8), index), (-1, *shape))
+    return builder.transpose(y, 0, len(shape), *range(1, len(shape))) if is_image else y
+
+
+def table(builder: IntegerBuilder, op: ops.Table, result: Value, x: Stored) -> Stored | None:
+    """From a byte to a byte. Most tables only clamp, or change the scale."""
+    if not (x.value.is_byte and result.is_byte and len(op.values) == 256 and op.first == np.iinfo(x.value.dtype).min):
+        return None
+    y = builder.convert(x, np.uint8, -op.first)
+    offset = UNSIGNED_OFFSET if result.dtype == "int8" else 0
+    entries = (op.values.astype(np.int16) + offset).astype(np.uint8)
+    unclamped = np.arange(256)
+    low, high = int(entries.min()), int(entries.max())
+    if not np.array_equal(unclamped.clip(low, high), entries):
+        line = tables.as_line(entries) if len(result.shape) > 1 else None
+        if line is None:
+            return Stored(_looked_up(builder, y, result.shape, entries), result, np.uint8, offset)
+        y, unclamped = _times_factor(builder, y, result.shape, line), line.results()
+    if not np.array_equal(unclamped, entries):
+        y = builder.clip(y, low, high, np.uint8)
+    return Stored(y, result, np.uint8, offset)
