@@ -1,7 +1,9 @@
+"""`bittrue convert`: convert a float model, and print each layer's noise and the formulas for inputs and outputs."""
+
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -11,61 +13,84 @@ from bittrue.files import warn
 from bittrue.files.outputs import Overwrite
 
 if TYPE_CHECKING:
-    from bittrue.conversion.encoding import Encoding, Numbers
-    from bittrue.conversion.max7800x.result import ChipConversion
+    from bittrue.conversion.encoding import Decoding, Encoding, Numbers
     from bittrue.conversion.result import Conversion, WrittenFolder
     from bittrue.layers.capture.graph_module import Call
 
 _MOST_CHANNELS = 16  # whose scales are printed
 
 
-def _numbers(numbers: "Numbers") -> str:
+def _numbers_text(numbers: "Numbers") -> str:
+    """One number for the tensor, or a list that is indexed by the channel."""
     if isinstance(numbers, float):
         return f"{numbers:.6g}"
-    shown = ", ".join(f"{x:.6g}" for x in numbers[:_MOST_CHANNELS])
-    return f"[{shown}{', ... (--json has all)' * (len(numbers) > _MOST_CHANNELS)}][channel]"
+    shown = [f"{number:.6g}" for number in numbers[:_MOST_CHANNELS]]
+    if len(numbers) > _MOST_CHANNELS:
+        shown.append("... (--json has all)")
+    return f"[{', '.join(shown)}][channel]"
 
 
-def _laid_out(calls: "Sequence[Call]", by: str) -> str:
+def _layout_clause(calls: "Sequence[Call]", method: str) -> str:
+    """The end of a formula, which says how `method` (encode or decode) rearranges the values."""
+    if not calls:
+        return ""
     if len(calls) == 1 and calls[0].function == "torch.permute":
         return f", with its axes in the order {calls[0].args[0]}"
-    return f", and laid out as {by} does" * bool(calls)
+    return f", and laid out as {method} does"
 
 
-def _formula(encoding: "Encoding") -> str:
+def _without_double_signs(formula: str) -> str:
+    return formula.replace("+ -", "- ").replace("- -", "+ ")
+
+
+def _input_formula(encoding: "Encoding") -> str:
     from bittrue.conversion.encoding import Int8Encoding
 
-    scale = _numbers(encoding.scale)
+    scale = _numbers_text(encoding.scale)
     if isinstance(encoding, Int8Encoding):
-        return f"round(x / {scale}) + {encoding.zero_point}, with ties away from zero".replace("+ -", "- ")
-    shifted = f"(x - {_numbers(encoding.offset)})".replace("- -", "+ ") if encoding.offset else "x"
-    return f"round({shifted} / {scale})"
+        formula = f"round(x / {scale}) + {encoding.zero_point}, with ties away from zero"
+    elif encoding.offset:
+        formula = f"round((x - {_numbers_text(encoding.offset)}) / {scale})"
+    else:
+        formula = f"round(x / {scale})"
+    return f"{_without_double_signs(formula)}, clipped to -128..127{_layout_clause(encoding.layout, 'encode')}"
 
 
-def show(result: "Conversion") -> None:
-    out.table(
-        ["layer", "type", ">signal to noise, dB"], [(x, result.types[x], f"{y:.1f}") for x, y in result.noise.items()]
-    )
+def _show_output(name: str, decoding: "Decoding", snr: float) -> None:
+    """Print how the integers that the device returns become the float model's output."""
+    from bittrue.conversion.python_text import function_names
+
+    centred = _without_double_signs(f"({name} - {decoding.zero_point})") if decoding.zero_point else name
+    host_steps = _layout_clause(decoding.layout, "decode")
+    host_steps += "".join(f", then {function}" for function in function_names(decoding.host))
+    ending = f"{host_steps}; signal to noise {snr:.1f} dB"
+
+    scales = set(decoding.raw_scales.values()) or {decoding.scale}
+    if len(scales) == 1:
+        (scale,) = scales
+        out.say(f"y = {centred} * {scale:.6g}{ending}")
+    else:  # the output joins the results of several layers
+        for layer, scale in decoding.raw_scales.items():
+            out.say(f"y = {centred} * {scale:.6g} where it is from {layer}{ending}")
+    if scales != {decoding.scale}:
+        out.say(
+            f"That is for the chip's words. Those of bittrue run have the final scale, and take {decoding.scale:.6g}."
+        )
+
+
+def _show_conversion(result: "Conversion") -> None:
+    rows = [(layer, result.types[layer], f"{snr:.1f}") for layer, snr in result.noise.items()]
+    out.table(["layer", "type", ">signal to noise, dB"], rows)
     out.say("")
     for line in result.rewrites:
         out.say(line)
     for index, encoding in enumerate(result.inputs):
-        out.say(f"input{index} = {_formula(encoding)}, clipped to -128..127{_laid_out(encoding.layout, 'encode')}")
-    for index, (y, ratio) in enumerate(zip(result.outputs, result.snr)):
-        words = f"(output{index} - {y.zero_point})".replace("- -", "+ ") if y.zero_point else f"output{index}"
-        host = _laid_out(y.layout, "decode") + "".join(f", then {call.function.partition('.')[2]}" for call in y.host)
-        scales = (
-            y.raw_scales if len({*y.raw_scales.values()}) > 1 else {"": max(y.raw_scales.values(), default=y.scale)}
-        )
-        for layer, scale in scales.items():
-            part = f" where it is from {layer}" * bool(layer)
-            out.say(f"y = {words} * {scale:.6g}{part}{host}; signal to noise {ratio:.1f} dB")
-        if {*scales.values()} != {y.scale}:
-            out.say(f"That is for the chip's words. Those of bittrue run have the final scale, and take {y.scale:.6g}.")
+        out.say(f"input{index} = {_input_formula(encoding)}")
+    for index, (decoding, snr) in enumerate(zip(result.outputs, result.snr)):
+        _show_output(f"output{index}", decoding, snr)
 
 
-def _report_for_chip(result: "ChipConversion", output: Path, written: "WrittenFolder") -> dict[str, Any]:
-    show(result)
+def _show_folder(result: "Conversion", output: Path, written: "WrittenFolder") -> None:
     for note in written.notes:
         out.say(note)
     if written.obstacle:
@@ -74,18 +99,8 @@ def _report_for_chip(result: "ChipConversion", output: Path, written: "WrittenFo
         out.say(f"The bits that were chosen are in {output / 'policy.yaml'}, as a policy to train on with.")
     if written.command:
         out.say(f"In the generator's folder, run: {written.command}")
-    code, weights, *samples = written.files
-    words = [code, "-c", weights, *(word for path in samples for word in ("--sample", path))]
-    words += [] if result.device == "MAX78000" else ["--device", result.device]
-    out.say(f"Wrote {output}, for the {result.device}. Other commands take it as: {shlex.join(map(str, words))}")
-    description = written.description and str(written.description)
-    return {
-        "files": [*map(str, written.files)],
-        "description": description,
-        "options": written.options,
-        "notes": written.notes,
-        "fits": written.fits,
-    }
+    arguments = shlex.join(written.model_arguments)
+    out.say(f"Wrote {output}, for {result.device_in_words}. Other commands take it as: {arguments}")
 
 
 def convert(
@@ -117,9 +132,8 @@ def convert(
     """Turn a float torch or ONNX model into a MAX7800x's layers and description, or into an int8 TFLite file."""
     from bittrue.conversion.family import WeightRequest
     from bittrue.conversion.from_files import convert_files
-    from bittrue.conversion.max7800x.result import ChipConversion
 
-    result, folder = convert_files(
+    result, written = convert_files(
         model,
         output,
         checkpoint=checkpoint,
@@ -130,14 +144,9 @@ def convert(
         portable=not no_portable,
         overwrite=overwrite,
     )
-    if isinstance(result, ChipConversion):
-        written = _report_for_chip(result, output, folder)
-    else:
-        (file,) = folder.files
-        show(result)
-        out.say(f"Wrote {output}, for {result.device}. Other commands take it as: {shlex.quote(str(file))}")
-        written = {"files": [str(file)], "notes": [], "fits": True}
-    out.write_json(json, {**result.to_json(), **written})
-    if not written["fits"]:
+    _show_conversion(result)
+    _show_folder(result, output, written)
+    out.write_json(json, {**result.to_json(), **written.to_json()})
+    if not written.fits:
         out.verdict(f"Does not fit the {result.device}.", False)
         raise typer.Exit(1)

@@ -1,4 +1,4 @@
-"""What a conversion returns."""
+"""What a conversion returns: the integer model with its encodings, and an account of the folder that it wrote."""
 
 import math
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from bittrue.conversion.calibration import as_floats
 from bittrue.conversion.encoding import Decoding, Encoding
-from bittrue.conversion.python_text import expression
+from bittrue.conversion.python_text import expression, function_names
 from bittrue.files import InputError, PathLike
 from bittrue.files.outputs import Overwrite
 from bittrue.graph.conversion_record import CalibrationKind
@@ -22,15 +22,17 @@ POOR_DECIBELS = 15  # an output with a lower signal-to-noise ratio is mostly noi
 
 @dataclass(frozen=True)
 class WrittenFolder:
-    """What `Conversion.write` wrote. All but `files` is about a MAX7800x's network description."""
+    """What `Conversion.write` wrote, and what the user should be told about it."""
 
     files: list[Path]  # the TFLite file; or the model file, the checkpoint and the samples
-    description: Path | None = None
-    options: list[str] = field(default_factory=list)  # that the vendor's generator needs for the description
-    command: str = ""  # that runs the generator
-    obstacle: str = ""  # why there is no description, and what would help
+    model_arguments: list[str]  # the command-line arguments with which other commands open the model
+    command: str = ""  # the command that runs the vendor's generator, for a target that has one
+    obstacle: str = ""  # why a file is missing from the folder, and what would help
     fits: bool = True
-    notes: list[str] = field(default_factory=list)  # the same as `bittrue describe` prints
+    notes: list[str] = field(default_factory=list)
+
+    def to_json(self) -> dict[str, Any]:
+        return {"files": [str(path) for path in self.files], "notes": self.notes, "fits": self.fits}
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,11 @@ class Conversion:
     types: dict[str, str] = field(default_factory=dict, repr=False)  # of the layers
     policy: dict[str, Any] | None = None  # with the bits that a budget chose
     calibration_kind: CalibrationKind | None = None  # None if there was no calibration
+
+    @property
+    def device_in_words(self) -> str:
+        """The device's name as it stands in a sentence."""
+        return self.device
 
     def encode(self, *inputs: Any) -> Any:
         """A batch of the float model's input as an int8 tensor. A tuple stands for several, and gives a tuple."""
@@ -74,8 +81,10 @@ class Conversion:
 
     def predict(self, *inputs: Any) -> list[Tensor]:
         """`encode`, the model and `decode` in one. With chip layers it has gradients, for fine-tuning."""
-        where = next(self.model.parameters()).device
-        outputs = tensors_in(self.model(*(x.to(where) / 128 for x in tensors_in(self.encode(*inputs)))))
+        torch_device = next(self.model.parameters()).device
+        encoded = tensors_in(self.encode(*inputs))
+        normalized = [x.to(torch_device) / 128 for x in encoded]  # chip layers in training take -1..1
+        outputs = tensors_in(self.model(*normalized))
         return self.decode([y * decoding.unit for y, decoding in zip(outputs, self.outputs)])
 
     def without_tails(self) -> "Conversion":
@@ -104,9 +113,9 @@ class Conversion:
             ],
             "outputs": [
                 {
-                    **{"scale": y.scale, "zero_point": y.zero_point, "raw_scales": y.raw_scales},
+                    "scale": y.scale, "zero_point": y.zero_point, "raw_scales": y.raw_scales,
                     "layout": steps(y.layout),
-                    "host": [x.function.partition(".")[2] for x in y.host],
+                    "host": function_names(y.host),
                     "snr_db": finite(ratio),
                 }
                 for y, ratio in zip(self.outputs, self.snr)

@@ -1,7 +1,7 @@
 """The result of a conversion for a MAX7800x, and its folder. Its model file and description share a checkpoint."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -25,6 +25,7 @@ from bittrue.layers.capture.captured import capture
 from bittrue.layers.capture.graph_module import Call
 from bittrue.layers.capture.tracing import tensors_in
 from bittrue.simulator.describe import describing
+from bittrue.targets.max7800x.devices import MAX78000
 
 State = dict[str, Tensor]
 
@@ -54,6 +55,18 @@ def _unquantized(layer: str, quantized: State) -> State:
 
 
 @dataclass(frozen=True)
+class ChipFolder(WrittenFolder):
+    """Its `notes` are those that `bittrue describe` prints."""
+
+    description: Path | None = None  # None if `obstacle` prevented it
+    options: list[str] = field(default_factory=list)  # that the vendor's generator needs for the description
+
+    def to_json(self) -> dict[str, Any]:
+        description = None if self.description is None else str(self.description)
+        return {**super().to_json(), "description": description, "options": self.options}
+
+
+@dataclass(frozen=True)
 class ChipConversion(Conversion):
     """Its `model` is a module of chip layers, in quantization-aware mode."""
 
@@ -65,6 +78,10 @@ class ChipConversion(Conversion):
         # Exports and descriptions of the module then read its data as those of the saved model file do.
         text = model_file.source_text(self, self._constructors, {})
         conversion_record.attach(self.model, conversion_record.of_model_file(text.encode()))
+
+    @property
+    def device_in_words(self) -> str:
+        return f"the {self.device}"
 
     def _is_fine_tuned(self) -> bool:
         return checksum_of_weights(self.model) != self._checksum_as_converted
@@ -134,7 +151,15 @@ class ChipConversion(Conversion):
             contents[files.GENERATOR_SAMPLE] = describing.sample_bytes(sample.reshape(planned.input_shape))
         return contents, placement.options, describing.notes_on(planned, placement)
 
-    def write(self, folder: Path, example: Any, overwrite: Overwrite = UNFORCED) -> WrittenFolder:
+    def _model_arguments(self, folder: Path, sample_names: Iterable[str]) -> list[str]:
+        arguments = [str(folder / files.MODEL), "-c", str(folder / files.CHECKPOINT)]
+        for name in sample_names:
+            arguments += ["--sample", str(folder / name)]
+        if self.device != MAX78000.name:  # the default of every command
+            arguments += ["--device", self.device]
+        return arguments
+
+    def write(self, folder: Path, example: Any, overwrite: Overwrite = UNFORCED) -> ChipFolder:
         batches = tensors_in(self.encode(example))
         if any(len(batch) == 0 for batch in batches):
             raise InputError("the example is an empty batch. Give at least one input.")
@@ -143,20 +168,21 @@ class ChipConversion(Conversion):
         captured = capture(self.model, [sample.shape for sample in samples.values()])
         quantized = captured.module.state_dict()
         paths = [folder / name for name in (files.MODEL, files.CHECKPOINT, *samples)]
+        written = ChipFolder(paths, self._model_arguments(folder, samples))
 
         try:
             contents, options, notes = self._files_with_description(captured, quantized, samples[first_sample])
             generator_sample = files.GENERATOR_SAMPLE if files.GENERATOR_SAMPLE in contents else first_sample
             command = describing.command(folder.resolve(), self.device, options, generator_sample)
-            written = WrittenFolder(paths, folder / files.DESCRIPTION, options, command, notes=notes)
+            written = replace(written, description=folder / files.DESCRIPTION, options=options, command=command, notes=notes)
         except NoFitError as error:
             obstacle = (
                 f"the {self.device} cannot run this network, so no {files.DESCRIPTION} is written. "
                 f"{error.subject}: {error.cause} {error.remedy}"
             )
-            written = WrittenFolder(paths, obstacle=obstacle, fits=False)
+            written = replace(written, obstacle=obstacle, fits=False)
         except (MismatchError, UnsupportedError) as error:
-            written = WrittenFolder(paths, obstacle=f"no {files.DESCRIPTION} is written: {error}")
+            written = replace(written, obstacle=f"no {files.DESCRIPTION} is written: {error}")
         if written.description is None:
             contents = self._model_files(quantized, identities={})
 

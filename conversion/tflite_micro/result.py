@@ -29,7 +29,8 @@ class Int8Conversion(Conversion):
 
     def write(self, folder: Path, example: Any, overwrite: Overwrite) -> WrittenFolder:
         FOLDER.write(folder, {TFLITE_MODEL: self._content}, overwrite)
-        return WrittenFolder([folder / TFLITE_MODEL])
+        path = folder / TFLITE_MODEL
+        return WrittenFolder([path], model_arguments=[str(path)])
 
     def save(self, folder: PathLike, example: Any = None, *, force: bool = False) -> list[Path]:
         """Write `model.tflite`, and return its path. It needs no example."""
