@@ -50,7 +50,8 @@ class ChipLayer(nn.Module):
             return y * 2.0**self.frozen.exponent if self.frozen.exponent else y
         if not self.setting.simulate:
             return self.real(*operands)
-        y, exponent = self.integer(*operands), self.exponent
+        y = self.integer(*operands)
+        exponent = self.exponent
         return y * 2.0**exponent if exponent else y
 
     def real(self, *operands: Tensor) -> Tensor:

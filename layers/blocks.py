@@ -103,7 +103,9 @@ class MBConvBlock(nn.Module):
     ) -> None:
         super().__init__()
         hidden = in_channels * expand_ratio
-        self.expands, self.fused, self.has_se = expand_ratio != 1, fused, bool(se_ratio)
+        self.expands = expand_ratio != 1
+        self.fused = fused
+        self.has_se = bool(se_ratio)
 
         def normalized(inputs: int, outputs: int, kernel: int, **more: Any) -> Conv2d:
             norm: dict[str, Any] = {"batchnorm": "Affine", "eps": 1e-3, "momentum": 0.01}

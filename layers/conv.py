@@ -56,7 +56,9 @@ class Conv2d(QuantizationAwareModule):
         eps: float = 1e-05,
         momentum: float = 0.05,
     ) -> None:
-        limits, pooling, batchnorm = Limits(self), named(pooling), named(batchnorm)
+        limits = Limits(self)
+        pooling = named(pooling)
+        batchnorm = named(batchnorm)
         limits.one_of("op", op, ("Conv2d", "ConvTranspose2d") if limits.chip.transposed else ("Conv2d",))
         pool = _pool(limits, pooling, pool_size, pool_stride, pool_dilation, 2)
         if op == "ConvTranspose2d":
@@ -108,7 +110,9 @@ class Conv1d(QuantizationAwareModule):
         eps: float = 1e-05,
         momentum: float = 0.05,
     ) -> None:
-        limits, pooling, batchnorm = Limits(self), named(pooling), named(batchnorm)
+        limits = Limits(self)
+        pooling = named(pooling)
+        batchnorm = named(batchnorm)
         chip = limits.chip
         pool = _pool(limits, pooling, pool_size, pool_stride, pool_dilation, 1)
         limits.sizes("stride", stride, (1 if pooling else chip.conv1d_stride,), 1, "Pool to downsample.")

@@ -23,7 +23,8 @@ class Abs(nn.Module):
 class Clamp(nn.Module):
     def __init__(self, min_val: float | None = None, max_val: float | None = None) -> None:
         super().__init__()
-        self.min_val, self.max_val = min_val, max_val
+        self.min_val = min_val
+        self.max_val = max_val
 
     def forward(self, x: Tensor) -> Tensor:
         return x if self.min_val is None and self.max_val is None else x.clamp(self.min_val, self.max_val)
@@ -71,7 +72,8 @@ def round_average(mean: Tensor, to_nearest: bool) -> Tensor:
 class AvgPoolFloor(Rounding):
     """Toward zero."""
 
-    to_nearest, steps = False, 1
+    to_nearest = False
+    steps = 1
 
     def round(self, x: Tensor) -> Tensor:
         return round_average(x * self.steps, self.to_nearest) / self.steps
@@ -96,7 +98,8 @@ class Quantize(Rounding):
 
     def __init__(self, num_bits: int = 8, num_extra_bit_shift: int = 0) -> None:
         super().__init__()
-        self.num_bits, self.num_extra_bit_shift = num_bits, num_extra_bit_shift
+        self.num_bits = num_bits
+        self.num_extra_bit_shift = num_extra_bit_shift
 
     def unrounded(self, x: Tensor) -> Tensor:
         if not self.setting.simulate:

@@ -82,7 +82,9 @@ def fold_layer(layer: QuantizationAwareModule) -> None:
     op = layer.op
     groups = op.groups if isinstance(op, nn.ConvTranspose2d) else None
     weight, bias = quantizer.fold_batchnorm(op.weight.data, op.bias.data, bn.state_dict(), bn.eps, groups)
-    op.weight.data, op.bias.data, layer.bn = weight, bias, None
+    op.weight.data = weight
+    op.bias.data = bias
+    layer.bn = None
     layer.refresh()
 
 
@@ -107,4 +109,5 @@ def onnx_export_prep(m: nn.Module, simplify: bool = False, remove_clamp: bool = 
         layer.frozen = variant
     for module in m.modules():
         if isinstance(module, Rounding):
-            module.traceable, module.simplified = True, simplify
+            module.traceable = True
+            module.simplified = simplify

@@ -189,7 +189,9 @@ OF_A_LAYER = (
 
 def of_layer(layer: Any) -> dict[str, nn.Module]:
     """What the ai8x interface has as attributes of a layer, for its present flags."""
-    rounds, clamps, bits = bool(layer.quantize_activation), bool(layer.clamp_activation), int(layer.weight_bits)
+    rounds = bool(layer.quantize_activation)
+    clamps = bool(layer.clamp_activation)
+    bits = int(layer.weight_bits)
     limit = OutputShiftLimit(float(layer.shift_quantile))
     limit.weight_bits = layer.bits
     modules = (

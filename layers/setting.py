@@ -1,4 +1,9 @@
-"""The device that new layers are built for, as the ai8x interface keeps it."""
+"""The device and the mode that new chip layers are built for.
+
+The ai8x interface, which is the vendor's training library, keeps these in a global that `set_device` changes. Here, a
+thread can override that global with `using`, so that bittrue can build a user's model without changing it. Each layer
+copies the current setting when it is constructed.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,6 +23,7 @@ class Setting:
     round_avg: bool = False
     enforce_limits: bool = True  # off where the limits are reported all together instead
 
+    # The attributes that model code reads from the vendor's `ai8x.dev`.
     WEIGHT_BITS = DATA_BITS = ACTIVATION_BITS = 8
     FC_ACTIVATION_BITS = 16
     device = property(lambda self: self.chip.number)
@@ -36,13 +42,15 @@ class Setting:
 
 
 class Device(Setting):
-    """The ai8x interface's way to make one."""
+    """A `Setting` with the constructor that the ai8x interface has."""
 
     def __init__(self, device: int | str, simulate: bool, round_avg: bool) -> None:
         super().__init__(devices.find_device(device), bool(simulate), bool(round_avg))
 
 
 class _Numbered(Device):
+    """Takes its device from the name of the subclass: `DevAI85` is the AI85."""
+
     def __init__(self, simulate: bool, round_avg: bool) -> None:
         super().__init__(type(self).__name__.removeprefix("Dev"), simulate, round_avg)
 
@@ -68,7 +76,8 @@ _overrides = _Overrides()
 def set_device(device: int | str, simulate: bool, round_avg: bool, verbose: bool = True) -> None:
     """Choose the device (84, 85 or 87) and the mode of the layers that are built from now on."""
     kind = {84: DevAI84, 85: DevAI85, 87: DevAI87}[devices.find_device(device).number]
-    make_current(setting := kind(simulate, round_avg))
+    setting = kind(simulate, round_avg)
+    make_current(setting)
     if verbose and current() is setting:
         print(f"Device: {setting.chip.name}, simulate={simulate}.")
 
@@ -84,6 +93,7 @@ def current() -> Setting | None:
 
 
 def for_new_layer() -> Setting:
+    """A copy of the current setting. The default is the MAX78000, in training mode."""
     now = current() or Setting(devices.MAX78000)
     return Setting(now.chip, now.simulate, now.round_avg, now.enforce_limits)
 

@@ -26,7 +26,8 @@ class fold:
         self.fold_ratio = fold_ratio
 
     def __call__(self, img: Tensor) -> Tensor:
-        ratio, (channels, height, width) = self.fold_ratio, img.shape
+        ratio = self.fold_ratio
+        channels, height, width = img.shape
         if height % ratio or width % ratio:
             raise InputError(f"fold: {height}x{width} is no multiple of fold_ratio={ratio}. Crop or pad the image.")
         cells = img.reshape(channels, height // ratio, ratio, width // ratio, ratio)
@@ -35,7 +36,8 @@ class fold:
 
 def unfold_batch(img_batch: Tensor, fold_ratio: int) -> Tensor:
     """Undoes `fold`, for a batch."""
-    ratio, (_, folded, height, width) = fold_ratio, img_batch.shape
+    ratio = fold_ratio
+    _, folded, height, width = img_batch.shape
     channels = folded // ratio**2
     cells = img_batch[:, : channels * ratio**2].reshape(-1, ratio, ratio, channels, height, width)
     return cells.permute(0, 3, 4, 1, 5, 2).reshape(-1, channels, height * ratio, width * ratio)

@@ -1,4 +1,12 @@
-"""Layers with a stage of weights, and the module that pooling, convolution and linear layers are made from."""
+"""The base classes of the chip layers that have weights or pool.
+
+`QuantizationAwareModule` is the class from which the pooling, convolution and linear layers are made. It computes in
+three ways: `real` is training on real numbers, `integer` is simulate mode, and `traceable` gives a frozen module for
+the ONNX export. `operations` gives the same layer as the graph's operations. `base.py` chooses among the three ways.
+
+Its settings are parameters, because the vendor's checkpoints store them so. A *wide* layer returns its 32-bit
+accumulators, and not requantized bytes.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -26,11 +34,15 @@ _FOLDED = "the checkpoint's batch normalization is folded in. Call ai8x.fuse_bn_
 def get_activation(activation: str | None = None) -> nn.Module:
     if activation == "Abs":
         Limits(Abs()).output(activation, wide=False)
-    return nn.ReLU(inplace=True) if activation == "ReLU" else Abs() if activation == "Abs" else Empty()
+        return Abs()
+    return nn.ReLU(inplace=True) if activation == "ReLU" else Empty()
 
 
 class _FoldedKey(str):
-    """A missing key that says why in torch's error, which takes no message unless it is to raise in any case."""
+    """A missing key that prints with an explanation, inside the error of `load_state_dict`.
+
+    A message of our own in torch's list of errors would make it raise even with `strict=False`.
+    """
 
     def __format__(self, _: str) -> str:
         return f"{self!s}: {_FOLDED}"
@@ -61,13 +73,15 @@ class WeightedLayer(ChipLayer):
         return super()._apply(keeping_integers, recurse)
 
     def _widen(self) -> None:
-        """After construction, for a process whose default type is a narrow one."""
+        """In simulate mode, convert a new layer to float32 if torch's default dtype has made it a 16-bit one."""
         if self.setting.simulate and self.op is not None and is_narrow(self.op.weight):
             self.float()
 
     @property
     def activation(self) -> Literal["relu", "abs"] | None:
-        return "relu" if isinstance(self.activate, nn.ReLU) else "abs" if isinstance(self.activate, Abs) else None
+        if isinstance(self.activate, nn.ReLU):
+            return "relu"
+        return "abs" if isinstance(self.activate, Abs) else None
 
     @property
     def bits(self) -> int:
@@ -91,7 +105,10 @@ class WeightedLayer(ChipLayer):
         raise NotImplementedError
 
     def store(self, values: quantizer.Quantized) -> None:
-        """In a new module: another layer may share the old one, or a parametrization compute its weight."""
+        """Replace `op` by a copy that has these parameters.
+
+        The old one is not changed, since another layer may share it, or a parametrization may compute its weight.
+        """
         plain: Any = object.__new__(parametrize.type_before_parametrizations(self.op))
         vars(plain).update({key: x for key, x in vars(self.op).items() if key not in ("weight", "bias")})
         vars(plain).update(_modules={}, _parameters={})
@@ -128,7 +145,7 @@ def constant(value: Any) -> nn.Parameter:
 class QuantizationAwareModule(WeightedLayer):
     """Optional pooling, then an optional convolution or linear map with its scaling and activation."""
 
-    calibrated = False  # thresholds of 0 do not tell
+    calibrated = False  # a threshold of 0 does not show whether calibration has run
 
     def __init__(
         self,
@@ -145,17 +162,25 @@ class QuantizationAwareModule(WeightedLayer):
         clamp_activation: bool = False,
     ) -> None:
         super().__init__()
-        pooling, activation = named(pooling), named(activation)
+        pooling = named(pooling)
+        activation = named(activation)
         Limits(self).output(activation, wide)
-        self.pooling, self.wide = pooling, wide
+        self.pooling = pooling
+        self.wide = wide
         self.activate = get_activation(activation)
-        self.pool, self.op, self.bn = pool, op, bn
+        self.pool = pool
+        self.op = op
+        self.bn = bn
         # The order of these is the order of a checkpoint's keys.
         self.output_shift = constant([0.0])
-        self.activation_threshold, self.final_scale = constant(0.0), constant(0.0)
-        self.weight_bits, self.bias_bits = constant([0]), constant([0])
-        self.quantize_activation, self.clamp_activation = constant([False]), constant([False])
-        self.adjust_output_shift, self.shift_quantile = constant([False]), constant([1.0])
+        self.activation_threshold = constant(0.0)
+        self.final_scale = constant(0.0)
+        self.weight_bits = constant([0])
+        self.bias_bits = constant([0])
+        self.quantize_activation = constant([False])
+        self.clamp_activation = constant([False])
+        self.adjust_output_shift = constant([False])
+        self.shift_quantile = constant([1.0])
         self._widen()
         self.init_module(weight_bits, bias_bits, quantize_activation, clamp_activation, shift_quantile)
 
@@ -198,9 +223,14 @@ class QuantizationAwareModule(WeightedLayer):
         self.refresh()
 
     def refresh(self) -> None:
-        bits, quantile = (int(self.weight_bits), int(self.bias_bits)), float(self.shift_quantile)
-        switches = bool(self.quantize_activation), bool(self.clamp_activation), bool(self.adjust_output_shift)
-        self._flags = training_mode.Flags(*bits, *switches, quantile)
+        self._flags = training_mode.Flags(
+            int(self.weight_bits),
+            int(self.bias_bits),
+            bool(self.quantize_activation),
+            bool(self.clamp_activation),
+            bool(self.adjust_output_shift),
+            float(self.shift_quantile),
+        )
         super().refresh()
 
     set_functions = refresh
@@ -247,7 +277,8 @@ class QuantizationAwareModule(WeightedLayer):
         return quantizer.looks_quantized(self.op.weight, adjusting)
 
     def _quantized(self) -> tuple[quantizer.Quantized, float]:
-        threshold, quantile = float(self.activation_threshold), float(self.shift_quantile)
+        threshold = float(self.activation_threshold)
+        quantile = float(self.shift_quantile)
         return quantizer.quantize_layer(self.op.weight, self.op.bias, self.bits, quantile, threshold)
 
     def quantize_parameters(self) -> None:
@@ -261,10 +292,13 @@ class QuantizationAwareModule(WeightedLayer):
         return None if self.wide else ops.Rescale.from_shift(int(shift) + 8 - self.bits, self.activation)
 
     def weighted_op(self) -> ops.Weighted:
-        weight, stored, shift = self.op.weight, self.op.bias, None
+        weight = self.op.weight
+        stored = self.op.bias
+        shift = None
         if not self.setting.simulate:
             values, shift = self._quantized()
-            weight, stored = values.weight, values.bias
+            weight = values.weight
+            stored = values.bias
         bias = None if stored is None else stored_weights.accumulator_bias(parameters.whole(stored), self.bits)
         return parameters.weighted_op(self.op, weight, bias, self.bits, self.rescale(shift))
 
@@ -279,11 +313,14 @@ class QuantizationAwareModule(WeightedLayer):
         (x,) = operands
         if self.bn is not None:
             warn(f"{type(self).__name__}: simulate mode ignores batch normalization that is not folded. {FOLD_FIRST}")
-        x, pooling = widened(x), None if self.pool is None else self._pool_op()
+        x = widened(x)
+        pooling = None if self.pool is None else self._pool_op()
         if self.op is not None:
             y = self._apply_integers(x, pooling)
             # A loss takes float32, so in training a wide output has that type whenever it holds the values.
-            return y.float() if self.training and y.dtype is torch.float64 and y.float().double().equal(y) else y
+            if self.training and y.dtype is torch.float64 and y.float().double().equal(y):
+                return y.float()
+            return y
         return (simulate.pool(pooling, x) if pooling else x.clone()).contiguous()
 
     def traceable(self, form: traceable.Form) -> traceable.Frozen | None:
@@ -304,10 +341,14 @@ class QuantizationAwareModule(WeightedLayer):
         return x * quantizer.power_of_two(self.final_scale)
 
     def _real_weights(self, x: Tensor) -> Tensor:
-        flags, dtype = self._flags, x.dtype
+        flags = self._flags
+        dtype = x.dtype
         weight, bias, shift = training_mode.fitted_parameters(self.op, self.output_shift.detach(), flags)
-        if doubled := self.bn is None and training_mode.outgrows_float32(self.op, weight, flags):
-            x, weight, bias = x.double(), weight.double(), None if bias is None else bias.double()
+        in_float64 = self.bn is None and training_mode.outgrows_float32(self.op, weight, flags)
+        if in_float64:
+            x = x.double()
+            weight = weight.double()
+            bias = None if bias is None else bias.double()
         y = training_mode.sums(self.op, x, weight, bias, exactly=flags.quantize and not self.training)
         if self.bn is not None:
             y = self.bn(y)
@@ -316,4 +357,4 @@ class QuantizationAwareModule(WeightedLayer):
         else:
             shift = quantizer.limit_shift(shift - self.activation_threshold, flags.weight_bits or 8)
             y = training_mode.narrow_output(y * quantizer.power_of_two(shift), self.activate, flags)
-        return y.to(dtype) if doubled and (self.training or not self.wide) else y
+        return y.to(dtype) if in_float64 and (self.training or not self.wide) else y

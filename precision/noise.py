@@ -13,9 +13,16 @@ def energy(values: Any) -> float:
 
 def relative_noise(signal: Tensor, approximation: Tensor) -> float:
     """The energy of the difference over that of the signal."""
-    noise, power = energy(approximation.double() - signal), energy(signal)
-    return noise / power if power else math.inf if noise else 0.0
+    noise = energy(approximation.double() - signal)
+    power = energy(signal)
+    if power == 0:
+        return math.inf if noise else 0.0
+    return noise / power
 
 
 def decibels(noise: float, signal: float = 1.0) -> float:
-    return math.inf if not noise else 10 * math.log10(signal / noise) if signal / noise else -math.inf
+    """The signal-to-noise ratio of two energies."""
+    if noise == 0:
+        return math.inf
+    ratio = signal / noise
+    return 10 * math.log10(ratio) if ratio else -math.inf

@@ -69,7 +69,8 @@ def scale_down(x: Tensor, bits: int) -> Tensor:
     bits = min(bits, layout.highest - layout.lowest + 2)  # by then every value is zero
     while bits:
         part = min(bits, -layout.normal)
-        x, bits = x * power(-part, x), bits - part
+        x = x * power(-part, x)
+        bits = bits - part
     return x
 
 
@@ -91,7 +92,8 @@ def binade(x: Tensor, lowest: int, highest: int) -> Tensor:
 
 def _search(magnitude: Tensor, lowest: int, highest: int) -> Tensor:
     """`binade` by bisection, since ONNX cannot look at a value's bits."""
-    found, remaining = power(lowest, magnitude), highest - lowest
+    found = power(lowest, magnitude)
+    remaining = highest - lowest
     while remaining > 0:
         stride = min((remaining + 1) // 2, LAYOUTS[magnitude.dtype].highest)
         candidate = found * power(stride, magnitude)

@@ -83,7 +83,9 @@ def _block(x: Tensor, number: BlockFloatingPoint, to_integer: ToInteger) -> Tens
     if not tracing() and x.numel() == 0:
         return x.clone()
     peak = _finite_peak(x.to(held.work), axes)
-    unit, zero, finest = binade(peak, held.lowest, held.highest), constant(0, peak), power(held.lowest, peak)
+    unit = binade(peak, held.lowest, held.highest)
+    zero = constant(0, peak)
+    finest = power(held.lowest, peak)
     step = torch.maximum(scale_down(unit, number.wl - 2), finest)
     # The range ends one step below 2 * unit, or one step of the dtype if that is coarser.
     high = unit + (unit - torch.maximum(step, scale_down(unit, held.man)))

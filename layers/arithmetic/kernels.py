@@ -50,7 +50,9 @@ def require_float64(x: Tensor) -> None:
 
 def taps(op: ops.Pool, x: Tensor, axis: int) -> list[Tensor]:
     """For each position of the window along one axis (counted from the last), the values that it meets."""
-    size, stride, gap = op.window[axis], op.stride[axis], op.dilation[axis]
+    size = op.window[axis]
+    stride = op.stride[axis]
+    gap = op.dilation[axis]
     spans = (slice(at * gap, (at + 1 - size) * gap or None, stride) for at in range(size))
     return [x[..., span, *itertools.repeat(slice(None), -axis - 1)] for span in spans]
 

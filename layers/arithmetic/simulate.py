@@ -11,7 +11,8 @@ from bittrue.graph import ops
 from bittrue.layers.arithmetic import kernels
 from bittrue.precision.straight_through import straight_through
 
-_PIECE_VALUES, _FEWEST_ROWS = 2**20, 2
+_PIECE_VALUES = 2**20
+_FEWEST_ROWS = 2
 
 
 def pool(op: ops.Pool, x: Tensor) -> Tensor:
@@ -33,8 +34,10 @@ class PreparedWeights:
     def __init__(
         self, op: ops.Weighted, weight: Tensor, sources: list[Tensor], key: object, input_magnitude: int
     ) -> None:
-        self._step, self._outputs = op.rescale, len(op.weight)
-        self._key, self._sources = key, [source.detach().clone() for source in sources]
+        self._step = op.rescale
+        self._outputs = len(op.weight)
+        self._key = key
+        self._sources = [source.detach().clone() for source in sources]
         self._fits = op.fits_float32(input_magnitude)
         self._on_cpu = weight.device.type == "cpu"
         self._dtype = torch.float32 if self._fits and self._on_cpu else torch.float64

@@ -24,12 +24,12 @@ class Form:
     wide_limit: float | None = None
 
     @property
-    def is_read(self) -> bool:
+    def is_for_yaml_writer(self) -> bool:
         return self.wide_limit is not None
 
 
 def _half_up(x: Tensor) -> Tensor:
-    """Without an addition."""
+    """Round half up. It avoids an Add, which the vendor's YAML writer would take for a step of the network."""
     return torch.ceil(torch.floor(x * 2) * 0.5)
 
 
@@ -42,16 +42,22 @@ class _Step(nn.Module):
 class Pool(_Step):
     def __init__(self, op: ops.Pool, form: Form) -> None:
         super().__init__()
-        self.op, self.form = op, form
+        self.op = op
+        self.form = form
 
     def forward(self, x: Tensor) -> Tensor:
         if self.op.kind == "max":
             return kernels.max_pool(self.op, x)
         mean = kernels.mean_pool(self.op, x)
-        if not (self.form.rounds and self.form.is_read):
-            return kernels.round_mean(self.op, mean) if self.form.rounds else mean
-        sign = torch.sign(mean)  # 2**-18 outweighs float32's error, and reaches no other multiple of 1 / (2 * area)
-        return sign * (_half_up if self.op.rounding else torch.floor)(mean * sign * (1 + 2.0**-18))
+        if not self.form.rounds:
+            return mean
+        if not self.form.is_for_yaml_writer:
+            return kernels.round_mean(self.op, mean)
+        sign = torch.sign(mean)
+        # The factor outweighs float32's error, and moves the mean to no other multiple of 1 / (2 * area).
+        magnitude = mean * sign * (1 + 2.0**-18)
+        rounded = _half_up(magnitude) if self.op.rounding else torch.floor(magnitude)
+        return sign * rounded
 
 
 class Weighted(_Step):
@@ -63,17 +69,20 @@ class Weighted(_Step):
     ) -> None:
         """`weight` is the operation's, laid out as `module` takes it."""
         super().__init__()
-        self.step, self.form = op.rescale, form
+        self.step = op.rescale
+        self.form = form
         self.apply_weights = functools.partial(kernels.apply_weights, module)
         self.scale = 2.0**-self.step.dropped_bits if self.step else 1.0
         self.in_float64 = form.rounds and not op.fits_float32(input_magnitude)
-        self.parts, self.has_bias = 0, op.bias is not None or not form.is_read
+        self.parts = 0
+        self.has_bias = op.bias is not None or not form.is_for_yaml_writer
         if not form.rounds:
             self.keep("weight", (weight * self.scale).astype(np.float32))
             self.keep("bias", (op.offsets * self.scale).astype(np.float32))
             return
         dtype = np.float64 if self.in_float64 else np.float32
-        self.keep("bias", (op.offsets + (self.step.half if self.step and not form.is_read else 0)).astype(dtype))
+        rounding_half = self.step.half if self.step and not form.is_for_yaml_writer else 0
+        self.keep("bias", (op.offsets + rounding_half).astype(dtype))
         if self.in_float64 and isinstance(op, ops.Convolution):
             self._split(op, weight)
         else:
@@ -106,12 +115,13 @@ class Weighted(_Step):
         if self.step is None:
             return y.contiguous()
         if self.form.rounds:
-            y = (_half_up if self.form.is_read else torch.floor)(y * self.scale)
+            y = y * self.scale
+            y = _half_up(y) if self.form.is_for_yaml_writer else torch.floor(y)  # otherwise the bias holds the half
         if self.in_float64:
             y = y.float()  # only values that saturate are too large for it
         if self.form.saturates:
             y = y.clamp(*map(float, self.step.limits))
-        if self.step.activation == "relu" and (self.form.is_read or not self.form.saturates):
+        if self.step.activation == "relu" and (self.form.is_for_yaml_writer or not self.form.saturates):
             y = y.relu()
         return (y.abs() if self.step.activation == "abs" else y).contiguous()
 
@@ -121,7 +131,8 @@ class Eltwise(_Step):
 
     def __init__(self, op: ops.Elementwise, form: Form) -> None:
         super().__init__()
-        self.kind, self.form = op.kind, form
+        self.kind = op.kind
+        self.form = form
         if op.kind in ("xor", "or"):
             self.keep("table", rewrites.bitwise_table(op))
 
@@ -142,7 +153,9 @@ class Frozen(nn.Module):
 
     def __init__(self, steps: dict[str, nn.Module], form: Form, gains: tuple[float, float], exponent: float) -> None:
         super().__init__()
-        self.form, self.gains, self.exponent = form, gains, exponent
+        self.form = form
+        self.gains = gains
+        self.exponent = exponent
         self.is_wide = any(isinstance(step, Weighted) and step.step is None for step in steps.values())
         for name, step in steps.items():
             self.add_module(name, step)

@@ -1,4 +1,9 @@
-"""Following the batch size through model code, so that `x.view(len(x), -1)` is fine and `if len(x) > 16` is noticed."""
+"""Follow the batch size through model code, so that `x.view(len(x), -1)` passes and `if len(x) > 16` is noticed.
+
+In one pass of capture, each size that depends on the batch is a `Growing`: an int that also knows by how much it grows
+with each further input. Sums and multiples of it are `Growing` again. A comparison whose answer depends on the batch is
+reported, and so is any arithmetic whose result is no longer linear in the batch size, since that cannot be followed.
+"""
 
 import builtins
 import dis
@@ -33,7 +38,8 @@ class Growing(int):
         if not slope:
             return value
         size = super().__new__(cls, value)
-        size.slope, size.watch = slope, watch
+        size.slope = slope
+        size.watch = watch
         return size
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -41,13 +47,13 @@ class Growing(int):
 
     def _sum(self, other: Any, own_sign: int, other_sign: int) -> Any:
         if not isinstance(other, int):
-            return self._lost(other)
-        slope = own_sign * self.slope + other_sign * getattr(other, "slope", 0)
+            return self._give_up(other)
+        slope = own_sign * self.slope + other_sign * _slope_of(other)
         return Growing(own_sign * plain(self) + other_sign * plain(other), slope, self.watch)
 
     def _product(self, other: Any) -> Any:
         if not isinstance(other, int) or isinstance(other, Growing):
-            return self._lost(other, operator.mul)
+            return self._give_up(other, operator.mul)
         return Growing(plain(self) * other, self.slope * other, self.watch)
 
     def _quotient(self, other: Any) -> Any:
@@ -55,24 +61,27 @@ class Growing(int):
             return plain(self) // plain(other)  # the same for every batch
         if type(other) is int and other and not self.slope % other:
             return Growing(plain(self) // other, self.slope // other, self.watch)
-        return self._lost(other, operator.floordiv)
+        return self._give_up(other, operator.floordiv)
 
     def _ratio(self, other: Any) -> Any:
         if isinstance(other, Growing) and plain(self) * other.slope == plain(other) * self.slope:
             return plain(self) / plain(other)
-        return self._lost(other, operator.truediv)
+        return self._give_up(other, operator.truediv)
 
     def _compare(self, other: Any, relation: Callable[[Any, Any], bool]) -> Any:
         """Harmless if the answer is the same for every batch of two or more. A batch of one has a pass of its own."""
         if not isinstance(other, int | float):
             return NotImplemented
-        gap, slope = plain(self) - plain(other), self.slope - getattr(other, "slope", 0)
-        smallest = gap + slope * (2 - self.watch.batch)
-        if slope and (smallest * slope < 0 or relation(smallest, 0) != relation(smallest + slope, 0)):
+        gap = plain(self) - plain(other)
+        slope = self.slope - _slope_of(other)
+        gap_at_two = gap + slope * (2 - self.watch.batch)  # for a batch of two
+        heads_for_zero = gap_at_two * slope < 0
+        if slope and (heads_for_zero or relation(gap_at_two, 0) != relation(gap_at_two + slope, 0)):
             self.watch.report()
         return relation(gap, 0)
 
-    def _lost(self, other: Any, operation: Callable[[Any, Any], Any] | None = None) -> Any:
+    def _give_up(self, other: Any, operation: Callable[[Any, Any], Any] | None = None) -> Any:
+        """Report an operation whose result cannot be followed, and compute it on plain numbers."""
         if isinstance(other, Tensor):  # the call that follows is traced
             return NotImplemented
         self.watch.report()
@@ -84,7 +93,13 @@ class Growing(int):
         return plain(self)
 
 
+def _slope_of(number: float) -> int:
+    return number.slope if isinstance(number, Growing) else 0
+
+
 def _reported(name: str) -> Callable[..., Any]:
+    """The method of `int` that has this name, with a report whenever it is called."""
+
     def method(size: Growing, *others: Any) -> Any:
         if not any(isinstance(other, Tensor) for other in others):
             size.watch.report()
@@ -124,6 +139,7 @@ for _name, _method in vars(int).items():  # whatever else an int can do gives a 
 
 
 def plain(leaf: Any) -> Any:
+    """A `Growing` as an ordinary int, without a report. Anything else is returned as it is."""
     return int.__add__(leaf, 0) if isinstance(leaf, Growing) else leaf
 
 
@@ -135,7 +151,7 @@ def can_decide(frame: FrameType) -> bool:
 
 
 def length(x: Any) -> int:
-    """The built-in `len` makes a plain int of whatever it gets."""
+    """A `len` that can return a `Growing`. The built-in one would convert that to a plain int."""
     return x.__len__() if isinstance(x, Tensor) else builtins.len(x)
 
 
@@ -143,7 +159,11 @@ def length(x: Any) -> int:
 def len_followed(namespaces: Iterable[Namespace]) -> Iterator[None]:
     """Make `length` the `len` of these modules for a while. It gives the same numbers, so other threads are safe."""
     with _SHADOWING:
-        shadowed = [x for x in namespaces if "len" not in x and not x.update(len=length)]
+        shadowed = []
+        for namespace in namespaces:
+            if "len" not in namespace:
+                namespace["len"] = length
+                shadowed.append(namespace)
         try:
             yield
         finally:

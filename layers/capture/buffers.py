@@ -31,14 +31,20 @@ class Buffer:
     def assigned(self, step: Step) -> "Buffer | None":
         """After a `__setitem__`. None unless each input's values go to the same places of its own tensor."""
         _, index, part = step.args
-        batch, *_ = shape = step.outputs[0].shape
+        shape = step.outputs[0].shape
+        batch = shape[0]
         if not isinstance(part, Ref) or part.shape[:1] != (batch,) or not indexes_every_input(index, shape):
             return None
-        size, start = math.prod(part.shape[1:]), sum(math.prod(ref.shape[1:]) for ref in self.parts)
+        part_size = math.prod(part.shape[1:])
+        part_start = sum(math.prod(ref.shape[1:]) for ref in self.parts)
+
+        # Make the same assignment with the part's positions in place of its values, to see where each one goes.
         written = torch.full(shape, _ZERO)
-        written[index] = torch.arange(batch * size).reshape(part.shape)
-        rows = written.numpy()
-        own = np.where(rows == _ZERO, _ZERO, rows - size * np.arange(batch).reshape(-1, *[1] * (rows.ndim - 1)))
-        if (own != own[0]).any() or own.max() >= size:
+        written[index] = torch.arange(batch * part_size).reshape(part.shape)
+        in_batch = written.numpy()
+        input_starts = part_size * np.arange(batch).reshape(-1, *[1] * (in_batch.ndim - 1))
+        in_own_input = np.where(in_batch == _ZERO, _ZERO, in_batch - input_starts)
+        positions = in_own_input[0]
+        if (in_own_input != positions).any() or in_own_input.max() >= part_size:
             return None
-        return Buffer((*self.parts, part), np.where(own[0] == _ZERO, self.sources, own[0] + start))
+        return Buffer((*self.parts, part), np.where(positions == _ZERO, self.sources, positions + part_start))

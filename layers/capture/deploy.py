@@ -136,7 +136,8 @@ def _layer_integers(model: nn.Module, inputs: list[Tensor]) -> dict[str, Tensor]
 @contextmanager
 def same_as_trained(model: nn.Module, trace: Trace) -> Iterator[None]:
     """Warn if a model in quantization-aware training computes something else once it is in simulate mode."""
-    weighted = [x for step in trace.layer_steps if isinstance(x := step.layer, WeightedLayer) and x.op is not None]
+    layers = [step.layer for step in trace.layer_steps]
+    weighted = [layer for layer in layers if isinstance(layer, WeightedLayer) and layer.op is not None]
     aware = [x for x in weighted if isinstance(x, QuantizationAwareModule) and x.is_quantization_aware and x.bn is None]
     if not weighted or aware != weighted or any(x.setting.simulate or x.holds_integers() for x in aware):
         yield

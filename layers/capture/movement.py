@@ -126,7 +126,8 @@ def moves(step: Step) -> list[list[ops.Op]] | None:
     if not (_only_moves(step) and step.inputs[0].shape and _spares_batch_axis(step)):
         return None
     batch, *shape = step.inputs[0].shape
-    size, target = math.prod(shape), step.outputs[0].shape
+    size = math.prod(shape)
+    target = step.outputs[0].shape
     if step.name in RESHAPES:
         return None if target[:1] != (batch,) else [[] if list(target[1:]) == shape else [ops.Reshape(target[1:])]]
     if max(size, math.prod(target[1:])) > MAX_TENSOR_VALUES:
@@ -149,7 +150,8 @@ def moves(step: Step) -> list[list[ops.Op]] | None:
 
 def recognize(sources: Int64Array, shape: Shape) -> list[ops.Op]:
     """Operations that put element `sources[i]` of a tensor of this shape at each position `i`."""
-    flat, target = sources.ravel(), sources.shape
+    flat = sources.ravel()
+    target = sources.shape
     if np.array_equal(flat, np.arange(math.prod(shape))):
         return [] if target == shape else [ops.Reshape(target)]
     chain = _as_takes(sources, shape) or _as_transpose(flat, shape, target)
@@ -187,7 +189,8 @@ def _as_transpose(flat: Int64Array, shape: Shape, target: Shape) -> list[ops.Op]
                 return [ops.Transpose(order)]
     runs = strided_runs(flat) or []  # a shuffle splits axes first
     stored = sorted(runs, key=lambda run: -run[1])
-    split, order = tuple(length for length, _ in stored), tuple(stored.index(run) for run in runs)
+    split = tuple(length for length, _ in stored)
+    order = tuple(stored.index(run) for run in runs)
     if math.prod(split) != len(flat) or len(set(order)) != len(order):
         return []
     fits = np.array_equal(positions.reshape(split).transpose(order).ravel(), flat)

@@ -79,10 +79,13 @@ class _Recorder(TorchFunctionMode):
         self._writes: Counter[int] = Counter()  # by storage. A tensor's version misses those through `.data`
         self._sized: dict[int, Tensor] = {}  # constants that were made from the batch size
         self._running: list[tuple[str, nn.Module]] = [("", model)]
-        self._paused, self._drew = False, False
+        self._paused = False
+        self._drew = False
         self._call: Step | None = None
-        self._layers, self._thread = set(chip_layers(model).values()), threading.get_ident()
-        self._earlier, self.seen = earlier, Observations(len(inputs[0]))
+        self._layers = set(chip_layers(model).values())
+        self._thread = threading.get_ident()
+        self._earlier = earlier
+        self.seen = Observations(len(inputs[0]))
         self._state = {storage.cdata for storage in earlier.storages} if earlier else set()
         self._watch = batch_size.Watch(self.seen.batch, self._decides_by_batch_size)
         self.trace = Trace([self._bind(x, None) for x in inputs])
@@ -93,7 +96,8 @@ class _Recorder(TorchFunctionMode):
     def _bind(self, tensor: Tensor, step: Step | None) -> Ref:
         ref = Ref(tuple(tensor.shape), tensor.dtype, step)
         self._known[id(tensor)] = (tensor, self._stamp(tensor), ref)
-        storage, constants = _storage(tensor), tensors_in(step.args) if step else ()
+        storage = _storage(tensor)
+        constants = tensors_in(step.args) if step else ()
         is_new = storage not in self._sharing and storage not in map(_storage, constants)
         if (is_new or self._writes[storage]) and tensor.layout is torch.strided:
             self.seen.storages.append(StorageWeakRef(tensor.untyped_storage()))
@@ -129,7 +133,8 @@ class _Recorder(TorchFunctionMode):
 
     @contextmanager
     def _unwatched(self) -> Iterator[None]:
-        before, self._paused = self._paused, True
+        before = self._paused
+        self._paused = True
         try:
             yield
         finally:
@@ -166,7 +171,8 @@ class _Recorder(TorchFunctionMode):
     def _run(self, step: Step, args: Any, kwargs: Any) -> tuple[Any, list[Tensor]]:
         """The call's result, and the operands that it wrote to."""
         writes = [(x, self._writes[_storage(x)]) for x in tensors_in((args, kwargs))]
-        self._call, self._drew = step, False
+        self._call = step
+        self._drew = False
         try:
             result = step.target(*args, **kwargs)
         except Exception:
@@ -187,7 +193,8 @@ class _Recorder(TorchFunctionMode):
     def _size(self, step: Step, answer: Any) -> Any:
         """Where it differs from the earlier pass's, it is followed from here on."""
         self._require_fixed_shape(step, of_results=False)
-        position, caller = len(self.seen.sizes), _caller()
+        position = len(self.seen.sizes)
+        caller = _caller()
         self.seen.sizes.append(answer)
         if step.name == "__len__":
             self.seen.namespaces.append(caller.f_globals)

@@ -32,7 +32,9 @@ if hasattr(os, "register_at_fork"):
 @contextmanager
 def torch_threads(count: int | None) -> Iterator[None]:
     """In a forked process there is one thread: OpenMP would wait for ever for those of the parent."""
-    before, count = torch.get_num_threads(), count if os.getpid() == _FIRST_PROCESS else 1
+    if os.getpid() != _FIRST_PROCESS:
+        count = 1
+    before = torch.get_num_threads()
     if count in (None, before):
         yield
         return
@@ -55,16 +57,19 @@ def _call(module: nn.Module, trace: Trace, batch: Batch, interceptor: Intercepto
 def simulate(
     module: nn.Module, trace: Trace, batch: Batch, dtypes: Mapping[str, DTypeLike], by_row: bool, threads: int | None
 ) -> Run:
-    """With the layers that `dtypes` has a type for, if any. `by_row` says that each has one row for each input."""
+    """Run the module in simulate mode. If `dtypes` gives types for layers, the result has each layer's integers too.
+
+    `by_row` says that each layer's result has one row for each input.
+    """
     kept = {}
 
     def watch(name: str, layer: ChipLayer, compute: Compute, operands: tuple[Tensor, ...]) -> Tensor:
         y = compute(*operands)
         if dtypes:
-            integers = y[: len(batch[0]) if by_row else None].numpy()
-            kept[name] = (integers / 2.0**layer.exponent if layer.exponent else integers).astype(
-                dtypes.get(name, float)
-            )
+            integers = (y[: len(batch[0])] if by_row else y).numpy()
+            if layer.exponent:
+                integers = integers / 2.0**layer.exponent
+            kept[name] = integers.astype(dtypes.get(name, float))
         return y
 
     with _ONE_AT_A_TIME, torch_threads(threads):

@@ -85,8 +85,10 @@ def stat_collect(train_loader: Iterable[Any], model: nn.Module, args: Any) -> No
 def init_threshold(model: nn.Module, outlier_removal_z_score: float = DEFAULT_Z_SCORE) -> None:
     """Set each layer's threshold from its histogram. Under `torch.distributed`, from those of all processes."""
     model = unwrap(model)
-    state, layers = _state(model) or _State(), calibrated_layers(model)
-    own = {name: found for name, layer in layers.items() if (found := thresholds.collected(layer))}
+    state = _state(model) or _State()
+    layers = calibrated_layers(model)
+    collected = {name: thresholds.collected(layer) for name, layer in layers.items()}
+    own = {name: histogram for name, histogram in collected.items() if histogram is not None}
     if not own:
         raise InputError("there are no histograms. Call init_hist, and run some batches, first.")
     merged = {name: Histogram() for name in own}

@@ -19,12 +19,19 @@ def _rescales(layer: Source) -> bool:
     return isinstance(layer, QuantizationAwareModule) and layer.op is not None
 
 
+def _works_at_any_scale(layer: ChipLayer) -> bool:
+    """Bitwise layers and those that run in software do not."""
+    if isinstance(layer, QuantizationAwareModule):
+        return True
+    return isinstance(layer, Eltwise) and layer.kind in ("add", "sub")
+
+
 def _threshold(layer: ChipLayer) -> float:
     return float(layer.get_parameter("activation_threshold"))
 
 
 def _groups(wiring: Wiring) -> dict[Source, frozenset[Source]]:
-    """A group that holds None, the network's input, has to stay at scale 0."""
+    """The group of each layer's result. A group that holds None, the network's input, has to stay at scale 0."""
     groups: dict[Source, frozenset[Source]] = {None: frozenset([None])}
 
     def unite(members: Iterable[Source]) -> None:
@@ -33,38 +40,47 @@ def _groups(wiring: Wiring) -> dict[Source, frozenset[Source]]:
 
     for layer, flow in wiring.feeds.items():
         unite([layer])
-        unite([*flow.sources, *(() if _rescales(layer) else (layer,))])
-        # Bitwise and software layers work at one scale only; and what feeds a layer can have no final scale.
-        scalable = isinstance(layer, QuantizationAwareModule) or (
-            isinstance(layer, Eltwise) and layer.kind in ("add", "sub")
-        )
-        unite([None, *flow.fixed, *(flow.sources & wiring.outputs), *(() if scalable else (layer,))])
+        unite(flow.sources)  # a layer reads all its inputs at one scale
+        if not _rescales(layer):
+            unite([layer, *flow.sources])
+        # These stay at the input's scale. An output that also feeds a layer can have no final scale.
+        unite([None, *flow.fixed, *(flow.sources & wiring.outputs)])
+        if not _works_at_any_scale(layer):
+            unite([None, layer])
     return groups
 
 
 def apply(model: nn.Module, wiring: Wiring) -> None:
-    groups, names = _groups(wiring), {layer: label(name) for name, layer in chip_layers(model).items()}
+    """Give each group the largest threshold of its members, and set the layers' shifts, biases and final scales."""
+    groups = _groups(wiring)
+    names = {layer: label(name) for name, layer in chip_layers(model).items()}
     fed = {layer: flow.sources for layer, flow in wiring.feeds.items()}
-    wishes = {layer: _threshold(layer) for layer in fed if _rescales(layer) or isinstance(layer, Eltwise)}
+    thresholds = {layer: _threshold(layer) for layer in fed if _rescales(layer) or isinstance(layer, Eltwise)}
 
     def scale(source: Source) -> float:
-        return 0.0 if None in groups[source] else max((wishes[x] for x in groups[source] if x in wishes), default=0.0)
+        group = groups[source]
+        if None in group:
+            return 0.0
+        return max((thresholds[member] for member in group if member in thresholds), default=0.0)
 
-    if cramped := [names[layer] for layer, wish in wishes.items() if wish > scale(layer)]:
+    saturating = [names[layer] for layer, threshold in thresholds.items() if threshold > scale(layer)]
+    if saturating:
         warn(
-            f"{listing(cramped)}: the values pass ±1, but must keep the input's scale, so they will saturate. They are "
-            "joined with the input or a constant, are outputs that also feed a layer, or meet an operation that "
+            f"{listing(saturating)}: the values pass ±1, but must keep the input's scale, so they will saturate. They "
+            "are joined with the input or a constant, are outputs that also feed a layer, or meet an operation that "
             "depends on scale."
         )
     for layer, sources in fed.items():
-        before, after = scale(next(iter(sources), None)), scale(layer)
+        input_scale = scale(next(iter(sources), None))
+        output_scale = scale(layer)
         if isinstance(layer, Eltwise):
-            layer.activation_threshold.data.fill_(after)
+            layer.activation_threshold.data.fill_(output_scale)
         elif isinstance(layer, QuantizationAwareModule) and layer.op is not None:
-            layer.assign(activation_threshold=after - before)
+            layer.assign(activation_threshold=output_scale - input_scale)
             layer.calibrated = True
             if layer.op.bias is not None:
-                layer.op.bias.data.mul_(2.0**-before)
-            after = before if layer.wide else after  # a wide layer has no shift to change the scale with
+                layer.op.bias.data.mul_(2.0**-input_scale)
+            if layer.wide:  # it has no shift to change the scale with
+                output_scale = input_scale
         if isinstance(layer, Eltwise | QuantizationAwareModule):
-            layer.set_exponent(after if layer in wiring.outputs else 0.0)
+            layer.set_exponent(output_scale if layer in wiring.outputs else 0.0)

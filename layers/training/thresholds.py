@@ -68,13 +68,15 @@ def start_from(module: Any, found: Histogram, z_score: float) -> None:
 
 def calc_q_error(module: Any, threshold: Tensor | float, bits: int, eps: float = 1e-9) -> Tensor:
     """The mean squared error of rounding and saturating the module's `hist` to so many bits over ±threshold."""
-    (counts, levels), top = module.hist, 2 ** (bits - 1)
+    counts, levels = module.hist
+    top = 2 ** (bits - 1)
     step = (float(threshold) + eps) / top
     errors: Tensor = (levels / step).round().clamp(-top, top - 1) * step - levels
     return (counts * errors.square()).sum() / counts.sum()
 
 
 def calc_threshold(module: Any, iterations: int = 5, bits: int = 8) -> None:
-    """Of the threshold and its halves, keep the one that loses least, as its exponent."""
-    halves = [float(module.activation_threshold) / 2**times for times in range(iterations)]
-    _set_threshold(module, math.log2(min(halves, key=lambda half: float(calc_q_error(module, half, bits, 0.0)))))
+    """Halve the threshold up to `iterations - 1` times, and store the exponent of the one with the least error."""
+    candidates = [float(module.activation_threshold) / 2**halvings for halvings in range(iterations)]
+    best = min(candidates, key=lambda threshold: float(calc_q_error(module, threshold, bits, eps=0.0)))
+    _set_threshold(module, math.log2(best))

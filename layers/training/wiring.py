@@ -1,4 +1,7 @@
-"""Which layers feed which, whatever glue lies between them."""
+"""Find which chip layers feed which, through any glue between them. `scales.py` needs that to choose their scales.
+
+`from_run` watches a forward pass. `from_code` uses torch.fx, for a model that has no known input.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -35,8 +38,13 @@ _GIVEN = Flow(frozenset([None]))
 
 def _constants(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Flow]:
     """A call's constant operands. Zeros are the same at every scale, and indices have none."""
-    padding = name == "pad" and (args[3] if len(args) > 3 else kwargs.get("value"))
-    return [_GIVEN] if padding or any(x.is_floating_point() and x.any() for x in tensors_in((args, kwargs))) else []
+    if name == "pad":
+        padding_value = args[3] if len(args) > 3 else kwargs.get("value")
+        if padding_value:
+            return [_GIVEN]
+    if any(tensor.is_floating_point() and tensor.any() for tensor in tensors_in((args, kwargs))):
+        return [_GIVEN]
+    return []
 
 
 @dataclass
@@ -45,9 +53,9 @@ class Wiring:
     outputs: frozenset[Source] = frozenset()
 
     def follow(self, layer: ChipLayer | None, name: str, inputs: Sequence[Flow]) -> Flow:
-        sources, fixed = (
-            frozenset().union(*parts) for parts in ((x.sources for x in inputs), (x.fixed for x in inputs))
-        )
+        """The flow of one call's result. The call is a chip layer, or else the torch function or module `name`."""
+        sources = frozenset[Source]().union(*(flow.sources for flow in inputs))
+        fixed = frozenset[Source]().union(*(flow.fixed for flow in inputs))
         if layer is not None:
             earlier = self.feeds.get(layer, Flow())
             self.feeds[layer] = Flow(sources | earlier.sources, fixed | earlier.fixed)
@@ -58,7 +66,8 @@ class Wiring:
 
 
 def from_run(model: nn.Module, example: Sequence[Tensor]) -> Wiring:
-    traced, wiring = trace(model, example), Wiring()
+    traced = trace(model, example)
+    wiring = Wiring()
     flows = dict.fromkeys(traced.inputs, _GIVEN)
     for step in traced.steps:
         inputs = [*(flows[ref] for ref in step.inputs), *_constants(step.name, step.args, step.kwargs)]
@@ -74,7 +83,8 @@ class _LayersAsLeaves(fx.Tracer):
 
 def from_code(model: nn.Module) -> Wiring:
     """For a model that has not been run, and so has no known input."""
-    holder, wiring = nn.Sequential(model), Wiring()
+    holder = nn.Sequential(model)
+    wiring = Wiring()
     try:
         nodes = _LayersAsLeaves().trace(holder if isinstance(model, ChipLayer) else model).nodes
     except Exception as error:
