@@ -53,19 +53,33 @@ def within_budget(choices: Mapping[K, Sequence[W]], budget: int) -> dict[K, W]:
     `_MOST_PLANS` of them: then they lie so close together that an even selection serves.
     """
     smallest = {key: min(x.size for x in widths) for key, widths in choices.items()}
-    require_budget(budget, least := sum(smallest.values()))
-    extra, loss, history = np.zeros(1, np.int64), np.zeros(1), []
+    least = sum(smallest.values())
+    require_budget(budget, least)
+    spare_bytes = min(budget - least, 2**62)
+
+    # A plan is a choice for each layer so far. These two arrays have an entry for each plan.
+    extra_bytes = np.zeros(1, np.int64)  # beyond the smallest choices
+    loss = np.zeros(1)
+    history = []
     for key, widths in choices.items():
-        extra = np.add.outer(extra, [x.size - smallest[key] for x in widths]).ravel()
-        loss = np.add.outer(loss, np.nan_to_num([x.loss for x in widths], nan=1e300, posinf=1e300)).ravel()
-        kept = np.lexsort((loss, extra))
-        kept = kept[extra[kept] <= min(budget - least, 2**62)]
-        best = np.minimum.accumulate(loss[kept])
-        kept = kept[np.r_[True, best[1:] < best[:-1]]]
-        kept = kept[np.linspace(0, len(kept) - 1, min(len(kept), _MOST_PLANS)).round().astype(int)]
-        extra, loss = extra[kept], loss[kept]
+        # Continue every plan with every width of this layer.
+        own_losses = np.nan_to_num([width.loss for width in widths], nan=1e300, posinf=1e300)
+        extra_bytes = np.add.outer(extra_bytes, [width.size - smallest[key] for width in widths]).ravel()
+        loss = np.add.outer(loss, own_losses).ravel()
+        # In order of size, keep those within the budget that lose less than every smaller one.
+        by_size = np.lexsort((loss, extra_bytes))
+        affordable = by_size[extra_bytes[by_size] <= spare_bytes]
+        best_so_far = np.minimum.accumulate(loss[affordable])
+        improving = affordable[np.r_[True, best_so_far[1:] < best_so_far[:-1]]]
+        evenly_spaced = np.linspace(0, len(improving) - 1, min(len(improving), _MOST_PLANS)).round().astype(int)
+        kept = improving[evenly_spaced]
+        extra_bytes = extra_bytes[kept]
+        loss = loss[kept]
         history.append((key, kept))
-    plan, chosen = -1, {}
+
+    # The last plan has the least loss. Each kept index tells the earlier plan and the width that it was made of.
+    plan = -1
+    chosen = {}
     for key, kept in reversed(history):
         plan, index = divmod(int(kept[plan]), len(choices[key]))
         chosen[key] = choices[key][index]
@@ -73,12 +87,13 @@ def within_budget(choices: Mapping[K, Sequence[W]], budget: int) -> dict[K, W]:
 
 
 def warn_if_ruinous(chosen: Mapping[str, Width]) -> None:
-    if poor := {name: x.bits for name, x in chosen.items() if x.loss > _RUINOUS}:
-        dead = " Weights of 1 bit are -1 or 0, so between ReLUs a layer gives zeros, which training does not mend."
-        warn(
-            f"{listing(poor, 4)}: with the bits that this budget leaves, the outputs are not within 10 dB."
-            f"{dead * (1 in poor.values())} Check the accuracy, and allow more bytes or use fewer channels."
-        )
+    poor = {name: width.bits for name, width in chosen.items() if width.loss > _RUINOUS}
+    if not poor:
+        return
+    cause = f"{listing(poor, 4)}: with the bits that this budget leaves, the outputs are not within 10 dB."
+    if 1 in poor.values():
+        cause += " Weights of 1 bit are -1 or 0, so between ReLUs a layer gives zeros, which training does not mend."
+    warn(f"{cause} Check the accuracy, and allow more bytes or use fewer channels.")
 
 
 def _plain(value: Any) -> Any:

@@ -49,14 +49,16 @@ class Checkpoint:
     @property
     def layers(self) -> list[str]:
         """The key prefix of each chip layer with weights, in the file's order."""
-        return [found[1] for key in self.state if (found := _CHIP_WEIGHT.fullmatch(key))]
+        matches = map(_CHIP_WEIGHT.fullmatch, self.state)
+        return [match[1] for match in matches if match]
 
     @property
     def plain_layers(self) -> list[str]:
         """The modules with weights that are no part of a chip layer."""
         own = tuple(layer + part for layer in self.layers for part in ("op.", "bn."))
         keys = (key for key in self.state if not key.startswith(own))
-        return list(dict.fromkeys(found[1] for key in keys if (found := _PLAIN_WEIGHT.fullmatch(key))))
+        matches = map(_PLAIN_WEIGHT.fullmatch, keys)
+        return list(dict.fromkeys(match[1] for match in matches if match))
 
     @property
     def layers_without_qat(self) -> list[str]:

@@ -121,7 +121,8 @@ class _Reader(pickle._Unpickler):
         self._allocate()
 
     def _set_state(self) -> None:
-        state, target = self.stack.pop(), self.stack[-1]
+        state = self.stack.pop()
+        target = self.stack[-1]
         if isinstance(target, Record):
             target.state = state
         elif isinstance(target, OrderedDict) and isinstance(state, dict) and "_metadata" in state:
@@ -150,7 +151,8 @@ def _read_zip(path: Path) -> Any:
 
 def _read_legacy(content: bytes) -> Any:
     """Five pickles (magic, version, platform, the object, the storages' keys), then each storage's size and bytes."""
-    stream, room = io.BytesIO(content), len(content)
+    stream = io.BytesIO(content)
+    room = len(content)
 
     def reserve(_: str, size: int) -> bytearray:
         nonlocal room

@@ -51,7 +51,8 @@ def drop_folded_batchnorm(model: nn.Module, checkpoint: Checkpoint) -> None:
 
 def disagreements(model: nn.Module, checkpoint: Checkpoint) -> list[str]:
     """Each way in which the checkpoint does not fit the model."""
-    own, state = model.state_dict(), own_state(model, checkpoint)
+    own = model.state_dict()
+    state = own_state(model, checkpoint)
     has_shifts = any(key.endswith("output_shift") for key in state)  # the oldest files have none
     problems = []
     for key, wanted in own.items():

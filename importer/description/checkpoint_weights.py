@@ -23,7 +23,9 @@ def _with_plain_keys(checkpoint: Checkpoint, needed: int) -> Checkpoint:
     """The generator takes any key that ends in `.weight`, with the flags that lie two parts up the key."""
     if checkpoint.layers and not checkpoint.is_quantized:
         return checkpoint
-    modules = [key[:-7] for key, x in checkpoint.state.items() if key.endswith(".weight") and x.ndim > 1]
+    modules = [
+        key.removesuffix(".weight") for key, x in checkpoint.state.items() if key.endswith(".weight") and x.ndim > 1
+    ]
     taken = modules[:needed] if checkpoint.layers else modules
     plain = {module for module in taken if module.rpartition(".")[2] != "op"}
     state = {}
@@ -49,10 +51,12 @@ class FromCheckpoint(WeightSource):
                 f"--no-bias: {description.path} has no layer {listing(stray)}. Give indices from 0 to {last}."
             )
         self.owners = [layer for layer in description.layers if layer.has_weights and layer.weight_source is None]
-        self._no_bias, checkpoint = no_bias, _with_plain_keys(checkpoint, len(self.owners))
+        self._no_bias = no_bias
+        checkpoint = _with_plain_keys(checkpoint, len(self.owners))
         self.left_over = [prefix[:-1] for prefix in checkpoint.layers[len(self.owners) :]]
         checkpoint.require_finite()
-        self._checkpoint, self._quantized = checkpoint, checkpoint.is_quantized
+        self._checkpoint = checkpoint
+        self._quantized = checkpoint.is_quantized
         self._prefixes = dict(zip((layer.index for layer in self.owners), checkpoint.layers))
         if self._quantized:
             weights.require_folded(checkpoint, "Quantize the trained checkpoint again, or give that one.")
@@ -66,7 +70,8 @@ class FromCheckpoint(WeightSource):
         )
 
     def miscount(self) -> Misfit | None:
-        names, count = [prefix[:-1] for prefix in self._checkpoint.layers], len(self.owners)
+        names = [prefix[:-1] for prefix in self._checkpoint.layers]
+        count = len(self.owners)
         if count == len(names):
             return None
         layer = self.owners[len(names)] if count > len(names) else self.description.layers[-1]
@@ -81,15 +86,15 @@ class FromCheckpoint(WeightSource):
         return Misfit(layer, layer.line, f"{cause}, so {listing(names[count:])} would be left over.", remedy)
 
     def as_generated(self, layer: Layer, parameters: Parameters, device: Device) -> Parameters:
-        bits, magnitudes = bits_of(layer), np.abs(parameters.weight)
+        bits = bits_of(layer)
+        magnitudes = np.abs(parameters.weight)
         is_binary = device.binary_weights and bool((magnitudes == 1).all())
         if bits is None and parameters.bits > 1 and (is_binary or not magnitudes.any()):
-            bits, kind = (
-                1,
-                "-1 or +1, which the generator takes as binary"
-                if is_binary
-                else "zero, which the generator takes as 1-bit",
-            )
+            bits = 1
+            if is_binary:
+                kind = "-1 or +1, which the generator takes as binary"
+            else:
+                kind = "zero, which the generator takes as 1-bit"
             self.cautions[layer.index] = (
                 f"{self.description.path}:{layer.line}: layer {layer.label}: its weights are all "
                 f"{kind}, so its total shift rises by {parameters.bits - 1}. "
@@ -100,15 +105,20 @@ class FromCheckpoint(WeightSource):
         return overridden(parameters, layer, bits)
 
     def weightless_scales(self) -> list[float]:
-        checkpoint, weighted = self._checkpoint, set(self._checkpoint.layers)
+        checkpoint = self._checkpoint
+        weighted = set(checkpoint.layers)
         prefixes = [key.removesuffix("final_scale") for key in checkpoint.state if key.endswith(".final_scale")]
-        return [scale for x in prefixes if x not in weighted and (scale := checkpoint.flag(x, "final_scale"))]
+        scales = [checkpoint.flag(prefix, "final_scale") for prefix in prefixes if prefix not in weighted]
+        return [scale for scale in scales if scale]
 
     def take(self, layer: Layer, channels: int, kernel: Shape) -> Parameters:
         if layer.index not in self._prefixes:
             raise MisfitError(layer, "", "the checkpoint has no weights left for it.", "Remove a layer.")
-        checkpoint, prefix = self._checkpoint, self._prefixes[layer.index]
-        state, path, bits = checkpoint.state, checkpoint.path, checkpoint.flag(prefix, "weight_bits") or 8
+        checkpoint = self._checkpoint
+        prefix = self._prefixes[layer.index]
+        state = checkpoint.state
+        path = checkpoint.path
+        bits = checkpoint.flag(prefix, "weight_bits") or 8
         weight, bias = state[prefix + "op.weight"], state.get(prefix + "op.bias")
         shift = checkpoint.flag(prefix, "output_shift")
         if prefix + "output_shift" not in state and any(key.endswith(".output_shift") for key in state):
@@ -127,7 +137,8 @@ class FromCheckpoint(WeightSource):
         return Parameters(prefix[:-1], *stored, int(bits), shift, checkpoint.flag(prefix, "final_scale"))
 
     def announce(self) -> None:
-        checkpoint, arch = self._checkpoint, self.description.arch
+        checkpoint = self._checkpoint
+        arch = self.description.arch
         if arch and checkpoint.arch and arch.lower() != checkpoint.arch.lower():
             warn(
                 f"{self.description.path}: its arch is '{arch}', and that of {checkpoint.path} is "
@@ -140,8 +151,10 @@ class FromCheckpoint(WeightSource):
                 f"{self.description.path}: the weights of {listing(self.left_over)} in {checkpoint.path} are unused, "
                 "as the description ends before them. The generator leaves them out too."
             )
-        if checkpoint.layers:
-            (weights.check_quantized if self._quantized else weights.announce_quantizing)(checkpoint)
+        if checkpoint.layers and self._quantized:
+            weights.check_quantized(checkpoint)
+        elif checkpoint.layers:
+            weights.announce_quantizing(checkpoint)
         if unfolded := [x[:-1] for x in checkpoint.layers if x + "bn.running_var" in checkpoint.state]:
             warn(
                 f"{checkpoint.path}: the batch normalization of {listing(unfolded)} is folded with eps "

@@ -1,4 +1,9 @@
-"""A description and its weights as a model."""
+"""Load a network description with its checkpoint as a model.
+
+A description does not state its input's shape. So it is *lowered* to a graph (`lowering.py`) for each shape that the
+data may have, until one gives no *misfit*: a layer whose shapes or weights do not fit together. The checkpoint's final
+scales are then put on the outputs. A *final scale* is the power of two by which the host multiplies an output.
+"""
 
 import math
 from collections.abc import Sequence
@@ -22,7 +27,7 @@ from bittrue.targets.max7800x.description_file import read_description
 
 
 def _input_rank(description: Description) -> int | None:
-    """That of the first convolution's input, unless something reshapes it on the way."""
+    """The rank of the network's input, as the first convolution implies it. None if it is reshaped before that."""
     for layer in description.layers:
         if layer.in_dim or layer.flatten or layer.operation == "linear":
             break
@@ -31,7 +36,7 @@ def _input_rank(description: Description) -> int | None:
     return None
 
 
-def _one_reading(lowered: Lowering, shapes: Sequence[Shape], setting: Setting) -> Lowering:
+def _only_fitting_lowering(lowered: Lowering, shapes: Sequence[Shape], setting: Setting) -> Lowering:
     """Refuse data that fits both as one input and as a batch, unless the description tells which is meant."""
     description = lowered.description
     fitting = [lowered]
@@ -41,10 +46,11 @@ def _one_reading(lowered: Lowering, shapes: Sequence[Shape], setting: Setting) -
         other = Lowering(lowered.weights, shape, setting)
         if not other.misfits:
             fitting.append(other)
+    # Prefer the shapes that suit the first convolution, and then those with a channel for each of its processors.
     rank = _input_rank(description)
-    fitting = [x for x in fitting if len(x.shape) == rank] or fitting
+    fitting = [lowering for lowering in fitting if len(lowering.shape) == rank] or fitting
     processor_count = (description.layers[0].processors or 0).bit_count()
-    fitting = [x for x in fitting if x.shape[0] == processor_count] or fitting
+    fitting = [lowering for lowering in fitting if lowering.shape[0] == processor_count] or fitting
     for other in fitting[1:]:
         if math.prod(other.shape) != math.prod(fitting[0].shape):
             raise ambiguous_shape((fitting[0].shape,), (other.shape,))
@@ -72,7 +78,7 @@ def _candidate_shapes(description: Description, possible: Sequence[Shapes], beli
 def _best_lowering(
     weights: WeightSource, possible: Sequence[Shapes], setting: Setting, belief: Belief = "likely"
 ) -> Lowering:
-    """For the first of the shapes that a sample may stand for that fits, or else for the likeliest."""
+    """The lowering for the first possible shape that fits. If none does, that for the likeliest, with its misfits."""
     shapes = _candidate_shapes(weights.description, possible, belief)
     misfitting = []
     for index, shape in enumerate(shapes):
@@ -83,25 +89,36 @@ def _best_lowering(
         elif belief != "open" or weights.is_blank:  # blank weights fit any shape, and nothing is computed with them
             return lowered
         else:
-            return _one_reading(lowered, shapes[index + 1 :], setting)
+            return _only_fitting_lowering(lowered, shapes[index + 1 :], setting)
     return misfitting[0]
 
 
-def _said(description: Description, misfit: Misfit) -> str:
+def _misfit_message(description: Description, misfit: Misfit) -> str:
     return f"{description.path}:{misfit.line}: layer {misfit.layer.label}: {misfit.cause} {misfit.remedy}".strip()
 
 
-def _require_fit(lowered: Lowering) -> None:
-    miscount, found = lowered.weights.miscount(), lowered.misfits[:1]
-    if miscount and (
-        found or not lowered.weights.left_over
-    ):  # the first layer that its weights do not fit is near the one that is missing or spare
-        found = [miscount, *(x for x in found if x.layer.index < miscount.layer.index)]
-    if not found:
-        return
-    lines = [_said(lowered.description, misfit) for misfit in found]
+def _looks_channels_last(lowered: Lowering) -> bool:
+    """Whether the input's last axis, and not its first, has the channels that the first convolution takes."""
     first = next((node.op for node in lowered.graph.nodes if isinstance(node.op, ops.Weighted)), None)
-    if isinstance(first, ops.Conv) and lowered.shape[0] != lowered.shape[-1] == first.weight.shape[1] * first.groups:
+    if not isinstance(first, ops.Conv):
+        return False
+    channels = first.weight.shape[1] * first.groups
+    return lowered.shape[0] != channels and lowered.shape[-1] == channels
+
+
+def _require_fit(lowered: Lowering) -> None:
+    """Report the first misfit, and whether the checkpoint has another number of layers than the description."""
+    reported = lowered.misfits[:1]
+    miscount = lowered.weights.miscount()
+    # Weights that are left over are no error in themselves: the description may stop early.
+    if miscount and (reported or not lowered.weights.left_over):
+        # An earlier misfit is kept, since it lies near the layer that is missing or spare.
+        earlier = [misfit for misfit in reported if misfit.layer.index < miscount.layer.index]
+        reported = [miscount, *earlier]
+    if not reported:
+        return
+    lines = [_misfit_message(lowered.description, misfit) for misfit in reported]
+    if _looks_channels_last(lowered):
         lines.append(f"The input, {lowered.shape}, looks channels-last: pass --layout hwc, or move the channels first.")
     raise InputError("\n".join(lines))
 
@@ -110,47 +127,79 @@ def _computes(layer: Layer) -> bool:
     return layer.has_weights or bool(layer.eltwise) or operations.pools(layer)
 
 
-def _copied_layers(description: Description, layer: Layer) -> list[Layer]:
-    """The layers that computed the values which this one puts out; itself, unless it only moves them."""
-    path = upstream(
-        description.layers, [layer.index], lambda x: x.index, lambda x: () if _computes(x) else x.in_sequences
-    )
-    return [] if any(min(x.in_sequences) < 0 and not _computes(x) for x in path) else list(filter(_computes, path))
+def _producers(description: Description, output: Layer) -> list[Layer]:
+    """The layers that compute this output's values: the layer itself, or those whose results it only copies.
+
+    Empty if some of the values are copied from the network's input or from the rolling buffer.
+    """
+
+    def copied_from(layer: Layer) -> Sequence[int]:
+        return () if _computes(layer) else layer.in_sequences
+
+    path = upstream(description.layers, [output.index], lambda layer: layer.index, copied_from)
+    if any(index < 0 for layer in path for index in copied_from(layer)):
+        return []
+    return [layer for layer in path if _computes(layer)]
+
+
+def _scales_of_weightless_layers(lowered: Lowering, producers: Sequence[Layer]) -> dict[str, float]:
+    """The final scales of pooling and element-wise layers. They are paired with the checkpoint's in order."""
+    weightless = sorted({(layer.index, layer.label) for layer in producers if not layer.has_weights})
+    stored = lowered.weights.weightless_scales()
+    if len(stored) == len(weightless):
+        return {label: scale for (_, label), scale in zip(weightless, stored)}
+    if stored:
+        path = lowered.description.path
+        warn(f"{path}: the checkpoint's final scales of layers without weights match no output here.")
+    return {}
+
+
+def _scales_moved_to_outputs(lowered: Lowering) -> dict[str, float]:
+    """The checkpoint has a final scale on the model's last layer, and the description may copy that layer's result."""
+    description = lowered.description
+    producers_by_output = {layer.label: _producers(description, layer) for layer in description.layers if layer.output}
+    all_producers = [layer for producers in producers_by_output.values() for layer in producers]
+    stored = lowered.final_scales | _scales_of_weightless_layers(lowered, all_producers)
+
+    scales = stored | {layer.label: 0.0 for layer in all_producers}
+    for label, producers in producers_by_output.items():
+        exponents = {stored.get(layer.label, 0.0) for layer in producers}
+        if len(exponents) == 1:
+            scales[label] = exponents.pop()
+        elif exponents:
+            parts = listing(layer.label for layer in producers)
+            warn(f"{description.path}: output {label} joins {parts}, whose final scales differ, so none is applied.")
+    return scales
 
 
 def _final_scales(lowered: Lowering) -> dict[str, int]:
-    """The checkpoint has a final scale on the model's last layer, and the description may copy that layer's result."""
-    description, scales = lowered.description, dict(lowered.final_scales)
-    sources = {x.label: _copied_layers(description, x) for x in description.layers if x.output}
-    weightless = sorted({(x.index, x.label) for found in sources.values() for x in found if not x.has_weights})
-    if len(stored := lowered.weights.weightless_scales()) == len(weightless):
-        scales |= {label: scale for (_, label), scale in zip(weightless, stored)}
-    elif stored:
-        warn(f"{description.path}: the checkpoint's final scales of layers without weights match no output here.")
-    moved = {label: {scales.get(x.label, 0) for x in found} for label, found in sources.items()}
-    scales |= {x.label: 0 for found in sources.values() for x in found}
-    for label, exponents in moved.items():
-        if len(exponents) == 1:
-            (scales[label],) = exponents
-        elif exponents:
-            parts = listing(x.label for x in sources[label])
-            warn(f"{description.path}: output {label} joins {parts}, whose final scales differ, so none is applied.")
-    read = {description.layers[i].label for x in description.layers for i in x.in_sequences if i >= 0}
-    with place(description.path):
+    """The exponent of each final scale, by the layer's label. A layer that another one reads cannot have one."""
+    layers = lowered.description.layers
+    scales = _scales_moved_to_outputs(lowered)
+    with place(lowered.description.path):
         for scale in scales.values():
             stored_weights.check_final_scale(scale)
-    stored_weights.warn_of_inner_scales(label for label, scale in scales.items() if scale and label in read)
-    return {label: int(scale) for label, scale in scales.items() if label not in read}
+    inner = {layers[index].label for reader in layers for index in reader.in_sequences if index >= 0}
+    stored_weights.warn_of_inner_scales(label for label, scale in scales.items() if scale and label in inner)
+    return {label: int(scale) for label, scale in scales.items() if label not in inner}
 
 
 def described(lowered: Lowering, no_bias: Sequence[int] = (), round_avg: bool = False) -> Described:
-    """Of a lowering without misfits."""
-    scales, graph = _final_scales(lowered), lowered.graph
-    nodes = tuple(replace(node, exponent=scales.get(node.name, 0)) for node in graph.nodes)
-    graph = replace(graph, nodes=nodes, outputs=tuple(Output(x.tensor, scales.get(x.tensor, 0)) for x in graph.outputs))
-    kept = {key: getattr(lowered, key) for key in ("description", "origins", "reads", "stored", "buffer_states")}
+    """The model of a lowering that has no misfits, with its final scales."""
+    scales = _final_scales(lowered)
+    nodes = tuple(replace(node, exponent=scales.get(node.name, 0)) for node in lowered.graph.nodes)
+    outputs = tuple(Output(output.tensor, scales.get(output.tensor, 0)) for output in lowered.graph.outputs)
     return Described.of(
-        graph, lowered.device, round_avg=round_avg, no_bias=no_bias, is_blank=lowered.weights.is_blank, **kept
+        replace(lowered.graph, nodes=nodes, outputs=outputs),
+        lowered.device,
+        round_avg=round_avg,
+        no_bias=no_bias,
+        is_blank=lowered.weights.is_blank,
+        description=lowered.description,
+        origins=lowered.origins,
+        reads=lowered.reads,
+        stored=lowered.stored,
+        buffer_states=lowered.buffer_states,
     )
 
 
@@ -173,7 +222,8 @@ def load(source: Source, possible: Sequence[tuple[Shape, ...]], belief: Belief =
     if isinstance(weights, FromCheckpoint) and source.enforce_limits:
         weights.require_runnable()
     setting = source.setting(checkpoint and checkpoint.extra("device"))
-    _require_fit(lowered := _best_lowering(weights, possible, setting, belief))
+    lowered = _best_lowering(weights, possible, setting, belief)
+    _require_fit(lowered)
     model = described(lowered, source.no_bias, source.round_avg)
     weights.announce()
     return model

@@ -37,7 +37,8 @@ def kernel_of(layer: Layer) -> Shape:
 
 def _fitted_weight(layer: Layer, parameters: Parameters, misfits: list[Misfit]) -> Array:
     """A linear map and a convolution with a kernel of 1 are the same to the chip."""
-    weight, kernel = parameters.weight, kernel_of(layer)
+    weight = parameters.weight
+    kernel = kernel_of(layer)
     stored = tuple(weight.shape[2:])
     if weight.ndim >= 2 and math.prod(stored) == math.prod(kernel) == 1:
         return weight.reshape(*weight.shape[:2], *kernel)
@@ -68,8 +69,12 @@ def _check(layer: Layer, parameters: Parameters, device: Device) -> None:
 
 
 def weighted(layer: Layer, parameters: Parameters, device: Device, misfits: list[Misfit]) -> ops.Weighted:
-    weight, bias, axes = _fitted_weight(layer, parameters, misfits), parameters.bias, AXES[layer.operation]
-    groups, bits, (rows, columns, *_) = layer.groups if axes else 1, parameters.bits, weight.shape
+    weight = _fitted_weight(layer, parameters, misfits)
+    bias = parameters.bias
+    axes = AXES[layer.operation]
+    groups = layer.groups if axes else 1
+    bits = parameters.bits
+    rows, columns, *_ = weight.shape
     if rows % groups:
         cause = f"groups is {groups}, which does not divide the {rows} channels of {parameters.key}."
         raise MisfitError(layer, "groups", cause, "Give the model's groups.")

@@ -15,7 +15,7 @@ from bittrue.targets.max7800x.devices import Device
 
 @dataclass(frozen=True)
 class Parameters:
-    """A layer's, as a quantized checkpoint holds them."""
+    """A layer's parameters, as a quantized checkpoint holds them."""
 
     key: str  # the layer's name in the checkpoint
     weight: Array
@@ -38,7 +38,8 @@ class WeightSource:
         self.description = description
         if num_classes is not None and (type(num_classes) is not int or num_classes < 1):
             raise InputError(f"num_classes is {num_classes!r}. Give a positive whole number.")
-        self._num_classes, self._estimated = num_classes, dict[str, None]()
+        self._num_classes = num_classes
+        self._estimated: dict[str, None] = {}  # an ordered set: the layers whose channels were counted from a mask
         self.left_over: list[str] = []  # the checkpoint's layers that the description has no use for
         self.cautions: dict[int, str] = {}
 
@@ -93,7 +94,8 @@ class WeightSource:
 
 def overridden(parameters: Parameters, layer: Layer, width: int | None) -> Parameters:
     """With another width and the layer's `output_shift`. The bias keeps its bytes, as in the code generator."""
-    bits, bias = width or parameters.bits, parameters.bias
+    bits = width or parameters.bits
+    bias = parameters.bias
     if bias is not None and bits != parameters.bits:
         bias = np.floor(bias / 2 ** (parameters.bits - 1)) * 2 ** (bits - 1)
     shift = parameters.output_shift if layer.output_shift is None else layer.output_shift

@@ -43,7 +43,8 @@ def blamed(path: Path, doing: str) -> Iterator[None]:
 def _lenient(folders: list[Path]) -> Iterator[None]:
     """An import that fails is a warning, unless what it was to give is used."""
     missing: dict[str, str] = {}
-    token, finder = missing_imports.MISSING.set(missing), missing_imports.Neighbours(folders)
+    token = missing_imports.MISSING.set(missing)
+    finder = missing_imports.Neighbours(folders)
     sys.meta_path.insert(sys.meta_path.index(PathFinder), finder)
     try:
         yield
@@ -71,7 +72,8 @@ def imported(path: Path, provided: Mapping[str, ModuleType]) -> Iterator[ModuleT
     with blamed(path, "running it"), parsing.undisturbed():
         tree = ast.parse(source.read_bytes(), str(source))
     packages = imports.packages_around(source, tree)
-    module.__file__, module.__package__ = str(source), ".".join(folder.name for folder in packages)
+    module.__file__ = str(source)
+    module.__package__ = ".".join(folder.name for folder in packages)
     folders = [source.parent, Path.cwd(), *(folder.parent for folder in packages[:1])]
     added = {**provided, module.__name__: module}
     with imports.apart(folders, added), torch.random.fork_rng(devices=[]), _lenient(folders):

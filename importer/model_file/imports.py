@@ -55,7 +55,8 @@ class _OwnPrintsToStderr:
     """Standard output is for results. What other threads print is none of the model file's business."""
 
     def __init__(self) -> None:
-        self._thread, self._stdout = threading.get_ident(), sys.stdout
+        self._thread = threading.get_ident()
+        self._stdout = sys.stdout
 
     def __getattr__(self, name: str) -> Any:
         return getattr(sys.stderr if threading.get_ident() == self._thread else self._stdout, name)
@@ -69,11 +70,13 @@ def apart(folders: Sequence[Path], added: Mapping[str, ModuleType]) -> Iterator[
     """
     with _ONE_AT_A_TIME, redirect_stdout(_OwnPrintsToStderr()):
         importlib.invalidate_caches()
-        before, saved = dict(sys.modules), (sys.path[:], sys.dont_write_bytecode)
+        before = dict(sys.modules)
+        saved = (sys.path[:], sys.dont_write_bytecode)
         replaced = {*_namesakes(folders), *added}
         hidden = {name: sys.modules.pop(name) for name in before if name.partition(".")[0] in replaced}
         sys.modules.update(added)
-        sys.path[:0], sys.dont_write_bytecode = map(str, folders), True
+        sys.path[:0] = map(str, folders)
+        sys.dont_write_bytecode = True
         try:
             yield
         finally:

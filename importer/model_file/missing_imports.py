@@ -37,7 +37,8 @@ def _guarded(statement: ast.stmt) -> list[ast.stmt]:
         return [statement]
     parts: list[ast.stmt] = []
     for alias in statement.names:
-        name, is_from = alias.asname or alias.name.partition(".")[0], isinstance(statement, ast.ImportFrom)
+        name = alias.asname or alias.name.partition(".")[0]
+        is_from = isinstance(statement, ast.ImportFrom)
         single = type(statement)(**{**vars(statement), "names": [alias]})
         text = _GUARD.format(module=__name__, name=name, replaces=bool(is_from or alias.asname), line=statement.lineno)
         with parsing.undisturbed():
@@ -68,7 +69,8 @@ class Neighbours(MetaPathFinder):
         self._folders = folders
 
     def find_spec(self, fullname: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
-        spec, top = PathFinder.find_spec(fullname, path), fullname.partition(".")[0]
+        spec = PathFinder.find_spec(fullname, path)
+        top = fullname.partition(".")[0]
         if spec is None or not isinstance(spec.loader, SourceFileLoader) or MISSING.get(None) is None:
             return None
         file = Path(spec.loader.path)

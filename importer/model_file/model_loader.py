@@ -40,7 +40,8 @@ def load(
     own = source.setting(checkpoint and checkpoint.extra("device"))
     with setting.using(own), factories.imported(path, provided) as module:
         factory = factories.find_factory(module, path, name, checkpoint.arch if checkpoint else None)
-        errors, working = [], []
+        errors = []
+        working = []
         for shapes in _likeliest_first(possible, checkpoint):
             try:
                 for shape in shapes:

@@ -157,7 +157,8 @@ class LayerBuilder:
 
     def finish(self, x: str) -> None:
         """End the layer with the node that has its name, and the shape and the scale that the file declares."""
-        declared, found = value_of(self.result), self.value(x)
+        declared = value_of(self.result)
+        found = self.value(x)
         if [size for size in found.shape if size > 1] != [size for size in self.result.shape if size > 1]:
             raise InputError(f"its result has shape {found.shape}, and the file says {self.result.shape}.")
         if found.dtype != declared.dtype or self.result in self._network.names:

@@ -39,7 +39,8 @@ def mean(layer: LayerBuilder) -> str:
     count = math.prod(x.shape[axis] for axis in axes)
     if not axes or count > _MOST_AVERAGED:
         raise InputError("it averages over no axis, or over more values than its sums hold.")
-    operand, result = value_of(x), value_of(layer.result)
+    operand = value_of(x)
+    result = value_of(layer.result)
     kernel = layer.target.mean_kernel
     if kernel == MeanKernel.ONE_MULTIPLIER:
         output = layer.to_result(layer.arithmetic.for_mean(operand, result, count))

@@ -17,7 +17,8 @@ def _weighted_fields(
     layer: LayerBuilder, x: Tensor, weights: Tensor, weight: Array, bias: Tensor | None
 ) -> dict[str, Any]:
     """The fields that every `Weighted` has. `weight` is the values of `weights`, in the graph's layout."""
-    scales, outputs = weights.scales, len(weight)
+    scales = weights.scales
+    outputs = len(weight)
     has_usable_scales = len(scales) in (1, outputs) and ((scales >= 0) & (scales < 1e30)).all()
     if not has_usable_scales or weights.zero_points.any():
         raise InputError("its weights need zero point 0, and one scale, or one for each output channel.")
