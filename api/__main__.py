@@ -1,3 +1,5 @@
+"""`python -m bittrue` runs the command line."""
+
 import sys
 
 from bittrue.cli import main

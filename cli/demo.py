@@ -39,7 +39,8 @@ def demo(
         _FOLDER.require_free(output, _FILES, overwrite)
         describing.FOLDER.require_free(output / _DESCRIBED, describing.FILES, overwrite)
     data = Path(bittrue.__file__).parent / "demo_data"
-    inputs, labels = np.load(data / "inputs.npy"), np.load(data / "labels.npy")
+    inputs = np.load(data / "inputs.npy")
+    labels = np.load(data / "labels.npy")
     model = bittrue.load(data / "model.py", data / "quantized.pth.tar", inputs)
     out.say("A digit classifier for the MAX78000, with 8-bit and 4-bit weights.\n")
     with tempfile.TemporaryDirectory() as scratch:

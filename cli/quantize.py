@@ -1,4 +1,4 @@
-"""`bittrue quantize`."""
+"""`bittrue quantize`: turn a trained checkpoint into the quantized one for a MAX7800x, or check such a pair."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated

@@ -14,7 +14,9 @@ from bittrue.files import InputError, place, values
 from bittrue.importer.batches import inputs_of
 
 Samples = tuple[Tensor, ...]  # for each input of the model, all that are kept
-_FEWEST, _MOST, _MOST_VALUES = 64, 2048, 2**25
+_FEWEST = 64
+_MOST = 2048
+_MOST_VALUES = 2**25
 
 
 class Calibration(NamedTuple):

@@ -7,8 +7,10 @@ from bittrue.files.output_folders import FolderKind
 from bittrue.importer.model_file.functions import CONVERTED_HEADER
 from bittrue.importer.weight_budget import POLICY_HEADER
 
-MODEL, CHECKPOINT = "model.py", "quantized.pth.tar"
-DESCRIPTION, POLICY = "network.yaml", "policy.yaml"
+MODEL = "model.py"
+CHECKPOINT = "quantized.pth.tar"
+DESCRIPTION = "network.yaml"
+POLICY = "policy.yaml"
 GENERATOR_SAMPLE = "generator_sample.npy"  # where the generator wants the sample in another shape
 QAT_CHECKPOINT = "qat.pth.tar"  # with the float weights, to train on from
 TFLITE_MODEL = "model.tflite"

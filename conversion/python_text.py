@@ -36,6 +36,7 @@ def identifier(wanted: str, taken: set[str]) -> str:
 
 
 def _index_text(index: Any) -> str:
+    """An index as it is written between square brackets, such as `2:8:2`."""
     if not isinstance(index, slice):
         return repr(index)
     bounds = f"{index.start or ''}:{index.stop or ''}"
@@ -49,9 +50,9 @@ def expression(call: Call, operands: Sequence[str] = ()) -> str:
     arguments = [f"[{', '.join(operands)}]"] if call.takes_list else list(operands)
     arguments += map(repr, call.args)
     # A chip layer's three arguments about bits are abbreviated by `bits`, which the generated model file defines.
-    arguments += [
-        f"{key}={value!r}" for key, value in call.kwargs.items() if not key.endswith(("_bits", "_activation"))
-    ]
+    for key, value in call.kwargs.items():
+        if not key.endswith(("_bits", "_activation")):
+            arguments.append(f"{key}={value!r}")
     if "weight_bits" in call.kwargs:
         arguments.append(f"**bits({call.kwargs['weight_bits']})")
     return f"{call.function}({', '.join(arguments)})"

@@ -113,7 +113,9 @@ class Conversion:
             ],
             "outputs": [
                 {
-                    "scale": y.scale, "zero_point": y.zero_point, "raw_scales": y.raw_scales,
+                    "scale": y.scale,
+                    "zero_point": y.zero_point,
+                    "raw_scales": y.raw_scales,
                     "layout": steps(y.layout),
                     "host": function_names(y.host),
                     "snr_db": finite(ratio),

@@ -108,9 +108,18 @@ def stored_arrays(path: PathLike) -> dict[str, StoredArray]:
 def pick(path: PathLike, stem: str, *synonyms: str) -> list[StoredArray]:
     """A file's only array, or those called `stem0`, `stem1`, ..., or the one called `stem` or a synonym."""
     arrays = stored_arrays(path)
-    numbered = {int(found[1]): x for name, x in arrays.items() if (found := re.fullmatch(stem + r"_?(\d{1,6})", name))}
-    named = [arrays[name] for name in (stem, stem + "s", *synonyms) if name in arrays]
-    chosen = list(arrays.values()) if len(arrays) == 1 else [numbered[i] for i in sorted(numbered)] or named[:1]
+    numbered = {}
+    for name, array in arrays.items():
+        match = re.fullmatch(stem + r"_?(\d{1,6})", name)
+        if match:
+            numbered[int(match[1])] = array
+    if len(arrays) == 1:
+        chosen = list(arrays.values())
+    elif numbered:
+        chosen = [numbered[number] for number in sorted(numbered)]
+    else:
+        named = [arrays[name] for name in (stem, stem + "s", *synonyms) if name in arrays]
+        chosen = named[:1]
     if not chosen:
         raise InputError(f"{path}: holds {listing(arrays)}, and no name tells which to use. Call it '{stem}'.")
     for array in chosen:
@@ -135,7 +144,8 @@ def write_npz(
             for name, array in piece.items():
                 if name not in spools:
                     spools[name] = stack.enter_context(tempfile.TemporaryFile())
-                    shapes[name], dtypes[name] = (0, *array.shape[1:]), array.dtype
+                    shapes[name] = (0, *array.shape[1:])
+                    dtypes[name] = array.dtype
                 spools[name].write(array.astype(dtypes[name], casting="safe", copy=False).tobytes())
                 shapes[name] = (shapes[name][0] + len(array), *array.shape[1:])
         archive = stack.enter_context(zipfile.ZipFile(stream, "w"))

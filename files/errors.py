@@ -15,7 +15,9 @@ class BittrueError(Exception):
 
     def __init__(self, cause: object = "", remedy: str = "", subject: str = "") -> None:
         super().__init__(f"{cause} {remedy}".strip())
-        self.cause, self.remedy, self.subject = str(cause), remedy, subject
+        self.cause = str(cause)
+        self.remedy = remedy
+        self.subject = subject
 
 
 class InputError(BittrueError, ValueError):

@@ -18,7 +18,8 @@ from bittrue.files.outputs import FORCE, Overwrite, examining
 from bittrue.files.paths import MAX_FILE_BYTES, MAX_TEXT_BYTES, whole_copy, write_folder
 from bittrue.files.seals import with_unix_line_endings
 
-_FORMAT, _VERSION = "bittrue-written-files", 1
+_FORMAT = "bittrue-written-files"
+_VERSION = 1
 _TEXT_SUFFIXES = (".py", ".yaml", ".json")
 _FINE_TUNED = "fine-tuned"  # in place of a checksum, so that the file counts as changed
 

@@ -17,12 +17,14 @@ MIB = 2**20
 MAX_FILE_BYTES = 2048 * MIB  # of anything that is read whole, also after unpacking
 MAX_TEXT_BYTES = 8 * MIB
 
-# While a folder is being written, this one inside it holds the new files twice: to be read, and to be moved into place.
-_COMMITTED, _WHOLE, _MOVING = ".bittrue-committed", "whole", "moving"
+# While a folder is being written, a hidden folder inside it holds two copies of the new files.
+_COMMITTED = ".bittrue-committed"
+_WHOLE = "whole"  # this copy stays complete, for readers
+_MOVING = "moving"  # the files of this copy are moved into place, one by one
 
 
 def whole_copy(folder: Path) -> Path:
-    """Where the files that `write_folder` last put in a folder are complete: in it, unless the writer was killed."""
+    """The folder that has all the files of the last `write_folder`: this one, unless that write was interrupted."""
     committed = folder / _COMMITTED
     with suppress(OSError):
         if (committed / _WHOLE).is_dir() and not any((committed / x).is_symlink() for x in ("", _WHOLE, _MOVING)):
@@ -31,11 +33,15 @@ def whole_copy(folder: Path) -> Path:
 
 
 def existing(path: PathLike, what: str, limit: int | None = MAX_FILE_BYTES) -> Path:
+    """The path, once it is seen to be a file of 1 to `limit` bytes. `what` names the kind of file in errors."""
     file = Path(path)
-    if (copy := whole_copy(file.parent)) != file.parent and (copy / file.name).is_file():
+    copy = whole_copy(file.parent)
+    if copy != file.parent and (copy / file.name).is_file():
         raise InputError(f"{file}: writing its folder was interrupted. Run the command that wrote it again.")
+    if file.is_dir():
+        raise InputError(f"{file}: the {what} is a folder. Check the path.")
     if not file.is_file():
-        found = "is a folder" if file.is_dir() else "is no regular file" if file.exists() else "does not exist"
+        found = "is no regular file" if file.exists() else "does not exist"
         raise InputError(f"{file}: the {what} {found}. Check the path.")
     size = file.stat().st_size
     if not size:
@@ -67,6 +73,7 @@ def inside(folder: Path, relative: str, what: str) -> Path:
 
 
 def _partial(path: Path) -> Path:
+    """A new temporary name beside `path`, to write to before renaming."""
     return path.with_name(f".{path.name[:100]}.{secrets.token_hex(4)}.partial")
 
 
@@ -78,7 +85,7 @@ def _remove(path: Path) -> None:
 
 
 def remove_partials(path: Path) -> None:
-    """What writers of `path` left beside it when they were killed."""
+    """Remove the temporary files that interrupted writers of `path` have left beside it."""
     for partial in list(path.parent.glob(f".{glob.escape(path.name[:100])}.{'[0-9a-f]' * 8}.partial")):
         _remove(partial)
 
@@ -137,7 +144,8 @@ def _drop(folder: Path, pattern: str, kept: Path) -> None:
 
 def _install(folder: Path, drop: tuple[str, ...]) -> None:
     """Move a committed copy's files into place. Wherever this is stopped, it can be run again."""
-    committed, whole = folder / _COMMITTED, whole_copy(folder)
+    committed = folder / _COMMITTED
+    whole = whole_copy(folder)
     if whole != folder:
         for pattern in drop:
             _drop(folder, pattern, whole)

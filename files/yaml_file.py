@@ -15,7 +15,8 @@ MAX_DEPTH = 32
 _MAX_NUMBER_LENGTH = 400
 
 _TAG = "tag:yaml.org,2002:"
-_Parser = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_PLAIN_TAGS = (None, "!", *(_TAG + kind for kind in ("str", "int", "float", "bool", "null", "seq", "map")))
+_Parser = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # PyYAML may be built without its C parser
 
 
 class LinedDict(dict[Any, Any]):
@@ -31,9 +32,12 @@ class _Builder:
     """Builds values from the parser's events. PyYAML's own composer would expand and recurse without limit."""
 
     def __init__(self, file: Path, what: str, events: Iterator[Any]) -> None:
-        self._file, self._what, self._events = file, what, events
+        self._file = file
+        self._what = what
+        self._events = events
         self._anchors: dict[str, tuple[Any, int, int]] = {}  # each value, with its expanded size and its depth
-        self._count = self._deepest = 0
+        self._count = 0  # the values so far, with aliases expanded
+        self._deepest = 0  # the greatest depth within the value that is being built
         self._scalars = yaml.SafeLoader("")
 
     def _error(self, event: Any, message: str) -> InputError:
@@ -50,7 +54,9 @@ class _Builder:
         return found
 
     def _grow(self, event: Any, values: int, depth: int) -> None:
-        self._count, self._deepest = self._count + values, max(self._deepest, depth)
+        """Count so many more values at this depth, and enforce the limits."""
+        self._count = self._count + values
+        self._deepest = max(self._deepest, depth)
         if self._count > MAX_VALUES:
             raise self._error(
                 event, f"the {self._what} has over {MAX_VALUES:,} values once its aliases are expanded. Write less."
@@ -67,13 +73,11 @@ class _Builder:
             value, size, height = self._anchors[event.anchor]
             self._grow(event, size, depth + height)
             return value
-        before, deepest, self._deepest = self._count, self._deepest, depth
+        count_before = self._count
+        deepest_before = self._deepest
+        self._deepest = depth
         self._grow(event, 1, depth)
-        if event.tag not in (
-            None,
-            "!",
-            *(_TAG + kind for kind in ("str", "int", "float", "bool", "null", "seq", "map")),
-        ):
+        if event.tag not in _PLAIN_TAGS:
             raise self._error(event, f"the tag {event.tag} is not plain data. Remove it.")
         if isinstance(event, yaml.ScalarEvent):
             value = self._scalar(event)
@@ -82,8 +86,8 @@ class _Builder:
         else:
             value = self._mapping(event, depth)
         if event.anchor:
-            self._anchors[event.anchor] = (value, self._count - before, self._deepest - depth)
-        self._deepest = max(self._deepest, deepest)
+            self._anchors[event.anchor] = (value, self._count - count_before, self._deepest - depth)
+        self._deepest = max(self._deepest, deepest_before)
         return value
 
     def _until(self, end: type) -> Iterator[Any]:
@@ -91,7 +95,8 @@ class _Builder:
             yield event
 
     def _scalar(self, event: Any) -> Any:
-        text, tag = event.value, event.tag
+        text = event.value
+        tag = event.tag
         if tag in (None, "!"):
             if not event.implicit[0] or len(text) > _MAX_NUMBER_LENGTH:
                 return text
@@ -107,9 +112,11 @@ class _Builder:
             return text
 
     def _mapping(self, start: Any, depth: int) -> LinedDict:
-        mapping, merged = LinedDict(start.start_mark.line + 1), []
+        mapping = LinedDict(start.start_mark.line + 1)
+        merged = []
         for event in self._until(yaml.MappingEndEvent):
-            key, value = self._value(event, depth + 1), self._value(next(self._events), depth + 1)
+            key = self._value(event, depth + 1)
+            value = self._value(next(self._events), depth + 1)
             if isinstance(key, list | dict):
                 raise self._error(event, "a key must be a word or a number. Check the colons and the indentation.")
             if key == "<<":
@@ -119,12 +126,14 @@ class _Builder:
                 raise self._error(
                     event, f"duplicate key '{key}', which line {mapping.lines[key]} has already. Keep one of the two."
                 )
-            mapping[key], mapping.lines[key] = value, event.start_mark.line + 1
+            mapping[key] = value
+            mapping.lines[key] = event.start_mark.line + 1
         for part in merged:
             if not isinstance(part, LinedDict):
                 raise self._error(start, "'<<' merges mappings only. Give it an alias of one.")
             for key in (key for key in part if key not in mapping):
-                mapping[key], mapping.lines[key] = part[key], part.lines[key]
+                mapping[key] = part[key]
+                mapping.lines[key] = part.lines[key]
         return mapping
 
 

@@ -40,10 +40,10 @@ class Definition:
     operands: tuple[Activation | Parameter | None, ...] = ()  # None for one that is left out
     results: tuple[Activation, ...] = ()
     index: int = 0  # the operator's place in its file
-    file_format: Literal["tflite", "onnx"] = "tflite"  # which gives the kind and the options their meaning
-    digest: str = ""  # of an ONNX layer's attributes and constants, which it does not keep as options and parameters
+    file_format: Literal["tflite", "onnx"] = "tflite"  # the format that defines the kind and the options
+    digest: str = ""  # a hash of an ONNX layer's attributes and constants, which are not kept themselves
 
     @property
     def is_complete(self) -> bool:
-        """A graph that was stored in format 1 has kept neither operands nor results."""
+        """False for a graph that was stored in format 1, which kept neither operands nor results."""
         return bool(self.results)

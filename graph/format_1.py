@@ -97,7 +97,8 @@ _AS_ONE_NODE: dict[str, Callable[[Stored], ops.Op]] = {
 
 
 def _binary(body: bodies.Body, stored: Stored, *operands: str) -> str:
-    kind, zeros = stored["kind"], stored["zeros"]
+    kind = stored["kind"]
+    zeros = stored["zeros"]
     if kind in ("max", "min"):
         return bodies.extremum(body, kind, operands)
     multipliers = [_multiplier(each) for each in stored["multipliers"][:-1]]
@@ -110,7 +111,8 @@ def _binary(body: bodies.Body, stored: Stored, *operands: str) -> str:
 
 
 def _padded_pool(body: bodies.Body, stored: Stored, x: str) -> str:
-    old, result = stored["pool"], stored["result"]
+    old = stored["pool"]
+    result = stored["result"]
     is_average = old["kind"] == "avg"
     pool = ops.Pool(old["kind"], old["window"], old["stride"], old["dilation"], is_average, stored["padding"])
     return bodies.pooling(body, x, pool, (result["low"], result["high"]))

@@ -111,7 +111,8 @@ def window_counts(op: ops.Pool, x: Int64Array) -> Int64Array:
 def _pool(op: ops.Pool, x: Int64Array) -> Int64Array:
     if op.kind == "max":
         return _over_windows(op, x, np.maximum, np.iinfo(np.int64).min)
-    sums, counts = window_sums(op, x), window_counts(op, x)
+    sums = window_sums(op, x)
+    counts = window_counts(op, x)
     return _divide_to_nearest(sums, counts) if op.rounding else np.sign(sums) * (np.abs(sums) // counts)
 
 

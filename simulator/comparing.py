@@ -13,14 +13,15 @@ from bittrue.simulator.loading.objects import AnyModel, as_model, batches_for, e
 
 
 def compare(model: AnyModel, example: Any, against: PathLike | None, inputs: Any, partial: bool) -> Comparison:
+    """The steps of `bittrue.compare`, which documents the arguments."""
     batch = example_for(model, example)
     opened = as_model(model, batch)
     batches = [batch, probes.default_inputs(opened)] if inputs is None else batches_for(opened, inputs)
     if against is not None and holds_results(Path(against)):
         if inputs is None and example is None:
             raise InputError(f"{against}: holds a board's results. Give the inputs that it ran, in `inputs`.")
-        ran = [batch] if inputs is None else list(batches)
-        return with_model.compare(opened, lambda: iter(ran), Path(against), partial, scaled=None)
+        board_inputs = [batch] if inputs is None else list(batches)
+        return with_model.compare(opened, lambda: iter(board_inputs), Path(against), partial, scaled=None)
     if partial:
         raise InputError("partial=True is for a board's results, in `against`. Leave it out.")
     return comparison.compare(opened, batches, against)

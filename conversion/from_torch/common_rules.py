@@ -1,4 +1,9 @@
-"""The reading rules that every target has. A target's own table starts from `RULES`, and may replace some."""
+"""The reading rules that all targets share. A *rule* turns one traced torch call into nodes of the float graph.
+
+Each takes a `NodeBuilder`, which holds the call and its arguments, and returns the node of the call's result. If the
+call cannot be converted, it raises a `Refusal`, whose text follows the call's name in the error. A target's own table
+starts from `RULES`, and may replace some.
+"""
 
 import math
 from typing import Any
@@ -49,7 +54,8 @@ def batch_norm(builder: NodeBuilder) -> Node:
         raise Refusal("normalizes by each batch's own statistics. Train it with track_running_stats=True.")
     weight = builder.parameter(3, "weight")
     bias = builder.parameter(4, "bias")
-    gain = torch.rsqrt(variance + builder.argument(7, "eps", 1e-5)) * (1.0 if weight is None else weight)
+    eps = builder.argument(7, "eps", 1e-5)
+    gain = torch.rsqrt(variance + eps) * (1.0 if weight is None else weight)
     offset = (0.0 if bias is None else bias) - mean * gain
     by_channel = (-1, *[1] * (len(operand.shape) - 1))
     return builder.affine(operand, gain.reshape(by_channel), offset.reshape(by_channel), is_batch_norm=True)
@@ -106,7 +112,7 @@ def add_or_subtract(builder: NodeBuilder) -> Node:
 
 
 def multiply_or_divide(builder: NodeBuilder) -> Node:
-    """By a constant."""
+    """Only a constant factor or divisor can be converted."""
     divides = "div" in builder.function
     if len(builder.step.inputs) > 1:
         verb = "divides" if divides else "multiplies"
@@ -147,8 +153,9 @@ def pad(builder: NodeBuilder) -> Node:
     count = 2 * len(node.shape)
     if builder.argument(3, "value") or any(amounts[count:]):
         raise Refusal("pads with a value other than zero, or along the batch axis. Pad each input with zeros.")
-    amounts = (amounts + [0] * count)[:count]
-    widths = list(zip(amounts[0::2], amounts[1::2]))[::-1]
+    amounts = (amounts + [0] * count)[:count]  # the axes that are not named get no padding
+    widths = list(zip(amounts[0::2], amounts[1::2]))
+    widths.reverse()
 
     for axis, (before, after) in enumerate(widths):
         if before < 0 or after < 0:

@@ -174,7 +174,9 @@ class ChipConversion(Conversion):
             contents, options, notes = self._files_with_description(captured, quantized, samples[first_sample])
             generator_sample = files.GENERATOR_SAMPLE if files.GENERATOR_SAMPLE in contents else first_sample
             command = describing.command(folder.resolve(), self.device, options, generator_sample)
-            written = replace(written, description=folder / files.DESCRIPTION, options=options, command=command, notes=notes)
+            written = replace(
+                written, description=folder / files.DESCRIPTION, options=options, command=command, notes=notes
+            )
         except NoFitError as error:
             obstacle = (
                 f"the {self.device} cannot run this network, so no {files.DESCRIPTION} is written. "

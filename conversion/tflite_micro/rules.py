@@ -65,7 +65,8 @@ def _transposed_convolution(builder: NodeBuilder) -> Node:
 def _pool(
     builder: NodeBuilder, operand: Node, kind: PoolKind, window: Shape, stride: Shape, widths: Widths | None = None
 ) -> Node:
-    channels, sizes = operand.shape[0], operand.shape[1:]
+    channels = operand.shape[0]
+    sizes = operand.shape[1:]
     widths = widths or ((0, 0),) * len(window)
     if kind == "avg" and window == sizes and not has_padding(widths):
         # Average pooling keeps its input's scale. MEAN gives the result a finer one of its own.

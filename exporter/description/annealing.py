@@ -5,6 +5,8 @@ order in which the blocks of data memory are packed. Its cost is how far the mem
 fits. The first candidate has everything on the lowest processors, which is enough for most networks. From there, random
 moves are tried. A worse candidate is sometimes accepted, so that the search can leave a local minimum.
 
+A *block* is the stretch of data memory that one group of tensors shares (see `demands`).
+
 The random numbers have a fixed seed, so a model always gets the same placement.
 """
 
@@ -57,7 +59,7 @@ class Candidate:
     block_order: list[int]
     # What follows from that.
     masks: Masks
-    instances: list[int]  # of each block
+    instances: list[int]  # for each block, the instances of data memory that it uses
     weight_overflows: Overflows
     biases: PackedBiases
     data: PackedData
@@ -151,7 +153,7 @@ class Annealer:
         instances = self._data.instances(masks)
         enabled = enabled_quadrants(self._demands.layers, masks)
         disabled = len(_needed_quadrants(masks) - enabled) - self._tolerated_quadrants
-        never_tolerated = 0 if 0 in enabled else 1  # the generator refuses a network that leaves quadrant 0 off
+        is_quadrant_0_off = 0 not in enabled  # the generator refuses that, so it is never tolerated
         return Candidate(
             first_processors=first_processors,
             block_order=block_order,
@@ -160,7 +162,7 @@ class Annealer:
             weight_overflows=self._weights.overflows(masks),
             biases=self._biases.pack(masks, enabled),
             data=self._data.pack(instances, block_order, self._overlaps),
-            disabled_quadrants=max(disabled, never_tolerated),
+            disabled_quadrants=max(disabled, int(is_quadrant_0_off)),
         )
 
     def _with_block_order(self, candidate: Candidate, block_order: list[int]) -> Candidate:
@@ -168,7 +170,7 @@ class Annealer:
         return replace(candidate, block_order=block_order, data=data)
 
     def _on_lowest_processors(self) -> Candidate:
-        """With the best of four simple orders of the blocks."""
+        """The first candidate: every set on the lowest processors, and the best of four simple orders of the blocks."""
         blocks = self._data.blocks
         earliest_first = sorted(range(len(blocks)), key=lambda index: blocks[index].first_layer)
         largest_first = sorted(earliest_first, key=lambda index: -blocks[index].words)

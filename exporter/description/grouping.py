@@ -7,6 +7,8 @@ A tensor is written once, in one layout. If its readers need different layouts, 
 Some tensors also cannot choose their processors freely. The members of a group lie at fixed distances from each other,
 and a passthrough layer writes to the processors that it reads. Such tensors are *tied*, and the search moves each set
 of tied tensors as one.
+
+A `PlannedLayer` also stands for the tensor that it writes. `chip.py` explains passes, instances and lanes.
 """
 
 from dataclasses import dataclass, replace
@@ -25,15 +27,17 @@ class Position:
     """A tensor's place within its group. A tensor that is only read alone is a group of one."""
 
     group: Group
-    word: int = 0  # its first, counted from the group's start
+    word: int = 0  # its first word, counted from the group's start
     gap: int = 0  # its write_gap: the words that it leaves to the others after each of its own
-    processor: int = 0  # its first, counted from the group's first
+    processor: int = 0  # its first processor, counted from the group's first
 
 
 @dataclass(frozen=True)
 class Tie:
+    """A tensor's place within its set of tied tensors."""
+
     tied_set: PlannedLayer  # one member stands for the whole set
-    processor: int  # the tensor's first, counted from the set's first
+    processor: int  # the tensor's first processor, counted from the set's first
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,7 @@ def group(network_input: PlannedLayer, layers: list[PlannedLayer], has_read_gap:
     for tensor, position in positions.items():
         _try_to_tie(ties, position.group[0], tensor, distance=position.processor)
 
+    # A layer without weights is a passthrough. If it cannot be tied to its source, it gets identity weights.
     for layer in layers:
         if layer.op is not None or _try_to_tie(ties, layer.input.sources[0], layer, distance=0):
             continue
@@ -67,7 +72,7 @@ def group(network_input: PlannedLayer, layers: list[PlannedLayer], has_read_gap:
     return GroupedNetwork(network_input, layers, positions, ties)
 
 
-def _reading_of(layer_input: LayerInput) -> tuple[Group, bool]:
+def _layout_key(layer_input: LayerInput) -> tuple[Group, bool]:
     """Layers for which this is equal expect their sources in the same layout."""
     return layer_input.sources, bool(layer_input.eltwise)
 
@@ -80,8 +85,8 @@ def _form_groups(
     positions: dict[PlannedLayer, Position] = {}
     groups: dict[tuple[Group, bool], Group] = {}
     for layer in layers:
-        reading = _reading_of(layer.input)
-        if len(layer.input.sources) > 1 and reading not in groups:
+        layout = _layout_key(layer.input)
+        if len(layer.input.sources) > 1 and layout not in groups:
             wanted_positions = _source_positions(layer)
             all_layers = [*layers, *with_copies]
             members: list[PlannedLayer] = []
@@ -93,11 +98,11 @@ def _form_groups(
                     members.append(copy)
                 else:
                     members.append(source)
-            groups[reading] = tuple(members)
+            groups[layout] = tuple(members)
             for member, position in zip(members, wanted_positions):
-                positions[member] = replace(position, group=groups[reading])
-        if reading in groups:
-            layer.input = replace(layer.input, sources=groups[reading])
+                positions[member] = replace(position, group=groups[layout])
+        if layout in groups:
+            layer.input = replace(layer.input, sources=groups[layout])
         with_copies.append(layer)
     return with_copies, positions
 
@@ -148,8 +153,8 @@ def _can_be_written_at(
         return True
     if source.is_output or source.is_folded:
         return False
-    readings = {_reading_of(layer.input) for layer in layers}
-    has_other_readers = sum(sources.count(source) for sources, _ in readings) > 1
+    layouts = {_layout_key(layer.input) for layer in layers}
+    has_other_readers = sum(sources.count(source) for sources, _ in layouts) > 1
     if not has_other_readers:
         return True
     # The other readers have to skip the gaps.

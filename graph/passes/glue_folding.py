@@ -24,7 +24,8 @@ def _as_copy(graph: Graph, node: Node) -> Node:
 
 def _drop_idle_clamp(graph: Graph, node: Node) -> list[Node]:
     """A clamp whose limits no value reaches does nothing."""
-    op, operand = node.op, graph.operand(node)
+    op = node.op
+    operand = graph.operand(node)
     if isinstance(op, ops.Clamp) and op.low <= operand.low and op.high >= operand.high:
         return [replace(node, op=ops.Reshape(node.value.shape))]
     return []
@@ -32,7 +33,8 @@ def _drop_idle_clamp(graph: Graph, node: Node) -> list[Node]:
 
 def _fold_padding(graph: Graph, node: Node) -> list[Node]:
     """Padding of rows and columns joins that of the convolution that reads it."""
-    op, reader = node.op, _only_reader(graph, node)
+    op = node.op
+    reader = _only_reader(graph, node)
     if not (isinstance(op, ops.Pad) and op.widths[0] == (0, 0) and reader and isinstance(reader.op, ops.Conv)):
         return []
     pairs = zip(op.widths[1:], reader.op.padding)
@@ -79,7 +81,8 @@ def _slice_as_pooling(graph: Graph, node: Node) -> list[Node]:
 
 def _fold_subsampling(graph: Graph, node: Node) -> list[Node]:
     """Glue that picks every nth result of a pooling lengthens the pooling's stride."""
-    op, reader = node.op, _only_reader(graph, node)
+    op = node.op
+    reader = _only_reader(graph, node)
     if not (isinstance(op, ops.Pool) and reader and isinstance(reader.op, ops.Pool)):
         return []
     if reader.layer or reader.op.area > 1:

@@ -1,8 +1,10 @@
 """The input shapes that a model may be opened with, given the files that it is to run on.
 
 A model file or a description does not state its input's shape, so that comes from the data. `files/samples.py` lists
-the shapes that a file can stand for. This module adds what is particular to a converted model: its real data has the
-float model's shape, and the chip's shape is what `encode` makes of that.
+the shapes that a file can stand for. This module adds what is particular to a model that `convert` made.
+
+Such a model has a `Coding`, and takes two kinds of data. *Real* data is the float model's input, in that model's shape.
+*Encoded* data is the int8 tensor that the coding's `encode` makes of it, which may have another shape.
 """
 
 import math
@@ -59,7 +61,8 @@ def possible_shapes(
 ) -> tuple[list[Shapes], Belief]:
     """The input shapes to open a model with, the likeliest first.
 
-    `named` has the texts of --input-shape. Beside `inputs`, a sample only narrows the choice.
+    The second result says how sure they are. `named` has the texts of --input-shape. If there are both `inputs` and a
+    `sample`, the shapes come from the inputs, and the sample only narrows the choice.
     """
     as_stored, belief = samples.possible_shapes(named, inputs, sample)
     files = inputs or sample
@@ -70,7 +73,9 @@ def possible_shapes(
 
     if named:  # the shape may be the chip's or the float model's
         encoded = encoded_shapes(files, coding).get(as_stored[0])
-        return (as_stored if encoded is None else [encoded, *as_stored]), belief
+        if encoded is None:
+            return as_stored, belief
+        return [encoded, *as_stored], belief
     possible = _chip_shapes(files, coding)
     if inputs is None or sample is None:
         return possible, belief

@@ -29,7 +29,7 @@ from bittrue.simulator.diff.result import Diff
 from bittrue.targets.max7800x.described import Described
 from bittrue.targets.max7800x.description import Description
 from bittrue.targets.max7800x.devices import device_of
-from bittrue.targets.max7800x.placement.cautions import not_checked, other_numbers
+from bittrue.targets.max7800x.placement.cautions import known_answer_deviations, not_checked
 from bittrue.targets.max7800x.placement.check import every_fault, is_checked, unchecked_placement
 from bittrue.targets.max7800x.placement.fault import Fault
 from bittrue.targets.max7800x.placement.steps import Network
@@ -73,7 +73,10 @@ def _match(model: Graph, lowered: Lowering, *, by_position: bool) -> tuple[Match
 
 
 def _best_matching(model: Graph, lowered: Lowering) -> tuple[Matching, list[ops.Op]]:
-    """Layers in the wrong order can be told as wrong wiring or as wrong weights. The shorter account is likelier."""
+    """Pair the layers by their weights or by their position, whichever leaves fewer differences.
+
+    Layers in the wrong order show as wrong wiring in the first way, and as wrong weights in the second.
+    """
     by_weights, left_by_weights = _match(model, lowered, by_position=False)
     if by_weights.differences:
         by_position, left_by_position = _match(model, lowered, by_position=True)
@@ -138,9 +141,9 @@ def _notes_on_host(left_to_host: Sequence[ops.Op], tail: Tail | None) -> list[st
 
 
 def _check_placement(described: Described, matched: Mapping[str, str]) -> tuple[list[Difference], list[str]]:
-    """Its faults, and notes."""
+    """The placement's faults as differences, and the notes that go with them."""
     network = Network(described, described.description)
-    notes = list(other_numbers(network))
+    notes = list(known_answer_deviations(network))
     if not is_checked(described):
         return [], notes
     return _as_differences("placement", every_fault(described), matched), [*notes, *not_checked(network)]

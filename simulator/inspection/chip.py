@@ -25,7 +25,7 @@ from bittrue.targets.max7800x import fit
 from bittrue.targets.max7800x.described import Described
 from bittrue.targets.max7800x.devices import Device, device_of
 from bittrue.targets.max7800x.layer_limits import Breach
-from bittrue.targets.max7800x.placement.cautions import not_checked, other_numbers
+from bittrue.targets.max7800x.placement.cautions import known_answer_deviations, not_checked
 from bittrue.targets.max7800x.placement.check import Placement, check, is_checked, unchecked_placement
 from bittrue.targets.max7800x.placement.fault import Fault
 from bittrue.targets.max7800x.stages import Stage, fewest_stages
@@ -42,9 +42,12 @@ class _Findings:
 
 
 def _bound_for_any_weights(op: ops.Weighted) -> int:
+    """The largest magnitude that the accumulator can reach, with any weights of this shape and width."""
+    largest_input = -LOWEST
+    products_per_output = op.weight[0].size
     largest_weight = 2 ** (op.weight_bits - 1)
     largest_bias = 0 if op.bias is None else ops.BIAS_UNIT
-    return -LOWEST * (op.weight[0].size * largest_weight + largest_bias)
+    return largest_input * (products_per_output * largest_weight + largest_bias)
 
 
 def _fused_layers(stage: Stage) -> tuple[str, ...]:
@@ -79,14 +82,15 @@ def _rows(model: Model, stages: Sequence[Stage], trained: bool) -> list[Row]:
 
 
 def _as_violation(fault: Fault) -> fit.Violation:
-    """Its figure is the value that the description gives the key at fault."""
+    """A placement fault in the form of a broken limit. It shows the value that the description gives the faulty key."""
     _, value = fault.layer.written.get(fault.key, ("", ""))
     figure = value if isinstance(value, int) else str(value)
     breach = Breach(fault.key or "placement", figure, "", fault.remedy)
     return fit.Violation(fault.layer.label, breach, fault.line, fault.cause)
 
 
-def _add_lines(model: Described, findings: _Findings) -> None:
+def _add_line_numbers(model: Described, findings: _Findings) -> None:
+    """Give each violation the number of the line at which the description defines its layer."""
     lines = {layer.label: layer.line for layer in model.description.layers}
     findings.violations = [replace(violation, line=lines.get(violation.layer)) for violation in findings.violations]
 
@@ -95,7 +99,7 @@ def _check_own_placement(model: Described, findings: _Findings) -> None:
     placement = check(model, within_limits=not findings.violations)
     findings.placement = placement
     findings.violations += [_as_violation(fault) for fault in placement.faults]
-    findings.notes += [*other_numbers(placement.network), *placement.notes]
+    findings.notes += [*known_answer_deviations(placement.network), *placement.notes]
     findings.rows = [replace(row, cycles=cycles) for row, cycles in zip_longest(findings.rows, placement.cycles)]
 
 
@@ -114,13 +118,14 @@ def _try_to_place(model: Model, findings: _Findings) -> None:
         return
     steps = placement.network.steps
     findings.placement = placement
-    # The notes so far say what a description would need, which this placement has settled.
+    # The earlier notes are dropped: they list what a description would need, and this placement provides it.
     findings.notes = [*placement.notes, f"Placed as bittrue describe would, in {len(steps)} layers."]
     cycles_by_label = {step.layer.label: cycles for step, cycles in zip(steps, placement.cycles)}
     findings.rows = [replace(row, cycles=cycles_by_label.get(safe_name(row.name))) for row in findings.rows]
 
 
-def _is_placement_checked(model: Model, placement: Placement | None) -> bool:
+def _is_placement_fully_checked(model: Model, placement: Placement | None) -> bool:
+    """Whether there is a placement, and the check covered every feature that it uses."""
     if placement is None or any(not_checked(placement.network)):
         return False
     return not isinstance(model, Described) or model.description.is_placed
@@ -154,7 +159,7 @@ def inspect_for_chip(model: Model, *, trained: bool, plan: bool) -> Inspection:
         notes=list(dict.fromkeys(limits_check.notes)),
     )
     if isinstance(model, Described):
-        _add_lines(model, findings)
+        _add_line_numbers(model, findings)
     if isinstance(model, Described) and is_checked(model):
         _check_own_placement(model, findings)
     elif plan:
@@ -170,7 +175,7 @@ def inspect_for_chip(model: Model, *, trained: bool, plan: bool) -> Inspection:
         layers=tuple(findings.rows),
         totals=totals,
         notes=(*findings.notes, *_closing_notes(model, trained=trained, is_placed=placement is not None)),
-        chip=ChipFit(device, tuple(findings.violations), placement, _is_placement_checked(model, placement)),
+        chip=ChipFit(device, tuple(findings.violations), placement, _is_placement_fully_checked(model, placement)),
     )
 
 

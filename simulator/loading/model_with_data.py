@@ -52,7 +52,7 @@ class ModelWithData:
     model: Model
     inputs: ModelInputs | None  # --inputs, or else --sample
     has_inputs: bool  # False if there is only a sample, or no data at all
-    coding: Coding | None  # of a converted model, whether the data is encoded or real
+    coding: Coding | None  # a converted model's `encode` and `decode`. It is set even if the data is encoded already
     progress: Progress = without_progress
 
     def require_inputs(self) -> ModelInputs:
@@ -77,9 +77,9 @@ class ModelWithData:
 
 
 def _require_channel_axis(model: Model, given: Sequence[InputFiles]) -> None:
-    """A colour image must not pass for many narrow grey ones just because the model takes those.
+    """Refuse a colour image of shape (H, W, 3) that the model would take for a batch of H grey images.
 
-    If another of the files has that shape beyond doubt, it is meant.
+    It is accepted if another of the files unambiguously has the shape that the model takes.
     """
     errors = [files.colour_image_taken_as_grey(model.input_shapes) for files in given]
     if errors[0] is not None and None not in errors:
@@ -103,10 +103,10 @@ def open_with_data(
 
     given = [files for files in (inputs, sample) if files is not None]
     if not given:
-        return ModelWithData(model, None, False, coding, progress)
+        return ModelWithData(model, inputs=None, has_inputs=False, coding=coding, progress=progress)
     if not options.input_shape and model.file is None:  # the shape comes from these files alone
         _require_channel_axis(model, given)
     data = encoded_or_real.read_for(model, given[0], coding, is_decoded)
-    opened = ModelWithData(model, data, inputs is not None, coding, progress)
+    opened = ModelWithData(model, inputs=data, has_inputs=inputs is not None, coding=coding, progress=progress)
     opened.example()  # so that bad inputs are reported before any slow work
     return opened

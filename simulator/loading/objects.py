@@ -50,12 +50,16 @@ def as_model(model: AnyModel, example: Any) -> Model:
 
 
 def _is_conversion(model: Any) -> bool:
-    """What `convert` returns is told by its attributes, as its class needs torch. A module with them is callable."""
+    """Whether this is the `Conversion` that `convert` returns.
+
+    That class lies in a later folder and needs torch, so it is recognized by its attributes. A user's module may have
+    the same ones, but is callable.
+    """
     return not callable(model) and all(hasattr(model, name) for name in ("model", "inputs", "encode", "decode"))
 
 
 def as_model_with_coding(model: Any, example: Any) -> tuple[Model, Coding | None]:
-    """`as_model`, which also takes what `convert` returns. That needs no example, and brings its own coding."""
+    """Like `as_model`, but it also takes a `Conversion`, which needs no example and brings `encode` and `decode`."""
     if not _is_conversion(model):
         return as_model(model, example), None
     shapes = tuple(tuple(encoding.shape) for encoding in model.inputs)

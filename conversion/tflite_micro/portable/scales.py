@@ -19,13 +19,13 @@ def _enlarge(tensor: Tensor) -> None:
 def move_a_scale(network: Network, operator: Operator) -> None:
     """Enlarge one of the scales that the operator's multiplier is made of."""
     if operator.kind == "FULLY_CONNECTED":
-        for parameter in operator.inputs[1:]:  # the weights, and the bias that is counted in their steps
+        for parameter in operator.inputs[1:]:  # the weights, and the bias, whose scale is proportional to theirs
             if parameter is not None:
                 _enlarge(parameter)
         return
     candidates = [tensor.scale for tensor in (*operator.outputs, *operator.inputs) if tensor is not None]
     scale = next((scale for scale in candidates if scale not in _FIXED_SCALES), None)
-    # Operators that only move values need one scale on both sides, so every tensor that has this one follows.
+    # Operators that only move values need one scale on both sides, so all tensors with this scale are changed.
     for tensor in network.tensors:
         if tensor.dtype == "int8" and len(tensor.scales) == 1 and tensor.scale == scale:
             _enlarge(tensor)

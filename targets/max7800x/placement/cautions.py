@@ -1,7 +1,10 @@
-"""Notes that go with a verdict and do not change it.
+"""Warnings that accompany the result of the placement check, and do not make it fail.
 
 There are three kinds: where the generator's known answer differs from what the description says, where its firmware
 behaves in a way that a user would not expect, and which features of the description the check does not cover.
+
+The *known answer* is the output that the generator computes for the sample input, and that its firmware tests itself
+against. A *wide* output has 32 bits. `masks.py` explains instances, lanes and quadrants.
 """
 
 import math
@@ -22,7 +25,7 @@ def _note_on(steps: Iterable[Step], text: str) -> Iterator[str]:
         yield f"layer {names}: {text}"
 
 
-def other_numbers(network: Network) -> Iterator[str]:
+def known_answer_deviations(network: Network) -> Iterator[str]:
     """Where the generator's known answer is not what the description says, probably by mistake."""
     steps = network.steps
     yield from _note_on(

@@ -237,7 +237,7 @@ def unchecked_placement(description: Description) -> str:
 
 def warn_of_faults(model: Described) -> None:
     """For the commands that compute what a description's layers say, and do not depend on its placement."""
-    for caution in cautions.other_numbers(Network(model, model.description)):
+    for caution in cautions.known_answer_deviations(Network(model, model.description)):
         warn(f"{model.description.path}: {caution}")
     fault = first_fault(model)
     if fault:

@@ -7,7 +7,8 @@ Pixels are numbered row by row. There are three formats:
     chw   For the input only. A channel has a whole instance, and a word holds four of its pixels.
     wide  For 32-bit outputs. A value takes a whole word, so the four lanes become four words in a row.
 
-A description gives offsets in bytes. Addresses here count words, within an instance.
+A description gives offsets in bytes. Addresses here count words, within an instance. `masks.py` explains masks,
+passes, instances and lanes.
 """
 
 from dataclasses import dataclass

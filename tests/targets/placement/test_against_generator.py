@@ -12,7 +12,7 @@ from bittrue.importer.source import Source
 from bittrue.simulator.inspection.inspecting import inspect_model
 from bittrue.simulator.loading.sources import open_source
 from bittrue.targets.max7800x.firmware.answers import address
-from bittrue.targets.max7800x.placement.cautions import other_numbers
+from bittrue.targets.max7800x.placement.cautions import known_answer_deviations
 
 from helpers import random_descriptions
 from helpers.common import DATA
@@ -47,7 +47,7 @@ def judge(seed, folder):
                 at + byte: x >> 8 * byte & 255 for at, x in zip(first, tensors[step.layer.label].ravel().tolist())
             }
     verdict = {"cycles": result.totals.get("cycles"), "answer": digest(expected)}
-    return options, {"cycles": verdict["cycles"]} if any(other_numbers(network)) else verdict
+    return options, {"cycles": verdict["cycles"]} if any(known_answer_deviations(network)) else verdict
 
 
 def disagreements(expected, verdicts):
