@@ -16,7 +16,7 @@ from bittrue.graph.graph import Node
 from bittrue.graph.ops import Widths
 from bittrue.graph.passes.rewrites import as_phases
 from bittrue.simulator.engines.native.program import ProgramBuilder
-from bittrue.simulator.engines.native.views import View, allocated, merged_loops, rounded_up
+from bittrue.simulator.engines.native.views import Buffer, View, allocated, merged_loops, rounded_up
 
 
 class Padding(NamedTuple):
@@ -176,6 +176,14 @@ def arranged(program: ProgramBuilder, view: View, axis: int, padding: Padding | 
     whole, inside = with_margins(program, view.shape, axis, offset, padding)
     copy(program, view, inside)
     return whole
+
+
+def widened(program: ProgramBuilder, view: View) -> View:
+    """The same view of a copy of its whole buffer, in which each byte has become 16 bits."""
+    buffer = Buffer(2 * view.buffer.size)
+    program.add("widen", 1 / 16, source=view.buffer, target=buffer, items=view.buffer.size)
+    strides = tuple(2 * stride for stride in view.strides)
+    return View(buffer, 2 * view.start, view.shape, strides, view.offset, item_size=2)
 
 
 def dense(program: ProgramBuilder, view: View) -> View:

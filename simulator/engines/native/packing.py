@@ -124,6 +124,11 @@ def dense(weight: Array, groups: int, window: Array, path: Path) -> Iterator[Blo
         yield _without_zero_taps(channels, taps, rows)
 
 
+def widened(weight: Array, groups: int, window: Array, path: Path) -> Iterator[Blocks]:
+    """Like `dense`, for inputs and weights of 16 bits. A tap's four bytes are then two values, and so are a lane's."""
+    return dense(np.ascontiguousarray(weight, np.int16).view(np.int8), groups, window, path)
+
+
 def depthwise(weight: Array, window: Array, path: Path) -> Iterator[Blocks]:
     """Pack a depthwise convolution. `weight` has the shape (channels, pixels of the window).
 

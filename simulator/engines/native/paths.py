@@ -26,6 +26,11 @@ class Path(NamedTuple):
     adds_pairs: bool  # whether it adds pairs of products in 16 bits, which can overflow
     shortest_run: int  # summing several taps in 16 bits pays off from this mean number of taps
 
+    @property
+    def widens(self) -> bool:
+        """Whether it has the kernel for inputs of 16 bits, which is quicker than splitting most weights in two."""
+        return self.name == "avx2"
+
 
 @functools.cache
 def supported() -> dict[str, Path]:

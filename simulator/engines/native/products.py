@@ -4,7 +4,9 @@ Every such layer is first restated as a plain convolution. Its weights are then 
 (`packing.py`), and its bias and rescale become the constants of `scaling.py`.
 """
 
+import itertools
 import math
+from collections.abc import Iterable, Iterator
 from dataclasses import fields, replace
 from typing import Any
 
@@ -15,13 +17,15 @@ from bittrue.graph import ops
 from bittrue.graph.graph import Node
 from bittrue.graph.passes.rewrites import as_phases
 from bittrue.simulator.engines.native import moving, packing, pair_sums, scaling
-from bittrue.simulator.engines.native.paths import kernels
+from bittrue.simulator.engines.native.paths import Path, kernels
 from bittrue.simulator.engines.native.program import NoKernelError
 from bittrue.simulator.engines.native.scaling import Scaling, Sums
 from bittrue.simulator.engines.native.tensors import VECTOR, TensorProgram, clamp_fields
 from bittrue.simulator.engines.native.views import View, allocated, rounded_up
 
 _SCALING_TAPS = 8  # so many taps take as long as scaling a sum and storing it
+_WIDENED_TAP = 0.6  # the time of a tap of two 16-bit inputs, as a share of that of four bytes
+_BYTES_WIDENED_IN_A_TAP = 12
 _NO_SHIFT = ops.Rescale.from_shift(7)
 
 
@@ -127,30 +131,58 @@ def _block_table(program: TensorProgram, blocks: packing.Blocks, runs: pair_sums
     return np.array(columns).T
 
 
+def _packed(
+    op: ops.Conv, kernel: str, x: View, stored: ops.Range, path: Path
+) -> Iterator[tuple[packing.Blocks, pair_sums.Runs]]:
+    """The weights as this kernel reads them. `stored` is the range of the input's bytes."""
+    window = x.window_taps(op.kernel, op.dilation)
+    weight = op.weight.reshape(*op.weight.shape[:2], -1).transpose(0, 2, 1)
+    if kernel == "convolve_widened":
+        all_blocks = packing.widened(weight, op.groups, window, path)
+    elif kernel == "depthwise":
+        weight, window = packing.in_bytes(weight, window)
+        all_blocks = packing.depthwise(weight[..., 0], window, path)
+    else:
+        weight, window = packing.in_bytes(weight, window)
+        all_blocks = packing.dense(weight, op.groups, window, path)
+    for blocks in all_blocks:
+        if path.adds_pairs and kernel != "convolve_widened":
+            yield pair_sums.made_safe(blocks, stored[0] - path.centre, stored[1] - path.centre, path)
+        else:
+            yield blocks, pair_sums.no_runs(blocks)
+
+
+def _widening_pays(op: ops.Conv, x: View, y: View, blocks: packing.Blocks, runs: pair_sums.Runs, path: Path) -> bool:
+    """Whether inputs of 16 bits are quicker than bytes, to judge by a layer's first blocks as they are for bytes.
+
+    A tap then has two products and not four, but takes little more than half as long, and is never split.
+    """
+    if not path.widens or len(runs.lengths) or op.groups > 1:
+        return False
+    taps_of_bytes = len(blocks.taps) / len(blocks.ends)
+    saving = taps_of_bytes - _WIDENED_TAP * op.weight[0].size / 2
+    vectors = math.prod(y.shape[1:]) * rounded_up(len(op.weight), path.lanes) // path.lanes
+    return saving * vectors > x.buffer.size / _BYTES_WIDENED_IN_A_TAP
+
+
 def _add_step(
     program: TensorProgram, result: ops.Value, op: ops.Conv, scale: Scaling, x: View, y: View, stored: ops.Range
 ) -> None:
     """`x` and `y` have their channels first, and `stored` is the range of the input's bytes."""
     path = program.path
-    window = x.window_taps(op.kernel, op.dilation)
-    weight = op.weight.reshape(*op.weight.shape[:2], -1).transpose(0, 2, 1)
-    weight, window = packing.in_bytes(weight, window)
-    is_depthwise = _is_depthwise(op) and y.item_size == 1
-    if is_depthwise:
-        all_blocks = packing.depthwise(weight[..., 0], window, path)
-    else:
-        all_blocks = packing.dense(weight, op.groups, window, path)
-    tables = []
-    for blocks in all_blocks:
-        if path.adds_pairs:
-            blocks, runs = pair_sums.made_safe(blocks, stored[0] - path.centre, stored[1] - path.centre, path)
-        else:
-            runs = pair_sums.no_runs(blocks)
-        tables.append(_block_table(program, blocks, runs, scale))
+    kernel = "depthwise" if _is_depthwise(op) and y.item_size == 1 else "convolve"
+    later_blocks = _packed(op, kernel, x, stored, path)
+    first_blocks = next(later_blocks)
+    all_blocks: Iterable[tuple[packing.Blocks, pair_sums.Runs]] = itertools.chain([first_blocks], later_blocks)
+    if _widening_pays(op, x, y, *first_blocks, path):
+        kernel = "convolve_widened"
+        x = moving.widened(program, x)
+        all_blocks = _packed(op, kernel, x, stored, path)
+    tables = [_block_table(program, blocks, runs, scale) for blocks, runs in all_blocks]
     table = np.vstack(tables)
     vectors, taps = table[:, 1], table[:, 2]
     program.add(
-        "depthwise" if is_depthwise else "convolve",
+        kernel,
         vectors @ (taps + _SCALING_TAPS) / 2,
         source=x.window_starts(y.shape[1:], op.stride),
         target=y.sliced(0, 0, 1),

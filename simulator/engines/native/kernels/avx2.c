@@ -2,6 +2,7 @@
 #ifdef __x86_64__
 
 #define ADDS_PAIRS 1
+#define WIDENS 1
 #define TARGET __attribute__((target("avx2,fma")))
 #define TILE_ROWS(vectors) ((vectors) == 2 ? 4 : 8)
 #define RUN_ROWS(vectors) ((vectors) == 2 ? 6 : 8)
@@ -22,6 +23,12 @@ INLINE Words plus_halves(Words sums, Words halves) {
 INLINE Words dot(Words sums, Words bytes, Words weights) {
     const Words fours = plus_halves(words_of(0), (Words)_mm256_maddubs_epi16((__m256i)bytes, (__m256i)weights));
     __asm__("vpaddd %1, %0, %0" : "+x"(sums) : "x"(fours)); /* so that GCC leaves each sum in its register */
+    return sums;
+}
+
+INLINE Words dot_widened(Words sums, Words inputs, Words weights) {
+    Words pairs;
+    __asm__("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(sums), "=x"(pairs) : "x"(inputs), "x"(weights));
     return sums;
 }
 

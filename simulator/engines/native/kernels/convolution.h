@@ -12,6 +12,9 @@ typedef struct {
     int64_t channel, vectors, tap_count, run_count, taps, weights, scales, run_lengths, run_starts;
 } Block;
 
+/* How a tile multiplies: bytes into 32 bits, bytes into 16 bits for a run of taps, or inputs that have 16 bits. */
+typedef enum { OF_BYTES, IN_RUNS, OF_WIDENED } Products;
+
 enum { MOST_ROWS = 12, MOST_VECTORS = 4, MOST_SUMS = 24, ITEMS_IN_CACHE = 240 };
 
 INLINE void scale_tile(Words *sums, const Scale *scales, int stages, Words zero, int rows, int vectors) {
@@ -59,9 +62,9 @@ static __attribute__((noinline)) TARGET void finish_rare(const Work *work, const
     }
 }
 
-/* With `in_halves`, the sums are those of pairs, in 16 bits. */
+/* With IN_RUNS, the sums are those of pairs, in 16 bits. */
 INLINE void accumulate(Words *sums, const uint8_t **pixels, const uint32_t *taps, size_t count, const Words *weights,
-                       int rows, int vectors, bool is_depthwise, bool in_halves) {
+                       int rows, int vectors, bool is_depthwise, Products products) {
     const uint32_t *end = taps + count;
     do {
         const size_t tap = *taps;
@@ -71,8 +74,10 @@ INLINE void accumulate(Words *sums, const uint8_t **pixels, const uint32_t *taps
             UNROLLED for (int v = 0; v < vectors; v++) {
                 Words bytes = is_depthwise ? repeated(pixels[row] + tap + v * LANES) : broadcast(pixels[row] + tap);
                 Words *sum = sums + row * vectors + v;
-                if (in_halves)
+                if (products == IN_RUNS)
                     *sum = plus_pairs(*sum, bytes, weight[v]);
+                else if (products == OF_WIDENED)
+                    *sum = dot_widened(*sum, bytes, weight[v]);
                 else
                     *sum = dot(*sum, bytes, weight[v]);
             }
@@ -83,14 +88,14 @@ INLINE void accumulate(Words *sums, const uint8_t **pixels, const uint32_t *taps
 /* Where the weights prove that 16 bits hold a run of several taps, only each run's sums are widened. They may wrap on
  * their way. Each starts from a value that keeps its end within a signed half, and the bias takes those out again. */
 INLINE void sum_tile(Words *sums, const Work *work, const Block *block, size_t item, int rows, int vectors,
-                     bool is_depthwise, bool in_runs) {
+                     bool is_depthwise, Products products) {
     const uint8_t *source = work->source + (is_depthwise ? block->channel : 0), *pixels[MOST_ROWS];
     UNROLLED for (int row = 0; row < rows; row++) { pixels[row] = source + work->source_items[item + row]; }
     const uint32_t *taps = (const uint32_t *)(work->constants + block->taps);
     const uint32_t *length = (const uint32_t *)(work->constants + block->run_lengths);
     const Words *weights = (const Words *)(work->constants + block->weights);
-    if (!in_runs) {
-        accumulate(sums, pixels, taps, block->tap_count, weights, rows, vectors, is_depthwise, false);
+    if (products != IN_RUNS) {
+        accumulate(sums, pixels, taps, block->tap_count, weights, rows, vectors, is_depthwise, products);
         return;
     }
     const Words *starts = (const Words *)(work->constants + block->run_starts);
@@ -98,14 +103,14 @@ INLINE void sum_tile(Words *sums, const Work *work, const Block *block, size_t i
          left--, starts += vectors, taps += *length, weights += *length++ * vectors) {
         Words halves[MOST_SUMS];
         UNROLLED for (int at = 0; at < rows * vectors; at++) { halves[at] = starts[at % vectors]; }
-        accumulate(halves, pixels, taps, *length, weights, rows, vectors, is_depthwise, true);
+        accumulate(halves, pixels, taps, *length, weights, rows, vectors, is_depthwise, IN_RUNS);
         UNROLLED for (int at = 0; at < rows * vectors; at++) { sums[at] = plus_halves(sums[at], halves[at]); }
     }
 }
 
 /* Needs `rows` items or more. The last tile steps back, and computes some pixels again. */
 INLINE void tiles(const Work *work, const Block *block, size_t first, size_t last, int rows, int vectors,
-                  bool is_depthwise, bool in_runs) {
+                  bool is_depthwise, Products products) {
     const int stages = (int)work->step->stages;
     const Scale *scales = (const Scale *)(work->constants + block->scales);
     const Bytes low = bytes_of(work->step->low), high = bytes_of(work->step->high);
@@ -114,7 +119,7 @@ INLINE void tiles(const Work *work, const Block *block, size_t first, size_t las
         const size_t item = least(first, last - rows);
         Words sums[MOST_SUMS];
         UNROLLED for (int at = 0; at < rows * vectors; at++) { sums[at] = initial(scales + at % vectors, stages); }
-        sum_tile(sums, work, block, item, rows, vectors, is_depthwise, in_runs);
+        sum_tile(sums, work, block, item, rows, vectors, is_depthwise, products);
         /* The usual stages have code of their own, without branches. */
         if (stages == 0) {
             scale_tile(sums, scales, 0, words_of(0), rows, vectors);
@@ -136,41 +141,42 @@ INLINE void tiles(const Work *work, const Block *block, size_t first, size_t las
 
 /* Whole tiles, and for what is left the tile that wastes least. */
 INLINE void block_of(const Work *work, const Block *block, size_t first, size_t last, int vectors, bool is_depthwise,
-                     bool in_runs) {
-    const size_t rows = in_runs ? RUN_ROWS(vectors) : TILE_ROWS(vectors), rest = (last - first) % rows;
+                     Products products) {
+    const size_t rows = products == OF_BYTES ? TILE_ROWS(vectors) : RUN_ROWS(vectors), rest = (last - first) % rows;
     const size_t whole = last - first < rows || rest <= rows / 2 ? last - rest : last;
     const size_t threes = last - whole < 3 ? whole : last;
-    tiles(work, block, first, whole, rows, vectors, is_depthwise, in_runs);
-    tiles(work, block, whole, threes, 3, vectors, is_depthwise, in_runs);
-    tiles(work, block, threes, last, 1, vectors, is_depthwise, in_runs);
+    tiles(work, block, first, whole, rows, vectors, is_depthwise, products);
+    tiles(work, block, whole, threes, 3, vectors, is_depthwise, products);
+    tiles(work, block, threes, last, 1, vectors, is_depthwise, products);
 }
 
 INLINE void any_block(const Work *work, const Block *block, size_t first, size_t last, bool is_depthwise,
-                      bool in_runs) {
+                      Products products) {
     if (block->vectors == 1)
-        block_of(work, block, first, last, 1, is_depthwise, in_runs);
+        block_of(work, block, first, last, 1, is_depthwise, products);
     else if (block->vectors == 2 || TILE_VECTORS == 2)
-        block_of(work, block, first, last, 2, is_depthwise, in_runs);
+        block_of(work, block, first, last, 2, is_depthwise, products);
     else if (block->vectors == 3)
-        block_of(work, block, first, last, 3, is_depthwise, in_runs);
+        block_of(work, block, first, last, 3, is_depthwise, products);
     else
-        block_of(work, block, first, last, 4, is_depthwise, in_runs);
+        block_of(work, block, first, last, 4, is_depthwise, products);
 }
 
 /* Runs have tiles of their own: they need the registers, and a shared tile would keep its sums in memory for both. */
-INLINE bool blocks(const Work *work, size_t first, size_t last, bool is_depthwise) {
+INLINE bool blocks(const Work *work, size_t first, size_t last, bool is_depthwise, Products products) {
     for (size_t end; first < last; first = end) {
         end = last - first < 2 * ITEMS_IN_CACHE ? last : first + ITEMS_IN_CACHE;
         const Block *block = work->table;
         for (int64_t left = work->step->count; left; left--, block++) {
-            if (ADDS_PAIRS && block->run_count)
-                any_block(work, block, first, end, is_depthwise, true);
+            if (ADDS_PAIRS && products == OF_BYTES && block->run_count)
+                any_block(work, block, first, end, is_depthwise, IN_RUNS);
             else
-                any_block(work, block, first, end, is_depthwise, false);
+                any_block(work, block, first, end, is_depthwise, products);
         }
     }
     return true;
 }
 
-KERNEL(convolve) { return blocks(work, first, last, false); }
-KERNEL(depthwise) { return blocks(work, first, last, true); }
+KERNEL(convolve) { return blocks(work, first, last, false, OF_BYTES); }
+KERNEL(depthwise) { return blocks(work, first, last, true, OF_BYTES); }
+KERNEL(convolve_widened) { return WIDENS && blocks(work, first, last, false, OF_WIDENED); }

@@ -2,7 +2,7 @@
  * the width of its widest tile, and TILE_ROWS(vectors), the pixels that its registers hold at each width. */
 #pragma once
 
-#ifndef RUN_ROWS /* the same, where sums are formed in 16 bits */
+#ifndef RUN_ROWS /* the same, where sums are formed in 16 bits or from widened inputs */
 #define RUN_ROWS TILE_ROWS
 #endif
 

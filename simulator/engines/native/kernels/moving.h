@@ -32,6 +32,15 @@ KERNEL(copy) {
     return true;
 }
 
+/* From bytes to 16 bits. An item is one value, and both sides are dense. */
+KERNEL(widen) {
+    const uint8_t *restrict source = work->source;
+    uint16_t *restrict target = (uint16_t *)work->target;
+    for (size_t at = first; at < last; at++)
+        target[at] = source[at];
+    return true;
+}
+
 /* The table holds the bytes. */
 KERNEL(constant) {
     for (size_t item = first; item < last; item++)

@@ -16,7 +16,7 @@
 #define KERNELS(X) \
     X(convolve) X(depthwise) X(maximum) X(average) X(binary) X(look_up) X(softmax) \
     X(copy) X(transpose) X(fill) X(constant) X(load) X(quantize) X(store) \
-    X(look_up_pairs) X(sum_of_products) X(float_average) X(float_softmax) X(dequantize)
+    X(look_up_pairs) X(sum_of_products) X(float_average) X(float_softmax) X(dequantize) X(widen) X(convolve_widened)
 
 #define OPERATIONS(X) \
     X(ADD) X(SUB) X(XOR) X(OR) X(MAX) X(MIN) X(SCALED_ADD) X(SCALED_SUB) X(MUL) X(PRELU) X(FLOAT_SUM) X(FLOAT_MUL)

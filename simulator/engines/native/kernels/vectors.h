@@ -30,6 +30,13 @@ INLINE Words plus_halves(Words sums, Words halves);
 #define plus_pairs(halves, bytes, weights) (halves)
 #define plus_halves(sums, halves) (sums)
 #endif
+#ifdef WIDENS
+/* Adds to each lane the two products of its inputs and its weights, which all have 16 bits. */
+INLINE Words dot_widened(Words sums, Words inputs, Words weights);
+#else
+#define WIDENS 0
+#define dot_widened(sums, inputs, weights) (sums)
+#endif
 /* LANES bytes, four times over. */
 INLINE Words repeated(const uint8_t *bytes);
 /* Channel order from that of `repeated`, where lane i serves byte i / (LANES / 4) of its four. For each LANES bytes. */
