@@ -17,11 +17,11 @@ import torch
 from harness import Network, at_peak, cpu, interleaved, networks, peak_memory, reference, show
 
 import bittrue
+from bittrue.files import onnx_sessions
 from bittrue.layers.capture.captured import capture
 from bittrue.layers.capture.tracing import tensors_in
 from bittrue.simulator.engines.alignment import Preferences, align
 from bittrue.simulator.engines.native import paths
-from bittrue.simulator.engines.onnxruntime import runtime
 
 HAS_LITERT = importlib.util.find_spec("ai_edge_litert") is not None
 RATIOS = {  # name: (the slower, the faster)
@@ -61,7 +61,7 @@ def contenders(network: Network, model: torch.nn.Module, x: np.ndarray, folder: 
     if vendor := reference():
         theirs = network.build_with(vendor, simulate=True)
         found["reference"] = lambda: tensors_in(theirs(tensor))
-    floating = runtime.session(onnx.load(folder / "simplified"), torch.get_num_threads())
+    floating = onnx_sessions.session(onnx.load(folder / "simplified"), torch.get_num_threads())
     found["float"] = lambda: floating.run(None, {"input0": x})
     found["simulate"] = lambda: tensors_in(model(tensor))
     for engine in engines:

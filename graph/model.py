@@ -135,8 +135,11 @@ class Model(Interface):
     def simulate(self, batch: Batch, layers: bool = False, threads: int | None = None) -> Run:
         """The reference of every comparison. Here that is the interpreter; a model with a torch module runs that."""
         tensors = interpreter.run(self.graph, batch)
-        results = interpreter.outputs(self.graph, tensors)
-        outputs = [y.astype(dtype) for y, dtype in zip(results, self.output_dtypes())]
+        if self.tail:
+            outputs = self.tail.finish(batch, {name: tensors[name] for name in self.tail.reads})
+        else:
+            results = interpreter.outputs(self.graph, tensors)
+            outputs = [y.astype(dtype) for y, dtype in zip(results, self.output_dtypes())]
         shown = self.layer_shapes if layers else ()
         return Run(outputs, {name: tensors[name].astype(self.layer_dtype(name)) for name in shown})
 

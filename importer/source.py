@@ -45,6 +45,6 @@ def kind_of(model: PathLike) -> str:
     if path.suffix.lower() not in _KINDS:
         raise InputError(
             f"{path}: is not a model file. Name the .py file that defines the model, its .yaml, "
-            "an int8 .tflite file, or an .onnx file that bittrue exported."
+            "an int8 .tflite file, or a quantized or exported .onnx file."
         )
     return _KINDS[path.suffix.lower()]

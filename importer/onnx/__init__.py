@@ -1,1 +1,1 @@
-"""The ONNX files that bittrue exported, read back as graphs."""
+"""ONNX files as graphs: bittrue's own exports, and in `quantized/` the quantized files of other tools."""

@@ -26,7 +26,7 @@ class _OnnxPredictor:
     def __init__(self, file: "onnx.ModelProto", path: PathLike, optimize: bool) -> None:
         from onnx.helper import tensor_dtype_to_np_dtype
 
-        from bittrue.simulator.engines.onnxruntime.runtime import session
+        from bittrue.files.onnx_sessions import session
         from bittrue.simulator.engines.threads import default_threads
 
         try:

@@ -122,4 +122,4 @@ class GraphEngine(Runner):
         tail = self._model.tail
         if tail is None:
             return Run(outputs, found)
-        return Run(tail.finish(tuple(map(values.to_chip, inputs)), found), found if layers else {})
+        return Run(tail.finish(values.typed(inputs, self._model.input_types), found), found if layers else {})

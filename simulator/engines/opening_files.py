@@ -24,16 +24,22 @@ def _is_tflite(content: bytes) -> bool:
     return content[4:8] == IDENTIFIER
 
 
-def open_file(path: PathLike, interface: Interface | None) -> FileRunner:
-    """A file is taken for TFLite by its content or by its name, so that a damaged one is reported as TFLite too."""
+def is_tflite_file(path: PathLike) -> bool:
+    """By its content or by its name, so that a damaged one is reported as TFLite too."""
     has_tflite_suffix = Path(path).suffix.lower() == ".tflite"
     file = existing(path, "TFLite file" if has_tflite_suffix else "ONNX file")
     with reading(file, "a model"), file.open("rb") as stream:
-        if has_tflite_suffix or _is_tflite(stream.read(8)):
-            if interface and interface.input_types:
-                return StandardFile(file.read_bytes(), str(file), interface)
-            return TFLiteFile(file.read_bytes(), str(file), interface, session=IsolatedSession)
-    return OnnxFile(read_onnx(file), str(file), interface)
+        return has_tflite_suffix or _is_tflite(stream.read(8))
+
+
+def open_file(path: PathLike, interface: Interface | None) -> FileRunner:
+    file = Path(path)
+    if not is_tflite_file(file):
+        return OnnxFile(read_onnx(file), str(file), interface)
+    with reading(file, "a model"):
+        if interface and interface.input_types:
+            return StandardFile(file.read_bytes(), str(file), interface)
+        return TFLiteFile(file.read_bytes(), str(file), interface, session=IsolatedSession)
 
 
 def every_way(content: bytes, name: str, interface: Interface) -> Iterator[Runner]:

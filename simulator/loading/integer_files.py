@@ -1,21 +1,24 @@
 """An ONNX or TFLite file as a model: an importer reads its graph, and this module attaches the file's runtime.
 
-A standard int8 file and an unedited exact ONNX export give a graph. Any other file that bittrue exported gives a model
-without one, which can only be run as it is. A file from elsewhere is refused, as nothing tells what its numbers mean.
+A standard int8 file, a quantized ONNX file and an unedited exact ONNX export give a graph. Any other file that bittrue
+exported gives a model without one, which can only be run as it is.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import onnx
 
-from bittrue.files import InputError, PathLike, existing, place, reading, warn
-from bittrue.files.values import typed
+from bittrue.files import InputError, PathLike, existing, onnx_metadata, place, reading, warn
+from bittrue.files.onnx_reading import read_onnx
+from bittrue.files.values import Shape, typed
 from bittrue.graph import in_onnx
 from bittrue.graph.model import Model, Tail
 from bittrue.graph.target import Target
 from bittrue.importer.onnx.own_export import EmbeddedGraph, read_embedded_graph
+from bittrue.importer.onnx.quantized.reading import read_quantized
 from bittrue.importer.tflite.standard_int8 import read_standard_int8
 from bittrue.simulator.engines.file_runner import FileRunner
 from bittrue.simulator.engines.litert.session import MICRO
@@ -23,7 +26,7 @@ from bittrue.simulator.engines.litert.standard_file import StandardFile
 from bittrue.simulator.engines.litert.tflite_file import TFLiteFile
 from bittrue.simulator.engines.onnxruntime.host_tail import HostTail
 from bittrue.simulator.engines.onnxruntime.onnx_file import OnnxFile
-from bittrue.simulator.engines.opening_files import open_file
+from bittrue.simulator.engines.opening_files import is_tflite_file, open_file
 from bittrue.targets.finding import find_target
 
 _NO_GRAPH = "it holds no graph, as only exact ONNX files of this release or later do"
@@ -77,8 +80,13 @@ def _model_without_graph(file: FileRunner, target: Target, cause: str) -> Model:
     )
 
 
-def _open_export(path: PathLike) -> Model:
-    file = open_file(path, None)
+def _quantized_onnx_model(file: onnx.ModelProto, path: PathLike, candidates: Sequence[tuple[Shape, ...]]) -> Model:
+    """Another tool's quantized file, with ONNX Runtime as its runtime."""
+    model = read_quantized(file, path, candidates).model
+    return replace(model, file=OnnxFile(file, str(path), model))
+
+
+def _open_export(file: FileRunner, path: PathLike) -> Model:
     device = _labelled_device(file)
     if device is None:
         raise InputError(
@@ -112,11 +120,17 @@ def _open_export(path: PathLike) -> Model:
     return _model_without_graph(file, target, cause)
 
 
-def open_model(path: PathLike, device: str | int | None = None) -> Model:
-    """`device` chooses how a standard int8 file is computed. An export names its own device."""
+def open_model(path: PathLike, device: str | int | None = None, candidates: Sequence[tuple[Shape, ...]] = ()) -> Model:
+    """`device` chooses how a standard int8 file is computed. Any other file settles its own device.
+
+    `candidates` are shapes for the inputs of a quantized ONNX file that leaves some of their sizes open.
+    """
     if Path(path).suffix.lower() == ".tflite":
         content = existing(path, "TFLite file").read_bytes()
-        model = standard_model(content, path, device)
-        if model is not None:
-            return model
-    return _open_export(path)
+        return standard_model(content, path, device) or _open_export(open_file(path, None), path)
+    if is_tflite_file(path):
+        return _open_export(open_file(path, None), path)
+    file = read_onnx(path)
+    if "device" not in onnx_metadata.properties(file):
+        return _quantized_onnx_model(file, path, candidates)
+    return _open_export(OnnxFile(file, str(path), None), path)

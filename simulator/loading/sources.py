@@ -48,14 +48,14 @@ def _may_have_averages(model: Model) -> bool:
     return any(isinstance(node.op, Pool) and node.op.kind == "avg" for node in model.graph.nodes)
 
 
-def _open_integer_file(source: Source, required_shapes: CandidateShapes) -> Model:
+def _open_integer_file(source: Source, candidates: CandidateShapes, belief: samples.Belief) -> Model:
     """An ONNX or TFLite file settles its own weights, device, rounding and shapes. Options must agree with it."""
     path, factory = split_source(source.model)
     if source.checkpoint is not None or source.args or factory:
         raise InputError(
             f"{path}: holds its own weights and has no factory. Give it without a checkpoint or arguments."
         )
-    model = open_model(path, source.device)
+    model = open_model(path, source.device, candidates)
     if source.device is not None:
         wanted = find_target(source.device).name
         if wanted != model.target.name:
@@ -64,10 +64,8 @@ def _open_integer_file(source: Source, required_shapes: CandidateShapes) -> Mode
             )
     if source.round_avg and not model.round_avg and _may_have_averages(model):
         raise InputError(f"{path}: its averages are as it was exported. Leave out avg-pool-rounding, or export again.")
-    if required_shapes and model.input_shapes not in required_shapes:
-        raise InputError(
-            f"{path}: takes inputs of shape {listing(model.input_shapes)}, not {listing(required_shapes[0])}."
-        )
+    if belief == "named" and candidates and model.input_shapes not in candidates:
+        raise InputError(f"{path}: takes inputs of shape {listing(model.input_shapes)}, not {listing(candidates[0])}.")
     return model
 
 
@@ -86,8 +84,7 @@ def load_module(
 def _import_model(source: Source, candidates: CandidateShapes, belief: samples.Belief) -> Model:
     kind = kind_of(source.model)
     if kind == "export":
-        required_shapes = candidates if belief == "named" else ()
-        return _open_integer_file(source, required_shapes)
+        return _open_integer_file(source, candidates, belief)
     if kind == "description":
         from bittrue.importer.description import loading
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bittrue.files import InputError
-from bittrue.files.values import Array
+from bittrue.files.values import HIGHEST, LOWEST, Array
 from bittrue.graph import ops
 from bittrue.graph.floating_point import fused_multiply_add
 from bittrue.graph.ops import INT8_RANGE, UNSIGNED_OFFSET
@@ -36,6 +36,23 @@ def _require_usable(factors: Array) -> None:
 def _to_result(factors: Array | np.float32, result: Quantization, offset: int = 0) -> ops.Rescale:
     _require_usable(np.asarray(factors))
     return ops.Rescale(ops.Multiplier.in_float32(factors, offset), output_zero=result.zero_point, clamp=INT8_RANGE)
+
+
+def takes_bias(bias_scales: Array, accumulator_scales: Array) -> bool:
+    """Whether the runtime adds a bias's integers as they are. It does so even if their scale is slightly off."""
+    return bool((np.abs(bias_scales - accumulator_scales) <= 1e-6 + 1e-2 * accumulator_scales).all())
+
+
+def overlap(first: Quantization, second: Quantization) -> Quantization:
+    """What the optimizer makes of two quantizations in a row: one for the range that both hold."""
+    if first == second:
+        return first
+    low = max(np.float32(LOWEST - x.zero_point) * x.scale for x in (first, second))
+    high = min(np.float32(HIGHEST - x.zero_point) * x.scale for x in (first, second))
+    if low == high:
+        raise InputError("it is quantized twice in a row, to ranges that have only zero in common.")
+    scale = (high - low) / np.float32(255)
+    return Quantization(scale, math.floor(float(-low / scale) + 0.5) + LOWEST)
 
 
 def after_products(first_scale: np.float32, second_scales: Array, result: Quantization) -> ops.Rescale:

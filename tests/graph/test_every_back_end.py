@@ -7,9 +7,8 @@ import onnx
 import pytest
 
 from bittrue.exporter.onnx.integer import writer
-from bittrue.files import UnsupportedError
+from bittrue.files import UnsupportedError, onnx_sessions
 from bittrue.graph import in_onnx, interpreter, ops, serialize
-from bittrue.simulator.engines.onnxruntime import runtime
 from bittrue.simulator.engines.onnxruntime.backend import OnnxRuntimeBackend
 from bittrue.simulator.engines.torch_backend import TorchBackend
 
@@ -36,7 +35,7 @@ def test_no_value_leaves_its_range_or_its_type(seeds):
 def exported(graph, threads):
     file = writer.build(graph)
     onnx.checker.check_model(file, full_check=True)
-    return lambda batch: runtime.session(file, threads).run(None, {"input0": batch[0]})
+    return lambda batch: onnx_sessions.session(file, threads).run(None, {"input0": batch[0]})
 
 
 def stored_and_read_back(graph, threads):

@@ -7,12 +7,12 @@ from typing import Any
 import onnx
 
 from bittrue.exporter.onnx.integer import writer
+from bittrue.files import onnx_sessions
 from bittrue.files.values import Array, Arrays
 from bittrue.graph import ops
 from bittrue.graph.graph import Graph
 from bittrue.simulator.engines.alignment import Preferences, align
 from bittrue.simulator.engines.graph_engine import Backend
-from bittrue.simulator.engines.onnxruntime import runtime
 from bittrue.simulator.engines.onnxruntime.cpu import saturating_here
 
 # ONNX Runtime's direct convolution takes these multiples of channels. Other counts cost an im2col copy.
@@ -36,11 +36,11 @@ class OnnxRuntimeBackend(Backend):
         self._threads = threads if graph.multiplications >= _MACS_WORTH_THREADS else 1
         self._inputs = [port.name for port in self._model.graph.input]
         self._outputs = [port.name for port in self._model.graph.output]
-        self._serial = runtime.session(self._model, 1)
+        self._serial = onnx_sessions.session(self._model, 1)
 
     @functools.cached_property
     def _parallel(self) -> Any:
-        return runtime.session(self._model, self._threads) if self._threads > 1 else self._serial
+        return onnx_sessions.session(self._model, self._threads) if self._threads > 1 else self._serial
 
     def __call__(self, batch: Sequence[Array]) -> Arrays:
         return self._parallel.run(self._outputs, dict(zip(self._inputs, batch)))

@@ -15,11 +15,11 @@ from numpy.typing import NDArray
 
 from bittrue.exporter.onnx.integer import writer
 from bittrue.exporter.onnx.integer.pairs import Saturating
+from bittrue.files import onnx_sessions
 from bittrue.files.values import Shape
 from bittrue.graph import interpreter, ops
 from bittrue.graph.builder import GraphBuilder
 from bittrue.graph.graph import Graph, Output, input_name
-from bittrue.simulator.engines.onnxruntime import runtime
 
 # What is worth trying on each family of CPU, fastest first. A trial finds only the faults that it was written for,
 # so an unknown CPU gets none.
@@ -107,7 +107,7 @@ def _extreme_batch(shape: Shape) -> NDArray[np.int8]:
 def is_exact(assumption: Saturating) -> bool:
     """Whether the trial layers, written under this assumption, give the interpreter's results here."""
     graph = _trial_graph(assumption)
-    session = runtime.session(writer.build(graph, saturating=assumption), threads=1)
+    session = onnx_sessions.session(writer.build(graph, saturating=assumption), threads=1)
     inputs = [_extreme_batch(value.shape) for value in graph.inputs.values()]
     expected = interpreter.run(graph, inputs)
     for rows in ([0], [1], [0, 1] * 4):  # a batch of one has kernels of its own

@@ -6,11 +6,10 @@ from typing import Any
 import onnx
 from onnx.helper import tensor_dtype_to_np_dtype
 
-from bittrue.files import onnx_metadata
+from bittrue.files import onnx_metadata, onnx_sessions
 from bittrue.files.onnx_reading import cut
 from bittrue.files.values import Array, Arrays, Batch
 from bittrue.graph import in_onnx
-from bittrue.simulator.engines.onnxruntime import runtime
 from bittrue.simulator.engines.onnxruntime.onnx_file import OnnxFile
 
 
@@ -28,7 +27,7 @@ class HostTail:
         self._dtypes = {
             port.name: tensor_dtype_to_np_dtype(port.type.tensor_type.elem_type) for port in tail.graph.input
         }
-        self._session = runtime.session(tail, 1)
+        self._session = onnx_sessions.session(tail, 1)
         self.checksum = in_onnx.checksum(tail)
 
     def __reduce__(self) -> tuple[Any, ...]:

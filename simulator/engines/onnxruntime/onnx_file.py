@@ -12,14 +12,13 @@ import numpy as np
 import onnx
 
 from bittrue.exporter.onnx.integer import hazards
-from bittrue.files import onnx_metadata, reading
+from bittrue.files import onnx_metadata, onnx_sessions, reading
 from bittrue.files.values import Array, Batch
 from bittrue.graph import in_onnx
 from bittrue.graph.model import Interface, Run
 from bittrue.graph.port_quantization import PortQuantization
 from bittrue.importer.onnx.own_export import read_labels
 from bittrue.simulator.engines.file_runner import DeclaredInput, FileRunner
-from bittrue.simulator.engines.onnxruntime import runtime
 from bittrue.simulator.engines.threads import default_threads
 
 _INTEGER_TYPES = {number for name, number in onnx.TensorProto.DataType.items() if "INT" in name}
@@ -97,7 +96,7 @@ class OnnxFile(FileRunner):
 
     def _open_session(self, model: onnx.ModelProto) -> Any:
         with reading(self.name, "an ONNX model"):
-            return runtime.session(model, self._threads, self._optimize)
+            return onnx_sessions.session(model, self._threads, self._optimize)
 
     @functools.cached_property
     def _output_session(self) -> Any:

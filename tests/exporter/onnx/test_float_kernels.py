@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 from bittrue.exporter.onnx.integer import float_sums, writer
-from bittrue.simulator.engines.onnxruntime import runtime
+from bittrue.files import onnx_sessions
 
 from helpers.float_kernels import KERNELS, kernel_case
 
@@ -21,7 +21,7 @@ def test_a_kernel_equals_the_interpreter(kernel, options):
         onnx.checker.check_model(file, full_check=True)
         feed = {f"input{index}": x for index, x in enumerate(batch)}
         for optimize in (False, True):
-            (found,) = runtime.session(file, 1, optimize).run(None, feed)
+            (found,) = onnx_sessions.session(file, 1, optimize).run(None, feed)
             assert np.array_equal(found, expected), (seed, optimize)
 
 

@@ -92,7 +92,7 @@ def last_words(script, choice):
 
 
 @pytest.mark.parametrize(("choice", "found"), [(None, "1"), ("0", "0")])
-@pytest.mark.parametrize("imports", ["bittrue.simulator.engines.onnxruntime.runtime", "bittrue, onnxsim"])
+@pytest.mark.parametrize("imports", ["bittrue.files.onnx_sessions", "bittrue, onnxsim"])
 def test_telemetry_is_settled_before_onnx_runtime_is_imported(imports, choice, found):
     """The process ends at that import, so nothing is sent whatever the setting."""
     script = f"""
@@ -113,6 +113,6 @@ def test_a_runtime_that_was_imported_first_is_told_to_stop(choice, found):
     script = """
 import sys, types
 sys.modules["onnxruntime"] = types.SimpleNamespace(disable_telemetry_events=lambda: print("off"))
-import bittrue.simulator.engines.onnxruntime.runtime
+import bittrue.files.onnx_sessions
 """
     assert last_words(script, choice) == found
