@@ -6,13 +6,13 @@ from pathlib import Path
 
 import onnx
 
-from bittrue.exporter.onnx import conventional
+from bittrue.exporter.onnx import conventional, joined_tail
 from bittrue.exporter.onnx.integer import kernel_forms
 from bittrue.exporter.onnx.integer import writer as integer_writer
 from bittrue.exporter.tflite import writer as tflite_writer
 from bittrue.files import InputError, choose, onnx_metadata, suffixes
 from bittrue.graph import in_onnx
-from bittrue.graph.model import Model
+from bittrue.graph.model import Model, Tail
 from bittrue.graph.port_quantization import PortQuantization
 
 
@@ -29,6 +29,7 @@ class Mode:
     build: Callable[[Model, Options], bytes]
     exact: bool = True
     traces_simulate_mode: bool = False
+    writes_onnx_tail: bool = False  # whether it keeps a tail that was read from a file
     option: str | None = None  # the field of `Options` that only this mode takes
 
     def is_traced(self, model: Model) -> bool:
@@ -36,12 +37,12 @@ class Mode:
         return self.traces_simulate_mode and model.target.has_simulate_mode
 
 
-def left_out(model: Model, traced: bool = False, exact: bool = True) -> str:
-    """The host's calls that a file of such a mode stops before, or that the model's own file did."""
+def left_out(model: Model, mode_name: str) -> str:
+    """The host's calls that a file of this mode stops before, or that the model's own file did."""
     if model.tail is None:
         return model.file.left_out if model.file else ""
-    # A tail that was read from a file can only be written as part of that same exact file.
-    keeps_tail = traced and (exact or not model.tail.file)
+    mode = MODES[mode_name]
+    keeps_tail = mode.writes_onnx_tail if model.tail.file else mode.is_traced(model)
     return "" if keeps_tail else str(model.tail)
 
 
@@ -59,7 +60,7 @@ def _label(file: onnx.ModelProto, model: Model, left_out_calls: str) -> None:
 def _from_graph(model: Model, mode: str) -> bytes:
     is_full = mode == "full"
     file = integer_writer.build(model.graph, model.target.name, mode, float_sums=is_full, float_kernels=not is_full)
-    _label(file, model, left_out(model))
+    _label(file, model, left_out(model, mode))
     in_onnx.embed(file, model.graph, packed=kernel_forms.suit(model.graph))
     return file.SerializeToString(deterministic=True)
 
@@ -68,16 +69,25 @@ def _from_trace(model: Model, options: Options, rounds: bool) -> bytes:
     from bittrue.exporter.onnx import traced  # these need torch
     from bittrue.layers.capture.captured import with_module
 
-    if rounds and model.tail and model.tail.file:
-        return model.tail.file
     file = traced.build(with_module(model), rounds=rounds, remove_clamp=options.remove_clamp, tidy=options.simplify)
-    _label(file, model, left_out(model, traced=True, exact=rounds))
+    _label(file, model, left_out(model, "full" if rounds else "simplified"))
     if rounds and with_module(model).can_embed_graph:
         in_onnx.embed(file, model.graph, model.tail)
     return file.SerializeToString(deterministic=True)
 
 
+def _with_onnx_tail(model: Model, tail: Tail) -> bytes:
+    is_whole_export = "graph" in onnx_metadata.properties(onnx.load_from_string(tail.file))
+    if is_whole_export:
+        return tail.file
+    file = joined_tail.build(model, tail)
+    in_onnx.embed(file, model.graph, tail, packed=kernel_forms.suit(model.graph))
+    return file.SerializeToString(deterministic=True)
+
+
 def _full(model: Model, options: Options) -> bytes:
+    if model.tail and model.tail.file:
+        return _with_onnx_tail(model, model.tail)
     if MODES["full"].is_traced(model):
         return _from_trace(model, options, rounds=True)
     return _from_graph(model, "full")
@@ -89,7 +99,7 @@ def _simplified(model: Model, options: Options) -> bytes:
     if options.remove_clamp:
         raise InputError("remove_clamp is for the MAX7800x: QuantizeLinear always saturates. Leave it out.")
     file = conventional.build(model.graph, model.target.name)
-    _label(file, model, left_out(model))
+    _label(file, model, left_out(model, "simplified"))
     PortQuantization.of_graph(model.graph).add_label(file)
     return file.SerializeToString(deterministic=True)
 
@@ -101,12 +111,16 @@ def _integer(model: Model, options: Options) -> bytes:
 def _tflite(model: Model, options: Options) -> bytes:
     marks = _conversion_marks(model)
     return tflite_writer.build(
-        model.graph, model.target.name, channels_last=options.channels_last, left_out=left_out(model), marks=marks
+        model.graph,
+        model.target.name,
+        channels_last=options.channels_last,
+        left_out=left_out(model, "tflite"),
+        marks=marks,
     )
 
 
 MODES = {
-    "full": Mode(".onnx", _full, traces_simulate_mode=True),
+    "full": Mode(".onnx", _full, traces_simulate_mode=True, writes_onnx_tail=True),
     "simplified": Mode(".onnx", _simplified, exact=False, traces_simulate_mode=True, option="remove_clamp"),
     "integer": Mode(".onnx", _integer),
     "tflite": Mode(".tflite", _tflite, option="channels_last"),

@@ -64,6 +64,12 @@ def stamp(
     onnx.helper.set_model_props(model, {_PREFIX + key: text for key, text in labels.items()})
 
 
+def set_label(model: onnx.ModelProto, key: str, text: str) -> None:
+    """Change one of the labels that `stamp` wrote."""
+    (entry,) = (entry for entry in model.metadata_props if entry.key == _PREFIX + key)
+    entry.value = text
+
+
 def note_left_out(model: onnx.ModelProto, calls: str) -> None:
     """Record the calls at the end of the model that the file leaves to the host, if there are any."""
     if calls:

@@ -168,6 +168,11 @@ def _write_layer(builder: OnnxBuilder, graph: Graph, layer: Layer, names: dict[s
 
 
 def build(graph: Graph, device: str) -> onnx.ModelProto:
+    if any(definition.file_format == "onnx" for definition in graph.definitions.values()):
+        raise UnsupportedError(
+            "mode 'simplified' writes conventional quantized ONNX, which the source of this model is already.",
+            "Give that file to other toolchains, or use mode 'integer' for one that is exact on every CPU.",
+        )
     builder = OnnxBuilder()
     names = {tensor: f"input{index}" for index, tensor in enumerate(graph.inputs)}
     inputs = [declare(names[tensor], value.dtype, value.shape) for tensor, value in graph.inputs.items()]

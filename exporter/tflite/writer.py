@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from bittrue.exporter.tflite import definitions, lowering
-from bittrue.files import InputError
+from bittrue.files import InputError, UnsupportedError
 from bittrue.files.tflite.model import metadata_entry
 from bittrue.files.tflite.writer import write_network
 from bittrue.graph.graph import Graph
@@ -24,6 +24,11 @@ def build(
 
     `channels_last` leaves a lowered graph's inputs and outputs in the order that its layers use.
     """
+    if any(definition.file_format == "onnx" for definition in graph.definitions.values()):
+        raise UnsupportedError(
+            "TFLite's kernels round otherwise than ONNX Runtime's, so no TFLite file is exact for this model.",
+            "Use mode 'integer', or `bittrue convert` for a TFLite file that comes close.",
+        )
     if not graph.definitions:
         network = lowering.to_network(graph, device, channels_last=channels_last, left_out=left_out)
     elif channels_last:

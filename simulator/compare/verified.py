@@ -43,7 +43,7 @@ def _error_for(model: Model, failed: Check) -> BittrueError:
 
         obstacle = with_module(model).obstacle
         return UnsupportedError(f"{obstacle} cannot be exported exactly. {failed} Use mode 'simplified'.")
-    if model.tail and failed.first and failed.first.kind == "output":
+    if model.tail and not model.tail.file and failed.first and failed.first.kind == "output":
         return UnsupportedError(
             f"torch does not export {model.tail} faithfully. {failed} "
             "Rewrite that, or use mode 'integer', which leaves it to the host."
@@ -103,7 +103,7 @@ def build(model: Model, example: Batch, mode_name: str, options: Options) -> Ver
         verified = _build_and_verify(model, example, mode_name, replace(options, simplify=False))
     if verified.exactness == "unproven":
         model.warn_if_unproven()
-    calls = left_out(model, mode.is_traced(model), mode.exact)
+    calls = left_out(model, mode_name)
     if calls:
         remedy = "Mode 'full' keeps it." if model.tail else "Only its source, in mode 'full', keeps it."
         warn(f"the file stops before {calls}, which is left to the host. {remedy}")

@@ -38,7 +38,7 @@ class HostTail:
         """The file's outputs, from its inputs and each layer's integers."""
         tensors: dict[str, Array] = dict(zip(self._input_names, batch))
         for name, layer in self._layers.items():
-            tensors[layer.tensor] = layers[name] * 2.0**layer.exponent
+            tensors[layer.tensor] = layers[name] * 2.0**layer.exponent + layer.offset
         feed = {name: tensors[name].astype(dtype) for name, dtype in self._dtypes.items()}
         return self._session.run(None, feed)
 
