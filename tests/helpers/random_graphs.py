@@ -305,7 +305,7 @@ class FloatMaker(Int8Maker):
     def grow(self, x):
         value, body = self.values[x], Body(self.build)
         layers = [self.weighted] * 5 + [self.binary] * 3
-        layers += [self.average, self.average, self.mean, self.matrix_product, self.softmax, self.table]
+        layers += [self.average, self.average, self.mean, self.matrix_product, self.softmax, self.table, self.clamp]
         if value.dtype == "float32":
             y = self.result(0.05)
             self.add(ops.Quantize(self.pick(y.scale, 0.125), y.zero_point, ties_to_even=True), x)
@@ -372,6 +372,9 @@ class FloatMaker(Int8Maker):
         y = self.pick(ops.Value((), scale=1 / 256, zero_point=-128), self.result(1 / 200))
         op = in_float.softmax(self.quantization(value), self.quantization(y), value.shape[-1])
         self.end_layer(body.add(op, x), y)
+
+    def clamp(self, body, x):
+        self.end_layer(body.add(ops.Clamp(*sorted(self.rng.integers(-140, 140, 2).tolist())), x), self.values[x])
 
     def table(self, body, x):
         self.end_layer(body.add(ops.Table(self.weights(256), -128), x), self.result(self.values[x].scale))

@@ -169,13 +169,14 @@ def _product_of_activations(call: Call) -> Reals:
     right = stacked(second, 1, terms, columns).then(ops.Transpose((*range(rank + 1), rank + 2, rank + 1)))
     zeros = (first.quantization.zero_point, second.quantization.zero_point)
     products = left.then(ops.Elementwise("mul", zeros, broadcasts=True), right)
-    sums = products.then(ops.Reduce((rank + 2,))).reshaped(without_batch_axis(shape))
+    sums = products.then(ops.Reduce((rank + 2,)))
     if not is_within(sums.value.range, INT32_RANGE):
         raise InputError("its sums can overflow 32 bits, which the runtime does not notice.")
 
     def kernel(result: Quantization) -> Expression:
         second_scales = np.array([second.quantization.scale])
-        return sums.then(arithmetic.after_products(first.quantization.scale, second_scales, result))
+        rescale = arithmetic.after_products(first.quantization.scale, second_scales, result)
+        return sums.then(rescale).reshaped(without_batch_axis(shape))
 
     return Reals(shape, kernel=kernel)
 

@@ -160,12 +160,21 @@ class _Matcher:
             op, (*positive_part.inputs, slopes), positive_part, negative_part, above, product, below, last
         )
 
+    def _clamped_layer(self, last: Node) -> FusedNode | None:
+        """Every step clamps to its node's range, so a layer with the clamp's range needs no second step."""
+        match self._private_producers(last):
+            case [Node(op=ops.Weighted(rescale=ops.Rescale()) | ops.FloatSum()) as layer] if layer.value.is_byte:
+                return self._fused(layer.op, layer.inputs, layer, last)
+        return None
+
     def ending_at(self, node: Node) -> FusedNode | None:
         match node.op:
             case ops.Rescale() if _is_plain_output(node.op):
                 return self._ending_in_rescale(node, node.op)
             case ops.Elementwise(kind="add", input_zeros=()):
                 return self._prelu(node)
+            case ops.Clamp():
+                return self._clamped_layer(node)
             case ops.Table():
                 return self._pair_table(node)
         return None

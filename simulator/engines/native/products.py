@@ -26,6 +26,7 @@ from bittrue.simulator.engines.native.views import View, allocated, rounded_up
 _SCALING_TAPS = 8  # so many taps take as long as scaling a sum and storing it
 _WIDENED_TAP = 0.6  # the time of a tap of two 16-bit inputs, as a share of that of four bytes
 _BYTES_WIDENED_IN_A_TAP = 12
+_PIXELS_WORTH_WIDENING = 4
 _NO_SHIFT = ops.Rescale.from_shift(7)
 
 
@@ -157,11 +158,13 @@ def _widening_pays(op: ops.Conv, x: View, y: View, blocks: packing.Blocks, runs:
 
     A tap then has two products and not four, but takes little more than half as long, and is never split.
     """
-    if not path.widens or len(runs.lengths) or op.groups > 1:
+    pixels = math.prod(y.shape[1:])
+    is_bound_by_loads = pixels < _PIXELS_WORTH_WIDENING  # and widened weights take twice the memory
+    if not path.widens or len(runs.lengths) or op.groups > 1 or is_bound_by_loads:
         return False
     taps_of_bytes = len(blocks.taps) / len(blocks.ends)
     saving = taps_of_bytes - _WIDENED_TAP * op.weight[0].size / 2
-    vectors = math.prod(y.shape[1:]) * rounded_up(len(op.weight), path.lanes) // path.lanes
+    vectors = pixels * rounded_up(len(op.weight), path.lanes) // path.lanes
     return saving * vectors > x.buffer.size / _BYTES_WIDENED_IN_A_TAP
 
 

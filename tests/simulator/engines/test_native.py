@@ -19,13 +19,13 @@ from bittrue.graph.builder import GraphBuilder
 from bittrue.graph.graph import Node, Output, input_name
 from bittrue.graph.model import Model
 from bittrue.layers.capture.captured import capture
-from bittrue.simulator.engines.native import pair_sums, paths
+from bittrue.simulator.engines.native import pair_sums, paths, products
 from bittrue.simulator.engines.native.backend import NativeBackend
 from bittrue.simulator.engines.native.lowering import RULES
 from bittrue.targets.max7800x.devices import MAX78002
 from bittrue.targets.tflite_micro.target import TFLITE_MICRO
 
-from helpers.common import NETWORKS, SHARED, assert_same, needs_shared, network, noise, outputs_of, small_net
+from helpers.common import DATA, NETWORKS, SHARED, assert_same, needs_shared, network, noise, outputs_of, small_net
 from helpers.export_cases import GROUPS
 from helpers.float_kernels import KERNELS, kernel_case
 from helpers.int8_files import OPERATORS, inputs_for, near_ties, on_micro, single_operator, small_network
@@ -117,6 +117,14 @@ def test_public_int8_files(path, tmp_path):
     assert not lacked(assert_equals_micro(path.read_bytes(), tmp_path, count=3))
 
 
+@pytest.mark.parametrize("path", sorted((DATA / "onnx-quantized").glob("*.onnx")), ids=lambda path: path.stem)
+def test_quantized_onnx_files(path):
+    graph = bittrue.load(path).graph
+    x = [np.random.default_rng(0).standard_normal((27, *value.shape), np.float32) for value in graph.inputs.values()]
+    assert not lacked(graph)
+    assert not wrong_paths(graph, x, interpreted(graph, x), threads=2)
+
+
 @needs_shared
 @pytest.mark.parametrize("name", NETWORKS)
 def test_real_networks_at_any_batch_size_and_thread_count(name):
@@ -142,8 +150,21 @@ def test_without_the_split_of_weights_only_the_paths_that_add_pairs_are_wrong(mo
     graph = chain((4, 4, 4), replace(conv(4, 8, weight=-128), rescale=None))
     x = [np.stack([np.full((4, 4, 4), end, np.int8) for end in (127, -128)])]
     assert not wrong_paths(graph, x, interpreted(graph, x))
+    monkeypatch.setattr(products, "_widening_pays", lambda *_: False)
     monkeypatch.setattr(pair_sums, "_split_taps", lambda blocks, is_split: blocks)
     assert wrong_paths(graph, x, interpreted(graph, x)) == [x.name for x in paths.supported().values() if x.adds_pairs]
+
+
+@pytest.mark.parametrize("ends", [(-128, 127), (-255, 0), (0, 255)])
+@pytest.mark.parametrize("widens", [False, True])
+def test_the_heaviest_weights_on_bytes_and_on_widened_inputs(ends, widens, monkeypatch):
+    monkeypatch.setattr(products, "_widening_pays", lambda *arguments: widens and arguments[-1].widens)
+    weight = np.random.default_rng(0).choice(ends, (19, 203))
+    x = np.vstack([np.where(weight == ends[1], 127, -128), np.where(weight == ends[1], -128, 127)])
+    stored = weight.astype(np.int8 if ends == ops.INT8_RANGE else np.int16)
+    graph = chain(x.shape, ops.Linear(weight=stored, bias=None, weight_bits=8, rescale=None))
+    assert not lacked(graph)
+    assert not wrong_paths(graph, [x[None].astype(np.int8)], [x[None] @ weight.T])
 
 
 @pytest.mark.parametrize("weight", [1, 8, 9, 16, 43, 44, -43, -44, 64, 127, -128])
