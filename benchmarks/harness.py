@@ -83,6 +83,18 @@ def interleaved(contenders: Mapping[str, Callable[[], object]], rounds: int = 5)
     return {name: statistics.median(found) for name, found in times.items()}
 
 
+def least_cpu_time(contenders: Mapping[str, Callable[[], object]], rounds: int = 20) -> dict[str, float]:
+    """The least CPU seconds that a call takes, for contenders that stay on one thread. Other load moves it little."""
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, call in contenders.items():
+            for _ in range(5):  # the later calls of a turn find the cache warm
+                start = time.thread_time()
+                call()
+                times[name].append(time.thread_time() - start)
+    return {name: min(found) for name, found in times.items()}
+
+
 def peak_memory(call: Callable[[], object]) -> float:
     """By how many MB the process grows during a first call, where Linux tells."""
 
