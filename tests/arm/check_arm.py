@@ -14,6 +14,7 @@ from bittrue.layers.capture.captured import capture
 
 from helpers.common import DATA, ROOT, SHARED, noise
 from helpers.export_cases import GROUPS, are_equal, exported, heavy_pairs, interpreted
+from helpers.float_kernels import KERNELS, kernel_case
 from helpers.int8_files import OPERATORS, inputs_for, on_micro, single_operator, small_network
 
 CORES = ["cortex-a72", "neoverse-n1"]  # without and with the dot-product instructions
@@ -87,6 +88,12 @@ def test_the_native_engine_on_random_graphs(on_arm):
     results = on_arm({"seeds": ("seeds", range(400))})
     assert results["cortex-a72"]["seeds"] == (["neon", "portable"], [])
     assert results["neoverse-n1"]["seeds"] == (["neon-dot", "neon", "portable"], [])
+
+
+def test_the_native_engine_rounds_in_floating_point_as_the_interpreter_does(on_arm):
+    cases = {(kernel, seed): kernel_case(kernel, seed) for kernel in KERNELS for seed in range(15)}
+    results = on_arm({key: ("native", graph, batch) for key, (graph, batch, _) in cases.items()})
+    assert not [(core, *key) for core in CORES for key in cases if not are_equal(results[core][key], cases[key][2])]
 
 
 def test_without_the_cure_the_cores_are_wrong_and_the_trial_notices(on_arm, monkeypatch):

@@ -104,6 +104,24 @@ def test_the_kernels_that_round_in_floating_point(kernel):
         assert not wrong_paths(graph, batch, expected), seed
 
 
+@pytest.mark.parametrize("length", [1, 15, 16, 17, 31, 32, 33, 100])
+def test_every_entry_of_a_table_at_every_position(length):
+    values, x = noise(256), (np.arange(256)[:, None] + np.arange(length)).astype(np.int8)[None]
+    assert not wrong_paths(chain(x.shape[1:], ops.Table(values, -128)), [x], [values[x.astype(int) + 128]])
+
+
+@pytest.mark.parametrize("columns", [1, 7, 32, 75])
+def test_products_of_two_matrices_of_activations(columns):
+    a, b = noise(3, 2, 1, 40), noise(3, 1, columns, 40)
+    builder = GraphBuilder([ops.Value(x.shape[1:]) for x in (a, b)])
+    terms = builder.add(ops.Elementwise("mul", (-128, 5), broadcasts=True), [input_name(0), input_name(1)])
+    rescale = ops.Rescale(ops.Multiplier.in_float32(2.0**-11), output_zero=3, clamp=ops.INT8_RANGE)
+    graph = builder.finish([Output(builder.add(rescale, [builder.add(ops.Reduce((2,)), [terms])]))])
+    sums = (a[:, :, 0] + 128.0) @ (b[:, 0] - 5.0).swapaxes(1, 2)
+    assert not lacked(graph)
+    assert not wrong_paths(graph, [a, b], [(np.rint(sums / 2**11) + 3).clip(-128, 127)[..., None]])
+
+
 @pytest.mark.parametrize("factor", [2.0**14, 2.0**15, 2.0**16, 2.0**17, 2.0**21])
 def test_products_too_large_to_round_still_saturate(factor):
     rescale = ops.Rescale(ops.Multiplier.in_float32(factor), output_zero=5, clamp=ops.INT8_RANGE)

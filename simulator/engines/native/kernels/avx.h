@@ -3,6 +3,7 @@
 
 #define LANES 8
 #define TILE_VECTORS 2
+#define LOOKS_UP 1
 
 #include "vectors.h"
 
@@ -43,6 +44,22 @@ INLINE Words high_half(Words a, Words b) {
 
 INLINE Reals fused_multiply_add(Reals a, Reals b, Reals c) {
     return (Reals)_mm256_fmadd_ps((__m256)a, (__m256)b, (__m256)c);
+}
+
+/* A shuffle looks up 16 entries by an index's low four bits. Each of its high four bits then chooses between two. */
+INLINE Bytes looked_up(const uint8_t *table, Bytes indices) {
+    __m256i found[16];
+    UNROLLED for (int row = 0; row < 16; row++) {
+        const __m256i entries = _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)table + row));
+        found[row] = _mm256_shuffle_epi8(entries, (__m256i)(indices & 15));
+    }
+    UNROLLED for (int bit = 4; bit < 8; bit++) {
+        const __m256i bit_on_top = _mm256_slli_epi16((__m256i)indices, 7 - bit);
+        UNROLLED for (int pair = 0; pair < 128 >> bit; pair++) {
+            found[pair] = _mm256_blendv_epi8(found[2 * pair], found[2 * pair + 1], bit_on_top);
+        }
+    }
+    return (Bytes)found[0];
 }
 
 static bool has_avx2_and_fma(void) { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }

@@ -68,14 +68,30 @@ KERNEL(binary) {
     return true;
 }
 
+/* A whole vector is read, of which `width` bytes count. The last piece steps back, and looks some bytes up again. */
+INLINE void look_up_run(uint8_t *target, const uint8_t *source, const uint8_t *table, size_t length, size_t width) {
+    for (size_t done = 0; done < length; done += width) {
+        const size_t at = least(done, length - width);
+        const Bytes found = looked_up(table, *(const Bytes *)(source + at));
+        memcpy(target + at, &found, width);
+    }
+}
+
 /* The table holds the result for each stored byte. */
 KERNEL(look_up) {
+    const Work own = *work;
     const uint8_t *table = work->table;
     for (size_t item = first, length = work->step->length; item < last; item++) {
-        const uint8_t *source = work->source + work->source_items[item];
-        uint8_t *target = work->target + work->target_items[item];
-        for (size_t at = 0; at < length; at++)
-            target[at] = table[source[at]];
+        const uint8_t *source = own.source + own.source_items[item];
+        uint8_t *target = own.target + own.target_items[item];
+        if (LOOKS_UP && length >= sizeof(Bytes)) {
+            look_up_run(target, source, table, length, sizeof(Bytes));
+        } else if (LOOKS_UP && length >= sizeof(Bytes) / 2) {
+            look_up_run(target, source, table, length, sizeof(Bytes) / 2);
+        } else {
+            for (size_t at = 0; at < length; at++)
+                target[at] = table[source[at]];
+        }
     }
     return true;
 }
@@ -107,21 +123,35 @@ KERNEL(look_up_pairs) {
     return true;
 }
 
+/* Of the first operand's bytes with `vectors` of the second's. The latter's zero point is taken off last. */
+INLINE void sum_columns(const Work *work, size_t item, int64_t column, int vectors) {
+    const Step *step = work->step;
+    const Scale *scales = work->scales;
+    const uint8_t *a = work->source + work->source_items[item], *b = work->other + work->other_items[item] + column;
+    Words sums[4] = {0}, total = {0};
+    for (const uint32_t *tap = work->taps, *end = tap + 2 * step->count; tap < end; tap += 2) {
+        const Words factor = words_of(a[tap[0]]) + scales[0].bias;
+        total += factor;
+        UNROLLED for (int v = 0; v < vectors; v++) { sums[v] += factor * widened(b + tap[1] + v * LANES); }
+    }
+    const Words start = initial(scales + 2, (int)step->stages) + total * scales[1].bias;
+    uint8_t *target = work->target + work->target_items[item] + column;
+    UNROLLED for (int v = 0; v < vectors; v++) {
+        const Words y = scaled(start + sums[v], scales + 2, (int)step->stages, words_of(step->zero));
+        store_lanes(target + v * LANES, y, bytes_of(step->low), bytes_of(step->high));
+    }
+}
+
 /* A product of two matrices of activations. The first operand gives one byte to all the lanes, and the second a vector.
  * The taps are pairs, with an offset for each operand. The scales are those of each operand, then the result's. */
 KERNEL(sum_of_products) {
-    const Step step = *work->step;
-    const Scale *scales = work->scales;
-    const Bytes low = bytes_of(step.low), high = bytes_of(step.high);
+    const int64_t length = work->step->length;
     for (size_t item = first; item < last; item++) {
-        const uint8_t *a = work->source + work->source_items[item], *b = work->other + work->other_items[item];
-        for (int64_t at = 0; at < step.length; at += LANES) {
-            Words sum = initial(scales + 2, (int)step.stages);
-            for (const uint32_t *tap = work->taps; tap < work->taps + 2 * step.count; tap += 2)
-                sum += (words_of(a[tap[0]]) + scales[0].bias) * (widened(b + tap[1] + at) + scales[1].bias);
-            sum = scaled(sum, scales + 2, (int)step.stages, words_of(step.zero));
-            store_lanes(work->target + work->target_items[item] + at, sum, low, high);
-        }
+        int64_t column = 0;
+        for (; column + 4 * LANES <= length; column += 4 * LANES)
+            sum_columns(work, item, column, 4);
+        for (; column < length; column += LANES)
+            sum_columns(work, item, column, 1);
     }
     return true;
 }

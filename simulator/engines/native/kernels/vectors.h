@@ -37,6 +37,13 @@ INLINE Words dot_widened(Words sums, Words inputs, Words weights);
 #define WIDENS 0
 #define dot_widened(sums, inputs, weights) (sums)
 #endif
+#ifdef LOOKS_UP
+/* For each byte, its entry in a table of 256. */
+INLINE Bytes looked_up(const uint8_t *table, Bytes indices);
+#else
+#define LOOKS_UP 0
+#define looked_up(table, indices) ((void)(table), (indices))
+#endif
 /* LANES bytes, four times over. */
 INLINE Words repeated(const uint8_t *bytes);
 /* Channel order from that of `repeated`, where lane i serves byte i / (LANES / 4) of its four. For each LANES bytes. */
