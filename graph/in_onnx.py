@@ -8,7 +8,6 @@ the file's biases, factors and tables.
 """
 
 import base64
-import collections
 import hashlib
 import json
 import math
@@ -101,6 +100,7 @@ class _ArrayStore:
 _VIEWS: dict[str, Callable[[Array], Array]] = {
     "values": np.ravel,
     "transposed": lambda array: array.T.ravel(),
+    "nibbles": lambda array: np.concatenate(np.divmod(array.ravel(), 16)),
     "fractions": lambda array: np.frexp(array.ravel())[0] * 2.0**31,  # of a multiplier in float32
     "shifts": lambda array: np.frexp(array.ravel())[1],
 }
@@ -111,19 +111,24 @@ def _viewed(array: Array, view: str, offset: int) -> Array:
     return values.astype(np.int32) + offset if offset else values
 
 
+def _likely_views(tensor: Array, size: int) -> tuple[str, ...]:
+    """Those that can give so many values."""
+    if tensor.size == size:
+        return ("values", "fractions", "shifts") if tensor.dtype.kind == "f" else ("values", "transposed")
+    return ("nibbles",) if tensor.size * 2 == size and tensor.dtype == np.uint8 else ()
+
+
 class _PackedArrayStore:
     """Stores an array as a view of one of the file's tensors, plus a whole number, if it can."""
 
     def __init__(self, file: onnx.ModelProto) -> None:
-        self._tensors_by_size: dict[int, dict[str, Array]] = collections.defaultdict(dict)
-        for tensor in file.graph.initializer:
-            self._tensors_by_size[math.prod(tensor.dims)][tensor.name] = numpy_helper.to_array(tensor)
+        self._tensors = {tensor.name: numpy_helper.to_array(tensor) for tensor in file.graph.initializer}
 
     def _reference(self, values: Array) -> dict[str, Any] | None:
-        for name, tensor in self._tensors_by_size[values.size].items():
-            is_float = tensor.dtype.kind == "f"
-            for view in ("values", "fractions", "shifts") if is_float else ("values", "transposed"):
-                offset = int(values[0]) - int(tensor.flat[0]) if tensor.itemsize == 1 and values.itemsize <= 2 else 0
+        for name, tensor in self._tensors.items():
+            has_offset = tensor.itemsize == 1 and values.itemsize <= 2
+            for view in _likely_views(tensor, values.size):
+                offset = int(values[0]) - int(_VIEWS[view](tensor)[0]) if has_offset else 0
                 if np.array_equal(_viewed(tensor, view, offset), values):
                     return {"tensor": name, "view": view, "offset": offset}
         return None

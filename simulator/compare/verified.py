@@ -101,7 +101,9 @@ def build(model: Model, example: Batch, mode_name: str, options: Options) -> Ver
         if not may_be_onnxsim:
             raise
         verified = _build_and_verify(model, example, mode_name, replace(options, simplify=False))
-    if verified.exactness == "unproven":
+    if verified.exactness == "unproven" and model.tail and model.tail.file:
+        warn(f"the tail ({model.tail}) may decide otherwise on another runtime or CPU. It is labelled 'unproven'.")
+    elif verified.exactness == "unproven":
         model.warn_if_unproven()
     calls = left_out(model, mode_name)
     if calls:

@@ -16,6 +16,7 @@ from helpers.common import DATA, ROOT, SHARED, noise
 from helpers.export_cases import GROUPS, are_equal, exported, heavy_pairs, interpreted
 from helpers.float_kernels import KERNELS, kernel_case
 from helpers.int8_files import OPERATORS, inputs_for, on_micro, single_operator, small_network
+from helpers.quantized_exports import jobs_and_answers, wrong_ones
 
 CORES = ["cortex-a72", "neoverse-n1"]  # without and with the dot-product instructions
 # The layers that each core gets wrong without the cure.
@@ -82,6 +83,14 @@ def test_standard_int8_is_exact(on_arm, tmp_path):
             jobs[name, mode] = ("file", file, {f"input{index}": x for index, x in enumerate(inputs)})
     results = on_arm(jobs)
     assert not [(core, *key) for core in CORES for key in jobs if not are_equal(results[core][key], expected[key[0]])]
+
+
+def test_exports_of_quantized_onnx_are_exact_and_their_originals_are_not(on_arm, tmp_path):
+    jobs, expected = jobs_and_answers(tmp_path, seeds=range(15))
+    for core, results in on_arm({key: ("plainly", *arguments) for key, arguments in jobs.items()}).items():
+        wrong_exports, wrong_originals = wrong_ones(results, expected)
+        assert not wrong_exports, core
+        assert wrong_originals, core
 
 
 def test_the_native_engine_on_random_graphs(on_arm):

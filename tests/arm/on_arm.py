@@ -11,6 +11,7 @@ from bittrue.simulator.engines.native import paths
 from bittrue.simulator.engines.native.backend import NativeBackend
 from bittrue.simulator.engines.onnxruntime import backend, cpu
 
+from helpers.quantized_exports import run_plainly
 from helpers.random_graphs import try_seeds
 
 
@@ -44,6 +45,13 @@ def trial():
 
 if __name__ == "__main__":
     source, target = map(Path, sys.argv[1:])
-    functions = {"file": file, "engine": engine, "native": native, "seeds": seeds, "trial": trial}
+    functions = {
+        "file": file,
+        "plainly": run_plainly,
+        "engine": engine,
+        "native": native,
+        "seeds": seeds,
+        "trial": trial,
+    }
     jobs = pickle.loads(source.read_bytes())
     target.write_bytes(pickle.dumps({key: functions[name](*arguments) for key, (name, *arguments) in jobs.items()}))

@@ -75,6 +75,15 @@ def linear_to_float(rng, seed):
     return [ops.Linear(**fields), ops.Dequantize(scales)], [noise(rng, 9, 900)]
 
 
+def four_bits(rng, seed):
+    """Enough weights for the file to pack them."""
+    shape = [(32, 40), (16, 8, 3, 3)][seed % 2]
+    fields = weighted_fields(rng, seed, *shape) | {"weight": (rng.integers(0, 16, shape) - seed % 16).astype(np.int8)}
+    if len(shape) == 2:
+        return [ops.Linear(**fields)], [noise(rng, 9, 40)]
+    return [ops.Conv(**fields, stride=(1, 1), padding=((1, 1),) * 2, dilation=(1, 1))], [noise(rng, 2, 8, 5, 5)]
+
+
 def add(rng, seed):
     op = arithmetic.add(quantization(rng, seed), quantization(rng, seed), quantization(rng, seed, gain=2))
     return [op], every_pair()
@@ -133,11 +142,49 @@ def table(rng, seed):
     return [ops.Table(noise(rng, 256), -128)], every_pair()[:1]
 
 
+def requantizing_table(rng, seed):
+    """Every other one is clamped too, as by a ReLU6."""
+    x, result = quantization(rng, seed), quantization(rng, seed)
+    steps = np.rint((np.arange(-128, 128) - x.zero_point).astype(np.float32) * x.scale / result.scale)
+    limits = (result.zero_point, 100) if seed % 2 else (-128, 127)
+    return ops.Table((steps + result.zero_point).clip(*limits).astype(np.int8), -128)
+
+
+def requantize(rng, seed):
+    return [requantizing_table(rng, seed)], every_pair()[:1]
+
+
+def chain(rng, seed):
+    """Operations in any order, so that each form meets each other one in the runtime's optimizer."""
+    padding = ((1, 1), (1, 1))
+
+    def residual():
+        return add(rng, seed)[0][0]
+
+    def convolution():
+        fields = weighted_fields(rng, seed, 4, 4, 3, 3)
+        return ops.Conv(**fields, stride=(1, 1), padding=padding, dilation=(1, 1))
+
+    choices = [
+        lambda: [convolution()],
+        lambda: [residual()],
+        lambda: mul(rng, seed)[0],
+        lambda: [requantizing_table(rng, seed)],
+        lambda: table(rng, seed)[0],
+        lambda: [ops.Clamp(-100, 90)],
+        lambda: [ops.Transpose((0, 2, 1))],
+        lambda: [ops.Pool("max", (3, 3), (1, 1), (1, 1), padding=padding)],
+    ]
+    quantize, dequantize = there_and_back(rng, seed)[0]
+    middle = [op for index in rng.integers(0, len(choices), 5) for op in choices[index]()]
+    return [quantize, *middle, dequantize], [rng.normal(0, 3, (3, 4, 6, 6)).astype(np.float32)]
+
+
 KERNELS = {
     make.__name__: make
     for make in (
-        *(conv, conv_transpose, linear, linear_to_float, add, broadcast_add, mul),
-        *(global_average, average, max_pool, softmax, there_and_back, table),
+        *(conv, conv_transpose, linear, linear_to_float, four_bits, add, broadcast_add, mul),
+        *(global_average, average, max_pool, softmax, there_and_back, table, requantize, chain),
     )
 }
 
@@ -147,6 +194,11 @@ def kernel_case(kernel, seed):
     steps, batch = KERNELS[kernel](np.random.default_rng(seed), seed)
     builder = GraphBuilder([ops.Value(x.shape[1:], dtype=x.dtype.name, scale=1.0) for x in batch])
     inputs = [input_name(index) for index in range(len(batch))]
-    result = builder.add_layer("layer", {str(index): op for index, op in enumerate(steps)}, inputs)
+    results = inputs
+    for index, op in enumerate(steps):
+        if index and isinstance(op, ops.FloatSum | ops.Elementwise):  # in a chain, with the first result
+            results = [*results, "layer0"]
+        results = [builder.add(op, results, f"layer{index}", f"layer{index}")]
+    (result,) = results
     graph = builder.finish([Output(result)])
     return graph, batch, [interpreter.run(graph, batch)[result]]

@@ -1,7 +1,6 @@
 """What a `FloatSum` gives for all 65,536 pairs of bytes. A form of it is used only if it gives the same."""
 
 import functools
-import itertools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -20,8 +19,8 @@ _EXTRA_BITS = 29  # that a float64 has beyond a float32
 
 # The limits of the search for a plain sum. They decide only whether one is found, never whether it is right.
 _NEAR = 1e-3  # to a whole number, for a sum of zero points
-_RESULT_SCALES = 512
-_MOST_NUDGE = 3  # in units of the last place
+_TRIALS = 2**14
+_NUDGES = np.array([0, 1, -1, 2, -2, 3, -3])
 _PAIRS_TRIED_FIRST = 48
 _MOST_PROOFS = 20
 
@@ -54,18 +53,18 @@ def results(op: ops.FloatSum) -> Bytes:
 class PlainSum(NamedTuple):
     """A sum with no fused multiply-add. Each operand is dequantized, the two are added, and that is quantized.
 
-    A `constant` is added ahead of the quantization. It stands for a zero point that takes part in the rounding.
+    Any `constant` is added ahead of the quantization. It stands for a zero point that takes part in the rounding.
     """
 
     scales: tuple[ArrayLike, ArrayLike, ArrayLike]  # of the two operands and the result
     zero_points: tuple[int, int, int]  # likewise, unsigned
-    constant: int = 0
+    constant: ArrayLike = 0
 
     def results(self, first: NDArray[np.float32] = FIRST, second: NDArray[np.float32] = SECOND) -> Bytes:
         first_scale, second_scale, result_scale = (np.asarray(scale, np.float32) for scale in self.scales)
         first_zero, second_zero, result_zero = np.float32(self.zero_points)
         total = (first - first_zero) * first_scale + (second - second_zero) * second_scale
-        return to_bytes(np.rint((total + np.float32(self.constant)) / result_scale) + result_zero)
+        return to_bytes(np.rint((total + np.asarray(self.constant, np.float32)) / result_scale) + result_zero)
 
 
 def _unrounded(op: ops.FloatSum) -> NDArray[np.float64]:
@@ -82,25 +81,37 @@ def _zero_points(op: ops.FloatSum, likely: tuple[int, int]) -> tuple[int, int, i
     return int(pair[0]), int(pair[1]), round(unrounded[pair])
 
 
-def _nudged_sums(op: ops.FloatSum, zero_points: tuple[int, int, int], wanted: Bytes) -> Iterator[PlainSum]:
-    """Sums whose scales are a few units in the last place off, and that are right for the pairs closest to a tie.
+def _nudged_sums(
+    op: ops.FloatSum, zero_points: tuple[int, int, int], wanted: Bytes, with_constant: bool
+) -> Iterator[PlainSum]:
+    """Sums whose numbers are a few units in the last place off, and that are right for the pairs closest to a tie.
 
-    Only the ratios of the scales matter, but each choice of the result's scale gives other rounding errors.
+    Only the ratios to the result's scale matter, but each choice of that scale gives other rounding errors.
     """
-    unrounded = _unrounded(op).clip(-1, 256)
-    distances = np.abs(unrounded % 1 - 0.5)
+    distances = np.abs(_unrounded(op).clip(-1, 256) % 1 - 0.5)
     closest = np.argsort(distances, axis=None, kind="stable")[:_PAIRS_TRIED_FIRST]
     first, second = np.unravel_index(closest, distances.shape)
-    result_scales = np.linspace(1, 2, _RESULT_SCALES, endpoint=False, dtype=np.float32)
-    for nudges in sorted(itertools.product(range(-_MOST_NUDGE, _MOST_NUDGE + 1), repeat=2), key=np.linalg.norm):
-        first_scales, second_scales = (
-            (result_scales * np.float64(factor) * (1 + nudge * 2.0**-23)).astype(np.float32)
-            for factor, nudge in zip(op.factors, nudges)
-        )
-        trials = PlainSum((first_scales[:, None], second_scales[:, None], result_scales[:, None]), zero_points)
-        found = trials.results(first.astype(np.float32), second.astype(np.float32))
-        for index in np.flatnonzero((found == wanted[first, second]).all(axis=1)):
-            yield PlainSum((first_scales[index], second_scales[index], result_scales[index]), zero_points)
+
+    # One row for each trial. The first has no nudge, which suits sums that are exact.
+    trials = np.arange(_TRIALS)[:, None]
+    result_scales = (1 + trials / _TRIALS).astype(np.float32)
+    first_nudges, second_nudges, constant_nudges = (
+        _NUDGES[trials // len(_NUDGES) ** n % len(_NUDGES)] for n in range(3)
+    )
+    scales = (
+        (op.factors[0] * (1 + first_nudges * 2.0**-23) * result_scales).astype(np.float32),
+        (op.factors[1] * (1 + second_nudges * 2.0**-23) * result_scales).astype(np.float32),
+        result_scales,
+    )
+    constants = np.zeros_like(result_scales)
+    if with_constant:
+        whole = _unrounded(op)[zero_points[:2]]
+        constants = ((whole + constant_nudges * 2.0**-18) * result_scales).astype(np.float32)
+        zero_points = (*zero_points[:2], 0)
+
+    found = PlainSum(scales, zero_points, constants).results(first.astype(np.float32), second.astype(np.float32))
+    for row in np.flatnonzero((found == wanted[first, second]).all(axis=1))[:_MOST_PROOFS]:
+        yield PlainSum((scales[0][row, 0], scales[1][row, 0], scales[2][row, 0]), zero_points, constants[row, 0])
 
 
 @functools.lru_cache(maxsize=256)
@@ -110,11 +121,11 @@ def as_plain_sum(op: ops.FloatSum, likely_zero_points: tuple[int, int]) -> Plain
     if zero_points is None or not all(op.factors):
         return None
     wanted = results(op)
-    scales = (*op.factors, 1.0)
-    with_constant = PlainSum(scales, (*zero_points[:2], 0), constant=zero_points[2])  # for exact ties
-    nudged = itertools.islice(_nudged_sums(op, zero_points, wanted), _MOST_PROOFS)
-    candidates = itertools.chain([PlainSum(scales, zero_points)], nudged, [with_constant])
-    return next((candidate for candidate in candidates if np.array_equal(candidate.results(), wanted)), None)
+    for with_constant in (False, True):
+        for candidate in _nudged_sums(op, zero_points, wanted, with_constant):
+            if np.array_equal(candidate.results(), wanted):
+                return candidate
+    return None
 
 
 def holds_in_float64(op: ops.FloatSum) -> bool:

@@ -8,6 +8,8 @@ The runtime's optimizer fuses most operators that stand between DequantizeLinear
 round otherwise, and merges the two where they meet. No form here has such a pattern.
 """
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -18,6 +20,8 @@ from bittrue.graph import ops
 from bittrue.graph.graph import Graph
 from bittrue.graph.ops import FLOAT32_EXACT, INT8_RANGE, UNSIGNED_OFFSET, Value
 from bittrue.graph.ops.value import INT32_RANGE, is_within
+
+_FEWEST_PACKED = 1024  # weights of 4 bits. With fewer, the nodes that unpack them take more room than is saved
 
 
 def _computes_in_float32(op: ops.Op) -> bool:
@@ -112,13 +116,27 @@ def _can_be_signed(builder: IntegerBuilder, op: ops.Conv | ops.Linear, x: Stored
     return not pairs.can_overflow(builder.saturating, op.weight, UNSIGNED_OFFSET, largest, is_dense=groups == 1)
 
 
-def _weights(builder: IntegerBuilder, weight: np.ndarray, is_signed: bool) -> tuple[str, str]:
-    """The weights as bytes, and their zero point."""
-    if is_signed:
-        return builder.constant(weight, np.int8, "weight"), builder.constant(0, np.int8)
-    zero_point = pairs.unsigned_zero_point(weight)
-    unsigned = builder.constant(weight.astype(np.int16) + zero_point, np.uint8, "weight")
-    return unsigned, builder.constant(zero_point, np.uint8)
+def _from_nibbles(builder: IntegerBuilder, nibbles: np.ndarray) -> str:
+    """Stored two to a byte: the first half of them in the high bits. The runtime unpacks them as it loads."""
+    high, low = nibbles.reshape(2, -1)
+    packed = builder.constant(high * 16 + low, np.uint8, "weight")
+    first_half = builder.node("BitShift", packed, builder.constant(4, np.uint8), direction="RIGHT")
+    second_half = builder.node("Mod", packed, builder.constant(16, np.uint8))
+    return builder.reshape(builder.node("Concat", first_half, second_half, axis=0), nibbles.shape)
+
+
+def _weights(builder: IntegerBuilder, op: ops.Weighted, is_signed: bool) -> tuple[str, str]:
+    """The weights as bytes, in the layout of ONNX's operator, and their zero point."""
+    is_transposed = isinstance(op, ops.Linear)
+    lowest, highest = min(int(op.weight.min()), 0), int(op.weight.max())
+    if is_signed and highest - lowest < 16 and op.weight.size >= _FEWEST_PACKED and op.weight.size % 2 == 0:
+        nibbles = _from_nibbles(builder, op.weight.astype(np.int16) - lowest)
+        weight = builder.node("Sub", builder.cast(nibbles, np.int8), builder.constant(-lowest, np.int8))
+        return builder.transpose(weight, 1, 0) if is_transposed else weight, builder.constant(0, np.int8)
+    zero_point = 0 if is_signed else pairs.unsigned_zero_point(op.weight)
+    dtype = np.int8 if is_signed else np.uint8
+    stored = op.weight.astype(np.int16) + zero_point
+    return builder.constant(stored.T if is_transposed else stored, dtype, "weight"), builder.constant(zero_point, dtype)
 
 
 def _suits_kernels(op: ops.Weighted, x: Stored) -> bool:
@@ -140,15 +158,21 @@ def _qlinear_conv(
     return [x, *_scaling(builder, 1, input_zero), weight, scales, weight_zero, *_scaling(builder, 1, output_zero)]
 
 
+def _attributes(op: ops.Conv) -> dict[str, Any]:
+    """Without those that have their default."""
+    defaults = {"pads": 0, "strides": 1, "dilations": 1, "group": 1}
+    return {key: value for key, value in conv_attributes(op).items() if np.any(np.array(value) != defaults.get(key))}
+
+
 def conv(builder: IntegerBuilder, op: ops.Conv, result: Value, x: Stored) -> Stored | None:
     if op.rescale is None or op.rescale.multiplier.offset or not _suits_kernels(op, x):
         return None
     zero_points = (op.input_zero + UNSIGNED_OFFSET, op.rescale.output_zero + UNSIGNED_OFFSET)
-    weights = _weights(builder, op.weight, _can_be_signed(builder, op, x))
+    weights = _weights(builder, op, _can_be_signed(builder, op, x))
     inputs = _qlinear_conv(builder, _unsigned(builder, x), zero_points, weights, op.rescale.multiplier.factors)
     if op.bias is not None:
         inputs.append(builder.constant(op.bias, np.int32, "bias"))
-    return _clamped(builder, builder.node("QLinearConv", *inputs, **conv_attributes(op)), op.rescale.limits, result)
+    return _clamped(builder, builder.node("QLinearConv", *inputs, **_attributes(op)), op.rescale.limits, result)
 
 
 def sums_then_rescale(builder: IntegerBuilder, op: ops.Conv | ops.Linear, result: Value, x: Stored) -> Stored | None:
@@ -157,10 +181,10 @@ def sums_then_rescale(builder: IntegerBuilder, op: ops.Conv | ops.Linear, result
         return None
     unsigned, input_zero = _unsigned(builder, x), builder.constant(op.input_zero + UNSIGNED_OFFSET, np.uint8)
     if isinstance(op, ops.Conv):
-        weight, weight_zero = _weights(builder, op.weight, is_signed=False)  # older runtimes have no other ConvInteger
-        sums = builder.node("ConvInteger", unsigned, weight, input_zero, weight_zero, **conv_attributes(op))
+        weight, weight_zero = _weights(builder, op, is_signed=False)  # older runtimes have no other ConvInteger
+        sums = builder.node("ConvInteger", unsigned, weight, input_zero, weight_zero, **_attributes(op))
     else:
-        weight, weight_zero = _weights(builder, op.weight.T, _can_be_signed(builder, op, x))
+        weight, weight_zero = _weights(builder, op, _can_be_signed(builder, op, x))
         sums = builder.node("MatMulInteger", unsigned, weight, input_zero, weight_zero)
     if op.bias is not None:
         sums = builder.node("Add", sums, builder.constant(op.by_channel(op.bias), np.int32, "bias"))
