@@ -11,7 +11,7 @@ from bittrue.conversion.calibration import Calibration, Samples
 from bittrue.conversion.family import Job, TargetFamily, WeightRequest
 from bittrue.conversion.float_graph.graph import FloatGraph
 from bittrue.conversion.float_graph.nodes import Glue, Input, QdqPair
-from bittrue.conversion.from_onnx import runtime_check
+from bittrue.conversion.from_onnx import qdq_notes, runtime_check
 from bittrue.conversion.from_onnx.module import OnnxModel
 from bittrue.conversion.from_torch import reading_check, refusals, trace_reader
 from bittrue.conversion.from_torch.private_model import private_float_model
@@ -73,6 +73,8 @@ def _read(model: nn.Module, batches: Any, family: TargetFamily, weights: WeightR
         )
 
     graph, given = _trace(model, batches, family)
+    if qdq_file is not None:
+        qdq_notes.note_integer_ports(graph, qdq_file.network.integer_ports.values())
     family.rewrite(graph)
     if all(isinstance(node, Input | Glue | QdqPair) for node in graph.nodes):
         raise UnsupportedError(

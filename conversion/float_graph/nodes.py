@@ -65,6 +65,8 @@ class QdqPair(Node):
     scale: float
     zero_point: int
     limits: tuple[float, float]  # the real values at which it saturates
+    tensor: str  # that holds its bytes in the file
+    order: Shape  # in which it has the axes of that tensor, as it may have been moved ahead of a transposition
 
     def compute(self, *operands: Tensor) -> Tensor:
         return operands[0].clamp(*self.limits)

@@ -40,7 +40,9 @@ def for_transposed_operands(node: Node, order: Shape) -> Node | None:
     shape = tuple(node.shape[axis] for axis in order)
     if isinstance(node, Affine):
         return replace(node, shape=shape, gain=node.gain.permute(order), offset=node.offset.permute(order))
-    if type(node) in (Activation, Sum, QdqPair):
+    if isinstance(node, QdqPair):
+        return replace(node, shape=shape, order=tuple(node.order[axis] for axis in order))
+    if type(node) in (Activation, Sum):
         return replace(node, shape=shape)
     if isinstance(node, Glue) and isinstance(node.op, ops.Pad):
         return replace(node, shape=shape, op=ops.Pad(tuple(node.op.widths[axis] for axis in order)))

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bittrue.conversion.from_onnx import qdq
 from bittrue.conversion.from_torch.annotations import attach_scales
 from bittrue.files import UnsupportedError
+from bittrue.files.values import Array
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,7 @@ class Call:
     opset: int
     results: int
     fixed_batch: int | None  # that the file was exported with
+    weight_steps: Array | None = None  # the scale of each value of its second operand, if the file quantizes that
 
     @property
     def x(self) -> Tensor:
@@ -41,9 +42,9 @@ class Call:
 
     def weight(self, outputs_axis: int) -> Any:
         """With the steps of its output channels, if the file has it quantized that way."""
-        tensor, stored = self.tensor(1), self.operands[1]
-        if isinstance(stored, qdq.Weights) and stored.steps is not None:
-            rows = np.moveaxis(stored.steps, outputs_axis, 0).reshape(stored.shape[outputs_axis], -1)
+        tensor = self.tensor(1)
+        if self.weight_steps is not None:
+            rows = np.moveaxis(self.weight_steps, outputs_axis, 0).reshape(self.weight_steps.shape[outputs_axis], -1)
             if (rows == rows[:, :1]).all():
                 attach_scales(tensor, torch.tensor(rows[:, 0]))
         return tensor

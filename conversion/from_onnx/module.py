@@ -1,4 +1,7 @@
-"""Running an ONNX graph with torch calls. What does not depend on the inputs is left to ONNX's own evaluator."""
+"""Running an ONNX graph with torch calls. What does not depend on the inputs is left to ONNX's own evaluator.
+
+The graph is always a float one. For a quantized file, the importer makes it, and tells the scales beside it.
+"""
 
 import copy
 import functools
@@ -20,38 +23,45 @@ from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 from torch import Tensor
 
-from bittrue.conversion.from_onnx import norms, operators, qdq
+from bittrue.conversion.from_onnx import norms, operators, saturation
 from bittrue.conversion.from_onnx.call import Call
 from bittrue.conversion.from_torch import refusals
 from bittrue.conversion.from_torch.annotations import NamedModule
-from bittrue.files import InputError, PathLike, UnsupportedError, place, reading
+from bittrue.files import InputError, PathLike, UnsupportedError, onnx_metadata, place, reading
 from bittrue.files.onnx_reading import read_onnx
 from bittrue.files.values import MAX_TENSOR_VALUES, check_size
+from bittrue.graph import in_onnx
+from bittrue.importer.onnx.quantized.call import attributes_of
+from bittrue.importer.onnx.quantized.file_constants import title
+from bittrue.importer.onnx.quantized.float_network import QuantizedActivation, float_network
+from bittrue.importer.onnx.quantized.refusals import is_quantized
 from bittrue.precision.noise import relative_noise
+
+Activations = Mapping[str, QuantizedActivation]
 
 FIRST_OPSET = 11
 _MOST_UNSATURATED = 3e-3  # relative noise at the outputs, from the saturation that is left out
 # Saturation is kept where it changes its tensor by more than this relative noise. Each is tried in turn, as keeping it
 # can cost a layer: the first keeps only activations, and the last keeps all that has any effect.
 _SATURATION_THRESHOLDS = (math.inf, 1e-2, 1e-3, 0.0)
-QDQ = ("QuantizeLinear", "DequantizeLinear")
 _LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _SUMS = (*_LAYERS, "Add", "Sub", "Mul", "Sum", "BatchNormalization")
 _TAILS = (  # operators that may be left to the host
     *("ArgMax", "Softmax", "LogSoftmax", "Sigmoid", "Tanh", "Exp", "Log", "ReduceL2"),
     *("Elu", "Selu", "Mish", "Softplus", "HardSwish", "LeakyRelu"),
 )
-_KEEPS_STEPS = ("Identity", "Transpose", "Reshape", "Squeeze", "Unsqueeze", "Flatten")
 _GROWS = {"ConstantOfShape": 0, "Expand": 1, "Tile": 1}  # with the operand that says by how much
 
 
-def _attribute(attribute: onnx.AttributeProto) -> Any:
-    value = helper.get_attribute_value(attribute)
-    return value.decode() if isinstance(value, bytes) else value
+def _opset(file: onnx.ModelProto) -> int:
+    return max(entry.version for entry in file.opset_import if entry.domain in ("", "ai.onnx"))
 
 
-def _title(node: onnx.NodeProto) -> str:
-    return f"{node.name or node.output[0]} ({node.op_type})"
+def _require_convertible(file: onnx.ModelProto) -> None:
+    if onnx_metadata.properties(file):
+        raise InputError("is bittrue's export of an integer model. The other commands take it as it is.")
+    if _opset(file) < FIRST_OPSET:
+        raise UnsupportedError(f"has opset {_opset(file)}. Export it again with opset {FIRST_OPSET} or later.")
 
 
 def _sort_nodes(graph: onnx.GraphProto) -> None:
@@ -66,11 +76,9 @@ def _sort_nodes(graph: onnx.GraphProto) -> None:
 
 def _obstacle(node: onnx.NodeProto, varies: bool, advice: refusals.Advice) -> str | None:
     kind = node.op_type
-    if re.search("^QLinear|^QGemm|Integer|DynamicQuantize", kind):
-        return "computes on integers. Quantize statically in the QDQ format, or give the float model."
     if any(x.type == x.GRAPH for x in node.attribute):
         return "is control flow. Export the model by tracing it."
-    if kind in QDQ or (node.domain in ("", "ai.onnx") and (not varies or kind in (*operators.OPERATORS, "Shape"))):
+    if node.domain in ("", "ai.onnx") and (not varies or kind in (*operators.OPERATORS, "Shape")):
         return None
     return advice.about(kind)
 
@@ -82,30 +90,33 @@ def _holds(dtype: np.dtype, x: Tensor) -> bool:
 
 
 class Operator(NamedModule):
-    """One node. As a module, it lends its name to the layer that it becomes."""
+    """One node of the float network. As a module, it lends its name to the layer that it becomes."""
 
-    def __init__(self, node: onnx.NodeProto, opset: int, fixed_batch: int | None) -> None:
-        super().__init__(_title(node))
-        self.node, self.onnx_node = node, _title(node)
-        self.attributes = {x.name: _attribute(x) for x in node.attribute}
-        self.call = Call((), self.attributes, opset, len(node.output), fixed_batch)
+    def __init__(self, node: onnx.NodeProto, name: str, call: Call, activations: Activations) -> None:
+        """`call` lacks only the operands. `activations` tells which of the node's results the file quantizes."""
+        super().__init__(name)
+        self.node = node
+        self.onnx_node = name
+        self.call = call
+        self.activations = activations
         self.varies = False  # with the input
-        self.maker: qdq.Maker = "input"  # of its first operand
-        self.limits: qdq.Limits | None = None  # of a DequantizeLinear whose scale is not kept
+        self.maker: saturation.Maker = "input"  # of its first operand
+        self.limits: dict[str, saturation.Limits] = {}  # of each quantized result whose scale is not kept
         self.saturation_threshold: float | None = None  # while it is set, `limits` are chosen from the values
-        self.scale = 0.0  # of a DequantizeLinear, once it has run
 
-    def dequantized(self, x: qdq.Stored) -> Tensor:
-        self.scale = x.scale
+    def _saturated(self, name: str, x: Any) -> Any:
+        """The result of this name, within the range to which the file quantizes it."""
+        activation = self.activations.get(name)
+        if activation is None or not isinstance(x, Tensor):
+            return x
         if self.saturation_threshold is not None:
-            self.limits = x.limits_to_keep(self.saturation_threshold)
-            return x.marked()
-        return x.marked() if self.limits is None else qdq.clamped(x.real, self.limits)
+            self.limits[name] = saturation.limits_to_keep(x, activation, self.maker, self.saturation_threshold)
+        elif name in self.limits:
+            return saturation.clamped(x, self.limits[name])
+        return saturation.quantized(x, activation)
 
     def _constant(self, operands: Sequence[Any]) -> Sequence[Any]:
         node, kind = self.node, self.node.op_type
-        if kind in QDQ:
-            return [qdq.on_constant(kind, operands, self.attributes)]
         size = math.prod(operands[_GROWS[kind]].tolist()) if kind in _GROWS else 0
         if max(size, abs(operands[1] - operands[0]) if kind == "Range" else 0) > MAX_TENSOR_VALUES:
             raise InputError(f"its result is past the limit of {MAX_TENSOR_VALUES} values.")
@@ -113,47 +124,21 @@ class Operator(NamedModule):
         graph = helper.make_graph([node], "constant", first, last)  # given a bare node, it would ignore the opset
         evaluator = ReferenceEvaluator(graph, opsets={"": self.call.opset})
         feed = {name: np.asarray(x) for name, x in zip(node.input, operands) if name}
-
-        def evaluated(changed: dict[str, Any]) -> Any:
-            return evaluator.run(None, feed | changed)
-
-        if kind in _KEEPS_STEPS:
-            return [qdq.mapped(operands[0], lambda x: np.asarray(evaluated({node.input[0]: x})[0]))]
-        return [*map(np.asarray, evaluated({}))]
-
-    def _on_stored(self, x: qdq.Stored, operands: Sequence[Any]) -> Sequence[Any]:
-        kind, call = self.node.op_type, replace(self.call, operands=[x.real, *operands[1:]])
-        if kind == "DequantizeLinear":
-            if operands[1].item() != x.scale or (call.numbers(2) or [0])[0] + x.offset != x.zero_point:
-                raise UnsupportedError("its scale is not that of its QuantizeLinear. Export the model again.")
-            return [self.dequantized(x)]
-        if kind == "Clip":  # to fewer bits
-            low, high = (call.numbers(at, default=[end])[0] + x.offset for at, end in ((1, -999), (2, 999)))
-            return [replace(x, low=max(x.low, low), high=min(x.high, high))]
-        if kind == "Cast":
-            return [x]
-        if kind not in operators.MOVES or kind in ("Concat", "Pad"):
-            raise UnsupportedError("it computes on integers. Quantize in the QDQ format, or give the float model.")
-        moved = operators.MOVES[kind](call)
-        return [replace(x, real=y) for y in ([moved] if isinstance(moved, Tensor) else moved)]
+        results: Any = evaluator.run(None, feed)
+        return [np.asarray(result) for result in results]
 
     def forward(self, *operands: Any) -> Sequence[Any]:
-        kind, first = self.node.op_type, next(iter(operands), None)
+        kind = self.node.op_type
+        call = replace(self.call, operands=operands)
         if any(isinstance(x, norms.Norm) for x in operands):
-            return [norms.on_norm(kind, replace(self.call, operands=operands))]
-        if not any(isinstance(x, Tensor | qdq.Stored) for x in operands):
+            return [norms.on_norm(kind, call)]
+        if not any(isinstance(x, Tensor) for x in operands):
             return self._constant(operands)
         if kind == "Shape":
-            shape = (first.real if isinstance(first, qdq.Stored) else first).shape  # type: ignore[union-attr]
-            return [np.array(shape[self.call.get("start") : self.call.get("end")], np.int64)]
-        if isinstance(first, qdq.Stored):
-            return self._on_stored(first, operands)
-        if kind == "QuantizeLinear":
-            return [qdq.quantize_activation(operands, self.attributes, self.maker)]
-        if kind == "DequantizeLinear":
-            raise UnsupportedError("the model's input is quantized already. Export it with a float input.")
-        results = operators.OPERATORS[kind](replace(self.call, operands=operands))
-        return [results] if isinstance(results, Tensor | norms.Norm) else results
+            return [np.array(operands[0].shape[call.get("start") : call.get("end")], np.int64)]
+        computed = operators.OPERATORS[kind](call)
+        results = [computed] if isinstance(computed, Tensor | norms.Norm) else computed
+        return [self._saturated(name, x) for name, x in zip(self.node.output, results)]
 
 
 class OnnxModel(NamedModule):
@@ -161,41 +146,56 @@ class OnnxModel(NamedModule):
 
     def __init__(self, path: PathLike, advice: refusals.Advice) -> None:
         super().__init__(Path(path).name)
-        self.file_name, self.file = Path(path).name, read_onnx(path)
+        self.file_name = Path(path).name
+        file = read_onnx(path)
         with reading(path, "an ONNX model"), place(path):
-            self.file = onnx.inliner.inline_local_functions(self.file) if self.file.functions else self.file
-            _sort_nodes(self.file.graph)
-            self._read(self.file, advice)
+            _require_convertible(file)
+            self.checksum = in_onnx.checksum(file)
+            if file.functions:
+                file = onnx.inliner.inline_local_functions(file)
+            _sort_nodes(file.graph)
+            self.is_quantized = is_quantized(file.graph.node)
+            self.network = float_network(file)
+            self._read(advice)
         self.forward = functools.partial(OnnxModel._run, self)
         names = (inspect.Parameter(f"x{at}", inspect.Parameter.POSITIONAL_ONLY) for at in range(len(self.ports)))
         self.forward.__signature__ = inspect.Signature(list(names))  # type: ignore[attr-defined]
 
-    def _read(self, file: onnx.ModelProto, advice: refusals.Advice) -> None:
-        graph, opset = file.graph, max(x.version for x in file.opset_import if x.domain in ("", "ai.onnx"))
-        if any(entry.key.startswith("bittrue.") for entry in file.metadata_props):
-            raise InputError("is bittrue's export of an integer model. The other commands take it as it is.")
-        if opset < FIRST_OPSET:
-            raise UnsupportedError(f"has opset {opset}. Export it again with opset {FIRST_OPSET} or later.")
+    def _read(self, advice: refusals.Advice) -> None:
+        graph = self.network.file.graph
         self.constants = {x.name: numpy_helper.to_array(x) for x in graph.initializer}
+        self.constants |= {name: constant.values for name, constant in self.network.constants.items()}
         self.ports = [x for x in graph.input if x.name not in self.constants]
         self.results = [y.name for y in graph.output]
         self.declared = [tuple(max(size.dim_value, 0) for size in x.type.tensor_type.shape.dim) for x in self.ports]
         self.input_types = [helper.tensor_dtype_to_np_dtype(x.type.tensor_type.elem_type) for x in self.ports]
         self.fixed_batch = (self.declared[0] or (0,))[0] or None
-        self.is_quantized = any(node.op_type in QDQ for node in graph.node)
-        self.steps = [Operator(node, opset, self.fixed_batch) for node in graph.node]
+        # A node is named as in the quantized file, since the float network has only an Identity for many of them.
+        nodes = [
+            pair for pair in zip(graph.node, self.network.rounded.graph.node) if pair[0].output[0] not in self.constants
+        ]
+        self.steps = [self._step(node, title(original)) for node, original in nodes]
         self._classify_steps()
         problems = self._problems(advice)
         if problems:
             raise UnsupportedError("cannot be converted:" + "".join(f"\n  {x}: {y}" for x, y in problems.items()))
-        for position, step in enumerate(self.steps, 1):
-            self._modules[self._free_name(step.node, position)] = step
+        positions = {node.output[0]: position for position, node in enumerate(graph.node, 1)}
+        for step, (_, original) in zip(self.steps, nodes):
+            self._modules[self._free_name(original, positions[original.output[0]])] = step
+
+    def _step(self, node: onnx.NodeProto, name: str) -> Operator:
+        network = self.network
+        weights = network.constants.get(node.input[1]) if len(node.input) > 1 else None
+        weight_steps = weights.stored.scales if weights and weights.stored else None
+        call = Call((), attributes_of(node), _opset(network.file), len(node.output), self.fixed_batch, weight_steps)
+        activations = {name: network.activations[name] for name in node.output if name in network.activations}
+        return Operator(node, name, call, activations)
 
     def _classify_steps(self) -> None:
         """Tell each step whether it depends on the inputs, and what makes its first operand."""
         varying = {port.name for port in self.ports}
         after_layer: set[str] = set()
-        makers: dict[str, qdq.Maker] = {}
+        makers: dict[str, saturation.Maker] = {}
         for step in self.steps:
             node = step.node
             step.varies = not varying.isdisjoint(node.input)
@@ -214,7 +214,7 @@ class OnnxModel(NamedModule):
         for step in self.steps:
             kind = step.node.op_type
             takes_integers = not integers.isdisjoint(step.node.input)
-            if kind == "ArgMax" or (takes_integers and kind not in ("Cast", "Shape", "DequantizeLinear")):
+            if kind == "ArgMax" or (takes_integers and kind not in ("Cast", "Shape")):
                 integers.update(step.node.output)
             cause = _obstacle(step.node, step.varies, advice)
             if kind == "Div" and takes_integers and step.varies:
@@ -251,8 +251,6 @@ class OnnxModel(NamedModule):
                 known.update(zip(step.node.output, step(*map(operand, step.node.input))))
         if absent := [name for name in self.results if name not in known]:
             raise UnsupportedError(f"its output '{absent[0]}' is no result that can be converted. Do not export it.")
-        if stored := [name for name in self.results if isinstance(known[name], qdq.Stored)]:
-            raise UnsupportedError(f"its output '{stored[0]}' is left quantized. Export it with a float output.")
         if any(isinstance(known[name], norms.Norm) for name in self.results):
             raise UnsupportedError(norms.ONLY_NORMALIZES)
         return known
@@ -260,10 +258,6 @@ class OnnxModel(NamedModule):
     def _run(self, *inputs: Tensor) -> tuple[Any, ...]:
         known = self.compute(inputs)
         return tuple(known[name] for name in self.results)
-
-    def step_of(self, result: str) -> float:
-        """The distance between the values that the file rounds a result to, or 0."""
-        return next((step.scale for step in self.steps if result in step.node.output), 0.0)
 
     def ahead_of_tail(self, result: str) -> list[str]:
         """The operands of each argmax, softmax and the like between the last layers and this output."""
@@ -285,11 +279,11 @@ class OnnxModel(NamedModule):
 
     def layers_with_quantized_weights(self) -> set[str]:
         """The nodes that read a constant which the file has quantized, by their names in messages."""
-        dequantized: set[str] = set()
+        dequantized = {name for name, constant in self.network.constants.items() if constant.stored}
         layers = set()
         for step in self.steps:
             node = step.node
-            if not step.varies and (node.op_type == "DequantizeLinear" or dequantized.intersection(node.input)):
+            if not step.varies and dequantized.intersection(node.input):
                 dequantized.update(node.output)
             elif dequantized.intersection(node.input[1:2]):
                 layers.add(step.onnx_node)
@@ -300,7 +294,7 @@ class OnnxModel(NamedModule):
         """Within this, quantizing an activation does nothing."""
         saved = [step.limits for step in self.steps]
         for step in self.steps:
-            step.limits = qdq.UNLIMITED
+            step.limits = dict.fromkeys(step.activations, saturation.UNLIMITED)
         try:
             yield
         finally:
@@ -308,7 +302,7 @@ class OnnxModel(NamedModule):
                 step.limits = limits
 
     def drop_scales(self, batch: Sequence[Tensor]) -> None:
-        """From here on, a QDQ file is its float model, with the saturation that the batch shows it to rely on."""
+        """From here on, a quantized file is its float model, with the saturation that the batch shows it to rely on."""
         for threshold in _SATURATION_THRESHOLDS:
             for step in self.steps:
                 step.saturation_threshold = threshold
@@ -340,6 +334,13 @@ class OnnxModel(NamedModule):
                     f"{tuple(n or 'any' for n in declared[1:])}. Give them so, with the channels where it has them."
                 )
         for port, dtype, x in zip(self.ports, self.input_types, batch):
+            quantized = self.network.integer_ports.get(port.name)
+            if quantized is not None and not quantized.is_identity and _holds(np.dtype(quantized.dtype), x):
+                raise InputError(
+                    f"'{quantized.tensor}' of {self.file_name} takes quantized {quantized.dtype}, and the calibration "
+                    "holds only whole numbers of that range, which can be those integers or the real values that they "
+                    f"stand for. Give the real values, {quantized.formula}."
+                )
             if dtype.kind in "biu" and not _holds(dtype, x):
                 raise InputError(
                     f"'{port.name}' of {self.file_name} takes {dtype}, which does not hold the calibration's values, "

@@ -194,7 +194,7 @@ def _plain(function: Callable[..., Tensor], *attributes: tuple[str, float]) -> C
 
 
 _ARITHMETIC = {"Add": operator.add, "Sub": operator.sub, "Mul": operator.mul, "Div": operator.truediv}
-MOVES: dict[str, Callable[[Call], Any]] = {
+OPERATORS: dict[str, Callable[[Call], Any]] = {
     **dict.fromkeys(("Identity", "Dropout"), lambda call: call.x),
     "Concat": lambda call: torch.cat([*map(call.tensor, range(len(call.operands)))], call.get("axis")),
     "DepthToSpace": _depth_to_space,
@@ -212,9 +212,6 @@ MOVES: dict[str, Callable[[Call], Any]] = {
     "Tile": lambda call: call.x.repeat(call.numbers(1)),
     "Transpose": lambda call: call.x.permute(call.get("perm", [*range(call.x.ndim)][::-1])),
     "Unsqueeze": _unsqueeze,
-}
-OPERATORS: dict[str, Callable[[Call], Any]] = {
-    **MOVES,
     **{name: _plain(getattr(torch, name.lower())) for name in ("Abs", "Exp", "Log", "Neg", "Sigmoid", "Tanh")},
     **{name: _plain(getattr(functional, name.lower())) for name in ("HardSwish", "Mish", "Relu", "Softplus")},
     **{name: functools.partial(_arithmetic, function=function) for name, function in _ARITHMETIC.items()},

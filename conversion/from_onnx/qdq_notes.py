@@ -4,6 +4,12 @@ from collections.abc import Collection, Iterable
 
 from bittrue.conversion.float_graph.graph import FloatGraph
 from bittrue.conversion.float_graph.nodes import Node, Weighted
+from bittrue.importer.onnx.quantized.float_network import QuantizedActivation
+
+
+def note_integer_ports(graph: FloatGraph, ports: Iterable[QuantizedActivation]) -> None:
+    for port in ports:
+        graph.note(port.tensor, f"the file has it as {port.dtype}. For encode and decode it is real: {port.formula}")
 
 
 def note_chip_weights(graph: FloatGraph, quantized_in_file: Collection[str]) -> None:

@@ -1,7 +1,7 @@
 """Copies of an ONNX file on which ONNX Runtime can judge how bittrue reads it.
 
-Rounding would hide a misreading, so the copies compute in float32, and one has no quantized activations. An argmax or
-a softmax would hide it too, so the copies also return the tensors ahead of those.
+Rounding would hide a misreading, so the copies compute in float32. An argmax or a softmax would hide it too, so the
+copies also return the tensors ahead of those.
 """
 
 import copy
@@ -10,8 +10,6 @@ from collections.abc import Sequence
 import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
-
-from bittrue.conversion.from_onnx.module import QDQ, OnnxModel
 
 _OTHER_FLOATS = (TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE)
 # ONNX Runtime lags behind the opsets of the onnx package. Every supported release runs this one. The later ones give
@@ -53,19 +51,4 @@ def with_settled_opset(file: onnx.ModelProto) -> onnx.ModelProto:
     for opset in file.opset_import:
         if opset.domain in ("", "ai.onnx") and opset.version <= onnx.defs.onnx_opset_version():
             opset.version = min(opset.version, _SETTLED_OPSET)
-    return file
-
-
-def without_rounding(model: OnnxModel) -> onnx.ModelProto:
-    """A copy of the model's file in which activations are neither rounded nor saturated."""
-    file = copy.deepcopy(model.file)
-    quantized: set[str] = set()
-    for node, step in zip(file.graph.node, model.steps):
-        quantizes = node.op_type == "QuantizeLinear" and step.varies
-        if not (quantizes or quantized.intersection(node.input[:1])):
-            continue
-        if node.op_type not in ("DequantizeLinear", "Shape"):
-            quantized.update(node.output)
-        if node.op_type in (*QDQ, "Clip", "Cast"):
-            node.CopyFrom(helper.make_node("Identity", node.input[:1], node.output, node.name))
     return file

@@ -45,7 +45,7 @@ def _predictor(file: onnx.ModelProto, name: str) -> Predictor:
 
 
 def _on_runtime(model: OnnxModel, file: onnx.ModelProto, batch: Samples) -> dict[str, Tensor]:
-    """The values that ONNX Runtime gives the checked tensors in `file`, which is the model's or a copy of it."""
+    """The values that ONNX Runtime gives the checked tensors in `file`, which is a form of the model's file."""
     names = model.checked_tensors()
     try:
         run = _predictor(reference.in_float32(file, names), model.file_name)
@@ -71,7 +71,7 @@ def _misreading(model: OnnxModel, name: str) -> UnsupportedError:
 def check_reading(model: OnnxModel, samples: Samples) -> None:
     """Refuse a file that is misread, or that ONNX Runtime cannot run."""
     batch = _batch(model, samples, _CHECKED_INPUTS)
-    expected = _on_runtime(model, reference.without_rounding(model), batch)
+    expected = _on_runtime(model, model.network.file, batch)
     with model.without_saturation():
         found = model.compute(batch, go_on_from=expected)
     for name, values in expected.items():
@@ -80,18 +80,18 @@ def check_reading(model: OnnxModel, samples: Samples) -> None:
 
 
 def check_rounding(model: OnnxModel, samples: Samples, ratios: Sequence[float]) -> None:
-    """Refuse a QDQ file whose outputs depend on rounding that the conversion has lost.
+    """Refuse a quantized file whose outputs depend on rounding that the conversion has lost.
 
     `ratios` are the conversion's signal-to-noise ratios, which are measured against the file without its rounding.
     Where one is good although the rounding changes that output, the conversion does not follow the file.
     """
     batch = _batch(model, samples, _MEASURED_INPUTS)
-    rounded = _on_runtime(model, model.file, batch)
+    rounded = _on_runtime(model, model.network.rounded, batch)
     unrounded = model.compute(batch)
     for result, ratio in zip(model.results, ratios):
         # Ahead of its tail an output differs least, as a close decision that is tipped does not count there.
         noise = min(
-            difference(rounded[name], unrounded[name], model.step_of(name))
+            difference(rounded[name], unrounded[name], model.network.steps.get(name, 0.0))
             for name in (result, *model.ahead_of_tail(result))
         )
         if noise > _MOST_ROUNDING and ratio >= POOR_DECIBELS:

@@ -7,7 +7,6 @@ from dataclasses import replace
 from torch import Tensor
 from torch.nn import functional
 
-from bittrue.conversion.from_onnx import qdq
 from bittrue.conversion.from_onnx.call import Call
 from bittrue.files import UnsupportedError
 from bittrue.graph.ops import same_padding
@@ -42,7 +41,7 @@ def _as_sequence(call: Call, kernel: Sequence[int], compute: Callable[[Call], Te
         return None
     attributes = {key: x[1 - axis :: 2] if isinstance(x, list) else x for key, x in call.attributes.items()}
     x, *rest = call.operands
-    weights = [qdq.mapped(weight, lambda values: values.squeeze(2 + axis)) for weight in rest[:1]]
+    weights = [weight.squeeze(2 + axis) for weight in rest[:1]]
     operands = [x.squeeze(2 + axis), *weights, *rest[1:]]
     return compute(replace(call, operands=operands, attributes=attributes)).unsqueeze(2 + axis)
 

@@ -197,16 +197,18 @@ def _interpolate(builder: NodeBuilder) -> Node:
 
 
 def _qdq_pair(builder: NodeBuilder) -> Node:
-    """The call `from_onnx.qdq.quantized`. Quantizers repeat a pair after glue, and such a repetition is dropped."""
+    """The call `from_onnx.saturation.quantized`. A pair that a quantizer repeats after glue is dropped."""
     operand = builder.operand
-    scale, zero_point, lowest, highest = builder.step.args[1:]
-    limits = ((lowest - zero_point) * scale, (highest - zero_point) * scale)
+    activation = builder.step.args[1]
+    scale = activation.scale
+    limits = activation.limits
     ahead_of_glue = operand
     while isinstance(ahead_of_glue, Glue) and len(ahead_of_glue.inputs) == 1:
         ahead_of_glue = ahead_of_glue.inputs[0]
     if isinstance(ahead_of_glue, QdqPair) and (ahead_of_glue.scale, ahead_of_glue.limits) == (scale, limits):
         return operand
-    return builder.add(QdqPair, [operand], operand.shape, scale=scale, zero_point=zero_point, limits=limits)
+    fields = {"scale": scale, "zero_point": activation.zero_point, "limits": limits, "tensor": activation.tensor}
+    return builder.add(QdqPair, [operand], operand.shape, order=tuple(range(len(operand.shape))), **fields)
 
 
 RULES = common_rules.RULES | spellings.by_name(

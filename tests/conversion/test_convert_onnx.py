@@ -212,7 +212,7 @@ def test_a_misreading_is_refused(monkeypatch, tmp_path):
 BAD = {
     "opset 9. Export it again with opset 11": lambda path: one_node(path, "Relu", opset=9),
     r"node \(LSTM\): is recurrent": lambda path: one_node(path, "LSTM", floats(1, 4, 7), floats(1, 4, 1)),
-    "in the QDQ format": lambda path: one_node(path, "DynamicQuantizeLinear", outputs=3),
+    "model statically": lambda path: one_node(path, "DynamicQuantizeLinear", outputs=3),
     r"node \(Resize\): it resizes in mode 'cubic'": lambda path: one_node(path, "Resize", None, TWICE, mode="cubic"),
     "'asymmetric' coordinates": lambda path: one_node(
         path, "Resize", None, np.float32([1, 1, 2, 2]), mode="linear", coordinate_transformation_mode="asymmetric"

@@ -9,4 +9,7 @@ gives each tensor a description from `tensors.py`, and each QuantizeLinear turns
 - `weighted.py`, `pooling.py`, `functions.py` and `movement.py` have the rules for the other operators.
 - `constants.py` computes what does not depend on the inputs, such as shapes and quantized weights.
 - `layers.py` adds each layer to the graph, and `tail.py` cuts out the float operators that are left at the end.
+
+`convert` needs no exact arithmetic, and takes float layers too. It gets the file from `float_network.py`, as a float
+network with the quantization told beside it. `qdq_form.py` and `file_constants.py` serve that.
 """

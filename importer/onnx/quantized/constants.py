@@ -13,13 +13,13 @@ from bittrue.importer.onnx.quantized.call import Call
 from bittrue.importer.onnx.quantized.tensors import Constant, NotExactError, StoredConstant, Tensor
 
 _IR_VERSION = 10
-_MOVES = frozenset({"Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Slice", "Gather", "Split"})
+MOVES = frozenset({"Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Slice", "Gather", "Split"})
 _OTHERS = frozenset(
     {"Constant", "ConstantOfShape", "Concat", "Expand", "Range", "Tile", "Pad", "Cast", "CastLike", "Where", "Equal"}
     | {"Add", "Sub", "Mul", "Div", "Mod", "Neg", "Abs", "Min", "Max", "Clip", "Pow", "Sqrt", "Reciprocal"}
     | {"Floor", "Ceil", "Round", "Less", "Greater", "Not", "And", "Or", "Shape", "Size", "ReduceProd"}
 )
-FOLDABLE = _MOVES | _OTHERS
+FOLDABLE = MOVES | _OTHERS
 
 
 def run_node(call: Call, operands: Sequence[Array | None]) -> list[Array]:
@@ -50,7 +50,7 @@ def fold(call: Call) -> list[Tensor]:
         return [Constant(operands[0].astype(helper.tensor_dtype_to_np_dtype(call.attributes["to"])))]
     results = run_node(call, operands)
     first = call.optional(0)
-    if call.kind not in _MOVES or not isinstance(first, Constant) or first.stored is None:
+    if call.kind not in MOVES or not isinstance(first, Constant) or first.stored is None:
         return [Constant(values) for values in results]
     stored = first.stored
     arrays = (stored.integers, stored.scales, stored.zero_points)

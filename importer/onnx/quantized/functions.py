@@ -116,14 +116,19 @@ def _clamp_limits(call: Call) -> tuple[float, float]:
     )
 
 
+def byte_limits(call: Call, dtype: str) -> tuple[int, int]:
+    """Of a Relu or a Clip on bytes of this type, as the graph holds them."""
+    low, high = np.clip(to_signed(np.array(_clamp_limits(call)), dtype), LOWEST, HIGHEST)
+    return int(min(low, high)), int(high)
+
+
 def clamp(call: Call) -> Tensor:
     """Relu and Clip. The runtime drops one that saturation makes needless, so the kernel ahead of it still runs."""
     x = call.operands[0]
     low, high = _clamp_limits(call)
     low = min(low, high)
     if isinstance(x, Integers):
-        limits = np.clip(to_signed(np.array([low, high]), x.dtype), LOWEST, HIGHEST)
-        return replace(x, expression=quantizing.clamped(x.expression, int(limits[0]), int(limits[1])))
+        return replace(x, expression=quantizing.clamped(x.expression, *byte_limits(call, x.dtype)))
     if not isinstance(x, Reals):
         raise NotExactError("its limits are computed")
     look_up = x.look_up and replace(x.look_up, values=x.look_up.values.clip(np.float32(low), np.float32(high)))

@@ -1,17 +1,18 @@
 """The operators of a QOperator file, such as QLinearConv. Each is read as the group that a QDQ file has for it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from bittrue.files.values import Array
 from bittrue.importer.onnx.quantized import movement, quantizing
 from bittrue.importer.onnx.quantized.call import Call
 from bittrue.importer.onnx.quantized.tensors import Constant, Integers, StoredConstant, Tensor
 
 
-class _Layout(NamedTuple):
+class Layout(NamedTuple):
     """Where an operator has its operands. A scale and a zero point follow each quantized one."""
 
     float_kind: str
@@ -19,21 +20,43 @@ class _Layout(NamedTuple):
     result_scale: int
     bias: int | None = None
 
+    def positions(self, operand_count: int) -> Sequence[int]:
+        """Of the quantized operands, in a node with so many in all."""
+        return self.operands or range(2, operand_count, 3)
 
-_LAYOUTS = {
-    "QLinearConv": _Layout("Conv", (0, 3), 6, bias=8),
-    "QLinearMatMul": _Layout("MatMul", (0, 3), 6),
-    "QGemm": _Layout("Gemm", (0, 3), 7, bias=6),
-    "QLinearAdd": _Layout("Add", (0, 3), 6),
-    "QLinearMul": _Layout("Mul", (0, 3), 6),
-    "QLinearAveragePool": _Layout("AveragePool", (0,), 3),
-    "QLinearGlobalAveragePool": _Layout("GlobalAveragePool", (0,), 3),
-    "QLinearLeakyRelu": _Layout("LeakyRelu", (0,), 3),
-    "QLinearSigmoid": _Layout("Sigmoid", (0,), 3),
-    "QLinearSoftmax": _Layout("Softmax", (0,), 3),
-    "QLinearConcat": _Layout("Concat", (), 0),  # its parts come after the result's scale and zero point
+
+LAYOUTS = {
+    "QLinearConv": Layout("Conv", (0, 3), 6, bias=8),
+    "QLinearMatMul": Layout("MatMul", (0, 3), 6),
+    "QGemm": Layout("Gemm", (0, 3), 7, bias=6),
+    "QLinearAdd": Layout("Add", (0, 3), 6),
+    "QLinearMul": Layout("Mul", (0, 3), 6),
+    "QLinearAveragePool": Layout("AveragePool", (0,), 3),
+    "QLinearGlobalAveragePool": Layout("GlobalAveragePool", (0,), 3),
+    "QLinearLeakyRelu": Layout("LeakyRelu", (0,), 3),
+    "QLinearSigmoid": Layout("Sigmoid", (0,), 3),
+    "QLinearSoftmax": Layout("Softmax", (0,), 3),
+    "QLinearConcat": Layout("Concat", (), 0),  # its parts come after the result's scale and zero point
 }
-FLOAT_KINDS = {kind: layout.float_kind for kind, layout in _LAYOUTS.items()}
+FLOAT_KINDS = {kind: layout.float_kind for kind, layout in LAYOUTS.items()}
+
+
+def weight_axis(kind: str, attributes: Mapping[str, Any]) -> int:
+    """The axis along which the weights may have a scale for each channel."""
+    has_outputs_first = kind == "QLinearConv" or attributes.get("transB")
+    return 0 if has_outputs_first else -1
+
+
+def channel_orders(rank: int) -> tuple[list[int], list[int]]:
+    """For an operator with `channels_last`: the transposition that puts the channels first, and the one back."""
+    return [0, rank - 1, *range(1, rank - 1)], [0, *range(2, rank), 1]
+
+
+def dequantized_bias(integers: Array, input_scale: Array, weight_scales: Array) -> Constant:
+    """It is counted in steps of the accumulator."""
+    integers, scales = np.broadcast_arrays(integers, input_scale * weight_scales)
+    stored = StoredConstant(integers, scales, np.zeros_like(integers))
+    return Constant(integers.astype(np.float32) * scales, stored)
 
 
 def _step(call: Call, kind: str, *operands: Tensor | None, **attributes: Any) -> Call:
@@ -41,37 +64,34 @@ def _step(call: Call, kind: str, *operands: Tensor | None, **attributes: Any) ->
 
 
 def _dequantized(call: Call, index: int) -> Tensor:
-    has_outputs_first = call.kind == "QLinearConv" or call.attributes.get("transB")
+    axis = weight_axis(call.kind, call.attributes)
     operands = (call.optional(index + offset) for offset in range(3))
-    return quantizing.dequantize_linear(_step(call, "DequantizeLinear", *operands, axis=0 if has_outputs_first else -1))
+    return quantizing.dequantize_linear(_step(call, "DequantizeLinear", *operands, axis=axis))
 
 
 def _dequantized_bias(call: Call, index: int) -> Constant | None:
-    """It is counted in steps of the accumulator."""
     integers = call.constant(index)
     input_scale, weight_scales = call.constant(1), call.constant(4)
     if integers is None or input_scale is None or weight_scales is None:
         return None
-    integers, scales = np.broadcast_arrays(integers, input_scale * weight_scales)
-    stored = StoredConstant(integers, scales, np.zeros_like(integers))
-    return Constant(integers.astype(np.float32) * scales, stored)
+    return dequantized_bias(integers, input_scale, weight_scales)
 
 
 def read(call: Call, read_float_operator: Callable[[Call], Tensor]) -> Tensor:
-    layout = _LAYOUTS[call.kind]
-    positions = layout.operands or range(2, len(call.operands), 3)
+    layout = LAYOUTS[call.kind]
+    positions = layout.positions(len(call.operands))
     operands: list[Tensor | None] = [_dequantized(call, index) for index in positions]
     if layout.bias is not None:
         operands.append(_dequantized_bias(call, layout.bias))
 
-    rank = len(call.shape(positions[0]))
+    to_first, to_last = channel_orders(len(call.shape(positions[0])))
     has_channels_last = call.attributes.get("channels_last")
     if has_channels_last:
-        operands[0] = movement.transpose(_step(call, "Transpose", operands[0], perm=[0, rank - 1, *range(1, rank - 1)]))
+        operands[0] = movement.transpose(_step(call, "Transpose", operands[0], perm=to_first))
     opset = call.attributes.get("opset", call.opset)  # a softmax's axis depends on it
     result = read_float_operator(replace(call, kind=layout.float_kind, operands=tuple(operands), opset=opset))
     if has_channels_last:
-        result = movement.transpose(_step(call, "Transpose", result, perm=[0, *range(2, rank), 1]))
+        result = movement.transpose(_step(call, "Transpose", result, perm=to_last))
 
     scale = call.optional(layout.result_scale)
     if scale is None:  # a QGemm with a float result

@@ -18,7 +18,11 @@ def describe(index: int, node: onnx.NodeProto) -> str:
     return f"node {index} ({node.op_type} '{name}')"
 
 
-def require_static_quantization(nodes: Sequence[onnx.NodeProto]) -> None:
+def is_quantized(nodes: Sequence[onnx.NodeProto]) -> bool:
+    return any(node.op_type in ("QuantizeLinear", "DequantizeLinear", *FLOAT_KINDS) for node in nodes)
+
+
+def refuse_dynamic_quantization(nodes: Sequence[onnx.NodeProto]) -> None:
     dynamic = [describe(index, node) for index, node in enumerate(nodes) if node.op_type in _DYNAMIC]
     if dynamic:
         raise UnsupportedError(
@@ -26,7 +30,11 @@ def require_static_quantization(nodes: Sequence[onnx.NodeProto]) -> None:
             "layers end in float, so it has no exact answer for one input. Quantize the float model statically, as "
             "with onnxruntime.quantization.quantize_static, or give that to bittrue convert."
         )
-    if not any(node.op_type in ("QuantizeLinear", "DequantizeLinear", *FLOAT_KINDS) for node in nodes):
+
+
+def require_static_quantization(nodes: Sequence[onnx.NodeProto]) -> None:
+    refuse_dynamic_quantization(nodes)
+    if not is_quantized(nodes):
         raise no_quantized_activations()
     for index, node in enumerate(nodes):
         if any(attribute.HasField("g") for attribute in node.attribute):
