@@ -47,6 +47,8 @@ HAZARDOUS = {
         IMAGE,
         "axes are merged",
     ),
+    "softmax of pixels": (lambda: seq(conv(4, 8, 1), nn.Softmax(1)), (4, 2, 3), "two axes"),
+    "broadcast of five axes": (lambda: with_five_axes(lambda y: y * y[:, :1].tanh()), (4, 3, 3), "are merged"),
     "clamp of five axes": (lambda: with_five_axes(lambda y: y.softmax(2).clamp(0.25, 0.4)), (4, 3, 3), "are merged"),
     "transpose of five axes": (lambda: with_five_axes(lambda y: y + y.permute(0, 4, 3, 2, 1)), (4, 3, 3), "one axis"),
 }

@@ -62,8 +62,8 @@ def _rearranged_weight(weight: Tensor, split_axes: list[_SplitAxis], side: int) 
     for old_taps in np.ndindex(*weight.shape[2:]):
         planes = [int(axis.plane_of_tap[tap]) for axis, tap in zip(split_axes, old_taps)]
         new_taps = [int(axis.new_tap[tap]) for axis, tap in zip(split_axes, old_taps)]
-        new_position = (*planes, *new_taps)
-        rearranged[:, :, *new_position] = weight[:, :, *old_taps]
+        new_position: tuple[int, ...] = (*planes, *new_taps)
+        rearranged[(..., *new_position)] = weight[(..., *old_taps)]
     return rearranged.flatten(1, 1 + len(split_axes))
 
 
