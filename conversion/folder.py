@@ -14,7 +14,6 @@ POLICY = "policy.yaml"
 GENERATOR_SAMPLE = "generator_sample.npy"  # where the generator wants the sample in another shape
 QAT_CHECKPOINT = "qat.pth.tar"  # with the float weights, to train on from
 TFLITE_MODEL = "model.tflite"
-FINE_TUNED = "fine_tuned"  # among the extras of a quantized checkpoint that was trained after its conversion
 
 
 def _contains(path: Path, mark: str) -> bool:

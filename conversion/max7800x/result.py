@@ -87,9 +87,7 @@ class ChipConversion(Conversion):
         return checksum_of_weights(self.model) != self._checksum_as_converted
 
     def _quantized_checkpoint(self, quantized: State) -> dict[str, Any]:
-        extras: dict[str, Any] = {"clipping_method": "MAX_BIT_SHIFT", "device": self.device}
-        if self._is_fine_tuned():
-            extras[files.FINE_TUNED] = True
+        extras = {"clipping_method": "MAX_BIT_SHIFT", "device": self.device}
         return {"arch": model_file.FACTORY, "epoch": 0, "extras": extras, "state_dict": quantized}
 
     def _qat_checkpoint(self, quantized: State, identities: dict[str, Call]) -> dict[str, Any]:
