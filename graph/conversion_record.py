@@ -4,7 +4,7 @@
 sentences in their opening comment, and ONNX and TFLite files as the names of metadata entries.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum
 
@@ -18,6 +18,7 @@ ENCODED_INPUTS = "bittrue.encoded_inputs"
 
 _CHANGES_WINNER_ENTRY = "bittrue.decode_changes_winner"
 _CHANGES_WINNER_SENTENCE = "Its decode may change which class wins."
+_HOST_CALLS_ENTRY = "bittrue.decode_has_host_calls"
 
 # Calls on the host after which the class with the largest score is still the predicted one
 KEEP_WINNER = frozenset(
@@ -56,6 +57,14 @@ class CalibrationKind(Enum):
 class ConversionRecord:
     calibration: CalibrationKind | None  # None for a conversion of release 0.1.0, and for one without calibration
     decode_keeps_winner: bool  # whether the largest value of the first output is known to be the predicted class
+    # Whether the host has calls to make on the first output. Only a standard int8 model records this: its outputs have
+    # scales, so that they pass for the float model's numbers even without `decode`.
+    has_host_calls: bool = False
+
+    @classmethod
+    def of_int8_model(cls, calibration: CalibrationKind | None, host_calls: Sequence[str]) -> "ConversionRecord":
+        """`host_calls` names the calls that the first output leaves to the host."""
+        return cls(calibration, KEEP_WINNER.issuperset(host_calls), has_host_calls=bool(host_calls))
 
     def sentences(self) -> list[str]:
         """The record, for the opening comment of a text file."""
@@ -71,6 +80,8 @@ class ConversionRecord:
             names.append(self.calibration.metadata_name)
         if not self.decode_keeps_winner:
             names.append(_CHANGES_WINNER_ENTRY)
+        if self.has_host_calls:
+            names.append(_HOST_CALLS_ENTRY)
         return names
 
     @classmethod
@@ -82,4 +93,6 @@ class ConversionRecord:
 
         calibration = next((kind for kind in CalibrationKind if has(kind.sentence, kind.metadata_name)), None)
         changes_winner = has(_CHANGES_WINNER_SENTENCE, _CHANGES_WINNER_ENTRY)
-        return cls(calibration, decode_keeps_winner=not changes_winner)
+        return cls(
+            calibration, decode_keeps_winner=not changes_winner, has_host_calls=_HOST_CALLS_ENTRY.encode() in content
+        )

@@ -80,7 +80,7 @@ def _of_export(path: Path) -> ConversionRecord | None:
     coding = of_tflite(path) if path.suffix.lower() == ".tflite" else None
     if coding is None:
         return record
-    return replace(record, decode_keeps_winner=KEEP_WINNER.issuperset(coding.left_out[0]))
+    return ConversionRecord.of_int8_model(record.calibration, coding.left_out[0])
 
 
 def read_record(model: PathLike) -> ConversionRecord | None:

@@ -29,7 +29,7 @@ from bittrue.files.tflite.model import Network
 from bittrue.files.tflite.writer import write_network
 from bittrue.files.values import Shape
 from bittrue.graph import ops
-from bittrue.graph.conversion_record import KEEP_WINNER, CalibrationKind, ConversionRecord
+from bittrue.graph.conversion_record import CalibrationKind, ConversionRecord
 from bittrue.graph.graph import Output
 from bittrue.layers.capture.graph_module import Call, glue_call
 from bittrue.layers.capture.tracing import tensors_in
@@ -90,7 +90,7 @@ def _serialized(
 ) -> Int8Conversion:
     content = write_network(network)
     first_tail = function_names(graph.outputs[0].host)
-    record = ConversionRecord(calibration_kind, decode_keeps_winner=KEEP_WINNER.issuperset(first_tail))
+    record = ConversionRecord.of_int8_model(calibration_kind, first_tail)
     model = standard_model(content, TFLITE_MODEL)
     assert model is not None
     return Int8Conversion(

@@ -135,8 +135,18 @@ def _require_tail_not_needed(model: Model, scoring: Scoring, is_binary: bool) ->
 
 
 def _require_threshold_without_decode(model: Model, scoring: Scoring) -> None:
-    """A chip conversion has its output's scale only in `decode`. Without that, only the sign of a score is known."""
-    if model.conversion is not None and not model.input_types and scoring.threshold != 0:
+    """A threshold is in the float model's numbers, which only `decode` gives if the host has calls to make.
+
+    A chip conversion also has its output's scale only there. Without that, only the sign of a score is known.
+    """
+    if model.conversion is None:
+        return
+    if model.conversion.has_host_calls:
+        raise InputError(
+            "this converted model leaves its last calls to the host, and a threshold ahead of those would give a wrong "
+            "score. In Python, evaluate what bittrue.convert returns. Or convert the model without that last step."
+        )
+    if not model.input_types and scoring.threshold != 0:
         raise InputError(
             "this converted model comes without its decode, so its output is not in the float model's numbers. Pass "
             "--threshold 0 if class 1 starts at a logit of 0, which is a probability of 0.5. For another threshold, "

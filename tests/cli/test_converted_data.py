@@ -287,6 +287,25 @@ def test_without_decode_only_the_sign_of_a_single_score_is_scored(cli):
     assert score(cli, *command, "--threshold", 0)["top1"] == 1
 
 
+def test_no_threshold_is_applied_ahead_of_the_hosts_calls(cli):
+    x = RNG(0).normal(size=(100, 16)).astype(np.float32)
+    result = bittrue.convert(WithTail(nn.Linear(16, 1), torch.exp), [x], "tflite-micro")
+    result.save("out")
+    encoded = result.encode(x).numpy()
+    labels = result.predict(x)[0].numpy() > 1
+    assert bittrue.evaluate(result, None, [(x, labels)], threshold=1).top1 == 1
+    np.save("encoded.npy", encoded)
+    np.save("y.npy", labels)
+    cli("export", "out/model.tflite", "-o", "net.onnx")
+    cli("export", "net.onnx", "-o", "net.tflite")
+    bittrue.export(result.model, None, "result.onnx")
+    for name in ("out/model.tflite", "net.onnx", "net.tflite", "result.onnx"):
+        refusal = cli("evaluate", name, "--inputs", "encoded.npy", "--labels", "y.npy", "--threshold", 1, status=2)
+        assert "to the host" in refusal.err
+        with pytest.raises(bittrue.BittrueError, match="to the host"):
+            bittrue.evaluate(bittrue.load(name), None, [(encoded, labels)], threshold=1)
+
+
 def test_a_description_is_not_run_with_a_guessed_eps(cli):
     use(simulate=False)
     model = nn.Sequential(ai8x.FusedConv2dBNReLU(3, 4, 3, padding=1, bias=True, eps=0.1))
