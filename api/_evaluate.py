@@ -1,12 +1,14 @@
 """`bittrue.evaluate`."""
 
+import functools
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from bittrue.simulator.analysis import evaluation
+from bittrue.simulator.analysis.encoded_or_real import require_encoded
 from bittrue.simulator.analysis.float_models import open_float_model
 from bittrue.simulator.engines.registry import open_engine
-from bittrue.simulator.loading.objects import AnyModel, as_model_with_coding
+from bittrue.simulator.loading.objects import AnyModel, as_scored_model
 from bittrue.simulator.loading.scoring import open_scoring
 from bittrue.simulator.reports.progress import with_progress_bar
 
@@ -27,6 +29,7 @@ def evaluate(
     unfold: int = 1,
     float_model: Any = None,
     threshold: float | None = None,
+    input_range: str | None = None,
 ) -> evaluation.Evaluation:
     """The score as the chip will have it, over any iterable of `(inputs, labels)`.
 
@@ -38,13 +41,21 @@ def evaluate(
     One output, or one channel, is class 1 where it exceeds `threshold`: by default 0.5 after a sigmoid. For any other
     it must be given, such as 0 for a logit. A standard int8 model's output is compared as a real number.
 
-    What `convert` returns needs no example. It takes the float model's data, and is scored after `decode`.
+    What `convert` returns needs no example. It takes the float model's data, and is scored after `decode`. So does a
+    converted model that was loaded, with `input_range="real"`. Otherwise that takes what `encode` gives, which
+    `input_range="chip"` must confirm where the float model's data is whole numbers too.
 
     `progress` shows a bar, by default on a terminal. Under `torch.distributed`, every process calls this with the
     same batches and gets the totals; with `split=False`, each brings its own part of the data instead.
     """
-    opened, coding = as_model_with_coding(model, example)
-    beside = None if float_model is None else open_float_model(float_model, opened, coding is not None)
+    opened, coding, is_real = as_scored_model(model, example, input_range)
+    beside = None if float_model is None else open_float_model(float_model, opened, is_real)
     batches = with_progress_bar(batches, "Evaluating", progress)
     with open_scoring(metric, ignore_label, unfold, threshold) as scoring:
-        return evaluation.evaluate(opened, open_engine(opened, engine), batches, scoring, split, coding, beside)
+        check_inputs = None
+        if input_range is None and not is_real:
+            check_inputs = functools.partial(require_encoded, opened, coding, not scoring.is_of_classes)
+        runner = open_engine(opened, engine)
+        return evaluation.evaluate(
+            opened, runner, batches, scoring, split, coding, beside, is_encoded=not is_real, check_inputs=check_inputs
+        )

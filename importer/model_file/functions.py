@@ -1,5 +1,6 @@
 """What users' Python files hold beside models: a conversion's `encode` and `decode`, and metrics."""
 
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -20,17 +21,37 @@ def of_conversion(path: Path, provided: Mapping[str, ModuleType]) -> tuple[Funct
     if not existing(path, "model file", MAX_TEXT_BYTES).read_bytes().startswith(CONVERTED_HEADER.encode()):
         return None
     with factories.imported(path, provided) as module:
+        return _with_clear_errors(vars(module), path)
 
-        def encode(x: Any) -> Any:
-            try:
-                with factories.blamed(path, "encode"):
-                    return module.encode(*(x if isinstance(x, tuple) else (x,)))
-            except InputError as error:
-                raise InputError(f"{error} Give a batch for each of the float model's inputs.") from error
 
-        def decode(outputs: Any) -> Any:
-            with factories.blamed(path, "decode"):
-                return module.decode(outputs)
+def of_loaded_conversion(model: Any) -> tuple[Function, Function] | None:
+    """`encode` and `decode` of the file that defines this torch module, as it was when it was loaded."""
+    forward = type(model).forward
+    if not inspect.isfunction(forward):
+        return None
+    docstring = forward.__globals__.get("__doc__") or ""
+    if not docstring.startswith(CONVERTED_HEADER.lstrip('"')):
+        return None
+    return _with_clear_errors(forward.__globals__, Path(forward.__code__.co_filename))
+
+
+def _with_clear_errors(names: Mapping[str, Any], path: Path) -> tuple[Function, Function]:
+    """`names` are the globals of the converted model file at `path`."""
+
+    def call(name: str, *arguments: Any) -> Any:
+        if name not in names:
+            raise InputError(f"{path}: has lost its {name}. Restore it, or convert the model again.")
+        with factories.blamed(path, name):
+            return names[name](*arguments)
+
+    def encode(x: Any) -> Any:
+        try:
+            return call("encode", *(x if isinstance(x, tuple) else (x,)))
+        except InputError as error:
+            raise InputError(f"{error} Give a batch for each of the float model's inputs.") from error
+
+    def decode(outputs: Any) -> Any:
+        return call("decode", outputs)
 
     return encode, decode
 

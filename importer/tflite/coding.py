@@ -48,7 +48,14 @@ class _Port:
 def of_tflite(path: PathLike) -> Coding | None:
     """None for a file that `convert` did not write."""
     with reading(path, "a TFLite model"), place(path):
-        network = read_network(existing(path, "TFLite file").read_bytes())
+        content = existing(path, "TFLite file").read_bytes()
+    return of_content(content, path)
+
+
+def of_content(content: bytes, name: PathLike) -> Coding | None:
+    """Like `of_tflite`, from the file's bytes. `name` is only for messages."""
+    with reading(name, "a TFLite model"), place(name):
+        network = read_network(content)
         if CONVERSION_ENTRY not in network.metadata:
             return None
         noted = json.loads(network.metadata[CONVERSION_ENTRY].tobytes())

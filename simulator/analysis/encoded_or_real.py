@@ -8,6 +8,8 @@
 - Other whole numbers can be either. They are refused, unless both readings give the model the same input.
 
 Where no record exists, the input's scale can still rule the real reading out: see `_is_mostly_clipped`.
+
+In Python, a batch for a loaded model is encoded, in any type. `require_encoded` refuses one that may be real instead.
 """
 
 import functools
@@ -231,3 +233,38 @@ def _require_one_reading_for_tflite(inputs: ModelInputs) -> None:
                 "values, and the results would differ. Pass --input-range chip to take them as they are, or "
                 "--input-range real to quantize them with the input's scale."
             )
+
+
+def require_bytes(inputs: Arrays) -> None:
+    """For a batch that a converted model is given in Python as encoded data."""
+    if any(values.as_bytes(array) is None for array in inputs):
+        raise InputError(
+            "the input is not encoded, since it holds other values than whole numbers in -128..127. If it is the "
+            "float model's data, pass input_range='real'."
+        )
+
+
+def _has_other_real_reading(model: Model, coding: Coding, is_decoded: bool, inputs: Arrays) -> bool:
+    try:
+        encoded = values.as_shaped(coding.encoded(coding.floats(tuple(inputs))), model.input_shapes)
+    except InputError:  # the float model's data has another shape
+        return False
+    return is_decoded or not all(map(np.array_equal, inputs, encoded))
+
+
+def require_encoded(model: Model, coding: Coding | None, is_decoded: bool, inputs: Arrays) -> None:
+    """Refuse a batch from Python that may be a converted model's real data, as its calibration was whole numbers."""
+    if model.conversion is None:
+        return
+    require_bytes(inputs)
+    calibration = model.conversion.calibration
+    is_int8 = all(array.dtype == np.int8 for array in inputs)
+    is_like_calibration = calibration is CalibrationKind.INT8 or (
+        calibration is CalibrationKind.INTEGERS and not is_int8
+    )
+    if is_like_calibration and (coding is None or _has_other_real_reading(model, coding, is_decoded, inputs)):
+        raise InputError(
+            "the input holds only whole numbers in -128..127, and the model was calibrated on whole numbers, so they "
+            "can be encoded already or be the float model's data. Pass input_range='chip' if they are what encode "
+            "gives, or input_range='real' if the float model takes these very numbers."
+        )

@@ -5,7 +5,7 @@ are added up at the end.
 """
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -132,10 +132,11 @@ def evaluate(
     coding: Coding | None = None,
     float_model: Predictor | None = None,
     is_encoded: bool = False,
+    check_inputs: Callable[[Arrays], None] | None = None,
 ) -> Evaluation:
     """The total of all processes. With `split`, each is given all the data and takes its part.
 
-    With a `coding`, the data is the float model's, unless it `is_encoded` already.
+    With a `coding`, the data is the float model's, unless it `is_encoded` already. `check_inputs` may refuse a batch.
     """
     scored = scored_outputs.plan(model, scoring, coding, is_encoded)
     encoding = None if is_encoded else coding
@@ -167,6 +168,8 @@ def evaluate(
     start = time.perf_counter()
     try:
         for inputs, labels in own_batches:
+            if check_inputs is not None:
+                check_inputs(inputs)
             scores[0].add(scored.as_scores(chip_outputs(inputs)), labels)
             own_count += len(inputs[0])
             if float_model:

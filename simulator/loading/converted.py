@@ -1,12 +1,15 @@
 """Find the `encode` and `decode` that were stored with a model that comes from `bittrue convert`."""
 
 from pathlib import Path
+from typing import Any
 
 from bittrue.files import PathLike
 from bittrue.graph.coding import Coding
+from bittrue.graph.model import Model
 from bittrue.importer.conversion_record import read_record, was_written_by_convert
 from bittrue.importer.source import kind_of, split_source
-from bittrue.importer.tflite.coding import of_tflite
+from bittrue.importer.tflite.coding import of_content, of_tflite
+from bittrue.simulator.engines.litert.standard_file import StandardFile
 from bittrue.simulator.loading.provided_modules import provided
 
 
@@ -42,3 +45,15 @@ def find_coding(model: PathLike) -> Coding | None:
     if read_record(model) is None:
         return None
     return _coding_beside(path) if kind_of(model) == "description" else stored_coding(model)
+
+
+def coding_of_loaded(model: Any) -> Coding | None:
+    """For what `bittrue.load` returns. Only a converted model file or TFLite file brings `encode` and `decode`."""
+    if isinstance(model, Model):
+        return of_content(model.file.content, model.file.name) if isinstance(model.file, StandardFile) else None
+    if not hasattr(type(model), "forward"):  # it is no module, which is reported when it is captured
+        return None
+    from bittrue.importer.model_file import functions
+
+    encode_and_decode = functions.of_loaded_conversion(model)
+    return Coding(*encode_and_decode) if encode_and_decode else None

@@ -2,19 +2,23 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from bittrue.files import InputError, values
+from bittrue.files import InputError, choose, values
 from bittrue.graph.coding import Coding
 from bittrue.graph.model import Model
 from bittrue.importer import conversion_record
+from bittrue.simulator.analysis.encoded_or_real import require_bytes
+from bittrue.simulator.loading.converted import coding_of_loaded
 
 if TYPE_CHECKING:
     from torch import nn
 
 AnyModel: TypeAlias = "nn.Module | Model"
+
+_IS_REAL = {"chip": False, "real": True}  # by input range
 
 
 def example_for(model: AnyModel, example: Any) -> values.Batch:
@@ -58,14 +62,37 @@ def _is_conversion(model: Any) -> bool:
     return not callable(model) and all(hasattr(model, name) for name in ("model", "inputs", "encode", "decode"))
 
 
-def as_model_with_coding(model: Any, example: Any) -> tuple[Model, Coding | None]:
-    """Like `as_model`, but it also takes a `Conversion`, which needs no example and brings `encode` and `decode`."""
-    if not _is_conversion(model):
-        return as_model(model, example), None
-    shapes = tuple(tuple(encoding.shape) for encoding in model.inputs)
-    coding = Coding(model.encode, model.decode, shapes)
-    zeros = [np.zeros((1, *shape), np.float32) for shape in shapes]
-    return as_model(model.model, coding.encoded(zeros)), coding
+class ScoredModel(NamedTuple):
+    model: Model
+    coding: Coding | None  # a converted model's, even if the data is encoded already
+    is_real: bool  # whether the data is the float model's
+
+
+def as_scored_model(model: Any, example: Any, input_range: str | None) -> ScoredModel:
+    """Like `as_model`, but it also takes a `Conversion`, which needs no example.
+
+    `input_range` says whether the example and the data are real. By default only those of a `Conversion` are.
+    """
+    is_conversion = _is_conversion(model)
+    is_real = is_conversion if input_range is None else choose("input range", input_range, _IS_REAL)
+    if is_conversion:
+        shapes = tuple(tuple(encoding.shape) for encoding in model.inputs)
+        own_coding = Coding(model.encode, model.decode, shapes)
+        zeros = [np.zeros((1, *shape), np.float32) for shape in shapes]
+        return ScoredModel(as_model(model.model, own_coding.encoded(zeros)), own_coding, is_real)
+
+    coding = coding_of_loaded(model)
+    if not is_real:
+        if coding is not None and example is not None:
+            require_bytes(values.as_arrays(example))
+        return ScoredModel(as_model(model, example), coding, is_real=False)
+    if coding is None:
+        raise InputError(
+            "input_range='real' needs a converted model's encode, and this model comes without one. Evaluate what "
+            "bittrue.convert returns, or what bittrue.load reads from the model.py or model.tflite that it wrote."
+        )
+    encoded_example = None if example is None else coding.encoded(coding.floats(example))
+    return ScoredModel(as_model(model, encoded_example), coding, is_real=True)
 
 
 def is_conversion_in_training(model: AnyModel) -> bool:

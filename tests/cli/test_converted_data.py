@@ -101,6 +101,46 @@ def test_int8_is_encoded_whatever_its_values_if_the_calibration_was_not_int8(cal
         assert score(cli, *words, "--inputs", "quiet.npy")["top1"] == 1
 
 
+def load_converted(device, example):
+    if device == "tflite-micro":
+        return bittrue.load("out/model.tflite")
+    return bittrue.load("out/model.py", "out/quantized.pth.tar", example)
+
+
+@pytest.mark.parametrize("device", ["MAX78000", "tflite-micro"])
+@pytest.mark.parametrize(("highest", "dtype"), [(20, np.int8), (20, np.float32), (300, np.int16)])
+def test_python_refuses_counts_that_may_be_real_and_takes_either_reading(device, highest, dtype):
+    result = convert(RNG(0).integers(0, highest, (100, 16)), device=device)
+    counts = RNG(1).integers(0, 20, (60, 16)).astype(dtype)
+    encoded = result.encode(counts)
+    labels = result.predict(counts)[0].argmax(1)
+    loaded = load_converted(device, counts)
+    for model in (loaded, result.model):
+        with pytest.raises(bittrue.BittrueError, match=r"input_range='chip'.*input_range='real'"):
+            bittrue.evaluate(model, counts, [(counts, labels)])
+    assert bittrue.evaluate(loaded, counts, [(counts, labels)], input_range="real").top1 == 1
+    for model in (loaded, result.model, result):
+        assert bittrue.evaluate(model, encoded, [(encoded, labels)], input_range="chip").top1 == 1
+
+
+@pytest.mark.parametrize("device", ["MAX78000", "tflite-micro"])
+def test_python_takes_encoded_data_of_any_type_if_the_calibration_had_fractions(device):
+    x = RNG(0).normal(size=(100, 16)).astype(np.float32)
+    result = convert(x, device=device)
+    encoded = result.encode(x)
+    labels = result.predict(x)[0].argmax(1)
+    loaded = load_converted(device, encoded)
+    for inputs in (encoded, encoded.float()):
+        assert bittrue.evaluate(loaded, inputs, [(inputs, labels)]).top1 == 1
+    for example in (x, encoded):
+        with pytest.raises(bittrue.BittrueError, match="input_range='real'"):
+            bittrue.evaluate(loaded, example, [(x, labels)])
+    assert bittrue.evaluate(loaded, x, [(x, labels)], input_range="real").top1 == 1
+    bittrue.export(loaded, encoded, "net.onnx")
+    with pytest.raises(bittrue.BittrueError, match="comes without one"):
+        bittrue.evaluate(bittrue.load("net.onnx"), None, [(x, labels)], input_range="real")
+
+
 def test_only_the_sample_as_it_was_written_is_known_to_be_encoded(cli):
     counts = RNG(0).integers(0, 300, (100, 16))
     convert(counts)
