@@ -34,6 +34,7 @@ from bittrue.graph.graph import Output
 from bittrue.layers.capture.graph_module import Call, glue_call
 from bittrue.layers.capture.tracing import tensors_in
 from bittrue.precision.noise import decibels, relative_noise
+from bittrue.simulator.builds.hazards import warn_of_uncertain_layers
 from bittrue.simulator.engines.registry import open_engine
 from bittrue.simulator.loading.integer_files import standard_model
 
@@ -66,6 +67,7 @@ def quantize(job: Job, portable: bool) -> Int8Conversion:
         graph.note(layer_name, text)
 
     result = _serialized(written.network, graph, inputs, outputs, job.calibration_kind)
+    warn_of_uncertain_layers(result.model)
     return _with_noise(result, writer, written, probe)
 
 

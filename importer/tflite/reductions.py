@@ -6,12 +6,13 @@ from typing import Literal
 import numpy as np
 
 from bittrue.files import InputError
+from bittrue.files.tflite.model import Operator
 from bittrue.files.values import Array
 from bittrue.graph import bodies, ops
 from bittrue.importer.tflite import images
 from bittrue.importer.tflite.layer_builder import LayerBuilder, value_of
 from bittrue.targets.tflite_micro import older_means, tables
-from bittrue.targets.tflite_micro.target import MeanKernel
+from bittrue.targets.tflite_micro.target import MeanKernel, MicroBuild
 
 _MOST_CLASSES = 4095  # for which a sum of exponentials fits its 12 integer bits
 _MOST_AVERAGED = 2**23  # bytes whose sum fits int32
@@ -31,6 +32,18 @@ def pooling(kind: Literal["max", "avg"], layer: LayerBuilder) -> str:
     return images.to_channels_last(layer, bodies.pooling(layer, image, pool, layer.activation_range()))
 
 
+def averages_in_float(operator: Operator, build: MicroBuild) -> bool:
+    """Whether the build takes this MEAN through its older kernel, which computes in float32."""
+    if build.mean_kernel != MeanKernel.FLOAT_UNLESS_IMAGE:
+        return build.mean_kernel == MeanKernel.FLOAT
+    x, axes_operand = operator.inputs[:2]
+    assert x is not None and axes_operand is not None
+    # The kernel looks at the axes as they are listed, so it does not recognize an image's by their negative numbers.
+    listed = axes_operand.values.ravel()[:_MOST_LISTED_AXES].tolist()
+    averages_image = len(x.shape) == 4 and sorted(listed) == [1, 2] and operator.options.get("keepDims")
+    return not averages_image
+
+
 def mean(layer: LayerBuilder) -> str:
     x, axes_operand = layer.operands(2)
     listed = axes_operand.values.ravel()[:_MOST_LISTED_AXES].tolist()
@@ -41,14 +54,11 @@ def mean(layer: LayerBuilder) -> str:
         raise InputError("it averages over no axis, or over more values than its sums hold.")
     operand = value_of(x)
     result = value_of(layer.result)
-    kernel = layer.target.mean_kernel
-    if kernel == MeanKernel.ONE_MULTIPLIER:
+    if layer.target.mean_kernel == MeanKernel.ONE_MULTIPLIER:
         output = layer.to_result(layer.arithmetic.for_mean(operand, result, count))
         return bodies.mean(layer, layer.read(x), axes, operand.zero_point, output)
 
-    # The kernel looks at the axes as they are listed, so it does not recognize an image's by their negative numbers.
-    averages_image = len(x.shape) == 4 and sorted(listed) == [1, 2] and layer.options.get("keepDims")
-    if kernel == MeanKernel.FLOAT_UNLESS_IMAGE and averages_image:
+    if not averages_in_float(layer.operator, layer.target):
         to_result_scale = ops.Rescale(layer.arithmetic.for_ratio(operand, result))
         rescaled = bodies.mean(layer, layer.read(x), axes, operand.zero_point, to_result_scale)
         return layer.add(older_means.from_rescaled_sum(layer.value(rescaled).range, result, count), rescaled)

@@ -11,19 +11,24 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from bittrue.files import BittrueError, listing
+from bittrue.files import BittrueError, listing, warn
 from bittrue.files.tflite.model import Network, Operator
 from bittrue.graph import serialize
 from bittrue.graph.model import Model
-from bittrue.importer.tflite import naming
+from bittrue.importer.tflite import naming, reductions
 from bittrue.importer.tflite.layer_builder import value_of
 from bittrue.simulator.builds.equivalence import compute_alike
 from bittrue.simulator.builds.rereading import layer_on, network_of
 from bittrue.targets.tflite_micro import defects, older_means
-from bittrue.targets.tflite_micro.target import BUILDS, MicroBuild, kernel_of
+from bittrue.targets.tflite_micro.target import BUILDS, MeanKernel, MicroBuild, kernel_of
 
 _PLAIN_NAMES = {"halfPixelCenters": "half-pixel centres", "fusedActivationFunction": "the fused activation"}
 _PRECISION_CAUSE = "builds form its multiplier in float32 or in float64, which moves a rare value by one step"
+_MEAN_REMEDY = "Use AVERAGE_POOL_2D, or a depthwise convolution with equal weights."
+_COMPILER_CAUSE = (
+    "its results are not known to be exact, as a rare one moves by one step if the compiler fuses a multiplication "
+    "with an addition. GCC does so for a Cortex-M4F, and the simulation does not"
+)
 _OPTION_REMEDIES = {
     "halfPixelCenters": "Resize by a whole factor, or without half-pixel centres.",
     "fusedActivationFunction": "Make the activation an operator of its own.",
@@ -65,7 +70,7 @@ def _departure(operator: Operator, own: MicroBuild, other: MicroBuild) -> _Depar
     if operator.kind == "MEAN" and own.mean_kernel != other.mean_kernel:
         return _Departure(
             "older builds round a mean otherwise, mostly in float32, where the compiler can move a tie",
-            "Use AVERAGE_POOL_2D, or a depthwise convolution with equal weights.",
+            _MEAN_REMEDY,
         )
     if own.arithmetic(kernel).precision != other.arithmetic(kernel).precision:
         return _Departure(
@@ -85,6 +90,13 @@ def _mean_depends_on_compiler(operator: Operator) -> bool:
         older_means.from_stored_sum(value_of(operand), value_of(result), count, fused) for fused in (False, True)
     )
     return not serialize.are_equal(separate, fused)
+
+
+def _is_uncertain(operator: Operator, build: MicroBuild) -> bool:
+    """Whether the build's own results for this operator depend on its compiler, so that they cannot be simulated."""
+    if operator.kind != "MEAN" or not reductions.averages_in_float(operator, build):
+        return False
+    return _mean_depends_on_compiler(operator)
 
 
 def _computes_alike(operator: Operator, own: MicroBuild, other: MicroBuild) -> bool:
@@ -118,6 +130,8 @@ def hazards_in(network: Network, build: MicroBuild) -> list[Hazard]:
         layer = naming.layer_names(index, operator)[0]
         defective = {name for defect in own_defects for name in defect.where}
         hazards += _differences(layer, operator, own, defective)
+        if _is_uncertain(operator, own):
+            hazards.append(Hazard(layer, (own.name,), _COMPILER_CAUSE, _MEAN_REMEDY, is_simulated=False))
         hazards += [Hazard(layer, x.where, x.cause, x.remedy, is_simulated=False) for x in own_defects]
     return hazards
 
@@ -128,3 +142,12 @@ def hazards_of(model: Model) -> list[Hazard] | None:
     if network is None or not isinstance(model.target, MicroBuild):
         return None
     return hazards_in(network, model.target)
+
+
+def warn_of_uncertain_layers(model: Model) -> None:
+    """Warn of each layer for which the model's own device is not known to be exact."""
+    if not isinstance(model.target, MicroBuild) or model.target.mean_kernel == MeanKernel.ONE_MULTIPLIER:
+        return
+    for hazard in hazards_of(model) or ():
+        if hazard.cause == _COMPILER_CAUSE:
+            warn(str(hazard))

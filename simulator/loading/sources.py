@@ -14,6 +14,7 @@ from bittrue.graph.model import Model, require_runnable
 from bittrue.graph.ops import Pool
 from bittrue.importer import conversion_record
 from bittrue.importer.source import Source, kind_of, split_source
+from bittrue.simulator.builds.hazards import warn_of_uncertain_layers
 from bittrue.simulator.loading.integer_files import open_model
 from bittrue.simulator.loading.objects import AnyModel
 from bittrue.simulator.loading.provided_modules import provided
@@ -120,6 +121,7 @@ def open_source(source: Source, candidates: CandidateShapes, belief: samples.Bel
         require_runnable(model.input_shapes, (node.value.shape for node in model.graph.nodes))
         if isinstance(model, Described) and source.checks_placement:
             warn_of_faults(model)
+    warn_of_uncertain_layers(model)
     return _as_sequence(model, source) if source.sequence else model
 
 

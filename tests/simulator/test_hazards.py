@@ -95,9 +95,23 @@ def test_a_mean_is_a_hazard_if_only_a_fused_multiply_add_would_change_it(tmp_pat
     content = maker.content(maker.add("MEAN", [x, maker.integers([1])], y, keepDims=True))
     every_sum = np.arange(-384, 382)[:, None, None]
     inputs = ((every_sum + np.arange(3)[:, None]) // 3).astype(np.int8)
-    default, older = (bittrue.Simulator(load(content, tmp_path, x)).run(inputs)[0] for x in (None, "arduino"))
-    assert np.array_equal(default, older)
-    assert places(load(content, tmp_path)) == {"arduino", "edge-impulse"}
+    default = load(content, tmp_path)
+    assert places(default) == {"arduino", "edge-impulse"}
+    for device in ("arduino", "edge-impulse"):
+        with pytest.warns(bittrue.BittrueWarning, match=f"0_mean on {device}: its results are not known to be exact"):
+            older = load(content, tmp_path, device)
+        assert device in places(older)
+        assert np.array_equal(bittrue.Simulator(default).run(inputs)[0], bittrue.Simulator(older).run(inputs)[0])
+
+
+def test_the_mean_of_an_image_does_not_depend_on_edge_impulses_compiler(tmp_path):
+    maker = Maker(0)
+    x = maker.input([1, 3, 1, 1], scale=0.0891, zero=-102)
+    y = maker.tensor([1, 1, 1, 1], scale=0.0294, zero=0)
+    content = maker.content(maker.add("MEAN", [x, maker.integers([1, 2])], y, keepDims=True))
+    assert "edge-impulse" not in places(load(content, tmp_path, "edge-impulse"))
+    with pytest.warns(bittrue.BittrueWarning, match="not known to be exact"):
+        load(content, tmp_path, "arduino")
 
 
 @pytest.mark.parametrize("seed", range(5))
