@@ -18,7 +18,8 @@ if TYPE_CHECKING:
 
 _AGAINST = (
     "An ONNX or TFLite file, a generated folder, or a board's serial log or dump for --inputs. If a board differs, say "
-    "which other device gives its results. Default: every exact mode and engine."
+    "which other device gives its results. For a converted TFLite file, also its quantized ONNX source. "
+    "Default: every exact mode and engine."
 )
 
 

@@ -12,6 +12,7 @@ from bittrue.files import InputError
 
 if TYPE_CHECKING:
     from bittrue.simulator.compare.results import Check, Comparison
+    from bittrue.simulator.compare.source.results import SourceCheck
 
 Junit = Annotated[Path | None, typer.Option("--junit", metavar="FILE", help="Also write JUnit XML.")]
 Html = Annotated[Path | None, typer.Option("--html", metavar="FILE", help="Also write a self-contained page.")]
@@ -33,9 +34,21 @@ def _show_tensors(check: "Check") -> None:
     out.table(["tensor", "kind", ">compared", ">differing", ">largest difference"], rows)
 
 
+def _show_distances(check: "SourceCheck") -> None:
+    rows = [
+        (tensor.name, tensor.source_name, tensor.differing, f"{tensor.share:.2%}", f"{tensor.largest:.10g}")
+        for tensor in check.distances
+    ]
+    out.table(["layer", "in the source", ">differing", ">share", ">largest, steps"], rows)
+
+
 def show(result: "Comparison") -> None:
+    from bittrue.simulator.compare.source.results import SourceCheck
+
     differing = [check for check in result.checks if check.first]
-    if differing:
+    if result.checks and isinstance(result.checks[0], SourceCheck):
+        _show_distances(result.checks[0])
+    elif differing:
         _show_tensors(differing[0])
     for check in result.checks:
         out.verdict(check, bool(check))

@@ -16,7 +16,7 @@ from bittrue.conversion.float_graph.nodes import Input
 from bittrue.conversion.folder import TFLITE_MODEL
 from bittrue.conversion.from_onnx import qdq_notes
 from bittrue.conversion.python_text import function_names, identifier
-from bittrue.conversion.tflite_micro import weights
+from bittrue.conversion.tflite_micro import source_layers, weights
 from bittrue.conversion.tflite_micro.lowering.int8_builder import quantization_of
 from bittrue.conversion.tflite_micro.lowering.whole_graph import Port, lower
 from bittrue.conversion.tflite_micro.lowering.writer import Int8Writer
@@ -66,7 +66,10 @@ def quantize(job: Job, portable: bool) -> Int8Conversion:
     for layer_name, text in written.notes:
         graph.note(layer_name, text)
 
-    result = _serialized(written.network, graph, inputs, outputs, job.calibration_kind)
+    network = written.network
+    if job.qdq_file is not None:
+        network = source_layers.with_source_record(writer, written, job.qdq_file.checksum)
+    result = _serialized(network, graph, inputs, outputs, job.calibration_kind)
     warn_of_uncertain_layers(result.model)
     return _with_noise(result, writer, written, probe)
 

@@ -6,6 +6,9 @@ CHIP_EXPORT_ENTRY = "bittrue"
 # Of a file that `convert` wrote, as JSON: the order of each input's and output's axes, and the calls left to the host.
 CONVERSION_ENTRY = "bittrue.conversion"
 
+# Of a file that `convert` wrote from a quantized ONNX file: see `source_record.py`.
+SOURCE_ENTRY = "bittrue.source"
+
 # The build of tflite-micro that the file was converted or exported for.
 DEVICE_ENTRY = "bittrue.device"
 

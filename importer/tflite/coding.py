@@ -2,12 +2,13 @@
 
 import json
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from bittrue.files import PathLike, existing, place, reading, values
 from bittrue.files.tflite.metadata import CONVERSION_ENTRY
+from bittrue.files.tflite.model import Network
 from bittrue.files.tflite.reader import read_network
 from bittrue.files.values import Array, Arrays, Shape
 from bittrue.graph.coding import Coding
@@ -16,7 +17,7 @@ from bittrue.importer.tflite.layer_builder import value_of
 
 
 @dataclass(frozen=True)
-class _Port:
+class Port:
     """An input or output of a converted TFLite file. Its axis `i` is the float model's axis `order[i]`."""
 
     shape: Shape
@@ -25,7 +26,7 @@ class _Port:
     order: Shape
 
     @classmethod
-    def of(cls, value: Value, order: list[int]) -> "_Port":
+    def of(cls, value: Value, order: list[int]) -> "Port":
         if value.scale is None:
             raise ValueError("an input or output has no scale")
         return cls(value.shape, value.scale, value.zero_point, tuple(order))
@@ -38,11 +39,27 @@ class _Port:
         stored = values.quantize(real, self.scale, self.zero_point)
         return stored.transpose(0, *np.add(self.order, 1))
 
-    def decode(self, stored: Array) -> Array:
-        real = (stored.astype(np.float32) - self.zero_point) * np.float32(self.scale)
+    def in_float_layout(self, stored: Array) -> Array:
         if not self.order:  # the float model gives one number for each input, without an axis
-            return real[:, 0]
-        return real.transpose(0, *np.argsort(self.order) + 1)
+            return stored[:, 0]
+        return stored.transpose(0, *np.argsort(self.order) + 1)
+
+    def decode(self, stored: Array) -> Array:
+        return self.in_float_layout((stored.astype(np.float32) - self.zero_point) * np.float32(self.scale))
+
+
+class Ports(NamedTuple):
+    inputs: list[Port]
+    outputs: list[Port]
+    left_out: tuple[tuple[str, ...], ...]  # for each output, the calls that are left to the host
+
+
+def ports_of(network: Network) -> Ports:
+    """For a file that `convert` wrote."""
+    noted = json.loads(network.metadata[CONVERSION_ENTRY].tobytes())
+    inputs = [Port.of(value_of(x), order) for x, order in zip(network.inputs, noted["inputs"], strict=True)]
+    outputs = [Port.of(value_of(y), order) for y, order in zip(network.outputs, noted["outputs"], strict=True)]
+    return Ports(inputs, outputs, tuple(tuple(calls) for calls in noted["host"]))
 
 
 def of_tflite(path: PathLike) -> Coding | None:
@@ -58,11 +75,8 @@ def of_content(content: bytes, name: PathLike) -> Coding | None:
         network = read_network(content)
         if CONVERSION_ENTRY not in network.metadata:
             return None
-        noted = json.loads(network.metadata[CONVERSION_ENTRY].tobytes())
-        inputs = [_Port.of(value_of(x), order) for x, order in zip(network.inputs, noted["inputs"], strict=True)]
-        outputs = [_Port.of(value_of(y), order) for y, order in zip(network.outputs, noted["outputs"], strict=True)]
+        inputs, outputs, left_out = ports_of(network)
         shapes = tuple(port.float_shape for port in inputs)
-        left_out = tuple(tuple(calls) for calls in noted["host"])
 
     def encode(batch: Any) -> tuple[Array, ...]:
         return tuple(port.encode(x) for port, x in zip(inputs, values.as_arrays(batch)))

@@ -16,6 +16,7 @@ from bittrue.simulator.compare import comparison, firmware
 from bittrue.simulator.compare.board import with_model
 from bittrue.simulator.compare.board.with_model import Batches
 from bittrue.simulator.compare.results import Comparison
+from bittrue.simulator.compare.source.comparing import find_source
 from bittrue.targets.max7800x.devices import find_device
 from bittrue.targets.max7800x.firmware.folder import Folder, read_folder
 
@@ -85,6 +86,8 @@ def compare(
     if against.path is None or not (against.is_board or against.folder):
         if partial:
             raise InputError("--partial is for a generated folder or a board's results, in --against. Leave it out.")
+        if needs_layers and against.path is not None and find_source(model, against.path):
+            raise InputError(f"{against.path}: is a source, which rounds otherwise by design. Leave out --reduce.")
         return comparison.compare(model, given_or_default(), against.path)
     if needs_layers:
         raise InputError(f"{against.path}: shows no layers, so there is none to save. Leave out --reduce.")

@@ -16,6 +16,7 @@ from bittrue.graph.port_quantization import PortQuantization
 from bittrue.simulator.compare import port_scales, tails
 from bittrue.simulator.compare.own_exports import check_device, check_output_limits
 from bittrue.simulator.compare.results import Check, Comparison, Tally, require_same_outputs
+from bittrue.simulator.compare.source import comparing as with_source
 from bittrue.simulator.engines.file_runner import FileRunner
 from bittrue.simulator.engines.litert.standard_file import StandardFile
 from bittrue.simulator.engines.onnxruntime.onnx_file import OnnxFile
@@ -139,6 +140,9 @@ def compare(model: Model, batches: Iterable[Batch], against: PathLike | None) ->
     """Compare with the file `against`, or else with every engine and exact export mode."""
     model = with_reference(model)
     if against is not None:
+        source = with_source.find_source(model, against)
+        if source is not None:
+            return with_source.compare(model, batches, source)
         return _compare_with_file(model, batches, against)
     runners, refusals = _every_exact_form(model)
     result = compare_with(model, batches, runners)

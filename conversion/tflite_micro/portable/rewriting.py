@@ -27,6 +27,10 @@ class RewrittenNetwork:
     # For the result of each RESHAPE that was dropped, a tensor with the same bytes.
     stand_ins: dict[Tensor, Tensor] = field(default_factory=dict)
 
+    def has_layer_with(self, tensor: Tensor) -> bool:
+        """False for an input of the network."""
+        return self.stand_ins.get(tensor, tensor) in self._layer_names
+
     def layer_with(self, tensor: Tensor) -> str:
         """The name of the file's layer that gives the bytes of this tensor of the original network."""
         return self._layer_names[self.stand_ins.get(tensor, tensor)]

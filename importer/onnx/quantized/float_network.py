@@ -52,7 +52,7 @@ class QuantizedActivation:
     def formula(self) -> str:
         """For the real value of one of the file's own integers."""
         own_zero = self.zero_point - to_signed(0, self.dtype)
-        return f"(q {'+' if own_zero < 0 else '-'} {abs(own_zero)}) * {np.float32(self.scale)}"
+        return f"(q {'+' if own_zero < 0 else '-'} {abs(own_zero)}) * {np.float32(self.scale)!s}"
 
 
 @dataclass(frozen=True)

@@ -47,6 +47,14 @@ def _operand(node: onnx.NodeProto, index: int) -> str:
     return node.input[index] if index < len(node.input) else ""
 
 
+def _claim(name: str, taken: set[str]) -> str:
+    """The name, made unique among those that are taken."""
+    while name in taken:
+        name += "_"
+    taken.add(name)
+    return name
+
+
 class _Speller:
     def __init__(self, file: onnx.ModelProto) -> None:
         self._original = file
@@ -58,27 +66,23 @@ class _Speller:
         self._parameters: dict[str, _Parameters] = {}  # of each computed tensor of bytes
         self._integer_ports: dict[str, str] = {}
         self._image_rank = 4
-        self._names = {port.name for port in (*file.graph.input, *file.graph.initializer)}
+        self._tensor_names = {port.name for port in (*file.graph.input, *file.graph.initializer)}
+        self._node_names = {node.name for node in file.graph.node if node.op_type not in qoperators.LAYOUTS}
         self._readers: dict[str, list[onnx.NodeProto]] = defaultdict(list)
         for node in file.graph.node:
-            self._names.update(node.output)
+            self._tensor_names.update(node.output)
             for name in node.input:
                 self._readers[name].append(node)
 
-    def _new_name(self, name: str) -> str:
-        while name in self._names:
-            name += "_"
-        self._names.add(name)
-        return name
-
     def _add_constant(self, values: Array, name: str) -> str:
-        name = self._new_name(name)
+        name = _claim(name, self._tensor_names)
         self._graph.initializer.append(numpy_helper.from_array(values, name))
         return name
 
     def _add(self, kind: str, operands: list[str], name: str, result: str = "", **attributes: Any) -> str:
         """Add a node, and return its result. That gets a new name unless one is given."""
-        result = result or self._new_name(f"{name}/{kind}")
+        result = result or _claim(f"{name}/{kind}", self._tensor_names)
+        name = _claim(name, self._node_names)
         domain = _MICROSOFT if kind in ("QuantizeLinear", "DequantizeLinear") else None
         self._graph.node.append(helper.make_node(kind, operands, [result], name, domain=domain, **attributes))
         return result
@@ -118,7 +122,7 @@ class _Speller:
         # They are copied, since the nodes that give them may come later in the file.
         scale, zero_point = (self._add_constant(self._constants[x].values, x) if x else "" for x in names)
         parameters = _Parameters(scale, zero_point, helper.tensor_dtype_to_np_dtype(element_type).name)
-        real = self._new_name(f"{port.name}/real")
+        real = _claim(f"{port.name}/real", self._tensor_names)
         self._quantize(real, parameters, port.name, result=port.name)
         self._make_real(port, real)
 
@@ -152,7 +156,7 @@ class _Speller:
         attributes = attributes_of(node)
         positions = layout.positions(len(node.input))
         axis = qoperators.weight_axis(node.op_type, attributes)
-        operands = []
+        operands: list[str] = []
         for index in positions:
             parts = [_operand(node, index + offset) for offset in range(3)]
             operands.append(self._add("DequantizeLinear", parts, f"{name}/operand{len(operands)}", axis=axis))
@@ -201,7 +205,7 @@ class _Speller:
                 self._spell_node(node)
         for port in self._graph.output:
             if port.name in self._parameters:
-                self._make_real(port, self._dequantize(port.name, port.name))
+                self._make_real(port, self._dequantize(port.name, f"{port.name}/real"))
         has_domain = any(entry.domain == _MICROSOFT for entry in self._file.opset_import)
         if not has_domain:
             self._file.opset_import.append(helper.make_opsetid(_MICROSOFT, 1))
