@@ -29,7 +29,7 @@ class DoublePairs:
         if node.output[0] in self._outputs:
             return []
         readers = self._readers[node.output[0]]
-        if len(readers) == 1 and readers[0].op_type in ("Cast", "Identity"):
+        if len(readers) == 1 and readers[0].op_type in ("Cast", "Identity", "Dropout"):
             return self._readers_of(readers[0])
         return readers
 
@@ -56,6 +56,10 @@ class DoublePairs:
         while pair := self._next_pair(members[-1]):
             following = quantization_of(pair[1])
             if following is None or following[1] != dtype:
+                break
+            ends = [quantization_of(node) for node in self._readers_of(pair[1])]
+            are_true_pairs = quantization_of(pair[0]) == quantization_of(members[-1]) and set(ends) == {following}
+            if not are_true_pairs:
                 break
             merged = arithmetic.overlap(merged, following[0])
             members += pair

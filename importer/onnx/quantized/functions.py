@@ -24,7 +24,7 @@ Attributes = dict[str, Any]
 Function = Callable[[Array, Attributes], Array]
 
 _LARGEST_TABLE = 2**20
-_UNROUNDED = "its operand is a layer's result that was not quantized"
+_UNROUNDED = "it computes on floats that were not quantized first, such as the input or a layer's sums"
 
 
 def _hard_sigmoid(x: Array, alpha: float, beta: float) -> Array:

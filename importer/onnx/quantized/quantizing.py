@@ -119,9 +119,8 @@ def dequantize_linear(call: Call) -> Tensor:
 
 def _from_look_up(look_up: LookUp, quantization: Quantization) -> Expression:
     """A table, or something plainer that gives the same."""
-    if np.isnan(look_up.values).any():
-        raise NotExactError("some of its inputs give NaN, which CPUs quantize in different ways")
-    table = to_bytes(look_up.values, quantization)
+    values = np.where(np.isnan(look_up.values), -np.inf, look_up.values)  # the runtime gives NaN the lowest byte
+    table = to_bytes(values, quantization)
     low, high = int(table.min()), int(table.max())
     if look_up.first == LOWEST and np.array_equal(table, EVERY_BYTE.clip(low, high)):
         return clamped(look_up.index, low, high)

@@ -17,11 +17,12 @@ from bittrue.importer.onnx.quantized.call import Batch, Call, attributes_of
 from bittrue.importer.onnx.quantized.double_pairs import DoublePairs
 from bittrue.importer.onnx.quantized.expressions import Expression, without_batch_axis
 from bittrue.importer.onnx.quantized.layers import FileLayer, LayerWriter
-from bittrue.importer.onnx.quantized.tensors import Constant, Inexact, Integers, NotExactError, Reals, Tensor
+from bittrue.importer.onnx.quantized.tensors import Constant, Inexact, Integers, LookUp, NotExactError, Reals, Tensor
 from bittrue.targets.onnx_runtime.arithmetic import Quantization
 from bittrue.targets.onnx_runtime.target import ONNX_RUNTIME
 
 _MOST_NODES = 100_000
+_MOST_DERIVED_BYTES = 2**30  # of the constants and tables that the nodes give
 _STANDARD_DOMAINS = ("", "ai.onnx")
 _IN_MICROSOFT_DOMAIN = ("QuantizeLinear", "DequantizeLinear", "Gelu", *qoperators.FLOAT_KINDS)
 _QUANTIZING = ("QuantizeLinear", *qoperators.FLOAT_KINDS)
@@ -47,6 +48,7 @@ class _Reader:
         self._double_pairs = DoublePairs(self._nodes, self._outputs)
         self._merged_parameters: dict[str, tuple[Constant, Constant]] = {}
         self._float_layers: list[str] = []
+        self._derived_bytes = 0
         self.tensors: dict[str, Tensor] = {x.name: Constant(numpy_helper.to_array(x)) for x in file.graph.initializer}
 
         inputs = ports.declared_inputs(file.graph)
@@ -112,7 +114,7 @@ class _Reader:
         return Call(node.op_type, operands, attributes_of(node), self._opset, self._batch, result_count)
 
     def _quantization_of(self, quantize: onnx.NodeProto) -> tuple[Quantization, str] | None:
-        """Of a QuantizeLinear that may not have been reached yet."""
+        """Of a QuantizeLinear or DequantizeLinear that may not have been reached yet."""
         parameters = [self.tensors.get(name) for name in quantize.input[1:]]
         if len(parameters) != 2 or not all(isinstance(tensor, Constant) for tensor in parameters):
             return None
@@ -129,6 +131,15 @@ class _Reader:
             self._merged_parameters |= self._double_pairs.merged(node, self._quantization_of)
         return rules.apply_rule(self._call(node))
 
+    def _count_derived(self, results: Sequence[Tensor]) -> None:
+        """A small file can describe any amount of data."""
+        for tensor in results:
+            holder = tensor.look_up if isinstance(tensor, Reals) else tensor
+            if isinstance(holder, Constant | LookUp):
+                self._derived_bytes += holder.values.nbytes
+        if self._derived_bytes > _MOST_DERIVED_BYTES:
+            raise InputError(f"its constants and tables are past the limit of {_MOST_DERIVED_BYTES >> 20:,} MiB.")
+
     def _read_node(self, index: int, node: onnx.NodeProto) -> None:
         description = refusals.describe(index, node)
         operands = [self.tensors.get(name) for name in node.input]
@@ -142,6 +153,7 @@ class _Reader:
                 causes.append(f"{description}: {error}")
         elif node.op_type not in rules.RULES:
             causes.append(f"{description}: {rules.NO_KERNEL}")
+        self._count_derived(results)
         if not results and node.op_type in _QUANTIZING:
             self._float_layers += causes
             causes = []

@@ -1,10 +1,11 @@
 """The rule for each operator. A rule takes a `Call`, and says what is known of the node's results."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from bittrue.importer.onnx.quantized import constants, functions, movement, pooling, qoperators, quantizing, weighted
 from bittrue.importer.onnx.quantized.call import Call
-from bittrue.importer.onnx.quantized.tensors import Constant, NotExactError, Tensor
+from bittrue.importer.onnx.quantized.tensors import Constant, NotExactError, Reals, Tensor
 
 Rule = Callable[[Call], Tensor | list[Tensor]]
 
@@ -51,10 +52,22 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(("Slice", "Split", "Gather", "Resize", "Tile", "Expand"), movement.pick),
 }
 _FOR_CONSTANTS_TOO = ("QuantizeLinear", "DequantizeLinear", "Identity")
+# The optimizer drops these, or moves a QuantizeLinear ahead of them, so that the operator before them gets its kernel.
+_WITHIN_A_GROUP = (
+    *("QuantizeLinear", "Cast", "Identity", "Dropout", "Relu", "Clip"),
+    *("MaxPool", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice"),
+)
 NO_KERNEL = "the runtime has no integer kernel for it"
 
 
+def _in_float(tensor: Tensor | None) -> Tensor | None:
+    """An Add or a Mul whose group has ended without a QuantizeLinear is computed in float, which its table has."""
+    return replace(tensor, kernel=None) if isinstance(tensor, Reals) and tensor.look_up is not None else tensor
+
+
 def apply_rule(call: Call) -> list[Tensor]:
+    if call.kind not in _WITHIN_A_GROUP:
+        call = replace(call, operands=tuple(map(_in_float, call.operands)))
     is_constant = all(x is None or isinstance(x, Constant) for x in call.operands)
     if is_constant and call.kind not in _FOR_CONSTANTS_TOO:
         return constants.fold(call)

@@ -176,7 +176,7 @@ def bias_scale_slightly_off(maker):
 
 FUNCTIONS = [
     *("Relu", "Abs", "Neg", "Floor", "Round", "Sign", "HardSigmoid", "HardSwish", "ThresholdedRelu"),
-    *("Tanh", "Erf", "Elu", "Selu", "Celu", "Softplus", "Softsign", "Exp", "Sin"),
+    *("Tanh", "Erf", "Elu", "Selu", "Celu", "Softplus", "Softsign", "Exp", "Sin", "Log", "Sqrt"),
 ]
 SCALES = np.float32([1, 1, 2, 1.5])
 PADS = [0, 0, 1, 2, 0, 1, 2, 0]
@@ -184,7 +184,7 @@ ONLY_QDQ = {
     **{kind: in_float(lambda m, x, kind=kind: m.node(kind, x), about=0.02) for kind in FUNCTIONS},
     **{
         kind: in_float(lambda m, a, b, kind=kind: m.node(kind, a, b), (6, 80), (6, 1))
-        for kind in ("Sub", "Max", "Min", "Sum")
+        for kind in ("Sub", "Div", "Max", "Min", "Sum")
     },
     "silu": in_float(lambda m, x: m.node("Mul", x, m.node("Sigmoid", x))),
     "hard swish in steps": in_float(
@@ -206,6 +206,11 @@ ONLY_QDQ = {
     "maximum of a falling function": in_float(
         lambda m, x: m.node("MaxPool", m.node("Abs", x), kernel_shape=[3]), (2, 50)
     ),
+    "add and flatten": in_float(lambda m, a, b: m.node("Flatten", m.node("Add", a, b)), (40, 20), (40, 20)),
+    "add and slice": in_float(
+        lambda m, a, b: m.node("Slice", m.node("Add", a, b), *map(m.integers, (1, 900, 1))), (900,), (900,)
+    ),
+    "dropout between two pairs": in_float(lambda m, x: m.node("Dropout", x)),
     "computed reshape": in_float(computed_reshape, (4, 6)),
     "split": in_float(lambda m, x: m.node("Concat", *m.node("Split", x, results=3, axis=1)[::-1], axis=2), (6, 5)),
     "moved input": lambda m: m.quantize(m.node("Transpose", m.float_input(5, 6, 3), perm=[0, 3, 1, 2])),

@@ -175,7 +175,6 @@ REFUSED = {
         lambda m: m.move("Slice", m.input(4, batch=3), m.integers(1), m.integers(3), m.integers(0)),
         "along the batch axis",
     ),
-    "NaN": (lambda m: m.quantize(m.node("Log", m.real(m.quantize(m.float_input(4), zero_point=9)))), "NaN"),
     "a scale of zero": (lambda m: m.quantize(m.float_input(4), (m.constant(0), m.stored(0))), "no positive number"),
     "a huge constant": (
         lambda m: m.quantize(m.node("Add", m.real(m.input(1)), m.node("ConstantOfShape", m.integers(2**20, 2**20)))),
