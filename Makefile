@@ -66,6 +66,7 @@ bench: $(INSTALLED)
 	$(BIN)/python benchmarks/simulation.py
 	$(BIN)/python benchmarks/standard_int8.py
 	$(BIN)/python benchmarks/quantized_onnx.py
+	$(BIN)/python benchmarks/quantized_exports.py
 	$(BIN)/python benchmarks/streaming.py
 	$(BIN)/python benchmarks/training.py
 	$(BIN)/python benchmarks/number_formats.py

@@ -29,6 +29,7 @@ from bittrue.graph.model import Tail
 _PACKED_VERSION = 3
 _READERS = {1: format_1.from_json, serialize.VERSION: serialize.from_json, _PACKED_VERSION: serialize.from_json}
 _SMALLEST_REFERENCE = 8  # an array of fewer values takes less room than a reference to it
+_SMALLEST_COMPRESSED = 1024  # bytes. A smaller array is compressed only with the rest
 _TAIL_FIELDS = ("calls", "hosted", "inexact", "reads")
 
 
@@ -135,8 +136,12 @@ class _PackedArrayStore:
 
     def __call__(self, array: Array) -> dict[str, Any]:
         reference = self._reference(array.ravel()) if array.size >= _SMALLEST_REFERENCE else None
-        stored = reference or {"bytes": base64.b64encode(array.tobytes()).decode()}
-        return {"dtype": array.dtype.str, "shape": array.shape, **stored}
+        layout = {"dtype": array.dtype.str, "shape": array.shape}
+        if reference:
+            return layout | reference
+        if array.nbytes >= _SMALLEST_COMPRESSED:
+            return layout | {"data": base64.b64encode(zlib.compress(array.tobytes(), level=9)).decode()}
+        return layout | {"bytes": base64.b64encode(array.tobytes()).decode()}
 
 
 def _fetch_array(tensors: dict[str, onnx.TensorProto], entry: dict[str, Any]) -> Array:

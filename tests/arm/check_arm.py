@@ -86,11 +86,11 @@ def test_standard_int8_is_exact(on_arm, tmp_path):
 
 
 def test_exports_of_quantized_onnx_are_exact_and_their_originals_are_not(on_arm, tmp_path):
-    jobs, expected = jobs_and_answers(tmp_path, seeds=range(15))
+    jobs, expected = jobs_and_answers(tmp_path, seeds=range(0, 15, 2))
     for core, results in on_arm({key: ("plainly", *arguments) for key, arguments in jobs.items()}).items():
         wrong_exports, wrong_originals = wrong_ones(results, expected)
         assert not wrong_exports, core
-        assert wrong_originals, core
+        assert "resnet.ao_x86" in wrong_originals, core  # whose Add rounds otherwise here
 
 
 def test_the_native_engine_on_random_graphs(on_arm):

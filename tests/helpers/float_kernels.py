@@ -1,5 +1,7 @@
 """Seeded graphs of one of ONNX Runtime's kernels, with awkward scales and zero points, and inputs that reach ties."""
 
+import functools
+
 import numpy as np
 
 from bittrue.graph import interpreter, ops
@@ -180,25 +182,63 @@ def chain(rng, seed):
     return [quantize, *middle, dequantize], [rng.normal(0, 3, (3, 4, 6, 6)).astype(np.float32)]
 
 
-KERNELS = {
-    make.__name__: make
+def upsample(rng, seed):
+    axis = int(rng.integers(3))
+    return [ops.Take(axis, tuple(np.repeat(range(4), 2).tolist()))], [noise(rng, 2, 4, 4, 4)]
+
+
+def matrix_product(rng, seed):
+    """Of two activations. One stack of matrices may be broadcast."""
+    first, second, result = quantization(rng, seed), quantization(rng, seed), quantization(rng, seed, gain=16)
+    stack, other_stack = [((), ()), ((2,), (2,)), ((2,), (1,))][rng.integers(3)]
+    products = ops.Elementwise("mul", (first.zero_point, second.zero_point), broadcasts=True)
+    rescale = arithmetic.after_products(first.scale, np.array([second.scale]), result)
+    batch = [noise(rng, 3, *stack, 7, 1, 20), noise(rng, 3, *other_stack, 1, 5, 20)]
+    return [products, ops.Reduce((len(stack) + 2,)), rescale], batch
+
+
+def table_of_two(seed):
+    """A function of the real values of two bytes, as a graph."""
+    rng = np.random.default_rng(seed)
+    first, second, result = quantization(rng, seed), quantization(rng, seed), quantization(rng, seed, gain=2)
+    reals = [(np.arange(-128, 128) - x.zero_point).astype(np.float32) * x.scale for x in (first, second)]
+    functions = [np.subtract, lambda a, b: b - a, lambda a, b: np.maximum(a + b, 0), np.maximum]
+    steps = np.rint(functions[seed % 4](reals[0][:, None], reals[1]) / result.scale) + result.zero_point
+    builder = GraphBuilder(
+        [ops.Value((2, 128, 128), scale=float(x.scale), zero_point=x.zero_point) for x in (first, second)]
+    )
+    shifted = builder.add(ops.Rescale(left_shift=8), [input_name(0)])
+    index = builder.add(ops.Elementwise("add", broadcasts=True), [shifted, input_name(1)])
+    entry = builder.add(ops.Table(steps.clip(-128, 127).astype(np.int8).ravel(), -128 * 257), [index])
+    builder.set_quantization(float(result.scale), result.zero_point)
+    return builder.finish([Output(builder.add(ops.Dequantize(np.ones(1, np.float32)), [entry]))]), every_pair()
+
+
+def one_after_another(make, seed):
+    """`make` gives the operations, of which the first reads the inputs, and a batch."""
+    steps, batch = make(np.random.default_rng(seed), seed)
+    builder = GraphBuilder([ops.Value(x.shape[1:], dtype=x.dtype.name, scale=1.0) for x in batch])
+    results = [input_name(index) for index in range(len(batch))]
+    for index, op in enumerate(steps):
+        if index and isinstance(op, ops.FloatSum | ops.Elementwise):  # in a chain, with the first result
+            results = [*results, "layer0"]
+        results = [builder.add(op, results, f"layer{index}", f"layer{index}")]
+    if make in (max_pool, table, requantize, upsample):  # which alone would not get the forms for these kernels
+        results = [builder.add(ops.Dequantize(np.ones(1, np.float32)), results)]
+    return builder.finish(map(Output, results)), batch
+
+
+KERNELS = {"table_of_two": table_of_two} | {
+    make.__name__: functools.partial(one_after_another, make)
     for make in (
         *(conv, conv_transpose, linear, linear_to_float, four_bits, add, broadcast_add, mul),
         *(global_average, average, max_pool, softmax, there_and_back, table, requantize, chain),
+        *(upsample, matrix_product),
     )
 }
 
 
 def kernel_case(kernel, seed):
     """A graph, a batch, and the interpreter's outputs."""
-    steps, batch = KERNELS[kernel](np.random.default_rng(seed), seed)
-    builder = GraphBuilder([ops.Value(x.shape[1:], dtype=x.dtype.name, scale=1.0) for x in batch])
-    inputs = [input_name(index) for index in range(len(batch))]
-    results = inputs
-    for index, op in enumerate(steps):
-        if index and isinstance(op, ops.FloatSum | ops.Elementwise):  # in a chain, with the first result
-            results = [*results, "layer0"]
-        results = [builder.add(op, results, f"layer{index}", f"layer{index}")]
-    (result,) = results
-    graph = builder.finish([Output(result)])
-    return graph, batch, [interpreter.run(graph, batch)[result]]
+    graph, batch = KERNELS[kernel](seed)
+    return graph, batch, [interpreter.run(graph, batch)[graph.outputs[0].tensor]]

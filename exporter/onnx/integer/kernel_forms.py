@@ -8,13 +8,14 @@ The runtime's optimizer fuses most operators that stand between DequantizeLinear
 round otherwise, and merges the two where they meet. No form here has such a pattern.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from bittrue.exporter.onnx.builder import conv_attributes, pool_attributes
-from bittrue.exporter.onnx.integer import float_sums, pairs, tables
+from bittrue.exporter.onnx.integer import float_sums, pairs
 from bittrue.exporter.onnx.integer.stored import IntegerBuilder, Stored
 from bittrue.graph import ops
 from bittrue.graph.graph import Graph
@@ -85,7 +86,7 @@ def _rescales_as_kernels_do(op: ops.Rescale) -> bool:
     )
 
 
-def _clamped(builder: IntegerBuilder, unsigned: str, limits: ops.Range, result: Value) -> Stored:
+def clamped(builder: IntegerBuilder, unsigned: str, limits: ops.Range, result: Value) -> Stored:
     if limits != INT8_RANGE:
         unsigned = builder.clip(unsigned, limits[0] + UNSIGNED_OFFSET, limits[1] + UNSIGNED_OFFSET, np.uint8)
     return Stored.unsigned(unsigned, result)
@@ -96,13 +97,15 @@ def _rescaled(builder: IntegerBuilder, op: ops.Rescale, real: str, factors: np.n
     if op.multiplier.offset:
         y = builder.node("Add", y, builder.constant(op.multiplier.offset, np.float32))
     y = _quantized(builder, y, 1, op.output_zero + UNSIGNED_OFFSET - op.multiplier.offset)
-    return _clamped(builder, y, op.limits, result)
+    return clamped(builder, y, op.limits, result)
 
 
 def rescale(builder: IntegerBuilder, op: ops.Rescale, result: Value, x: Stored) -> Stored | None:
     if not _rescales_as_kernels_do(op):
         return None
-    return _rescaled(builder, op, builder.convert(x, np.float32), op.multiplier.factors[0], result)
+    # With a factor of a lower rank, the runtime is very slow on a tensor whose last size is 1.
+    factor = op.multiplier.factors.reshape((1,) * (len(result.shape) + 1))
+    return _rescaled(builder, op, builder.convert(x, np.float32), factor, result)
 
 
 def _can_be_signed(builder: IntegerBuilder, op: ops.Conv | ops.Linear, x: Stored) -> bool:
@@ -148,7 +151,7 @@ def _suits_kernels(op: ops.Weighted, x: Stored) -> bool:
     )
 
 
-def _qlinear_conv(
+def qlinear_conv_inputs(
     builder: IntegerBuilder, x: str, zero_points: tuple[int, int], weights: tuple[str, str], factors: np.ndarray
 ) -> list[str]:
     """The inputs of a QLinearConv. With the other scales at 1, the kernel's factors are the weights' scales."""
@@ -169,10 +172,10 @@ def conv(builder: IntegerBuilder, op: ops.Conv, result: Value, x: Stored) -> Sto
         return None
     zero_points = (op.input_zero + UNSIGNED_OFFSET, op.rescale.output_zero + UNSIGNED_OFFSET)
     weights = _weights(builder, op, _can_be_signed(builder, op, x))
-    inputs = _qlinear_conv(builder, _unsigned(builder, x), zero_points, weights, op.rescale.multiplier.factors)
+    inputs = qlinear_conv_inputs(builder, _unsigned(builder, x), zero_points, weights, op.rescale.multiplier.factors)
     if op.bias is not None:
         inputs.append(builder.constant(op.bias, np.int32, "bias"))
-    return _clamped(builder, builder.node("QLinearConv", *inputs, **_attributes(op)), op.rescale.limits, result)
+    return clamped(builder, builder.node("QLinearConv", *inputs, **_attributes(op)), op.rescale.limits, result)
 
 
 def sums_then_rescale(builder: IntegerBuilder, op: ops.Conv | ops.Linear, result: Value, x: Stored) -> Stored | None:
@@ -194,25 +197,51 @@ def sums_then_rescale(builder: IntegerBuilder, op: ops.Conv | ops.Linear, result
     return _rescaled(builder, op.rescale, builder.cast(sums, np.float32), factors, result)
 
 
-def plain_sum(builder: IntegerBuilder, op: ops.FloatSum, result: Value, first: Stored, second: Stored) -> Stored | None:
+def summed(builder: IntegerBuilder, form: float_sums.PlainSum, first: Stored, second: Stored) -> str:
     """With Sum, since the runtime would fuse an Add into a kernel that rounds otherwise on each family of CPU."""
-    likely_zero_points = (first.value.zero_point + UNSIGNED_OFFSET, second.value.zero_point + UNSIGNED_OFFSET)
-    form = float_sums.as_plain_sum(op, likely_zero_points)
-    if form is None:
-        return None
     terms = (_dequantized(builder, *operand) for operand in zip((first, second), form.scales, form.zero_points))
     total = builder.node("Sum", *terms)
     if form.constant:
         total = builder.node("Add", total, builder.constant(form.constant, np.float32))
-    return Stored.unsigned(_quantized(builder, total, form.scales[2], form.zero_points[2]), result)
+    return _quantized(builder, total, form.scales[2], form.zero_points[2])
+
+
+def plain_sum(builder: IntegerBuilder, op: ops.FloatSum, result: Value, first: Stored, second: Stored) -> Stored | None:
+    likely_zero_points = (first.value.zero_point + UNSIGNED_OFFSET, second.value.zero_point + UNSIGNED_OFFSET)
+    form = float_sums.as_plain_sum(op, likely_zero_points)
+    return None if form is None else Stored.unsigned(summed(builder, form, first, second), result)
+
+
+def _multiplies_two_bytes(op: ops.Elementwise, operands: Sequence[Stored]) -> bool:
+    is_product = op.kind == "mul" and op.clamp is None and len(operands) == 2
+    return is_product and all(map(_is_byte_with_zero, operands, op.zeros_for(2)))
 
 
 def product(builder: IntegerBuilder, op: ops.Elementwise, result: Value, *operands: Stored) -> Stored | None:
-    zero_points = op.zeros_for(len(operands))
-    if op.kind != "mul" or op.clamp or len(operands) != 2 or not all(map(_is_byte_with_zero, operands, zero_points)):
+    if not _multiplies_two_bytes(op, operands):
         return None
-    factors = (_dequantized(builder, x, 1, zero + UNSIGNED_OFFSET) for x, zero in zip(operands, zero_points))
+    factors = (_dequantized(builder, x, 1, zero + UNSIGNED_OFFSET) for x, zero in zip(operands, op.zeros_for(2)))
     return Stored(builder.node("Mul", *factors), result, np.float32)
+
+
+def matrix_product(builder: IntegerBuilder, op: ops.Reduce, result: Value, x: Stored) -> Stored | None:
+    """The sums along the last axis of a product of (..., rows, 1, terms) and (..., 1, columns, terms)."""
+    rank = len(result.shape)
+    if not (isinstance(x.op, ops.Elementwise) and _multiplies_two_bytes(x.op, x.operands)):
+        return None
+    if rank < 3 or op != ops.Reduce((rank - 1,)) or not is_within(result.range, INT32_RANGE):
+        return None
+    left, right = x.operands
+    *left_stack, rows, left_columns, terms = left.value.shape
+    *right_stack, right_rows, columns, right_terms = right.value.shape
+    if (left_columns, right_rows, right_terms) != (1, 1, terms):
+        return None
+    left_matrices = builder.reshape(_unsigned(builder, left), (-1, *left_stack, rows, terms))
+    transposed = builder.reshape(_unsigned(builder, right), (-1, *right_stack, columns, terms))
+    right_matrices = builder.transpose(transposed, *range(rank - 2), rank - 1, rank - 2)
+    zero_points = (builder.constant(zero + UNSIGNED_OFFSET, np.uint8) for zero in x.op.zeros_for(2))
+    sums = builder.node("MatMulInteger", left_matrices, right_matrices, *zero_points)
+    return Stored(builder.reshape(sums, (-1, *result.shape)), result, np.int32)
 
 
 def reduce(builder: IntegerBuilder, op: ops.Reduce, result: Value, x: Stored) -> Stored | None:
@@ -233,46 +262,4 @@ def max_pool(builder: IntegerBuilder, op: ops.Pool, result: Value, x: Stored) ->
 def clamp(builder: IntegerBuilder, op: ops.Clamp, result: Value, x: Stored) -> Stored | None:
     if x.value.dtype != "int8" or result.dtype != "int8":
         return None
-    return _clamped(builder, _unsigned(builder, x), result.range, result)
-
-
-def _times_factor(builder: IntegerBuilder, x: str, shape: tuple[int, ...], line: tables.Line) -> str:
-    """As a depthwise convolution whose weights are all 1."""
-    channels, *sizes = shape
-    ones = builder.constant(np.ones((channels, 1, *[1] * len(sizes))), np.int8)
-    zero_points = (line.input_zero, line.output_zero)
-    inputs = _qlinear_conv(builder, x, zero_points, (ones, builder.constant(0, np.int8)), np.array([line.factor]))
-    return builder.node("QLinearConv", *inputs, group=channels)
-
-
-def _looked_up(builder: IntegerBuilder, x: str, shape: tuple[int, ...], entries: np.ndarray) -> str:
-    """GatherElements is several times as fast as Gather, but needs a flat index.
-
-    An image is flattened with its channels last, as the runtime's kernels hold it. The transpositions then cancel.
-    """
-    is_image = len(shape) > 1
-    if is_image:
-        x = builder.transpose(x, 0, *range(2, len(shape) + 1), 1)
-        shape = (*shape[1:], shape[0])
-    index = builder.cast(builder.reshape(x, (-1,)), np.int32)
-    y = builder.reshape(builder.node("GatherElements", builder.constant(entries, np.uint8), index), (-1, *shape))
-    return builder.transpose(y, 0, len(shape), *range(1, len(shape))) if is_image else y
-
-
-def table(builder: IntegerBuilder, op: ops.Table, result: Value, x: Stored) -> Stored | None:
-    """From a byte to a byte. Most tables only clamp, or change the scale."""
-    if not (x.value.is_byte and result.is_byte and len(op.values) == 256 and op.first == np.iinfo(x.value.dtype).min):
-        return None
-    y = builder.convert(x, np.uint8, -op.first)
-    offset = UNSIGNED_OFFSET if result.dtype == "int8" else 0
-    entries = (op.values.astype(np.int16) + offset).astype(np.uint8)
-    unclamped = np.arange(256)
-    low, high = int(entries.min()), int(entries.max())
-    if not np.array_equal(unclamped.clip(low, high), entries):
-        line = tables.as_line(entries) if len(result.shape) > 1 else None
-        if line is None:
-            return Stored(_looked_up(builder, y, result.shape, entries), result, np.uint8, offset)
-        y, unclamped = _times_factor(builder, y, result.shape, line), line.results()
-    if not np.array_equal(unclamped, entries):
-        y = builder.clip(y, low, high, np.uint8)
-    return Stored(y, result, np.uint8, offset)
+    return clamped(builder, _unsigned(builder, x), result.range, result)

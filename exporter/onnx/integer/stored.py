@@ -4,14 +4,14 @@ The 8-bit operators want uint8, so around them an int8 value is held *offset*: a
 negative and 1 otherwise. Anywhere else a tensor is held *plain*: as its values, in a type that is wide enough.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from bittrue.exporter.onnx.builder import OnnxBuilder
 from bittrue.exporter.onnx.integer.pairs import SAFE_OFFSET, Saturating
-from bittrue.graph.ops import UNSIGNED_OFFSET, Value
+from bittrue.graph.ops import UNSIGNED_OFFSET, Op, Value
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,9 @@ class Stored:
     value: Value
     dtype: DTypeLike
     offset: int = 0
+    # The operation that made it, and its operands. A form may start from those, and what is left unread is dropped.
+    op: Op | None = field(default=None, compare=False, repr=False)
+    operands: tuple["Stored", ...] = field(default=(), compare=False, repr=False)
 
     @classmethod
     def unsigned(cls, name: str, value: Value) -> "Stored":

@@ -1,10 +1,11 @@
-"""Recognizing a table of 256 bytes that only changes the scale, which is faster to compute than to look up."""
+"""Recognizing the tables of bytes that are faster to compute than to look up, and smaller."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from bittrue.exporter.onnx.integer.float_sums import Bytes, to_bytes
+from bittrue.exporter.onnx.integer.float_sums import Bytes, PlainSum, to_bytes
+from bittrue.graph.ops import UNSIGNED_OFFSET, Value
 
 
 class Line(NamedTuple):
@@ -36,4 +37,20 @@ def as_line(entries: Bytes) -> Line | None:
         line = Line(int(zero), np.float32((lowest[zero] + highest[zero]) / 2), int(entries[zero]))
         if np.array_equal(line.results().clip(low, high), entries):
             return line
+    return None
+
+
+def as_sum(entries: Bytes, first: Value, second: Value, result: Value) -> PlainSum | None:
+    """A sum or difference that gives all 256 by 256 entries, once it is clamped to their range.
+
+    Only the tensors' own scales and zero points are tried.
+    """
+    if first.scale is None or second.scale is None or result.scale is None:
+        return None
+    first_zero, second_zero, result_zero = (value.zero_point + UNSIGNED_OFFSET for value in (first, second, result))
+    for first_sign, second_sign in ((1, 1), (1, -1), (-1, 1)):
+        scales = (first_sign * first.scale, second_sign * second.scale, result.scale)
+        form = PlainSum(scales, (first_zero, second_zero, result_zero))
+        if np.array_equal(form.results().clip(entries.min(), entries.max()), entries):
+            return form
     return None

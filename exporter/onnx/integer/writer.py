@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 
 from bittrue.exporter.onnx.builder import declare
-from bittrue.exporter.onnx.integer import float_forms, general_forms, kernel_forms, shift_forms
+from bittrue.exporter.onnx.integer import float_forms, general_forms, kernel_forms, lookup_forms, shift_forms
 from bittrue.exporter.onnx.integer.pairs import Saturating
 from bittrue.exporter.onnx.integer.stored import IntegerBuilder, Stored, natural_offset, offset_dtype
 from bittrue.files import onnx_metadata, place
@@ -83,10 +83,11 @@ _KERNEL_FORMS: dict[type[ops.Op], tuple[Form, ...]] = {
     ops.Rescale: (kernel_forms.rescale,),
     ops.Elementwise: (kernel_forms.product,),
     ops.Clamp: (kernel_forms.clamp,),
-    ops.Table: (kernel_forms.table,),
+    ops.Table: (lookup_forms.table, lookup_forms.table_of_sums, lookup_forms.table_of_two),
     ops.Quantize: (kernel_forms.quantize,),
     ops.Pool: (kernel_forms.max_pool,),
-    ops.Reduce: (kernel_forms.reduce,),
+    ops.Reduce: (kernel_forms.matrix_product, kernel_forms.reduce),
+    ops.Take: (lookup_forms.take,),
     ops.FloatSum: (kernel_forms.plain_sum,),
     ops.Dequantize: (kernel_forms.dequantize,),
 }
@@ -143,12 +144,13 @@ def build(
     for node in graph.nodes:
         builder.scope = node.name
         first_node = builder.node_count
+        operands = tuple(stored[tensor] for tensor in node.inputs)
         with place(node.layer or node.name):
-            y = _write_operation(builder, node.op, node.value, *(stored[tensor] for tensor in node.inputs))
+            y = _write_operation(builder, node.op, node.value, *operands)
         if node.ends_layer:
             y = replace(y, name=builder.keep_as(y.name, onnx_metadata.tensor_name(node.name), first_node))
             layers[node.name] = onnx_metadata.StoredLayer(y.name, y.offset)
-        stored[node.name] = y
+        stored[node.name] = replace(y, op=node.op, operands=operands)
 
     outputs = [
         _write_output(builder, stored[output.tensor], output, f"output{index}")

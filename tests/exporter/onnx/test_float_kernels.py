@@ -48,6 +48,25 @@ def test_weights_of_four_bits_take_four_bits(seed):
     assert len(onnx_metadata.properties(file)["graph"]) < 1000
 
 
+@pytest.mark.parametrize(
+    ("kernel", "seeds", "operator"),
+    [
+        ("add", (0, 1, 3, 4, 6, 7), "Sum"),
+        ("conv", range(15), "QLinearConv"),
+        ("matrix_product", range(6), "MatMulInteger"),
+        ("requantize", (0, 1, 3, 6), "QLinearConv"),
+        ("table_of_two", (0, 1, 2), "Sum"),
+        ("table_of_two", (3,), "GatherElements"),
+    ],
+)
+def test_the_fast_forms_are_taken(kernel, seeds, operator):
+    for seed in seeds:
+        graph = kernel_case(kernel, seed)[0]
+        has_several_zero_points = kernel == "conv" and np.ptp(graph.nodes[0].op.weight.astype(int)) > 255
+        operators = [node.op_type for node in writer.build(graph).graph.node]
+        assert (operator in operators) != has_several_zero_points, seed
+
+
 def test_a_sum_that_float64_rounds_wrongly_is_looked_up():
     """For u(a) = 3 the product lies halfway between two float32 numbers, and the offset is lost in float64."""
     factor = next(
