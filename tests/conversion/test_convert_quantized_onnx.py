@@ -139,6 +139,28 @@ def test_scales_for_each_channel_ahead_of_opset_13(tmp_path):
     assert decibels(run_onnx(path, X)[0], predicted(bittrue.convert(path, device="tflite-micro"), X)) > 40
 
 
+def test_a_sigmoid_saturates_where_the_file_does(tmp_path):
+    nodes = then(node("QLinearSigmoid", "c t u finest u", "r"), parameters="finest u")
+    path = saved(tmp_path / "net.onnx", nodes, CONSTANTS | {"finest": np.float32(0.004)}, SHAPE)
+    assert decibels(run_onnx(path, X)[0], predicted(bittrue.convert(path, device="tflite-micro"), X)) > 40
+
+
+def test_a_file_in_float16(tmp_path):
+    nodes = [
+        QUANTIZE,
+        node("DequantizeLinear", "q s z", "d"),
+        node("DequantizeLinear", "w ws wz", "real", axis=0),
+        node("Conv", "d real", "c"),
+        node("QuantizeLinear", "c t u", "r"),
+        then()[-1],
+    ]
+    halves = {name: x.astype(np.float16) for name, x in CONSTANTS.items() if x.dtype == np.float32}
+    half = saved(tmp_path / "half.onnx", nodes, CONSTANTS | halves, SHAPE, np.float16, opset=19)
+    full = saved(tmp_path / "full.onnx", nodes, CONSTANTS, SHAPE)
+    result = bittrue.convert(half, device="tflite-micro")
+    assert decibels(run_onnx(full, X, optimize=False)[0], predicted(result, X)) > 35
+
+
 def test_an_argmax_of_bytes_is_left_to_the_host(tmp_path):
     path = saved(tmp_path / "net.onnx", [QUANTIZE, CONV, node("ArgMax", "c", "y", axis=1)], CONSTANTS, SHAPE)
     result = bittrue.convert(path, device="tflite-micro")

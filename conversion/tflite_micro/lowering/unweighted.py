@@ -167,11 +167,14 @@ def clamp(writer: Int8Writer, node: Node, operand: LaidOut) -> None:
 
 
 def qdq_pair(writer: Int8Writer, node: QdqPair, operand: LaidOut) -> None:
-    """Mostly the operand has this scale already. A scale that a kernel fixes is kept, to spare a rounding."""
+    """Mostly the operand has this scale already. A scale that a kernel fixes is kept, to spare a rounding.
+
+    The pair's limits hold in either case.
+    """
     result = operand.tensor
     if builtin_kind(node.inputs[0]) not in _FIXED_QUANTIZATIONS:
         result = writer.builder.requantize(result, Quantization(node.scale, node.zero_point))
-        result = writer.builder.clamp_to_real(result, *node.limits)
+    result = writer.builder.clamp_to_real(result, *node.limits)
     # The same object is kept if possible, since it remembers the orders that it has been moved to.
     writer.results[node] = operand if result is operand.tensor else replace(operand, tensor=result)
 
