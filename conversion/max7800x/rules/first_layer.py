@@ -6,7 +6,7 @@ values at `o`, `o + stride`, `o + 2 * stride` and so on. A tap at distance `d` f
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -62,8 +62,9 @@ def _rearranged_weight(weight: Tensor, split_axes: list[_SplitAxis], side: int) 
     for old_taps in np.ndindex(*weight.shape[2:]):
         planes = [int(axis.plane_of_tap[tap]) for axis, tap in zip(split_axes, old_taps)]
         new_taps = [int(axis.new_tap[tap]) for axis, tap in zip(split_axes, old_taps)]
-        new_position: tuple[int, ...] = (*planes, *new_taps)
-        rearranged[(..., *new_position)] = weight[(..., *old_taps)]
+        source: tuple[Any, ...] = (..., *old_taps)
+        destination: tuple[Any, ...] = (..., *planes, *new_taps)
+        rearranged[destination] = weight[source]
     return rearranged.flatten(1, 1 + len(split_axes))
 
 

@@ -26,7 +26,7 @@ _MOST_DERIVED_BYTES = 2**30  # of the constants and tables that the nodes give
 _STANDARD_DOMAINS = ("", "ai.onnx")
 _IN_MICROSOFT_DOMAIN = ("QuantizeLinear", "DequantizeLinear", "Gelu", *qoperators.FLOAT_KINDS)
 _QUANTIZING = ("QuantizeLinear", *qoperators.FLOAT_KINDS)
-_KEEP_THE_NUMBERS = ("Constant", "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Shape", "DequantizeLinear")
+_KEEP_THE_NUMBERS = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
 _TO_SIGNED = ops.Table(np.arange(LOWEST, -LOWEST).astype(np.int8), first=0)
 _TO_UNSIGNED = ops.Table(np.arange(256).astype(np.uint8), first=LOWEST)
 
@@ -204,8 +204,9 @@ class _Reader:
     def _tail(self, nodes: list[onnx.NodeProto], starts: dict[str, tail.Start]) -> Tail:
         model = tail.as_model(self._file, nodes, starts)
         hosted = [not self._is_exact(name) for name in self._outputs]
+        computing = [node for node in nodes if not isinstance(self.tensors.get(node.output[0]), Constant)]
         return Tail(
-            calls=[node.op_type for node in nodes if node.op_type not in _KEEP_THE_NUMBERS],
+            calls=[node.op_type for node in computing if node.op_type not in _KEEP_THE_NUMBERS],
             hosted=hosted,
             inexact=hosted,
             reads=[start.layer for start in starts.values()],

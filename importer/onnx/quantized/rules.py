@@ -73,5 +73,9 @@ def apply_rule(call: Call) -> list[Tensor]:
         return constants.fold(call)
     if call.kind not in RULES:
         raise NotExactError(NO_KERNEL)
-    results = RULES[call.kind](call)
-    return results if isinstance(results, list) else [results]
+    found = RULES[call.kind](call)
+    results = found if isinstance(found, list) else [found]
+    was_hidden = any(isinstance(x, Reals) and x.is_hidden for x in call.operands)
+    if call.kind != "DequantizeLinear" and (was_hidden or call.kind not in _WITHIN_A_GROUP):
+        return [replace(x, is_hidden=True) if isinstance(x, Reals) and x.quantization else x for x in results]
+    return results

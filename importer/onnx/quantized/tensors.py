@@ -70,6 +70,7 @@ class Reals:
     look_up: LookUp | None = None
     kernel: Callable[[Quantization], Expression] | None = None  # gives its bytes, for a QuantizeLinear that follows
     exact_floats: Expression | None = None  # for when none follows
+    is_hidden: bool = False  # whether it is plain, but behind a move that hides its DequantizeLinear from the runtime
     with_bias: Callable[[Constant], "Reals"] | None = None  # of a MatMul: the same with this constant added
     doubt: str = ""  # why the runtime may not compute it so, even on the reference CPU
 

@@ -132,11 +132,13 @@ def conv_transpose(call: Call) -> Tensor:
     return _convolution_result(op, spread, x)
 
 
-def _linear(x: Operand, weights: _Weights, bias: Tensor | None) -> Reals:
+def _linear(call: Call, weights: _Weights, bias: Tensor | None) -> Reals:
+    x = call.require_plain()
     op = ops.Linear(**_fields(x, weights, bias))
     result = _result(op, x.expression, x, (*x.shape[:-1], len(weights.centred)))
     has_float_bias = isinstance(bias, Constant) and (bias.stored is None or bias.stored.integers.dtype != np.int32)
-    if has_float_bias:  # with no QuantizeLinear after it, the runtime adds that in float
+    is_hidden = any(isinstance(operand, Reals) and operand.is_hidden for operand in call.operands)
+    if has_float_bias or is_hidden:  # with no QuantizeLinear after it, that is a float operator of the tail
         return result
     dequantize = ops.Dequantize(x.quantization.scale * weights.scales)
     return replace(result, exact_floats=x.expression.then(op).then(dequantize))
@@ -147,7 +149,7 @@ def gemm(call: Call) -> Tensor:
     if attributes.get("transA") or attributes.get("alpha", 1) != 1 or attributes.get("beta", 1) != 1:
         raise NotExactError("it transposes its input, or has an alpha or a beta other than 1")
     weights = _weights(call, lambda array: array if attributes.get("transB") else array.T)
-    return _linear(call.require_plain(), weights, call.optional(2))
+    return _linear(call, weights, call.optional(2))
 
 
 def _product_of_activations(call: Call) -> Reals:
@@ -185,6 +187,5 @@ def matmul(call: Call) -> Tensor:
     weight = call.operands[1]
     if not isinstance(weight, Constant) or len(weight.shape) != 2:
         return _product_of_activations(call)
-    x = call.require_plain()
     weights = _weights(call, np.transpose)
-    return replace(_linear(x, weights, bias=None), with_bias=lambda bias: _linear(x, weights, bias))
+    return replace(_linear(call, weights, bias=None), with_bias=lambda bias: _linear(call, weights, bias))

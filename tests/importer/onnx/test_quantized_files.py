@@ -119,6 +119,16 @@ def test_a_last_convolution_without_quantize_is_not_called_exact(tmp_path):
     assert (list(model.tail.calls), list(model.tail.inexact)) == (["Conv"], [True])
 
 
+@pytest.mark.parametrize(("move", "is_exact"), [("Reshape", True), ("Flatten", False)])
+def test_a_last_gemm_is_exact_only_if_the_runtime_sees_that_its_input_is_quantized(move, is_exact, tmp_path):
+    maker = FileMaker(8)
+    shape = [maker.integers(1, 60)] if move == "Reshape" else []
+    features = maker.node(move, maker.real(maker.input(3, 20, batch=1)), *shape)
+    file = maker.model(maker.node("Gemm", features, maker.real(maker.weights((9, 60)), axis=0), transB=1))
+    model = assert_as_runtime(file, tmp_path) if is_exact else load(file, tmp_path)
+    assert (model.tail is None) == is_exact
+
+
 @pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="Arm64 rounds sums otherwise")
 def test_an_export_of_torchs_eager_mode(tmp_path):
     """Its activations have 7 bits, but nothing clips them, so the weights are moved to uint8 for the oracle."""
