@@ -14,6 +14,7 @@ from bittrue.importer.source import split_source
 Function = Callable[[Any], Any]
 
 CONVERTED_HEADER = '"""Written by bittrue convert'  # how a model file that `convert` wrote starts
+_MODULE_ATTRIBUTE = "_conversion_functions"
 
 
 def of_conversion(path: Path, provided: Mapping[str, ModuleType]) -> tuple[Function, Function] | None:
@@ -24,19 +25,33 @@ def of_conversion(path: Path, provided: Mapping[str, ModuleType]) -> tuple[Funct
         return _with_clear_errors(vars(module), path)
 
 
-def of_loaded_conversion(model: Any) -> tuple[Function, Function] | None:
-    """`encode` and `decode` of the file that defines this torch module, as it was when it was loaded."""
+def _beside_forward(model: Any) -> dict[str, Function] | None:
+    """`encode` and `decode` among the globals of a torch module's `forward`, if `convert` wrote its file."""
     forward = type(model).forward
     if not inspect.isfunction(forward):
         return None
-    docstring = forward.__globals__.get("__doc__") or ""
+    names = forward.__globals__
+    docstring = names.get("__doc__") or ""
     if not docstring.startswith(CONVERTED_HEADER.lstrip('"')):
         return None
-    return _with_clear_errors(forward.__globals__, Path(forward.__code__.co_filename))
+    return {name: names[name] for name in ("encode", "decode") if name in names}
+
+
+def keep_with(model: Any) -> None:
+    """Store `encode` and `decode` on a converted module. A pickled class keeps only the globals that it uses."""
+    vars(model)[_MODULE_ATTRIBUTE] = _beside_forward(model)
+
+
+def of_loaded_conversion(model: Any) -> tuple[Function, Function] | None:
+    """`encode` and `decode` of the file that defines this torch module, as it was when it was loaded."""
+    found = vars(model).get(_MODULE_ATTRIBUTE) or _beside_forward(model)
+    if found is None:
+        return None
+    return _with_clear_errors(found, Path(inspect.unwrap(type(model).forward).__code__.co_filename))
 
 
 def _with_clear_errors(names: Mapping[str, Any], path: Path) -> tuple[Function, Function]:
-    """`names` are the globals of the converted model file at `path`."""
+    """`names` has the functions of the converted model file at `path`."""
 
     def call(name: str, *arguments: Any) -> Any:
         if name not in names:

@@ -141,12 +141,23 @@ def open_with_example(source: Source, example: Any) -> Model:
     return open_source(source, candidates, belief)
 
 
+def _keep_conversion_with(module: "nn.Module") -> None:
+    """Store on a converted module what its file says of the conversion, so that a pickled copy has it too."""
+    from bittrue.importer.model_file import functions
+
+    record = conversion_record.of_module(module)
+    if record is not None:
+        conversion_record.attach(module, record)
+        functions.keep_with(module)
+
+
 def load_for_python(source: Source, example: Any) -> AnyModel:
     """What `bittrue.load` returns: a torch module of chip layers where there can be one, and otherwise a `Model`."""
     require_weights(source)
     kind = kind_of(source.model)
     if kind == "code" and not (source.no_bias or source.sequence):  # `open_source` refuses those two for code
         module, _ = load_module(source, _shapes_from_example(source, example))
+        _keep_conversion_with(module)
         return module
     model = open_with_example(source, example)
     if kind == "export" or source.sequence:

@@ -1,6 +1,7 @@
 """A converted model's data is read by what its conversion recorded, and its score is that of the whole model."""
 
 import json
+import pickle
 import runpy
 import shutil
 from pathlib import Path
@@ -139,6 +140,16 @@ def test_python_takes_encoded_data_of_any_type_if_the_calibration_had_fractions(
     bittrue.export(loaded, encoded, "net.onnx")
     with pytest.raises(bittrue.BittrueError, match="comes without one"):
         bittrue.evaluate(bittrue.load("net.onnx"), None, [(x, labels)], input_range="real")
+
+
+def test_a_pickled_conversion_still_knows_its_data():
+    counts = RNG(0).integers(0, 20, (60, 16))
+    labels = convert(counts).predict(counts)[0].argmax(1)
+    loaded = load_converted("MAX78000", counts)
+    for model in (pickle.loads(pickle.dumps(loaded)), loaded):
+        with pytest.raises(bittrue.BittrueError, match="input_range='chip'"):
+            bittrue.evaluate(model, counts, [(counts, labels)])
+        assert bittrue.evaluate(model, counts, [(counts, labels)], input_range="real").top1 == 1
 
 
 def test_only_the_sample_as_it_was_written_is_known_to_be_encoded(cli):
