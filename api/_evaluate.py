@@ -4,8 +4,7 @@ import functools
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from bittrue.simulator.analysis import evaluation
-from bittrue.simulator.analysis.encoded_or_real import require_encoded
+from bittrue.simulator.analysis import evaluation, python_batches
 from bittrue.simulator.analysis.float_models import open_float_model
 from bittrue.simulator.engines.registry import open_engine
 from bittrue.simulator.loading.objects import AnyModel, as_scored_model
@@ -43,19 +42,23 @@ def evaluate(
 
     What `convert` returns needs no example. It takes the float model's data, and is scored after `decode`. So does a
     converted model that was loaded, with `input_range="real"`. Otherwise that takes what `encode` gives, which
-    `input_range="chip"` must confirm where the float model's data is whole numbers too.
+    `input_range="chip"` must confirm where the float model's data is whole numbers too. For any other standard int8
+    model, "real" quantizes the data with the input's scale.
 
     `progress` shows a bar, by default on a terminal. Under `torch.distributed`, every process calls this with the
     same batches and gets the totals; with `split=False`, each brings its own part of the data instead.
     """
     opened, coding, is_real = as_scored_model(model, example, input_range)
-    beside = None if float_model is None else open_float_model(float_model, opened, is_real)
+    needs_encode = is_real and coding is not None
+    beside = None if float_model is None else open_float_model(float_model, opened, needs_encode)
     batches = with_progress_bar(batches, "Evaluating", progress)
     with open_scoring(metric, ignore_label, unfold, threshold) as scoring:
-        check_inputs = None
-        if input_range is None and not is_real:
-            check_inputs = functools.partial(require_encoded, opened, coding, not scoring.is_of_classes)
+        read_inputs = None
+        if is_real and coding is None:
+            read_inputs = functools.partial(python_batches.quantized, opened)
+        elif not is_real and input_range is None:
+            read_inputs = functools.partial(python_batches.as_encoded, opened, coding, not scoring.is_of_classes)
         runner = open_engine(opened, engine)
         return evaluation.evaluate(
-            opened, runner, batches, scoring, split, coding, beside, is_encoded=not is_real, check_inputs=check_inputs
+            opened, runner, batches, scoring, split, coding, beside, not needs_encode, read_inputs
         )

@@ -7,14 +7,14 @@
   recorded that from its calibration, so the values of the data have no part in the decision.
 - Other whole numbers can be either. They are refused, unless both readings give the model the same input.
 
-Where no record exists, the input's scale can still rule the real reading out: see `_is_mostly_clipped`.
+Where no record exists, the input's scale can still rule the real reading out: see `is_mostly_clipped`.
 
-In Python, a batch for a loaded model is encoded, in any type. `require_encoded` refuses one that may be real instead.
+`python_batches.py` has the same question for batches that are passed in Python.
 """
 
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NoReturn
 
 import numpy as np
@@ -164,10 +164,10 @@ def _is_ruled_out_by_scale(as_real: ModelInputs) -> bool:
         saturated = encode_constant(sign * float(_FAR_OUT))
         if not all(np.array_equal(edge, limit) for edge, limit in zip(at_edge, saturated)):
             return False
-    return _is_mostly_clipped(as_real, encode)
+    return is_mostly_clipped(as_real.files.raw_batches(as_real.shapes), encode)
 
 
-def _is_mostly_clipped(inputs: ModelInputs, encode: Encoder) -> bool:
+def is_mostly_clipped(batches: Iterable[Batch], encode: Encoder) -> bool:
     """Whether most of the whole numbers that are not 0 would lie outside the input's range, if they were real.
 
     That range was calibrated to hold the real data but for rare outliers. A number lies outside it if its neighbour
@@ -175,7 +175,7 @@ def _is_mostly_clipped(inputs: ModelInputs, encode: Encoder) -> bool:
     """
     nonzero_count = 0
     clipped_count = 0
-    for stored in inputs.files.raw_batches(inputs.shapes):
+    for stored in batches:
         real = [array.astype(np.float32) for array in stored]
         limits = encode([np.sign(array) * _FAR_OUT for array in real])
         opposite_limits = encode([np.sign(array) * -_FAR_OUT for array in real])
@@ -207,7 +207,7 @@ def _require_no_need_of_encode(inputs: ModelInputs) -> None:
     )
 
 
-def _quantize_one_input(model: Model, index: int, real: Arrays) -> Batch:
+def quantize_one_input(model: Model, index: int, real: Arrays) -> Batch:
     return (quantize_input(model, index, real[0]),)
 
 
@@ -226,45 +226,10 @@ def _require_one_reading_for_tflite(inputs: ModelInputs) -> None:
             with place(array):
                 if not np.array_equal(values.to_type(stored, dtype), quantize_input(model, index, stored)):
                     readings_differ = True
-        encode = functools.partial(_quantize_one_input, model, index)
-        if readings_differ and not _is_mostly_clipped(this_input, encode):
+        encode = functools.partial(quantize_one_input, model, index)
+        if readings_differ and not is_mostly_clipped(this_input.files.raw_batches(this_input.shapes), encode):
             raise InputError(
                 f"{array}: holds whole numbers of type {array.dtype.name}, which can be the model's {dtype} or real "
                 "values, and the results would differ. Pass --input-range chip to take them as they are, or "
                 "--input-range real to quantize them with the input's scale."
             )
-
-
-def require_bytes(inputs: Arrays) -> None:
-    """For a batch that a converted model is given in Python as encoded data."""
-    if any(values.as_bytes(array) is None for array in inputs):
-        raise InputError(
-            "the input is not encoded, since it holds other values than whole numbers in -128..127. If it is the "
-            "float model's data, pass input_range='real'."
-        )
-
-
-def _has_other_real_reading(model: Model, coding: Coding, is_decoded: bool, inputs: Arrays) -> bool:
-    try:
-        encoded = values.as_shaped(coding.encoded(coding.floats(tuple(inputs))), model.input_shapes)
-    except InputError:  # the float model's data has another shape
-        return False
-    return is_decoded or not all(map(np.array_equal, inputs, encoded))
-
-
-def require_encoded(model: Model, coding: Coding | None, is_decoded: bool, inputs: Arrays) -> None:
-    """Refuse a batch from Python that may be a converted model's real data, as its calibration was whole numbers."""
-    if model.conversion is None:
-        return
-    require_bytes(inputs)
-    calibration = model.conversion.calibration
-    is_int8 = all(array.dtype == np.int8 for array in inputs)
-    is_like_calibration = calibration is CalibrationKind.INT8 or (
-        calibration is CalibrationKind.INTEGERS and not is_int8
-    )
-    if is_like_calibration and (coding is None or _has_other_real_reading(model, coding, is_decoded, inputs)):
-        raise InputError(
-            "the input holds only whole numbers in -128..127, and the model was calibrated on whole numbers, so they "
-            "can be encoded already or be the float model's data. Pass input_range='chip' if they are what encode "
-            "gives, or input_range='real' if the float model takes these very numbers."
-        )

@@ -132,11 +132,12 @@ def evaluate(
     coding: Coding | None = None,
     float_model: Predictor | None = None,
     is_encoded: bool = False,
-    check_inputs: Callable[[Arrays], None] | None = None,
+    read_inputs: Callable[[Arrays], Arrays] | None = None,
 ) -> Evaluation:
     """The total of all processes. With `split`, each is given all the data and takes its part.
 
-    With a `coding`, the data is the float model's, unless it `is_encoded` already. `check_inputs` may refuse a batch.
+    With a `coding`, the data is the float model's, unless it `is_encoded` already. Each batch goes through
+    `read_inputs` first.
     """
     scored = scored_outputs.plan(model, scoring, coding, is_encoded)
     encoding = None if is_encoded else coding
@@ -167,9 +168,8 @@ def evaluate(
     float_model_seconds = 0.0
     start = time.perf_counter()
     try:
-        for inputs, labels in own_batches:
-            if check_inputs is not None:
-                check_inputs(inputs)
+        for given, labels in own_batches:
+            inputs = given if read_inputs is None else read_inputs(given)
             scores[0].add(scored.as_scores(chip_outputs(inputs)), labels)
             own_count += len(inputs[0])
             if float_model:

@@ -10,7 +10,7 @@ from bittrue.files import InputError, choose, values
 from bittrue.graph.coding import Coding
 from bittrue.graph.model import Model
 from bittrue.importer import conversion_record
-from bittrue.simulator.analysis.encoded_or_real import require_bytes
+from bittrue.simulator.analysis.python_batches import require_bytes
 from bittrue.simulator.loading.converted import coding_of_loaded
 
 if TYPE_CHECKING:
@@ -65,7 +65,7 @@ def _is_conversion(model: Any) -> bool:
 class ScoredModel(NamedTuple):
     model: Model
     coding: Coding | None  # a converted model's, even if the data is encoded already
-    is_real: bool  # whether the data is the float model's
+    is_real: bool  # whether the data is real, and so has still to be encoded
 
 
 def as_scored_model(model: Any, example: Any, input_range: str | None) -> ScoredModel:
@@ -86,6 +86,8 @@ def as_scored_model(model: Any, example: Any, input_range: str | None) -> Scored
         if coding is not None and example is not None:
             require_bytes(values.as_arrays(example))
         return ScoredModel(as_model(model, example), coding, is_real=False)
+    if isinstance(model, Model) and model.input_types and model.conversion is None:
+        return ScoredModel(model, coding=None, is_real=True)  # its inputs' scales serve in place of encode
     if coding is None:
         raise InputError(
             "input_range='real' needs a converted model's encode, and this model comes without one. Evaluate what "

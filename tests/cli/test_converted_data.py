@@ -1,5 +1,6 @@
 """A converted model's data is read by what its conversion recorded, and its score is that of the whole model."""
 
+import dataclasses
 import json
 import pickle
 import runpy
@@ -140,6 +141,20 @@ def test_python_takes_encoded_data_of_any_type_if_the_calibration_had_fractions(
     bittrue.export(loaded, encoded, "net.onnx")
     with pytest.raises(bittrue.BittrueError, match="comes without one"):
         bittrue.evaluate(bittrue.load("net.onnx"), None, [(x, labels)], input_range="real")
+
+
+def test_python_refuses_binary_images_where_the_calibration_does_not_tell():
+    result = convert(RNG(0).uniform(size=(100, 16)), device="tflite-micro")
+    binary = RNG(1).integers(0, 2, (60, 16)).astype(np.float32)
+    labels = result.predict(binary)[0].argmax(1)
+    encoded = result.encode(binary).float()
+    converted = load_converted("tflite-micro", None)
+    bittrue.export(dataclasses.replace(converted, conversion=None), None, "plain.tflite")
+    for model in (converted, bittrue.load("plain.tflite")):
+        with pytest.raises(bittrue.BittrueError, match=r"input_range='chip'.*input_range='real'"):
+            bittrue.evaluate(model, None, [(binary, labels)])
+        assert bittrue.evaluate(model, None, [(binary, labels)], input_range="real").top1 == 1
+        assert bittrue.evaluate(model, None, [(encoded, labels)]).top1 == 1
 
 
 def test_a_pickled_conversion_still_knows_its_data():

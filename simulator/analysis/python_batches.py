@@ -1,0 +1,82 @@
+"""Reads the batches that `bittrue.evaluate` is given for a loaded model, which may be *encoded* or *real*.
+
+Unlike a file, such a batch is encoded in any type, unless `input_range` says otherwise. It is refused only if it can be
+real data too: because the model was calibrated on whole numbers, or because the input's range does not rule that out.
+"""
+
+import functools
+
+import numpy as np
+
+from bittrue.files import InputError, values
+from bittrue.files.values import Arrays
+from bittrue.graph.coding import Coding
+from bittrue.graph.conversion_record import CalibrationKind
+from bittrue.graph.model import Model
+from bittrue.simulator.analysis.encoded_or_real import is_mostly_clipped, quantize_one_input
+from bittrue.simulator.analysis.model_inputs import quantize_input
+
+
+def require_bytes(inputs: Arrays) -> None:
+    """For a batch that a converted model is given as encoded data."""
+    if any(values.as_bytes(array) is None for array in inputs):
+        raise InputError(
+            "the input is not encoded, since it holds other values than whole numbers in -128..127. If it is the "
+            "float model's data, pass input_range='real'."
+        )
+
+
+def _has_other_real_reading(model: Model, coding: Coding, is_decoded: bool, inputs: Arrays) -> bool:
+    try:
+        encoded = values.as_shaped(coding.encoded(coding.floats(tuple(inputs))), model.input_shapes)
+    except InputError:  # the float model's data has another shape
+        return False
+    return is_decoded or not all(map(np.array_equal, inputs, encoded))
+
+
+def _may_be_real_for_conversion(model: Model, coding: Coding | None, is_decoded: bool, inputs: Arrays) -> bool:
+    assert model.conversion is not None
+    calibration = model.conversion.calibration
+    is_int8 = all(array.dtype == np.int8 for array in inputs)
+    if is_int8 and calibration in (CalibrationKind.FRACTIONS, CalibrationKind.INTEGERS):
+        return False
+    had_whole_numbers = calibration in (CalibrationKind.INT8, CalibrationKind.INTEGERS)
+    if coding is None:
+        return had_whole_numbers
+    if not _has_other_real_reading(model, coding, is_decoded, inputs):
+        return False
+    return had_whole_numbers or not is_mostly_clipped([tuple(inputs)], coding.encoded)
+
+
+def _may_be_real_for_file(model: Model, inputs: Arrays) -> bool:
+    """Whole numbers of another type than a standard int8 model's own, such as binary images, may be real values."""
+    if not (model.input_types and model.has_graph):
+        return False
+    for index, (array, dtype) in enumerate(zip(inputs, model.input_types)):
+        if dtype in ("float32", array.dtype.name):
+            continue
+        readings_differ = not np.array_equal(values.to_type(array, dtype), quantize_input(model, index, array))
+        if readings_differ and not is_mostly_clipped([(array,)], functools.partial(quantize_one_input, model, index)):
+            return True
+    return False
+
+
+def as_encoded(model: Model, coding: Coding | None, is_decoded: bool, inputs: Arrays) -> Arrays:
+    """The batch itself, unless it may be real. `is_decoded` says that real data would also have its outputs decoded."""
+    if model.conversion is None:
+        may_be_real = _may_be_real_for_file(model, inputs)
+    else:
+        require_bytes(inputs)
+        may_be_real = _may_be_real_for_conversion(model, coding, is_decoded, inputs)
+    if may_be_real:
+        raise InputError(
+            "the input holds only whole numbers, which can be encoded already or be real data, and the results would "
+            "differ. Pass input_range='chip' to take them as they are, or input_range='real' if the float model takes "
+            "these very numbers."
+        )
+    return inputs
+
+
+def quantized(model: Model, inputs: Arrays) -> Arrays:
+    """Real values for a standard int8 model that is no conversion."""
+    return [quantize_input(model, index, array) for index, array in enumerate(inputs)]
