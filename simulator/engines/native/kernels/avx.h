@@ -55,7 +55,8 @@ INLINE Bytes looked_up(const uint8_t *table, Bytes indices) {
     }
     UNROLLED for (int bit = 4; bit < 8; bit++) {
         const __m256i bit_on_top = _mm256_slli_epi16((__m256i)indices, 7 - bit);
-        UNROLLED for (int pair = 0; pair < 128 >> bit; pair++) {
+        const int pairs = 128 >> bit;
+        UNROLLED for (int pair = 0; pair < pairs; pair++) {
             found[pair] = _mm256_blendv_epi8(found[2 * pair], found[2 * pair + 1], bit_on_top);
         }
     }
