@@ -29,8 +29,9 @@ def load(
     `no_bias` lists the layers of a description that the generator's `--no-bias` does. With `sequence`, a
     description's rolling buffer is carried from each input to the next; only `Simulator` and `evaluate` take that.
 
-    A standard int8 TFLite file, or a file that bittrue exported, needs nothing else. It gives no torch module, but a
-    model that `Simulator`, `evaluate`, `export`, `compare` and `golden` take.
+    A standard int8 TFLite file, a quantized ONNX file, or a file that bittrue exported, needs nothing else, but for an
+    example if it leaves sizes open. It gives no torch module, but a model
+    that `Simulator`, `evaluate`, `export`, `compare` and `golden` take.
     """
     source = Source(model, checkpoint, device, args or {}, avg_pool_rounding, no_bias=tuple(no_bias), sequence=sequence)
     return load_for_python(source, example)

@@ -9,7 +9,7 @@ from bittrue.simulator.loading.objects import AnyModel, as_model
 
 
 class Simulator:
-    """Computes exactly what the chip does. The model is copied, so later changes to it are not seen.
+    """Computes exactly what the device does. The model is copied, so later changes to it are not seen.
 
     `example` is a batch that fixes the inputs' shapes; an exported file has its own.
     `engine` is "native", "onnxruntime", "numpy", "torch" or "litert"; the default is the fastest that is exact for
@@ -32,5 +32,5 @@ class Simulator:
         return run_any_batch(self._engine, self._shapes, inputs, layers=False).outputs
 
     def layers(self, inputs: Any) -> dict[str, Array]:
-        """The chip's integers for each call of a layer, by the module's name."""
+        """The device's integers for each call of a layer, by the module's name."""
         return run_any_batch(self._engine, self._shapes, inputs, layers=True).layers

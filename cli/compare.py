@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 _AGAINST = (
     "An ONNX or TFLite file, a generated folder, or a board's serial log or dump for --inputs. If a board differs, say "
     "which other device gives its results. For a converted TFLite file, also its quantized ONNX source. "
-    "Default: every exact mode and engine."
+    "Default: every exact mode and engine, and a quantized file itself on its runtime."
 )
 
 

@@ -16,7 +16,10 @@ if TYPE_CHECKING:
 
 _TITLES = {"top1": "top-1", "top5": "top-5"}
 _WIDEST_MATRIX = 24
-_FLOAT = "Also score the float model: a trained checkpoint. For a converted model, its ONNX file or its weights."
+_FLOAT = (
+    "Also score the float model: a trained checkpoint. For a converted model or a quantized ONNX file, the float ONNX "
+    "file or its weights."
+)
 
 
 def _show_confusion(matrix: list[list[int]]) -> None:
@@ -66,7 +69,7 @@ def evaluate(
     sequence: options.AsSequence = False,
     json: options.Json = None,
 ) -> None:
-    """Measure accuracy as the chip will have it. Under torchrun, the processes share the work."""
+    """Measure accuracy as the device will have it. Under torchrun, the processes share the work."""
     from bittrue.conversion.named_float_model import named_float_model
     from bittrue.layers.training import distributed
     from bittrue.simulator.analysis.evaluation import evaluate_files

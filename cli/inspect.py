@@ -44,9 +44,9 @@ def show(result: "Inspection") -> None:
 
 @takes_model
 def inspect(model: ModelOptions, json: Json = None, html: reports.Html = None) -> None:
-    """List the layers and their cost, with a chip's limits and placement, or a TFLite file's hazards and arena.
+    """List the layers and their cost, with a chip's limits and placement, or a quantized file's hazards.
 
-    Needs no checkpoint.
+    For a TFLite file it also estimates the arena. Needs no checkpoint.
     """
     import bittrue
     from bittrue.simulator.loading.sources import open_source

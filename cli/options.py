@@ -23,13 +23,15 @@ def _option(*names: str, help: str, metavar: str | None = None) -> Any:
     return typer.Option(*names, help=help, metavar=metavar, rich_help_panel="Model", show_default=False)
 
 
+_MODELS = "MODEL.py[:factory], which is run as code, network.yaml, net.tflite, or net.onnx, quantized or exported."
 _RANGES = (
     "Of input files: chip (the model's own integers), unit (-1..1), uint8 (0..255), normalize (0..1, as "
-    "ai8x.normalize), or real (a converted model's float data, or values to quantize with a TFLite input's scale)."
+    "ai8x.normalize), or real (a converted model's float data, or values to quantize with an input's scale)."
 )
 _DEVICES = (
     "MAX78000 (default), MAX78002 or AI84. For a TFLite file: tflite-micro (default), tflite-micro-2026-10, "
-    "tflite-micro-single-rounding, cmsis-nn-single-rounding, arduino or edge-impulse."
+    "tflite-micro-single-rounding, cmsis-nn-single-rounding, arduino or edge-impulse. For a quantized ONNX file: "
+    "onnxruntime."
 )
 Json = Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Also write the result as JSON.")]
 Inputs = Annotated[
@@ -57,12 +59,7 @@ Threshold = Annotated[
 
 @dataclass(frozen=True)
 class ModelOptions:
-    model: Annotated[
-        str,
-        typer.Argument(
-            metavar="MODEL", help="MODEL.py[:factory], which is run as code, network.yaml, net.tflite or an export."
-        ),
-    ]
+    model: Annotated[str, typer.Argument(metavar="MODEL", help=_MODELS)]
     checkpoint: Annotated[Path | None, _option("--checkpoint", "-c", metavar="FILE", help="The weights.")] = None
     sample: Annotated[
         list[Path] | None, _option("--sample", metavar="X.npy", help="An input. Repeat it for a model with several.")

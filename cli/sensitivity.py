@@ -6,6 +6,7 @@ from xml.etree.ElementTree import Element
 
 from bittrue.cli import output as out
 from bittrue.cli.options import ModelOptions
+from bittrue.files import InputError
 
 if TYPE_CHECKING:
     from bittrue.simulator.analysis.metrics import Scoring
@@ -18,7 +19,12 @@ _TITLE = "Signal to quantization noise, worst first. 'Alone' is a layer's output
 def measure(
     model: ModelOptions, opened: "ModelWithData", checkpoint: Path, labels: Path | None, scoring: "Scoring"
 ) -> "Sensitivity":
-    from bittrue.simulator.analysis.sensitivity import sensitivity_on_files
+    if not opened.model.target.has_simulate_mode:
+        raise InputError(
+            "compare --float shows each layer's noise only for a MAX7800x model. To score a float model beside this "
+            "one, use bittrue evaluate --float."
+        )
+    from bittrue.simulator.analysis.sensitivity import sensitivity_on_files  # these need torch
     from bittrue.simulator.loading.trained_module import load_trained
 
     inputs = opened.require_inputs()

@@ -1,7 +1,7 @@
 """Opens the float model that `bittrue evaluate --float` names, to be scored beside the quantized one.
 
-For a converted model on real data, that is the ONNX file or the torch model that was converted. For any other, it is
-the same model file with its trained checkpoint.
+For a converted model on real data, or a quantized ONNX file, that is the ONNX file or the torch model that it came
+from. For any other, it is the same model file with its trained checkpoint.
 """
 
 from collections.abc import Iterator, Mapping
@@ -15,6 +15,7 @@ from bittrue.simulator.analysis.model_inputs import ModelInputs
 from bittrue.simulator.loading.provided_modules import provided
 from bittrue.simulator.loading.trained_module import load_trained
 from bittrue.targets.max7800x.devices import MAX78000, Device
+from bittrue.targets.onnx_runtime.target import OnnxRuntime
 
 
 @contextmanager
@@ -25,7 +26,7 @@ def named_float_model(
 
     `weights` is the value of --float. `model_file` is that of --float-model, whose factory gets the `arguments`.
     """
-    is_real = inputs.coding is not None
+    is_real = inputs.coding is not None or isinstance(inputs.model.target, OnnxRuntime)
     is_onnx = weights is not None and weights.suffix.lower() == ".onnx"
     if model_file and (weights is None or is_onnx):
         raise InputError(

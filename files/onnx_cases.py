@@ -51,6 +51,15 @@ def as_files(model: onnx.ModelProto, inputs: Sequence[Array], outputs: Sequence[
     return files
 
 
+def as_one_vector(model: onnx.ModelProto, inputs: Sequence[Array], outputs: Sequence[Array]) -> dict[str, bytes]:
+    """Like `as_files`, for arrays that have just the shapes and types that the model declares."""
+    files = {MODEL: model.SerializeToString(deterministic=True), TOLERANCES: _ZERO_TOLERANCES}
+    for side, ports, arrays in (("input", model.graph.input, inputs), ("output", model.graph.output, outputs)):
+        for index, (port, array) in enumerate(zip(ports, arrays, strict=True)):
+            files[tensor_file(0, side, index)] = numpy_helper.from_array(array, port.name).SerializeToString()
+    return files
+
+
 def read_tensor(content: bytes) -> Array:
     """The content of one `.pb` file, as a batch of one."""
     tensor = onnx.load_tensor_from_string(content)

@@ -9,6 +9,8 @@ from bittrue.graph import ops
 from bittrue.graph.graph import Graph
 from bittrue.graph.model import Model
 
+_TIE_INPUTS = 3
+
 
 def join(*batches: Batch) -> Batch:
     return tuple(np.concatenate(parts) for parts in zip(*batches))
@@ -54,12 +56,23 @@ def varied(shapes: Sequence[Shape], count: int, seed: int = 2) -> Batch:
     return tuple(np.array([one_input(shape) for _ in range(count)], np.int8) for shape in shapes)
 
 
-def _as_floats(graph: Graph, name: str, x: Array) -> Array:
-    """The real values that the first quantization of this input turns into `x`."""
+def _first_quantization(graph: Graph, name: str) -> ops.Quantize | None:
     for node in graph.nodes:
         if isinstance(node.op, ops.Quantize) and any(name in step.inputs for step in graph.needed_for([node.name])):
-            return (x.astype(np.float32) - node.op.zero_point) * node.op.scale
-    return x.astype(np.float32)
+            return node.op
+    return None
+
+
+def _as_floats(graph: Graph, name: str, x: Array) -> Array:
+    """The real values that the first quantization of this input turns into `x`."""
+    op = _first_quantization(graph, name)
+    return x.astype(np.float32) if op is None else (x.astype(np.float32) - op.zero_point) * op.scale
+
+
+def ties_of(op: ops.Quantize) -> Array:
+    """The float32 nearest to each tie, and its two neighbours. The outermost lie past the range."""
+    ties = ((np.arange(LOWEST - 2, HIGHEST + 2) - op.zero_point + 0.5) * op.scale).astype(np.float32)
+    return np.concatenate([ties, np.nextafter(ties, -np.inf), np.nextafter(ties, np.inf)])
 
 
 def as_model_inputs(model: Model, batch: Batch) -> Batch:
@@ -75,10 +88,26 @@ def as_model_inputs(model: Model, batch: Batch) -> Batch:
     return tuple(converted)
 
 
+def near_ties(model: Model) -> Batch:
+    """Inputs whose floats lie on and beside the ties of their quantization, if that rounds ties to even. Else none."""
+    quantizations = {}
+    if model.input_types and model.has_graph:
+        for index, (name, value) in enumerate(model.graph.inputs.items()):
+            op = _first_quantization(model.graph, name) if value.dtype == "float32" else None
+            if op is not None and op.ties_to_even:
+                quantizations[index] = op
+    count = _TIE_INPUTS if quantizations else 0
+    batch = list(as_model_inputs(model, uniform(model.input_shapes, count, seed=5)))
+    for index, op in quantizations.items():
+        shuffled = np.random.default_rng(index).permutation(ties_of(op))
+        batch[index] = np.resize(shuffled, batch[index].shape)
+    return tuple(batch)
+
+
 def default_batch(shapes: Sequence[Shape]) -> Batch:
     return join(extremes(shapes), noise(shapes))
 
 
 def default_inputs(model: Model) -> Batch:
     """What a model is compared on when the user gives no inputs."""
-    return as_model_inputs(model, default_batch(model.input_shapes))
+    return join(as_model_inputs(model, default_batch(model.input_shapes)), near_ties(model))

@@ -218,7 +218,8 @@ def _require_one_reading_for_tflite(inputs: ModelInputs) -> None:
         return
     inputs.files.count(inputs.shapes)  # reports a wrong shape first
     for index, (array, dtype) in enumerate(zip(inputs.files.arrays, model.input_types)):
-        if dtype in ("float32", array.dtype.name):
+        has_scale = list(model.graph.inputs.values())[index].scale is not None
+        if dtype in ("float32", array.dtype.name) or not has_scale:
             continue
         this_input = ModelInputs(inputs.files.only(index), model, (inputs.shapes[index],))
         readings_differ = False

@@ -1,6 +1,6 @@
 """The float model that is scored beside the quantized one, as a function of the same data.
 
-It is one of three things: the ONNX file that was converted, the torch module that was converted, or a module of chip
+It is one of three things: the ONNX file or the torch module that was converted or quantized, or a module of chip
 layers with its trained weights.
 """
 
@@ -13,6 +13,8 @@ import numpy as np
 from bittrue.files import InputError, PathLike, brief, listing, values
 from bittrue.files.values import Array, Arrays, Batch
 from bittrue.graph.model import Model
+from bittrue.graph.port_quantization import PortQuantization, Quantization
+from bittrue.targets.onnx_runtime.target import OnnxRuntime
 
 if TYPE_CHECKING:
     import onnx
@@ -56,7 +58,7 @@ class _OnnxPredictor:
         except Exception as error:
             raise InputError(
                 f"{self._path}: takes {listing(port.shape for port in self._ports)}, and fails on "
-                f"{listing(array.shape for array in filled)}: {brief(error)}. Give the file that was converted."
+                f"{listing(array.shape for array in filled)}: {brief(error)}. Give the file that was quantized."
             ) from error
 
     def __call__(self, inputs: Arrays) -> Arrays:
@@ -116,10 +118,35 @@ def _twin_predictor(float_model: Any, model: Model) -> Predictor:
     return lambda inputs: twin.outputs(values.typed(inputs, None))
 
 
+def _in_own_numbers(predict: Predictor, model: Model) -> Predictor:
+    """For a quantized ONNX file's float model. Where the file has a port of integers, that model has real numbers."""
+    ports = PortQuantization.of_graph(model.graph)
+    output_ports = [] if model.tail else ports.outputs
+
+    def to_reals(array: Array, port: Quantization) -> Array:
+        reals = array.astype(np.float32)
+        return reals if port.scale is None else (reals - port.zero_point) * port.scale
+
+    def in_own_numbers(inputs: Arrays) -> Arrays:
+        outputs = predict(list(map(to_reals, inputs, ports.inputs)))
+        for index, (output, port) in enumerate(zip(outputs, output_ports)):
+            if port.scale is not None:
+                outputs[index] = output / port.scale + port.zero_point
+        return outputs
+
+    return in_own_numbers
+
+
 def open_float_model(float_model: Any, model: Model, on_real_data: bool) -> Predictor:
-    """On a converted model's real data, the module or ONNX file that it came from. Otherwise, its trained module."""
-    if not on_real_data:
-        return _twin_predictor(float_model, model)
+    """The module or ONNX file that a converted model or a quantized ONNX file came from, or else a trained module."""
+    if on_real_data:
+        return _plain_predictor(float_model)
+    if isinstance(model.target, OnnxRuntime):
+        return _in_own_numbers(_plain_predictor(float_model), model)
+    return _twin_predictor(float_model, model)
+
+
+def _plain_predictor(float_model: Any) -> Predictor:
     if not isinstance(float_model, str | os.PathLike):
         return _module_predictor(float_model)
     from bittrue.files.onnx_reading import read_onnx

@@ -15,8 +15,10 @@ from bittrue.files import InputError, place, values
 from bittrue.files.arrays import StoredArray, pick
 from bittrue.files.samples import InputFiles, Shapes
 from bittrue.files.values import Array, Batch
+from bittrue.graph import interpreter, ops
 from bittrue.graph.coding import Coding
 from bittrue.graph.model import Model
+from bittrue.targets.onnx_runtime.target import OnnxRuntime
 
 # Passes batches on, and may show a progress bar. It is also given the number of inputs and a title.
 Progress = Callable[[Iterable[Batch], int, str], Iterator[Batch]]
@@ -94,12 +96,16 @@ def quantize_input(model: Model, index: int, real: Array) -> Array:
     """Quantize real values with the scale and zero point of the model's input number `index`."""
     if not model.input_types:
         raise InputError(
-            "--input-range real is for a TFLite model or a converted one, whose input has a scale. "
+            "--input-range real is for a TFLite or ONNX model or a converted one, whose input has a scale. "
             "Use unit or normalize."
         )
     dtype = model.input_types[index]
     if dtype == "float32":
         return values.to_type(real, dtype)
     port = list(model.graph.inputs.values())[index]  # a file without a graph has no scales, and is refused here
-    assert port.scale is not None
+    if port.scale is None:
+        raise InputError(f"the model's input{index} has no scale to quantize real values with. Give it {dtype}.")
+    if isinstance(model.target, OnnxRuntime):
+        op = ops.Quantize(port.scale, port.zero_point, dtype=dtype, ties_to_even=True)
+        return interpreter.evaluate(op, values.to_type(real, "float32")).astype(dtype)
     return values.quantize(real, port.scale, port.zero_point, dtype)

@@ -15,19 +15,21 @@ import numpy as np
 
 from bittrue.files import InputError, listing
 from bittrue.files.values import Array, Arrays
+from bittrue.graph import ops
 from bittrue.graph.coding import Coding
 from bittrue.graph.conversion_record import KEEP_WINNER
 from bittrue.graph.graph import Node
 from bittrue.graph.model import Model
 from bittrue.simulator.analysis.metrics import Scoring
 from bittrue.simulator.analysis.scores import Metrics
+from bittrue.targets.onnx_runtime.target import OnnxRuntime
 
-# TFLite operators and torch functions that change only how values are stored, and those that also move them
-_CONVERT_VALUES = {"quantize", "dequantize"}
+# A file's operators and torch functions that change only how values are stored, and those that also move them
+_CONVERT_VALUES = {"quantize", "dequantize", "quantizelinear", "dequantizelinear", "cast"}
 _KEEP_VALUES = {*_CONVERT_VALUES, "reshape", "squeeze", "expand_dims", "transpose", "unsqueeze", "view", "flatten"}
 # An export names its omitted calls, but not their arguments. These keep the winner of a vector of any size of numbers;
 # a sigmoid, for one, makes equals of the chip's large integers.
-_KEEP_WINNER_OF_A_VECTOR = {"softmax", "log_softmax", "argmax"}
+_KEEP_WINNER_OF_A_VECTOR = {"softmax", "log_softmax", "logsoftmax", "argmax"}
 _FAR_OUT = 1e20  # an output that saturates a sigmoid at any scale
 
 
@@ -103,13 +105,45 @@ def plan(model: Model, scoring: Scoring, coding: Coding | None, is_encoded: bool
     return scored
 
 
-def _channel_axis_of_batch(model: Model) -> int:
-    return -1 if model.target.channel_axis < 0 else model.target.channel_axis + 1
+def _traced_channel_axis(model: Model) -> int | None:
+    """An ONNX file may end in any layout. This follows the last layer's channels through the moves behind it."""
+    graph = model.graph
+    tensor = graph.outputs[0].tensor
+    shape = model.output_shapes[0]
+    if len(shape) <= 1:
+        return 0
+    if graph.values[tensor].shape != shape:
+        return None
+    axes = list(range(len(shape)))  # for each axis of the tensor, the output's axis that it becomes
+    while (node := graph.by_name.get(tensor)) is not None:
+        if isinstance(node.op, ops.Weighted):
+            return axes[-1 if isinstance(node.op, ops.Linear) else 0]
+        if isinstance(node.op, ops.Transpose):
+            axes = [axes[node.op.order.index(axis)] for axis in range(len(axes))]
+        elif isinstance(node.op, ops.Reshape | ops.Constant) and graph.operand(node).shape != node.value.shape:
+            return None
+        tensor = node.inputs[0]
+    return None
+
+
+def _channel_axis(model: Model) -> int | None:
+    """Of the first output, without the batch axis: 0 or -1. None if it is not known to be either."""
+    if not isinstance(model.target, OnnxRuntime) or not model.has_graph:
+        return model.target.channel_axis
+    axis = _traced_channel_axis(model)
+    if axis == 0:
+        return 0
+    return -1 if axis == len(model.output_shapes[0]) - 1 else None
+
+
+def _channel_axis_of_batch(model: Model) -> int | None:
+    axis = _channel_axis(model)
+    return 1 if axis == 0 else axis
 
 
 def _has_one_channel(model: Model, scoring: Scoring) -> bool:
     shape = model.output_shapes[0] or (1,)
-    channels = shape[model.target.channel_axis]
+    channels = shape[_channel_axis(model) or 0]
     return channels // scoring.unfold**2 == 1
 
 
@@ -122,7 +156,7 @@ def _require_tail_not_needed(model: Model, scoring: Scoring, is_binary: bool) ->
     """Refuse an export that stops before its model's tail, unless the tail is known to keep the winning class."""
     if model.file is None or not model.file.left_out:
         return
-    omitted_calls = model.file.left_out.split(", ")
+    omitted_calls = model.file.left_out.lower().split(", ")
     first_shape = model.output_shapes[0]
     is_one_vector = len(model.output_shapes) == 1 and math.prod(first_shape) in first_shape
     keeps_winner = is_one_vector and _KEEP_WINNER_OF_A_VECTOR.issuperset(omitted_calls)
@@ -176,10 +210,16 @@ def _classes_ahead_of_decode(model: Model, coding: Coding) -> int | None:
     return math.prod(model.output_shapes[0]) // decoded.size
 
 
+def _tail_calls(model: Model) -> list[str]:
+    """In torch's spelling, for the few that matter here. An ONNX file's tail often ends in a cast."""
+    calls = model.tail.calls if model.tail else ()
+    return [call.lower() for call in calls if call != "Cast"]
+
+
 def _classes_ahead_of_tail(model: Model) -> int | None:
     """The number of classes, if the model's own code ends in an argmax or an argmin."""
     tail = model.tail
-    if tail is None or len(model.output_shapes) > 1 or not tail.calls or tail.calls[-1] not in ("argmax", "argmin"):
+    if tail is None or len(model.output_shapes) > 1 or _tail_calls(model)[-1:] not in (["argmax"], ["argmin"]):
         return None
     score_count = sum(math.prod(model.layer_shapes[layer]) for layer in tail.reads)
     return score_count // math.prod(model.output_shapes[0])
@@ -189,7 +229,7 @@ def _dequantizer(model: Model) -> Callable[[Arrays], Arrays]:
     """Gives a standard int8 model's first output as real numbers."""
     output = model.graph.values[model.graph.outputs[0].tensor]
     scale = output.scale
-    if scale is None or output.dtype == "float32":
+    if scale is None or output.dtype == "float32" or model.hosted[0]:
         return list
     return lambda outputs: [(outputs[0].astype(np.float64) - output.zero_point) * scale]
 
@@ -214,13 +254,13 @@ def _last_node(model: Model, skipped: set[str]) -> Node | None:
 def _gives_probability(model: Model, coding: Coding | None) -> bool:
     """Whether the first output comes from a sigmoid: in the graph, in `decode`, or in the host's tail."""
     node = _last_node(model, skipped=_KEEP_VALUES)
-    if node is not None and _operator(model, node) == "logistic":
+    if node is not None and _operator(model, node) in ("logistic", "sigmoid") and not model.hosted[0]:
         return True
     if coding is not None:
         return _decodes_to_probability(model, coding)
     if model.tail is None or not model.hosted[0] or sum(model.hosted) > 1:
         return False
-    calls = [call for call in model.tail.calls if call not in _KEEP_VALUES]
+    calls = [call for call in _tail_calls(model) if call not in _KEEP_VALUES]
     return calls[-1:] == ["sigmoid"]
 
 
@@ -241,7 +281,7 @@ def _decoded_channel_axis(model: Model, coding: Coding) -> int | None:
     if _operator(model, node) in _KEEP_VALUES:
         return None  # the values were moved after the last layer
     outputs = _constant_outputs(model, 1)
-    np.moveaxis(outputs[0], _channel_axis_of_batch(model), 0)[0] = 100  # marks the first channel
+    np.moveaxis(outputs[0], _channel_axis_of_batch(model) or 1, 0)[0] = 100  # marks the first channel
     marked = coding.decoded(outputs)[0]
     varying_axes = [axis for axis in range(1, marked.ndim) if (marked != marked.take([0], axis)).any()]
     if varying_axes == [1]:

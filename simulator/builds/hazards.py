@@ -8,22 +8,22 @@ Single rounding is a build option that changes nearly every layer, so it is neve
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
-from bittrue.files import BittrueError, listing, warn
+from bittrue.files import BittrueError, warn
 from bittrue.files.tflite.model import Network, Operator
 from bittrue.graph import serialize
 from bittrue.graph.model import Model
 from bittrue.importer.tflite import naming, reductions
 from bittrue.importer.tflite.layer_builder import value_of
 from bittrue.simulator.builds.equivalence import compute_alike
+from bittrue.simulator.builds.hazard import PRECISION_CAUSE, Hazard
 from bittrue.simulator.builds.rereading import layer_on, network_of
 from bittrue.targets.tflite_micro import defects, older_means
 from bittrue.targets.tflite_micro.target import BUILDS, MeanKernel, MicroBuild, kernel_of
 
 _PLAIN_NAMES = {"halfPixelCenters": "half-pixel centres", "fusedActivationFunction": "the fused activation"}
-_PRECISION_CAUSE = "builds form its multiplier in float32 or in float64, which moves a rare value by one step"
 _MEAN_REMEDY = "Use AVERAGE_POOL_2D, or a depthwise convolution with equal weights."
 _COMPILER_CAUSE = (
     "its results are not known to be exact, as a rare one moves by one step if the compiler fuses a multiplication "
@@ -33,22 +33,6 @@ _OPTION_REMEDIES = {
     "halfPixelCenters": "Resize by a whole factor, or without half-pixel centres.",
     "fusedActivationFunction": "Make the activation an operator of its own.",
 }
-
-
-@dataclass(frozen=True)
-class Hazard:
-    layer: str
-    where: tuple[str, ...]  # the names of devices and of kernel libraries
-    cause: str
-    remedy: str
-    is_simulated: bool  # whether `where` has devices that give these other results, and not a defect's arbitrary ones
-
-    @property
-    def is_of_precision(self) -> bool:
-        return self.cause == _PRECISION_CAUSE
-
-    def __str__(self) -> str:
-        return f"{self.layer} on {listing(self.where)}: {self.cause}. {self.remedy}"
 
 
 class _Departure(NamedTuple):
@@ -74,7 +58,7 @@ def _departure(operator: Operator, own: MicroBuild, other: MicroBuild) -> _Depar
         )
     if own.arithmetic(kernel).precision != other.arithmetic(kernel).precision:
         return _Departure(
-            _PRECISION_CAUSE,
+            PRECISION_CAUSE,
             "Name your build with --device, or change a scale in its last bits until both agree.",
         )
     return None

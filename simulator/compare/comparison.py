@@ -13,7 +13,7 @@ from bittrue.files.values import Batch, split
 from bittrue.graph import interpreter
 from bittrue.graph.model import Model, Run, Runner
 from bittrue.graph.port_quantization import PortQuantization
-from bittrue.simulator.compare import port_scales, tails
+from bittrue.simulator.compare import port_scales, quantized_files, tails
 from bittrue.simulator.compare.own_exports import check_device, check_output_limits
 from bittrue.simulator.compare.results import Check, Comparison, Tally, require_same_outputs
 from bittrue.simulator.compare.source import comparing as with_source
@@ -21,6 +21,7 @@ from bittrue.simulator.engines.file_runner import FileRunner
 from bittrue.simulator.engines.litert.standard_file import StandardFile
 from bittrue.simulator.engines.onnxruntime.onnx_file import OnnxFile
 from bittrue.simulator.engines.opening_files import every_way, open_file
+from bittrue.simulator.engines.quantized_onnx_file import QuantizedOnnxFile
 from bittrue.simulator.engines.registry import engines_to_compare, open_engine
 from bittrue.simulator.reference import with_reference
 
@@ -97,6 +98,8 @@ def _every_exact_form(model: Model) -> tuple[list[Runner], list[str]]:
         raise UnsupportedError("\n".join(refusals))
     if isinstance(model.file, StandardFile) and model.file.obstacle:
         refusals.append(f"Not compared: tflite-micro itself: {model.file.obstacle}")
+    elif isinstance(model.file, QuantizedOnnxFile):
+        runners.append(model.file.afresh(f"{model.file.name}, on ONNX Runtime"))
     elif model.file:
         runners.append(model.file)
     return runners, refusals
@@ -104,6 +107,8 @@ def _every_exact_form(model: Model) -> tuple[list[Runner], list[str]]:
 
 def _check_tail(check: Check, model: Model, file: FileRunner) -> None:
     """For a file that includes a tail. Equal values do not show that it is the model's."""
+    if isinstance(file, QuantizedOnnxFile) and model.tail and file.tail_checksum == model.tail.checksum:
+        return
     if isinstance(file, OnnxFile):
         tails.explain_unproven(check, file)
         chip_outputs = [index for index, is_hosted in enumerate(model.hosted) if not is_hosted]
@@ -120,8 +125,13 @@ def _check_coding(check: Check, own: StandardFile, other: StandardFile) -> None:
 
 def _compare_with_file(model: Model, batches: Iterable[Batch], path: PathLike) -> Comparison:
     """Unlike a fresh export, a file may have other scales or another tail than the model."""
-    file = open_file(path, model)
-    result = compare_with(model, batches, [file])
+    file = open_file(path, model, model.lowered)
+    if isinstance(file, QuantizedOnnxFile):
+        result = compare_with(model, batches, [file, file.exactly()])
+        exact_check = result.checks.pop()
+        quantized_files.explain(result.checks[0], file, exact_check)
+    else:
+        result = compare_with(model, batches, [file])
     (check,) = result.checks
     if model.target.has_simulate_mode:
         port_scales.check_chip(check, file)
@@ -146,5 +156,7 @@ def compare(model: Model, batches: Iterable[Batch], against: PathLike | None) ->
         return _compare_with_file(model, batches, against)
     runners, refusals = _every_exact_form(model)
     result = compare_with(model, batches, runners)
+    if isinstance(runners[-1], QuantizedOnnxFile):
+        quantized_files.explain(result.checks[-1], runners[-1])
     result.notes += refusals
     return result

@@ -26,6 +26,7 @@ from bittrue.graph.model import Model, Run
 from bittrue.simulator.compare.results import Check, Comparison
 from bittrue.simulator.engines.onnxruntime.onnx_file import OnnxFile
 from bittrue.simulator.engines.opening_files import open_file
+from bittrue.simulator.engines.quantized_onnx_file import QuantizedOnnxFile
 from bittrue.simulator.reference import with_reference
 
 _GRAPH_NAME = "reduced layer"  # the search for golden sets tells a case from a set by this
@@ -68,13 +69,24 @@ def _case_from_graph(model: Model, layer: str, batch: Batch, expected: Run) -> d
     return onnx_cases.as_files(case, [tensors[name] for name in operands], [tensors[layer]])
 
 
-def _failed_onnx_file(model: Model, failed: Check, against: Path | None) -> onnx.ModelProto | None:
+def _case_from_runtime(file: QuantizedOnnxFile, layer: str, batch: Batch, expected: Run) -> dict[str, bytes]:
+    """Cut from the file itself, the layer might be fused otherwise, and then not differ."""
+    case = file.layer_alone(layer, batch, expected.layers[layer])
+    case.model.graph.name = _GRAPH_NAME
+    return onnx_cases.as_one_vector(case.model, case.inputs, [case.expected])
+
+
+def _failed_onnx_file(model: Model, failed: Check, against: Path | None) -> onnx.ModelProto | QuantizedOnnxFile | None:
     """None if what differs is an engine, a TFLite file, or an export that is written from the graph anyway."""
     if against is not None:
-        file = open_file(against, model)
+        file = open_file(against, model, model.lowered)
+        if isinstance(file, QuantizedOnnxFile):
+            return file
         return file.model if isinstance(file, OnnxFile) else None
     if failed.name == "mode full":
         return onnx.load_from_string(MODES["full"].build(model, Options()))
+    if isinstance(model.file, QuantizedOnnxFile) and failed.name.startswith(model.file.name):
+        return model.file
     return None
 
 
@@ -110,6 +122,8 @@ def save(
     file = _failed_onnx_file(model, failed, against)
     if file is None:
         files = _case_from_graph(model, first.name, batch, expected)
+    elif isinstance(file, QuantizedOnnxFile):
+        files = _case_from_runtime(file, first.name, batch, expected)
     else:
         files = _case_from_file(file, first.name, batch, expected)
     _CASE_FOLDER.write(folder, files, overwrite)

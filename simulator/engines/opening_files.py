@@ -5,10 +5,12 @@ from pathlib import Path
 
 import onnx
 
-from bittrue.files import PathLike, existing, reading
+from bittrue.files import BittrueError, PathLike, existing, reading
 from bittrue.files.onnx_reading import read_onnx
 from bittrue.files.tflite.model import IDENTIFIER
+from bittrue.graph.graph import Graph
 from bittrue.graph.model import Interface, Runner
+from bittrue.importer.onnx.quantized.reading import read_quantized
 from bittrue.importer.tflite.standard_int8 import read_standard_int8
 from bittrue.simulator.engines.file_runner import FileRunner
 from bittrue.simulator.engines.litert.isolated_session import IsolatedSession
@@ -16,6 +18,7 @@ from bittrue.simulator.engines.litert.session import KERNELS
 from bittrue.simulator.engines.litert.standard_file import StandardFile
 from bittrue.simulator.engines.litert.tflite_file import TFLiteFile
 from bittrue.simulator.engines.onnxruntime.onnx_file import OnnxFile
+from bittrue.simulator.engines.quantized_onnx_file import QuantizedOnnxFile
 from bittrue.simulator.engines.registry import open_engine
 
 
@@ -32,9 +35,25 @@ def is_tflite_file(path: PathLike) -> bool:
         return has_tflite_suffix or _is_tflite(stream.read(8))
 
 
-def open_file(path: PathLike, interface: Interface | None) -> FileRunner:
+def _open_beside_graph(path: Path, interface: Interface, graph: Graph) -> OnnxFile:
+    """Another tool's quantized file shows its layers too, if the importer takes it. Any other can still be run."""
+    plain = OnnxFile(read_onnx(path), str(path), interface)
+    if plain.is_own_export:
+        return plain
+    try:
+        exact = read_quantized(plain.model, path, [interface.input_shapes]).model
+    except BittrueError:
+        return plain
+    return QuantizedOnnxFile(plain.model, str(path), interface, exact, graph)
+
+
+def open_file(path: PathLike, interface: Interface | None, graph: Graph | None = None) -> FileRunner:
+    """`graph` is that of the model with this interface, if it has one."""
     file = Path(path)
     if not is_tflite_file(file):
+        is_from_onnx = graph is not None and any(x.file_format == "onnx" for x in graph.definitions.values())
+        if interface is not None and graph is not None and is_from_onnx:
+            return _open_beside_graph(file, interface, graph)
         return OnnxFile(read_onnx(file), str(file), interface)
     with reading(file, "a model"):
         if interface and interface.input_types:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from bittrue.files import InputError, PathLike
 from bittrue.graph.model import Model, Run
-from bittrue.simulator.compare import port_scales, tail_nodes, tails
+from bittrue.simulator.compare import port_scales, quantized_files, tail_nodes, tails
 from bittrue.simulator.compare.own_exports import check_device, check_output_limits, embedded_graph
 from bittrue.simulator.compare.results import Check, require_same_outputs
 from bittrue.simulator.compare.tail_nodes import TailNodes
@@ -13,6 +13,7 @@ from bittrue.simulator.engines.litert.standard_file import StandardFile
 from bittrue.simulator.engines.onnxruntime.host_tail import tail_checksum
 from bittrue.simulator.engines.onnxruntime.onnx_file import OnnxFile
 from bittrue.simulator.engines.opening_files import open_file
+from bittrue.simulator.engines.quantized_onnx_file import QuantizedOnnxFile
 from bittrue.simulator.golden.checking import compare_run, compare_tail_results
 from bittrue.simulator.golden.fingerprint import coding
 from bittrue.simulator.golden.sources import recorded_port_quantization, stored_standard_model
@@ -55,7 +56,8 @@ def _check_tail(
     forms: list[TailNodes] = []
     if isinstance(file, OnnxFile):
         tails.explain_unproven(check, file)
-        if golden.tail_checksum and tail_checksum(file).startswith(golden.tail_checksum):
+        checksum = file.tail_checksum if isinstance(file, QuantizedOnnxFile) else tail_checksum(file)
+        if golden.tail_checksum and checksum.startswith(golden.tail_checksum):
             return
         forms = _recorded_tail_forms(golden, load_recorded_model)
         if tails.compare_nodes(check, forms, file):
@@ -78,7 +80,8 @@ def _check_coding(check: Check, golden: GoldenSet, file: StandardFile) -> None:
 
 
 def check_file(golden: GoldenSet, path: PathLike, load_recorded_model: RecordedModelLoader = lambda: None) -> Check:
-    file = open_file(path, golden.interface)
+    graph = None if golden.has_simulate_mode else stored_standard_model(golden).graph
+    file = open_file(path, golden.interface, graph)
     run = file.run(golden.inputs, layers=True)
     check = _compare_values(golden, file, run)
     if golden.has_simulate_mode:
@@ -87,6 +90,9 @@ def check_file(golden: GoldenSet, path: PathLike, load_recorded_model: RecordedM
     else:
         port_scales.check_standard_int8(check, recorded_port_quantization(golden), file)
         check_device(check, stored_standard_model(golden), file)
+    if isinstance(file, QuantizedOnnxFile):
+        exact_check = _compare_values(golden, file, file.exactly().run(golden.inputs, layers=True))
+        quantized_files.explain(check, file, exact_check)
     if isinstance(file, StandardFile):
         _check_coding(check, golden, file)
     if golden.has_tail and not file.stops_before_tail:

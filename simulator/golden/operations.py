@@ -24,7 +24,7 @@ from bittrue.simulator.golden.report import Recording
 from bittrue.simulator.golden.store import GoldenSet
 from bittrue.simulator.golden.vectors import choosing
 from bittrue.simulator.loading.objects import AnyModel, as_model, example_for
-from bittrue.simulator.loading.sources import open_source, require_weights
+from bittrue.simulator.loading.sources import open_source, open_with_example, require_weights
 from bittrue.simulator.reference import with_reference
 from bittrue.targets.finding import find_target
 from bittrue.targets.max7800x.described import Described
@@ -109,8 +109,9 @@ def record(model: Model, example: Any, source: Source | None, destination: Desti
 def record_source(source: Source, example: Any, destination: Destination, count: int) -> Recording:
     """Load a model from its files, at the shapes of `example`, and record it."""
     require_weights(source)
-    needs_shapes = example is not None and kind_of(source.model) != "export"
-    shapes = [values.shapes_of(values.as_example(example))] if needs_shapes else []
+    if kind_of(source.model) == "export":  # which may leave sizes open
+        return record(open_with_example(source, example), example, source, destination, count)
+    shapes = [] if example is None else [values.shapes_of(values.as_example(example))]
     return record(open_source(source, shapes), example, source, destination, count)
 
 

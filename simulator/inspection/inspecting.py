@@ -1,18 +1,35 @@
 """Inspect a model of any target."""
 
 from bittrue.graph.model import Model
+from bittrue.simulator.builds.hazard import Hazard
 from bittrue.simulator.builds.hazards import hazards_of
+from bittrue.simulator.builds.onnx_runtime.hazards import hazards_in_file
+from bittrue.simulator.engines.quantized_onnx_file import QuantizedOnnxFile
 from bittrue.simulator.inspection.arena import arena_of
 from bittrue.simulator.inspection.chip import inspect_for_chip
 from bittrue.simulator.inspection.layers import network_inputs, peak_activation_bytes, row_of
 from bittrue.simulator.inspection.result import Inspection
 from bittrue.targets.max7800x.devices import Device
+from bittrue.targets.onnx_runtime.target import OnnxRuntime
 
 _ABOUT_THE_PEAK = "The peak counts only the tensors that are alive at once. It is too small as the size of an arena."
 _NO_OPERATORS = (
     "Not checked: hazards and the arena, as this export does not hold the model's TFLite operators. Inspect the TFLite "
     "file that it was exported from."
 )
+_AS_INT8 = "The file's uint8 activations are listed as int8, with their values and zero points 128 less."
+
+
+def _for_onnx_runtime(model: Model) -> tuple[list[Hazard], list[str]]:
+    """The hazards, and the notes."""
+    notes = []
+    if model.tail is not None:
+        notes.append(f"Not covered: {model.tail}, in floating point after the last layer. Its last bits can differ.")
+    if not isinstance(model.file, QuantizedOnnxFile):  # an exact export
+        return [], notes
+    if any(layer.dtype == "uint8" for layer in model.file.read.layers.values()):
+        notes.append(_AS_INT8)
+    return hazards_in_file(model.file), notes
 
 
 def inspect_model(model: Model, trained: bool, plan: bool = True) -> Inspection:
@@ -30,10 +47,12 @@ def inspect_model(model: Model, trained: bool, plan: bool = True) -> Inspection:
         "weight_bytes": sum(row.weight_bytes for row in rows),
         "peak_activation_bytes": peak_activation_bytes(graph, rows),
     }
-    notes = [_ABOUT_THE_PEAK]
-    hazards = hazards_of(model)
-    if hazards is None:
-        notes.append(_NO_OPERATORS)
+    hazards: list[Hazard] | None
+    if isinstance(model.target, OnnxRuntime):
+        hazards, notes = _for_onnx_runtime(model)
+    else:
+        hazards = hazards_of(model)
+        notes = [_ABOUT_THE_PEAK] if hazards is not None else [_ABOUT_THE_PEAK, _NO_OPERATORS]
     arena = arena_of(model)
     if arena is not None:
         totals["arena_bytes"] = arena.used_bytes

@@ -57,10 +57,11 @@ def _multiply_accumulates(graph: Graph, layer: Layer) -> int:
     for node in layer.body:
         if not isinstance(node.op, ops.Weighted):
             continue
-        if layer.kind != "TRANSPOSE_CONV":
+        if layer.kind not in ("TRANSPOSE_CONV", "ConvTranspose") or layer.definition is None:
             total += node.op.multiplications(graph.operand(node))
         elif layer.inputs:  # its body spreads the input out with zeros, which a runtime does not multiply
-            pixels = math.prod(graph.values[layer.inputs[0]].shape[:-1])
+            shape = graph.values[layer.inputs[0]].shape
+            pixels = math.prod(shape[1:] if layer.definition.file_format == "onnx" else shape[:-1])
             total += node.op.weight.size * pixels
     return total
 

@@ -4,14 +4,16 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from bittrue.files.values import Shape
-from bittrue.simulator.builds.hazards import Hazard
+from bittrue.simulator.builds.hazard import Hazard
 from bittrue.targets.max7800x.devices import Device
 from bittrue.targets.max7800x.fit import Violation
 from bittrue.targets.max7800x.placement.check import Placement
+from bittrue.targets.onnx_runtime.target import ONNX_RUNTIME
 from bittrue.targets.tflite_micro.arena.estimate import Arena
 from bittrue.targets.tflite_micro.arena.kernels import Core
 
 _OTHER_BUILDS = "another build of tflite-micro, CMSIS-NN or ESP-NN"
+_SAME_ON_EVERY_CPU = "No hazards: every layer is proven to give these results in ONNX Runtime on x86 and on Arm64."
 _SINGLE_ROUNDING = (
     "Single rounding is not counted: that build option changes nearly every layer, and has its own devices."
 )
@@ -139,7 +141,7 @@ class Inspection:
     totals: dict[str, int]
     notes: tuple[str, ...]
     chip: ChipFit | None = None
-    hazards: list[Hazard] | None = None  # None if they were not looked for, as there are no TFLite operators
+    hazards: list[Hazard] | None = None  # None if they were not looked for, as there are no operators to judge
     arena: ArenaEstimate | None = None
 
     @property
@@ -176,9 +178,14 @@ class Inspection:
         """None if hazards were not looked for."""
         if self.hazards is None:
             return None
-        if not self.hazards:
-            return f"No hazards: no layer is known to differ on {_OTHER_BUILDS}. {_SINGLE_ROUNDING}"
         layers = {hazard.layer for hazard in self.hazards}
+        if self.device == ONNX_RUNTIME.name:
+            in_some = (
+                f"Hazards in {len(layers)} layer(s), which ONNX Runtime can compute otherwise, depending on the CPU."
+            )
+            return in_some if layers else _SAME_ON_EVERY_CPU
+        if not layers:
+            return f"No hazards: no layer is known to differ on {_OTHER_BUILDS}. {_SINGLE_ROUNDING}"
         return f"Hazards in {len(layers)} layer(s), which can differ on {_OTHER_BUILDS}. {_SINGLE_ROUNDING}"
 
     def _hazards_as_json(self) -> list[dict[str, Any]] | None:

@@ -27,6 +27,7 @@ from bittrue.simulator.engines.litert.tflite_file import TFLiteFile
 from bittrue.simulator.engines.onnxruntime.host_tail import HostTail
 from bittrue.simulator.engines.onnxruntime.onnx_file import OnnxFile
 from bittrue.simulator.engines.opening_files import is_tflite_file, open_file
+from bittrue.simulator.engines.quantized_onnx_file import QuantizedOnnxFile
 from bittrue.targets.finding import find_target
 
 _NO_GRAPH = "it holds no graph, as only exact ONNX files of this release or later do"
@@ -83,7 +84,7 @@ def _model_without_graph(file: FileRunner, target: Target, cause: str) -> Model:
 def _quantized_onnx_model(file: onnx.ModelProto, path: PathLike, candidates: Sequence[tuple[Shape, ...]]) -> Model:
     """Another tool's quantized file, with ONNX Runtime as its runtime."""
     model = read_quantized(file, path, candidates).model
-    return replace(model, file=OnnxFile(file, str(path), model))
+    return replace(model, file=QuantizedOnnxFile(file, str(path), model, model, model.graph))
 
 
 def _open_export(file: FileRunner, path: PathLike) -> Model:

@@ -21,6 +21,7 @@ from bittrue.simulator.loading.provided_modules import provided
 from bittrue.targets.finding import find_target
 from bittrue.targets.max7800x.described import Described
 from bittrue.targets.max7800x.placement.check import warn_of_faults
+from bittrue.targets.onnx_runtime.target import ONNX_RUNTIME, OnnxRuntime
 
 if TYPE_CHECKING:
     from torch import nn
@@ -44,7 +45,7 @@ def _require_shapes(candidates: CandidateShapes) -> None:
 
 
 def _may_have_averages(model: Model) -> bool:
-    if not model.has_graph:
+    if not model.has_graph or isinstance(model.target, OnnxRuntime):
         return True
     return any(isinstance(node.op, Pool) and node.op.kind == "avg" for node in model.graph.nodes)
 
@@ -60,6 +61,11 @@ def _open_integer_file(source: Source, candidates: CandidateShapes, belief: samp
     if source.device is not None:
         wanted = find_target(source.device).name
         if wanted != model.target.name:
+            if isinstance(model.target, OnnxRuntime):
+                raise InputError(
+                    f"{path}: is computed for the device {model.target.name}, not {wanted}. Leave the device out, or "
+                    f"make a model for that one with bittrue convert --device {wanted}."
+                )
             raise InputError(
                 f"{path}: was exported for the {model.target.name}, not the {wanted}. Leave the device out."
             )
@@ -113,6 +119,10 @@ def open_source(source: Source, candidates: CandidateShapes, belief: samples.Bel
     kind = kind_of(source.model)
     if source.no_bias and kind != "description":
         raise InputError(f"{source.model}: --no-bias counts the layers of a description. Leave it out, or name one.")
+    if kind != "export" and str(source.device).lower() == ONNX_RUNTIME.name:
+        raise InputError(
+            f"{source.model}: the device {ONNX_RUNTIME.name} is only for a quantized ONNX file. Leave it out."
+        )
     model = _import_model(source, candidates, belief)
     conversion = conversion_record.read_record(source.model)
     if conversion is not None:

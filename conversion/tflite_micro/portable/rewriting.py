@@ -12,7 +12,8 @@ from bittrue.files.tflite.model import Network, Operator, Tensor
 from bittrue.files.tflite.reader import read_network
 from bittrue.files.tflite.writer import write_network
 from bittrue.importer.tflite.naming import layer_names
-from bittrue.simulator.builds.hazards import Hazard, hazards_in
+from bittrue.simulator.builds.hazard import Hazard
+from bittrue.simulator.builds.hazards import hazards_in
 from bittrue.targets.tflite_micro.target import TFLITE_MICRO
 
 _MOST_ROUNDS = 64  # moving a scale helps about every other time, and can upset the next operator

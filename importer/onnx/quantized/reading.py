@@ -38,6 +38,11 @@ class QuantizedFile:
     layers: dict[str, FileLayer]
     tensors: dict[str, Tensor]  # what is known of each of the file's tensors
 
+    @property
+    def batch_size(self) -> int:
+        """1 if it is free."""
+        return ports.batch_of(ports.declared_inputs(self.file.graph)).size
+
 
 class _Reader:
     def __init__(self, file: onnx.ModelProto, candidates: Sequence[tuple[Shape, ...]]) -> None:

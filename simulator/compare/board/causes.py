@@ -7,7 +7,8 @@ library's defect may: its wrong values cannot be simulated, so it *fits* if its 
 from bittrue.files import listing
 from bittrue.files.values import Batch
 from bittrue.graph.model import Model
-from bittrue.simulator.builds.hazards import Hazard, hazards_of
+from bittrue.simulator.builds.hazard import Hazard
+from bittrue.simulator.builds.hazards import hazards_of
 from bittrue.simulator.builds.other_devices import OtherDevices, other_devices
 from bittrue.simulator.compare.board.judging import Expected, compare_values
 from bittrue.simulator.compare.board.results import BoardResults

@@ -110,8 +110,11 @@ class OnnxFile(FileRunner):
             exposed.graph.output.add(name=layer.tensor)
         return self._open_session(exposed)
 
+    def feed(self, batch: Batch) -> dict[str, Array]:
+        return {name: values.astype(port.dtype) for (name, port), values in zip(self._inputs.items(), batch)}
+
     def compute(self, batch: Batch, layers: bool) -> Run:
-        feed = {name: values.astype(port.dtype) for (name, port), values in zip(self._inputs.items(), batch)}
+        feed = self.feed(batch)
         layer_results = {}
         if layers and self.layers:
             stored = self._layer_session.run(None, feed)

@@ -96,6 +96,8 @@ def tail(model: Model) -> list[str]:
     """The names of the host's calls, without those that only reshape or copy."""
     if model.tail is None:
         return []
+    if not model.target.has_simulate_mode:  # the importer has left those out
+        return list(model.tail.calls)
     from bittrue.layers.capture import movement  # this needs torch
 
     return [name.strip("_") for name in model.tail.calls if name not in movement.RESHAPES | movement.COPIES]

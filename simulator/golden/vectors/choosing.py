@@ -166,6 +166,7 @@ def choose(model: Model, given: Batch, count: int) -> Vectors:
     pool.add("user", tuple(x[: max(quota, _MOST_USER_CANDIDATES)] for x in given))
     pool.add("extreme", probes.as_model_inputs(model, probes.extremes(shapes)))
     pool.add("random", probes.as_model_inputs(model, noise))
+    pool.add("extreme", probes.near_ties(model))
     if examiner is None:
         spare_rows = range(pool.origins.count("user"), len(pool.origins))
         rows = _filled_up(list(range(quota)), spare_rows, count)

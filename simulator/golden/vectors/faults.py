@@ -14,8 +14,10 @@ from bittrue.graph import interpreter, ops, serialize
 from bittrue.graph.graph import Graph, Layer, Node
 from bittrue.graph.ops import Int64Array
 from bittrue.graph.sums import accumulate
+from bittrue.simulator.golden.vectors import float32_faults
 
 UPPER, LOWER, TIE, NEGATIVE = "upper limit", "lower limit", "rounding tie", "negative average"
+SINGLE_ROUNDING = "single rounding"
 _NO_LIMIT = 2**62
 
 
@@ -59,6 +61,12 @@ def _rescale_corners(rescale: ops.Rescale, operand: ops.Range, result: ops.Value
     return corners
 
 
+def operand_range(graph: Graph, node: Node) -> ops.Range:
+    """Of what the node's rescale takes."""
+    operand = graph.operand(node)
+    return node.op.accumulator_range(operand) if isinstance(node.op, ops.Weighted) else operand.range
+
+
 def possible_corners(graph: Graph, node: Node) -> list[str]:
     op = node.op
     operands = [graph.values[name] for name in node.inputs]
@@ -69,8 +77,7 @@ def possible_corners(graph: Graph, node: Node) -> list[str]:
     rescale = rescale_of(op)
     if rescale is None:
         return []
-    operand = op.accumulator_range(operands[0]) if isinstance(op, ops.Weighted) else operands[0].range
-    return _rescale_corners(rescale, operand, node.value)
+    return _rescale_corners(rescale, operand_range(graph, node), node.value)
 
 
 class _Planter:
@@ -150,6 +157,8 @@ class _Planter:
             yield Fault("floored averages", node, floored, NEGATIVE if corners else None)
         yield from self._without_limits(node, corners)
         yield from self._of_padding(node)
+        for name, values in float32_faults.plant(self._graph, node, self._tensors):
+            yield Fault(name, node, values)
 
     def _in_rounding(self, rounding: ops.Rounding) -> dict[str, ops.Op]:
         """The nodes whose multipliers round otherwise, with this rounding. The two agree without a right shift."""
@@ -159,7 +168,10 @@ class _Planter:
             if rescale is None or rescale.multiplier.exponent is not None:
                 continue
             multiplier = rescale.multiplier
-            if multiplier.rounding != rounding and min(multiplier.shifts) < 0 and max(multiplier.shifts) <= 30:
+            if multiplier.rounding == ops.Rounding.FLOAT32:
+                if len(float32_faults.witnesses(rescale, rounding, operand_range(self._graph, node)).operands):
+                    changed[node.name] = _with_rescale(node.op, float32_faults.in_fixed_point(rescale, rounding))
+            elif multiplier.rounding != rounding and min(multiplier.shifts) < 0 and max(multiplier.shifts) <= 30:
                 other = replace(rescale, multiplier=replace(multiplier, rounding=rounding))
                 changed[node.name] = _with_rescale(node.op, other)
         return changed
@@ -167,7 +179,7 @@ class _Planter:
     def faults(self, variants: Mapping[str, Graph]) -> Iterator[Fault]:
         for node in self._layer.body:
             yield from self._of_node(node)
-        yield from self._with_ops("single rounding", self._in_rounding(ops.Rounding.ONCE))
+        yield from self._with_ops(SINGLE_ROUNDING, self._in_rounding(ops.Rounding.ONCE))
         yield from self._with_ops("double rounding", self._in_rounding(ops.Rounding.TWICE))
         for name, variant in variants.items():
             other_ops = {node.name: variant.by_name[node.name].op for node in self._layer.body}

@@ -110,15 +110,22 @@ def _clamped_range(graph: Graph, tensor: str) -> ops.Range:
     return graph.values[tensor].range
 
 
-def _sources(graph: Graph, tensor: str, tables: tuple[ops.Table, ...] = ()) -> Iterator[tuple[str, Array, Array]]:
+def _is_function_of_a_byte(graph: Graph, node: Node) -> bool:
+    is_function = isinstance(node.op, ops.Table) or (isinstance(node.op, ops.Dequantize) and node.op.scales.size == 1)
+    return is_function and graph.operand(node).is_byte
+
+
+def _sources(graph: Graph, tensor: str, tables: tuple[ops.Op, ...] = ()) -> Iterator[tuple[str, Array, Array]]:
     """The tensors whose values end in this one, moved and looked up in tables, but not otherwise computed on.
 
     Each comes with the values that it can have, and what each of those becomes.
     """
     node = graph.by_name.get(tensor)
-    if node is not None and isinstance(node.op, (ops.Table, *ops.MOVES)):
+    if node is not None and _is_function_of_a_byte(graph, node):
+        yield from _sources(graph, node.inputs[0], (node.op, *tables))
+    elif node is not None and isinstance(node.op, ops.MOVES):
         for operand in dict.fromkeys(node.inputs):
-            yield from _sources(graph, operand, (node.op, *tables) if isinstance(node.op, ops.Table) else tables)
+            yield from _sources(graph, operand, tables)
     elif graph.values[tensor].is_byte and not (node and isinstance(node.op, ops.Constant)):
         low, high = _clamped_range(graph, tensor)
         values = results = np.arange(low, high + 1)
@@ -142,7 +149,7 @@ def responsive_outputs(graph: Graph, rivals: int = _MOST_RIVAL_CLASSES) -> list[
         for tensor, values, results in _sources(graph, output.tensor):
             node = graph.by_name.get(tensor)
             unsaturated = values[(results > results.min()) & (results < results.max())]
-            if node is not None and isinstance(node.op, ops.Softmax):
+            if node is not None and isinstance(node.op, ops.Softmax | ops.FloatSoftmax):
                 reach = max(softmax_steps_per_unit(node.op), 1.0)
                 aims.append(CloseClasses(node.inputs[0], reach, rivals))
             elif len(unsaturated):

@@ -39,7 +39,7 @@ def rows_that_differ(first: Arrays, second: Arrays) -> Flags:
 class OutputExaminer:
     def __init__(self, model: Model) -> None:
         self.others = other_devices(model) or OtherDevices()
-        self.own_engine = open_engine(model, threads=1)
+        self.own_engine = open_engine(Model.of(model.graph, model.target), threads=1)  # without any tail
         self.engines = {name: open_engine(other, threads=1) for name, other in self.others.differing.items()}
         self._limits = [output_limits(model.graph, output.tensor) for output in model.graph.outputs]
 

@@ -5,6 +5,7 @@ clamp. A node's *level* is its result ahead of both, in steps of that result. An
 no gradient on.
 """
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from numpy.typing import NDArray
 
 from bittrue.files.values import HIGHEST, LOWEST, Array, Shape
 from bittrue.graph import interpreter, ops
-from bittrue.graph.graph import Graph
+from bittrue.graph.graph import Graph, Node
 from bittrue.graph.sums import taps
 
 Floats = NDArray[np.float64]
@@ -32,8 +33,11 @@ def factors(rescale: ops.Rescale | None) -> Floats:
     return np.ldexp(np.array(multiplier.fractions, np.float64), np.add(multiplier.shifts, rescale.left_shift - 31))
 
 
-def softmax_steps_per_unit(op: ops.Softmax) -> float:
+def softmax_steps_per_unit(op: ops.Softmax | ops.FloatSoftmax) -> float:
     """By how many steps an operand must rise for its exponential to grow by the factor e."""
+    if isinstance(op, ops.FloatSoftmax):
+        top, below = np.maximum(op.exponentials[:2].astype(np.float64), 1e-30)
+        return 1 / max(math.log(top / below), 1e-6)
     return 2**26 / max(-float(op.exponents[1]), 1.0) if len(op.exponents) > 1 else 1.0
 
 
@@ -42,6 +46,8 @@ def _clamp_of(op: ops.Op) -> ops.Range | None:
         return op.rescale.clamp if op.rescale else None
     if isinstance(op, ops.Clamp):
         return op.low, op.high
+    if isinstance(op, ops.FloatSum | ops.FloatAverage):
+        return ops.INT8_RANGE
     return op.clamp if isinstance(op, ops.Rescale | ops.Elementwise) else None
 
 
@@ -111,13 +117,17 @@ def _elementwise(op: ops.Elementwise, gradient: Floats, operands: Operands) -> l
     return [_summed_to(gradient * slope, x.shape) for slope, x in zip(slopes, operands)]
 
 
-def _table(op: ops.Table, gradient: Floats, operands: Operands) -> list[Floats]:
-    entries = np.arange(len(op.values))
+def _slopes(table: Array) -> Floats:
+    """Along the last axis."""
+    entries = np.arange(table.shape[-1])
     above = np.minimum(entries + _TABLE_REACH, entries[-1])
     below = np.maximum(entries - _TABLE_REACH, 0)
-    values = op.values.astype(np.float64)
-    slopes = (values[above] - values[below]) / np.maximum(above - below, 1)
-    return [gradient * slopes[operands[0] - op.first]]
+    values = table.astype(np.float64)
+    return np.asarray((values[..., above] - values[..., below]) / np.maximum(above - below, 1))
+
+
+def _table(op: ops.Table, gradient: Floats, operands: Operands) -> list[Floats]:
+    return [gradient * _slopes(op.values)[operands[0] - op.first]]
 
 
 def _thresholds(op: ops.Thresholds, gradient: Floats, _: Operands) -> list[Floats]:
@@ -170,6 +180,22 @@ def _softmax(op: ops.Softmax, gradient: Floats, operands: Operands) -> list[Floa
     return [by_unit / softmax_steps_per_unit(op)]
 
 
+def _float_sum(op: ops.FloatSum, gradient: Floats, operands: Operands) -> list[Floats]:
+    return [_summed_to(gradient * factor, x.shape) for factor, x in zip(op.factors, operands)]
+
+
+def _float_average(op: ops.FloatAverage, gradient: Floats, operands: Operands) -> list[Floats]:
+    return _pool(op.geometry, gradient * (op.input_scale / op.output_scale), operands)
+
+
+def _float_softmax(op: ops.FloatSoftmax, gradient: Floats, operands: Operands) -> list[Floats]:
+    (x,) = operands
+    exponentials = op.exponentials[x.max(-1, keepdims=True) - x].astype(np.float64)
+    shares = exponentials / exponentials.sum(-1, keepdims=True)
+    by_unit = op.factor * shares * (gradient - (shares * gradient).sum(-1, keepdims=True))
+    return [by_unit / softmax_steps_per_unit(op)]
+
+
 def _concat(op: ops.Concat, gradient: Floats, operands: Operands) -> list[Floats]:
     ends = np.cumsum([x.shape[op.axis + 1] for x in operands])
     return np.split(gradient, ends[:-1], op.axis + 1)
@@ -190,12 +216,43 @@ _RULES: dict[type[ops.Op], Callable[[Any, Floats, Operands], list[Floats]]] = {
     ops.Reduce: lambda op, gradient, operands: [np.broadcast_to(gradient, operands[0].shape)],
     ops.Bilinear: _bilinear,
     ops.Softmax: _softmax,
+    ops.FloatSum: _float_sum,
+    ops.FloatAverage: _float_average,
+    ops.FloatSoftmax: _float_softmax,
+    ops.Dequantize: lambda op, gradient, _: [gradient * op.scales],
     ops.Reshape: lambda op, gradient, operands: [gradient.reshape(operands[0].shape)],
     ops.Transpose: lambda op, gradient, _: [gradient.transpose(0, *(np.argsort(op.order) + 1))],
     ops.Take: _take,
     ops.Concat: _concat,
     ops.Pad: lambda op, gradient, _: [_unpadded(gradient, op.widths)],
 }
+
+
+def _two_table_operands(graph: Graph, node: Node) -> tuple[str, str] | None:
+    """A table of two operands has the index `major * 256 + minor`. These are their names, if the node is one."""
+    index = graph.by_name.get(node.inputs[0]) if isinstance(node.op, ops.Table) else None
+    if index is None or not isinstance(index.op, ops.Elementwise) or index.op.kind != "add":
+        return None
+    shifted = graph.by_name.get(index.inputs[0])
+    if shifted is None or shifted.op != ops.Rescale(left_shift=8):
+        return None
+    return shifted.inputs[0], index.inputs[1]
+
+
+def _table_of_two(op: ops.Table, gradient: Floats, index: Array, operands: Operands) -> list[Floats]:
+    table = op.values.reshape(-1, 256)
+    position = np.divmod(index - op.first, 256)
+    slopes = [_slopes(table.T).T[position], _slopes(table)[position]]
+    return [_summed_to(gradient * slope, x.shape) for slope, x in zip(slopes, operands)]
+
+
+def _of_operands(graph: Graph, node: Node, gradient: Floats, tensors: Mapping[str, Array]) -> list[tuple[str, Floats]]:
+    pair = _two_table_operands(graph, node)
+    if pair is not None and isinstance(node.op, ops.Table):
+        operands = [tensors[name] for name in pair]
+        return list(zip(pair, _table_of_two(node.op, gradient, tensors[node.inputs[0]], operands)))
+    rule = _RULES[type(node.op)]
+    return list(zip(node.inputs, rule(node.op, gradient, [tensors[name] for name in node.inputs])))
 
 
 def input_gradients(graph: Graph, tensors: Mapping[str, Array], of_levels: Mapping[str, Floats]) -> list[Floats]:
@@ -210,10 +267,8 @@ def input_gradients(graph: Graph, tensors: Mapping[str, Array], of_levels: Mappi
                 is_inside = (tensors[node.name] > limits[0]) & (tensors[node.name] < limits[1])
                 gradient = gradient * np.where(is_inside, 1.0, _LEAK)
             parts.append(gradient)
-        rule = _RULES.get(type(node.op))
-        if not parts or rule is None:
+        if not parts or type(node.op) not in _RULES:
             continue
-        of_operands = rule(node.op, sum(parts[1:], start=parts[0]), [tensors[name] for name in node.inputs])
-        for name, gradient in zip(node.inputs, of_operands):
+        for name, gradient in _of_operands(graph, node, sum(parts[1:], start=parts[0]), tensors):
             of_results[name] = of_results[name] + gradient if name in of_results else gradient
     return [of_results.get(name, np.zeros(tensors[name].shape)) + of_levels.get(name, 0.0) for name in graph.inputs]

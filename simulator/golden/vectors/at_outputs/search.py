@@ -6,25 +6,29 @@ around that one are tried on the fastest engine, until some hit it and the diffe
 """
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
 from bittrue.files.values import HIGHEST, LOWEST, Batch
 from bittrue.graph import ops
-from bittrue.graph.graph import Graph, Layer
+from bittrue.graph.graph import Graph, Layer, Output
 from bittrue.graph.model import Model
 from bittrue.simulator import probes
 from bittrue.simulator.builds.equivalence import steps_after_products
 from bittrue.simulator.builds.other_devices import give_same_outputs, layers_computed_otherwise
+from bittrue.simulator.engines.registry import open_engine
+from bittrue.simulator.golden.vectors import float32_faults
 from bittrue.simulator.golden.vectors.at_outputs import aims
 from bittrue.simulator.golden.vectors.at_outputs.descent import descend
 from bittrue.simulator.golden.vectors.at_outputs.findings import OutputExaminer, rows_that_differ
-from bittrue.simulator.golden.vectors.faults import LOWER, UPPER
+from bittrue.simulator.golden.vectors.faults import LOWER, SINGLE_ROUNDING, UPPER, operand_range
 from bittrue.simulator.golden.vectors.findings import Findings
 
 _VALUE_COST = 100  # of handling one activation, in multiply-accumulates, which the budgets count too
 _DESCENT_BUDGET = 1e10  # of the interpreter, for each kind of aim
 _TRIAL_BUDGET = 3e11  # of the fastest engine, for each device
+_WITNESS_BUDGET = 1e10  # of the fastest engine, for each layer
 _NOISE_BUDGET = 3e9
 _MOST_NOISE = 256  # inputs
 _STEPS = 24
@@ -88,6 +92,24 @@ def _open_limits(graph: Graph, known: Findings) -> list[aims.AtAccumulator]:
     return found
 
 
+def _open_roundings(graph: Graph, known: Findings) -> list[aims.AtAccumulator]:
+    """For each float32 multiplier behind weights that no input has told from an exact product so far."""
+    found = []
+    for node in graph.nodes:
+        flags = known.faults.get((node.layer or "", SINGLE_ROUNDING))
+        rescale = node.op.rescale if isinstance(node.op, ops.Weighted) else None
+        if flags is None or flags.any() or rescale is None or rescale.multiplier.rounding != ops.Rounding.FLOAT32:
+            continue
+        channels, accumulators = float32_faults.witnesses(rescale, ops.Rounding.ONCE, operand_range(graph, node))
+        if len(channels) and len(rescale.multiplier.fractions) == 1:  # which serves every channel
+            every_channel = np.arange(node.value.shape[-1 if isinstance(node.op, ops.Linear) else 0])
+            channels, accumulators = (grid.ravel() for grid in np.meshgrid(every_channel, accumulators))
+        if len(channels):
+            kept = np.random.default_rng(0).permutation(len(channels))[:_MOST_WITNESSES]
+            found.append(aims.AtAccumulator(node, channels[kept], accumulators[kept]))
+    return found
+
+
 class _Search:
     """Its inputs are int8, whatever the model takes."""
 
@@ -127,6 +149,26 @@ class _Search:
             descend(self._model, _rows_of(starts, slice(row, row + 1)), [aim], self._steps)
             for row, aim in enumerate(open_limits)
         ]
+
+    def _at_witness(self, aim: aims.AtAccumulator, trial_count: int) -> Batch:
+        """At most one input, for which the aim's node gives other values with an exact product."""
+        graph = self._model.graph
+        op = aim.node.op
+        assert isinstance(op, ops.Weighted) and op.rescale is not None
+        exact_op = replace(op, rescale=float32_faults.in_fixed_point(op.rescale, ops.Rounding.ONCE))
+        exact = replace(aim.node, name=f"{aim.tensor}/exact", op=exact_op, layer=None)
+        both = Graph(graph.inputs, (*graph.needed_for([aim.tensor]), exact), (Output(aim.tensor), Output(exact.name)))
+        engine = open_engine(Model.of(both, self._model.target), threads=1)
+        centres = descend(self._model, probes.varied(self._model.input_shapes, 2, seed=5), [aim], self._steps)
+        trials = self._around(centres, trial_count)
+        own, other = engine.run(probes.as_model_inputs(self._model, trials)).outputs
+        return _rows_of(trials, np.flatnonzero(rows_that_differ([own], [other]))[:1])
+
+    def at_witnesses(self, known: Findings) -> list[Batch]:
+        open_roundings = _open_roundings(self._model.graph, known)[: self._rows]
+        input_size = sum(map(math.prod, self._model.input_shapes))
+        affordable = min(_WITNESS_BUDGET // self._cost, _VALUES_IN_TRIALS // input_size)
+        return [self._at_witness(aim, int(np.clip(affordable, _MOST_ROWS, 2048))) for aim in open_roundings]
 
     def _hits(self, device: str, trials: Batch) -> Batch:
         typed = probes.as_model_inputs(self._model, trials)
@@ -171,7 +213,7 @@ def search(model: Model, examiner: OutputExaminer, known: Findings, count: int) 
     """Candidates for a set of `count` vectors, in the model's types. `known` is what the other candidates show."""
     state = _Search(model, examiner)
     responsive = state.responsive(count)
-    found = probes.join(responsive, *state.past_limits(known))
+    found = probes.join(responsive, *state.past_limits(known), *state.at_witnesses(known))
     searched: list[Graph] = []
     for device, other in examiner.others.differing.items():
         is_like_an_earlier = any(give_same_outputs(earlier, other.graph) for earlier in searched)
