@@ -31,7 +31,8 @@ def join(runs: list[Run]) -> Run:
     if len(runs) == 1:
         return runs[0]
     outputs = [np.concatenate(parts) for parts in zip(*(run.outputs for run in runs))]
-    layers = {name: np.concatenate([run.layers[name] for run in runs]) for name in runs[0].layers}
+    shown = [name for name in runs[0].layers if all(name in run.layers for run in runs)]
+    layers = {name: np.concatenate([run.layers[name] for run in runs]) for name in shown}
     return Run(outputs, layers)
 
 

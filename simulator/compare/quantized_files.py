@@ -42,7 +42,9 @@ def _unseen_before(file: QuantizedOnnxFile, tensor: str, seen: set[str]) -> set[
 
 
 def _seen_layers(check: Check, file: QuantizedOnnxFile) -> set[str]:
-    """By the file's own names."""
+    """Those that were compared for every input, by the file's own names."""
+    if file.hid_layers:
+        return set()
     compared = {tensor.name for tensor in check.tensors if tensor.kind == "layer"}
     return {own for own, name in file.names.items() if name in compared}
 

@@ -64,7 +64,7 @@ def _layers_by_structure(graph: Graph) -> dict[int, list[str]]:
 def _paired_layers(own: Graph, other: Graph) -> dict[str, str]:
     """For layers of `own`, their names in `other`. Names count nodes, so they differ between two forms of a network."""
     other_layers = _layers_by_structure(other)
-    pairs = {}
+    pairs: dict[str, str] = {}
     for key, names in _layers_by_structure(own).items():
         other_names = other_layers.get(key, [])
         if names == other_names or len(names) == len(other_names) == 1:

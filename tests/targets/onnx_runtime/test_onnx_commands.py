@@ -237,7 +237,9 @@ def test_layers_are_not_shown_from_a_graph_that_gives_other_outputs(monkeypatch)
     change(other, "attribute")
     make = OptimizedGraph.__init__
     monkeypatch.setattr(OptimizedGraph, "__init__", lambda self, _, family: make(self, other, family))
-    unchanged = bittrue.compare(bittrue.load("net.onnx"), None).checks[-1]
+    inputs = np.random.default_rng(0).normal(size=(3, 3, 4, 4)).astype(np.float32)
+    inputs[0] = 0  # for which both give the same
+    unchanged = bittrue.compare(bittrue.load("net.onnx"), None, inputs=inputs).checks[-1]
     assert [tensor.kind for tensor in unchanged.tensors] == ["output"]
     assert "not shown" in unchanged.notes[0]
 
