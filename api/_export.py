@@ -20,7 +20,7 @@ def export(
     channels_last: bool = False,
     force: bool = False,
 ) -> Export:
-    """Write the model in mode "full", "simplified", "integer" or "tflite", having checked it against simulate mode.
+    """Write the model in mode "full", "simplified", "integer" or "tflite", having checked the file against it.
 
     The default is "tflite" for a path that ends in .tflite, and "full" for any other.
     `simplify` lets onnxsim tidy the file. `remove_clamp` drops the saturation from a "simplified" one.

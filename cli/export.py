@@ -25,7 +25,7 @@ def export(
     json: Json = None,
     force: Force = False,
 ) -> None:
-    """Write the model as a file, having checked it against simulate mode."""
+    """Write the model as a file, having checked that the file computes the same."""
     import bittrue
 
     subject = model.open()

@@ -28,7 +28,7 @@ class Export:
         verdicts = {
             "exact": f"exact, and equal to {reference} on {self.compared:,} values",
             "unproven": f"equal to {reference} on {self.compared:,} values, but unproven for other inputs",
-            "inexact": "inexact, as it leaves out the chip's rounding",
+            "inexact": "inexact, as it leaves out the device's rounding",
         }
         return f"mode {self.mode}, {self.size:,} bytes: {verdicts[self.exactness]}"
 

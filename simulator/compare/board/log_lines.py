@@ -126,7 +126,16 @@ def _look_like_numbers(words: Sequence[str]) -> bool:
 
 
 def _split(text: str) -> tuple[str, list[str]] | None:
-    """The label and the words behind it, which are numbers unless the line is damaged. None for any other text."""
+    """The label and the words behind it, which are numbers unless the line is damaged. None for any other text.
+
+    The label is the shortest one that leaves only numbers. For example:
+
+        3 -7 12                     has no label
+        main: vector 2: 3 -7 12     has the label `main: vector 2:`
+        output 3 -7 12              has the label `output`, since three numbers follow it
+        out: 3 -7 wifi: up          has the label `out:`, and is damaged
+        booting in 3                is other text
+    """
     ends = [match.end() for match in _END_OF_LABEL.finditer(text)]
     for end in [0, *ends]:
         words = numerals.words_of(text[end:])
@@ -153,7 +162,11 @@ def _is_garbled_row(text: str, previous: Line) -> bool:
 
 
 def _goes_on(head: Line, count: int, size: int) -> bool:
-    """Whether bare numbers continue this labelled line, which with its continuations has `count` numbers so far."""
+    """Whether bare numbers continue this labelled line, which with its continuations has `count` numbers so far.
+
+    They continue any label that stands alone, such as `scores:`. After a line such as `vector 0: 3 -7 12`, they are
+    the rest of a wrapped result if that is short of `size` numbers.
+    """
     if not _names_results(_key_of(head.label)):
         return bool(head.label) and not head.words
     return not head.words or (len(head.words) > _LARGEST_LIKE_A_BANNER and count % size != 0)
@@ -200,7 +213,11 @@ def _candidates(all_series: Sequence[_Series], wanted: Wanted) -> list[_Series]:
 
 
 def _outranks(series: _Series, rival: _Series, wanted: Wanted) -> bool:
-    """Whether the rival is an echo of the inputs, or only looks like results as a banner may."""
+    """Whether the rival is an echo of the inputs, or only looks like results as a banner may.
+
+    So `output: ...` outranks `input: ...`, and the `clock: 96 48` of a boot banner ahead of it. It does not outrank
+    `result: ...`. If no series outranks all the others, the log is refused.
+    """
     is_bare = not series.key
     if rival.names_inputs:
         return series.names_results or is_bare
