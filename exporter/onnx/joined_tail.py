@@ -89,7 +89,7 @@ def _for_each_input(model: Model, host: onnx.ModelProto, dtypes: Sequence[DTypeL
 
     values = [model.graph.values[port.name] for port in host.graph.input]
     rows = [one_row(port.name, value.dtype, value.shape) for port, value in zip(inner.input, values)]
-    results = [one_row(port.name, *form) for port, *form in zip(inner.output, dtypes, model.output_shapes)]
+    results = list(map(one_row, [port.name for port in inner.output], dtypes, model.output_shapes))
     nodes = []
     for row, port in zip(rows, inner.input):
         later_sizes = [axis.dim_value for axis in port.type.tensor_type.shape.dim[1:]]
@@ -101,8 +101,9 @@ def _for_each_input(model: Model, host: onnx.ModelProto, dtypes: Sequence[DTypeL
     body = helper.make_graph(nodes, "one input", rows, results, inner.initializer)
     inputs = [declare(port.name, value.dtype, value.shape) for port, value in zip(host.graph.input, values)]
     outputs = [declare(f"result{index}", *form) for index, form in enumerate(zip(dtypes, model.output_shapes))]
-    names = ([port.name for port in ports] for ports in (inputs, outputs))
-    scan = helper.make_node("Scan", *names, name="scan", body=body, num_scan_inputs=len(inputs))
+    input_names = [port.name for port in inputs]
+    output_names = [port.name for port in outputs]
+    scan = helper.make_node("Scan", input_names, output_names, "scan", body=body, num_scan_inputs=len(inputs))
     graph = helper.make_graph([scan], "tail", inputs, outputs)
     return helper.make_model(graph, opset_imports=host.opset_import, ir_version=host.ir_version)
 

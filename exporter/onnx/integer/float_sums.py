@@ -62,7 +62,7 @@ class PlainSum(NamedTuple):
 
     def results(self, first: NDArray[np.float32] = FIRST, second: NDArray[np.float32] = SECOND) -> Bytes:
         first_scale, second_scale, result_scale = (np.asarray(scale, np.float32) for scale in self.scales)
-        first_zero, second_zero, result_zero = np.float32(self.zero_points)
+        first_zero, second_zero, result_zero = np.array(self.zero_points, np.float32)
         total = (first - first_zero) * first_scale + (second - second_zero) * second_scale
         return to_bytes(np.rint((total + np.asarray(self.constant, np.float32)) / result_scale) + result_zero)
 

@@ -54,7 +54,7 @@ def table(builder: IntegerBuilder, op: ops.Table, result: Value, x: Stored) -> S
     y = builder.convert(x, np.uint8, -op.first)
     offset = UNSIGNED_OFFSET if result.dtype == "int8" else 0
     entries = (op.values.astype(np.int16) + offset).astype(np.uint8)
-    unclamped = np.arange(256)
+    unclamped = np.arange(256, dtype=np.uint8)
     low, high = int(entries.min()), int(entries.max())
     if not np.array_equal(unclamped.clip(low, high), entries):
         line = tables.as_line(entries) if len(result.shape) > 1 else None
