@@ -10,6 +10,7 @@ import pytest
 
 import bittrue
 
+from helpers.quantized_exports import LEVELS, run_plainly
 from helpers.quantized_onnx import Bytes, FileMaker, inputs_for, on_runtime
 
 pytestmark = pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="Arm64 rounds sums otherwise")
@@ -258,7 +259,17 @@ def require_equal(make, seed, folder, **options):
             (found,) = bittrue.Simulator(model, engine=engine).run(inputs)
             assert found.shape == expected.shape, seed
             assert np.array_equal(found, expected), (seed, engine, np.mean(found != expected))
+    if seed % 6 == 0:
+        require_equal_exports(model, inputs, expected, folder)
     return len(np.unique(expected))
+
+
+def require_equal_exports(model, inputs, expected, folder):
+    for mode in ("integer", "full"):
+        path = bittrue.export(model, None, folder / "export.onnx", mode).path
+        for level in LEVELS:
+            assert np.array_equal(run_plainly(path, inputs, level)[0], expected), (mode, level)
+        assert np.array_equal(bittrue.Simulator(bittrue.load(path), engine="numpy").run(inputs)[0], expected), mode
 
 
 def require_equal_for_seeds(make, seeds, folder, **options):
