@@ -7,7 +7,6 @@ from bittrue.exporter.tflite import writer
 from bittrue.files.errors import UnsupportedError
 from bittrue.graph import interpreter, ops
 from bittrue.graph.graph import Graph, Node, Output
-from bittrue.targets.max7800x.devices import MAX78002
 
 from helpers.common import assert_same, noise
 from helpers.litert import assert_exact_on_every_kernel_set, count, operators, run_micro, unpacked
@@ -158,7 +157,6 @@ def test_every_pair_of_bytes_element_wise(kind, operands):
     inputs = (first, second, *[first] * (operands - 3), ~second)[:operands]
     names, value = tuple(map(str, range(operands))), ops.Value((256,))
     graph = Graph(
-        MAX78002,
         dict.fromkeys(names, value),
         (Node("y", ops.Elementwise.saturating(kind), names, value),),
         (Output("y"),),
