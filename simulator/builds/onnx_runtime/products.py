@@ -25,12 +25,23 @@ _SATURATES = Departure(
 _WRAPS = Departure("two of its products of -128 by -128 can wrap around in 16 bits")
 
 
+def _goes_on_in_float(placed: PlacedLayer, kernel: onnx.NodeProto) -> bool:
+    """A kernel with a float result is the whole layer only if nothing is added to that result, nor rounds it."""
+    if placed.optimized.dtype(kernel.output[0]) != "float":
+        return False
+    adds_in_float = kernel.op_type == "MatMulIntegerToFloat" and any(placed.nodes("Add"))
+    return adds_in_float or placed.layer.value.is_byte
+
+
 def float_sums(placed: PlacedLayer) -> Iterator[Departure]:
     for index, node in placed.nodes(*_SUMS):
+        kernel = placed.kernel(index)
         if node.op_type in _WITHOUT_KERNEL:
             yield Departure(f"{IN_FLOAT}, as it has no integer kernel for {node.op_type}")
-        elif placed.kernel(index) is None:
+        elif kernel is None:
             yield Departure(IN_FLOAT)
+        elif _goes_on_in_float(placed, kernel):
+            yield Departure("the runtime turns its sums into floats before it adds any bias or quantizes them")
 
 
 def _weight_rows(kernel: onnx.NodeProto, weight: Array) -> Array:

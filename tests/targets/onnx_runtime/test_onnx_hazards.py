@@ -145,6 +145,15 @@ def test_sums_in_float_are_a_hazard_on_any_cpu(name, path):
     assert "in float" in cause
 
 
+def test_a_bias_that_is_added_after_a_kernel_with_a_float_result_is_a_hazard(path):
+    """The runtime makes a Gemm of a MatMul and an Add only where the operand is a matrix."""
+    for shape, expected in (((3, 20), {"onnxruntime"}), ((20,), set())):
+        maker = FileMaker(0)
+        y = maker.node("MatMul", maker.real(maker.input(*shape)), maker.real(maker.weights((20, 6), 1), axis=1))
+        y = maker.node("Add", y, maker.constant(np.arange(6) / 10))
+        assert places(maker.model(maker.quantize(y)), path) == expected
+
+
 def test_the_same_layer_with_a_fused_bias_has_none(path):
     maker = FileMaker(1)
     assert not hazards(maker.model(_conv_of(maker, maker.constant(np.ones((2, 2, 1, 1)), np.uint8))), path)
