@@ -86,7 +86,10 @@ def quantize(
     from bittrue.importer.checkpoint.quantizing import Options
     from bittrue.importer.checkpoint.reader import read_checkpoint
     from bittrue.simulator.loading.trained_module import load_with_calibration
+    from bittrue.targets.max7800x.devices import find_device
 
+    if model_options.device is not None:  # without --model, nothing else reads it
+        find_device(model_options.device)
     if (output is None) == (check is None):
         raise InputError("give either -o QUANTIZED, to write it, or --check QUANTIZED.")
     options = Options(

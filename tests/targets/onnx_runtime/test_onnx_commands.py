@@ -355,3 +355,5 @@ def test_what_does_not_apply_is_refused(command, text, cli):
 
 def test_the_device_is_only_for_quantized_onnx_files(cli, demo):
     assert "only for a quantized ONNX file" in cli("inspect", *demo, "--device", "onnxruntime", status=2).err
+    refusal = cli("quantize", "trained.pth.tar", "--device", "onnxruntime", "-o", "new.pth.tar", status=2)
+    assert "Choose from MAX78000" in refusal.err
