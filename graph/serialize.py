@@ -39,7 +39,7 @@ _FORMAT: dict[str, tuple[type, dict[str, str]]] = {
     "conv": (ops.Conv, _WEIGHTED | _fields("groups", "stride", "padding", "dilation")),
     "conv_transpose": (ops.ConvTranspose, _WEIGHTED | _fields("groups", "padding")),
     "elementwise": (ops.Elementwise, _fields("kind", "input_zeros", "clamp", "broadcasts")),
-    "clamp": (ops.Clamp, _fields("low", "high")),
+    "clamp": (ops.Clamp, _fields("low", "high", "dtype")),
     "table": (ops.Table, _fields("values", "first")),
     "thresholds": (ops.Thresholds, _fields("thresholds")),
     "quantize": (ops.Quantize, _fields("scale", "zero_point", "dtype", "ties_to_even")),

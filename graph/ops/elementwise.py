@@ -73,10 +73,11 @@ def _combined_range(kind: str, first: Range, second: Range) -> Range:
 class Clamp(Op):
     low: int
     high: int
+    dtype: str = ""  # of the result, if that is not to be the narrowest that holds it. This is how int16 comes about
 
     def infer(self, *inputs: Value) -> Value:
         (x,) = inputs
-        return Value(x.shape, *clamp_range(x.range, (self.low, self.high)))
+        return Value(x.shape, *clamp_range(x.range, (self.low, self.high)), dtype=self.dtype)
 
 
 @dataclass(frozen=True, eq=False)

@@ -15,6 +15,7 @@ from bittrue.files.values import MAX_TENSOR_VALUES, Array, Shape, check_size
 from bittrue.graph import ops
 from bittrue.graph.builder import GraphBuilder
 from bittrue.graph.graph import input_name
+from bittrue.graph.ops.value import INT32_RANGE, is_within
 from bittrue.targets.tflite_micro.arithmetic import ACTIVATION_LIMITS, quantize_limit
 from bittrue.targets.tflite_micro.target import MicroBuild, kernel_of
 
@@ -30,11 +31,13 @@ def without_batch_axis(shape: Shape) -> Shape:
 
 
 def value_of(tensor: Tensor) -> ops.Value:
-    """What the file declares of a tensor that is float32, int8 or uint8."""
+    """What the file declares of a tensor that is float32 or an integer. Only int32 may come without a scale."""
     shape = without_batch_axis(tensor.shape)
     check_size(shape)
     if tensor.dtype == "float32":
         return ops.Value(shape, dtype="float32")
+    if tensor.dtype == "int32" and not tensor.scale:
+        return ops.Value(shape, *INT32_RANGE)
     if tensor.scale is None or not len(tensor.zero_points) or not 1e-30 < tensor.scale < 1e30:
         raise InputError(f"'{tensor.name}' has no usable scale. Convert the model with full integer quantization.")
     limits = np.iinfo(tensor.dtype)
@@ -122,7 +125,7 @@ class LayerBuilder:
         shape = shape or tensor.shape or (1,)
         if tensor in self._network.names:
             return self.reshape(self._network.names[tensor], shape)
-        if tensor.data is None or tensor.dtype not in ("int8", "uint8"):
+        if tensor.data is None or tensor.dtype not in ("int8", "uint8", "int16"):
             raise InputError(
                 f"its operand '{tensor.name}' is no quantized constant, and nothing before it computes that."
             )
@@ -161,8 +164,12 @@ class LayerBuilder:
         found = self.value(x)
         if [size for size in found.shape if size > 1] != [size for size in self.result.shape if size > 1]:
             raise InputError(f"its result has shape {found.shape}, and the file says {self.result.shape}.")
-        if found.dtype != declared.dtype or self.result in self._network.names:
+        is_wide = declared.dtype in ("int16", "int32") and found.dtype != "float32"
+        has_its_type = is_within(found.range, declared.range) if is_wide else found.dtype == declared.dtype
+        if not has_its_type or self.result in self._network.names:
             raise InputError("its result has another type than the file says, or is written twice.")
+        if found.dtype != declared.dtype:
+            x = self.add(ops.Clamp(*declared.range, declared.dtype), x)
         self._network.names[self.result] = self._network.add(ops.Reshape(declared.shape), [x], self._name, self._name)
         self._network.set_quantization(declared.scale, declared.zero_point)
 

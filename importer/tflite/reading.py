@@ -4,85 +4,27 @@ Each operator becomes a layer. Its body comes from the operator's function in `R
 target. Its definition is copied from the file.
 """
 
-from collections.abc import Callable
-from functools import partial
-
 import numpy as np
 
 from bittrue.files import InputError, UnsupportedError, place
 from bittrue.files.tflite.model import Network, Operator, Tensor
 from bittrue.graph.definition import Activation, Definition, Parameter
 from bittrue.graph.graph import Graph, Output
-from bittrue.importer.tflite import elementwise, movement, naming, reductions, weighted
+from bittrue.importer.tflite import naming
 from bittrue.importer.tflite.layer_builder import LayerBuilder, NetworkBuilder
-from bittrue.targets.tflite_micro import defects, tables
+from bittrue.importer.tflite.operators import INDEX_TYPES, READERS, signature
+from bittrue.targets.tflite_micro import defects
 from bittrue.targets.tflite_micro.target import MicroBuild
 
-Reader = Callable[[LayerBuilder], str]  # adds a layer's body, and returns the name of its result
-
-_FOR_ANY_TYPE: dict[str, Reader] = {  # int8, uint8 or float32
-    "RESHAPE": movement.reshape,
-    "SQUEEZE": movement.reshape,
-    "EXPAND_DIMS": movement.reshape,
-    "TRANSPOSE": movement.transpose,
-    "CONCATENATION": movement.concatenation,
-    "PACK": movement.pack,
-    "SPLIT": movement.split,
-    "SPLIT_V": movement.split_v,
-    "SLICE": movement.plain_slice,
-    "STRIDED_SLICE": movement.strided_slice,
-    "RESIZE_NEAREST_NEIGHBOR": movement.resize_nearest_neighbor,
-}
-READERS: dict[str, Reader] = {
-    **_FOR_ANY_TYPE,
-    "PAD": movement.pad,
-    "PADV2": movement.pad,
-    "CONV_2D": weighted.conv_2d,
-    "DEPTHWISE_CONV_2D": weighted.depthwise_conv_2d,
-    "TRANSPOSE_CONV": weighted.transpose_conv,
-    "FULLY_CONNECTED": weighted.fully_connected,
-    "ADD": partial(elementwise.sum_or_difference, "add"),
-    "SUB": partial(elementwise.sum_or_difference, "sub"),
-    "MUL": elementwise.mul,
-    "PRELU": elementwise.prelu,
-    "MAXIMUM": partial(elementwise.extremum, "max"),
-    "MINIMUM": partial(elementwise.extremum, "min"),
-    "QUANTIZE": elementwise.quantize,
-    "DEQUANTIZE": partial(elementwise.function, tables.dequantize),
-    "RELU": partial(elementwise.function, tables.relu),
-    "RELU6": partial(elementwise.function, tables.relu6),
-    "LEAKY_RELU": elementwise.leaky_relu,
-    "HARD_SWISH": partial(elementwise.function, tables.hard_swish),
-    "LOGISTIC": partial(elementwise.function, tables.logistic),
-    "TANH": partial(elementwise.function, tables.tanh),
-    "MAX_POOL_2D": partial(reductions.pooling, "max"),
-    "AVERAGE_POOL_2D": partial(reductions.pooling, "avg"),
-    "MEAN": reductions.mean,
-    "RESIZE_BILINEAR": reductions.resize_bilinear,
-    "SOFTMAX": reductions.softmax,
-    "LOG_SOFTMAX": reductions.softmax,
-}
-
-_BYTES = ("int8", "uint8")
-_INDICES = ("int32", "int64")
+_INPUT_TYPES = ("int8", "uint8", "int16", "int32", "float32")
 _TAKES_ITS_RESULTS_SHAPE = ("RESHAPE", "TRANSPOSE_CONV")  # as an operand, which Keras has other operators work out
 _MOST_LISTED = 200  # refused operators in one message
 
 
 def _works_out_a_shape(operator: Operator) -> bool:
     """Such operators are skipped, since the file declares every shape."""
-    gives_indices = any(tensor.dtype in _INDICES for tensor in operator.outputs[:1])
+    gives_indices = any(tensor.dtype in INDEX_TYPES for tensor in operator.outputs[:1])
     return operator.kind in ("SHAPE", "STRIDED_SLICE", "PACK") and gives_indices
-
-
-def _has_known_types(kind: str, types: list[str]) -> bool:
-    """`types` are those of the operands, without biases and indices, and then of the results."""
-    if kind == "QUANTIZE":
-        return len(types) == 2 and types[0] in (*_BYTES, "float32") and types[1] in _BYTES
-    if kind == "DEQUANTIZE":
-        return len(types) == 2 and types[0] in _BYTES and types[1] == "float32"
-    allowed = (*_BYTES, "float32") if kind in _FOR_ANY_TYPE else ("int8",)
-    return len(set(types)) == 1 and types[0] in allowed
 
 
 def _obstacle(operator: Operator) -> str | None:
@@ -94,10 +36,8 @@ def _obstacle(operator: Operator) -> str | None:
     operands = [tensor for tensor in operator.inputs if tensor is not None]
     if any(tensor.is_sparse_or_variable for tensor in (*operands, *operator.outputs)):
         return "it has a sparse tensor, or one that lasts between inferences"
-    types = [tensor.dtype for tensor in operands if tensor.dtype not in _INDICES]
-    types += [tensor.dtype for tensor in operator.outputs]
-    if not _has_known_types(operator.kind, types):
-        return f"it computes in {' and '.join(dict.fromkeys(types))}, not int8"
+    if signature(operator) not in READERS[operator.kind]:
+        return f"its types are {signature(operator)}, and bittrue takes {' or '.join(READERS[operator.kind])}"
     return None
 
 
@@ -114,9 +54,9 @@ def _require_readable(network: Network, operators: dict[int, Operator]) -> None:
             f"is not a standard int8 network:{''.join(refusals)}\nConvert the model with full int8 quantization, "
             "from operators that docs/tflite-micro.md lists, and give the file before any NPU's compiler."
         )
-    has_known_inputs = all(tensor.dtype in (*_BYTES, "float32") for tensor in network.inputs)
+    has_known_inputs = all(tensor.dtype in _INPUT_TYPES for tensor in network.inputs)
     if not (network.inputs and network.outputs and operators and has_known_inputs):
-        raise InputError("needs an operator, an output, and inputs of int8, uint8 or float32.")
+        raise InputError("needs an operator, an output, and inputs of int8, uint8, int16, int32 or float32.")
 
 
 def _operand(builder: NetworkBuilder, operator: Operator, tensor: Tensor | None) -> Activation | Parameter | None:
@@ -139,7 +79,7 @@ def _add_operator(builder: NetworkBuilder, index: int, operator: Operator) -> No
     definition = Definition(operator.kind, operator.options, operands, results, index)
     for result_index, name in enumerate(names):
         layer = LayerBuilder(builder, operator, result_index, name)
-        layer.finish(READERS[operator.kind](layer))
+        layer.finish(READERS[operator.kind][signature(operator)](layer))
         builder.definitions[name] = definition
 
 

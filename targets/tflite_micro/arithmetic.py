@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from bittrue.files import InputError
-from bittrue.files.values import HIGHEST, LOWEST, Array
+from bittrue.files.values import Array
 from bittrue.graph.bodies import SUM_HEADROOM_BITS
 from bittrue.graph.ops import Multiplier, Rounding, Value
 
@@ -29,7 +29,7 @@ def round_half_away(x: Any) -> Array:
 def quantize_limit(real: float, tensor: Value) -> int:
     """The int8 at which an activation clamps, such as that for 6 in a ReLU6. The kernels divide in float32."""
     steps = round_half_away(np.float32(real) / np.float32(tensor.scale))
-    return int(np.clip(steps + tensor.zero_point, LOWEST, HIGHEST))
+    return int(np.clip(steps + tensor.zero_point, tensor.low, tensor.high))
 
 
 @dataclass(frozen=True)

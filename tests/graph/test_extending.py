@@ -12,7 +12,7 @@ from bittrue.graph.builder import GraphBuilder
 from bittrue.graph.graph import Node, Output, input_name
 from bittrue.graph.model import Model
 from bittrue.importer.tflite.layer_builder import value_of
-from bittrue.importer.tflite.reading import READERS
+from bittrue.importer.tflite.operators import READERS
 from bittrue.simulator.engines.graph_engine import Backend, GraphEngine
 from bittrue.simulator.engines.native.backend import NativeBackend
 from bittrue.simulator.engines.registry import ENGINES
@@ -102,7 +102,7 @@ def test_a_tflite_operator_is_one_function(seed, monkeypatch, cli, tmp_path):
     (tmp_path / "net.tflite").write_bytes(content)
     assert "no such operator" in cli("inspect", tmp_path / "net.tflite", status=2).err
 
-    monkeypatch.setitem(READERS, "SQUARED_DIFFERENCE", squared_difference)
+    monkeypatch.setitem(READERS, "SQUARED_DIFFERENCE", {"int8": squared_difference})
     inputs = inputs_for(content, 8)
     (expected,) = on_micro(content, inputs)
     assert len(np.unique(expected)) > 1

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import bittrue
-from bittrue.importer.tflite.reading import READERS
+from bittrue.importer.tflite.operators import READERS
 from bittrue.targets.tflite_micro.arena.kernels import KERNELS
 
 from helpers.common import DATA, SHARED, needs_shared

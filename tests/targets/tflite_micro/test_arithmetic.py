@@ -7,7 +7,7 @@ import onnxruntime
 import pytest
 
 import bittrue
-from bittrue.importer.tflite.reading import READERS
+from bittrue.importer.tflite.operators import READERS
 from bittrue.targets.tflite_micro.target import BUILDS, TFLITE_MICRO
 
 from helpers.common import SHARED, needs_shared

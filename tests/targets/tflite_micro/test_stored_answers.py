@@ -6,7 +6,7 @@ import pytest
 
 import bittrue
 from bittrue.graph import fixed_point
-from bittrue.importer.tflite.reading import READERS
+from bittrue.importer.tflite.operators import READERS
 from bittrue.targets.tflite_micro import tables
 
 from helpers.common import DATA
