@@ -32,12 +32,24 @@ class Activation:
 
 
 @dataclass(frozen=True, eq=False)
+class Variable:
+    """An operand that lasts from one inference to the next. Operands that name the same `state` are one variable."""
+
+    state: str  # the node that computes its initial value
+    initial: Parameter
+    assigned: Activation | None = None  # what an inference leaves in it, unless the operator itself writes it
+
+
+Operand = Activation | Parameter | Variable | None  # None for one that is left out
+
+
+@dataclass(frozen=True, eq=False)
 class Definition:
     """An operator with several results becomes a layer for each of them, and those share one definition."""
 
     kind: str  # such as CONV_2D
     options: Mapping[str, Option]
-    operands: tuple[Activation | Parameter | None, ...] = ()  # None for one that is left out
+    operands: tuple[Operand, ...] = ()
     results: tuple[Activation, ...] = ()
     index: int = 0  # the operator's place in its file
     file_format: Literal["tflite", "onnx"] = "tflite"  # the format that defines the kind and the options

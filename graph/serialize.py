@@ -14,7 +14,7 @@ import numpy as np
 from bittrue.files.values import Array
 from bittrue.graph import ops
 from bittrue.graph.builder import GraphBuilder
-from bittrue.graph.definition import Activation, Definition, Parameter
+from bittrue.graph.definition import Activation, Definition, Parameter, Variable
 from bittrue.graph.graph import Graph, Output, State
 
 VERSION = 2
@@ -44,7 +44,7 @@ _FORMAT: dict[str, tuple[type, dict[str, str]]] = {
     "thresholds": (ops.Thresholds, _fields("thresholds")),
     "quantize": (ops.Quantize, _fields("scale", "zero_point", "dtype", "ties_to_even")),
     "dequantize": (ops.Dequantize, _fields("scales", "zero_point")),
-    "constant": (ops.Constant, _fields("values")),
+    "constant": (ops.Constant, _fields("values", "is_initial")),
     "pool": (ops.Pool, _fields("kind", "window", "stride", "dilation", "padding", rounds_to_nearest="rounding")),
     "reduce_sum": (ops.Reduce, _fields("axes", "input_zero")),
     "bilinear": (ops.Bilinear, _fields("rows", "columns", "rounding")),
@@ -63,6 +63,7 @@ _FORMAT: dict[str, tuple[type, dict[str, str]]] = {
     "pad": (ops.Pad, _fields("widths", "value")),
     "definition": (Definition, _fields("kind", "options", "operands", "results", "index", "file_format", "digest")),
     "parameter": (Parameter, _fields("values", "scales", "zero_points", "quantized_axis")),
+    "variable": (Variable, _fields("state", "initial", "assigned")),
     "activation": (Activation, _fields("tensor", "shape")),
 }
 _STORED_NAMES = {kind: name for name, (kind, _) in _FORMAT.items()}

@@ -27,7 +27,8 @@ class Tensor:
     quantized_axis: int = 0
     data: Array | None = None  # the bytes of a constant, little-endian
     batched: bool = False  # whether it is written with a further first axis, of any size, in front of `shape`
-    is_sparse_or_variable: bool = False
+    is_sparse: bool = False
+    is_variable: bool = False  # whether it keeps its values from one inference to the next
     number: int = -1  # its place in the file that it was read from
 
     @property
@@ -63,17 +64,19 @@ class Operator:
     outputs: tuple[Tensor, ...]
     # By the schema's names, such as strideH. For writing, padding and activation may be given by name, such as "SAME".
     options: dict[str, Any] = field(default_factory=dict)
+    intermediates: tuple[Tensor, ...] = ()  # an LSTM's, which hold only scales. tflite-micro does not read them
 
 
 @dataclass(frozen=True)
 class Network:
-    """A file's first subgraph, with the file's metadata."""
+    """A file's first subgraph, with the file's metadata and the subgraphs that it can call."""
 
     tensors: list[Tensor]
     inputs: list[Tensor]
     outputs: list[Tensor]
     operators: list[Operator]
     metadata: dict[str, Array]  # the bytes of each entry
+    further_subgraphs: tuple["Network", ...] = ()  # from number 1 on. They have no metadata
 
 
 def metadata_entry(content: bytes) -> Array:

@@ -5,6 +5,7 @@ of the file's bytes, so reading copies nothing.
 """
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -44,6 +45,13 @@ def _text(raw: bytes | None) -> str:
     return "".join(character if character.isprintable() else "?" for character in decoded)
 
 
+def _variable_name(raw: bytes) -> str:
+    """Fit to be printed, and still distinct from every other name. The runtimes end a name at its first zero byte."""
+    if len(raw) > _LONGEST_NAME:
+        raise InputError(f"a variable's name has {len(raw):,} bytes, past the limit of {_LONGEST_NAME:,}.")
+    return raw.partition(b"\0")[0].decode("latin-1").encode("unicode_escape").decode()
+
+
 def _buffer(model: Any, number: int, content: bytes) -> Array:
     buffer = model.Buffers(number)
     if buffer.Offset() > 1:  # the data lies after the flatbuffer
@@ -60,7 +68,8 @@ def _tensor(number: int, table: Any, model: Any, content: bytes) -> Tensor:
         raise ValueError(f"'{name}' has no buffer")
     dtype = schema.member_names("TensorType").get(table.Type(), "unknown").lower()
     tensor = Tensor(name, shape, dtype, number=number)
-    tensor.is_sparse_or_variable = bool(table.IsVariable() or table.Sparsity())
+    tensor.is_sparse = bool(table.Sparsity())
+    tensor.is_variable = bool(table.IsVariable())
     data = _buffer(model, table.Buffer(), content)
     if len(data):
         tensor.data = data
@@ -79,7 +88,7 @@ def _kind(code: Any) -> str:
 
 
 def _options(operator: Any, kind: str) -> dict[str, Any]:
-    """Those that are numbers or lists of numbers. Like the runtimes, this ignores the table of another operator."""
+    """Numbers, lists of numbers and a variable's names. Like the runtimes, this ignores another operator's table."""
     name = schema.options_table(kind)
     position = operator.BuiltinOptions()
     if (
@@ -95,6 +104,8 @@ def _options(operator: Any, kind: str) -> dict[str, Any]:
         field = key[0].upper() + key[1:]
         if isinstance(default, int | float):
             options[key] = getattr(table, field)()
+        elif key in schema.NAMING_OPTIONS and getattr(table, field)() is not None:
+            options[key] = _variable_name(getattr(table, field)())
         elif hasattr(table, f"{field}AsNumpy") and getattr(table, f"{field}Length")():
             options[key] = tuple(_numbers(table, field, _MOST_OPERANDS).tolist())
     return options
@@ -108,7 +119,29 @@ def _operator(table: Any, kinds: list[str], tensors: dict[int, Tensor]) -> Opera
     kind = kinds[table.OpcodeIndex()]
     numbers = _numbers(table, "Inputs", _MOST_OPERANDS).tolist()
     inputs = tuple(None if number == _OMITTED_OPERAND else tensors[number] for number in numbers)
-    return Operator(kind, inputs, tuple(_listed_tensors(table, "Outputs", tensors)), _options(table, kind))
+    outputs = tuple(_listed_tensors(table, "Outputs", tensors))
+    listed = _numbers(table, "Intermediates", _MOST_OPERANDS).tolist()
+    intermediates = tuple(tensors[number] for number in listed if number in tensors)
+    return Operator(kind, inputs, outputs, _options(table, kind), intermediates)
+
+
+def _subgraph(table: Any, model: Any, kinds: list[str], content: bytes) -> Network:
+    # In a dict, unlike a list, a negative number finds no tensor.
+    tensors = {number: _tensor(number, each, model, content) for number, each in enumerate(_tables(table, "Tensors"))}
+    return Network(
+        tensors=list(tensors.values()),
+        inputs=_listed_tensors(table, "Inputs", tensors),
+        outputs=_listed_tensors(table, "Outputs", tensors),
+        operators=[_operator(each, kinds, tensors) for each in _tables(table, "Operators")],
+        metadata={},
+    )
+
+
+def _further_subgraphs(tables: list[Any], model: Any, kinds: list[str], content: bytes) -> tuple[Network, ...]:
+    entries = sum(table.TensorsLength() + table.OperatorsLength() for table in tables)
+    if entries > _MOST_ENTRIES:
+        raise InputError(f"its further subgraphs have {entries:,} entries, past the limit of {_MOST_ENTRIES:,}.")
+    return tuple(_subgraph(table, model, kinds, content) for table in tables)
 
 
 def read_network(content: bytes) -> Network:
@@ -116,21 +149,12 @@ def read_network(content: bytes) -> Network:
     if content[4:8] != IDENTIFIER:
         raise ValueError(f"it lacks the mark {IDENTIFIER.decode()}")
     model = schema.generated().Model.GetRootAs(content)
-    subgraph = _tables(model, "Subgraphs")[0]
+    subgraphs = _tables(model, "Subgraphs")
     kinds = [_kind(code) for code in _tables(model, "OperatorCodes")]
-    # In a dict, unlike a list, a negative number finds no tensor.
-    tensors = {
-        number: _tensor(number, table, model, content) for number, table in enumerate(_tables(subgraph, "Tensors"))
-    }
+    first = _subgraph(subgraphs[0], model, kinds, content)
     metadata = {
         _text(entry.Name()): _buffer(model, entry.Buffer(), content)
         for entry in _tables(model, "Metadata")
         if entry.Buffer() < model.BuffersLength()
     }
-    return Network(
-        tensors=list(tensors.values()),
-        inputs=_listed_tensors(subgraph, "Inputs", tensors),
-        outputs=_listed_tensors(subgraph, "Outputs", tensors),
-        operators=[_operator(table, kinds, tensors) for table in _tables(subgraph, "Operators")],
-        metadata=metadata,
-    )
+    return replace(first, metadata=metadata, further_subgraphs=_further_subgraphs(subgraphs[1:], model, kinds, content))

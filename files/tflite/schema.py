@@ -13,6 +13,7 @@ _SHARED_OPTIONS = {
     **dict.fromkeys(("MAXIMUM", "MINIMUM"), "MaximumMinimumOptions"),
     "L2_NORMALIZATION": "L2NormOptions",
 }
+NAMING_OPTIONS = ("container", "sharedName")  # a VAR_HANDLE's, which are text
 
 
 def litert(module: str) -> Any:

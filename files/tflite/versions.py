@@ -23,6 +23,8 @@ _ADDED: dict[str, Mapping[str, int]] = {
     "MUL": {"int8": 3, "int16": 4, "int64": 5},
     "PAD": {"int8": 2, "int16": 3, "5 axes": 4},
     "QUANTIZE": {"to int16": 2},
+    "SVDF": {"int8": 3},
+    "UNIDIRECTIONAL_SEQUENCE_LSTM": {"int16": 5},
     "STRIDED_SLICE": {"int8": 2, "5 axes": 4},
     "SUB": {"int8": 2, "5 axes": 3, "int64": 4, "int16": 5},
     "TRANSPOSE": {"int8": 2, "5 axes": 4, "int16": 5, "6 axes": 6},
@@ -34,6 +36,8 @@ _ADDED: dict[str, Mapping[str, int]] = {
 
 
 def version_of(operator: Operator) -> int:
+    if not operator.inputs or not operator.outputs:  # those that handle variables, which have one version
+        return 1
     first = operator.inputs[0]
     assert first is not None
     rank = len(first.shape) + first.batched

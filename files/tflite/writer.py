@@ -50,6 +50,7 @@ class _Buffers:
 def _tensor(tensor: Tensor, buffers: _Buffers) -> Any:
     table = _table("Tensor", name=tensor.name, hasRank=True, shape=list(tensor.shape))
     table.type = schema.member_number("TensorType", tensor.dtype.upper())
+    table.isVariable = tensor.is_variable
     if tensor.batched:
         table.shape = [1, *tensor.shape]
         table.shapeSignature = [-1, *tensor.shape]
@@ -71,7 +72,7 @@ def _operator_code(kind: str, version: int) -> Any:
 
 
 def _option(key: str, value: Any) -> Any:
-    if isinstance(value, str):
+    if isinstance(value, str) and key not in schema.NAMING_OPTIONS:
         return schema.member_number(_ENUMERATIONS[key], value)
     return list(value) if isinstance(value, tuple) else value
 
@@ -82,6 +83,7 @@ def _operator(operator: Operator, numbers: Mapping[Tensor, int], codes: dict[tup
     table.opcodeIndex = codes.setdefault((operator.kind, version_of(operator)), len(codes))
     table.inputs = [-1 if tensor is None else numbers[tensor] for tensor in operator.inputs]
     table.outputs = [numbers[tensor] for tensor in operator.outputs]
+    table.intermediates = [numbers[tensor] for tensor in operator.intermediates] or None
     options_table = schema.options_table(operator.kind)
     if options_table is None:
         return table
@@ -96,6 +98,18 @@ def _ports(side: str, tensors: Sequence[Tensor], numbers: Mapping[Tensor, int]) 
     return [_table("TensorMap", name=f"{side}{i}", tensorIndex=numbers[tensor]) for i, tensor in enumerate(tensors)]
 
 
+def _subgraph(name: str, network: Network, buffers: _Buffers, codes: dict[tuple[str, int], int]) -> Any:
+    numbers = {tensor: number for number, tensor in enumerate(network.tensors)}
+    return _table(
+        "SubGraph",
+        name=name,
+        tensors=[_tensor(tensor, buffers) for tensor in network.tensors],
+        operators=[_operator(operator, numbers, codes) for operator in network.operators],
+        inputs=[numbers[tensor] for tensor in network.inputs],
+        outputs=[numbers[tensor] for tensor in network.outputs],
+    )
+
+
 def write_network(network: Network) -> bytes:
     """Its signature calls the inputs and outputs `input0`, `output0` and so on."""
     schema.generated()  # which says how to get LiteRT if it is missing
@@ -104,14 +118,9 @@ def write_network(network: Network) -> bytes:
     numbers = {tensor: number for number, tensor in enumerate(network.tensors)}
     buffers = _Buffers()
     codes: dict[tuple[str, int], int] = {}
-    subgraph = _table(
-        "SubGraph",
-        name="main",
-        tensors=[_tensor(tensor, buffers) for tensor in network.tensors],
-        operators=[_operator(operator, numbers, codes) for operator in network.operators],
-        inputs=[numbers[tensor] for tensor in network.inputs],
-        outputs=[numbers[tensor] for tensor in network.outputs],
-    )
+    subgraphs = [_subgraph("main", network, buffers, codes)]
+    for number, further in enumerate(network.further_subgraphs, 1):
+        subgraphs.append(_subgraph(f"subgraph{number}", further, buffers, codes))
     signature = _table(
         "SignatureDef",
         signatureKey=SIGNATURE,
@@ -126,7 +135,7 @@ def write_network(network: Network) -> bytes:
         "Model",
         version=3,
         description="bittrue",
-        subgraphs=[subgraph],
+        subgraphs=subgraphs,
         operatorCodes=[_operator_code(kind, version) for kind, version in codes],
         signatureDefs=[signature],
         metadata=metadata,

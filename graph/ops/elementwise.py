@@ -125,8 +125,12 @@ class Constant(Op):
     """The same values for each input of a batch. Its one operand only tells the size of the batch."""
 
     values: Array
+    is_initial: bool = False  # whether it starts a state, so that the range must hold for all later values too
 
     def infer(self, *inputs: Value) -> Value:
+        if self.is_initial and self.values.dtype.kind != "f":
+            limits = np.iinfo(self.values.dtype)
+            return Value(self.values.shape, int(limits.min), int(limits.max), dtype=self.values.dtype.name)
         return _value_holding(self.values, self.values.shape)
 
 

@@ -6,6 +6,7 @@ batch. Any other tensor is taken whole, once for each input of the batch.
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from bittrue.files.tflite.model import Operator, Tensor
 from bittrue.files.values import MAX_TENSOR_VALUES, Array, Shape, check_size
 from bittrue.graph import ops
 from bittrue.graph.builder import GraphBuilder
-from bittrue.graph.graph import input_name
+from bittrue.graph.graph import State, input_name
 from bittrue.graph.ops.value import INT32_RANGE, is_within
 from bittrue.targets.tflite_micro.arithmetic import ACTIVATION_LIMITS, quantize_limit
 from bittrue.targets.tflite_micro.target import MicroBuild, kernel_of
@@ -53,6 +54,8 @@ class NetworkBuilder(GraphBuilder):
         super().__init__([value_of(tensor) for tensor in inputs])
         self.target = target
         self.names = {tensor: input_name(index) for index, tensor in enumerate(inputs)}  # of what is computed so far
+        self.states: dict[Tensor, State] = {}  # of each variable tensor that is read so far
+        self.initial_values: dict[Tensor, Array] = {}
         self._constant_bytes = 0
 
     def reserve(self, size: int) -> None:
@@ -133,6 +136,25 @@ class LayerBuilder:
         name = self.add(ops.Constant(tensor.values.reshape(shape)), input_name(0))
         self._network.set_quantization(declared.scale, declared.zero_point)
         return name
+
+    def read_state(self, variable: Tensor, initial: Array) -> str:
+        """What a variable tensor holds by now. `initial` is what it holds before the first inference."""
+        if variable not in self._network.states:
+            declared = value_of(variable)
+            self._network.reserve(initial.nbytes)
+            name = self.add(ops.Constant(initial.reshape(declared.shape), is_initial=True), input_name(0))
+            self._network.set_quantization(declared.scale, declared.zero_point)
+            self._network.states[variable] = State(name, name)
+            self._network.initial_values[variable] = initial
+        return self._network.states[variable].written
+
+    def write_state(self, variable: Tensor, x: str) -> None:
+        """Leave these values in a variable tensor that was read. They must have its type."""
+        declared = value_of(variable)
+        assert self.value(x).dtype == declared.dtype
+        name = self.add(ops.Reshape(declared.shape), x)
+        self._network.set_quantization(declared.scale, declared.zero_point)
+        self._network.states[variable] = replace(self._network.states[variable], written=name)
 
     def read_broadcast(self, tensors: Sequence[Tensor]) -> list[str]:
         """Operands that broadcast, with axes of size 1 put in front until they have one rank."""

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 from bittrue.files.tflite.model import Operator
-from bittrue.importer.tflite import elementwise, movement, reductions, weighted
+from bittrue.importer.tflite import elementwise, movement, reductions, variables, weighted
 from bittrue.importer.tflite.layer_builder import LayerBuilder
 from bittrue.targets.tflite_micro import tables
 
@@ -71,4 +71,5 @@ READERS: dict[str, dict[str, Reader]] = {
     "SOFTMAX": _row(reductions.softmax, "int8"),
     "LOG_SOFTMAX": _row(reductions.softmax, "int8"),
     # The operators below are checked only against the default device.
+    "READ_VARIABLE": _row(variables.read_variable, *variables.TYPES),
 }

@@ -8,9 +8,9 @@ import numpy as np
 
 from bittrue.files import InputError, UnsupportedError, place
 from bittrue.files.tflite.model import Network, Operator, Tensor
-from bittrue.graph.definition import Activation, Definition, Parameter
+from bittrue.graph.definition import Activation, Definition, Operand, Parameter, Variable
 from bittrue.graph.graph import Graph, Output
-from bittrue.importer.tflite import naming
+from bittrue.importer.tflite import naming, variables
 from bittrue.importer.tflite.layer_builder import LayerBuilder, NetworkBuilder
 from bittrue.importer.tflite.operators import INDEX_TYPES, READERS, signature
 from bittrue.targets.tflite_micro import defects
@@ -34,8 +34,12 @@ def _obstacle(operator: Operator) -> str | None:
     if not operator.outputs:
         return "it has no result"
     operands = [tensor for tensor in operator.inputs if tensor is not None]
-    if any(tensor.is_sparse_or_variable for tensor in (*operands, *operator.outputs)):
-        return "it has a sparse tensor, or one that lasts between inferences"
+    if any(tensor.is_sparse for tensor in (*operands, *operator.outputs)):
+        return "it has a sparse tensor"
+    may_last = variables.LASTING_OPERANDS.get(operator.kind, ())
+    others = [tensor for position, tensor in enumerate(operator.inputs) if position not in may_last]
+    if any(tensor is not None and tensor.is_variable for tensor in (*others, *operator.outputs)):
+        return "it has a variable tensor that is not the state of an LSTM or an SVDF"
     if signature(operator) not in READERS[operator.kind]:
         return f"its types are {signature(operator)}, and bittrue takes {' or '.join(READERS[operator.kind])}"
     return None
@@ -59,9 +63,12 @@ def _require_readable(network: Network, operators: dict[int, Operator]) -> None:
         raise InputError("needs an operator, an output, and inputs of int8, uint8, int16, int32 or float32.")
 
 
-def _operand(builder: NetworkBuilder, operator: Operator, tensor: Tensor | None) -> Activation | Parameter | None:
+def _operand(builder: NetworkBuilder, operator: Operator, tensor: Tensor | None) -> Operand:
     if tensor is None:
         return None
+    if tensor in builder.states:
+        initial = Parameter(builder.initial_values[tensor], tensor.scales, tensor.zero_points)
+        return Variable(builder.states[tensor].read, initial)
     if tensor in builder.names:
         return Activation(builder.names[tensor], tensor.shape)
     if tensor.data is not None:
@@ -74,13 +81,13 @@ def _operand(builder: NetworkBuilder, operator: Operator, tensor: Tensor | None)
 
 def _add_operator(builder: NetworkBuilder, index: int, operator: Operator) -> None:
     names = naming.layer_names(index, operator)
-    operands = tuple(_operand(builder, operator, tensor) for tensor in operator.inputs)
-    results = tuple(Activation(name, tensor.shape) for name, tensor in zip(names, operator.outputs))
-    definition = Definition(operator.kind, operator.options, operands, results, index)
     for result_index, name in enumerate(names):
         layer = LayerBuilder(builder, operator, result_index, name)
         layer.finish(READERS[operator.kind][signature(operator)](layer))
-        builder.definitions[name] = definition
+    operands = tuple(_operand(builder, operator, tensor) for tensor in operator.inputs)
+    results = tuple(Activation(name, tensor.shape) for name, tensor in zip(names, operator.outputs))
+    definition = Definition(operator.kind, operator.options, operands, results, index)
+    builder.definitions.update(dict.fromkeys(names, definition))
 
 
 def _require_predictable(operators: dict[int, Operator], target: MicroBuild) -> None:
@@ -101,13 +108,15 @@ def _require_predictable(operators: dict[int, Operator], target: MicroBuild) -> 
 def to_graph(network: Network, target: MicroBuild) -> Graph:
     numbered = zip(naming.operator_indices(network), network.operators)
     operators = {index: operator for index, operator in numbered if not _works_out_a_shape(operator)}
+    operators, left_in_variables = variables.resolve(network, operators)
     _require_readable(network, operators)
     builder = NetworkBuilder(network.inputs, target)
     for index, operator in operators.items():
         with place(naming.describe(index, operator)), np.errstate(all="ignore"):
             _add_operator(builder, index, operator)
+    variables.assign_states(builder, left_in_variables)
     _require_predictable(operators, target)
     for tensor in network.outputs:
         if tensor not in builder.names:
             raise InputError(f"its output '{tensor.name}' is not computed from its inputs.")
-    return builder.finish(Output(builder.names[tensor]) for tensor in network.outputs)
+    return builder.finish((Output(builder.names[tensor]) for tensor in network.outputs), builder.states.values())

@@ -13,7 +13,7 @@ import numpy as np
 from bittrue.files import sizes_text
 from bittrue.files.values import Array
 from bittrue.graph import ops, serialize
-from bittrue.graph.definition import Activation, Definition, Parameter
+from bittrue.graph.definition import Activation, Definition, Parameter, Variable
 from bittrue.graph.graph import Layer
 from bittrue.simulator.golden.fingerprint.arrangement import digest
 
@@ -88,11 +88,16 @@ def of_definition(layer: Layer, definition: Definition) -> Fields:
     operands = definition.operands
     options = {key: value for key, value in definition.options.items() if value}
     constants = {position: _of_parameter(x) for position, x in enumerate(operands) if isinstance(x, Parameter)}
+    computed = [operand for operand in operands if isinstance(operand, Activation)]
+    for position, operand in enumerate(operands):
+        if isinstance(operand, Variable):
+            constants[position] = _of_parameter(operand.initial)
+            computed += [operand.assigned] if operand.assigned else []
     return {
         "kind": definition.kind,
         "options": json.dumps(options, sort_keys=True),
         "parameters": definition.digest or _json_digest(constants),
-        "operands": [f"<{operand.tensor}>" for operand in operands if isinstance(operand, Activation)],
+        "operands": [f"<{operand.tensor}>" for operand in computed],
         "shape": sizes_text(layer.value.shape),
         **_of_result(layer),
     }

@@ -236,5 +236,6 @@ KERNELS = {
     "SPLIT_V": Kernel(options_bytes=4),
     "SLICE": Kernel(),
     "STRIDED_SLICE": Kernel(options_bytes=24, data_bytes=84),
+    "READ_VARIABLE": Kernel(),
     "SHAPE": Kernel(options_bytes=1),
 }
