@@ -167,6 +167,10 @@ class LayerBuilder:
             raise InputError(f"it takes {found} for {shape}, which has another size.")
         return x if shape == found else self.add(ops.Reshape(shape), x)
 
+    def reserve(self, size: int) -> None:
+        """Call this before making constants or nodes that take so many bytes."""
+        self._network.reserve(size)
+
     def reserve_indices(self, count: int) -> None:
         """Call this before working out so many indices."""
         self._network.reserve(_BYTES_PER_INDEX * count)

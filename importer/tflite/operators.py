@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 from bittrue.files.tflite.model import Operator
-from bittrue.importer.tflite import elementwise, movement, reductions, variables, weighted
+from bittrue.importer.tflite import elementwise, movement, recurrent, reductions, variables, weighted
 from bittrue.importer.tflite.layer_builder import LayerBuilder
 from bittrue.targets.tflite_micro import tables
 
@@ -72,4 +72,6 @@ READERS: dict[str, dict[str, Reader]] = {
     "LOG_SOFTMAX": _row(reductions.softmax, "int8"),
     # The operators below are checked only against the default device.
     "READ_VARIABLE": _row(variables.read_variable, *variables.TYPES),
+    "UNIDIRECTIONAL_SEQUENCE_LSTM": _row(recurrent.lstm, "int8, int16 -> int8", "int16, int8 -> int16"),
+    "SVDF": _row(recurrent.svdf, "int8", "int8, int16 -> int8"),
 }

@@ -237,5 +237,7 @@ KERNELS = {
     "SLICE": Kernel(),
     "STRIDED_SLICE": Kernel(options_bytes=24, data_bytes=84),
     "READ_VARIABLE": Kernel(),
+    "UNIDIRECTIONAL_SEQUENCE_LSTM": Kernel(),
+    "SVDF": Kernel(),
     "SHAPE": Kernel(options_bytes=1),
 }
