@@ -17,7 +17,7 @@ def load(
     args: Mapping[str, Any] | None = None,
     avg_pool_rounding: bool = False,
     no_bias: Sequence[int] = (),
-    sequence: bool = False,
+    sequence: bool | None = None,
 ) -> Any:
     """A model file (`model.py`, `model.py:factory`) or a description (`network.yaml`), as chip layers in simulate mode.
 
@@ -26,8 +26,11 @@ def load(
     `device` is "MAX78000" by default, unless the checkpoint is one that `convert` made for another. For a
     standard int8 file it is "tflite-micro" by default, or another build such as "arduino".
 
-    `no_bias` lists the layers of a description that the generator's `--no-bias` does. With `sequence`, a
-    description's rolling buffer is carried from each input to the next; only `Simulator` and `evaluate` take that.
+    `no_bias` lists the layers of a description that the generator's `--no-bias` does.
+
+    For a model with state, `sequence=True` takes all inputs as one stream, and carries the state from input to input
+    and from call to call. With `sequence=False` each input starts afresh, which is a description's default. With
+    neither, a TFLite model or an export with ports for the state refuses more than one input.
 
     A standard int8 TFLite file, a quantized ONNX file, or a file that bittrue exported, needs nothing else, but for an
     example if it leaves sizes open. It gives no torch module, but a model

@@ -20,12 +20,17 @@ class Simulator:
         self, model: AnyModel, example: Any = None, engine: str | None = None, *, threads: int | None = None
     ) -> None:
         opened = as_model(model, example)
+        self._is_sequence = opened.is_sequence
         self._shapes = opened.input_shapes
         self._engine = open_engine(opened, engine, threads)
 
     @property
     def engine(self) -> str:
         return self._engine.name
+
+    def reset(self) -> None:
+        """Go back to the initial state, to begin another sequence."""
+        self._engine = self._engine.restarted(self._is_sequence)
 
     def run(self, inputs: Any) -> Arrays:
         """An array for each output, final scale included: float32, or float64 where that could not hold it."""

@@ -8,7 +8,19 @@ import typer
 
 from bittrue.cli import output as out
 from bittrue.cli import reports
-from bittrue.cli.options import IgnoreLabel, Inputs, Json, Metric, ModelOptions, Threshold, Unfold, takes_model
+from bittrue.cli.options import (
+    AsSequence,
+    IgnoreLabel,
+    Inputs,
+    Json,
+    Metric,
+    ModelOptions,
+    Reset,
+    Threshold,
+    Unfold,
+    sequence_choice,
+    takes_model,
+)
 from bittrue.files import InputError
 from bittrue.files.outputs import Overwrite
 
@@ -55,6 +67,8 @@ def compare(
     ignore_label: IgnoreLabel = None,
     unfold: Unfold = 1,
     threshold: Threshold = None,
+    sequence: AsSequence = False,
+    reset: Reset = False,
     json: Json = None,
     junit: reports.Junit = None,
     html: reports.Html = None,
@@ -72,7 +86,7 @@ def compare(
         reduction.require_free(reduce, overwrite)
     counterpart = counterparts.identify(against, has_inputs=bool(inputs))
     options = _as_generated(model, counterpart.folder) if counterpart.folder else model
-    subject = options.open(inputs)
+    subject = options.open(inputs, sequence=sequence_choice(sequence, reset))
     with open_scoring(metric or "top1", ignore_label, unfold, threshold) as scoring:
         noise = sensitivity.measure(model, subject, float_checkpoint, labels, scoring) if float_checkpoint else None
     result = counterparts.compare(

@@ -67,6 +67,7 @@ def evaluate(
     ] = None,
     engine: options.EngineName = None,
     sequence: options.AsSequence = False,
+    reset: options.Reset = False,
     json: options.Json = None,
 ) -> None:
     """Measure accuracy as the device will have it. Under torchrun, the processes share the work."""
@@ -80,7 +81,8 @@ def evaluate(
     if float_model:  # --arg is then for its factory alone
         model = replace(model, arg=None)
     with open_scoring(metric or "top1", ignore_label, unfold, threshold) as scoring:
-        opened = model.open(inputs, is_decoded=not scoring.is_of_classes, sequence=sequence)
+        choice = options.sequence_choice(sequence, reset)
+        opened = model.open(inputs, is_decoded=not scoring.is_of_classes, sequence=choice)
         data = opened.require_inputs()
         runner = open_engine(opened.model, engine)
         with named_float_model(model.source(), data, float_weights, float_model, float_arguments) as beside:

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from bittrue.cli import output as out
-from bittrue.cli.options import Json, ModelOptions, takes_model
+from bittrue.cli.options import AsSequence, Json, ModelOptions, Reset, sequence_choice, takes_model
 from bittrue.cli.writing import Force
 
 _MODES = "full, simplified, integer or tflite. Default: tflite for .tflite, else full."
@@ -22,13 +22,15 @@ def export(
     channels_last: Annotated[
         bool, typer.Option("--channels-last", help="Make a TFLite file's inputs and outputs channels-last.")
     ] = False,
+    sequence: AsSequence = False,
+    reset: Reset = False,
     json: Json = None,
     force: Force = False,
 ) -> None:
     """Write the model as a file, having checked that the file computes the same."""
     import bittrue
 
-    subject = model.open()
+    subject = model.open(sequence=sequence_choice(sequence, reset))
     result = bittrue.export(
         subject.model,
         subject.example(),

@@ -9,7 +9,7 @@ import typer
 
 from bittrue.cli import output as out
 from bittrue.cli import reports
-from bittrue.cli.options import Inputs, Json, ModelOptions, takes_model
+from bittrue.cli.options import AsSequence, Inputs, Json, ModelOptions, Reset, sequence_choice, takes_model
 from bittrue.cli.writing import Force
 from bittrue.files import BittrueError, InputError
 from bittrue.files.outputs import Overwrite
@@ -78,6 +78,8 @@ def record(
     vectors: Annotated[int, typer.Option(metavar="N", help=f"How many inputs to keep, at most {MOST_VECTORS:,}.")] = 16,
     force: Annotated[bool, typer.Option("--force", help="Replace a set, or a file that is in the way.")] = False,
     c_header: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the vectors as C arrays.")] = None,
+    sequence: AsSequence = False,
+    reset: Reset = False,
     json: Json = None,
 ) -> None:
     """Record a model's results, layer by layer, on inputs that are chosen to find faults."""
@@ -87,11 +89,14 @@ def record(
 
     locations.require_apart(output, json)
     destination = operations.claim_destination(output, model.source(), c_header, overwrite)
-    subject = model.open(inputs)
-    example = subject.example(max(vectors + 1, _LEAST_INPUTS_READ))  # one more shows that not all of them fit
+    subject = model.open(inputs, sequence=sequence_choice(sequence, reset))
+    room = MOST_VECTORS if subject.model.is_sequence else vectors
+    example = subject.example(max(room + 1, _LEAST_INPUTS_READ))  # one more shows that not all of them fit
     result = operations.record(subject.model, example, model.source(), destination, vectors)
     if result.coverage:
         _show_coverage(result.coverage)
+    elif subject.model.is_sequence:
+        out.say("The vectors are one sequence: run them in order from the initial state, with no reset between them.")
     else:
         out.say(
             "The model has glue that is no integer operation, so its vectors are neither searched for nor measured."

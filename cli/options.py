@@ -39,8 +39,9 @@ Inputs = Annotated[
     typer.Option("--inputs", metavar="X.npy", help="A batch of inputs. Repeat it for a model with several."),
 ]
 AsSequence = Annotated[
-    bool, typer.Option("--sequence", help="Carry a description's rolling buffer from each input to the next.")
+    bool, typer.Option("--sequence", help="The inputs are one stream: carry the model's state from each to the next.")
 ]
+Reset = Annotated[bool, typer.Option("--reset", help="Each input starts from the model's initial state.")]
 EngineName = Annotated[
     str | None,
     typer.Option("--engine", metavar="NAME", help="native, onnxruntime, numpy, torch or litert. Default: the fastest."),
@@ -102,6 +103,13 @@ class ModelOptions:
         from bittrue.simulator.loading.model_with_data import open_with_data
 
         return open_with_data(self.source(**changed), inputs, self.data_options(), is_decoded, output.with_progress)
+
+
+def sequence_choice(sequence: bool, reset: bool) -> bool | None:
+    """What --sequence and --reset say, as `Source` takes it."""
+    if sequence and reset:
+        raise InputError("--sequence carries the state along, and --reset does not. Give one of them.")
+    return sequence if sequence or reset else None
 
 
 def parse_layers(text: str | None) -> tuple[int, ...]:

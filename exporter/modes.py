@@ -10,9 +10,10 @@ from bittrue.exporter.onnx import conventional, joined_tail
 from bittrue.exporter.onnx.integer import kernel_forms
 from bittrue.exporter.onnx.integer import writer as integer_writer
 from bittrue.exporter.tflite import writer as tflite_writer
-from bittrue.files import InputError, choose, onnx_metadata, suffixes
+from bittrue.files import InputError, UnsupportedError, choose, onnx_metadata, suffixes
 from bittrue.graph import in_onnx
 from bittrue.graph.model import Model, Tail
+from bittrue.graph.passes import states
 from bittrue.graph.port_quantization import PortQuantization
 
 
@@ -34,7 +35,7 @@ class Mode:
 
     def is_traced(self, model: Model) -> bool:
         """Whether the file comes from tracing the torch layers. It then holds the model's own code, tail included."""
-        return self.traces_simulate_mode and model.target.has_simulate_mode
+        return self.traces_simulate_mode and model.target.has_simulate_mode and not model.is_sequence
 
 
 def left_out(model: Model, mode_name: str) -> str:
@@ -59,7 +60,10 @@ def _label(file: onnx.ModelProto, model: Model, left_out_calls: str) -> None:
 
 def _from_graph(model: Model, mode: str) -> bytes:
     is_full = mode == "full"
-    file = integer_writer.build(model.graph, model.target.name, mode, float_sums=is_full, float_kernels=not is_full)
+    graph = states.with_states_as_ports(model.graph) if model.is_sequence else model.graph
+    file = integer_writer.build(graph, model.target.name, mode, float_sums=is_full, float_kernels=not is_full)
+    if model.is_sequence:
+        onnx_metadata.note_states(file, states.initial_values(model.graph))
     _label(file, model, left_out(model, mode))
     in_onnx.embed(file, model.graph, packed=kernel_forms.suit(model.graph))
     return file.SerializeToString(deterministic=True)
@@ -76,7 +80,16 @@ def _from_trace(model: Model, options: Options, rounds: bool) -> bytes:
     return file.SerializeToString(deterministic=True)
 
 
+def _require_no_sequence(model: Model, kind_of_file: str, other_mode: str) -> None:
+    if model.is_sequence:
+        raise UnsupportedError(
+            f"{kind_of_file} has no inputs and outputs for the state. Use mode '{other_mode}', or --reset "
+            "(sequence=False) for a file in which each input starts afresh."
+        )
+
+
 def _with_onnx_tail(model: Model, tail: Tail) -> bytes:
+    _require_no_sequence(model, "a file with the host's tail", "integer")
     is_whole_export = "graph" in onnx_metadata.properties(onnx.load_from_string(tail.file))
     if is_whole_export:
         return tail.file
@@ -94,6 +107,7 @@ def _full(model: Model, options: Options) -> bytes:
 
 
 def _simplified(model: Model, options: Options) -> bytes:
+    _require_no_sequence(model, "a file of mode 'simplified'", "full")
     if MODES["simplified"].is_traced(model):
         return _from_trace(model, options, rounds=False)
     if options.remove_clamp:
@@ -109,6 +123,8 @@ def _integer(model: Model, options: Options) -> bytes:
 
 
 def _tflite(model: Model, options: Options) -> bytes:
+    if model.target.has_simulate_mode:  # a standard int8 file keeps its state itself
+        _require_no_sequence(model, "a chip's TFLite file", "full")
     marks = _conversion_marks(model)
     return tflite_writer.build(
         model.graph,

@@ -6,11 +6,14 @@ holds each layer's result. With them, `compare` can look inside the file. `graph
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Literal
 
+import numpy as np
 import onnx
+
+from bittrue.files.values import Array, Arrays, check_size
 
 OPSET = 17
 IR_VERSION = 8
@@ -74,6 +77,34 @@ def note_left_out(model: onnx.ModelProto, calls: str) -> None:
     """Record the calls at the end of the model that the file leaves to the host, if there are any."""
     if calls:
         model.metadata_props.add(key=_PREFIX + "left_out", value=calls)
+
+
+def note_states(model: onnx.ModelProto, initial_values: Sequence[Array]) -> None:
+    """Record that the file's last inputs and outputs are states, and what each holds at the start of a sequence."""
+    count = len(initial_values)
+    entries = []
+    for taken, returned, values in zip(model.graph.input[-count:], model.graph.output[-count:], initial_values):
+        is_uniform = (values == values.flat[0]).all()
+        initial = values.flat[0].item() if is_uniform else values.ravel().tolist()
+        entries.append({"input": taken.name, "output": returned.name, "initial": initial})
+    model.metadata_props.add(key=_PREFIX + "states", value=json.dumps(entries, separators=(",", ":")))
+
+
+def initial_states(model: onnx.ModelProto) -> Arrays:
+    """What `note_states` recorded, each as a batch of one. Empty for a file without ports for states."""
+    entries = json.loads(properties(model).get("states", "[]"))
+    taken = [port.name for port in model.graph.input]
+    returned = [port.name for port in model.graph.output]
+    states = []
+    for place, entry in enumerate(entries, -len(entries)):
+        if (taken[place], returned[place]) != (entry["input"], entry["output"]):
+            raise ValueError("its states are no longer its last inputs and outputs")
+        tensor_type = model.graph.input[place].type.tensor_type
+        shape = (1, *(axis.dim_value for axis in tensor_type.shape.dim[1:]))
+        check_size(shape)
+        initial = np.array(entry["initial"], onnx.helper.tensor_dtype_to_np_dtype(tensor_type.elem_type))
+        states.append(initial.reshape(shape) if initial.ndim else np.full(shape, initial))
+    return states
 
 
 def properties(model: onnx.ModelProto) -> dict[str, str]:

@@ -44,10 +44,19 @@ class Runner:
     left_out = ""  # the host's calls that a file says it stops before
     notes: tuple[str, ...] = ()  # shown with every comparison of it
     hazards: tuple[str, ...] = ()  # notes that are shown only if it differs
+    has_state = False  # whether it is a file that keeps state, or takes and returns it
 
     def run(self, inputs: Sequence[Array], layers: bool = False) -> Run:
         """`inputs` have the right shapes and at least one row. Their values may still have to be checked."""
         raise NotImplementedError
+
+    def restarted(self, sequence: bool) -> "Runner":
+        """One that begins from the initial state. A file carries its state from input to input only with `sequence`."""
+        return self
+
+    def run_in_order(self, inputs: Sequence[Array], state: Arrays, layers: bool) -> tuple[Run, Arrays] | None:
+        """A shortcut that an engine may have for `stream.run_step_by_step`."""
+        return None
 
 
 @dataclass(frozen=True)
@@ -92,8 +101,8 @@ class Model(Interface):
     conversion: ConversionRecord | None = None  # set if its inputs are what a conversion's encode gives
     doubt: str | None = None  # why an export of the whole module, tail included, cannot be called exact
     file: Runner | None = field(default=None, repr=False)  # the file that it was read from, on that file's runtime
-    # Set if the model takes its inputs as one sequence: the model for one inference, whose graph has the states.
-    single_step: "Model | None" = field(default=None, repr=False)
+    # Whether its state is carried from each input to the next. None for a model with state whose user has not said.
+    sequence: bool | None = False
 
     @classmethod
     def of(cls, graph: Graph, target: Target, **more: Any) -> Self:
@@ -109,9 +118,20 @@ class Model(Interface):
             derived["input_types"] = tuple(value.dtype for value in graph.inputs.values())
         return cls(target=target, lowered=graph, **(derived | more))
 
-    def as_sequence(self, refusal: str) -> Self:
-        """The model that carries its states from each input to the next. Only an engine takes that."""
-        return replace(self, lowered=None, refusal=refusal, single_step=self)
+    @property
+    def has_state(self) -> bool:
+        if self.lowered is None:
+            return self.file is not None and self.file.has_state
+        return bool(self.lowered.states)
+
+    @property
+    def is_sequence(self) -> bool:
+        """Whether exports have ports for the state, and checks carry it along. Only `sequence=False` prevents that."""
+        return self.has_state and self.sequence is not False
+
+    def with_sequence(self, sequence: bool) -> Self:
+        sequence = sequence and self.has_state
+        return self if self.sequence is sequence else replace(self, sequence=sequence)
 
     @property
     def has_graph(self) -> bool:
@@ -134,7 +154,10 @@ class Model(Interface):
         return "simulate mode" if self.target.has_simulate_mode else "the NumPy interpreter"
 
     def simulate(self, batch: Batch, layers: bool = False, threads: int | None = None) -> Run:
-        """The reference of every comparison. Here that is the interpreter; a model with a torch module runs that."""
+        """The reference of every comparison. Here that is the interpreter; a model with a torch module runs that.
+
+        Each input starts from the initial state. `simulator.reference` has the reference of a sequence.
+        """
         tensors = interpreter.run(self.graph, batch)
         if self.tail:
             outputs = self.tail.finish(batch, {name: tensors[name] for name in self.tail.reads})

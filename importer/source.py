@@ -23,7 +23,7 @@ class Source:
     enforce_limits: bool = True
     no_bias: tuple[int, ...] = ()  # the layers of a description whose biases the generator is told to drop
     checks_placement: bool = True  # and warns if a description's is wrong
-    sequence: bool = False  # whether a rolling buffer is carried from each input to the next
+    sequence: bool | None = None  # whether a state is carried from each input to the next. None says nothing
 
     def setting(self, noted: object) -> Setting:
         """For the device that is asked for, or else the one that is noted in the checkpoint, or the MAX78000."""

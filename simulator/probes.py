@@ -8,6 +8,7 @@ from bittrue.files.values import HIGHEST, LOWEST, Array, Batch, Shape
 from bittrue.graph import ops
 from bittrue.graph.graph import Graph
 from bittrue.graph.model import Model
+from bittrue.graph.passes.states import steps_to_fill
 
 _TIE_INPUTS = 3
 
@@ -110,4 +111,7 @@ def default_batch(shapes: Sequence[Shape]) -> Batch:
 
 def default_inputs(model: Model) -> Batch:
     """What a model is compared on when the user gives no inputs."""
-    return join(as_model_inputs(model, default_batch(model.input_shapes)), near_ties(model))
+    batch = default_batch(model.input_shapes)
+    if model.is_sequence and model.has_graph:  # so that the usual inputs find the state full
+        batch = join(varied(model.input_shapes, steps_to_fill(model.graph)), batch)
+    return join(as_model_inputs(model, batch), near_ties(model))

@@ -83,7 +83,7 @@ def _own_share(batches: Iterable[LabelledBatch], by_row: bool) -> Iterator[Label
 
 
 def _require_shareable(model: Model, scoring: Scoring) -> None:
-    if model.single_step:
+    if model.sequence is not False:
         raise InputError("a sequence cannot be shared among processes. Evaluate it in one.")
     if not scoring.is_built_in:
         # An object would report its own share, and torchmetrics' mAP aborts where the shares differ in size.

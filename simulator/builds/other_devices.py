@@ -22,7 +22,8 @@ class OtherDevices:
 
 def layers_computed_otherwise(graph: Graph, other: Graph) -> Iterator[str]:
     """Of the layers that the outputs depend on, those that are not proven equal in two readings of one network."""
-    needed = {node.layer for node in graph.needed_for(output.tensor for output in graph.outputs)}
+    results = [output.tensor for output in graph.outputs] + [state.written for state in graph.states]
+    needed = {node.layer for node in graph.needed_for(results)}
     for own, theirs in zip(graph.layers, other.layers, strict=True):
         if own.name in needed and not compute_alike(own, theirs):
             yield own.name
@@ -49,5 +50,5 @@ def other_devices(model: Model) -> OtherDevices | None:
         if give_same_outputs(model.graph, graph):
             others.alike.append(name)
         else:
-            others.differing[name] = Model.of(graph, build)
+            others.differing[name] = Model.of(graph, build, sequence=model.is_sequence)
     return others

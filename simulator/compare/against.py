@@ -17,6 +17,7 @@ from bittrue.simulator.compare.board import with_model
 from bittrue.simulator.compare.board.with_model import Batches
 from bittrue.simulator.compare.results import Comparison
 from bittrue.simulator.compare.source.comparing import find_source
+from bittrue.simulator.reference import notes_on_state
 from bittrue.targets.max7800x.devices import find_device
 from bittrue.targets.max7800x.firmware.folder import Folder, read_folder
 
@@ -83,6 +84,8 @@ def compare(
     """Firmware is compared on the `given` inputs only, and shows no layers. `partial` accepts its missing results."""
     if scaled is not None and not against.is_board:
         raise InputError("--scaled or --unscaled is for a board's results, in --against. Leave it out.")
+    if needs_layers and model.is_sequence:
+        raise InputError("--reduce saves a layer without the state that it found. Leave it out, or use --reset.")
     if against.path is None or not (against.is_board or against.folder):
         if partial:
             raise InputError("--partial is for a generated folder or a board's results, in --against. Leave it out.")
@@ -92,5 +95,7 @@ def compare(
     if needs_layers:
         raise InputError(f"{against.path}: shows no layers, so there is none to save. Leave out --reduce.")
     if against.folder is not None:
-        return firmware.against_folder(model, next(given()), against.folder, partial)
+        result = firmware.against_folder(model, next(given()), against.folder, partial)
+        result.notes += notes_on_state(model.with_sequence(True), count=1)
+        return result
     return with_model.compare(model, given, against.path, partial, scaled)

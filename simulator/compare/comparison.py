@@ -14,7 +14,7 @@ from bittrue.graph import interpreter
 from bittrue.graph.model import Model, Run, Runner
 from bittrue.graph.port_quantization import PortQuantization
 from bittrue.simulator.compare import port_scales, quantized_files, tails
-from bittrue.simulator.compare.own_exports import check_device, check_output_limits
+from bittrue.simulator.compare.own_exports import check_device, check_output_limits, check_state_ports
 from bittrue.simulator.compare.results import Check, Comparison, Tally, require_same_outputs
 from bittrue.simulator.compare.source import comparing as with_source
 from bittrue.simulator.engines.file_runner import FileRunner
@@ -23,13 +23,15 @@ from bittrue.simulator.engines.onnxruntime.onnx_file import OnnxFile
 from bittrue.simulator.engines.opening_files import every_way, open_file
 from bittrue.simulator.engines.quantized_onnx_file import QuantizedOnnxFile
 from bittrue.simulator.engines.registry import engines_to_compare, open_engine
-from bittrue.simulator.reference import with_reference
+from bittrue.simulator.reference import notes_on_state, open_reference, with_reference
 
 _WORKING_VALUES = 2**23  # in all layers of one piece together
 
 
 def ahead_of_tail(model: Model, batch: Batch, run: Run) -> Run:
     """The run with the graph's outputs in place of the model's. They are rebuilt from the run's layers."""
+    if model.is_sequence and model.tail is None:  # its glue may read a state, which no layer shows
+        return run
     tensors = interpreter.with_glue(model.graph, batch, run.layers)
     return Run(interpreter.outputs(model.graph, tensors), run.layers)
 
@@ -46,8 +48,10 @@ def compare_with(model: Model, batches: Iterable[Batch], runners: Sequence[Runne
     inexact_flags = model.tail.inexact if model.tail else ()
     inexact_outputs = [index for index, is_inexact in enumerate(inexact_flags) if is_inexact]
     count = 0
+    simulation = open_reference(model)
+    runners = [runner.restarted(model.is_sequence) for runner in runners]
     for batch in _pieces(model, batches):
-        reference = model.simulate(batch, layers=True)
+        reference = simulation.run(batch, layers=True)
         for runner, tally in zip(runners, tallies):
             actual = runner.run(batch, layers=True)
             lacks_tail = model.tail is not None and runner.stops_before_tail
@@ -59,6 +63,7 @@ def compare_with(model: Model, batches: Iterable[Batch], runners: Sequence[Runne
     for runner, check in zip(runners, result.checks):
         if check.first:
             check.notes += runner.hazards
+    result.notes += notes_on_state(model, count)
     if inexact_outputs:
         result.notes.append(f"The host computes {model.tail} in floating point, whose last bits depend on the runtime.")
     return result
@@ -100,6 +105,8 @@ def _every_exact_form(model: Model) -> tuple[list[Runner], list[str]]:
         refusals.append(f"Not compared: tflite-micro itself: {model.file.obstacle}")
     elif isinstance(model.file, QuantizedOnnxFile):
         runners.append(model.file.afresh(f"{model.file.name}, on ONNX Runtime"))
+    elif model.file and model.is_sequence and not model.file.has_state:
+        refusals.append(f"Not compared: {model.file.name}: it has no inputs and outputs for the state.")
     elif model.file:
         runners.append(model.file)
     return runners, refusals
@@ -133,6 +140,7 @@ def _compare_with_file(model: Model, batches: Iterable[Batch], path: PathLike) -
     else:
         result = compare_with(model, batches, [file])
     (check,) = result.checks
+    check_state_ports(check, model.is_sequence, file)
     if model.target.has_simulate_mode:
         port_scales.check_chip(check, file)
         check_output_limits(check, model.lowered, file)

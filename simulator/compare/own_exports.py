@@ -75,3 +75,9 @@ def check_device(check: Check, model: Model, file: FileRunner) -> None:
     ]
     if differing:
         check.faults.append(f"{exported_for}, which computes {listing(differing)} otherwise. {remedy}")
+
+
+def check_state_ports(check: Check, is_sequence: bool, file: FileRunner) -> None:
+    """A file without state cannot compute a sequence, even if it is equal on the inputs at hand."""
+    if is_sequence and not file.has_state:
+        check.faults.append("It carries no state from one input to the next. Export it with --sequence.")

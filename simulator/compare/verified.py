@@ -87,6 +87,8 @@ def _build_and_verify(model: Model, example: Batch, mode_name: str, options: Opt
             file.run(batch)
         return Verified(content, "inexact", compared=0)
     compared = _require_equal(model, example, runners)
+    if model.is_sequence and isinstance(file, OnnxFile):  # a sequence runs one input at a time, so try a batch too
+        compared += _require_equal(model.with_sequence(False), example, runners)
     is_unproven = isinstance(file, OnnxFile) and file.properties["exactness"] == "unproven"
     return Verified(content, "unproven" if is_unproven else "exact", compared)
 

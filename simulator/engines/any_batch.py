@@ -1,6 +1,5 @@
 """Run an engine on a batch as a user gives it: of any type of array, and possibly empty."""
 
-import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,9 +14,9 @@ def run_any_batch(engine: Runner, shapes: Sequence[values.Shape], inputs: Any, *
     arrays = values.as_shaped(inputs, shapes)
     if len(arrays[0]):
         return engine.run(arrays, layers)
-    # An engine needs a row, so one of zeros gives the results' shapes and types. It runs on a copy of the engine,
+    # An engine needs a row, so one of zeros gives the results' shapes and types. It runs on a restarted engine,
     # which leaves the states of a sequence as they are.
     zeros = [np.zeros((1, *shape), np.int8) for shape in shapes]
-    run = copy.copy(engine).run(zeros, layers)
+    run = engine.restarted(sequence=False).run(zeros, layers)
     outputs = [output[:0] for output in run.outputs]
     return Run(outputs, {name: tensor[:0] for name, tensor in run.layers.items()})

@@ -4,6 +4,7 @@ A subclass reads the file and computes one batch. This base class checks that th
 batches for a file whose batch size is fixed, and turns a runtime's failure into an error that names the file.
 """
 
+import copy
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -86,10 +87,18 @@ class FileRunner(Runner):
     runtime: str  # its name, for messages
     layers: dict[str, Any]  # by name, where the file has each layer that can be seen
     is_own_export = False  # whether the file has the labels that `bittrue export` writes
+    carries_state = False  # from each input to the next. If not, each input starts from the initial state
 
     def __getstate__(self) -> dict[str, Any]:
         """Sessions cannot be copied, so a copy opens its own."""
         return {key: value for key, value in vars(self).items() if key not in ("_output_session", "_layer_session")}
+
+    def restarted(self, sequence: bool) -> "FileRunner":
+        if not self.has_state:
+            return self
+        fresh = copy.copy(self)
+        fresh.carries_state = sequence
+        return fresh
 
     def port_quantization(self) -> PortQuantization | None:
         """The scales and zero points that the file states for its inputs and outputs. None if it has no such entry."""

@@ -1,5 +1,6 @@
 """Running a graph on a back end, a piece of the batch at a time, so that the work stays in the cache."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -33,6 +34,10 @@ class Backend:
         """A shortcut that a back end may have: compute a whole, unchecked batch into these arrays, or return False."""
         return False
 
+    def run_in_order_into(self, inputs: Sequence[Array], outputs: Arrays) -> bool:
+        """Like `run_into`, but each input is finished before the next is read, so an output may be a later input."""
+        return False
+
 
 MakeBackend = Callable[[Graph, int], Backend]  # for a graph and a number of threads
 
@@ -59,6 +64,34 @@ class _Batches:
             return [y.astype(dtype, copy=False) for y, dtype in zip(results, self._dtypes)]
         self._run_in_pieces(inputs, outputs)
         return outputs
+
+    def in_order(self, inputs: Sequence[Array], state: Arrays, first_state: int) -> tuple[Arrays, Arrays] | None:
+        """The results of a sequence and the state that it leaves, if the back end can run it without returning.
+
+        The graph's outputs from number `first_state` on are the next states. Each state has an array with a row for
+        every step, which the back end gets twice: as an input, and one row further on as an output.
+        """
+        count = len(inputs[0])
+        is_state = [0 <= index - first_state < len(state) for index in range(len(self._shapes))]
+        rows = min(count, max(1, _CACHED_VALUES // sum(values.size for values in state)))
+        arrays = [
+            np.empty((rows + 1 if of_state else count, *shape), dtype)
+            for shape, dtype, of_state in zip(self._shapes, self._dtypes, is_state)
+        ]
+        histories = list(itertools.compress(arrays, is_state))
+        for history, values in zip(histories, state):
+            history[0] = values.reshape(history.shape[1:])
+        for start in range(0, count, rows):
+            steps = min(rows, count - start)
+            piece = slice(start, start + steps)
+            ports_in = [np.ascontiguousarray(x[piece]) for x in inputs] + [history[:steps] for history in histories]
+            ports_out = [y[1 : steps + 1] if of_state else y[piece] for y, of_state in zip(arrays, is_state)]
+            if not self._backend.run_in_order_into(ports_in, ports_out):
+                return None
+            for history in histories:
+                history[0] = history[steps]
+        results = [y for y, of_state in zip(arrays, is_state) if not of_state]
+        return results, [history[:1].astype(old.dtype).reshape(old.shape) for history, old in zip(histories, state)]
 
     def _run_in_pieces(self, inputs: Sequence[Array], outputs: Arrays) -> None:
         count = len(inputs[0])
@@ -112,10 +145,22 @@ class GraphEngine(Runner):
         graph = replace(model.graph, outputs=tuple(outputs))
         return _Batches(model, graph, dtypes, self._make_backend(graph, self._threads), self._threads)
 
-    def run(self, inputs: Sequence[Array], layers: bool = False) -> Run:
+    def _prepared(self, layers: bool) -> _Batches:
         if layers not in self._by_layers_shown:
             self._by_layers_shown[layers] = self._prepare(layers)
-        results = self._by_layers_shown[layers](inputs)
+        return self._by_layers_shown[layers]
+
+    def run_in_order(self, inputs: Sequence[Array], state: Arrays, layers: bool) -> tuple[Run, Arrays] | None:
+        output_count = len(self._model.graph.outputs) - len(state)
+        computed = self._prepared(layers).in_order(inputs, state, output_count)
+        if computed is None:
+            return None
+        results, next_state = computed
+        found = dict(zip(self._layers_needed(layers), results[output_count:]))
+        return Run(results[:output_count], found), next_state
+
+    def run(self, inputs: Sequence[Array], layers: bool = False) -> Run:
+        results = self._prepared(layers)(inputs)
         names = self._layers_needed(layers)
         outputs = results[: len(results) - len(names)]
         found = dict(zip(names, results[len(outputs) :]))

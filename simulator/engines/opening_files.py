@@ -9,7 +9,7 @@ from bittrue.files import BittrueError, PathLike, existing, reading
 from bittrue.files.onnx_reading import read_onnx
 from bittrue.files.tflite.model import IDENTIFIER
 from bittrue.graph.graph import Graph
-from bittrue.graph.model import Interface, Runner
+from bittrue.graph.model import Interface, Model, Runner
 from bittrue.importer.onnx.quantized.reading import read_quantized
 from bittrue.importer.tflite.standard_int8 import read_standard_int8
 from bittrue.simulator.engines.file_runner import FileRunner
@@ -74,6 +74,7 @@ def every_way(content: bytes, name: str, interface: Interface) -> Iterator[Runne
             yield TFLiteFile(content, f"{name}, on {kernels} kernels", interface, kernels)
         return
     # No desktop runtime computes a standard int8 file as its device does, so one of our engines runs it.
-    engine = open_engine(read_back)
+    is_sequence = isinstance(interface, Model) and interface.is_sequence
+    engine = open_engine(read_back.with_sequence(is_sequence))
     engine.name = f"{name}, read back"
     yield engine

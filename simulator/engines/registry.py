@@ -10,10 +10,9 @@ from bittrue.exporter.tflite import lowering
 from bittrue.files import InputError, UnsupportedError, choose, values
 from bittrue.files.tflite.writer import write_network
 from bittrue.files.values import Array
-from bittrue.graph import interpreter
+from bittrue.graph import interpreter, stream
 from bittrue.graph.graph import Graph
-from bittrue.graph.model import Model, Run, Runner, join
-from bittrue.graph.passes import states
+from bittrue.graph.model import Model, Run, Runner
 from bittrue.graph.passes.shift_arithmetic import only_shifts, require_shift_arithmetic
 from bittrue.simulator.engines.graph_engine import Backend, GraphEngine
 from bittrue.simulator.engines.litert.session import Session
@@ -90,6 +89,11 @@ class _FileAsItIs(Runner):
         self._file = file
         self._input_types = input_types
 
+    def restarted(self, sequence: bool) -> Runner:
+        fresh = _FileAsItIs(self._file.restarted(sequence), self._input_types)
+        fresh.name = self.name
+        return fresh
+
     def run(self, inputs: Sequence[Array], layers: bool = False) -> Run:
         run = self._file.run(values.typed(inputs, self._input_types), layers)
         if self._input_types or not self._file.stops_before_tail:
@@ -97,26 +101,23 @@ class _FileAsItIs(Runner):
         return replace(run, outputs=[y.astype(np.result_type(y, np.float32)) for y in run.outputs])
 
 
-class _SequenceEngine(Runner):
-    """Takes its inputs as one sequence, over all calls, and carries the graph's states from each to the next."""
+class _ForOneInput(Runner):
+    """The engine of a model with state whose user has not said what several inputs mean. All calls count."""
 
-    def __init__(self, model: Model, name: str | None, threads: int | None) -> None:
-        self._input_types = model.input_types
-        self._output_count = len(model.graph.outputs)
-        stepping = Model.of(states.with_states_as_ports(model.graph), model.target, round_avg=model.round_avg)
-        self._engine = open_engine(stepping, name, threads)
-        self.name = self._engine.name
-        initial = states.initial_states(model.graph)
-        any_input = [np.zeros((1, *shape), np.int8) for shape in model.input_shapes]  # it only tells the batch size
-        self._states = interpreter.outputs(initial, interpreter.run(initial, any_input))
+    def __init__(self, model: Model, engine: Runner) -> None:
+        self.name = engine.name
+        self._model = model
+        self._engine = engine
+        self._count = 0
+
+    def restarted(self, sequence: bool) -> Runner:
+        return _ForOneInput(self._model, self._engine)
 
     def run(self, inputs: Sequence[Array], layers: bool = False) -> Run:
-        runs = []
-        for one_input in values.split(values.typed(inputs, self._input_types), 1):
-            run = self._engine.run([*one_input, *self._states], layers)
-            self._states = run.outputs[self._output_count :]
-            runs.append(Run(run.outputs[: self._output_count], run.layers))
-        return join(runs)
+        stream.require_one_input(self._model, self._count + len(inputs[0]))
+        run = self._engine.run(inputs, layers)
+        self._count += len(inputs[0])
+        return run
 
 
 def _open_file_as_it_is(model: Model, file: Runner, name: str | None) -> Runner:
@@ -145,10 +146,12 @@ def open_engine(model: Model, name: str | None = None, threads: int | None = Non
         raise InputError(f"threads is {threads}. Give at least 1, or None for torch's number.")
     if name is not None:
         choose("engine", name, ENGINES)
-    if model.single_step:
-        return _SequenceEngine(model.single_step, name, threads)
+    if model.sequence is None:
+        return _ForOneInput(model, open_engine(model.with_sequence(False), name, threads))
     if model.file is not None and not model.has_graph:
-        return _open_file_as_it_is(model, model.file, name)
+        return _open_file_as_it_is(model, model.file.restarted(model.sequence), name)
+    if model.is_sequence:
+        return stream.Stream(model, open_engine(stream.single_step(model), name, threads))
     name = (name or _default_engine(model)).lower()
     engine = ENGINES[name](model, threads or default_threads())
     engine.name = name

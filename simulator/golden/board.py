@@ -82,17 +82,19 @@ def _input_arrays(firmware: FirmwareLayout, inputs: Array) -> list[FirmwareArray
     return arrays
 
 
-def _unload_array(outputs: Arrays, wide: bool, has_buffer: bool) -> FirmwareArray:
+def _unload_array(outputs: Arrays, wide: bool, has_buffer: bool, is_sequence: bool) -> FirmwareArray:
     comment = "as cnn_unload returns it"
     if has_buffer:
-        comment += ", if the rolling buffer is zeroed first"
+        comment += f", if the rolling buffer is zeroed {'before the first vector' if is_sequence else 'first'}"
     parts = [output.reshape(len(output), -1)[:, unload_order(output.shape[1:], wide)] for output in outputs]
     return FirmwareArray("unload", np.concatenate(parts, axis=1).astype(np.int32 if wide else np.int8), comment)
 
 
-def firmware_arrays(firmware: FirmwareLayout, inputs: Array, outputs: Arrays) -> list[FirmwareArray]:
+def firmware_arrays(
+    firmware: FirmwareLayout, inputs: Array, outputs: Arrays, is_sequence: bool = False
+) -> list[FirmwareArray]:
     """The further arrays of the C header: the packed inputs, and what `cnn_unload` must return."""
     arrays = _input_arrays(firmware, inputs)
     if firmware["wide"] is not None:
-        arrays.append(_unload_array(outputs, firmware["wide"], has_buffer="buffer" in firmware))
+        arrays.append(_unload_array(outputs, firmware["wide"], "buffer" in firmware, is_sequence))
     return arrays

@@ -7,13 +7,16 @@ import numpy as np
 from bittrue.files import onnx_cases
 from bittrue.files.paths import whole_copy
 from bittrue.files.values import Array, Arrays
-from bittrue.graph.model import Run
+from bittrue.graph.model import Model, Run
+from bittrue.simulator.compare.own_exports import embedded_graph
 from bittrue.simulator.compare.results import Check, Comparison, Tally, TensorResult
 from bittrue.simulator.engines.onnxruntime.onnx_file import OnnxFile
 from bittrue.simulator.golden import header_files
 from bittrue.simulator.golden.board import FirmwareLayout
 from bittrue.simulator.golden.sources import changed_circumstances
 from bittrue.simulator.golden.store import GoldenSet, update_advice
+from bittrue.simulator.reference import notes_on_state
+from bittrue.targets.finding import find_target
 
 _STORED_MODEL_CHECK = f"stored {onnx_cases.MODEL}"
 
@@ -39,7 +42,7 @@ def compare_tail_results(recorded: Mapping[int, Array], outputs: Arrays) -> list
 def check_stored_model(golden: GoldenSet, other_checks: Sequence[Check] = ()) -> Check:
     """If it alone fails, the known hazards of that file on this CPU are noted."""
     file = OnnxFile(golden.model, str(golden.folder / onnx_cases.MODEL), golden.interface)
-    check = compare_run(golden, _STORED_MODEL_CHECK, file.run(golden.inputs, layers=True))
+    check = compare_run(golden, _STORED_MODEL_CHECK, file.restarted(golden.is_sequence).run(golden.inputs, layers=True))
     if not check and all(other_checks):
         check.notes += file.hazards
     return check
@@ -68,6 +71,18 @@ def check_headers(golden: GoldenSet, firmware: FirmwareLayout | None) -> list[Ch
     return checks
 
 
+def _notes_on_state(golden: GoldenSet, count: int) -> list[str]:
+    graph = embedded_graph(golden.model)
+    if graph is None or not graph.states:
+        return []
+    if not golden.is_sequence:
+        return [
+            "Only the initial state is checked, as each vector starts afresh. To cover the state, record the set "
+            "again with `bittrue golden record --sequence --force`."
+        ]
+    return notes_on_state(Model.of(graph, find_target(golden.manifest["options"]["device"]), sequence=True), count)
+
+
 def add_advice(result: Comparison, golden: GoldenSet) -> None:
     """Note what is amiss with the set itself, and how to put it right."""
     update = update_advice(golden)
@@ -84,6 +99,7 @@ def add_advice(result: Comparison, golden: GoldenSet) -> None:
             "The set has format 2, so it computes as the device tflite-micro-2026-10. Firmware so far computes as "
             "tflite-micro. To move the set there, record it again with `bittrue golden record --force`."
         )
+    result.notes += _notes_on_state(golden, result.count)
     header = header_files.recorded_with(golden.folder, golden.manifest)
     if header is not None and not header_files.is_header(header):
         result.notes.append(f"Not checked: the set's C header, {header}, which is missing or holds no golden vectors.")

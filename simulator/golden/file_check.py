@@ -5,7 +5,7 @@ from collections.abc import Callable
 from bittrue.files import InputError, PathLike
 from bittrue.graph.model import Model, Run
 from bittrue.simulator.compare import port_scales, quantized_files, tail_nodes, tails
-from bittrue.simulator.compare.own_exports import check_device, check_output_limits, embedded_graph
+from bittrue.simulator.compare.own_exports import check_device, check_output_limits, check_state_ports, embedded_graph
 from bittrue.simulator.compare.results import Check, require_same_outputs
 from bittrue.simulator.compare.tail_nodes import TailNodes
 from bittrue.simulator.engines.file_runner import FileRunner
@@ -81,9 +81,10 @@ def _check_coding(check: Check, golden: GoldenSet, file: StandardFile) -> None:
 
 def check_file(golden: GoldenSet, path: PathLike, load_recorded_model: RecordedModelLoader = lambda: None) -> Check:
     graph = None if golden.has_simulate_mode else stored_standard_model(golden).graph
-    file = open_file(path, golden.interface, graph)
+    file = open_file(path, golden.interface, graph).restarted(golden.is_sequence)
     run = file.run(golden.inputs, layers=True)
     check = _compare_values(golden, file, run)
+    check_state_ports(check, golden.is_sequence, file)
     if golden.has_simulate_mode:
         port_scales.check_chip(check, file)
         check_output_limits(check, embedded_graph(golden.model), file)

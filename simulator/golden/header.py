@@ -77,6 +77,8 @@ def unsealed_text(golden: GoldenSet, name: str) -> str:
     lines = _opening_comment(golden)
     lines += [f"#ifndef {guard}", f"#define {guard}", "", "#include <stdint.h>", ""]
     lines.append(f"#define GOLDEN_VECTORS {golden.count}")
+    if golden.is_sequence:
+        lines.append("#define GOLDEN_SEQUENCE 1 /* run the vectors in order from the initial state, with no reset */")
     for index, rows in enumerate(golden.inputs):
         lines += _array_lines(f"input{index}", rows, _shape_comment(rows))
     outputs = chip_outputs(golden)
@@ -85,7 +87,7 @@ def unsealed_text(golden: GoldenSet, name: str) -> str:
         lines += _array_lines(f"output{index}", rows, _shape_comment(rows), final_scale)
     firmware = golden.manifest.get("firmware")
     if firmware:
-        for array in board.firmware_arrays(firmware, golden.inputs[0], outputs):
+        for array in board.firmware_arrays(firmware, golden.inputs[0], outputs, golden.is_sequence):
             holds_words = array.rows.dtype.kind == "u"
             lines += _array_lines(array.name, array.rows, array.comment, as_text=hex if holds_words else repr)
     return "\n".join([*lines, "", "#endif", ""])

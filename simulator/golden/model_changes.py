@@ -5,6 +5,7 @@ operands, the expression of each output, and the options.
 """
 
 from collections.abc import Iterator
+from itertools import zip_longest
 
 from bittrue.files.values import Arrays
 from bittrue.graph import in_onnx
@@ -88,6 +89,15 @@ def _changed_outputs(golden: GoldenSet, model: Model, outputs: Arrays) -> Iterat
         yield from changes
 
 
+def _changed_states(golden: GoldenSet, model: Model) -> Iterator[Change]:
+    if not golden.is_sequence:
+        return
+    current = taking.states(model.graph) if model.is_sequence else []
+    for index, (before, now) in enumerate(zip_longest(golden.manifest["states"], current, fillvalue="nothing")):
+        if before != now:
+            yield Change("parameter", f"state{index}", f"state {index} changed from {before} to {now}")
+
+
 def changes_in(golden: GoldenSet, model: Model, outputs: Arrays, stored_output_count: int) -> list[Change]:
     """`outputs` are the model's on the set's inputs. A file of the set's mode would have `stored_output_count`."""
     changes = list(_changed_inputs(golden, model))
@@ -96,6 +106,7 @@ def changes_in(golden: GoldenSet, model: Model, outputs: Arrays, stored_output_c
     if stored_output_count != recorded_count:
         text = f"the number of outputs changed from {recorded_count} to {stored_output_count}"
         changes.append(Change("parameter", "outputs", text))
+    changes += _changed_states(golden, model)
     changes += _changed_outputs(golden, model, outputs)
     for name, value in options_of(model).items():
         recorded = golden.manifest["options"].get(name)

@@ -18,7 +18,7 @@ from bittrue.simulator.golden.fingerprint import coding
 from bittrue.simulator.golden.model_changes import changes_in, has_tail_in_other_form
 from bittrue.simulator.golden.sources import changed_circumstances, is_unchanged
 from bittrue.simulator.golden.store import GoldenSet, update_advice
-from bittrue.simulator.reference import with_reference
+from bittrue.simulator.reference import open_reference, with_reference
 from bittrue.targets.max7800x.described import Described
 from bittrue.targets.max7800x.placement.check import first_fault, unchecked_placement
 
@@ -59,7 +59,7 @@ def _check_values(golden: GoldenSet, model: Model, reference: Run, as_recorded: 
     reference_check.tensors += compare_tail_results(golden.tail_results, reference.outputs)
 
     content = MODES[_export_mode(golden, model)].build(model, Options())
-    export = next(every_way(content, "fresh export", model))
+    export = next(every_way(content, "fresh export", model)).restarted(model.is_sequence)
     checks = [reference_check, compare_run(golden, "fresh export", export.run(golden.inputs, layers=True))]
 
     if model.has_graph and paths.is_built():
@@ -132,7 +132,7 @@ def check_model(golden: GoldenSet, loaded: Model, source: Source | None) -> Comp
         text = f"the inputs' types changed from {golden.interface.input_types} to {model.input_types}"
         return Comparison([check_stored_model(golden)], golden.count, changes=[Change("parameter", "inputs", text)])
 
-    reference = model.simulate(golden.inputs, layers=True)
+    reference = open_reference(model).run(golden.inputs, layers=True)
     as_recorded = _as_recorded(golden, model, reference)
     result = Comparison(_check_values(golden, model, reference, as_recorded), golden.count)
     result.changes += changes_in(golden, model, reference.outputs, len(as_recorded.outputs))

@@ -12,6 +12,7 @@ from typing import Any
 from bittrue.files import InputError, PathLike, place, reading, values
 from bittrue.files.outputs import Overwrite
 from bittrue.graph.model import Model
+from bittrue.graph.stream import require_one_input
 from bittrue.importer.source import Source, kind_of
 from bittrue.simulator.compare.results import Change, Comparison
 from bittrue.simulator.golden import board, checking, finding, header_files, recording, sources, store
@@ -22,7 +23,7 @@ from bittrue.simulator.golden.locations import require_apart, source_files
 from bittrue.simulator.golden.model_check import check_model
 from bittrue.simulator.golden.report import Recording
 from bittrue.simulator.golden.store import GoldenSet
-from bittrue.simulator.golden.vectors import choosing
+from bittrue.simulator.golden.vectors import choosing, sequences
 from bittrue.simulator.loading.objects import AnyModel, as_model, example_for
 from bittrue.simulator.loading.sources import open_source, open_with_example, require_weights
 from bittrue.simulator.reference import with_reference
@@ -96,11 +97,13 @@ def record(model: Model, example: Any, source: Source | None, destination: Desti
     given = example_for(model, example)
     if example is None:
         given = tuple(zeros[:0] for zeros in given)
+    require_one_input(model, len(given[0]))
     if destination.c_header or header_files.lying_in(destination.folder):
         _require_right_placement(model, "Until then, the C header cannot be written.")
     reference = with_reference(model)
     provenance = _provenance(model, source, destination.folder)
-    vectors = choosing.choose(reference, given, count)
+    choose = sequences.choose if reference.is_sequence else choosing.choose
+    vectors = choose(reference, given, count)
     recording.record(reference, vectors, provenance, destination.folder, destination.c_header)
     manifest = store.read(destination.folder).manifest
     return Recording(destination.folder, manifest["mode"], manifest["vectors"], manifest["coverage"])
@@ -142,7 +145,7 @@ def _load(
     They are loaded for the set's own device, unless `device` names another.
     """
     if passed is not None:
-        return as_model(passed, golden.inputs), None
+        return as_model(passed, golden.inputs).with_sequence(golden.is_sequence), None
     with reading(golden.folder / finding.MANIFEST, "a golden set's manifest"):
         source = sources.source_of(golden)
     if source is None:
@@ -150,7 +153,7 @@ def _load(
     if device is not None:
         source = replace(source, device=device)
     with place(f"{golden.folder}, loading its sources"):
-        return open_source(source, [golden.input_shapes], "named"), source
+        return open_source(source, [golden.input_shapes], "named").with_sequence(golden.is_sequence), source
 
 
 def _load_if_unchanged(golden: GoldenSet) -> Model | None:
@@ -259,6 +262,11 @@ def update(
             f"{folder}: names no sources. Update it from its test (pytest --golden-update), or pass the model."
         )
     _require_right_placement(model, "Until then, the set is not updated.")
+    if golden.is_sequence and not model.is_sequence:
+        raise InputError(
+            f"{folder}: is a sequence, and this model carries no state. Load it with sequence=True, or record the set "
+            "again with `bittrue golden record --force`."
+        )
     provenance = _updated_provenance(golden, model, source)
     if golden.manifest.get("firmware") and not provenance.firmware and not force:
         raise InputError(
@@ -267,7 +275,8 @@ def update(
         )
     reference = with_reference(model)
     result = _check_loaded(golden, model, source)
-    coverage = choosing.measure(reference, golden.inputs) if reference.has_graph else None
+    is_measured = reference.has_graph and not reference.is_sequence
+    coverage = choosing.measure(reference, golden.inputs) if is_measured else None
     vectors = choosing.Vectors(golden.inputs, golden.manifest["vectors"], coverage)
     recording.record(reference, vectors, provenance, folder, header, write_header)
     return result

@@ -11,9 +11,10 @@ import onnx
 from bittrue.exporter.modes import Options
 from bittrue.files import UnsupportedError, arrays, listing, onnx_cases, warn
 from bittrue.files.paths import remove_partials, write_file
-from bittrue.files.values import Array, Arrays, Batch
-from bittrue.graph.model import Model, Run
+from bittrue.files.values import Array, Arrays, Batch, split
+from bittrue.graph.model import Model, Run, join
 from bittrue.graph.port_quantization import PortQuantization
+from bittrue.graph.stream import Stream
 from bittrue.simulator.compare import comparison, tails, verified
 from bittrue.simulator.engines.opening_files import every_way
 from bittrue.simulator.golden import board, header, header_files, store
@@ -22,6 +23,7 @@ from bittrue.simulator.golden.fingerprint import taking
 from bittrue.simulator.golden.locations import to_stored_path
 from bittrue.simulator.golden.sources import libraries, options_of
 from bittrue.simulator.golden.vectors.choosing import Vectors
+from bittrue.simulator.reference import open_reference
 
 
 @dataclass(frozen=True)
@@ -129,6 +131,20 @@ def _write(golden: store.GoldenSet, files: dict[str, bytes], headers: list[Path]
         write_file(path, text)
 
 
+def _run_with_states(model: Model, inputs: Batch) -> tuple[Run, Arrays, Arrays]:
+    """The reference's run. For a sequence, also the states that each vector finds, and those that it leaves."""
+    reference = open_reference(model)
+    if not isinstance(reference, Stream):
+        return reference.run(inputs, layers=True), [], []
+    runs = []
+    states = [reference.state]
+    for vector in split(inputs, 1):
+        runs.append(reference.run(vector, layers=True))
+        states.append(reference.state)
+    histories = [np.concatenate(rows) for rows in zip(*states)]
+    return join(runs), [rows[:-1] for rows in histories], [rows[1:] for rows in histories]
+
+
 def record(
     model: Model,
     vectors: Vectors,
@@ -143,7 +159,7 @@ def record(
     """
     inputs = vectors.inputs
     mode, stored_model = _export(model, inputs)
-    run = model.simulate(inputs, layers=True)
+    run, states_found, states_left = _run_with_states(model, inputs)
     outputs, output_entries = _stored_outputs(model, mode, inputs, run)
     stops_before_tail = mode == "integer" and model.tail is not None
     tail_results = _tail_results(model, run) if stops_before_tail else {}
@@ -167,7 +183,9 @@ def record(
     }
     if provenance.firmware:
         manifest["firmware"] = provenance.firmware
-    files = onnx_cases.as_files(stored_model, inputs, outputs)
+    if model.is_sequence:
+        manifest["states"] = taking.states(model.graph)
+    files = onnx_cases.as_files(stored_model, [*inputs, *states_found], [*outputs, *states_left])
     files[LAYERS] = _layers_file(run.layers, tail_results)
 
     # The headers are made from the outputs as the files hold them, in the stored model's types.

@@ -113,7 +113,7 @@ def is_unchanged(golden: GoldenSet, key: str) -> bool:
 def stored_standard_model(golden: GoldenSet) -> Model:
     """For a set of a standard int8 model, whose stored model holds the graph in every format."""
     graph, _ = in_onnx.extract(golden.model)
-    return Model.of(graph, find_target(golden.manifest["options"]["device"]))
+    return Model.of(graph, find_target(golden.manifest["options"]["device"]), sequence=golden.is_sequence)
 
 
 def recorded_port_quantization(golden: GoldenSet) -> PortQuantization:

@@ -36,6 +36,7 @@ from bittrue.targets.finding import find_target
 from bittrue.targets.tflite_micro.target import renamed_since_d5b9320
 
 VERSION = 3
+SEQUENCE_VERSION = 4  # only a sequence has it, since an earlier release would start each of its vectors afresh
 LAYER_PREFIX = "layer/"  # of the arrays in layers.npz
 TAIL_PREFIX = "tail/output"
 _VECTOR_FILES = f"{onnx_cases.VECTOR_FOLDERS}/*.pb"
@@ -57,6 +58,11 @@ class GoldenSet:
     def version(self) -> int:
         """Of its format."""
         return self.manifest["version"]
+
+    @property
+    def is_sequence(self) -> bool:
+        """Whether each vector finds the state that the one before it left."""
+        return "states" in self.manifest
 
     @property
     def count(self) -> int:
@@ -141,7 +147,8 @@ def require_vacant(folder: Path) -> None:
 def write(folder: PathLike, manifest: Manifest, files: dict[str, bytes], headers: dict[str, bytes]) -> None:
     """Complete the manifest and replace the set at once. `headers` are written with it, but are no part of it."""
     checksums = {name: sha256(content) for name, content in files.items()}
-    complete = {"format": FORMAT, "version": VERSION, **manifest, "files": checksums}
+    version = SEQUENCE_VERSION if "states" in manifest else VERSION
+    complete = {"format": FORMAT, "version": version, **manifest, "files": checksums}
     text = json.dumps({**complete, "checksum": seal(complete)}, indent=1) + "\n"
     if len(text) > MAX_TEXT_BYTES:
         raise InputError(f"{folder}: its {MANIFEST} would be past the limit of {MAX_TEXT_BYTES // 2**20} MiB.")
@@ -163,6 +170,7 @@ def _require_types(manifest: Manifest) -> None:
     _require_all(bool, [options["avg_pool_rounding"], manifest["stops_before_tail"]])
     _require_all(int, [manifest["inputs"]])
     _require_all(dict, manifest["layers"].values())
+    _require_all(str, manifest.get("states", ()))
     if manifest["version"] > 1:
         for returned in manifest["returns"]:
             _require_all(str, [returned["name"], returned["value"]])
@@ -208,9 +216,9 @@ def read_manifest(folder: Path) -> Manifest:
         manifest = json.loads(path.read_bytes())
         if manifest["format"] != FORMAT:
             raise ValueError("bittrue did not write it")
-        if manifest["version"] not in range(1, VERSION + 1):
+        if manifest["version"] not in range(1, SEQUENCE_VERSION + 1):
             raise InputError(
-                f"{path}: has format version {manifest['version']}, and this bittrue reads 1 to {VERSION}. "
+                f"{path}: has format version {manifest['version']}, and this bittrue reads 1 to {SEQUENCE_VERSION}. "
                 "Upgrade bittrue."
             )
         for name in manifest["files"]:

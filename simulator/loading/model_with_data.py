@@ -13,6 +13,7 @@ from bittrue.files.samples import Belief, InputFiles, Shapes
 from bittrue.files.values import Batch
 from bittrue.graph.coding import Coding
 from bittrue.graph.model import Model
+from bittrue.graph.stream import require_one_input
 from bittrue.importer.source import Source
 from bittrue.simulator import probes
 from bittrue.simulator.analysis import encoded_or_real, input_shapes
@@ -107,6 +108,8 @@ def open_with_data(
     if not options.input_shape and model.file is None:  # the shape comes from these files alone
         _require_channel_axis(model, given)
     data = encoded_or_real.read_for(model, given[0], coding, is_decoded)
+    if inputs is not None:
+        require_one_input(model, data.count)
     opened = ModelWithData(model, inputs=data, has_inputs=inputs is not None, coding=coding, progress=progress)
     opened.example()  # so that bad inputs are reported before any slow work
     return opened

@@ -103,12 +103,17 @@ def _import_model(source: Source, candidates: CandidateShapes, belief: samples.B
     return capture(module, shapes, to_run=source.enforce_limits)
 
 
-def _as_sequence(model: Model, source: Source) -> Model:
-    if not (model.has_graph and model.graph.states):
-        raise InputError(f"{source.model}: has no rolling buffer to carry along. Leave out --sequence.")
-    return model.as_sequence(
-        f"{source.model}: as a sequence, it can only be run or evaluated. Load it without that for one inference."
-    )
+def _with_sequence(model: Model, source: Source) -> Model:
+    """A description's inputs each start afresh by default, and so do those of an export without ports for the state."""
+    if source.sequence not in (None, False, True):
+        raise InputError(f"sequence is {source.sequence!r}. Give True or False.")
+    if source.sequence and not model.has_state:
+        raise InputError(f"{source.model}: has no rolling buffer or other state to carry along. Leave out --sequence.")
+    if source.sequence is not None:
+        return model.with_sequence(bool(source.sequence))
+    if model.file is not None and model.file.has_state and model.has_state:
+        return replace(model, sequence=None)
+    return model
 
 
 def open_source(source: Source, candidates: CandidateShapes, belief: samples.Belief = "likely") -> Model:
@@ -132,7 +137,7 @@ def open_source(source: Source, candidates: CandidateShapes, belief: samples.Bel
         if isinstance(model, Described) and source.checks_placement:
             warn_of_faults(model)
     warn_of_uncertain_layers(model)
-    return _as_sequence(model, source) if source.sequence else model
+    return _with_sequence(model, source)
 
 
 def _shapes_from_example(source: Source, example: Any) -> CandidateShapes:

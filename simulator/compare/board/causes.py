@@ -43,7 +43,8 @@ def _fitting_defects(model: Model, check: Check) -> list[Hazard]:
     fitting = set()
     for result in check.tensors:
         if result.differing:
-            upstream = {node.layer for node in graph.needed_for([tensor_of.get(result.name, result.name)])}
+            sources = [tensor_of.get(result.name, result.name), *(state.written for state in graph.states)]
+            upstream = {node.layer for node in graph.needed_for(sources)}
             reaching = {defect for defect in defects if defect.layer in upstream}
             if not reaching:
                 return []

@@ -9,6 +9,7 @@ from bittrue.files.values import Batch, split
 from bittrue.graph import interpreter, ops
 from bittrue.graph.graph import Graph
 from bittrue.graph.model import Model, Run, join
+from bittrue.graph.stream import require_one_input
 from bittrue.simulator import probes
 from bittrue.simulator.compare.board import causes
 from bittrue.simulator.compare.board.judging import Expected, judge
@@ -16,6 +17,7 @@ from bittrue.simulator.compare.board.reading import read_results
 from bittrue.simulator.compare.board.results import Wanted
 from bittrue.simulator.compare.results import Comparison
 from bittrue.simulator.engines.registry import open_engine
+from bittrue.simulator.reference import notes_on_state
 
 Batches = Callable[[], Iterator[Batch]]
 
@@ -32,6 +34,11 @@ def _expected_of_chip(model: Model, inputs: Batch, layers: bool) -> Expected:
     """The firmware stops before the host's tail. If one output is wide, it has all of them in int32."""
     graph = model.graph
     is_narrow = all(graph.values[output.tensor].is_byte for output in graph.outputs)
+    if model.is_sequence:
+        engine_run = open_engine(model).run(inputs, layers)
+        unscaled = [values / 2.0**output.exponent for values, output in zip(engine_run.outputs, graph.outputs)]
+        integers = [values.astype(np.int8 if is_narrow else np.int32) for values in unscaled]
+        return Expected(integers, engine_run.outputs, engine_run.layers)
     runs = []
     for piece in split(inputs, model.rows_within(_WORKING_VALUES, every_layer=True)):
         tensors = interpreter.run(graph, piece)
@@ -65,6 +72,8 @@ def _first_inputs(batches: Iterator[Batch], count: int) -> Batch:
 def compare(model: Model, given: Batches, path: Path, partial: bool, scaled: bool | None) -> Comparison:
     """`given` yields the inputs that the board was to run. Only as many are computed as it has results for."""
     input_count = sum(len(batch[0]) for batch in given())
+    require_one_input(model, input_count)
+    model = model.with_sequence(model.is_sequence)
     of_first_input = _expected(model, _first_inputs(given(), 1), layers=False)
     wanted = Wanted.like(of_first_input.outputs, input_count)
     is_wide = model.target.has_simulate_mode and _ends_in_wide_layer(model.graph)
@@ -74,4 +83,6 @@ def compare(model: Model, given: Batches, path: Path, partial: bool, scaled: boo
     inputs = _first_inputs(given(), needed)
     check = judge(results, _expected(model, inputs, layers=bool(results.layers)), partial, scaled)
     causes.name_builds(check, model, inputs, results, partial)
-    return Comparison([check], count=len(results.vectors))
+    return Comparison(
+        [check], count=len(results.vectors), notes=notes_on_state(model, int(results.vectors.max(initial=0)) + 1)
+    )

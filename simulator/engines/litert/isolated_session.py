@@ -51,8 +51,9 @@ class IsolatedSession:
             raise RuntimeError(answer)
         return answer
 
-    def run(self, inputs: Sequence[Array], tensors: Sequence[int] = ()) -> Arrays:
-        return self._request(inputs, tensors)
+    def run(self, inputs: Sequence[Array], tensors: Sequence[int] = (), afresh: bool = False) -> Arrays:
+        """With `afresh`, the file is opened again first. A runtime's own reset does not run CALL_ONCE again."""
+        return self._request(inputs, tensors, afresh)
 
 
 def _end_process(process: "subprocess.Popen[bytes]") -> None:
@@ -97,15 +98,20 @@ def _serve() -> None:
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # whatever the runtime prints must not get among the answers
     session = None
+    opening = ()
     while True:
         arguments = pickle.load(sys.stdin.buffer)
         answer: object
         try:
             if session is None:
-                session = _open_session(*arguments)
+                opening = arguments
+                session = _open_session(*opening)
                 answer = (session.inputs, session.outputs)
             else:
-                answer = session.run(*arguments)
+                inputs, tensors, afresh = arguments
+                if afresh:
+                    session = _open_session(*opening)
+                answer = session.run(inputs, tensors)
         except Exception as error:
             answer = brief(error)
         pickle.dump(answer, answers)

@@ -27,6 +27,7 @@ from bittrue.simulator.engines.litert.session import MICRO
 from bittrue.targets.tflite_micro.target import MicroBuild
 
 _MEMORY_PLAN = b"OfflineMemoryAllocation"
+_WITH_STATE = ("READ_VARIABLE", "SVDF", "UNIDIRECTIONAL_SEQUENCE_LSTM")
 
 
 def _with_outputs(content: bytes, tensor_numbers: list[int]) -> bytes:
@@ -76,6 +77,7 @@ class StandardFile(FileRunner):
             self.hazards = ("These are the desktop's kernels (XNNPACK), which round otherwise.",)
         with reading(name, "a TFLite model"), place(name):
             network = read_network(content)
+        self.has_state = any(operator.kind in _WITH_STATE for operator in network.operators)
         self._shapes_in_file = [tensor.shape for tensor in network.inputs]
         self._port_quantization = PortQuantization.of_tflite(network)
         entry = network.metadata.get(CONVERSION_ENTRY)
@@ -141,9 +143,10 @@ class StandardFile(FileRunner):
 
     def compute(self, batch: Batch, layers: bool) -> Run:
         feed = [np.ascontiguousarray(values).reshape(shape) for values, shape in zip(batch, self._shapes_in_file)]
-        outputs = [_as_batch_of_one(values, values.shape) for values in self._output_session.run(feed)]
+        afresh = self.has_state and not self.carries_state
+        outputs = [_as_batch_of_one(values, values.shape) for values in self._output_session.run(feed, afresh=afresh)]
         layer_results = {}
         if layers and self.layers:
-            for (name, tensor), values in zip(self.layers.items(), self._layer_session.run(feed)):
+            for (name, tensor), values in zip(self.layers.items(), self._layer_session.run(feed, afresh=afresh)):
                 layer_results[name] = _as_batch_of_one(values, tensor.shape)
         return Run(outputs, layer_results)

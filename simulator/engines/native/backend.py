@@ -92,11 +92,17 @@ class NativeBackend(Backend):
 
     def run_into(self, inputs: Sequence[Array], outputs: Arrays) -> bool:
         """Compute a whole batch into these arrays, with no copy. False if the inputs' types or values forbid that."""
+        return self._run_whole(inputs, outputs, in_order=False)
+
+    def run_in_order_into(self, inputs: Sequence[Array], outputs: Arrays) -> bool:
+        return self._run_whole(inputs, outputs, in_order=True)
+
+    def _run_whole(self, inputs: Sequence[Array], outputs: Arrays, in_order: bool) -> bool:
         for x, dtypes in zip(inputs, self._input_dtypes):
             flags = x.flags
             if x.dtype not in dtypes or not flags.c_contiguous or not flags.aligned:
                 return False
-        return bool(self._whole and self._whole.run((*inputs, *outputs), len(inputs[0]), self._threads))
+        return bool(self._whole and self._whole.run((*inputs, *outputs), len(inputs[0]), self._threads, in_order))
 
     def _run_program(self, program: Program, reads: Sequence[str], tensors: dict[str, Array], results: Arrays) -> None:
         """A float input that is quantized twice is among `reads` twice."""

@@ -45,12 +45,15 @@ class Program:
     cycles: int  # an estimate, for one input
     _spare_arenas: list[Array] = field(default_factory=list)  # of earlier calls, to save allocating them again
 
-    def run(self, ports: Sequence[Array], batch: int, threads: int) -> bool:
-        """`ports` are the dense arrays that it reads and writes. Returns False if an input holds an invalid value."""
+    def run(self, ports: Sequence[Array], batch: int, threads: int, in_order: bool = False) -> bool:
+        """`ports` are the dense arrays that it reads and writes. Returns False if an input holds an invalid value.
+
+        With `in_order`, each input goes through all steps before the next is read.
+        """
         threads = min(threads, kernels.MOST_THREADS)
         # With several arenas, each thread takes whole inputs. With one, the threads share the items of each step.
         divides_batch = 2 * batch > threads and batch * self.cycles >= _CYCLES_WORTH_THREADS
-        arena_count = min(threads, batch) if divides_batch else 1
+        arena_count = min(threads, batch) if divides_batch and not in_order else 1
         try:
             arenas = self._spare_arenas.pop()  # asking first whether there is one would race with other threads
         except IndexError:
@@ -59,7 +62,7 @@ class Program:
             arenas = _aligned_bytes((arena_count, self.arena_size))
         try:
             arrays = (self.steps, self.constants, arenas, *ports)
-            return kernels.run(self.path, batch, self.group, threads, arena_count, arrays)
+            return kernels.run(self.path, batch, 1 if in_order else self.group, threads, arena_count, arrays)
         finally:
             self._spare_arenas.append(arenas)
 

@@ -6,6 +6,7 @@ session, because exposing a tensor changes which nodes the runtime fuses.
 
 import copy
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from bittrue.files.values import Array, Batch
 from bittrue.graph import in_onnx
 from bittrue.graph.model import Interface, Run
 from bittrue.graph.port_quantization import PortQuantization
+from bittrue.graph.stream import run_step_by_step
 from bittrue.importer.onnx.own_export import read_labels
 from bittrue.simulator.engines.file_runner import DeclaredInput, FileRunner
 from bittrue.simulator.engines.threads import default_threads
@@ -68,7 +70,10 @@ class OnnxFile(FileRunner):
         keeps_types = self.properties.get("input_range") == onnx_metadata.TYPED_INPUT_RANGE
         with reading(name, "an ONNX model"):
             self._inputs = _declared_inputs(model.graph)
-            self.adopt_inputs(list(self._inputs.values()), interface, keeps_types)
+            self._initial_state = self._state = onnx_metadata.initial_states(model)
+            self.has_state = bool(self._state)
+            own_inputs = list(self._inputs.values())[: len(self._inputs) - len(self._state)]
+            self.adopt_inputs(own_inputs, interface, keeps_types)
             self.layers = {
                 layer_name: layer
                 for layer_name, layer in onnx_metadata.stored_layers(model).items()
@@ -84,6 +89,12 @@ class OnnxFile(FileRunner):
             )
         if self.properties.get("exactness") == "inexact":
             self.notes = (_INEXACT_NOTE,)
+
+    def restarted(self, sequence: bool) -> FileRunner:
+        fresh = super().restarted(sequence)
+        assert isinstance(fresh, OnnxFile)
+        fresh._state = self._initial_state
+        return fresh
 
     def port_quantization(self) -> PortQuantization | None:
         with reading(self.name, "a file that bittrue exported"):
@@ -110,10 +121,21 @@ class OnnxFile(FileRunner):
             exposed.graph.output.add(name=layer.tensor)
         return self._open_session(exposed)
 
-    def feed(self, batch: Batch) -> dict[str, Array]:
+    def feed(self, batch: Sequence[Array]) -> dict[str, Array]:
         return {name: values.astype(port.dtype) for (name, port), values in zip(self._inputs.items(), batch)}
 
     def compute(self, batch: Batch, layers: bool) -> Run:
+        if not self.has_state:
+            return self._compute_ports(batch, layers)
+        if self.carries_state:
+            run, self._state = run_step_by_step(self._compute_ports, batch, self._state, layers)
+            return run
+        state = [np.repeat(values, len(batch[0]), axis=0) for values in self._initial_state]
+        run = self._compute_ports([*batch, *state], layers)
+        return Run(run.outputs[: -len(state)], run.layers)
+
+    def _compute_ports(self, batch: Sequence[Array], layers: bool) -> Run:
+        """Any states are among the inputs and outputs."""
         feed = self.feed(batch)
         layer_results = {}
         if layers and self.layers:

@@ -4,11 +4,14 @@ It comes from the graph. Only for what the graph lacks, a tail in a model's code
 it come from the trace of the torch module.
 """
 
+import hashlib
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from bittrue.files import sizes_text
 from bittrue.graph.graph import Graph, Layer
 from bittrue.graph.model import Model
+from bittrue.graph.passes.states import initial_values, with_states_as_ports
 from bittrue.simulator.golden.fingerprint import layer_fields
 from bittrue.simulator.golden.fingerprint.changes import Fingerprint
 from bittrue.simulator.golden.fingerprint.graph_expressions import GraphExpressions
@@ -60,9 +63,14 @@ def _layers_in_trace(trace: "Trace") -> Fingerprint:
     }
 
 
+def _graph_of(model: Model) -> Graph:
+    """A sequence's states become inputs, as its expressions must tell their values apart."""
+    return with_states_as_ports(model.graph) if model.is_sequence else model.graph
+
+
 def layers(model: Model) -> Fingerprint:
     if model.has_graph:
-        return layers_in_graph(model.graph)
+        return layers_in_graph(_graph_of(model))
     operands = _trace_expressions(model).operands()
     return {name: _with_operands(fields, operands[name]) for name, fields in _layers_in_trace(_trace_of(model)).items()}
 
@@ -84,12 +92,23 @@ def returns(model: Model, results: Sequence[Any]) -> list[dict[str, str]]:
         inputs = ", ".join(GraphExpressions(model.graph).outputs())
         return [{"name": name, "value": f"onnx({inputs}, #{model.tail.checksum[:16]})"} for name in names]
     if model.has_graph and not model.tail:
-        values = GraphExpressions(model.graph).outputs()
+        values = GraphExpressions(_graph_of(model)).outputs()[: len(model.graph.outputs)]
     else:
         values = _trace_expressions(model).outputs(results)
     if model.target.has_simulate_mode:  # a module may return its outputs under keys
         names = list(_trace_of(model).output_names)
     return [{"name": name, "value": value} for name, value in zip(names, values, strict=True)]
+
+
+def states(graph: Graph) -> list[str]:
+    """For each state, what it starts from, what reads it, and how its next value is made from the layers."""
+    expressions = GraphExpressions(with_states_as_ports(graph))
+    texts = []
+    for state, initial in zip(graph.states, initial_values(graph)):
+        digest = hashlib.sha256(initial.astype("<f8").tobytes()).hexdigest()[:16]
+        start = f"{initial.dtype} {sizes_text(initial.shape[1:])} from #{digest}"
+        texts.append(f"{expressions.text(state.read)}, {start}, becomes {expressions.text(state.written)}")
+    return texts
 
 
 def tail(model: Model) -> list[str]:

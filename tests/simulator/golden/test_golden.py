@@ -179,7 +179,8 @@ def test_damage_is_never_a_pass(cli, recorded):
 
 
 @pytest.mark.parametrize(
-    ("change", "words"), [({"version": store.VERSION + 1}, "Upgrade"), ({"files": {"../sample.npy": ""}}, "outside")]
+    ("change", "words"),
+    [({"version": store.SEQUENCE_VERSION + 1}, "Upgrade"), ({"files": {"../sample.npy": ""}}, "outside")],
 )
 def test_manifests_that_are_refused(change, words, cli, recorded):
     manifest = json.loads((recorded / "golden.json").read_text()) | change

@@ -159,5 +159,4 @@ def test_a_rolling_buffer(cli, tmp_path, monkeypatch):
     assert "--zero-sram" in cli("inspect", path, "-c", weights, "--input-shape", "1,1").out
     simulator = bittrue.Simulator(model := bittrue.load(path, weights, x, sequence=True))
     assert [y for part in (x[:2], x[:0], x[2:]) for y in simulator.run(part)[0].ravel()] == carried
-    with pytest.raises(bittrue.BittrueError, match="as a sequence"):
-        bittrue.export(model, None, "net.onnx", "integer")
+    assert bittrue.export(model, None, "net.onnx", "integer").exactness == "exact"
