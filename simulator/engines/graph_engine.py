@@ -73,14 +73,14 @@ class _Batches:
         """
         count = len(inputs[0])
         is_state = [0 <= index - first_state < len(state) for index in range(len(self._shapes))]
-        rows = min(count, max(1, _CACHED_VALUES // sum(values.size for values in state)))
+        rows = min(count, max(1, _CACHED_VALUES // sum(x.size for x in state)))
         arrays = [
             np.empty((rows + 1 if of_state else count, *shape), dtype)
             for shape, dtype, of_state in zip(self._shapes, self._dtypes, is_state)
         ]
         histories = list(itertools.compress(arrays, is_state))
-        for history, values in zip(histories, state):
-            history[0] = values.reshape(history.shape[1:])
+        for history, initial in zip(histories, state):
+            history[0] = initial.reshape(history.shape[1:])
         for start in range(0, count, rows):
             steps = min(rows, count - start)
             piece = slice(start, start + steps)
