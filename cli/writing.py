@@ -14,6 +14,7 @@ import typer
 
 from bittrue.files import output_kinds
 from bittrue.files.outputs import Kind, Overwrite
+from bittrue.importer.source import split_source
 
 Command = Callable[..., None]
 Force = Annotated[bool, typer.Option("--force", help="Overwrite files that are not bittrue's own earlier output.")]
@@ -32,8 +33,9 @@ def _paths_in(parameter: str, value: Any) -> list[Path]:
         return [value, *value.glob("*.[ch]")] if is_firmware else [value]
     if parameter not in _CODE or not value:
         return []
-    if ".py:" in value:
-        return [Path(value.rpartition(":")[0])]
+    path, name = split_source(value)
+    if name is not None:
+        return [path]
     return [Path(value)] if parameter == "model" or value.endswith((".py", ".onnx")) else []
 
 

@@ -14,7 +14,7 @@ from typing import Any
 from bittrue.files import MAX_TEXT_BYTES, PathLike, existing, parsing, reading
 from bittrue.files.tflite.metadata import CONVERSION_ENTRY
 from bittrue.graph.conversion_record import ENCODED_INPUTS, KEEP_WINNER, ConversionRecord
-from bittrue.importer.source import kind_of, split_source
+from bittrue.importer.source import kind_of, names_tflite, split_source, tflite_content
 from bittrue.importer.tflite.coding import of_tflite
 
 WRITTEN_BY_CONVERT = "Written by bittrue convert"
@@ -72,12 +72,12 @@ def of_model_file(content: bytes) -> ConversionRecord:
     return replace(ConversionRecord.found_in(content), decode_keeps_winner=keeps_winner)
 
 
-def _of_export(path: Path) -> ConversionRecord | None:
-    content = existing(path, "model").read_bytes()
+def _of_export(model: PathLike) -> ConversionRecord | None:
+    content = tflite_content(model) if names_tflite(model) else existing(split_source(model)[0], "model").read_bytes()
     if CONVERSION_ENTRY.encode() not in content and ENCODED_INPUTS.encode() not in content:
         return None
     record = ConversionRecord.found_in(content)
-    coding = of_tflite(path) if path.suffix.lower() == ".tflite" else None
+    coding = of_tflite(model) if names_tflite(model) else None
     if coding is None:
         return record
     return ConversionRecord.of_int8_model(record.calibration, coding.left_out[0])
@@ -87,7 +87,7 @@ def read_record(model: PathLike) -> ConversionRecord | None:
     """None for a model that does not come from a conversion."""
     path, _ = split_source(model)
     if kind_of(model) == "export":
-        return _of_export(path)
+        return _of_export(model)
     if not is_from_conversion(path):
         return None
     model_file = path if kind_of(model) == "code" else path.parent / "model.py"

@@ -5,11 +5,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from bittrue.files import InputError, PathLike
+from bittrue.files import InputError, PathLike, c_arrays, existing
 from bittrue.layers.setting import Setting
 from bittrue.targets.max7800x.devices import DEVICES, MAX78000, find_device
 
 _KINDS = {".py": "code", ".yaml": "description", ".yml": "description", ".onnx": "export", ".tflite": "export"}
+_KINDS |= dict.fromkeys(c_arrays.SUFFIXES, "export")
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Source:
 
 
 def split_source(source: PathLike) -> tuple[Path, str | None]:
-    """`model.py:name` as the file and the factory's name."""
+    """`model.py:name` as the file and the name of its factory. A C source has the name of its array there."""
     file, _, name = str(source).rpartition(":")
     if file and name.isidentifier() and not Path(source).exists():
         return Path(file), name
@@ -45,6 +46,18 @@ def kind_of(model: PathLike) -> str:
     if path.suffix.lower() not in _KINDS:
         raise InputError(
             f"{path}: is not a model file. Name the .py file that defines the model, its .yaml, "
-            "an int8 .tflite file, or a quantized or exported .onnx file."
+            "a .tflite file or its C array, or a quantized or exported .onnx file."
         )
     return _KINDS[path.suffix.lower()]
+
+
+def names_tflite(model: PathLike) -> bool:
+    """Whether it names a TFLite file, or a C source that is to hold one."""
+    return split_source(model)[0].suffix.lower() in (".tflite", *c_arrays.SUFFIXES)
+
+
+def tflite_content(model: PathLike) -> bytes:
+    path, array_name = split_source(model)
+    if path.suffix.lower() in c_arrays.SUFFIXES:
+        return c_arrays.read_model(path, array_name)
+    return existing(path, "TFLite file").read_bytes()

@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bittrue.files import PathLike, existing, place, reading, values
+from bittrue.files import PathLike, place, reading, values
 from bittrue.files.tflite.metadata import CONVERSION_ENTRY
 from bittrue.files.tflite.model import Network
 from bittrue.files.tflite.reader import read_network
 from bittrue.files.values import Array, Arrays, Shape
 from bittrue.graph.coding import Coding
 from bittrue.graph.ops import Value
+from bittrue.importer.source import tflite_content
 from bittrue.importer.tflite.layer_builder import value_of
 
 
@@ -64,9 +65,7 @@ def ports_of(network: Network) -> Ports:
 
 def of_tflite(path: PathLike) -> Coding | None:
     """None for a file that `convert` did not write."""
-    with reading(path, "a TFLite model"), place(path):
-        content = existing(path, "TFLite file").read_bytes()
-    return of_content(content, path)
+    return of_content(tflite_content(path), path)
 
 
 def of_content(content: bytes, name: PathLike) -> Coding | None:

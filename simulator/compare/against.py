@@ -7,7 +7,7 @@ compared with every engine and exact export mode.
 from dataclasses import dataclass
 from pathlib import Path
 
-from bittrue.files import InputError, reading
+from bittrue.files import InputError, c_arrays, reading
 from bittrue.files.onnx_reading import read_onnx
 from bittrue.files.tflite.model import IDENTIFIER
 from bittrue.graph.model import Model
@@ -40,7 +40,7 @@ def _is_onnx(path: Path) -> bool:
 
 def holds_results(path: Path) -> bool:
     """Any file is taken for a board's results, unless its name or its content is that of a model."""
-    if path.suffix.lower() in (".onnx", ".tflite") or not path.is_file():
+    if path.suffix.lower() in (".onnx", ".tflite") or not path.is_file() or c_arrays.holds_a_model(path):
         return False
     with reading(path, "a model or a board's results"), path.open("rb") as stream:
         start = stream.read(8)

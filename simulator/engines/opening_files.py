@@ -11,6 +11,7 @@ from bittrue.files.tflite.model import IDENTIFIER
 from bittrue.graph.graph import Graph
 from bittrue.graph.model import Interface, Model, Runner
 from bittrue.importer.onnx.quantized.reading import read_quantized
+from bittrue.importer.source import names_tflite, tflite_content
 from bittrue.importer.tflite.standard_int8 import read_standard_int8
 from bittrue.simulator.engines.file_runner import FileRunner
 from bittrue.simulator.engines.litert.isolated_session import IsolatedSession
@@ -29,10 +30,11 @@ def _is_tflite(content: bytes) -> bool:
 
 def is_tflite_file(path: PathLike) -> bool:
     """By its content or by its name, so that a damaged one is reported as TFLite too."""
-    has_tflite_suffix = Path(path).suffix.lower() == ".tflite"
-    file = existing(path, "TFLite file" if has_tflite_suffix else "ONNX file")
+    if names_tflite(path):
+        return True
+    file = existing(path, "ONNX file")
     with reading(file, "a model"), file.open("rb") as stream:
-        return has_tflite_suffix or _is_tflite(stream.read(8))
+        return _is_tflite(stream.read(8))
 
 
 def _open_beside_graph(path: Path, interface: Interface, graph: Graph) -> OnnxFile:
@@ -56,9 +58,10 @@ def open_file(path: PathLike, interface: Interface | None, graph: Graph | None =
             return _open_beside_graph(file, interface, graph)
         return OnnxFile(read_onnx(file), str(file), interface)
     with reading(file, "a model"):
+        content = tflite_content(file)
         if interface and interface.input_types:
-            return StandardFile(file.read_bytes(), str(file), interface)
-        return TFLiteFile(file.read_bytes(), str(file), interface, session=IsolatedSession)
+            return StandardFile(content, str(file), interface)
+        return TFLiteFile(content, str(file), interface, session=IsolatedSession)
 
 
 def every_way(content: bytes, name: str, interface: Interface) -> Iterator[Runner]:

@@ -6,11 +6,11 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from bittrue.files import InputError, parsing
+from bittrue.files import InputError, c_arrays, parsing
 from bittrue.graph import in_onnx
 from bittrue.graph.model import Model
 from bittrue.graph.port_quantization import PortQuantization
-from bittrue.importer.source import Source, split_source
+from bittrue.importer.source import Source, names_tflite, split_source
 from bittrue.simulator.compare.results import Change
 from bittrue.simulator.engines.litert.standard_file import StandardFile
 from bittrue.simulator.golden.locations import from_stored_path, source_files, to_stored_path
@@ -83,7 +83,7 @@ def source_of(golden: GoldenSet) -> Source | None:
     model = f"{model_file}:{sources['factory']}" if sources["factory"] else str(model_file)
     if not checkpoints:
         # An export names its own device. A standard int8 file is computed for the device that the set names.
-        is_standard_int8_file = not golden.has_simulate_mode and model_file.suffix.lower() == ".tflite"
+        is_standard_int8_file = not golden.has_simulate_mode and names_tflite(model_file)
         return Source(model, checkpoint=None, device=options["device"] if is_standard_int8_file else None)
     with parsing.undisturbed():
         arguments = {name: ast.literal_eval(text) for name, text in sources["args"].items()}
@@ -98,7 +98,7 @@ def source_of(golden: GoldenSet) -> Source | None:
 
 
 def is_unchanged(golden: GoldenSet, key: str) -> bool:
-    """Whether the set's `model` or `checkpoint` file has the recorded bytes. Line ends do not count in Python code."""
+    """Whether the set's `model` or `checkpoint` file has the recorded bytes. Line ends do not count in source code."""
     sources = golden.manifest["sources"]
     path = from_stored_path(golden.folder, sources[key])
     if not path.is_file():
@@ -107,7 +107,7 @@ def is_unchanged(golden: GoldenSet, key: str) -> bool:
     recorded = sources["checksums"][key]
     if sha256(content) == recorded:
         return True
-    return path.suffix.lower() == ".py" and sha256(content.replace(b"\r\n", b"\n")) == recorded
+    return path.suffix.lower() in (".py", *c_arrays.SUFFIXES) and sha256(content.replace(b"\r\n", b"\n")) == recorded
 
 
 def stored_standard_model(golden: GoldenSet) -> Model:

@@ -7,7 +7,7 @@ from bittrue.files import PathLike
 from bittrue.graph.coding import Coding
 from bittrue.graph.model import Model
 from bittrue.importer.conversion_record import read_record, was_written_by_convert
-from bittrue.importer.source import kind_of, split_source
+from bittrue.importer.source import kind_of, names_tflite, split_source
 from bittrue.importer.tflite.coding import of_content, of_tflite
 from bittrue.simulator.engines.litert.standard_file import StandardFile
 from bittrue.simulator.loading.provided_modules import provided
@@ -21,7 +21,7 @@ def stored_coding(model: PathLike) -> Coding | None:
         path, _ = split_source(model)
         encode_and_decode = functions.of_conversion(path, provided())
         return Coding(*encode_and_decode) if encode_and_decode else None
-    if Path(model).suffix.lower() == ".tflite":
+    if names_tflite(model):
         return of_tflite(model)
     return None
 

@@ -6,12 +6,11 @@ exported gives a model without one, which can only be run as it is.
 
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import onnx
 
-from bittrue.files import InputError, PathLike, existing, onnx_metadata, place, reading, warn
+from bittrue.files import InputError, PathLike, onnx_metadata, place, reading, warn
 from bittrue.files.onnx_reading import read_onnx
 from bittrue.files.values import Shape, typed
 from bittrue.graph import in_onnx
@@ -19,6 +18,7 @@ from bittrue.graph.model import Model, Tail
 from bittrue.graph.target import Target
 from bittrue.importer.onnx.own_export import EmbeddedGraph, read_embedded_graph
 from bittrue.importer.onnx.quantized.reading import read_quantized
+from bittrue.importer.source import names_tflite, tflite_content
 from bittrue.importer.tflite.standard_int8 import read_standard_int8
 from bittrue.simulator.engines.file_runner import FileRunner
 from bittrue.simulator.engines.litert.session import MICRO
@@ -126,9 +126,8 @@ def open_model(path: PathLike, device: str | int | None = None, candidates: Sequ
 
     `candidates` are shapes for the inputs of a quantized ONNX file that leaves some of their sizes open.
     """
-    if Path(path).suffix.lower() == ".tflite":
-        content = existing(path, "TFLite file").read_bytes()
-        return standard_model(content, path, device) or _open_export(open_file(path, None), path)
+    if names_tflite(path):
+        return standard_model(tflite_content(path), path, device) or _open_export(open_file(path, None), path)
     if is_tflite_file(path):
         return _open_export(open_file(path, None), path)
     file = read_onnx(path)

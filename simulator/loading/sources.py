@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from bittrue.files import InputError, listing, samples, values
+from bittrue.files import InputError, c_arrays, listing, samples, values
 from bittrue.files.values import Shape
 from bittrue.graph.model import Model, require_runnable
 from bittrue.graph.ops import Pool
@@ -53,11 +53,12 @@ def _may_have_averages(model: Model) -> bool:
 def _open_integer_file(source: Source, candidates: CandidateShapes, belief: samples.Belief) -> Model:
     """An ONNX or TFLite file settles its own weights, device, rounding and shapes. Options must agree with it."""
     path, factory = split_source(source.model)
-    if source.checkpoint is not None or source.args or factory:
+    names_an_array = path.suffix.lower() in c_arrays.SUFFIXES
+    if source.checkpoint is not None or source.args or (factory and not names_an_array):
         raise InputError(
             f"{path}: holds its own weights and has no factory. Give it without a checkpoint or arguments."
         )
-    model = open_model(path, source.device, candidates)
+    model = open_model(source.model, source.device, candidates)
     if source.device is not None:
         wanted = find_target(source.device).name
         if wanted != model.target.name:

@@ -14,7 +14,7 @@ from bittrue.files.tflite.metadata import CONVERSION_ENTRY
 from bittrue.files.tflite.reader import read_network
 from bittrue.graph.model import Model
 from bittrue.importer.conversion_record import was_written_by_convert
-from bittrue.importer.source import Source, kind_of, split_source
+from bittrue.importer.source import Source, kind_of, names_tflite, split_source, tflite_content
 from bittrue.simulator.engines.litert.standard_file import StandardFile
 from bittrue.simulator.golden.fingerprint.function_code import code_of, parse_without_docstrings
 
@@ -57,7 +57,7 @@ def _of_source(source: Source) -> FoundCoding:
         return FoundCoding(texts, f"the model.py beside {path.name}", is_in_source=False)
     if kind == "code":
         return FoundCoding(_of_model_file(path), path.name, is_in_source=True)
-    texts = of_tflite(path.read_bytes(), path) if path.suffix.lower() == ".tflite" else {}
+    texts = of_tflite(tflite_content(source.model), path) if names_tflite(source.model) else {}
     return FoundCoding(texts, path.name, is_in_source=True)
 
 

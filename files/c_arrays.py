@@ -1,0 +1,160 @@
+"""TFLite models that firmware projects keep as C arrays. The source is only searched, and is never compiled.
+
+An array is a model if its bytes 4 to 8 are the mark of a TFLite file. It may be a list of bytes or of little-endian
+words, or a string.
+"""
+
+import functools
+import itertools
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from bittrue.files.errors import InputError, listing, suggest
+from bittrue.files.paths import MAX_FILE_BYTES, existing
+from bittrue.files.tflite.model import IDENTIFIER
+
+SUFFIXES = (".c", ".cc", ".cpp", ".cxx", ".h", ".hh", ".hpp", ".inc")
+
+_STRING = r'"(?:\\.|[^"\\\n])*+"'
+_CHARACTER = r"'(?:\\.[0-9a-fA-F]{0,2}|[^'\\\n])'"
+_STRING_CHARACTER_OR_COMMENT = re.compile(rf"{_STRING}|{_CHARACTER}|//[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
+# The closing brace is optional, so that a file which is cut short can be told from one without a model.
+_INITIALIZER = re.compile(rf"\{{(?P<list>[^{{}};]*+)(?P<closing_brace>\}}?)|(?P<strings>(?:{_STRING}\s*+)++)")
+_ESCAPE = re.compile(r"\\(x[0-9a-fA-F]+|[0-7]{1,3}|.)")
+_NUMBER = re.compile(r"(?:\([\w ]+\))?\s*(?P<sign>-?)\s*(?P<digits>0[xX][0-9a-fA-F]+|0[bB][01]+|[0-9]+)[uUlL]*")
+_ARRAY_NAME = re.compile(r"\b([A-Za-z_]\w*+)\s*+\[(?!\[)([^\[\]]*+)\]")
+_OTHER_NAME = re.compile(r"#\s*define\s+(\w+)[\s{]*$|\b([A-Za-z_]\w*+)[\s={]*$")
+_NAMED_ESCAPES = dict(zip("abfnrtv", "\a\b\f\n\r\t\v"))
+_LONGEST_DECLARATION = 1000
+_WORD_SIZES = (1, 2, 4, 8)
+
+
+class _Array(NamedTuple):
+    name: str
+    line: int
+    content: bytes
+
+
+def _unescaped(text: str) -> bytes:
+    def character(escape: re.Match[str]) -> str:
+        code = escape[1]
+        if code[0] == "x" and len(code) > 1:
+            return chr(int(code[1:], 16) % 256)
+        return chr(int(code, 8) % 256) if code[0] in "01234567" else _NAMED_ESCAPES.get(code, code)
+
+    return _ESCAPE.sub(character, text).encode("latin-1")
+
+
+def _simplified(token: re.Match[str]) -> str:
+    """A character becomes its number, and a comment its line ends."""
+    text = token[0]
+    if text.startswith("'"):
+        return str(_unescaped(text[1:-1])[0])
+    return text if text.startswith('"') else " " + "\n" * text.count("\n")
+
+
+def _code_of(path: Path) -> str:
+    """Only the ASCII in it matters. Latin-1 takes any bytes, and dropping the zeros makes UTF-16 readable too."""
+    text = existing(path, "C source").read_bytes().replace(b"\0", b"").decode("latin-1")
+    with_plain_line_ends = text.replace("\r\n", "\n").replace("\r", "\n")
+    return _STRING_CHARACTER_OR_COMMENT.sub(_simplified, with_plain_line_ends.replace("\\\n", ""))
+
+
+@functools.lru_cache(maxsize=4096)
+def _word(entry: str, size: int) -> bytes | None:
+    """None if the entry is no integer that a word of this size holds."""
+    number = _NUMBER.fullmatch(entry.strip())
+    if number is None:
+        return None
+    digits = number["digits"]
+    is_octal = digits.isdigit() and digits.startswith("0")
+    try:
+        value = int(number["sign"] + digits, 8 if is_octal else 0)
+        return value.to_bytes(size, "little", signed=value < 0)
+    except (ValueError, OverflowError):
+        return None
+
+
+def _word_size(body: str) -> int | None:
+    """That at which the list starts as a TFLite file does. None if it is no model."""
+    first_entries = body.split(",", 8)[:8]
+    for size in _WORD_SIZES:
+        words = itertools.takewhile(bool, (_word(entry, size) for entry in first_entries))
+        if b"".join(filter(None, words))[4:8] == IDENTIFIER:
+            return size
+    return None
+
+
+def _listed_bytes(body: str, size: int, where: str) -> bytes:
+    words = []
+    for entry in body.rstrip().removesuffix(",").split(","):
+        word = _word(entry, size)
+        if word is None:
+            raise InputError(
+                f"{where}: has {' '.join(entry.split())[:40]!r} at entry {len(words):,}, which is no integer of "
+                f"{8 * size} bits. Write the array again, or name the .tflite file."
+            )
+        words.append(word)
+    return b"".join(words)
+
+
+def _declared(code: str, start: int) -> tuple[str, int]:
+    """The name of the array whose initializer starts here, and the number of entries that it declares, or 0."""
+    declaration = re.split("[;}]", code[max(start - _LONGEST_DECLARATION, 0) : start])[-1]
+    arrays = _ARRAY_NAME.findall(declaration)
+    if arrays:
+        name, length = arrays[-1]
+        return name, int(length) if re.fullmatch("[1-9][0-9]{0,9}", length.strip()) else 0
+    other = _OTHER_NAME.search(declaration)
+    return (other[1] or other[2]) if other else "its array", 0
+
+
+def _models(path: Path) -> Iterator[_Array]:
+    code = _code_of(path)
+    for initializer in _INITIALIZER.finditer(code):
+        content = b""
+        if initializer["strings"]:
+            content = b"".join(_unescaped(string[1:-1]) for string in re.findall(_STRING, initializer["strings"]))
+            size = 1 if content[4:8] == IDENTIFIER else None
+        else:
+            size = _word_size(initializer["list"])
+        if size is None:
+            continue
+        name, length = _declared(code, initializer.start())
+        line = code.count("\n", 0, initializer.start()) + 1
+        where = f"{path}: {name}, in line {line}"
+        if not content:
+            if not initializer["closing_brace"]:
+                raise InputError(f"{where}: is cut short. Copy or write the file again.")
+            content = _listed_bytes(initializer["list"], size, where)
+        if 0 < length * size < len(content) or length * size > MAX_FILE_BYTES:
+            raise InputError(f"{where}: declares {length:,} entries, and has {len(content) // size:,}. Write it again.")
+        yield _Array(name, line, content.ljust(length * size, b"\0"))  # as C fills an array that is declared longer
+
+
+def holds_a_model(path: Path) -> bool:
+    return path.suffix.lower() in SUFFIXES and next(_models(path), None) is not None
+
+
+def read_model(path: Path, name: str | None = None) -> bytes:
+    """The bytes of the TFLite file that the source holds. If it holds several, `name` says which."""
+    models = list(_models(path))
+    if not models:
+        raise InputError(
+            f"{path}: holds no TFLite model as an array. Name the file that has the array's bytes, and not a header "
+            "that only declares it. A model that was compiled to code, as by Edge Impulse's EON, cannot be read."
+        )
+    names = list(dict.fromkeys(model.name for model in models))
+    if name is not None and name not in names:
+        raise InputError(f"{path}: has no model '{name}'. {suggest(name, names)}")
+    if name is None and len(names) > 1:
+        raise InputError(f"{path}: holds the models {listing(names)}. Choose one, as in {path}:{names[0]}.")
+    chosen = [model for model in models if name in (None, model.name)]
+    if len({model.content for model in chosen}) > 1:
+        raise InputError(
+            f"{path}: defines {chosen[0].name} in the lines {listing(model.line for model in chosen)}, and only the "
+            "preprocessor can tell which counts. Remove the others."
+        )
+    return chosen[0].content
