@@ -102,7 +102,8 @@ def _listed_bytes(body: str, size: int, where: str) -> bytes:
 
 def _declared(code: str, start: int) -> tuple[str, int]:
     """The name of the array whose initializer starts here, and the number of entries that it declares, or 0."""
-    declaration = re.split("[;}]", code[max(start - _LONGEST_DECLARATION, 0) : start])[-1]
+    without_strings = re.sub(_STRING, "", code[max(start - _LONGEST_DECLARATION, 0) : start])
+    declaration = re.split("[;}]", without_strings)[-1]
     arrays = _ARRAY_NAME.findall(declaration)
     if arrays:
         name, length = arrays[-1]

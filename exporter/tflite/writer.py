@@ -31,6 +31,8 @@ def build(
         )
     if not graph.definitions:
         network = lowering.to_network(graph, device, channels_last=channels_last, left_out=left_out)
+    elif left_out:
+        raise UnsupportedError(f"mode 'tflite' cannot write the host's {left_out}.", "Use the original file, or ONNX.")
     elif channels_last:
         raise InputError("channels_last is for the MAX7800x. A TFLite model keeps its own layout. Leave it out.")
     else:

@@ -13,6 +13,7 @@ from bittrue.graph.graph import Graph, Output
 from bittrue.importer.tflite import naming, variables
 from bittrue.importer.tflite.layer_builder import LayerBuilder, NetworkBuilder
 from bittrue.importer.tflite.operators import INDEX_TYPES, READERS, signature
+from bittrue.importer.tflite.refusals import unreadable
 from bittrue.targets.tflite_micro import defects
 from bittrue.targets.tflite_micro.target import MicroBuild
 
@@ -46,18 +47,15 @@ def _obstacle(operator: Operator) -> str | None:
 
 
 def _require_readable(network: Network, operators: dict[int, Operator]) -> None:
-    refusals = []
+    refused = []
+    lines = []
     for index, operator in operators.items():
         obstacle = _obstacle(operator)
         if obstacle:
-            refusals.append(f"\n  {naming.describe(index, operator)}: {obstacle}")
-    if len(refusals) > _MOST_LISTED:
-        refusals[_MOST_LISTED:] = [f"\n  and {len(refusals) - _MOST_LISTED} more"]
-    if refusals:
-        raise UnsupportedError(
-            f"is not a standard int8 network:{''.join(refusals)}\nConvert the model with full int8 quantization, "
-            "from operators that docs/tflite-micro.md lists, and give the file before any NPU's compiler."
-        )
+            refused.append(operator)
+            lines.append(f"{naming.describe(index, operator)}: {obstacle}")
+    if refused:
+        raise unreadable(network, refused, lines)
     has_known_inputs = all(tensor.dtype in _INPUT_TYPES for tensor in network.inputs)
     if not (network.inputs and network.outputs and operators and has_known_inputs):
         raise InputError("needs an operator, an output, and inputs of int8, uint8, int16, int32 or float32.")

@@ -5,6 +5,8 @@ from bittrue.files.tflite.metadata import CHIP_EXPORT_ENTRY, DEVICE_ENTRY
 from bittrue.files.tflite.model import Network
 from bittrue.files.tflite.reader import read_network
 from bittrue.graph.model import Model
+from bittrue.importer.tflite import float_tail
+from bittrue.importer.tflite.layer_builder import without_batch_axis
 from bittrue.importer.tflite.reading import to_graph
 from bittrue.targets.finding import find_target
 from bittrue.targets.tflite_micro.target import BUILDS, TFLITE_MICRO, MicroBuild
@@ -32,4 +34,9 @@ def read_standard_int8(content: bytes, path: PathLike, device: str | int | None 
         if CHIP_EXPORT_ENTRY in network.metadata:
             return None
         build = _choose_build(network, device)
-        return Model.of(to_graph(network, build), build)
+        graph = to_graph(float_tail.without_tail(network), build)
+        tail = float_tail.tail_of(network, graph)
+        if tail is None:
+            return Model.of(graph, build)
+        output_shapes = tuple(without_batch_axis(tensor.shape) for tensor in network.outputs)
+        return Model.of(graph, build, tail=tail, output_shapes=output_shapes)

@@ -17,7 +17,7 @@ from bittrue.files.values import Array, Batch, Shape
 from bittrue.graph import serialize
 from bittrue.graph.model import Interface, Model, Run
 from bittrue.graph.port_quantization import PortQuantization
-from bittrue.importer.tflite import naming
+from bittrue.importer.tflite import float_tail, naming
 from bittrue.importer.tflite.layer_builder import without_batch_axis
 from bittrue.importer.tflite.reading import to_graph
 from bittrue.simulator.engines.file_runner import DeclaredInput, FileRunner
@@ -128,7 +128,8 @@ class StandardFile(FileRunner):
         if build == model.target:
             return True
         try:
-            return not serialize.differing_layers(model.graph, to_graph(read_network(self.content), build))
+            network = float_tail.without_tail(read_network(self.content))
+            return not serialize.differing_layers(model.graph, to_graph(network, build))
         except BittrueError:  # that build cannot hold one of the multipliers
             return False
 
