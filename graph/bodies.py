@@ -8,11 +8,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Protocol
 
-from bittrue.files.values import HIGHEST, LOWEST, Shape
+from bittrue.files.values import Shape
 from bittrue.graph import ops
 from bittrue.graph.ops.elementwise import ElementwiseKind
 
 SUM_HEADROOM_BITS = 20  # the operands of a sum are shifted left by so many, so that rescaling them loses little
+INT16_SUM_HEADROOM_BITS = 15
 
 
 class Body(Protocol):
@@ -28,11 +29,12 @@ def scaled_sum(
     zeros: Sequence[int],
     multipliers: Sequence[ops.Multiplier],
     output: ops.Rescale,
+    headroom: int = SUM_HEADROOM_BITS,
 ) -> str:
     """Bring each operand to a common scale, add or subtract them, and rescale the result."""
     terms = []
     for operand, zero, multiplier in zip(operands, zeros, multipliers, strict=True):
-        terms.append(body.add(ops.Rescale(multiplier, input_zero=zero, left_shift=SUM_HEADROOM_BITS), operand))
+        terms.append(body.add(ops.Rescale(multiplier, input_zero=zero, left_shift=headroom), operand))
     total = body.add(ops.Elementwise(kind, broadcasts=True), *terms)
     return body.add(output, total)
 
@@ -43,15 +45,20 @@ def scaled_product(body: Body, operands: Sequence[str], zeros: Sequence[int], ou
 
 
 def prelu(
-    body: Body, operands: Sequence[str], zeros: Sequence[int], positive: ops.Multiplier, negative: ops.Rescale
+    body: Body,
+    operands: Sequence[str],
+    zeros: Sequence[int],
+    positive: ops.Multiplier,
+    negative: ops.Rescale,
+    limits: ops.Range = ops.INT8_RANGE,
 ) -> str:
     """The sum of the rescaled positive part of x and of its negative part times the slopes. One of the two is zero.
 
-    `negative` also has the result's zero point and clamp.
+    `negative` also has the result's zero point and clamp. `limits` are those of the type of x.
     """
     x, slopes = operands
-    positive_part = body.add(ops.Clamp(zeros[0], HIGHEST), x)
-    negative_part = body.add(ops.Clamp(LOWEST, zeros[0]), x)
+    positive_part = body.add(ops.Clamp(zeros[0], limits[1]), x)
+    negative_part = body.add(ops.Clamp(limits[0], zeros[0]), x)
     above = body.add(ops.Rescale(positive, input_zero=zeros[0]), positive_part)
     below = scaled_product(body, (negative_part, slopes), zeros, replace(negative, clamp=None))
     return body.add(ops.Elementwise("add", clamp=negative.clamp, broadcasts=True), above, below)
@@ -68,8 +75,8 @@ def mean(body: Body, x: str, axes: Shape, input_zero: int, output: ops.Rescale) 
     return body.add(output, total)
 
 
-def pooling(body: Body, x: str, pool: ops.Pool, clamp: ops.Range) -> str:
+def pooling(body: Body, x: str, pool: ops.Pool, clamp: ops.Range, limits: ops.Range = ops.INT8_RANGE) -> str:
     if not any(before or after for before, after in pool.padding):
         pool = replace(pool, padding=())
     pooled = body.add(pool, x)
-    return pooled if clamp == ops.INT8_RANGE else body.add(ops.Clamp(*clamp), pooled)
+    return pooled if clamp == limits else body.add(ops.Clamp(*clamp), pooled)

@@ -21,6 +21,7 @@ class Parameter:
     scales: Array  # none, one, or one for each index of `quantized_axis`
     zero_points: Array
     quantized_axis: int = 0
+    is_int4: bool = False  # whether the file has the values two to a byte. Here they are int8
 
 
 @dataclass(frozen=True)

@@ -47,6 +47,8 @@ def multiply(x: Array, multiplier: Multiplier, channel_shape: tuple[int, ...] = 
     shift = np.array(multiplier.shifts, np.int64).reshape(channel_shape)
     if multiplier.rounding == Rounding.ONCE:
         return (x * fraction + (1 << (30 - shift))) >> (31 - shift)
+    if multiplier.rounding == Rounding.ONCE_IN_64_BITS:
+        return wrap_to_int32((x * (fraction >> 16) + (1 << (14 - shift))) >> (15 - shift))
     operand = wrap_to_int32(x << np.maximum(shift, 0))
     return rounding_shift_right(rounding_high_multiply(operand, fraction), np.maximum(-shift, 0))
 

@@ -137,7 +137,8 @@ def _softmax(op: ops.Softmax, x: Int64Array) -> Int64Array:
         zeros = fixed_point.leading_zeros(total)
         reciprocal = fixed_point.one_over_one_plus((total << zeros) - 2**31)  # of the total, normalized to 1..2
         shares = fixed_point.rounding_high_multiply(reciprocal, exponentials)
-        return np.clip(fixed_point.rounding_shift_right(shares, 35 - zeros) + LOWEST, LOWEST, HIGHEST)
+        steps = fixed_point.rounding_shift_right(shares, 43 - op.bits - zeros)
+        return np.clip(steps, 0, 2**op.bits - 1) - 2 ** (op.bits - 1)
 
     exponents = np.pad(op.exponents, (0, 256 - reach))[distance]
     logarithm = fixed_point.logarithm(total)
@@ -149,7 +150,7 @@ def _softmax(op: ops.Softmax, x: Int64Array) -> Int64Array:
 def _quantize(op: ops.Quantize, x: Array) -> Int64Array:
     with np.errstate(over="ignore"):
         quotient = x.astype(np.float32) / np.float32(op.scale)
-    steps = quotient.astype(np.float64).clip(-1000, 1000)  # what lies beyond saturates anyway
+    steps = quotient.astype(np.float64).clip(-op.reach, op.reach)
     nearest = np.rint(steps) if op.ties_to_even else np.trunc(steps + np.copysign(0.5, steps))
     rounded = nearest.astype(np.int64)
     limits = np.iinfo(op.dtype)

@@ -48,7 +48,7 @@ _FORMAT: dict[str, tuple[type, dict[str, str]]] = {
     "pool": (ops.Pool, _fields("kind", "window", "stride", "dilation", "padding", rounds_to_nearest="rounding")),
     "reduce_sum": (ops.Reduce, _fields("axes", "input_zero")),
     "bilinear": (ops.Bilinear, _fields("rows", "columns", "rounding")),
-    "softmax": (ops.Softmax, _fields("exponents", "exponentials", "inverse")),
+    "softmax": (ops.Softmax, _fields("exponents", "exponentials", "inverse", "bits")),
     "float_sum": (ops.FloatSum, _fields("factors", "offset")),
     "float_average": (
         ops.FloatAverage,
@@ -62,7 +62,7 @@ _FORMAT: dict[str, tuple[type, dict[str, str]]] = {
     "concat": (ops.Concat, _fields("axis")),
     "pad": (ops.Pad, _fields("widths", "value")),
     "definition": (Definition, _fields("kind", "options", "operands", "results", "index", "file_format", "digest")),
-    "parameter": (Parameter, _fields("values", "scales", "zero_points", "quantized_axis")),
+    "parameter": (Parameter, _fields("values", "scales", "zero_points", "quantized_axis", "is_int4")),
     "variable": (Variable, _fields("state", "initial", "assigned")),
     "activation": (Activation, _fields("tensor", "shape")),
 }

@@ -64,9 +64,18 @@ def _first_quantization(graph: Graph, name: str) -> ops.Quantize | None:
     return None
 
 
+def _as_int16(x: Array) -> Array:
+    """Bytes become the high bytes, and the low ones are noise. Zero stays zero, and the limits become the limits."""
+    noise = np.random.default_rng(3).integers(0, 256, x.shape[1:])
+    low_bytes = np.select([x == HIGHEST, (x == LOWEST) | (x == 0)], [255, 0], (noise + 37 * x.astype(np.int64)) % 256)
+    return (x.astype(np.int64) * 256 + low_bytes).astype(np.int16)
+
+
 def _as_floats(graph: Graph, name: str, x: Array) -> Array:
     """The real values that the first quantization of this input turns into `x`."""
     op = _first_quantization(graph, name)
+    if op is not None and op.dtype == "int16":
+        x = _as_int16(x)
     return x.astype(np.float32) if op is None else (x.astype(np.float32) - op.zero_point) * op.scale
 
 
@@ -84,6 +93,8 @@ def as_model_inputs(model: Model, batch: Batch) -> Batch:
     for x, (name, value) in zip(batch, model.graph.inputs.items()):
         if value.dtype == "float32":
             converted.append(_as_floats(model.graph, name, x))
+        elif not value.is_byte:
+            converted.append(_as_int16(x).astype(value.dtype))
         else:
             converted.append((x.astype(np.int16) - LOWEST + value.low).astype(value.dtype))
     return tuple(converted)

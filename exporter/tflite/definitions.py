@@ -24,7 +24,8 @@ def has_definitions(graph: Graph) -> bool:
 
 
 def _constant(parameter: Parameter, name: str) -> Tensor:
-    tensor = Tensor.constant(name, parameter.values)
+    make_constant = Tensor.int4_constant if parameter.is_int4 else Tensor.constant
+    tensor = make_constant(name, parameter.values)
     tensor.scales = parameter.scales
     tensor.zero_points = parameter.zero_points.astype(np.int64)
     tensor.quantized_axis = parameter.quantized_axis

@@ -1,5 +1,6 @@
 """A TFLite file's tensors and operators as plain data, for reading and for writing."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +14,13 @@ IDENTIFIER = b"TFL3"  # bytes 4 to 8 of every file
 
 def _nothing() -> Array:
     return np.zeros(0)
+
+
+def _unpacked_int4(data: Array, shape: Shape) -> Array:
+    """As int8. A byte holds two values, the first in its low half."""
+    size = math.prod(shape)
+    halves = np.stack([data << 4, data], axis=-1).view(np.int8) >> 4
+    return halves.ravel()[:size].reshape(shape)
 
 
 @dataclass(eq=False)
@@ -43,6 +51,8 @@ class Tensor:
     def values(self) -> Array:
         if self.data is None:
             raise InputError(f"its operand '{self.name}' is computed, and must be a constant.")
+        if self.dtype == "int4":
+            return _unpacked_int4(self.data, self.shape)
         return self.data.view(np.dtype(self.dtype).newbyteorder("<")).reshape(self.shape)
 
     def set_quantization(self, scales: Any, zero_point: int = 0, axis: int = 0) -> None:
@@ -55,6 +65,11 @@ class Tensor:
     def constant(cls, name: str, values: Array) -> "Tensor":
         data = values.astype(values.dtype.newbyteorder("<"), order="C").reshape(-1).view(np.uint8)
         return cls(name, values.shape, values.dtype.name, data=data)
+
+    @classmethod
+    def int4_constant(cls, name: str, values: Array) -> "Tensor":
+        halves = np.pad(values.ravel(), (0, values.size % 2)).astype(np.uint8) & 15
+        return cls(name, values.shape, "int4", data=halves[::2] | halves[1::2] << 4)
 
 
 @dataclass(frozen=True, eq=False)

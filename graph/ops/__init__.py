@@ -11,7 +11,7 @@ from bittrue.graph.ops.floating import UNSIGNED_OFFSET, Dequantize, FloatAverage
 from bittrue.graph.ops.movement import MOVES, Concat, Pad, Reshape, Take, Transpose, resized
 from bittrue.graph.ops.reductions import Bilinear, Pool, Reduce, Softmax
 from bittrue.graph.ops.rescale import Multiplier, Rescale, Rounding
-from bittrue.graph.ops.value import FLOAT32_EXACT, INT8_RANGE, Int64Array, Op, Range, Value
+from bittrue.graph.ops.value import FLOAT32_EXACT, INT8_RANGE, INT16_RANGE, Int64Array, Op, Range, Value
 from bittrue.graph.ops.weighted import BIAS_UNIT, Conv, Convolution, ConvTranspose, Linear, Weighted, swap_channels
 from bittrue.graph.ops.windows import Widths, same_padding
 
@@ -19,6 +19,7 @@ __all__ = [
     "BIAS_UNIT",
     "FLOAT32_EXACT",
     "INT8_RANGE",
+    "INT16_RANGE",
     "MOST_OPERANDS",
     "MOVES",
     "UNSIGNED_OFFSET",

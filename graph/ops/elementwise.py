@@ -107,12 +107,17 @@ class Thresholds(Op):
 
 @dataclass(frozen=True)
 class Quantize(Op):
-    """From float32 to a byte: divide by the scale in float32, round to the nearest, add the zero point, clamp."""
+    """From float32 to 8 or 16 bits: divide by the scale in float32, round to the nearest, add the zero point, clamp."""
 
     scale: float
     zero_point: int
     dtype: str = "int8"
     ties_to_even: bool = False  # or else away from zero
+
+    @property
+    def reach(self) -> int:
+        """A number of steps beyond which the result saturates, whatever the zero point is."""
+        return 100_000 if self.dtype == "int16" else 1000
 
     def infer(self, *inputs: Value) -> Value:
         (x,) = inputs

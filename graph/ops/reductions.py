@@ -91,7 +91,7 @@ class Bilinear(Op):
 
 @dataclass(frozen=True, eq=False)
 class Softmax(Op):
-    """A fixed-point softmax along the last axis, or its logarithm, from int8 to int8.
+    """A fixed-point softmax along the last axis, or its logarithm, from int8 to int8 or int16.
 
     Both tables are indexed by a value's distance below the largest of its row. Past their end, a value counts for
     nothing. A softmax has steps of 1/256 from -128, and its logarithm steps of 1/16 down from 127.
@@ -100,6 +100,8 @@ class Softmax(Op):
     exponents: Array  # the real distance, negated, with 5 integer bits
     exponentials: Array  # e to the power of that, with no integer bits
     inverse: Multiplier | None = None  # only for the logarithm: it takes an exponent back to a distance
+    bits: int = 8  # of the result. With 16, which is not for the logarithm, it has steps of 1/65536 from -32768
 
     def infer(self, *inputs: Value) -> Value:
-        return Value(inputs[0].shape)
+        half = 2 ** (self.bits - 1)
+        return Value(inputs[0].shape, -half, half - 1, dtype=f"int{self.bits}")

@@ -17,6 +17,7 @@ from bittrue.graph.ops.value import INT32_RANGE, Op, Range, Value, clamp_range, 
 
 Activation = Literal["relu", "abs"] | None
 
+_INT48_RANGE = (-(2**47), 2**47 - 1)
 _ONE_HALF = 2**30  # as a fraction of 31 bits
 _WEIGHT_FRACTION_BITS = 7  # the MAX7800x reads an 8-bit weight as a number from -1 to 1
 
@@ -24,6 +25,8 @@ _WEIGHT_FRACTION_BITS = 7  # the MAX7800x reads an 8-bit weight as a number from
 class Rounding(enum.StrEnum):
     ONCE = "once"  # the exact product is rounded half up
     TWICE = "twice"  # in int32: the high half of the product is rounded half up, then the shift half away from zero
+    # For a sum of 64 bits. It is ONCE with a fraction whose low 16 bits are zero, and the result wraps to int32.
+    ONCE_IN_64_BITS = "once in 64 bits"
     FLOAT32 = "float32"  # the operand becomes a float32, and so does the product, which is then rounded half to even
 
 
@@ -75,6 +78,10 @@ class Multiplier:
         highest = max(_product_rounded_once(high, fraction, shift) for fraction, shift in channels)
         if rounds_twice:  # which moves a result by at most one step
             return lowest - 1, highest + 1
+        if self.rounding == Rounding.ONCE_IN_64_BITS:
+            if not is_within(operand, _INT48_RANGE):
+                raise InputError("its sums can overflow the 48 bits that the kernel multiplies. Is its bias right?")
+            return (lowest, highest) if is_within((lowest, highest), INT32_RANGE) else INT32_RANGE
         if self.exponent is None and not (
             is_within(operand, INT32_RANGE) and is_within((lowest, highest), INT32_RANGE)
         ):

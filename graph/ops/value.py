@@ -11,6 +11,7 @@ Int64Array = NDArray[np.int64]
 Range = tuple[int, int]  # the lowest and the highest value
 
 INT8_RANGE = (LOWEST, HIGHEST)
+INT16_RANGE = (-(2**15), 2**15 - 1)
 INT32_RANGE = (-(2**31), 2**31 - 1)
 FLOAT32_EXACT = 2**24  # float32 holds every integer up to here
 
@@ -45,7 +46,7 @@ class Value:
     high: int = HIGHEST
     scale: float | None = None
     zero_point: int = 0
-    dtype: str = ""  # NumPy's name for it. If none is given, it is the narrowest signed type that holds the range
+    dtype: str = ""  # NumPy's name for it. If none is given, it is the narrowest of int8, int32 and int64 that fits
 
     def __post_init__(self) -> None:
         if not self.dtype:

@@ -2,19 +2,26 @@
 
 import functools
 
+from bittrue.files import InputError
 from bittrue.graph import bodies, ops
 from bittrue.graph.ops.elementwise import ElementwiseKind
 from bittrue.importer.tflite.layer_builder import LayerBuilder, value_of
 from bittrue.targets.tflite_micro import tables
+from bittrue.targets.tflite_micro.arithmetic import sum_headroom
 
 
 def sum_or_difference(kind: ElementwiseKind, layer: LayerBuilder) -> str:
     tensors = layer.operands(2)
     a, b = map(value_of, tensors)
-    *to_common_scale, to_result = layer.arithmetic.for_sum(a, b, value_of(layer.result))
+    result = value_of(layer.result)
+    *to_common_scale, to_result = layer.arithmetic.for_sum(a, b, result)
+    if result.dtype == "int16" and to_result.shifts[0] > 0:
+        raise InputError("its output's scale is too small beside its operands', and tflite-micro stops on that.")
     operands = layer.read_broadcast(tensors)
     zeros = (a.zero_point, b.zero_point)
-    return bodies.scaled_sum(layer, kind, operands, zeros, to_common_scale, layer.to_result(to_result))
+    return bodies.scaled_sum(
+        layer, kind, operands, zeros, to_common_scale, layer.to_result(to_result), sum_headroom(result)
+    )
 
 
 def mul(layer: LayerBuilder) -> str:
@@ -30,7 +37,8 @@ def prelu(layer: LayerBuilder) -> str:
     result = value_of(layer.result)
     positive = layer.arithmetic.for_ratio(x, result)
     negative = layer.to_result(layer.arithmetic.for_product(x, slopes, result))
-    return bodies.prelu(layer, layer.read_broadcast(tensors), (x.zero_point, slopes.zero_point), positive, negative)
+    zeros = (x.zero_point, slopes.zero_point)
+    return bodies.prelu(layer, layer.read_broadcast(tensors), zeros, positive, negative, x.range)
 
 
 def extremum(kind: ElementwiseKind, layer: LayerBuilder) -> str:

@@ -35,7 +35,8 @@ def pad(layer: LayerBuilder) -> str:
     if min(widths) < 0:
         raise InputError(f"its padding is {widths}.")
     filler = layer.optional_operand(2)
-    value = value_of(layer.result).zero_point if filler is None else int(filler.values.item())
+    zero = 0 if x.dtype == "int16" else value_of(layer.result).zero_point  # that kernel ignores the zero point
+    value = zero if filler is None else int(filler.values.item())
     return layer.add(ops.Pad(tuple(zip(widths[::2], widths[1::2])), value), layer.read(x))
 
 

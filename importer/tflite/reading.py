@@ -71,7 +71,9 @@ def _operand(builder: NetworkBuilder, operator: Operator, tensor: Tensor | None)
         return Activation(builder.names[tensor], tensor.shape)
     if tensor.data is not None:
         builder.reserve(tensor.data.size)
-        return Parameter(tensor.values, tensor.scales, tensor.zero_points, tensor.quantized_axis)
+        return Parameter(
+            tensor.values, tensor.scales, tensor.zero_points, tensor.quantized_axis, tensor.dtype == "int4"
+        )
     if operator.kind in _TAKES_ITS_RESULTS_SHAPE:
         return Parameter(np.array(operator.outputs[0].shape, np.int32), tensor.scales, tensor.zero_points)
     return None

@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 
 from bittrue.files import InputError
-from bittrue.files.tflite.model import Operator
+from bittrue.files.tflite.model import Operator, Tensor
 from bittrue.files.values import Array
 from bittrue.graph import bodies, ops
 from bittrue.importer.tflite import images
@@ -29,7 +29,8 @@ def pooling(kind: Literal["max", "avg"], layer: LayerBuilder) -> str:
     if images.is_window_too_large(window):
         raise InputError(f"its window of {window} is past the limit of {images.MOST_TAPS:,} values.")
     pool = ops.Pool(kind, window, stride, dilation=(1, 1), rounding=kind == "avg", padding=padding)
-    return images.to_channels_last(layer, bodies.pooling(layer, image, pool, layer.activation_range()))
+    pooled = bodies.pooling(layer, image, pool, layer.activation_range(), value_of(x).range)
+    return images.to_channels_last(layer, pooled)
 
 
 def averages_in_float(operator: Operator, build: MicroBuild) -> bool:
@@ -94,10 +95,14 @@ def resize_bilinear(layer: LayerBuilder) -> str:
     return layer.add(ops.Bilinear(rows, columns, layer.arithmetic.rounding), layer.read(x, x.shape[1:]))
 
 
-def softmax(layer: LayerBuilder) -> str:
-    (x,) = layer.operands(1)
+def require_few_classes(x: Tensor) -> None:
     if x.shape and x.shape[-1] > _MOST_CLASSES:
         raise InputError(f"it has {x.shape[-1]:,} classes, and the kernel's sum can overflow past {_MOST_CLASSES:,}.")
+
+
+def softmax(layer: LayerBuilder) -> str:
+    (x,) = layer.operands(1)
+    require_few_classes(x)
     is_log = layer.operator.kind == "LOG_SOFTMAX"
     beta = 1.0 if is_log else layer.options.get("beta", 0.0)
     return layer.add(tables.softmax(value_of(x), value_of(layer.result), beta, is_log), layer.read(x))

@@ -1,6 +1,7 @@
 """The operators with weights."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,43 @@ from bittrue.files.values import Array, Shape
 from bittrue.graph import ops
 from bittrue.importer.tflite import images
 from bittrue.importer.tflite.layer_builder import LayerBuilder, value_of
+from bittrue.targets.tflite_micro.arithmetic import for_64_bit_sums
+
+_BIAS_LIMIT = 2**47
+_INT32 = 2  # its number among the types of the schema
+
+
+def _input_zero(layer: LayerBuilder, x: Tensor) -> int:
+    return 0 if _ignores_zero_points(layer, x) else value_of(x).zero_point
+
+
+def _ignores_zero_points(layer: LayerBuilder, x: Tensor) -> bool:
+    """The convolutions' kernels for int16 do, but for the limits of a fused activation."""
+    return x.dtype == "int16" and layer.operator.kind != "FULLY_CONNECTED"
+
+
+def _bias_types(layer: LayerBuilder, x: Tensor) -> tuple[str, ...]:
+    """Those that the kernel reads. Some kernels take any other for the first of these, and read past its end."""
+    if x.dtype != "int16":
+        return ("int32",)
+    only_64_bits = {"DEPTHWISE_CONV_2D": ("int64",), "TRANSPOSE_CONV": ("int64", "int16")}
+    return only_64_bits.get(layer.operator.kind, ("int64", "int32"))
+
+
+def _sums_in_64_bits(layer: LayerBuilder, x: Tensor, bias: Tensor | None) -> bool:
+    """The type of the bias decides. Without a bias, an option may ask for 32 bits."""
+    if x.dtype != "int16":
+        return False
+    if bias is not None:
+        return bias.dtype != "int32"
+    return "int32" not in _bias_types(layer, x) or layer.options.get("quantizedBiasType") != _INT32
+
+
+def _rescale(layer: LayerBuilder, x: Tensor, scales: Array, bias: Tensor | None) -> ops.Rescale:
+    used_scales = scales[:1] if layer.kernel in layer.target.first_scale_only else scales
+    multiplier = layer.arithmetic.for_weights(value_of(x), used_scales, value_of(layer.result))
+    rescale = layer.to_result(for_64_bit_sums(multiplier) if _sums_in_64_bits(layer, x, bias) else multiplier)
+    return replace(rescale, output_zero=0) if _ignores_zero_points(layer, x) else rescale
 
 
 def _weighted_fields(
@@ -22,16 +60,19 @@ def _weighted_fields(
     has_usable_scales = len(scales) in (1, outputs) and ((scales >= 0) & (scales < 1e30)).all()
     if not has_usable_scales or weights.zero_points.any():
         raise InputError("its weights need zero point 0, and one scale, or one for each output channel.")
-    if bias is not None and (bias.dtype != "int32" or bias.values.size != outputs):
-        raise InputError(f"its bias is not {outputs} values of int32.")
-    operand = value_of(x)
-    used_scales = scales[:1] if layer.kernel in layer.target.first_scale_only else scales
+    bias_types = _bias_types(layer, x)
+    if bias is not None and (bias.dtype not in bias_types or bias.values.size != outputs):
+        raise InputError(f"its bias is not {outputs} values of {' or '.join(bias_types)}.")
+    if bias is not None and not all(
+        -_BIAS_LIMIT <= int(end) < _BIAS_LIMIT for end in (bias.values.min(), bias.values.max())
+    ):
+        raise InputError("its bias has more than the 48 bits that the kernel multiplies.")
     return {
         "weight": np.ascontiguousarray(weight),
         "bias": None if bias is None else bias.values.astype(np.int64).ravel(),
-        "weight_bits": 8,
-        "rescale": layer.to_result(layer.arithmetic.for_weights(operand, used_scales, value_of(layer.result))),
-        "input_zero": operand.zero_point,
+        "weight_bits": 4 if weights.dtype == "int4" else 8,
+        "rescale": _rescale(layer, x, scales, bias),
+        "input_zero": _input_zero(layer, x),
         "weight_scales": np.array(scales),
     }
 
@@ -85,7 +126,7 @@ def _spread(layer: LayerBuilder, x: Tensor, kernel: Shape, stride: Shape) -> str
     result_sizes = layer.result.shape[1:3]
     cropped = images.padding_for(layer, result_sizes, kernel, stride)
     image = images.read_channels_first(layer, x)
-    image = layer.add(ops.Pad(((0, 0), (0, 1), (0, 1)), value_of(x).zero_point), image)
+    image = layer.add(ops.Pad(((0, 0), (0, 1), (0, 1)), _input_zero(layer, x)), image)
     for axis, (size, taps, step, (before, _)) in enumerate(zip(result_sizes, kernel, stride, cropped), start=1):
         layer.reserve_indices(size)
         positions = np.arange(size + taps - 1) - (taps - 1) + before
@@ -109,6 +150,8 @@ def fully_connected(layer: LayerBuilder) -> str:
     x, weights = layer.operands(2)
     if len(weights.shape) != 2 or layer.options.get("weightsFormat"):
         raise InputError("its weights are no plain matrix.")
+    if weights.dtype == "int4" and len(weights.scales) > 1:
+        raise InputError("it has 4-bit weights with a scale for each channel, and tflite-micro takes only one scale.")
     features = weights.shape[1]
     rows = layer.read(x, (math.prod(x.shape) // features, features))
     op = ops.Linear(**_weighted_fields(layer, x, weights, weights.values, layer.optional_operand(2)))

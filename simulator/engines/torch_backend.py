@@ -48,6 +48,8 @@ def _multiply(x: Tensor, multiplier: ops.Multiplier, channel_shape: tuple[int, .
     shift = torch.tensor(multiplier.shifts).reshape(channel_shape)
     if multiplier.rounding == ops.Rounding.ONCE:
         return _floor_divide(x * fraction + 2 ** (30 - shift), 2 ** (31 - shift))
+    if multiplier.rounding == ops.Rounding.ONCE_IN_64_BITS:
+        return _floor_divide(x * (fraction // 2**16) + 2 ** (14 - shift), 2 ** (15 - shift)).to(torch.int32).long()
     wrapped = (x * 2 ** shift.clamp(min=0)).to(torch.int32).long()
     high_half = _floor_divide(wrapped * fraction + 2**30, 2**31)
     divisor = 2 ** (-shift).clamp(min=0)
@@ -104,7 +106,7 @@ def _pool(op: ops.Pool, x: Tensor) -> Tensor:
 
 def _quantize(op: ops.Quantize, x: Tensor) -> Tensor:
     """The quotient of two float32, taken in float64 and rounded to float32, is float32's own."""
-    steps = (x.double() / op.scale).float().double().clamp(-1000, 1000)
+    steps = (x.double() / op.scale).float().double().clamp(-op.reach, op.reach)
     nearest = steps.round() if op.ties_to_even else steps.sign() * (steps.abs() + 0.5).floor()
     rounded = nearest.long()
     limits = np.iinfo(op.dtype)

@@ -11,13 +11,14 @@ import numpy as np
 
 from bittrue.files import InputError
 from bittrue.files.values import Array
-from bittrue.graph.bodies import SUM_HEADROOM_BITS
+from bittrue.graph.bodies import INT16_SUM_HEADROOM_BITS, SUM_HEADROOM_BITS
 from bittrue.graph.ops import Multiplier, Rounding, Value
 
 # For each fused activation's number: the real values at which it clamps. They are none, ReLU, ReLU1 and ReLU6.
 ACTIVATION_LIMITS = {0: (None, None), 1: (0, None), 2: (-1, 1), 3: (0, 6)}
 
 _LARGEST_SHIFT_WHEN_ROUNDING_ONCE = 30
+_LARGEST_SHIFT_IN_64_BITS = 7
 
 
 def round_half_away(x: Any) -> Array:
@@ -27,9 +28,22 @@ def round_half_away(x: Any) -> Array:
 
 
 def quantize_limit(real: float, tensor: Value) -> int:
-    """The int8 at which an activation clamps, such as that for 6 in a ReLU6. The kernels divide in float32."""
+    """The integer at which an activation clamps, such as that for 6 in a ReLU6. The kernels divide in float32."""
     steps = round_half_away(np.float32(real) / np.float32(tensor.scale))
     return int(np.clip(steps + tensor.zero_point, tensor.low, tensor.high))
+
+
+def sum_headroom(result: Value) -> int:
+    """By how many bits ADD and SUB shift their operands left."""
+    return INT16_SUM_HEADROOM_BITS if result.dtype == "int16" else SUM_HEADROOM_BITS
+
+
+def for_64_bit_sums(multiplier: Multiplier) -> Multiplier:
+    """Such sums are multiplied by the fraction rounded to 15 bits, in every build."""
+    if max(multiplier.shifts) > _LARGEST_SHIFT_IN_64_BITS:
+        raise InputError("its scales ask for a multiplier of 128 or more, which the kernel does not take.")
+    fractions = tuple(min((fraction + 2**15) >> 16, 2**15 - 1) << 16 for fraction in multiplier.fractions)
+    return Multiplier(fractions, multiplier.shifts, Rounding.ONCE_IN_64_BITS)
 
 
 @dataclass(frozen=True)
@@ -77,7 +91,7 @@ class Arithmetic:
     def for_sum(self, a: Value, b: Value, y: Value) -> tuple[Multiplier, Multiplier, Multiplier]:
         """From each operand to a common scale, and from that to the result's."""
         common = self.precision(2) * max(self.scale(a), self.scale(b))
-        to_result = common / (self.precision(2**SUM_HEADROOM_BITS) * self.scale(y))
+        to_result = common / (self.precision(2 ** sum_headroom(y)) * self.scale(y))
         return (
             self.multiplier(self.scale(a) / common),
             self.multiplier(self.scale(b) / common),

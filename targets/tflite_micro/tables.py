@@ -133,6 +133,11 @@ def softmax(x: Value, y: Value, beta: float, is_log: bool) -> Softmax:
     wanted = (1 / 16, HIGHEST) if is_log else (1 / 256, LOWEST)
     if (y.scale, y.zero_point) != wanted:
         raise InputError(f"its output must have the scale and zero point {wanted}.")
+    return softmax_in_bits(8, x, beta, is_log)
+
+
+def softmax_in_bits(bits: int, x: Value, beta: float, is_log: bool = False) -> Softmax:
+    """From int8 to a result of so many bits."""
     to_q5 = _FIXED_POINT_KERNELS.multiplier(np.minimum(np.float64(beta) * np.float64(x.scale) * 2**26, INT32_MAX))
     (fraction,), (shift,) = to_q5.fractions, to_q5.shifts
     if fraction <= 0:
@@ -140,4 +145,4 @@ def softmax(x: Value, y: Value, beta: float, is_log: bool) -> Softmax:
     distances = np.arange(min(_input_radius(5, to_q5) + 1, 256))
     exponents = fixed_point.multiply(-distances, to_q5)
     inverse = _FIXED_POINT_KERNELS.multiplier(2.0 ** (31 - shift) / fraction) if is_log else None
-    return Softmax(exponents, fixed_point.exponential(exponents, 5), inverse)
+    return Softmax(exponents, fixed_point.exponential(exponents, 5), inverse, bits)

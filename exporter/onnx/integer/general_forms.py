@@ -5,6 +5,7 @@ Each function takes the builder, the operation, the value of its result, and its
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -91,9 +92,26 @@ def _sums_of_products(builder: IntegerBuilder, op: ops.Conv | ops.Linear, x: Sto
     return builder.node("Sub", sums_with(np.maximum(weight, 0), 0), sums_with(np.maximum(-weight, 0), 0))
 
 
+def _high_and_low_bytes(builder: IntegerBuilder, x: Stored) -> tuple[Stored, Stored]:
+    """Two int8 for each int16, which is `256 * high + low + 128`."""
+    unsigned = builder.convert(x, np.int32, offset=2**15)
+    base = builder.constant(256, np.int32)
+    high, low = (builder.cast(builder.node(operator, unsigned, base), np.uint8) for operator in ("Div", "Mod"))
+    return Stored.unsigned(high, Value(x.value.shape)), Stored.unsigned(low, Value(x.value.shape))
+
+
+def _products(builder: IntegerBuilder, op: ops.Conv | ops.Linear, x: Stored) -> Int64:
+    """The sums without the bias. Those of an int16 input are taken for each of its bytes."""
+    if x.value.is_byte or not is_within(x.value.range, ops.INT16_RANGE):
+        return Int64(builder, builder.cast(_sums_of_products(builder, op, x), np.int64))
+    high, low = _high_and_low_bytes(builder, x)
+    high_zero, low_zero = divmod(op.input_zero, 256)
+    high_sums = _products(builder, replace(op, input_zero=high_zero), high)
+    return high_sums * 256 + _products(builder, replace(op, input_zero=low_zero - 128), low)
+
+
 def weighted(builder: IntegerBuilder, op: ops.Conv | ops.Linear, result: Value, x: Stored) -> Stored:
-    products = Int64(builder, builder.cast(_sums_of_products(builder, op, x), np.int64))
-    accumulators = products + op.by_channel(op.offsets)
+    accumulators = _products(builder, op, x) + op.by_channel(op.offsets)
     bounds = op.accumulator_range(x.value)
     if op.rescale is None:
         return _narrow(accumulators, bounds, result)
@@ -124,18 +142,28 @@ def clamp(builder: IntegerBuilder, op: ops.Clamp, result: Value, x: Stored) -> S
     return _narrow(_widen(builder, x), x.value.range, result)
 
 
-def pool(builder: IntegerBuilder, op: ops.Pool, result: Value, x: Stored) -> Stored:
-    """In float32, which holds these maxima and sums exactly."""
+def _window_sums(builder: IntegerBuilder, op: ops.Pool, x: Stored) -> Int64:
+    """In float32. Where that might not hold the sums of an int16, they are taken for each of its bytes."""
     if x.value.magnitude * op.area > FLOAT32_EXACT:
-        raise UnsupportedError("its window's sums are too large for float32.")
+        if x.value.dtype != "int16":
+            raise UnsupportedError("its window's sums are too large for float32.")
+        high, low = (_window_sums(builder, op, byte) for byte in _high_and_low_bytes(builder, x))
+        return high * 256 + low + 128 * op.counts(x.value)
     image = builder.convert(x, np.float32)
     window = {**pool_attributes(op), "dilations": op.dilation}
-    if op.kind == "max":
-        return Stored(builder.cast(builder.node("MaxPool", image, **window), result.dtype), result, result.dtype)
-    channels = result.shape[0]
+    channels = x.value.shape[0]
     kernel_shape = builder.constant((channels, 1, *op.window), np.int64)
     ones = builder.node("Expand", builder.constant(1, np.float32), kernel_shape)
-    sums = Int64(builder, builder.cast(builder.node("Conv", image, ones, group=channels, **window), np.int64))
+    return Int64(builder, builder.cast(builder.node("Conv", image, ones, group=channels, **window), np.int64))
+
+
+def pool(builder: IntegerBuilder, op: ops.Pool, result: Value, x: Stored) -> Stored:
+    if op.kind == "max":
+        if x.value.magnitude > FLOAT32_EXACT:
+            raise UnsupportedError("its values are too large for float32.")
+        maxima = builder.node("MaxPool", builder.convert(x, np.float32), **pool_attributes(op), dilations=op.dilation)
+        return Stored(builder.cast(maxima, result.dtype), result, result.dtype)
+    sums = _window_sums(builder, op, x)
     counts = op.counts(x.value)
     averages = sums.divide_to_nearest(counts) if op.rounding else sums.divide_toward_zero(counts)
     return _narrow(averages, result.range, result)
@@ -181,12 +209,13 @@ def quantize(builder: IntegerBuilder, op: ops.Quantize, result: Value, x: Stored
     """A quotient that is taken in float64 and rounded to float32 is float32's own, and no optimizer can rewrite it."""
     quotient = builder.node("Div", builder.cast(x.name, np.float64), builder.constant(op.scale, np.float64))
     steps = builder.cast(quotient, np.float32)
+    reach = op.reach
     if op.ties_to_even:
-        nearest = builder.cast(builder.node("Round", builder.clip(steps, -1000, 1000, np.float32)), np.int64)
-        return _narrow(Int64(builder, nearest), (-1000, 1000), result, op.zero_point)
+        nearest = builder.cast(builder.node("Round", builder.clip(steps, -reach, reach, np.float32)), np.int64)
+        return _narrow(Int64(builder, nearest), (-reach, reach), result, op.zero_point)
     doubled = builder.node("Mul", steps, builder.constant(2, np.float32))
-    half_steps = builder.cast(builder.clip(doubled, -2000, 2000, np.float32), np.int64)  # Cast truncates
-    return _narrow(Int64(builder, half_steps).divide_to_nearest(2), (-1000, 1000), result, op.zero_point)
+    half_steps = builder.cast(builder.clip(doubled, -2 * reach, 2 * reach, np.float32), np.int64)  # Cast truncates
+    return _narrow(Int64(builder, half_steps).divide_to_nearest(2), (-reach, reach), result, op.zero_point)
 
 
 def constant(builder: IntegerBuilder, op: ops.Constant, result: Value, x: Stored) -> Stored:

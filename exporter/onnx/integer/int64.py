@@ -99,6 +99,12 @@ def multiply(x: Int64, bounds: ops.Range, multiplier: ops.Multiplier, channel_sh
         divisor = 2 ** (31 - shift)
         return (x * fraction + divisor // 2).divide_down(divisor)
 
+    if multiplier.rounding == ops.Rounding.ONCE_IN_64_BITS:
+        divisor = 2 ** (15 - shift)
+        quotient = (x * (fraction // 2**16) + divisor // 2).divide_down(divisor)
+        can_wrap = multiplier.bounds(bounds) == INT32_RANGE
+        return (quotient + 2**31) % 2**32 - 2**31 if can_wrap else quotient
+
     gain = 2 ** np.maximum(shift, 0)
     largest_gain = int(np.max(gain))
     if is_within((bounds[0] * largest_gain, bounds[1] * largest_gain), INT32_RANGE):

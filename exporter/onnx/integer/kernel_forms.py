@@ -38,7 +38,8 @@ def _computes_in_float32(op: ops.Op) -> bool:
 
 def suit(graph: Graph) -> bool:
     """Whether these forms are meant for the graph."""
-    return any(_computes_in_float32(node.op) for node in graph.nodes)
+    has_int16 = any(value.dtype == "int16" for value in graph.values.values())
+    return not has_int16 and any(_computes_in_float32(node.op) for node in graph.nodes)
 
 
 def _unsigned(builder: IntegerBuilder, x: Stored) -> str:

@@ -85,8 +85,8 @@ def softmax(op: ops.Softmax, distance: Int64) -> Int64:
         headroom = _headroom(total)
         reciprocal = _reciprocal_of_one_plus(total * headroom.look_up(_POWERS_OF_TWO) - 2**31)
         share = _product(reciprocal, by_distance(op.exponentials))
-        half_step = (-headroom + 34).look_up(_POWERS_OF_TWO)
-        return (share + half_step).divide_toward_zero(half_step * 2) - 128
+        half_step = (-headroom + (42 - op.bits)).look_up(_POWERS_OF_TWO)
+        return (share + half_step).divide_toward_zero(half_step * 2) - 2 ** (op.bits - 1)
 
     logarithm = _logarithm(total)
     first_to_underflow = -multiply(logarithm - 2**31, INT32_RANGE, op.inverse)

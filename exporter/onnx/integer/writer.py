@@ -23,6 +23,8 @@ Form = Callable[..., Stored | None]
 def _move(builder: IntegerBuilder, op: ops.Op, result: Value, x: Stored) -> Stored:
     if isinstance(op, ops.Pad) and x.is_offset and op.value + x.offset < 0:
         x = replace(x, name=builder.convert(x, np.uint8, 128), offset=128)
+    if isinstance(op, ops.Pad) and np.dtype(x.dtype) == np.int16:  # for which ONNX Runtime has no Pad
+        x = replace(x, name=builder.cast(x.name, np.int32), dtype=np.int32)
     return replace(x, name=builder.move(op, x.name, dtype=x.dtype, offset=x.offset), value=result)
 
 

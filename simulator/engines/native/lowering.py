@@ -95,7 +95,7 @@ def _constant(program: TensorProgram, node: Node, op: ops.Constant) -> View:
 
 
 def _quantize(program: TensorProgram, node: Node, op: ops.Quantize) -> View:
-    if node.inputs[0] in program.views:  # the kernel reads only the caller's arrays
+    if node.inputs[0] in program.views or not node.value.is_byte:  # the kernel reads only the caller's arrays
         raise NoKernelError
     scale = program.constant(op.scale, np.float32)
     stages = kernels.FLOAT if op.ties_to_even else 0
@@ -141,7 +141,7 @@ def _table(program: TensorProgram, node: Node, op: ops.Table) -> View:
 
 
 def _softmax(program: TensorProgram, node: Node, op: ops.Softmax) -> View:
-    if op.inverse is not None:
+    if op.inverse is not None or op.bits != 8:
         raise NoKernelError
     _, y, fields = _run_by_run(program, node, len(node.value.shape) - 1)
     table = program.constant(np.pad(op.exponentials, (0, 256 - len(op.exponentials))), np.int32)
