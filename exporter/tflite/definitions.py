@@ -16,6 +16,8 @@ from bittrue.files.tflite.model import Network, Operator, Tensor, metadata_entry
 from bittrue.graph.definition import Activation, Definition, Operand, Parameter, Variable
 from bittrue.graph.graph import Graph
 
+_LSTM_HIDDEN_STATE = 18  # the place of that operand
+
 
 def has_definitions(graph: Graph) -> bool:
     """Whether `to_network` takes the graph."""
@@ -74,11 +76,20 @@ class _Tensors:
         return tensor
 
 
+def _lstm_intermediates(operands: tuple[Tensor | None, ...]) -> tuple[Tensor, ...]:
+    """tflite-micro needs none, but LiteRT does: an empty tensor for each gate, and one for the hidden state."""
+    hidden = operands[_LSTM_HIDDEN_STATE]
+    assert hidden is not None
+    gates = [Tensor(f"{hidden.name}.gate{number}", (0,), "float32") for number in range(4)]
+    return *gates, replace(hidden, name=f"{hidden.name}.scale", shape=(0,), is_variable=False)
+
+
 def _operator(definition: Definition, tensors: _Tensors) -> Operator:
     layer = definition.results[0].tensor
     inputs = tuple(tensors.operand(x, f"{layer}.operand{index}") for index, x in enumerate(definition.operands))
     outputs = tuple(tensors.computed(result) for result in definition.results)
-    return Operator(definition.kind, inputs, outputs, dict(definition.options))
+    intermediates = _lstm_intermediates(inputs) if definition.kind == "UNIDIRECTIONAL_SEQUENCE_LSTM" else ()
+    return Operator(definition.kind, inputs, outputs, dict(definition.options), intermediates)
 
 
 def _add_operator(definition: Definition, tensors: _Tensors, writer: ResourceWriter) -> Operator:

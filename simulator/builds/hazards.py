@@ -111,6 +111,8 @@ def hazards_in(network: Network, build: MicroBuild) -> list[Hazard]:
     hazards: list[Hazard] = []
     all_defects = defects.defects_in_order(network.operators)
     for index, operator, own_defects in zip(naming.operator_indices(network), network.operators, all_defects):
+        if not operator.outputs:  # it only handles a variable
+            continue
         layer = naming.layer_names(index, operator)[0]
         defective = {name for defect in own_defects for name in defect.where}
         hazards += _differences(layer, operator, own, defective)

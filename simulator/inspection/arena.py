@@ -7,7 +7,7 @@ from bittrue.simulator.builds.rereading import network_of
 from bittrue.simulator.engines.litert.standard_file import StandardFile
 from bittrue.simulator.inspection.result import ArenaEstimate
 from bittrue.targets.tflite_micro.arena.estimate import estimate_arena, has_unusable_offline_plan
-from bittrue.targets.tflite_micro.arena.kernels import Core
+from bittrue.targets.tflite_micro.arena.kernels import WITH_STATE, Core
 
 _BASIS = (
     "The estimate follows the allocations of tflite-micro of 2026-08 with CMSIS-NN: the tensors as its planner lays "
@@ -19,7 +19,9 @@ _UNUSABLE_PLAN = "The file's offline memory plan does not suit its tensors, and 
 _NO_FILE = "It is for the file that bittrue export --mode tflite writes from this model."
 
 
-def _estimate(network: Network, *remarks: str) -> ArenaEstimate:
+def _estimate(network: Network, *remarks: str) -> ArenaEstimate | None:
+    if any(operator.kind in WITH_STATE for operator in network.operators):
+        return None
     by_core = {core: estimate_arena(network, core) for core in Core}
     basis = [_BASIS, *remarks]
     if has_unusable_offline_plan(network):
@@ -30,7 +32,7 @@ def _estimate(network: Network, *remarks: str) -> ArenaEstimate:
 
 
 def arena_of(model: Model) -> ArenaEstimate | None:
-    """None if the model has no TFLite operators."""
+    """None if the model has no TFLite operators, or has state."""
     if isinstance(model.file, StandardFile):
         # The graph lacks what takes memory and changes no result: unused tensors, shape operators and a memory plan.
         return _estimate(read_network(model.file.content))

@@ -13,6 +13,7 @@ from bittrue.targets.max7800x.devices import Device
 from bittrue.targets.onnx_runtime.target import OnnxRuntime
 
 _ABOUT_THE_PEAK = "The peak counts only the tensors that are alive at once. It is too small as the size of an arena."
+_NO_ARENA = "The arena of a network with state is not estimated. Read arena_used_bytes() on your build."
 _NO_OPERATORS = (
     "Not checked: hazards and the arena, as this export does not hold the model's TFLite operators. Inspect the TFLite "
     "file that it was exported from."
@@ -56,6 +57,8 @@ def inspect_model(model: Model, trained: bool, plan: bool = True) -> Inspection:
     arena = arena_of(model)
     if arena is not None:
         totals["arena_bytes"] = arena.used_bytes
+    elif graph.states:
+        notes.append(_NO_ARENA)
     return Inspection(
         device=model.target.name,
         inputs=network_inputs(graph),

@@ -198,6 +198,9 @@ class Kernel:
         return 1 if self.options_bytes % 4 else 4
 
 
+# What these ask for was not measured, so a network that has one of them gets no estimate.
+WITH_STATE = frozenset({"READ_VARIABLE", "ASSIGN_VARIABLE", "SVDF", "UNIDIRECTIONAL_SEQUENCE_LSTM"})
+
 KERNELS = {
     "CONV_2D": Kernel(options_bytes=28, data_bytes=60, requests=_conv_2d),
     "DEPTHWISE_CONV_2D": Kernel(options_bytes=28, data_bytes=60, requests=_depthwise_conv_2d),
@@ -236,8 +239,5 @@ KERNELS = {
     "SPLIT_V": Kernel(options_bytes=4),
     "SLICE": Kernel(),
     "STRIDED_SLICE": Kernel(options_bytes=24, data_bytes=84),
-    "READ_VARIABLE": Kernel(),
-    "UNIDIRECTIONAL_SEQUENCE_LSTM": Kernel(),
-    "SVDF": Kernel(),
     "SHAPE": Kernel(options_bytes=1),
 }

@@ -9,7 +9,7 @@ import pytest
 
 import bittrue
 from bittrue.importer.tflite.operators import READERS
-from bittrue.targets.tflite_micro.arena.kernels import KERNELS
+from bittrue.targets.tflite_micro.arena.kernels import KERNELS, WITH_STATE
 
 from helpers.common import DATA, SHARED, needs_shared
 from helpers.int8_files import Maker, single_operator
@@ -171,4 +171,4 @@ def test_an_image_that_is_declared_without_its_batch_axis_is_refused(kind):
 
 
 def test_every_operator_has_its_kernels_memory_listed():
-    assert set(READERS) <= set(KERNELS)
+    assert set(READERS) <= set(KERNELS) | WITH_STATE
