@@ -20,7 +20,7 @@ from bittrue.graph import in_onnx, interpreter
 from bittrue.graph.graph import Graph
 from bittrue.graph.model import Tail
 from bittrue.importer.onnx.quantized.tail import Start, TailRunner
-from bittrue.importer.tflite import naming
+from bittrue.importer.tflite import naming, variables
 from bittrue.importer.tflite.layer_builder import without_batch_axis
 from bittrue.importer.tflite.operators import READERS, signature
 from bittrue.importer.tflite.reading import to_graph
@@ -130,7 +130,7 @@ _FORMS: dict[str, Form] = {
 
 
 def _is_exact(operator: Operator) -> bool:
-    return signature(operator) in READERS.get(operator.kind, ())
+    return operator.kind in variables.WITHOUT_A_LAYER or signature(operator) in READERS.get(operator.kind, ())
 
 
 def _only_moves(operator: Operator) -> bool:

@@ -14,8 +14,8 @@ from bittrue.graph import bodies, ops
 from bittrue.graph.graph import input_name
 from bittrue.importer.tflite.layer_builder import LayerBuilder, value_of
 from bittrue.targets.tflite_micro import int16_sigmoids
+from bittrue.targets.tflite_micro.arithmetic import for_64_bit_sums
 
-_INT16_RANGE = (-(2**15), 2**15 - 1)
 _GATE_INPUT = ops.Value((1,), scale=2.0**-12)  # what an LSTM's gates take
 _GATE_OUTPUT = ops.Value((1,), scale=2.0**-15)  # and what they give
 _GATE_INPUT_EXPONENT = -12
@@ -72,12 +72,6 @@ def _cell_exponent(cell: ops.Value) -> int:
     return exponent
 
 
-def _for_int64_sums(multiplier: ops.Multiplier) -> ops.Multiplier:
-    """Sums of int64 are multiplied by only 15 bits of the fraction, and rounded once."""
-    fractions = tuple(min((fraction + 2**15) >> 16, 2**15 - 1) << 16 for fraction in multiplier.fractions)
-    return ops.Multiplier(fractions, multiplier.shifts, ops.Rounding.ONCE)
-
-
 def _all_gates(layer: LayerBuilder, x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor] = ()) -> ops.Linear:
     """The four gates' fully connected layers as one, in the file's order: input, forget, cell and output."""
     if any(len(each.scales) != 1 or each.zero_points.any() for each in weights):
@@ -86,12 +80,12 @@ def _all_gates(layer: LayerBuilder, x: Tensor, weights: Sequence[Tensor], biases
     scales = np.repeat(np.array([value_of(each).scale for each in weights]), weights[0].shape[0])
     multiplier = layer.target.arithmetic("FULLY_CONNECTED").for_weights(operand, scales, _GATE_INPUT)
     if x.dtype == "int16":
-        multiplier = _for_int64_sums(multiplier)
+        multiplier = for_64_bit_sums(multiplier)
     return ops.Linear(
         weight=np.concatenate([each.values for each in weights]),
         bias=np.concatenate([each.values for each in biases]).astype(np.int64) if biases else None,
         weight_bits=8,
-        rescale=ops.Rescale(multiplier, clamp=_INT16_RANGE),
+        rescale=ops.Rescale(multiplier, clamp=ops.INT16_RANGE),
         input_zero=operand.zero_point,
         weight_scales=scales,
     )
@@ -107,14 +101,14 @@ class _LstmCell:
         self._hidden = value_of(hidden)
         self._cell = value_of(cell)
         self._cell_tanh = _tanh_table(_cell_exponent(self._cell))
-        self._cell_range = _INT16_RANGE
+        self._cell_range = ops.INT16_RANGE
         clip = layer.options.get("cellClip", 0.0)
         if clip > 0:
-            limit = int(min(clip / self._cell.scale, _INT16_RANGE[1]))
+            limit = int(min(clip / self._cell.scale, ops.INT16_RANGE[1]))
             self._cell_range = (-limit, limit)
         for_product = layer.target.arithmetic("MUL").for_product
-        self._to_kept = ops.Rescale(for_product(_GATE_OUTPUT, self._cell, self._cell), clamp=_INT16_RANGE)
-        self._to_added = ops.Rescale(for_product(_GATE_OUTPUT, _GATE_OUTPUT, self._cell), clamp=_INT16_RANGE)
+        self._to_kept = ops.Rescale(for_product(_GATE_OUTPUT, self._cell, self._cell), clamp=ops.INT16_RANGE)
+        self._to_added = ops.Rescale(for_product(_GATE_OUTPUT, _GATE_OUTPUT, self._cell), clamp=ops.INT16_RANGE)
         self._to_hidden = ops.Rescale(
             for_product(_GATE_OUTPUT, _GATE_OUTPUT, self._hidden),
             output_zero=self._hidden.zero_point,
@@ -131,7 +125,7 @@ class _LstmCell:
     def step(self, from_input: str, hidden: str, cell: str) -> tuple[str, str]:
         """The next hidden state and cell state. `from_input` is the input's share of the four gates' sums."""
         layer = self._layer
-        sums = layer.add(ops.Elementwise("add", clamp=_INT16_RANGE), from_input, layer.add(self._recurrent, hidden))
+        sums = layer.add(ops.Elementwise("add", clamp=ops.INT16_RANGE), from_input, layer.add(self._recurrent, hidden))
         input_gate = self._gate(sums, 0, _logistic_table())
         forget_gate = self._gate(sums, 1, _logistic_table())
         cell_gate = self._gate(sums, 2, _tanh_table(_GATE_INPUT_EXPONENT))

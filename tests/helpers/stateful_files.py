@@ -71,7 +71,7 @@ def lstm(seed, dtype="int8", **options):
     steps, batch, inputs, units = maker.pick(1, 2, 4), maker.pick(1, 1, 3), maker.pick(1, 5, 20), maker.pick(1, 6, 17)
     time_major, fineness = bool(seed % 2), 256 if is_wide else 1
     leading = [steps, batch] if time_major else [batch, steps]
-    zero = 0 if is_wide else None
+    zero = (0 if seed % 3 else 700) if is_wide else None
     x = maker.input([*leading, inputs], dtype, scale=maker.scale(0.02 / fineness), zero=zero)
     hidden = maker.variable([batch, units], dtype, maker.scale(0.008 / fineness), zero)
     cell = maker.variable([batch, units], "int16", maker.pick(*[2.0**-n for n in (9, 11, 12, 13, 15)], 0.0003), 0)

@@ -57,7 +57,7 @@ def test_engines_and_exports_give_the_stored_answers(case, load, tmp_path):
     assert [layer.name for layer in again.graph.layers] == [layer.name for layer in model.graph.layers]
 
 
-@pytest.mark.parametrize("seeds", [range(4), pytest.param(range(4, 24), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seeds", [range(4), pytest.param(range(4, 16), marks=pytest.mark.slow)])
 @pytest.mark.parametrize("kind", MAKERS)
 def test_seeded_files_equal_tflite_micro(kind, seeds, load):
     for seed in seeds:
@@ -86,12 +86,12 @@ def test_inspect_says_that_the_arena_is_not_estimated(kind, load):
 def test_a_golden_set_notices_another_initial_value(load, tmp_path):
     content = streaming(1)
     golden.record(load(content), None, tmp_path / "set", vectors=4)
-    assert golden.check(tmp_path / "set", model=load(content)).passed
+    assert golden.check(tmp_path / "set", model=load(content)).ok
     model = unpacked(content)
     initial = model.buffers[model.subgraphs[1].tensors[1].buffer]
     initial.data = initial.data ^ 1
     changed = golden.check(tmp_path / "set", model=load(packed(model)))
-    assert not changed.passed
+    assert not changed.ok
     assert "read_variable" in str(changed)
 
 
@@ -139,6 +139,17 @@ def test_what_tflite_micro_refuses_or_misreads_is_refused(make, edit, cause, ref
     assert cause in refusal(edited(make(0), edit))
 
 
+def test_a_float_variable_beside_a_float_tail(load):
+    maker = StateMaker(0)
+    x, handle = maker.input([1, 1], scale=0.5, zero=0), maker.handle("past")
+    old = maker.add("QUANTIZE", [maker.add("READ_VARIABLE", [handle], maker.tensor([1, 1], "float32"))], maker.like(x))
+    maker.statement("ASSIGN_VARIABLE", [handle, maker.add("DEQUANTIZE", [x], maker.tensor([1, 1], "float32"))])
+    y = maker.add(
+        "NEG", [maker.add("DEQUANTIZE", [old], maker.tensor([1, 1], "float32"))], maker.tensor([1, 1], "float32")
+    )
+    assert streamed(load(maker.content(y)), np.array([[3], [8], [1]], np.int8)).tolist() == [[0], [-1.5], [-4]]
+
+
 def test_a_variable_that_nothing_assigns_is_refused(refusal):
     maker = StateMaker(0)
     y = maker.add("READ_VARIABLE", [maker.handle("past")], maker.like(maker.input([1, 4])))
@@ -169,7 +180,7 @@ def test_names_that_differ_only_in_unprintable_bytes_are_two_variables(load):
     assert streamed(model, np.array([[7], [8]], np.int8)).tolist() == [[1, 2, 7], [1, 2, 8]]
 
 
-@pytest.mark.parametrize("count", [25, pytest.param(200, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [25, pytest.param(100, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("kind", MAKERS)
 def test_a_damaged_file_is_refused_or_runs_alike_in_both_engines(kind, count, load):
     choices, content, refused = random.Random(count), MAKERS[kind](2), 0

@@ -31,7 +31,12 @@ def wrong_cases(kind, folder, engine):
 
 
 def test_every_operator_has_answers(tmp_path):
-    assert {layer.kind for case in CASES for layer in load(case, tmp_path)[0].graph.layers} == set(READERS)
+    kinds = set()
+    for answers in map(np.load, DATA.glob("*-operators.npz")):
+        for key in (key for key in answers if key.endswith("/model")):
+            (tmp_path / "net.tflite").write_bytes(answers[key].tobytes())
+            kinds |= {layer.kind for layer in bittrue.load(tmp_path / "net.tflite").graph.layers}
+    assert kinds == set(READERS)
 
 
 @pytest.mark.parametrize("case", CASES)
