@@ -42,4 +42,8 @@ def export(
         force=force,
     )
     out.say(f"Wrote {output}, {result.summary(subject.model.reference_name)}.")
+    if subject.model.has_state and not subject.model.is_sequence:
+        out.say("Only the initial state was checked. With --sequence, the state is carried along.")
+    elif subject.model.is_sequence and result.mode != "tflite":
+        out.say(f"Its last {len(subject.model.graph.states)} input(s) and output(s) are the state.")
     out.write_json(json, result.to_json())

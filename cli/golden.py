@@ -101,6 +101,8 @@ def record(
         out.say(
             "The model has glue that is no integer operation, so its vectors are neither searched for nor measured."
         )
+    if subject.model.has_state and not subject.model.is_sequence:
+        out.say("Each vector starts from the initial state, so the set covers no other. --sequence carries it along.")
     origins = ", ".join(f"{count} {origin}" for origin, count in Counter(result.vectors).items())
     out.say(f"Recorded {len(result.vectors)} vectors ({origins}) in {output}, with a model of mode {result.mode}.")
     out.write_json(json, result.to_json())

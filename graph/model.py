@@ -125,6 +125,11 @@ class Model(Interface):
         return bool(self.lowered.states)
 
     @property
+    def omits_state(self) -> bool:
+        """Whether it came as a torch module that computes only the first inference of a model with state."""
+        return False
+
+    @property
     def is_sequence(self) -> bool:
         """Whether exports have ports for the state, and checks carry it along. Only `sequence=False` prevents that."""
         return self.has_state and self.sequence is not False

@@ -42,7 +42,7 @@ def open_reference(model: Model) -> Runner:
 
 def notes_on_state(model: Model, count: int) -> list[str]:
     """What a check on so many inputs leaves untested of the model's state."""
-    if not (model.has_graph and model.has_state):
+    if not (model.has_graph and (model.has_state or model.omits_state)):
         return []
     if not model.is_sequence:
         return [

@@ -20,7 +20,7 @@ from bittrue.graph.graph import Graph
 from bittrue.graph.model import Model, Run, Tail, require_runnable
 from bittrue.layers.base import ChipLayer
 from bittrue.layers.capture import checks, deploy, lowering, movement, running, tail_proofs
-from bittrue.layers.capture.graph_module import as_module
+from bittrue.layers.capture.graph_module import GraphModule, as_module
 from bittrue.layers.capture.recorder import Observations, observe
 from bittrue.layers.capture.tracing import Compute, Escape, Step, Trace
 
@@ -42,6 +42,10 @@ class Captured(Model):
     def can_embed_graph(self) -> bool:
         """Whether a `full` export can hold the graph. An unproven decision in the tail does not prevent that."""
         return self.has_graph and self.has_fixed_shapes
+
+    @property
+    def omits_state(self) -> bool:
+        return isinstance(self.module, GraphModule) and self.module.starts_state_afresh() and not self.has_state
 
     def require_static(self) -> None:
         """Refuse a model whose code may take another path for other inputs."""

@@ -124,6 +124,10 @@ class GraphModule(nn.Module):
         else:
             super().__setattr__(name, value)
 
+    def starts_state_afresh(self) -> bool:
+        """Whether its graph has a state, which a module does not carry along."""
+        return bool(self._graph.states)
+
     def forward(self, *inputs: Tensor) -> Tensor | tuple[Tensor, ...]:
         if len(inputs) != len(self._graph.inputs):
             raise TypeError(f"the model has {len(self._graph.inputs)} input(s), and {len(inputs)} were given")

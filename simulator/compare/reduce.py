@@ -82,7 +82,7 @@ def _failed_onnx_file(model: Model, failed: Check, against: Path | None) -> onnx
         file = open_file(against, model, model.lowered)
         if isinstance(file, QuantizedOnnxFile):
             return file
-        return file.model if isinstance(file, OnnxFile) else None
+        return file.model if isinstance(file, OnnxFile) and not file.has_state else None
     if failed.name == "mode full":
         return onnx.load_from_string(MODES["full"].build(model, Options()))
     if isinstance(model.file, QuantizedOnnxFile) and failed.name.startswith(model.file.name):

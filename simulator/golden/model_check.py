@@ -18,7 +18,7 @@ from bittrue.simulator.golden.fingerprint import coding
 from bittrue.simulator.golden.model_changes import changes_in, has_tail_in_other_form
 from bittrue.simulator.golden.sources import changed_circumstances, is_unchanged
 from bittrue.simulator.golden.store import GoldenSet, update_advice
-from bittrue.simulator.reference import open_reference, with_reference
+from bittrue.simulator.reference import notes_on_state, open_reference, with_reference
 from bittrue.targets.max7800x.described import Described
 from bittrue.targets.max7800x.placement.check import first_fault, unchecked_placement
 
@@ -145,6 +145,8 @@ def check_model(golden: GoldenSet, loaded: Model, source: Source | None) -> Comp
         _compare_tail_nodes(result, golden, model)
     if source is not None and golden.version == 1 and golden.has_tail:
         _require_same_source(result, golden, "the arguments of the host's tail")
+    if model.omits_state:
+        result.notes += notes_on_state(model, golden.count)
     _compare_coding(result, golden, loaded, source)
     if isinstance(loaded, Described):
         _check_placement(result, golden, loaded)

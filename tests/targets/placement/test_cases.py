@@ -159,4 +159,29 @@ def test_a_rolling_buffer(cli, tmp_path, monkeypatch):
     assert "--zero-sram" in cli("inspect", path, "-c", weights, "--input-shape", "1,1").out
     simulator = bittrue.Simulator(model := bittrue.load(path, weights, x, sequence=True))
     assert [y for part in (x[:2], x[:0], x[2:]) for y in simulator.run(part)[0].ravel()] == carried
-    assert bittrue.export(model, None, "net.onnx", "integer").exactness == "exact"
+    assert bittrue.export(model, None, "net.onnx").exactness == "exact"
+    assert run(cli, "net.onnx", "--inputs", "x.npy", "--sequence")[0] == carried
+
+
+def test_checks_of_a_rolling_buffer_carry_it_along_or_say_that_they_do_not(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    path, weights = rolling(tmp_path)
+    x = 4 * (noise(24, 1, 1) // 16)
+    np.save("x.npy", x)
+    net = [path, "-c", weights, "--input-shape", "1,1"]
+    carried = np.convolve(np.asarray(x).ravel(), [0.25, 0.5, 1])[:24]
+    np.save("board.npy", carried.astype(np.int8).reshape(24, 1, 1))
+    initial_only = "Only the initial state"
+    assert initial_only in cli("compare", *net).out
+    assert initial_only in str(bittrue.compare(bittrue.load(path, weights, x), x))
+    assert initial_only not in cli("compare", *net, "--sequence").out
+    cli("compare", *net, "--sequence", "--inputs", "x.npy", "--against", "board.npy")
+
+    assert initial_only in cli("export", *net, "-o", "afresh.onnx").out
+    cli("golden", "record", *net, "--inputs", "x.npy", "--vectors", 24, "-o", "afresh")
+    assert initial_only in cli("golden", "check", "afresh").out
+    cli("golden", "record", *net, "--inputs", "x.npy", "--vectors", 24, "-o", "set", "--sequence", "--c-header", "a.h")
+    assert "zeroed before the first vector" in Path("a.h").read_text()
+    assert initial_only not in cli("golden", "check", "set").out
+    cli("golden", "check", "set", "--outputs", "board.npy")
+    assert "carries no state" in cli("golden", "check", "set", "--against", "afresh.onnx", status=1).out
