@@ -29,26 +29,24 @@ def _row(reader: Reader, *signatures: str) -> dict[str, Reader]:
     return dict.fromkeys(signatures, reader)
 
 
-_MOVED = ("int8", "uint8", "int16", "float32")
+_MOVED = ("int8", "int16", "float32")
 _BOTH = ("int8", "int16")
 _WITH_INT16 = "int16, int8 -> int16"  # the int8 are weights, or slopes
 _WITH_INT4 = "int8, int4 -> int8"
 _QUANTIZED = (
     "int8",
-    "uint8",
     "int8 -> uint8",
     "uint8 -> int8",
     "int8 -> int16",
     "int8 -> int32",
     "float32 -> int8",
-    "float32 -> uint8",
     "float32 -> int16",
 )
 _REQUANTIZED = ("int16", "int16 -> int8", "int16 -> int32", "int32 -> int8", "int32 -> int16")
 
 READERS: dict[str, dict[str, Reader]] = {
-    "RESHAPE": _row(movement.reshape, *_MOVED),
-    "SQUEEZE": _row(movement.reshape, *_MOVED),
+    "RESHAPE": _row(movement.reshape, *_MOVED, "uint8"),
+    "SQUEEZE": _row(movement.reshape, *_MOVED, "uint8"),
     "EXPAND_DIMS": _row(movement.reshape, *_MOVED),
     "TRANSPOSE": _row(movement.transpose, *_MOVED),
     "CONCATENATION": _row(int16.symmetric(movement.concatenation), *_MOVED),

@@ -10,7 +10,7 @@ from bittrue.files import InputError, UnsupportedError, place
 from bittrue.files.tflite.model import Network, Operator, Tensor
 from bittrue.graph.definition import Activation, Definition, Operand, Parameter, Variable
 from bittrue.graph.graph import Graph, Output
-from bittrue.importer.tflite import naming, variables
+from bittrue.importer.tflite import naming, runtime_limits, variables
 from bittrue.importer.tflite.layer_builder import LayerBuilder, NetworkBuilder
 from bittrue.importer.tflite.operators import INDEX_TYPES, READERS, signature
 from bittrue.importer.tflite.refusals import unreadable
@@ -43,7 +43,7 @@ def _obstacle(operator: Operator) -> str | None:
         return "it has a variable tensor that is not the state of an LSTM or an SVDF"
     if signature(operator) not in READERS[operator.kind]:
         return f"its types are {signature(operator)}, and bittrue takes {' or '.join(READERS[operator.kind])}"
-    return None
+    return runtime_limits.why_refused(operator)
 
 
 def _require_readable(network: Network, operators: dict[int, Operator]) -> None:

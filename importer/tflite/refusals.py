@@ -46,13 +46,13 @@ def _diagnosis(network: Network, refused: Sequence[Operator]) -> tuple[str, str]
             "has the uint8 quantization of TensorFlow 1, which tflite-micro no longer runs",
             "Quantize the float model again, to int8.",
         )
-    if all(_types(operator, constant=False) & {*_FLOATS} for operator in refused):
+    if all(_types(x, constant=False) & {*_FLOATS} and x.kind != "QUANTIZE" for x in refused):
         return (
             "has float operators that are no tail that bittrue can run, so it has no exact answer",
             "Replace them with operators that have an integer kernel, or cut the model ahead of them.",
         )
     return (
-        "has operators that bittrue lacks, or lacks in these types",
+        "has operators that bittrue lacks, or that tflite-micro does not take in this form",
         "Replace them with operators from the table in docs/tflite-micro.md, or cut the model ahead of them.",
     )
 

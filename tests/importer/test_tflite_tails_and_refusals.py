@@ -118,3 +118,40 @@ def test_a_refusal_says_what_is_true_of_the_file(name, tmp_path):
     (tmp_path / "net.tflite").write_bytes(maker.content(make(maker)))
     with pytest.raises(bittrue.BittrueError, match=message):
         bittrue.load(tmp_path / "net.tflite")
+
+
+def of_uint8(kind, *constants):
+    return lambda m: m.add(kind, [x := m.input([1, 4], "uint8"), *map(m.integers, constants)], m.like(x, dtype="uint8"))
+
+
+def of_axes(count, kind, *constants):
+    return lambda m: m.add(kind, [x := m.input([1] * count), *map(m.integers, constants)], m.like(x))
+
+
+def pooling_that_rescales(maker):
+    window = dict.fromkeys(("strideH", "strideW", "filterHeight", "filterWidth"), 1)
+    x = maker.input([1, 2, 2, 1], scale=0.1, zero=0)
+    return maker.add("MAX_POOL_2D", [x], maker.tensor(x.shape, scale=0.2, zero=0), **window)
+
+
+NOT_ON_MICRO = {
+    "uint8 transpose": of_uint8("TRANSPOSE", [0, 1]),
+    "uint8 slice": of_uint8("SLICE", [0, 0], [1, 4]),
+    "uint8 to uint8": of_uint8("QUANTIZE"),
+    "float to uint8": lambda m: m.add("QUANTIZE", [m.input([1, 4], "float32")], m.tensor([1, 4], "uint8")),
+    "transpose of six axes": of_axes(6, "TRANSPOSE", range(6)),
+    "pad of six axes": of_axes(6, "PAD", np.zeros((6, 2))),
+    "strided slice of five axes": of_axes(5, "STRIDED_SLICE", [0] * 5, [1] * 5, [1] * 5),
+    "pooling that rescales": pooling_that_rescales,
+}
+
+
+@pytest.mark.parametrize("name", NOT_ON_MICRO)
+def test_what_tflite_micro_refuses_is_refused(name, tmp_path):
+    maker = Maker(0)
+    content = maker.content(NOT_ON_MICRO[name](maker))
+    (tmp_path / "net.tflite").write_bytes(content)
+    with pytest.raises(bittrue.BittrueError, match="tflite-micro does not take"):
+        bittrue.load(tmp_path / "net.tflite")
+    with pytest.raises(RuntimeError):
+        on_micro(content, inputs_for(content, 1))
