@@ -86,12 +86,12 @@ def test_inspect_says_that_the_arena_is_not_estimated(kind, load):
 def test_a_golden_set_notices_another_initial_value(load, tmp_path):
     content = streaming(1)
     golden.record(load(content), None, tmp_path / "set", vectors=4)
-    assert golden.check(tmp_path / "set", model=load(content)).ok
+    assert golden.check(tmp_path / "set", model=load(content))
     model = unpacked(content)
     initial = model.buffers[model.subgraphs[1].tensors[1].buffer]
     initial.data = initial.data ^ 1
     changed = golden.check(tmp_path / "set", model=load(packed(model)))
-    assert not changed.ok
+    assert not changed
     assert "read_variable" in str(changed)
 
 
