@@ -31,6 +31,7 @@ _OUTPUTS = "Check a board's serial log or dump instead. If it differs, say which
 _COVERAGE_COLUMNS = ("possible", "chosen", "random")
 _VERDICTS = {
     "told apart": "told apart",
+    "not checked": "not checked against this file's operators",
     "not told apart": "NOT told apart, though it may differ",
     "same": "the same for every input",
     "refuses": "gets a layer wrong; see inspect",

@@ -39,7 +39,7 @@ def show(result: "Inspection") -> None:
         out.verdict(result.chip.verdict, good=result.fits)
     if result.hazard_verdict:
         _show_hazards(hazard_table(result))
-        out.say(f"\n{result.hazard_verdict}", "yellow" if result.hazards else "green")
+        out.say(f"\n{result.hazard_verdict}", "green" if result.is_free_of_hazards else "yellow")
 
 
 @takes_model

@@ -30,6 +30,13 @@ _ADDED: dict[str, Mapping[str, int]] = {
     "TRANSPOSE": {"int8": 2, "5 axes": 4, "int16": 5, "6 axes": 6},
     **{kind: {"int8": 2} for kind in ("AVERAGE_POOL_2D", "LEAKY_RELU", "LOG_SOFTMAX", "LOGISTIC", "MEAN", "PADV2")},
     **{kind: {"int8": 2} for kind in ("RELU", "RESIZE_NEAREST_NEIGHBOR", "SOFTMAX", "TANH")},
+    **{kind: {"int8": 2} for kind in ("ARG_MAX", "ARG_MIN", "L2_NORMALIZATION", "MIRROR_PAD", "REDUCE_MAX", "RSQRT")},
+    **{kind: {"int8": 2} for kind in ("BATCH_TO_SPACE_ND", "SPACE_TO_BATCH_ND", "SPACE_TO_DEPTH", "REDUCE_MIN")},
+    **{kind: {"int8": 2} for kind in ("SQUARED_DIFFERENCE", "SUM")},
+    "BATCH_MATMUL": {"int8": 2, "int16": 3},
+    "BROADCAST_TO": {"int8": 3, "int16": 3},
+    "REVERSE_V2": {"int8": 3},
+    "UNPACK": {"int8": 2, "int16": 4},
     "RESIZE_BILINEAR": {"int8": 3},  # 3 is for half-pixel centres
     "TRANSPOSE_CONV": {"int32": 3},  # its first input is its size; 3 is for a bias
 }

@@ -1,6 +1,9 @@
 """What the operators on images share. A file has its channels last, and the graph's windows want them first."""
 
 import math
+from dataclasses import replace
+
+import numpy as np
 
 from bittrue.files import InputError
 from bittrue.files.tflite.model import Tensor
@@ -17,18 +20,45 @@ def require_one_image(tensor: Tensor) -> None:
         raise InputError(f"its input has shape {tensor.shape}, and must be one image of (1, rows, columns, channels).")
 
 
+def require_images(tensor: Tensor) -> None:
+    if len(tensor.shape) != 4:
+        raise InputError(f"its input has shape {tensor.shape}, and must have (images, rows, columns, channels).")
+
+
 def read_channels_first(layer: LayerBuilder, tensor: Tensor) -> str:
-    require_one_image(tensor)
+    """Of several images, the channels follow each other. That suits an operator that treats each channel by itself."""
+    require_images(tensor)
+    count, rows, columns, channels = tensor.shape
+    if count > 1:
+        planes = layer.add(ops.Transpose((0, 3, 1, 2)), layer.read(tensor))
+        return layer.reshape(planes, (count * channels, rows, columns))
     return layer.add(ops.Transpose((2, 0, 1)), layer.read(tensor, tensor.shape[1:]))
 
 
-def to_channels_last(layer: LayerBuilder, x: str) -> str:
+def to_channels_last(layer: LayerBuilder, x: str, count: int = 1) -> str:
     """The layer's result. The kernels take its sizes from the file by position, so its axes of size 1 count too."""
-    result = layer.add(ops.Transpose((1, 2, 0)), x)
-    shape = (1, *layer.value(result).shape)
-    if shape != layer.result.shape:
-        raise InputError(f"its result has shape {shape}, and the file says {layer.result.shape}.")
-    return result
+    channels, rows, columns = layer.value(x).shape
+    layer.require_result_shape((count, rows, columns, channels // count))
+    if count == 1:
+        return layer.add(ops.Transpose((1, 2, 0)), x)
+    return layer.add(ops.Transpose((0, 2, 3, 1)), layer.reshape(x, (count, channels // count, rows, columns)))
+
+
+def convolve_several(layer: LayerBuilder, op: ops.Conv, x: Tensor) -> str:
+    """The images, each with its own padding, are stacked into a tall one. Rows of results that span two are dropped."""
+    count, rows, columns, channels = x.shape
+    filters, result_rows, result_columns = op.output_shape(ops.Value((channels, rows, columns)))
+    layer.require_result_shape((count, result_rows, result_columns, filters))
+    (top, bottom), sides = op.padding
+    stride = op.stride[0]
+    steps_per_image = math.ceil((top + rows + bottom) / stride)
+    height = steps_per_image * stride
+    padding = ops.Pad(((0, 0), (top, height - top - rows), sides, (0, 0)), op.input_zero)
+    tall = layer.reshape(layer.add(padding, layer.read(x)), (count * height, columns + sum(sides), channels))
+    y = layer.add(replace(op, padding=((0, 0), (0, 0))), layer.add(ops.Transpose((2, 0, 1)), tall))
+    kept_rows = np.add.outer(steps_per_image * np.arange(count), np.arange(result_rows))
+    y = layer.take(layer.add(ops.Transpose((1, 2, 0)), y), 0, kept_rows.ravel())
+    return layer.reshape(y, layer.result.shape)
 
 
 def padding_for(layer: LayerBuilder, sizes: Shape, spans: Shape, stride: Shape) -> ops.Widths:

@@ -156,6 +156,11 @@ class LayerBuilder:
         self._network.set_quantization(declared.scale, declared.zero_point)
         self._network.states[variable] = replace(self._network.states[variable], written=name)
 
+    def constant(self, values: Array) -> str:
+        """Integers that the body needs, and that are no operand."""
+        self.reserve(values.nbytes)
+        return self.add(ops.Constant(values), input_name(0))
+
     def read_broadcast(self, tensors: Sequence[Tensor]) -> list[str]:
         """Operands that broadcast, with axes of size 1 put in front until they have one rank."""
         rank = max(1, *(len(tensor.shape) for tensor in tensors))
@@ -170,6 +175,11 @@ class LayerBuilder:
     def reserve(self, size: int) -> None:
         """Call this before making constants or nodes that take so many bytes."""
         self._network.reserve(size)
+
+    def require_result_shape(self, shape: Shape) -> None:
+        """For a kernel that takes its sizes from the declared result by position, so that axes of size 1 count."""
+        if shape != self.result.shape:
+            raise InputError(f"its result has shape {shape}, and the file says {self.result.shape}.")
 
     def reserve_indices(self, count: int) -> None:
         """Call this before working out so many indices."""
@@ -200,8 +210,10 @@ class LayerBuilder:
         self._network.set_quantization(declared.scale, declared.zero_point)
 
 
-def constant_integers(tensor: Tensor, count: int) -> list[int]:
-    """An operand that is a constant list, such as of axes or sizes."""
+def constant_integers(tensor: Tensor, count: int, only_type: str | None = None) -> list[int]:
+    """An operand that is a constant list, such as of axes or sizes. Some kernels read it in only one type."""
+    if only_type not in (None, tensor.dtype):
+        raise InputError(f"its operand '{tensor.name}' is {tensor.dtype}, and tflite-micro takes only {only_type}.")
     if tensor.dtype not in ("int32", "int64") or tensor.values.size != count:
         raise InputError(f"its operand '{tensor.name}' is not {count} whole number(s).")
     return tensor.values.ravel().tolist()

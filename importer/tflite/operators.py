@@ -4,7 +4,22 @@ from collections.abc import Callable
 from functools import partial
 
 from bittrue.files.tflite.model import Operator
-from bittrue.importer.tflite import elementwise, int16, movement, recurrent, reductions, variables, weighted
+from bittrue.importer.tflite import (
+    distances,
+    division,
+    elementwise,
+    gathering,
+    int16,
+    matrix_products,
+    movement,
+    rearranging,
+    recurrent,
+    reductions,
+    square_roots,
+    totals,
+    variables,
+    weighted,
+)
 from bittrue.importer.tflite.layer_builder import LayerBuilder
 from bittrue.targets.tflite_micro import int16_tables, tables
 
@@ -87,7 +102,34 @@ READERS: dict[str, dict[str, Reader]] = {
     | _row(int16.softmax_of_int8, "int8 -> int16")
     | _row(int16.symmetric(int16.softmax), "int16"),
     "LOG_SOFTMAX": _row(reductions.softmax, "int8"),
-    # The operators below are checked only against the default device.
+    "UNPACK": _row(rearranging.unpack, *_BOTH, "float32"),
+    "SPACE_TO_BATCH_ND": _row(rearranging.space_to_batch, "int8"),
+    "BATCH_TO_SPACE_ND": _row(rearranging.batch_to_space, "int8"),
+    "SPACE_TO_DEPTH": _row(rearranging.space_to_depth, "int8"),
+    "DEPTH_TO_SPACE": _row(rearranging.depth_to_space, "int8"),
+    "MIRROR_PAD": _row(rearranging.mirror_pad, "int8"),
+    "REVERSE_V2": _row(rearranging.reverse, *_BOTH),
+    "BROADCAST_TO": _row(rearranging.broadcast_to, *_BOTH),
+    "FILL": _row(rearranging.fill, "int8"),
+    "DYNAMIC_UPDATE_SLICE": _row(rearranging.dynamic_update_slice, *_BOTH),
+    "GATHER": _row(gathering.gather, "int8"),
+    "GATHER_ND": _row(gathering.gather_nd, "int8"),
+    "EMBEDDING_LOOKUP": _row(gathering.embedding_lookup, "int8"),
+    "BATCH_MATMUL": _row(int16.symmetric(matrix_products.batch_matmul), *_BOTH),
+    "SQUARED_DIFFERENCE": _row(int16.symmetric(distances.squared_difference), *_BOTH),
+    "DIV": _row(division.div, "int8"),
+    "ABS": _row(int16.symmetric(distances.absolute), *_BOTH),
+    "ELU": _row(partial(elementwise.function, tables.elu), "int8"),
+    "RSQRT": _row(partial(elementwise.function, square_roots.rsqrt), "int8"),
+    "ZEROS_LIKE": _row(partial(elementwise.function, tables.zeros), "int8"),
+    "L2_NORMALIZATION": _row(square_roots.l2_normalization, "int8"),
+    "ADD_N": _row(totals.add_n, "int8"),
+    "CUMSUM": _row(totals.cumulative_sum, "int8"),
+    "SUM": _row(totals.total, *_BOTH),
+    "REDUCE_MAX": _row(partial(totals.extreme, "max"), "int8"),
+    "REDUCE_MIN": _row(partial(totals.extreme, "min"), "int8"),
+    "ARG_MAX": _row(partial(totals.index_of_extreme, "max"), "int8 -> int32"),
+    "ARG_MIN": _row(partial(totals.index_of_extreme, "min"), "int8 -> int32"),
     "READ_VARIABLE": _row(variables.read_variable, *variables.TYPES),
     "UNIDIRECTIONAL_SEQUENCE_LSTM": _row(recurrent.lstm, "int8, int16 -> int8", "int16, int8 -> int16"),
     "SVDF": _row(recurrent.svdf, "int8", "int8, int16 -> int8"),

@@ -30,7 +30,7 @@ def pooling(kind: Literal["max", "avg"], layer: LayerBuilder) -> str:
         raise InputError(f"its window of {window} is past the limit of {images.MOST_TAPS:,} values.")
     pool = ops.Pool(kind, window, stride, dilation=(1, 1), rounding=kind == "avg", padding=padding)
     pooled = bodies.pooling(layer, image, pool, layer.activation_range(), value_of(x).range)
-    return images.to_channels_last(layer, pooled)
+    return images.to_channels_last(layer, pooled, x.shape[0])
 
 
 def averages_in_float(operator: Operator, build: MicroBuild) -> bool:

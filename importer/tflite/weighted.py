@@ -77,10 +77,14 @@ def _weighted_fields(
     }
 
 
-def _convolve(layer: LayerBuilder, op: ops.Conv, image: str, weights: Tensor) -> str:
-    images.check_padded_size(layer.value(image), op.padding)
+def _require_usable(op: ops.Conv, weights: Tensor) -> None:
     if images.is_window_too_large(op.kernel) or len(op.weight) % op.groups:
         raise InputError(f"its weights have shape {weights.shape}, which does not suit its input.")
+
+
+def _convolve(layer: LayerBuilder, op: ops.Conv, image: str, weights: Tensor) -> str:
+    images.check_padded_size(layer.value(image), op.padding)
+    _require_usable(op, weights)
     return images.to_channels_last(layer, layer.add(op, image))
 
 
@@ -88,7 +92,7 @@ def _convolution(layer: LayerBuilder, weight: Array) -> str:
     x, weights = layer.operands(2)
     stride = layer.option_pair("stride{}")
     dilation = layer.option_pair("dilation{}Factor")
-    image = images.read_channels_first(layer, x)
+    images.require_images(x)
     spans = tuple((taps - 1) * gap + 1 for taps, gap in zip(weight.shape[2:], dilation))
     op = ops.Conv(
         **_weighted_fields(layer, x, weights, weight, layer.optional_operand(2)),
@@ -97,7 +101,10 @@ def _convolution(layer: LayerBuilder, weight: Array) -> str:
         dilation=dilation,
         padding=images.padding_for(layer, x.shape[1:3], spans, stride),
     )
-    return _convolve(layer, op, image, weights)
+    if x.shape[0] > 1:
+        _require_usable(op, weights)
+        return images.convolve_several(layer, op, x)
+    return _convolve(layer, op, images.read_channels_first(layer, x), weights)
 
 
 def conv_2d(layer: LayerBuilder) -> str:
@@ -107,7 +114,7 @@ def conv_2d(layer: LayerBuilder) -> str:
 
 def depthwise_conv_2d(layer: LayerBuilder) -> str:
     x, weights = layer.operands(2)
-    images.require_one_image(x)
+    images.require_images(x)
     weight = weights.values.transpose(3, 0, 1, 2)
     depth_multiplier = layer.options.get("depthMultiplier", 0)
     if depth_multiplier * x.shape[3] != len(weight):
@@ -124,6 +131,7 @@ def _spread(layer: LayerBuilder, x: Tensor, kernel: Shape, stride: Shape) -> str
     One row and one column of the zero point are appended. A gather then picks them wherever a zero belongs.
     """
     result_sizes = layer.result.shape[1:3]
+    images.require_one_image(x)
     cropped = images.padding_for(layer, result_sizes, kernel, stride)
     image = images.read_channels_first(layer, x)
     image = layer.add(ops.Pad(((0, 0), (0, 1), (0, 1)), _input_zero(layer, x)), image)

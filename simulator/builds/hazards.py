@@ -9,19 +9,21 @@ Single rounding is a build option that changes nearly every layer, so it is neve
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from bittrue.files import BittrueError, warn
 from bittrue.files.tflite.model import Network, Operator
 from bittrue.graph import serialize
 from bittrue.graph.model import Model
-from bittrue.importer.tflite import naming, reductions
+from bittrue.importer.tflite import division, naming, rearranging, reductions
 from bittrue.importer.tflite.layer_builder import value_of
 from bittrue.simulator.builds.equivalence import compute_alike
 from bittrue.simulator.builds.hazard import PRECISION_CAUSE, Hazard
 from bittrue.simulator.builds.rereading import layer_on, network_of
-from bittrue.targets.tflite_micro import defects, older_means
-from bittrue.targets.tflite_micro.target import BUILDS, MeanKernel, MicroBuild, kernel_of
+from bittrue.targets.tflite_micro import checked, defects, older_means, tables
+from bittrue.targets.tflite_micro.arithmetic import Arithmetic
+from bittrue.targets.tflite_micro.target import BUILDS, TFLITE_MICRO, MicroBuild, kernel_of
 
 _PLAIN_NAMES = {"halfPixelCenters": "half-pixel centres", "fusedActivationFunction": "the fused activation"}
 _MEAN_REMEDY = "Use AVERAGE_POOL_2D, or a depthwise convolution with equal weights."
@@ -76,11 +78,39 @@ def _mean_depends_on_compiler(operator: Operator) -> bool:
     return not serialize.are_equal(separate, fused)
 
 
-def _is_uncertain(operator: Operator, build: MicroBuild) -> bool:
-    """Whether the build's own results for this operator depend on its compiler, so that they cannot be simulated."""
-    if operator.kind != "MEAN" or not reductions.averages_in_float(operator, build):
-        return False
-    return _mean_depends_on_compiler(operator)
+def _elu_depends_on_library(operator: Operator) -> bool:
+    """Whether a result changes if the C library's exponential is off in its last bit."""
+    operand = operator.inputs[0]
+    assert operand is not None
+    x, y = value_of(operand), value_of(operator.outputs[0])
+    lower, higher = (
+        tables.tabulate(partial(tables.elu, error=error), x, y, Arithmetic()) for error in (-(2**-24), 2**-24)
+    )
+    return not serialize.are_equal(lower, higher)
+
+
+def _uncertainty(operator: Operator, build: MicroBuild) -> _Departure | None:
+    """Why the build's own results for this operator depend on more than its source code, if they do."""
+    if operator.kind == "MEAN" and reductions.averages_in_float(operator, build):
+        return _Departure(_COMPILER_CAUSE, _MEAN_REMEDY) if _mean_depends_on_compiler(operator) else None
+    if rearranging.pads_with_unset_value(operator):
+        return _Departure(
+            "the kernel pads with a value that it never sets, and not with the zero point. The simulation pads with a "
+            "stored 0, as the kernel does in an arena that starts as zeros",
+            "Clear the arena before you make the interpreter, or pad with a PAD operator ahead of this one.",
+        )
+    if division.shifts_too_far(operator):
+        return _Departure(
+            "for a zero or small dividend the kernel shifts by 32 bits or more, which C leaves undefined. The "
+            "simulation gives the results of x86-64, which are far from the quotient, and other CPUs can differ",
+            "Multiply by the reciprocal instead, with MUL.",
+        )
+    if operator.kind == "ELU" and _elu_depends_on_library(operator):
+        return _Departure(
+            "a result lies so near a tie that it depends on the last bit of the C library's exponential",
+            "Change its result's scale slightly.",
+        )
+    return None
 
 
 def _computes_alike(operator: Operator, own: MicroBuild, other: MicroBuild) -> bool:
@@ -105,6 +135,11 @@ def _differences(layer: str, operator: Operator, own: MicroBuild, defective: set
         yield Hazard(layer, tuple(names), departure.cause, departure.remedy, is_simulated=True)
 
 
+def _own_hazards(layer: str, operator: Operator, own: MicroBuild) -> list[Hazard]:
+    found = _uncertainty(operator, own)
+    return [Hazard(layer, (own.name,), found.cause, found.remedy, is_simulated=False)] if found else []
+
+
 def hazards_in(network: Network, build: MicroBuild) -> list[Hazard]:
     """For a network that this build takes, in the order of its layers."""
     own = replace(build, single_rounding=frozenset())
@@ -116,8 +151,7 @@ def hazards_in(network: Network, build: MicroBuild) -> list[Hazard]:
         layer = naming.layer_names(index, operator)[0]
         defective = {name for defect in own_defects for name in defect.where}
         hazards += _differences(layer, operator, own, defective)
-        if _is_uncertain(operator, own):
-            hazards.append(Hazard(layer, (own.name,), _COMPILER_CAUSE, _MEAN_REMEDY, is_simulated=False))
+        hazards += _own_hazards(layer, operator, own)
         hazards += [Hazard(layer, x.where, x.cause, x.remedy, is_simulated=False) for x in own_defects]
     return hazards
 
@@ -130,10 +164,27 @@ def hazards_of(model: Model) -> list[Hazard] | None:
     return hazards_in(network, model.target)
 
 
+def unchecked_in(model: Model) -> list[str]:
+    """The model's operators and types that were checked only against the default device's reference kernels."""
+    network = network_of(model)
+    return checked.unchecked(network.operators) if network else []
+
+
 def warn_of_uncertain_layers(model: Model) -> None:
     """Warn of each layer for which the model's own device is not known to be exact."""
-    if not isinstance(model.target, MicroBuild) or model.target.mean_kernel == MeanKernel.ONE_MULTIPLIER:
+    build = model.target
+    if not isinstance(build, MicroBuild):
         return
-    for hazard in hazards_of(model) or ():
-        if hazard.cause == _COMPILER_CAUSE:
-            warn(str(hazard))
+    network = network_of(model)
+    if network is None:
+        return
+    for index, operator in zip(naming.operator_indices(network), network.operators):
+        if operator.outputs:
+            for hazard in _own_hazards(naming.layer_names(index, operator)[0], operator, build):
+                warn(str(hazard))
+    unchecked = checked.unchecked(network.operators)
+    if unchecked and build.name != TFLITE_MICRO.name:
+        warn(
+            f"not checked against the device {build.name}: {', '.join(unchecked)}. They are known to be exact only "
+            f"for the device {TFLITE_MICRO.name}. Run a golden set on your own firmware to know."
+        )

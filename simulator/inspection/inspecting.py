@@ -2,7 +2,7 @@
 
 from bittrue.graph.model import Model
 from bittrue.simulator.builds.hazard import Hazard
-from bittrue.simulator.builds.hazards import hazards_of
+from bittrue.simulator.builds.hazards import hazards_of, unchecked_in
 from bittrue.simulator.builds.onnx_runtime.hazards import hazards_in_file
 from bittrue.simulator.engines.quantized_onnx_file import QuantizedOnnxFile
 from bittrue.simulator.inspection.arena import arena_of
@@ -66,5 +66,6 @@ def inspect_model(model: Model, trained: bool, plan: bool = True) -> Inspection:
         totals=totals,
         notes=tuple(notes),
         hazards=hazards,
+        unchecked=tuple(unchecked_in(model)),
         arena=arena,
     )

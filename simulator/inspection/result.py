@@ -13,6 +13,7 @@ from bittrue.targets.tflite_micro.arena.estimate import Arena
 from bittrue.targets.tflite_micro.arena.kernels import Core
 
 _OTHER_BUILDS = "another build of tflite-micro, CMSIS-NN or ESP-NN"
+_UNCHECKED_BUILDS = "against CMSIS-NN, ESP-NN or any build but the default device's, so hazards there are unknown"
 _SAME_ON_EVERY_CPU = "No hazards: every layer is proven to give these results in ONNX Runtime on x86 and on Arm64."
 _SINGLE_ROUNDING = (
     "Single rounding is not counted: that build option changes nearly every layer, and has its own devices."
@@ -143,6 +144,7 @@ class Inspection:
     chip: ChipFit | None = None
     hazards: list[Hazard] | None = None  # None if they were not looked for, as there are no operators to judge
     arena: ArenaEstimate | None = None
+    unchecked: tuple[str, ...] = ()  # the operators and types whose hazards on other builds are unknown
 
     @property
     def fits(self) -> bool:
@@ -184,9 +186,18 @@ class Inspection:
                 f"Hazards in {len(layers)} layer(s), which ONNX Runtime can compute otherwise, depending on the CPU."
             )
             return in_some if layers else _SAME_ON_EVERY_CPU
-        if not layers:
-            return f"No hazards: no layer is known to differ on {_OTHER_BUILDS}. {_SINGLE_ROUNDING}"
-        return f"Hazards in {len(layers)} layer(s), which can differ on {_OTHER_BUILDS}. {_SINGLE_ROUNDING}"
+        sentences = []
+        if layers:
+            sentences.append(f"Hazards in {len(layers)} layer(s), which can differ on {_OTHER_BUILDS}.")
+        if self.unchecked:
+            sentences.append(f"Not checked {_UNCHECKED_BUILDS}: {', '.join(self.unchecked)}.")
+        if not sentences:
+            sentences.append(f"No hazards: no layer is known to differ on {_OTHER_BUILDS}.")
+        return " ".join([*sentences, _SINGLE_ROUNDING])
+
+    @property
+    def is_free_of_hazards(self) -> bool:
+        return not (self.hazards or self.unchecked)
 
     def _hazards_as_json(self) -> list[dict[str, Any]] | None:
         if self.hazards is None:
@@ -220,6 +231,7 @@ class Inspection:
             "limits": self.limits,
             "violations": self._violations_as_json(),
             "hazards": self._hazards_as_json(),
+            "unchecked": list(self.unchecked),
             "arena": self.arena.to_json() if self.arena else None,
             "options": self.placement.options if self.placement else [],
             "notes": list(self.notes),

@@ -24,7 +24,7 @@ def _fit(result: Inspection) -> Iterator[Element]:
 
 def _hazards(result: Inspection, verdict: str) -> Iterator[Element]:
     yield tag("p", f"Computed as {result.device}.")
-    yield tag("p", verdict, class_="bad" if result.hazards else "good")
+    yield tag("p", verdict, class_="good" if result.is_free_of_hazards else "bad")
     if result.hazards:
         table = _as_html(hazard_table(result))
         table.set("class", "prose")

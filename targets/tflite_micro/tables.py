@@ -12,7 +12,7 @@ from bittrue.files.values import HIGHEST, LOWEST, Array
 from bittrue.graph import fixed_point
 from bittrue.graph.fixed_point import INT32_MAX, rounding_shift_right, saturating_shift_left
 from bittrue.graph.ops import Multiplier, Softmax, Table, Value
-from bittrue.targets.tflite_micro.arithmetic import Arithmetic, quantize_limit
+from bittrue.targets.tflite_micro.arithmetic import Arithmetic, quantize_limit, round_half_away
 
 # Gives the stored results, ahead of saturation, for the inputs' distances from their zero point.
 Kernel = Callable[[Array, Value, Value, Arithmetic], Array]
@@ -58,6 +58,23 @@ def leaky_relu(slope: float, steps: Array, x: Value, y: Value, arithmetic: Arith
     if slope < 0:
         below_zero = -below_zero
     return np.where(steps >= 0, requantize(steps, x, y, arithmetic), below_zero + y.zero_point)
+
+
+def elu(steps: Array, x: Value, y: Value, arithmetic: Arithmetic, error: float = 0) -> Array:
+    """In float32. The exponential is taken in float64 and rounded, so that it is the same on every CPU.
+
+    `error` is the relative error of another exponential, ahead of that rounding.
+    """
+    real = np.float32(x.scale) * steps.astype(np.float32)
+    exponentials = np.exp(np.minimum(real, 0).astype(np.float64)) * (1 + error)
+    below_zero = exponentials.astype(np.float32) - np.float32(1)
+    scaled = np.where(real < 0, below_zero, real) * (np.float32(1) / np.float32(y.scale))
+    return round_half_away(scaled) + y.zero_point
+
+
+def zeros(steps: Array, x: Value, y: Value, arithmetic: Arithmetic) -> Array:
+    """The kernel writes a stored 0, whatever the zero point is."""
+    return np.zeros_like(steps)
 
 
 def _input_radius(integer_bits: int, multiplier: Multiplier) -> int:

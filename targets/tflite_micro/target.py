@@ -23,7 +23,9 @@ _WITH_WEIGHTS = frozenset(
     {"CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "FULLY_CONNECTED", PER_CHANNEL_FULLY_CONNECTED}
 )
 _OF_TWO_OPERANDS = frozenset({"ADD", BROADCAST_ADD, "SUB", "MUL", BROADCAST_MUL, "PRELU"})
-_WITH_A_PRECISION = _WITH_WEIGHTS | _OF_TWO_OPERANDS | {"RELU", "LEAKY_RELU", "HARD_SWISH"}
+_WITH_A_PRECISION = _WITH_WEIGHTS | _OF_TWO_OPERANDS | {"RELU", "LEAKY_RELU", "HARD_SWISH", "BATCH_MATMUL"}
+# By the sources, these follow TFLITE_SINGLE_ROUNDING too. They were not checked against such a build.
+_PRESUMED_TO_ROUND_ONCE = frozenset({"BATCH_MATMUL", "SQUARED_DIFFERENCE", "ABS", "RSQRT", "SUM", "ADD_N", "CUMSUM"})
 
 
 class MeanKernel(enum.Enum):
@@ -74,13 +76,16 @@ class MicroBuild(Target):
 
 TFLITE_MICRO = MicroBuild(
     name="tflite-micro",
-    float32_multipliers=frozenset({"FULLY_CONNECTED", "SUB", "RELU", "LEAKY_RELU", "HARD_SWISH"}),
+    float32_multipliers=frozenset({"FULLY_CONNECTED", "BATCH_MATMUL", "SUB", "RELU", "LEAKY_RELU", "HARD_SWISH"}),
 )
 TFLITE_MICRO_2026_10 = MicroBuild(name="tflite-micro-2026-10", float32_multipliers=frozenset())
 SINGLE_ROUNDING = replace(
     TFLITE_MICRO,
     name="tflite-micro-single-rounding",
-    single_rounding=_WITH_WEIGHTS | _OF_TWO_OPERANDS | {"MEAN", "QUANTIZE", "RELU", "LEAKY_RELU", "RESIZE_BILINEAR"},
+    single_rounding=_WITH_WEIGHTS
+    | _OF_TWO_OPERANDS
+    | _PRESUMED_TO_ROUND_ONCE
+    | {"MEAN", "QUANTIZE", "RELU", "LEAKY_RELU", "RESIZE_BILINEAR"},
 )
 CMSIS_NN_SINGLE_ROUNDING = replace(
     TFLITE_MICRO,

@@ -100,6 +100,7 @@ def test_a_tflite_operator_is_one_function(seed, monkeypatch, cli, tmp_path):
     operands = [maker.input([1, 6, 5, 4]), maker.input(maker.pick([1, 6, 5, 4], [1, 1, 1, 4]))]
     content = maker.content(maker.add("SQUARED_DIFFERENCE", operands, maker.tensor([1, 6, 5, 4], scale=1.5, zero=-128)))
     (tmp_path / "net.tflite").write_bytes(content)
+    monkeypatch.delitem(READERS, "SQUARED_DIFFERENCE")
     assert "no such operator" in cli("inspect", tmp_path / "net.tflite", status=2).err
 
     monkeypatch.setitem(READERS, "SQUARED_DIFFERENCE", {"int8": squared_difference})

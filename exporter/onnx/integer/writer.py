@@ -65,7 +65,7 @@ _FORMS: dict[type[ops.Op], tuple[Form, ...]] = {
     ops.Quantize: (general_forms.quantize,),
     ops.Constant: (general_forms.constant,),
     ops.Pool: (shift_forms.pool, general_forms.pool),
-    ops.Reduce: (general_forms.reduce,),
+    ops.Reduce: (kernel_forms.matrix_product, general_forms.reduce),
     ops.Bilinear: (general_forms.bilinear,),
     ops.Softmax: (general_forms.softmax,),
     ops.FloatSum: (float_forms.sum_in_float64, float_forms.sum_by_table),

@@ -63,11 +63,14 @@ def _end_process(process: "subprocess.Popen[bytes]") -> None:
 
 
 def _arena_bytes(network: Network) -> int:
-    """A generous bound: for every operator, 8 bytes for each value of its results and of the network's inputs."""
+    """A generous bound: for every operator, 8 bytes for each value of its results and of the network's inputs.
+
+    It is never so small that the C library reuses memory for it, since SPACE_TO_BATCH_ND counts on finding zeros.
+    """
     values = 0
     for operator in network.operators:
         values += sum(math.prod(tensor.shape) for tensor in (*operator.outputs, *network.inputs))
-    return 2**22 + 8 * values
+    return 2**26 + 8 * values
 
 
 class _MicroSession:

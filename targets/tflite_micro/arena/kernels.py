@@ -22,6 +22,8 @@ _INT32 = 4
 _SAME = 0  # the number of that kind of padding
 _HELIUM_DEPTHWISE_CHANNELS = 124  # that are computed in one pass
 _LOG_SOFTMAX_DATA = 28
+_BATCH_MATMUL_QUANTIZATION = 28
+_TENSOR_RECORD = 12
 
 
 class Core(Enum):
@@ -176,6 +178,30 @@ def _mean(operator: Operator, _: Core) -> Requests:
     return Requests(scratch=(_INT32 * sums, _INT32 * input_rank, _INT32 * axes))
 
 
+def _extreme(operator: Operator, core: Core) -> Requests:
+    return Requests(scratch=_mean(operator, core).scratch[1:])  # it has no sums
+
+
+def _batch_matmul(operator: Operator, _: Core) -> Requests:
+    """It keeps a transposed copy of each operand that does not have the terms of a sum next to each other."""
+    persistent = [_BATCH_MATMUL_QUANTIZATION]
+    for index, is_copied in enumerate((operator.options.get("adjX"), not operator.options.get("adjY"))):
+        x = _operand(operator, index)
+        if is_copied:
+            item_bytes = _INT16 if x.dtype == "int16" else 1
+            persistent += [_TENSOR_RECORD, _INT32 * (len(x.shape) + 1), item_bytes * math.prod(x.shape)]
+    return Requests(tuple(persistent))
+
+
+def _add_n(operator: Operator, _: Core) -> Requests:
+    return Requests(scratch=(_INT32 * len(operator.inputs),))  # the address of each operand
+
+
+def _mirror_pad(operator: Operator, _: Core) -> Requests:
+    strides = _INT32 * len(_operand(operator, 0).shape)
+    return Requests(scratch=(strides, strides))
+
+
 def _log_softmax(_operator: Operator, _core: Core) -> Requests:
     return Requests(persistent=(_LOG_SOFTMAX_DATA,))  # this kernel makes its data only when it is prepared
 
@@ -240,4 +266,33 @@ KERNELS = {
     "SLICE": Kernel(),
     "STRIDED_SLICE": Kernel(options_bytes=24, data_bytes=84),
     "SHAPE": Kernel(options_bytes=1),
+    # These sizes are read from the sources of the reference kernels, and were not measured.
+    "UNPACK": Kernel(options_bytes=8),
+    "SPACE_TO_BATCH_ND": Kernel(data_bytes=4),
+    "BATCH_TO_SPACE_ND": Kernel(),
+    "SPACE_TO_DEPTH": Kernel(options_bytes=4),
+    "DEPTH_TO_SPACE": Kernel(options_bytes=4),
+    "MIRROR_PAD": Kernel(options_bytes=1, data_bytes=20, requests=_mirror_pad),
+    "REVERSE_V2": Kernel(),
+    "BROADCAST_TO": Kernel(),
+    "FILL": Kernel(),
+    "DYNAMIC_UPDATE_SLICE": Kernel(),
+    "GATHER": Kernel(options_bytes=8),
+    "GATHER_ND": Kernel(),
+    "EMBEDDING_LOOKUP": Kernel(data_bytes=8),
+    "BATCH_MATMUL": Kernel(options_bytes=3, data_bytes=16, requests=_batch_matmul),
+    "SQUARED_DIFFERENCE": Kernel(data_bytes=120),
+    "DIV": Kernel(options_bytes=1, data_bytes=28),
+    "ABS": Kernel(data_bytes=20),
+    "ELU": Kernel(data_bytes=256),
+    "RSQRT": Kernel(data_bytes=20),
+    "ZEROS_LIKE": Kernel(),
+    "L2_NORMALIZATION": Kernel(options_bytes=1, data_bytes=4),
+    "ADD_N": Kernel(data_bytes=40, requests=_add_n),
+    "CUMSUM": Kernel(options_bytes=2, data_bytes=36),
+    "SUM": Kernel(options_bytes=1, data_bytes=44, requests=_mean),
+    "REDUCE_MAX": Kernel(options_bytes=1, data_bytes=44, requests=_extreme),
+    "REDUCE_MIN": Kernel(options_bytes=1, data_bytes=44, requests=_extreme),
+    "ARG_MAX": Kernel(options_bytes=1),
+    "ARG_MIN": Kernel(options_bytes=1),
 }

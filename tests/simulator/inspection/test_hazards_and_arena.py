@@ -166,7 +166,7 @@ def test_an_image_that_is_declared_without_its_batch_axis_is_refused(kind):
     (graph,) = model.subgraphs
     result = graph.tensors[graph.outputs[0]]
     result.shape = result.shape[1:]
-    with pytest.raises(bittrue.BittrueError, match="its result has shape|must be one image"):
+    with pytest.raises(bittrue.BittrueError, match="its result has shape|its input has shape"):
         bittrue.inspect(saved(packed(model)))
 
 

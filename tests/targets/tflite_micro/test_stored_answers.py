@@ -30,6 +30,7 @@ def wrong_cases(kind, folder, engine):
     return wrong
 
 
+@pytest.mark.filterwarnings("ignore:.*_(div|space_to_batch_nd) on tflite-micro")
 def test_every_operator_has_answers(tmp_path):
     kinds = set()
     for answers in map(np.load, DATA.glob("*-operators.npz")):

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from bittrue.files.values import Arrays, Batch
 from bittrue.graph.model import Model
+from bittrue.simulator.builds.hazards import unchecked_in
 from bittrue.simulator.builds.other_devices import OtherDevices, other_devices
 from bittrue.simulator.engines.registry import open_engine
 from bittrue.simulator.golden.vectors.at_outputs.aims import output_limits
@@ -20,6 +21,7 @@ Flags = NDArray[np.bool_]  # one for each vector
 TOLD_APART = "told apart"
 NOT_TOLD_APART = "not told apart"
 SAME = "same"
+NOT_CHECKED = "not checked"  # the same in the simulation, but with operators that were not checked against that build
 REFUSES = "refuses"
 
 
@@ -39,6 +41,7 @@ def rows_that_differ(first: Arrays, second: Arrays) -> Flags:
 class OutputExaminer:
     def __init__(self, model: Model) -> None:
         self.others = other_devices(model) or OtherDevices()
+        self._has_unchecked_operators = bool(unchecked_in(model))
         self.own_engine = open_engine(Model.of(model.graph, model.target), threads=1)  # without any tail
         self.engines = {name: open_engine(other, threads=1) for name, other in self.others.differing.items()}
         self._limits = [output_limits(model.graph, output.tensor) for output in model.graph.outputs]
@@ -57,7 +60,8 @@ class OutputExaminer:
 
     def _on_device(self, name: str, chosen: OutputFindings, random: OutputFindings) -> dict[str, Any]:
         if name not in chosen.exposed:
-            return {"verdict": SAME if name in self.others.alike else REFUSES, "chosen": 0, "random": 0}
+            if_alike = NOT_CHECKED if self._has_unchecked_operators else SAME
+            return {"verdict": if_alike if name in self.others.alike else REFUSES, "chosen": 0, "random": 0}
         count = int(chosen.exposed[name].sum())
         verdict = TOLD_APART if count else NOT_TOLD_APART
         return {"verdict": verdict, "chosen": count, "random": int(random.exposed[name].sum())}
