@@ -132,6 +132,6 @@ def open_model(path: PathLike, device: str | int | None = None, candidates: Sequ
     if is_tflite_file(path):
         return _open_export(open_file(path, None), path)
     file = read_onnx(path)
-    if "device" not in onnx_metadata.properties(file):
+    if "device" not in onnx_metadata.properties(file) and file.producer_name != "bittrue":
         return _quantized_onnx_model(file, path, candidates)
     return _open_export(OnnxFile(file, str(path), None), path)
