@@ -8,7 +8,7 @@ import onnx
 from onnx import inliner, numpy_helper
 
 from bittrue.files import InputError, PathLike, place, reading
-from bittrue.files.values import LOWEST, Shape
+from bittrue.files.values import LOWEST, Array, Shape
 from bittrue.graph import in_onnx, ops
 from bittrue.graph.graph import Output, input_name
 from bittrue.graph.model import Model, Tail
@@ -206,8 +206,11 @@ class _Reader:
         tensor = self.tensors.get(name)
         return isinstance(tensor, Integers) or (isinstance(tensor, Reals) and tensor.exact_floats is not None)
 
-    def _tail(self, nodes: list[onnx.NodeProto], starts: dict[str, tail.Start]) -> Tail:
-        model = tail.as_model(self._file, nodes, starts)
+    def _tail(self, nodes: list[onnx.NodeProto], starts: dict[str, tail.Start], weights: dict[str, Array]) -> Tail:
+        model = tail.as_model(self._file, nodes, starts, weights)
+        runner = tail.TailRunner(model, list(starts.values()), self._batch.size)
+        if runner.mixes_inputs(self._batch.is_free):
+            raise refusals.tail_along_the_batch()
         hosted = [not self._is_exact(name) for name in self._outputs]
         computing = [node for node in nodes if not isinstance(self.tensors.get(node.output[0]), Constant)]
         return Tail(
@@ -215,7 +218,7 @@ class _Reader:
             hosted=hosted,
             inexact=hosted,
             reads=[start.layer for start in starts.values()],
-            finish=tail.TailRunner(model, list(starts.values()), self._batch.size),
+            finish=runner,
             file=model.SerializeToString(deterministic=True),
             checksum=in_onnx.checksum(model),
         )
@@ -223,7 +226,8 @@ class _Reader:
     def read(self) -> Model:
         self._read_nodes()
         exact = set(filter(self._is_exact, self.tensors))
-        tail_nodes = tail.nodes_behind(self._nodes, self._outputs, exact)
+        weights = {name: x.values for name, x in self.tensors.items() if isinstance(x, Constant) and x.stored}
+        tail_nodes = tail.nodes_behind(self._nodes, self._outputs, exact | weights.keys())
         wanted = [*self._outputs, *(name for node in tail_nodes for name in node.input)]
         starts = {name: self._output_layer(name) for name in dict.fromkeys(wanted) if name in exact}
         if exact.issuperset(self._outputs):
@@ -231,7 +235,7 @@ class _Reader:
             return Model.of(graph, ONNX_RUNTIME)
 
         graph = self.writer.builder.finish(Output(start.layer) for start in starts.values())
-        host = self._tail(tail_nodes, starts)
+        host = self._tail(tail_nodes, starts, weights)
         zeros = {start.layer: np.zeros((1, *start.shape)) for start in starts.values()}
         output_shapes = tuple(output.shape[1:] for output in host.finish((np.zeros(1),), zeros))
         return Model.of(graph, ONNX_RUNTIME, tail=host, output_shapes=output_shapes)

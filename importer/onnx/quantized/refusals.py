@@ -49,6 +49,13 @@ def no_quantized_activations() -> UnsupportedError:
     )
 
 
+def tail_along_the_batch() -> UnsupportedError:
+    return UnsupportedError(
+        "the float operators at its end work along the batch axis, or move it from the front, so an input has no "
+        "result of its own. Export the model without them, or with a batch of 1."
+    )
+
+
 def float_layers(causes: Iterable[str]) -> UnsupportedError:
     lines = [f"  {cause}." for cause in dict.fromkeys(causes)]
     if len(lines) > _MOST_LISTED:

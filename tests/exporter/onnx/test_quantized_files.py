@@ -113,6 +113,10 @@ def test_a_tail_that_decides_by_approximate_floats_is_unproven(tmp_path):
 @pytest.mark.parametrize("step", [("Softmax", [], {"axis": 0}), ("Reshape", [np.int64([1, 2, 5])], {})], ids=str)
 def test_a_tail_that_takes_no_batch_is_run_for_each_input(step, tmp_path):
     source = with_tail(tmp_path, [("Tanh", [], {}), step])
+    if step[0] == "Softmax":  # along a free batch, it is refused
+        file = onnx.load(source)
+        file.graph.input[0].type.tensor_type.shape.dim[0].dim_value = 1
+        onnx.save(file, source)
     path = exported(source, tmp_path / "net.onnx", "full")
     batch, (logits,) = answers(SMALL)
     expected = np.ones_like(logits) if step[0] == "Softmax" else np.tanh(logits).reshape(-1, 2, 5)

@@ -119,6 +119,27 @@ def test_a_last_convolution_without_quantize_is_not_called_exact(tmp_path):
     assert (list(model.tail.calls), list(model.tail.inexact)) == (["Conv"], [True])
 
 
+def test_a_float_gemm_in_the_tail_is_not_quantized_by_the_runtime(tmp_path):
+    """With steps that are powers of two, its float sums are exact in any order."""
+    maker = FileMaker(0)
+    x = maker.real(maker.quantize(maker.float_input(64), scale=0.25))
+    weights = Bytes(maker.stored(maker.random.randint(0, 256, (64, 5))), *maker.parameters(scale=0.5, zero_point=128))
+    file = maker.model(maker.node("Gemm", x, maker.real(weights), maker.constant(np.arange(5))))
+    model = assert_as_runtime(file, tmp_path)
+    bittrue.export(model, None, tmp_path / "full.onnx", mode="full")
+    inputs = inputs_for(file, 4)
+    assert_same(on_runtime(onnx.load(tmp_path / "full.onnx"), inputs), on_runtime(file, inputs))
+
+
+@pytest.mark.parametrize("position", [1, 2, 3])
+def test_a_tensor_of_the_tail_may_have_a_layers_name(position, tmp_path):
+    maker = FileMaker(0)
+    maker.node("Abs", maker.node("Hardmax", maker.real(maker.input(6))))
+    maker.nodes.append(helper.make_node("Identity", maker.nodes[-1].output, ["y"]))
+    maker.nodes[position].output[0] = maker.nodes[position + 1].input[0] = "1_dequantizelinear"
+    assert list(assert_as_runtime(maker.model("y"), tmp_path).tail.reads) == ["1_dequantizelinear"]
+
+
 @pytest.mark.parametrize(("move", "is_exact"), [("Reshape", True), ("Flatten", False)])
 def test_a_last_gemm_is_exact_only_if_the_runtime_sees_that_its_input_is_quantized(move, is_exact, tmp_path):
     maker = FileMaker(8)
@@ -185,6 +206,9 @@ REFUSED = {
         lambda m: m.move("Slice", m.input(4, batch=3), m.integers(1), m.integers(3), m.integers(0)),
         "along the batch axis",
     ),
+    "a tail over a free batch": (lambda m: m.node("Softmax", m.real(m.input(4)), axis=0), "along the batch axis"),
+    "a tail over a fixed batch": (lambda m: m.node("ArgMax", m.real(m.input(4, batch=2))), "along the batch axis"),
+    "a tail that moves the batch": (lambda m: m.node("Transpose", m.real(m.input(4, batch=4))), "along the batch axis"),
     "a scale of zero": (lambda m: m.quantize(m.float_input(4), (m.constant(0), m.stored(0))), "no positive number"),
     "a huge constant": (
         lambda m: m.quantize(m.node("Add", m.real(m.input(1)), m.node("ConstantOfShape", m.integers(2**20, 2**20)))),
