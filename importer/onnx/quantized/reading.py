@@ -1,5 +1,7 @@
 """Walks a quantized ONNX file's nodes in order, and makes a model of them."""
 
+import copy
+import graphlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -34,7 +36,7 @@ _TO_UNSIGNED = ops.Table(np.arange(256).astype(np.uint8), first=LOWEST)
 @dataclass(frozen=True)
 class QuantizedFile:
     model: Model
-    file: onnx.ModelProto  # with any functions inlined. The layers' indices count its nodes
+    file: onnx.ModelProto  # with any functions inlined, and its nodes in order. The layers' indices count its nodes
     layers: dict[str, FileLayer]
     tensors: dict[str, Tensor]  # what is known of each of the file's tensors
 
@@ -49,6 +51,7 @@ class _Reader:
         self._file = file
         self._nodes = list(file.graph.node)
         self._outputs = [port.name for port in file.graph.output]
+        self._read_names = {*self._outputs, *(name for node in self._nodes for name in node.input if name)}
         self._opset = next(entry.version for entry in file.opset_import if entry.domain in _STANDARD_DOMAINS)
         self._double_pairs = DoublePairs(self._nodes, self._outputs)
         self._merged_parameters: dict[str, tuple[Constant, Constant]] = {}
@@ -115,8 +118,13 @@ class _Reader:
         operands = tuple(self.tensors[name] if name else None for name in node.input)
         if node.output[0] in self._merged_parameters:
             operands = (operands[0], *self._merged_parameters[node.output[0]])
-        result_count = sum(1 for name in node.output if name)
-        return Call(node.op_type, operands, attributes_of(node), self._opset, self._batch, result_count)
+        return Call(node.op_type, operands, attributes_of(node), self._opset, self._batch, len(self._results_of(node)))
+
+    def _results_of(self, node: onnx.NodeProto) -> list[str]:
+        """Exporters often name a Dropout's mask or a MaxPool's positions, though nothing reads them."""
+        if node.op_type in ("Dropout", "MaxPool") and self._read_names.isdisjoint(node.output[1:]):
+            return node.output[:1]
+        return [name for name in node.output if name]
 
     def _quantization_of(self, quantize: onnx.NodeProto) -> tuple[Quantization, str] | None:
         """Of a QuantizeLinear or DequantizeLinear that may not have been reached yet."""
@@ -162,7 +170,7 @@ class _Reader:
         if not results and node.op_type in _QUANTIZING:
             self._float_layers += causes
             causes = []
-        for position, name in enumerate(name for name in node.output if name):
+        for position, name in enumerate(self._results_of(node)):
             self.tensors[name] = results[position] if results else Inexact(tuple(dict.fromkeys(causes)))
             self._make_layer(name)
 
@@ -241,6 +249,19 @@ class _Reader:
         return Model.of(graph, ONNX_RUNTIME, tail=host, output_shapes=output_shapes)
 
 
+def _in_order(file: onnx.ModelProto) -> onnx.ModelProto:
+    """The runtime also takes nodes that come before their operands, as tools that edit graphs leave them."""
+    nodes = file.graph.node
+    producers = {name: index for index, node in enumerate(nodes) for name in node.output if name}
+    needs = {index: [producers[name] for name in node.input if name in producers] for index, node in enumerate(nodes)}
+    if all(producer < index for index, needed in needs.items() for producer in needed):
+        return file
+    ordered = copy.deepcopy(file)
+    del ordered.graph.node[:]
+    ordered.graph.node.extend(nodes[index] for index in graphlib.TopologicalSorter(needs).static_order())
+    return ordered
+
+
 def read_quantized(
     file: onnx.ModelProto, path: PathLike, candidates: Sequence[tuple[Shape, ...]] = ()
 ) -> QuantizedFile:
@@ -251,5 +272,6 @@ def read_quantized(
         if len(file.graph.node) > _MOST_NODES:
             raise InputError(f"it is past the limit of {_MOST_NODES:,} nodes.")
         refusals.require_static_quantization(file.graph.node)
+        file = _in_order(file)
         reader = _Reader(file, candidates)
         return QuantizedFile(reader.read(), file, reader.writer.layers, reader.tensors)

@@ -91,6 +91,24 @@ def test_channels_last(tmp_path):
     assert_as_runtime(maker.model(y, maker.group("GlobalAveragePool", y, channels_last=1)), tmp_path)
 
 
+@pytest.mark.parametrize(("kind", "attributes"), [("Dropout", {}), ("MaxPool", {"kernel_shape": [2, 2]})])
+def test_a_second_result_that_nothing_reads_is_ignored(kind, attributes, tmp_path):
+    maker = FileMaker(4)
+    x = maker.input(3, 6, 6)
+    y, second = maker.node(kind, maker.real(x), results=2, **attributes)
+    y = conv(maker, maker.quantize(y, x[1:]))
+    assert_as_runtime(maker.model(y), tmp_path)
+    with pytest.raises(bittrue.BittrueError, match=kind):
+        load(maker.model(y, second), tmp_path)
+
+
+def test_the_nodes_may_be_in_any_order(tmp_path):
+    maker = FileMaker(4)
+    y = maker.real(conv(maker, maker.input(3, 6, 6)))
+    maker.nodes.reverse()
+    assert bittrue.compare(assert_as_runtime(maker.model(y), tmp_path), None)
+
+
 def test_open_sizes_come_from_the_example(tmp_path):
     maker = FileMaker(5)
     file = maker.model(conv(maker, maker.input(3, "height", "width")))
