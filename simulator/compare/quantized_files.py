@@ -14,6 +14,7 @@ from bittrue.simulator.engines.onnxruntime.cpu import saturating_here
 from bittrue.simulator.engines.quantized_onnx_file import QuantizedOnnxFile
 
 _HIDDEN_LAYERS = "Some of its layers are not shown: the runtime's optimized graph gave other outputs than the file."
+_TAIL_REMEDY = "Quantize the last layer's result too, or ship what bittrue export --mode full writes."
 
 
 def places_here() -> set[str]:
@@ -78,8 +79,12 @@ def _require_seen_tail_start(check: Check, file: QuantizedOnnxFile) -> None:
     hidden = [name for name in computing if file.exact.graph.definitions[name].kind != "DequantizeLinear"]
     if hidden:
         check.unchecked.append(
-            f"The runtime does not show {listing(hidden)}, and the floats of the tail after that differ. Quantize the "
-            "last layer's result too, or ship what bittrue export --mode full writes."
+            f"The runtime does not show {listing(hidden)}, and the floats of the tail after that differ. {_TAIL_REMEDY}"
+        )
+    elif kernels := file.integer_kernels_in_tail():
+        check.unchecked.append(
+            f"The runtime computes a product of the tail in integers, as {listing(kernels)}, which can change more "
+            f"than its last bits, and the floats of the tail differ. {_TAIL_REMEDY}"
         )
 
 

@@ -6,7 +6,7 @@ must give the very same outputs, or its layers are not used.
 """
 
 import functools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -23,6 +23,8 @@ from bittrue.simulator.engines.onnxruntime import layer_tensors
 from bittrue.simulator.engines.onnxruntime.onnx_file import OnnxFile
 from bittrue.simulator.engines.onnxruntime.optimized import OptimizedGraph
 from bittrue.simulator.engines.registry import open_engine
+
+_INTEGER_PRODUCTS = ("MatMulIntegerToFloat", "MatMulNBits", "QGemm")
 
 
 class _LayerSession(NamedTuple):
@@ -111,6 +113,14 @@ class QuantizedOnnxFile(OnnxFile):
             optimized = OptimizedGraph(self.read.file, family=None)
             tensors = layer_tensors.find_layers(self.read, optimized)
             return _LayerSession(optimized.session(list(tensors.values()), self._threads), tensors, optimized)
+
+    def integer_kernels_in_tail(self) -> list[str]:
+        """The kinds of the runtime's nodes that give floats from products of integers, and belong to no layer."""
+        optimized = self._layer_session.optimized
+        in_layers = {index for layer in self.read.layers.values() for index in layer.nodes}
+        kinds = Counter(optimized.kinds)
+        kinds.subtract(node.op_type for origin, node in optimized.nodes_by_origin if origin in in_layers)
+        return [kind for kind in _INTEGER_PRODUCTS if kinds[kind] > 0]
 
     def _run_session(self, session: Any, batch: Batch) -> dict[str, Array]:
         """Its results by name, with the inputs along the first axis.

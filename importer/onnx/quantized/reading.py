@@ -2,6 +2,7 @@
 
 import copy
 import graphlib
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -214,6 +215,24 @@ class _Reader:
         tensor = self.tensors.get(name)
         return isinstance(tensor, Integers) or (isinstance(tensor, Reals) and tensor.exact_floats is not None)
 
+    def _sums_within_a_float_gemm(self) -> set[str]:
+        """The runtime makes one Gemm of a MatMul and its bias, if the product is a matrix or has a fixed shape.
+
+        With a float bias and no QuantizeLinear after it, that Gemm is float, and so the MatMul is part of the tail.
+        """
+        reads = Counter([*self._outputs, *(name for node in self._nodes for name in node.input)])
+        sums = set()
+        for node in self._nodes:
+            if node.op_type != "Add" or not any(isinstance(self.tensors.get(name), Constant) for name in node.input):
+                continue
+            for name in node.input:
+                product = self.tensors.get(name)
+                if not isinstance(product, Reals) or product.with_bias is None or reads[name] > 1:
+                    continue
+                if len(product.shape) == 2 or not self._batch.is_free:
+                    sums.add(name)
+        return sums
+
     def _tail(self, nodes: list[onnx.NodeProto], starts: dict[str, tail.Start], weights: dict[str, Array]) -> Tail:
         model = tail.as_model(self._file, nodes, starts, weights)
         runner = tail.TailRunner(model, list(starts.values()), self._batch.size)
@@ -233,7 +252,7 @@ class _Reader:
 
     def read(self) -> Model:
         self._read_nodes()
-        exact = set(filter(self._is_exact, self.tensors))
+        exact = set(filter(self._is_exact, self.tensors)) - self._sums_within_a_float_gemm()
         weights = {name: x.values for name, x in self.tensors.items() if isinstance(x, Constant) and x.stored}
         tail_nodes = tail.nodes_behind(self._nodes, self._outputs, exact | weights.keys())
         wanted = [*self._outputs, *(name for node in tail_nodes for name in node.input)]

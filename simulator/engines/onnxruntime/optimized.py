@@ -47,6 +47,7 @@ class OptimizedGraph:
         self._model = _optimize(file, family)
         graph = self._model.graph
         self._constants = {tensor.name: tensor for tensor in graph.initializer}
+        self.kinds = [node.op_type for node in graph.node]
         self.computed = [name for node in graph.node for name in node.output if name]
 
         self._dtypes = {tensor.name: _dtype_name(tensor.data_type) for tensor in graph.initializer}

@@ -149,6 +149,26 @@ def test_a_float_gemm_in_the_tail_is_not_quantized_by_the_runtime(tmp_path):
     assert_same(on_runtime(onnx.load(tmp_path / "full.onnx"), inputs), on_runtime(file, inputs))
 
 
+@pytest.mark.parametrize(("shape", "batch"), [((64,), "n"), ((3, 64), 1)])
+def test_a_last_matmul_with_a_float_bias_is_in_the_tail_as_the_runtimes_float_gemm(shape, batch, tmp_path):
+    maker = FileMaker(3)
+    x = maker.real(maker.input(*shape, batch=batch))
+    product = maker.node("MatMul", x, maker.real(maker.weights((64, 5), axis=1), axis=1))
+    model = load(maker.model(maker.node("Add", product, maker.constant(np.arange(5) / 7))), tmp_path)
+    assert list(model.tail.calls) == ["MatMul", "Add"]
+    assert bittrue.compare(model, None)
+
+
+def test_a_tail_that_the_runtime_quantizes_by_itself_is_no_pass(tmp_path):
+    maker = FileMaker(3)
+    x = maker.node("Tanh", maker.real(maker.input(64)))
+    file = maker.model(maker.node("MatMul", x, maker.real(maker.weights((64, 5), axis=1), axis=1)))
+    unchanged = bittrue.compare(load(file, tmp_path), None).checks[-1]
+    is_near = all(tensor.largest < 1e-4 for tensor in unchanged.tensors)  # as on a runtime without that fusion
+    assert bool(unchanged) == is_near
+    assert is_near or "MatMulNBits" in unchanged.unchecked[0]
+
+
 @pytest.mark.parametrize("position", [1, 2, 3])
 def test_a_tensor_of_the_tail_may_have_a_layers_name(position, tmp_path):
     maker = FileMaker(0)
