@@ -7,7 +7,7 @@ from bittrue.files import reading
 from bittrue.graph.graph import Layer
 from bittrue.importer.onnx.quantized.reading import QuantizedFile
 from bittrue.simulator.builds.hazard import Hazard
-from bittrue.simulator.builds.onnx_runtime import products, rounding
+from bittrue.simulator.builds.onnx_runtime import merged_pairs, products, rounding
 from bittrue.simulator.builds.onnx_runtime.placed_layer import Departure, PlacedLayer
 from bittrue.simulator.engines.onnxruntime.optimized import Family, OptimizedGraph
 from bittrue.simulator.engines.quantized_onnx_file import QuantizedOnnxFile
@@ -23,6 +23,7 @@ _RULES = (
     rounding.elementwise,
     rounding.signed_averages,
     rounding.hard_sigmoids,
+    merged_pairs.removed_requantizations,
 )
 _AT_A_BRANCH = "on x86, where it fuses no layer next to a branch of int8 activations"
 _NOT_FUSED = (

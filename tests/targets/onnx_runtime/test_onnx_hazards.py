@@ -202,3 +202,26 @@ def test_an_export_has_no_hazards(cli, tmp_path):
     cli("export", FILES / "conv1d.qdq_s8s8.onnx", "--mode", "integer", "-o", tmp_path / "exact.onnx")
     assert "No hazards" in cli("inspect", tmp_path / "exact.onnx").out
     assert bittrue.inspect(tmp_path / "exact.onnx").hazards == []
+
+
+def _two_transpositions(maker, x):
+    return maker.node("Transpose", maker.node("Transpose", x, perm=[0, 2, 1]), perm=[0, 2, 1])
+
+
+BETWEEN_PAIRS = {
+    "a product with 1": (lambda maker, x: maker.node("Mul", x, maker.constant(1)), True),
+    "two transpositions": (_two_transpositions, True),
+    "a product with 3": (lambda maker, x: maker.node("Mul", x, maker.constant(3)), False),
+}
+
+
+@pytest.mark.parametrize("name", BETWEEN_PAIRS)
+def test_quantizations_that_only_meet_in_the_optimizer_have_a_hazard(name, path):
+    between, is_removed = BETWEEN_PAIRS[name]
+    maker = FileMaker(0)
+    x = maker.real(maker.quantize(maker.float_input(8, 8), scale=0.03, zero_point=20))
+    file = maker.model(maker.quantize(between(maker, x), scale=0.05, zero_point=128))
+    assert any("merges" in cause for _, cause in hazards(file, path)) == is_removed
+    unchanged = bittrue.compare(bittrue.load(path), None).checks[-1]
+    assert unchanged.differs == is_removed
+    assert not is_removed or "merges" in unchanged.notes[1]
