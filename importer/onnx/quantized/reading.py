@@ -134,14 +134,17 @@ class _Reader:
             return None
         call = Call(quantize.op_type, (None, *parameters), attributes_of(quantize), self._opset, self._batch)
         dtype = quantizing.quantized_type(call)
-        return quantizing.activation_quantization(call, dtype), dtype
+        try:
+            return quantizing.activation_quantization(call, dtype), dtype
+        except NotExactError:  # such as weights with a scale for each channel, whose pairs are never merged
+            return None
 
     def _exact_results(self, node: onnx.NodeProto) -> list[Tensor]:
         is_known = node.domain == "com.microsoft" and node.op_type in _IN_MICROSOFT_DOMAIN
         if node.domain not in _STANDARD_DOMAINS and not is_known:
             raise NotExactError(f"bittrue does not know this operator of the domain {node.domain}")
         starts_pair = node.op_type == "QuantizeLinear" and node.output[0] not in self._merged_parameters
-        if starts_pair and isinstance(self.tensors.get(node.input[0]), Reals):
+        if starts_pair and isinstance(self.tensors.get(node.input[0]), Reals | Constant):
             self._merged_parameters |= self._double_pairs.merged(node, self._quantization_of)
         return rules.apply_rule(self._call(node))
 
@@ -180,7 +183,7 @@ class _Reader:
         needed = {id(node) for node in tail.nodes_behind(self._nodes, self._outputs, exact=())}
         constant_names = set(self.tensors) - self.writer.boundaries
         later = []
-        for index, node in enumerate(self._nodes):
+        for index, node in sorted(enumerate(self._nodes), key=lambda entry: entry[1].op_type != "Constant"):
             if id(node) not in needed:
                 continue
             if all(name in constant_names for name in node.input if name):

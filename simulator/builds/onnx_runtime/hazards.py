@@ -28,7 +28,7 @@ _RULES = (
 _AT_A_BRANCH = "on x86, where it fuses no layer next to a branch of int8 activations"
 _NOT_FUSED = (
     "as it cannot fuse the layer. A ReLU whose zero point is not the lowest, weights of 4 bits, a bias of another "
-    "scale, mixed types and a float result with a second reader all prevent that"
+    "scale, mixed types, a float result with a second reader and weights that are listed as inputs all prevent that"
 )
 
 

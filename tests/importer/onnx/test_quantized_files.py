@@ -102,6 +102,15 @@ def test_a_second_result_that_nothing_reads_is_ignored(kind, attributes, tmp_pat
         load(maker.model(y, second), tmp_path)
 
 
+def test_two_pairs_in_a_row_are_merged_on_weights_too(tmp_path):
+    maker = FileMaker(4)
+    weights = maker.constant(maker.random.randn(4, 3, 3, 3))
+    for scale, zero_point in ((0.03, 128), (0.02, 100)):
+        weights = maker.real(maker.quantize(weights, scale=scale, zero_point=zero_point))
+    y = maker.node("Conv", maker.real(maker.input(3, 6, 6)), weights)
+    assert_as_runtime(maker.model(maker.quantize(y, scale=0.3, zero_point=128)), tmp_path)
+
+
 def test_the_nodes_may_be_in_any_order(tmp_path):
     maker = FileMaker(4)
     y = maker.real(conv(maker, maker.input(3, 6, 6)))
