@@ -53,6 +53,16 @@ def test_each_quantizers_file_needs_no_calibration(name):
     assert decibels(expected, predicted(result, x)) > 32
 
 
+def test_weights_and_zero_points_may_be_listed_as_inputs(tmp_path):
+    name = "conv1d.qdq_s8s8"
+    file = onnx.load(FOLDER / f"{name}.onnx")
+    for tensor in file.graph.initializer:
+        file.graph.input.append(onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
+    onnx.save(file, tmp_path / "net.onnx")
+    x, expected = recorded(name)
+    assert decibels(expected, predicted(bittrue.convert(tmp_path / "net.onnx", device="tflite-micro"), x)) > 32
+
+
 def test_a_qoperator_file_gives_the_numbers_of_its_qdq_twin(tmp_path):
     def numbers(name):
         (path,) = bittrue.convert(FOLDER / f"{name}.onnx", device="tflite-micro").save(tmp_path / name)

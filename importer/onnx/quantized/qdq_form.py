@@ -116,8 +116,10 @@ class _Speller:
     def _spell_input(self, port: onnx.ValueInfoProto) -> None:
         """Bytes that are only cast to float, such as pixels, are no quantized input."""
         element_type = port.type.tensor_type.elem_type
+        if element_type not in _BYTE_TYPES or port.name in self._constants:
+            return
         names = self._parameters_of_reader(port.name)
-        if element_type not in _BYTE_TYPES or port.name in self._constants or names is None:
+        if names is None:
             return
         # They are copied, since the nodes that give them may come later in the file.
         scale, zero_point = (self._add_constant(self._constants[x].values, x) if x else "" for x in names)
