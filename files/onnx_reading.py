@@ -4,6 +4,8 @@ Both work on the protobuf messages, and not with onnx-ir. That library leaves ou
 initializers, which the limits must cover. Golden sets also hold checksums of the bytes that `cut` returns.
 """
 
+import copy
+import graphlib
 import math
 from collections.abc import Iterator
 from pathlib import Path
@@ -62,6 +64,19 @@ def read_onnx(path: PathLike) -> onnx.ModelProto:
                     raise InputError(f"its external data is past the limit of {MAX_FILE_BYTES // 2**20} MiB.")
                 _embed_external_data(tensor, file.parent)
     return model
+
+
+def with_nodes_in_order(file: onnx.ModelProto) -> onnx.ModelProto:
+    """ONNX asks for each node to follow its operands. ONNX Runtime does not, and its float16 converter breaks that."""
+    nodes = file.graph.node
+    producers = {name: index for index, node in enumerate(nodes) for name in node.output if name}
+    needs = {index: [producers[name] for name in node.input if name in producers] for index, node in enumerate(nodes)}
+    if all(producer < index for index, needed in needs.items() for producer in needed):
+        return file
+    ordered = copy.deepcopy(file)
+    del ordered.graph.node[:]
+    ordered.graph.node.extend(nodes[index] for index in graphlib.TopologicalSorter(needs).static_order())
+    return ordered
 
 
 def cut(model: onnx.ModelProto, inputs: list[str], outputs: list[str]) -> onnx.ModelProto:

@@ -3,9 +3,7 @@
 The graph is always a float one. For a quantized file, the importer makes it, and tells the scales beside it.
 """
 
-import copy
 import functools
-import graphlib
 import inspect
 import math
 import re
@@ -28,7 +26,7 @@ from bittrue.conversion.from_onnx.call import Call
 from bittrue.conversion.from_torch import refusals
 from bittrue.conversion.from_torch.annotations import NamedModule
 from bittrue.files import InputError, PathLike, UnsupportedError, onnx_metadata, place, reading
-from bittrue.files.onnx_reading import read_onnx
+from bittrue.files.onnx_reading import read_onnx, with_nodes_in_order
 from bittrue.files.values import MAX_TENSOR_VALUES, check_size
 from bittrue.graph import in_onnx
 from bittrue.importer.onnx.quantized.call import attributes_of
@@ -62,16 +60,6 @@ def _require_convertible(file: onnx.ModelProto) -> None:
         raise InputError("is bittrue's export of an integer model. The other commands take it as it is.")
     if _opset(file) < FIRST_OPSET:
         raise UnsupportedError(f"has opset {_opset(file)}. Export it again with opset {FIRST_OPSET} or later.")
-
-
-def _sort_nodes(graph: onnx.GraphProto) -> None:
-    """ONNX asks for this order, but ONNX Runtime does not, and its float16 converter breaks it."""
-    makers = {name: index for index, node in enumerate(graph.node) for name in node.output if name}
-    needs = {index: [makers[x] for x in node.input if x in makers] for index, node in enumerate(graph.node)}
-    if any(other > index for index, others in needs.items() for other in others):
-        nodes = [copy.deepcopy(graph.node[index]) for index in graphlib.TopologicalSorter(needs).static_order()]
-        del graph.node[:]
-        graph.node.extend(nodes)
 
 
 def _obstacle(node: onnx.NodeProto, varies: bool, advice: refusals.Advice) -> str | None:
@@ -153,7 +141,7 @@ class OnnxModel(NamedModule):
             self.checksum = in_onnx.checksum(file)
             if file.functions:
                 file = onnx.inliner.inline_local_functions(file)
-            _sort_nodes(file.graph)
+            file = with_nodes_in_order(file)
             self.is_quantized = is_quantized(file.graph.node)
             self.network = float_network(file)
             self._read(advice)

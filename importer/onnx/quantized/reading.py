@@ -1,7 +1,5 @@
 """Walks a quantized ONNX file's nodes in order, and makes a model of them."""
 
-import copy
-import graphlib
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -11,6 +9,7 @@ import onnx
 from onnx import inliner, numpy_helper
 
 from bittrue.files import InputError, PathLike, place, reading
+from bittrue.files.onnx_reading import with_nodes_in_order
 from bittrue.files.values import LOWEST, Array, Shape
 from bittrue.graph import in_onnx, ops
 from bittrue.graph.graph import Output, input_name
@@ -271,19 +270,6 @@ class _Reader:
         return Model.of(graph, ONNX_RUNTIME, tail=host, output_shapes=output_shapes)
 
 
-def _in_order(file: onnx.ModelProto) -> onnx.ModelProto:
-    """The runtime also takes nodes that come before their operands, as tools that edit graphs leave them."""
-    nodes = file.graph.node
-    producers = {name: index for index, node in enumerate(nodes) for name in node.output if name}
-    needs = {index: [producers[name] for name in node.input if name in producers] for index, node in enumerate(nodes)}
-    if all(producer < index for index, needed in needs.items() for producer in needed):
-        return file
-    ordered = copy.deepcopy(file)
-    del ordered.graph.node[:]
-    ordered.graph.node.extend(nodes[index] for index in graphlib.TopologicalSorter(needs).static_order())
-    return ordered
-
-
 def read_quantized(
     file: onnx.ModelProto, path: PathLike, candidates: Sequence[tuple[Shape, ...]] = ()
 ) -> QuantizedFile:
@@ -294,6 +280,6 @@ def read_quantized(
         if len(file.graph.node) > _MOST_NODES:
             raise InputError(f"it is past the limit of {_MOST_NODES:,} nodes.")
         refusals.require_static_quantization(file.graph.node)
-        file = _in_order(file)
+        file = with_nodes_in_order(file)
         reader = _Reader(file, candidates)
         return QuantizedFile(reader.read(), file, reader.writer.layers, reader.tensors)
