@@ -1,5 +1,6 @@
 """Walks a quantized ONNX file's nodes in order, and makes a model of them."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -8,7 +9,8 @@ import onnx
 from onnx import inliner, numpy_helper
 
 from bittrue.files import InputError, PathLike, place, reading
-from bittrue.files.values import LOWEST, Shape
+from bittrue.files.onnx_reading import with_nodes_in_order
+from bittrue.files.values import LOWEST, Array, Shape
 from bittrue.graph import in_onnx, ops
 from bittrue.graph.graph import Output, input_name
 from bittrue.graph.model import Model, Tail
@@ -34,7 +36,7 @@ _TO_UNSIGNED = ops.Table(np.arange(256).astype(np.uint8), first=LOWEST)
 @dataclass(frozen=True)
 class QuantizedFile:
     model: Model
-    file: onnx.ModelProto  # with any functions inlined. The layers' indices count its nodes
+    file: onnx.ModelProto  # with any functions inlined, and its nodes in order. The layers' indices count its nodes
     layers: dict[str, FileLayer]
     tensors: dict[str, Tensor]  # what is known of each of the file's tensors
 
@@ -49,6 +51,7 @@ class _Reader:
         self._file = file
         self._nodes = list(file.graph.node)
         self._outputs = [port.name for port in file.graph.output]
+        self._read_names = {*self._outputs, *(name for node in self._nodes for name in node.input if name)}
         self._opset = next(entry.version for entry in file.opset_import if entry.domain in _STANDARD_DOMAINS)
         self._double_pairs = DoublePairs(self._nodes, self._outputs)
         self._merged_parameters: dict[str, tuple[Constant, Constant]] = {}
@@ -115,8 +118,13 @@ class _Reader:
         operands = tuple(self.tensors[name] if name else None for name in node.input)
         if node.output[0] in self._merged_parameters:
             operands = (operands[0], *self._merged_parameters[node.output[0]])
-        result_count = sum(1 for name in node.output if name)
-        return Call(node.op_type, operands, attributes_of(node), self._opset, self._batch, result_count)
+        return Call(node.op_type, operands, attributes_of(node), self._opset, self._batch, len(self._results_of(node)))
+
+    def _results_of(self, node: onnx.NodeProto) -> list[str]:
+        """Exporters often name a Dropout's mask or a MaxPool's positions, though nothing reads them."""
+        if node.op_type in ("Dropout", "MaxPool") and self._read_names.isdisjoint(node.output[1:]):
+            return node.output[:1]
+        return [name for name in node.output if name]
 
     def _quantization_of(self, quantize: onnx.NodeProto) -> tuple[Quantization, str] | None:
         """Of a QuantizeLinear or DequantizeLinear that may not have been reached yet."""
@@ -125,14 +133,17 @@ class _Reader:
             return None
         call = Call(quantize.op_type, (None, *parameters), attributes_of(quantize), self._opset, self._batch)
         dtype = quantizing.quantized_type(call)
-        return quantizing.activation_quantization(call, dtype), dtype
+        try:
+            return quantizing.activation_quantization(call, dtype), dtype
+        except NotExactError:  # such as weights with a scale for each channel, whose pairs are never merged
+            return None
 
     def _exact_results(self, node: onnx.NodeProto) -> list[Tensor]:
         is_known = node.domain == "com.microsoft" and node.op_type in _IN_MICROSOFT_DOMAIN
         if node.domain not in _STANDARD_DOMAINS and not is_known:
             raise NotExactError(f"bittrue does not know this operator of the domain {node.domain}")
         starts_pair = node.op_type == "QuantizeLinear" and node.output[0] not in self._merged_parameters
-        if starts_pair and isinstance(self.tensors.get(node.input[0]), Reals):
+        if starts_pair and isinstance(self.tensors.get(node.input[0]), Reals | Constant):
             self._merged_parameters |= self._double_pairs.merged(node, self._quantization_of)
         return rules.apply_rule(self._call(node))
 
@@ -162,7 +173,7 @@ class _Reader:
         if not results and node.op_type in _QUANTIZING:
             self._float_layers += causes
             causes = []
-        for position, name in enumerate(name for name in node.output if name):
+        for position, name in enumerate(self._results_of(node)):
             self.tensors[name] = results[position] if results else Inexact(tuple(dict.fromkeys(causes)))
             self._make_layer(name)
 
@@ -171,7 +182,7 @@ class _Reader:
         needed = {id(node) for node in tail.nodes_behind(self._nodes, self._outputs, exact=())}
         constant_names = set(self.tensors) - self.writer.boundaries
         later = []
-        for index, node in enumerate(self._nodes):
+        for index, node in sorted(enumerate(self._nodes), key=lambda entry: entry[1].op_type != "Constant"):
             if id(node) not in needed:
                 continue
             if all(name in constant_names for name in node.input if name):
@@ -206,8 +217,29 @@ class _Reader:
         tensor = self.tensors.get(name)
         return isinstance(tensor, Integers) or (isinstance(tensor, Reals) and tensor.exact_floats is not None)
 
-    def _tail(self, nodes: list[onnx.NodeProto], starts: dict[str, tail.Start]) -> Tail:
-        model = tail.as_model(self._file, nodes, starts)
+    def _sums_within_a_float_gemm(self) -> set[str]:
+        """The runtime makes one Gemm of a MatMul and its bias, if the product is a matrix or has a fixed shape.
+
+        With a float bias and no QuantizeLinear after it, that Gemm is float, and so the MatMul is part of the tail.
+        """
+        reads = Counter([*self._outputs, *(name for node in self._nodes for name in node.input)])
+        sums = set()
+        for node in self._nodes:
+            if node.op_type != "Add" or not any(isinstance(self.tensors.get(name), Constant) for name in node.input):
+                continue
+            for name in node.input:
+                product = self.tensors.get(name)
+                if not isinstance(product, Reals) or product.with_bias is None or reads[name] > 1:
+                    continue
+                if len(product.shape) == 2 or not self._batch.is_free:
+                    sums.add(name)
+        return sums
+
+    def _tail(self, nodes: list[onnx.NodeProto], starts: dict[str, tail.Start], weights: dict[str, Array]) -> Tail:
+        model = tail.as_model(self._file, nodes, starts, weights)
+        runner = tail.TailRunner(model, list(starts.values()), self._batch.size)
+        if runner.mixes_inputs(self._batch.is_free):
+            raise refusals.tail_along_the_batch()
         hosted = [not self._is_exact(name) for name in self._outputs]
         computing = [node for node in nodes if not isinstance(self.tensors.get(node.output[0]), Constant)]
         return Tail(
@@ -215,15 +247,16 @@ class _Reader:
             hosted=hosted,
             inexact=hosted,
             reads=[start.layer for start in starts.values()],
-            finish=tail.TailRunner(model, list(starts.values()), self._batch.size),
+            finish=runner,
             file=model.SerializeToString(deterministic=True),
             checksum=in_onnx.checksum(model),
         )
 
     def read(self) -> Model:
         self._read_nodes()
-        exact = set(filter(self._is_exact, self.tensors))
-        tail_nodes = tail.nodes_behind(self._nodes, self._outputs, exact)
+        exact = set(filter(self._is_exact, self.tensors)) - self._sums_within_a_float_gemm()
+        weights = {name: x.values for name, x in self.tensors.items() if isinstance(x, Constant) and x.stored}
+        tail_nodes = tail.nodes_behind(self._nodes, self._outputs, exact | weights.keys())
         wanted = [*self._outputs, *(name for node in tail_nodes for name in node.input)]
         starts = {name: self._output_layer(name) for name in dict.fromkeys(wanted) if name in exact}
         if exact.issuperset(self._outputs):
@@ -231,7 +264,7 @@ class _Reader:
             return Model.of(graph, ONNX_RUNTIME)
 
         graph = self.writer.builder.finish(Output(start.layer) for start in starts.values())
-        host = self._tail(tail_nodes, starts)
+        host = self._tail(tail_nodes, starts, weights)
         zeros = {start.layer: np.zeros((1, *start.shape)) for start in starts.values()}
         output_shapes = tuple(output.shape[1:] for output in host.finish((np.zeros(1),), zeros))
         return Model.of(graph, ONNX_RUNTIME, tail=host, output_shapes=output_shapes)
@@ -247,5 +280,6 @@ def read_quantized(
         if len(file.graph.node) > _MOST_NODES:
             raise InputError(f"it is past the limit of {_MOST_NODES:,} nodes.")
         refusals.require_static_quantization(file.graph.node)
+        file = with_nodes_in_order(file)
         reader = _Reader(file, candidates)
         return QuantizedFile(reader.read(), file, reader.writer.layers, reader.tensors)

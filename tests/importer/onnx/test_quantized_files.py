@@ -91,6 +91,33 @@ def test_channels_last(tmp_path):
     assert_as_runtime(maker.model(y, maker.group("GlobalAveragePool", y, channels_last=1)), tmp_path)
 
 
+@pytest.mark.parametrize(("kind", "attributes"), [("Dropout", {}), ("MaxPool", {"kernel_shape": [2, 2]})])
+def test_a_second_result_that_nothing_reads_is_ignored(kind, attributes, tmp_path):
+    maker = FileMaker(4)
+    x = maker.input(3, 6, 6)
+    y, second = maker.node(kind, maker.real(x), results=2, **attributes)
+    y = conv(maker, maker.quantize(y, x[1:]))
+    assert_as_runtime(maker.model(y), tmp_path)
+    with pytest.raises(bittrue.BittrueError, match=kind):
+        load(maker.model(y, second), tmp_path)
+
+
+def test_two_pairs_in_a_row_are_merged_on_weights_too(tmp_path):
+    maker = FileMaker(4)
+    weights = maker.constant(maker.random.randn(4, 3, 3, 3))
+    for scale, zero_point in ((0.03, 128), (0.02, 100)):
+        weights = maker.real(maker.quantize(weights, scale=scale, zero_point=zero_point))
+    y = maker.node("Conv", maker.real(maker.input(3, 6, 6)), weights)
+    assert_as_runtime(maker.model(maker.quantize(y, scale=0.3, zero_point=128)), tmp_path)
+
+
+def test_the_nodes_may_be_in_any_order(tmp_path):
+    maker = FileMaker(4)
+    y = maker.real(conv(maker, maker.input(3, 6, 6)))
+    maker.nodes.reverse()
+    assert bittrue.compare(assert_as_runtime(maker.model(y), tmp_path), None)
+
+
 def test_open_sizes_come_from_the_example(tmp_path):
     maker = FileMaker(5)
     file = maker.model(conv(maker, maker.input(3, "height", "width")))
@@ -117,6 +144,47 @@ def test_a_last_convolution_without_quantize_is_not_called_exact(tmp_path):
     file = maker.model(maker.nodes.pop().input[0])
     model = load(file, tmp_path)
     assert (list(model.tail.calls), list(model.tail.inexact)) == (["Conv"], [True])
+
+
+def test_a_float_gemm_in_the_tail_is_not_quantized_by_the_runtime(tmp_path):
+    """With steps that are powers of two, its float sums are exact in any order."""
+    maker = FileMaker(0)
+    x = maker.real(maker.quantize(maker.float_input(64), scale=0.25))
+    weights = Bytes(maker.stored(maker.random.randint(0, 256, (64, 5))), *maker.parameters(scale=0.5, zero_point=128))
+    file = maker.model(maker.node("Gemm", x, maker.real(weights), maker.constant(np.arange(5))))
+    model = assert_as_runtime(file, tmp_path)
+    bittrue.export(model, None, tmp_path / "full.onnx", mode="full")
+    inputs = inputs_for(file, 4)
+    assert_same(on_runtime(onnx.load(tmp_path / "full.onnx"), inputs), on_runtime(file, inputs))
+
+
+@pytest.mark.parametrize(("shape", "batch"), [((64,), "n"), ((3, 64), 1)])
+def test_a_last_matmul_with_a_float_bias_is_in_the_tail_as_the_runtimes_float_gemm(shape, batch, tmp_path):
+    maker = FileMaker(3)
+    x = maker.real(maker.input(*shape, batch=batch))
+    product = maker.node("MatMul", x, maker.real(maker.weights((64, 5), axis=1), axis=1))
+    model = load(maker.model(maker.node("Add", product, maker.constant(np.arange(5) / 7))), tmp_path)
+    assert list(model.tail.calls) == ["MatMul", "Add"]
+    assert bittrue.compare(model, None)
+
+
+def test_a_tail_that_the_runtime_quantizes_by_itself_is_no_pass(tmp_path):
+    maker = FileMaker(3)
+    x = maker.node("Tanh", maker.real(maker.input(64)))
+    file = maker.model(maker.node("MatMul", x, maker.real(maker.weights((64, 5), axis=1), axis=1)))
+    unchanged = bittrue.compare(load(file, tmp_path), None).checks[-1]
+    is_near = all(tensor.largest < 1e-4 for tensor in unchanged.tensors)  # as on a runtime without that fusion
+    assert bool(unchanged) == is_near
+    assert is_near or "MatMulNBits" in unchanged.unchecked[0]
+
+
+@pytest.mark.parametrize("position", [1, 2, 3])
+def test_a_tensor_of_the_tail_may_have_a_layers_name(position, tmp_path):
+    maker = FileMaker(0)
+    maker.node("Abs", maker.node("Hardmax", maker.real(maker.input(6))))
+    maker.nodes.append(helper.make_node("Identity", maker.nodes[-1].output, ["y"]))
+    maker.nodes[position].output[0] = maker.nodes[position + 1].input[0] = "1_dequantizelinear"
+    assert list(assert_as_runtime(maker.model("y"), tmp_path).tail.reads) == ["1_dequantizelinear"]
 
 
 @pytest.mark.parametrize(("move", "is_exact"), [("Reshape", True), ("Flatten", False)])
@@ -185,6 +253,9 @@ REFUSED = {
         lambda m: m.move("Slice", m.input(4, batch=3), m.integers(1), m.integers(3), m.integers(0)),
         "along the batch axis",
     ),
+    "a tail over a free batch": (lambda m: m.node("Softmax", m.real(m.input(4)), axis=0), "along the batch axis"),
+    "a tail over a fixed batch": (lambda m: m.node("ArgMax", m.real(m.input(4, batch=2))), "along the batch axis"),
+    "a tail that moves the batch": (lambda m: m.node("Transpose", m.real(m.input(4, batch=4))), "along the batch axis"),
     "a scale of zero": (lambda m: m.quantize(m.float_input(4), (m.constant(0), m.stored(0))), "no positive number"),
     "a huge constant": (
         lambda m: m.quantize(m.node("Add", m.real(m.input(1)), m.node("ConstantOfShape", m.integers(2**20, 2**20)))),
