@@ -42,6 +42,11 @@ def _read_state(layer: LayerBuilder, variable: Tensor, shape: Shape) -> str:
     return layer.reshape(layer.read_state(variable, initial), shape)
 
 
+def _constant(layer: LayerBuilder, values: Array) -> str:
+    layer.reserve(values.nbytes)
+    return layer.add(ops.Constant(np.ascontiguousarray(values)), input_name(0))
+
+
 def _table(function: Callable[[Array], Array], dtype: str) -> ops.Table:
     """For every value of the type. Results wrap around into that same type."""
     limits = np.iinfo(dtype)
@@ -189,12 +194,12 @@ def lstm(layer: LayerBuilder) -> str:
     return layer.reshape(joined, layer.result.shape)
 
 
-def _newest_activations(layer: LayerBuilder, x: Tensor, weights: Tensor, state: ops.Value) -> str:
-    """The kernel clamps them before it adds the state's zero point, so that sum can wrap around."""
+def _newest_activations(layer: LayerBuilder, x: Tensor, weights: Tensor, order: Array, state: ops.Value) -> str:
+    """Of the filters in this order. The kernel clamps them and then adds the state's zero point, which can wrap."""
     operand = value_of(x)
     multiplier = replace(layer.arithmetic, precision=np.float32).for_product(operand, value_of(weights), state)
     features = ops.Linear(
-        weight=weights.values,
+        weight=weights.values[order],
         bias=None,
         weight_bits=8,
         rescale=ops.Rescale(multiplier, clamp=state.range),
@@ -230,18 +235,20 @@ def svdf(layer: LayerBuilder) -> str:
     if not abs((bias.scale or 0.0) - sum_scale) < _SVDF_BIAS_SCALE_TOLERANCE:
         raise InputError(f"its bias has the scale {bias.scale}, and tflite-micro needs {sum_scale}.")
 
-    remembered = _read_state(layer, variable, (batch, filters, memory))
-    newest = layer.reshape(_newest_activations(layer, x, feature_weights, state), (batch, filters, 1))
-    activations = (
-        newest if memory == 1 else layer.add(ops.Concat(2), layer.take(remembered, 2, range(1, memory)), newest)
-    )
+    # The file orders the state by unit, rank and age. The reverse order is faster to shift and to sum, and it starts
+    # from the same values, since those are all equal.
+    order = np.arange(filters).reshape(units, rank).T.ravel()
+    remembered = _read_state(layer, variable, (batch, memory, filters))
+    newest = layer.reshape(_newest_activations(layer, x, feature_weights, order, state), (batch, 1, filters))
+    activations = newest
+    if memory > 1:
+        activations = layer.add(ops.Concat(1), layer.take(remembered, 1, range(1, memory)), newest)
     layer.write_state(variable, activations)
 
-    by_unit = layer.reshape(activations, (batch, units, rank * memory))
-    factors = layer.read(time_weights, (1, units, rank * memory))
+    by_unit = layer.reshape(activations, (batch, memory * rank, units))
+    factors = _constant(layer, time_weights.values[order].T.reshape(1, memory * rank, units))
     products = layer.add(ops.Elementwise("mul", (state.zero_point, 0), broadcasts=True), by_unit, factors)
-    sums = layer.reshape(layer.add(ops.Reduce((2,), 0), products), (batch, units))
-    offsets = layer.add(ops.Constant(bias.values.reshape(1, units)), input_name(0))
-    biased = layer.add(ops.Elementwise("add", broadcasts=True), sums, offsets)
+    terms = layer.add(ops.Concat(1), products, _constant(layer, np.tile(bias.values, (batch, 1, 1))))
     multiplier = replace(layer.arithmetic, precision=np.float32).for_product(state, by_age, result)
-    return layer.add(ops.Rescale(multiplier, output_zero=result.zero_point, clamp=result.range), biased)
+    output = ops.Rescale(multiplier, output_zero=result.zero_point, clamp=result.range)
+    return layer.add(output, layer.add(ops.Reduce((1,), 0), terms))
