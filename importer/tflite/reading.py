@@ -4,10 +4,15 @@ Each operator becomes a layer. Its body comes from the operator's function in `R
 target. Its definition is copied from the file.
 """
 
+from dataclasses import replace
+from functools import partial
+
 import numpy as np
 
 from bittrue.files import InputError, UnsupportedError, place
 from bittrue.files.tflite.model import Network, Operator, Tensor
+from bittrue.files.values import Array
+from bittrue.graph import interpreter
 from bittrue.graph.definition import Activation, Definition, Operand, Parameter, Variable
 from bittrue.graph.graph import Graph, Output
 from bittrue.importer.tflite import naming, runtime_limits, variables
@@ -105,10 +110,20 @@ def _require_predictable(operators: dict[int, Operator], target: MicroBuild) -> 
         )
 
 
+def _on_constant(target: MicroBuild, operator: Operator, constant: Tensor) -> Array:
+    """The bytes of the result of an operator of one operand. It is read as a network of its own, and run."""
+    values = constant.values
+    x, result = replace(constant, data=None), operator.outputs[0]
+    graph = to_graph(Network([x, result], [x], [result], [replace(operator, inputs=(x,))], {}), target)
+    (declared,) = graph.inputs.values()
+    y = interpreter.run(graph, [values.reshape(1, *declared.shape)])[graph.outputs[0].tensor]
+    return np.frombuffer(y.astype(np.dtype(result.dtype).newbyteorder("<")).tobytes(), np.uint8)
+
+
 def to_graph(network: Network, target: MicroBuild) -> Graph:
     numbered = zip(naming.operator_indices(network), network.operators)
     operators = {index: operator for index, operator in numbered if not _works_out_a_shape(operator)}
-    operators, left_in_variables = variables.resolve(network, operators)
+    operators, left_in_variables = variables.resolve(network, operators, partial(_on_constant, target))
     _require_readable(network, operators)
     builder = NetworkBuilder(network.inputs, target)
     for index, operator in operators.items():

@@ -5,6 +5,7 @@ each READ_VARIABLE is given the tensor that it finds as its operand: a variable 
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -19,6 +20,10 @@ from bittrue.importer.tflite.layer_builder import LayerBuilder, NetworkBuilder, 
 WITHOUT_A_LAYER = ("CALL_ONCE", "VAR_HANDLE", "ASSIGN_VARIABLE")
 # Which operands of an operator may be variable tensors.
 LASTING_OPERANDS = {"READ_VARIABLE": (0,), "SVDF": (4,), "UNIDIRECTIONAL_SEQUENCE_LSTM": (18, 19)}
+# Gives the bytes of the result of an operator whose one operand is this constant.
+Evaluate = Callable[[Operator, Tensor], Array]
+_CONVERSIONS = ("QUANTIZE", "DEQUANTIZE")
+_MOST_CONVERSIONS = 256
 TYPES = ("int8", "uint8", "int16", "float32")
 
 
@@ -49,7 +54,10 @@ def _initial_bytes(resource: _Resource) -> Array:
 class _Resources:
     """Follows the operators that work on resource variables, in their order."""
 
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: Network, evaluate: Evaluate) -> None:
+        self._evaluate = evaluate
+        self._converted: dict[Tensor | None, Tensor] = {}  # the results in the subgraphs, as constants
+        self._called: set[int] = set()
         self._subgraphs = network.further_subgraphs
         self._by_name: dict[str, dict[str, _Resource]] = {}  # by name, and then by container
         self._by_handle: dict[Tensor | None, _Resource] = {}
@@ -79,20 +87,33 @@ class _Resources:
             raise UnsupportedError(f"the variable '{resource.name}' holds {value.dtype}, which bittrue does not take.")
         return resource, value
 
+    def _convert(self, operator: Operator) -> None:
+        if len(operator.inputs) != 1 or len(operator.outputs) != 1 or operator.inputs[0] is None:
+            raise InputError(f"the {operator.kind} in its subgraph needs one operand and one result.")
+        if len(self._converted) == _MOST_CONVERSIONS:
+            raise UnsupportedError(f"its subgraph converts more than {_MOST_CONVERSIONS} constants.")
+        constant = self._converted.get(operator.inputs[0], operator.inputs[0])
+        self._converted[operator.outputs[0]] = replace(operator.outputs[0], data=self._evaluate(operator, constant))
+
     def _initialize(self, operator: Operator) -> None:
         number = operator.options.get("initSubgraphIndex", 0)
         if not 1 <= number <= len(self._subgraphs):
             raise InputError(f"it calls subgraph {number}, which is not one of the file's further subgraphs.")
         if self._has_begun:
             raise UnsupportedError("it comes after a variable was used, so the first inference differs from the rest.")
+        if number in self._called:
+            raise InputError(f"it calls subgraph {number} a second time.")
+        self._called.add(number)
         for step in self._subgraphs[number - 1].operators:
             if step.kind == "VAR_HANDLE":
                 self._handle(step)
             elif step.kind == "ASSIGN_VARIABLE":
                 resource, value = self._assignment(step)
-                resource.initial = value
+                resource.initial = self._converted.get(value, value)
+            elif step.kind in _CONVERSIONS:
+                self._convert(step)
             else:
-                raise UnsupportedError(f"its subgraph has {step.kind}, and may only assign constants to variables.")
+                raise UnsupportedError(f"its subgraph has {step.kind}, and may only convert and assign constants.")
 
     def _read(self, operator: Operator) -> Tensor:
         resource = self._resource(operator, operands=1, results=1)
@@ -136,9 +157,11 @@ class _Resources:
         return left
 
 
-def resolve(network: Network, operators: dict[int, Operator]) -> tuple[dict[int, Operator], dict[Tensor, Tensor]]:
+def resolve(
+    network: Network, operators: dict[int, Operator], evaluate: Evaluate
+) -> tuple[dict[int, Operator], dict[Tensor, Tensor]]:
     """The operators that become layers, and for each variable the tensor that an inference leaves in it."""
-    resources = _Resources(network)
+    resources = _Resources(network, evaluate)
     remaining = {}
     for index, operator in operators.items():
         with place(naming.describe(index, operator)):

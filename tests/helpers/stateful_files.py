@@ -15,13 +15,16 @@ class StateMaker(Maker):
     def handle(self, name, container=""):
         return self.add("VAR_HANDLE", [], self.tensor([], "resource"), container=container, sharedName=name)
 
-    def initialize(self, values):
-        """CALL_ONCE, with a subgraph that assigns each named variable a constant: its shape, type and data."""
+    def initialize(self, values, requantizes=False):
+        """CALL_ONCE, with a subgraph that assigns each named variable a constant, which may pass a QUANTIZE first."""
         self.statement("CALL_ONCE", [], initSubgraphIndex=len(self.model.subgraphs))
         main, self.graph = self.graph, schema.SubGraphT()
         self.graph.tensors, self.graph.operators, self.graph.inputs, self.graph.outputs = [], [], [], []
         for name, data in values.items():
-            self.statement("ASSIGN_VARIABLE", [self.handle(name), self.tensor(data.shape, data.dtype.name, data=data)])
+            value = self.tensor(data.shape, data.dtype.name, data=data)
+            if requantizes:
+                value = self.add("QUANTIZE", [value], self.tensor(data.shape))
+            self.statement("ASSIGN_VARIABLE", [self.handle(name), value])
         self.model.subgraphs.append(self.graph)
         self.graph = main
 
@@ -43,7 +46,7 @@ def streaming(seed):
     if is_float:
         first["past"] = first["past"].astype(np.float32) * x.quantization.scale[0]
     if seed % 4:  # or else tflite-micro fills the variable with its zero point
-        maker.initialize(first)
+        maker.initialize(first, requantizes=seed % 4 == 2)
     handle = maker.handle("past")
     old = maker.like(x, first["past"].shape)
     if is_float:

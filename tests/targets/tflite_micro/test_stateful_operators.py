@@ -88,7 +88,7 @@ def test_a_golden_set_notices_another_initial_value(load, tmp_path):
     golden.record(load(content), None, tmp_path / "set", vectors=4)
     assert golden.check(tmp_path / "set", model=load(content))
     model = unpacked(content)
-    initial = model.buffers[model.subgraphs[1].tensors[1].buffer]
+    initial = model.buffers[model.subgraphs[1].tensors[0].buffer]
     initial.data = initial.data ^ 1
     changed = golden.check(tmp_path / "set", model=load(packed(model)))
     assert not changed
