@@ -8,6 +8,7 @@ import numpy as np
 from bittrue.files import sizes_text
 from bittrue.files.values import HIGHEST, LOWEST
 from bittrue.graph import ops
+from bittrue.graph.definition import Parameter, Variable
 from bittrue.graph.graph import Graph, Layer
 from bittrue.simulator.inspection.result import NetworkInput, Row
 
@@ -55,6 +56,8 @@ def _operation_text(layer: Layer) -> str:
 def _multiply_accumulates(graph: Graph, layer: Layer) -> int:
     total = 0
     for node in layer.body:
+        if layer.kind == "SVDF" and isinstance(node.op, ops.Elementwise):  # each remembered value times its weight
+            total += math.prod(node.value.shape)
         if not isinstance(node.op, ops.Weighted):
             continue
         if layer.kind not in ("TRANSPOSE_CONV", "ConvTranspose") or layer.definition is None:
@@ -73,6 +76,13 @@ def _constant_bytes(op: ops.Op) -> int:
         return 0
     biases = 0 if op.bias is None else op.bias.size
     return op.weight.size + _BIAS_BYTES * biases
+
+
+def _weight_bytes(layer: Layer) -> int:
+    operands = layer.definition.operands if layer.definition else ()
+    if any(isinstance(operand, Variable) for operand in operands):  # its body repeats weights, and holds the state
+        return sum(operand.values.nbytes for operand in operands if isinstance(operand, Parameter))
+    return sum(_constant_bytes(node.op) for node in layer.body)
 
 
 def _accumulator_bound(op: ops.Weighted) -> int:
@@ -95,7 +105,7 @@ def row_of(graph: Graph, layer: Layer, inputs: Sequence[str]) -> Row:
         zero_point=layer.value.zero_point,
         weight_bits=weighted.weight_bits if weighted else None,
         macs=_multiply_accumulates(graph, layer),
-        weight_bytes=sum(_constant_bytes(node.op) for node in layer.body),
+        weight_bytes=_weight_bytes(layer),
         accumulator_bound=_accumulator_bound(weighted) if weighted else None,
     )
 

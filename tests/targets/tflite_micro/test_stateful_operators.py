@@ -83,6 +83,13 @@ def test_inspect_says_that_the_arena_is_not_estimated(kind, load):
     assert any("not estimated" in note for note in inspection.notes)
 
 
+@pytest.mark.parametrize("kind", ["lstm-int8", "lstm-int16", "svdf-int8", "svdf-int16"])
+def test_inspect_counts_each_weight_once(kind, load):
+    content = MAKERS[kind](1)
+    stored = sum(len(buffer.data) for buffer in unpacked(content).buffers if buffer.data is not None)
+    assert bittrue.inspect(load(content)).totals["weight_bytes"] == stored
+
+
 def test_a_golden_set_notices_another_initial_value(load, tmp_path):
     content = streaming(1)
     golden.record(load(content), None, tmp_path / "set", vectors=4)
