@@ -96,13 +96,13 @@ def record(
     result = operations.record(subject.model, example, model.source(), destination, vectors)
     if result.coverage:
         _show_coverage(result.coverage)
-    elif subject.model.is_sequence:
-        out.say("The vectors are one sequence: run them in order from the initial state, with no reset between them.")
     else:
         out.say(
             "The model has glue that is no integer operation, so its vectors are neither searched for nor measured."
         )
-    if subject.model.has_state and not subject.model.is_sequence:
+    if subject.model.is_sequence:
+        out.say("The vectors are one sequence: run them in order from the initial state, with no reset between them.")
+    elif subject.model.has_state:
         out.say("Each vector starts from the initial state, so the set covers no other. --sequence carries it along.")
     origins = ", ".join(f"{count} {origin}" for origin, count in Counter(result.vectors).items())
     out.say(f"Recorded {len(result.vectors)} vectors ({origins}) in {output}, with a model of mode {result.mode}.")

@@ -80,18 +80,23 @@ def _from_trace(model: Model, options: Options, rounds: bool) -> bytes:
     return file.SerializeToString(deterministic=True)
 
 
-def _require_no_sequence(model: Model, kind_of_file: str, other_mode: str) -> None:
+def _require_no_sequence(model: Model, kind_of_file: str) -> None:
     if model.is_sequence:
         raise UnsupportedError(
-            f"{kind_of_file} has no inputs and outputs for the state. Use mode '{other_mode}', or --reset "
+            f"{kind_of_file} has no inputs and outputs for the state. Use mode 'full', or --reset "
             "(sequence=False) for a file in which each input starts afresh."
         )
 
 
 def _with_onnx_tail(model: Model, tail: Tail) -> bytes:
-    _require_no_sequence(model, "a file with the host's tail", "integer")
-    is_whole_export = "graph" in onnx_metadata.properties(onnx.load_from_string(tail.file))
+    labels = onnx_metadata.properties(onnx.load_from_string(tail.file))
+    is_whole_export = "graph" in labels
     if is_whole_export:
+        if ("states" in labels) != model.is_sequence:
+            raise UnsupportedError(
+                "an export with a tail keeps the inputs and outputs that it has. Export its source, or use mode "
+                "'integer'."
+            )
         return tail.file
     file = joined_tail.build(model, tail)
     in_onnx.embed(file, model.graph, tail, packed=kernel_forms.suit(model.graph))
@@ -107,7 +112,7 @@ def _full(model: Model, options: Options) -> bytes:
 
 
 def _simplified(model: Model, options: Options) -> bytes:
-    _require_no_sequence(model, "a file of mode 'simplified'", "full")
+    _require_no_sequence(model, "a file of mode 'simplified'")
     if MODES["simplified"].is_traced(model):
         return _from_trace(model, options, rounds=False)
     if options.remove_clamp:
@@ -124,7 +129,7 @@ def _integer(model: Model, options: Options) -> bytes:
 
 def _tflite(model: Model, options: Options) -> bytes:
     if model.target.has_simulate_mode:  # a standard int8 file keeps its state itself
-        _require_no_sequence(model, "a chip's TFLite file", "full")
+        _require_no_sequence(model, "a chip's TFLite file")
     marks = _conversion_marks(model)
     return tflite_writer.build(
         model.graph,

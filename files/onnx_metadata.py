@@ -90,6 +90,13 @@ def note_states(model: onnx.ModelProto, initial_values: Sequence[Array]) -> None
     model.metadata_props.add(key=_PREFIX + "states", value=json.dumps(entries, separators=(",", ":")))
 
 
+def own_ports(model: onnx.ModelProto) -> tuple[list[onnx.ValueInfoProto], list[onnx.ValueInfoProto]]:
+    """The file's inputs and its outputs, without those for states."""
+    count = len(json.loads(properties(model).get("states", "[]")))
+    inputs, outputs = list(model.graph.input), list(model.graph.output)
+    return inputs[: len(inputs) - count], outputs[: len(outputs) - count]
+
+
 def initial_states(model: onnx.ModelProto) -> Arrays:
     """What `note_states` recorded, each as a batch of one. Empty for a file without ports for states."""
     entries = json.loads(properties(model).get("states", "[]"))

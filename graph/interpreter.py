@@ -168,7 +168,7 @@ _RULES: dict[type[ops.Op], Callable[..., Int64Array]] = {
     ops.Rescale: rescale,
     ops.Elementwise: _elementwise,
     ops.Clamp: lambda op, x: np.clip(x, op.low, op.high),
-    ops.Table: lambda op, x: _in_working_type(op.values)[x - op.first],
+    ops.Table: lambda op, x: _in_working_type(op.values[x - op.first]),
     ops.Thresholds: lambda op, x: LOWEST + op.thresholds.searchsorted(x, side="right"),
     ops.Quantize: _quantize,
     ops.Constant: lambda op, x: np.broadcast_to(_in_working_type(op.values), (len(x), *op.values.shape)),

@@ -14,6 +14,7 @@ from bittrue.files import UnsupportedError, brief, onnx_metadata, onnx_sessions
 from bittrue.files.values import Shape
 from bittrue.graph.graph import Output
 from bittrue.graph.model import Model, Tail
+from bittrue.graph.passes import states
 
 _PREFIX = "/host/"
 _STANDARD_DOMAINS = ("", "ai.onnx")
@@ -121,11 +122,12 @@ def _in_opset(file: onnx.ModelProto, opset: int) -> onnx.ModelProto:
         raise UnsupportedError(f"its tail and its layers have no opset in common: {brief(error)}", _REMEDY) from error
 
 
-def _append(file: onnx.ModelProto, host: onnx.ModelProto) -> None:
-    """The file's outputs become the host's inputs, in order. No node of the file reads them."""
-    host_inputs = {port.name: host_port.name for port, host_port in zip(file.graph.output, host.graph.input)}
+def _append(file: onnx.ModelProto, host: onnx.ModelProto, state_names: Sequence[str]) -> None:
+    """The file's outputs become the host's inputs, and the last ones get the states' names. No node reads them."""
+    names = [*(port.name for port in host.graph.input), *state_names]
+    renamed = {port.name: name for port, name in zip(file.graph.output, names, strict=True)}
     for node in file.graph.node:
-        node.output[0] = host_inputs.get(node.output[0], node.output[0])
+        node.output[0] = renamed.get(node.output[0], node.output[0])
     file.graph.ClearField("output")
     file.graph.ClearField("value_info")
     file.graph.node.extend(host.graph.node)
@@ -138,6 +140,8 @@ def build(model: Model, tail: Tail) -> onnx.ModelProto:
     """The inputs of `tail.file` are named after the graph's tensors."""
     host = onnx.load_from_string(tail.file)
     ahead_of_tail = replace(model.graph, outputs=tuple(Output(port.name) for port in host.graph.input))
+    if model.is_sequence:
+        ahead_of_tail = states.with_states_as_ports(ahead_of_tail)
     file = writer.build(ahead_of_tail, model.target.name, "full", float_sums=True, float_kernels=False)
     onnx_metadata.set_label(file, "exactness", _exactness(host))
     opset = max(_opset(file), _opset(host))
@@ -151,9 +155,16 @@ def build(model: Model, tail: Tail) -> onnx.ModelProto:
             raise UnsupportedError(f"its tail ({tail}) runs only on one size of batch.", _REMEDY)
 
     host = compose.add_prefix(host, _PREFIX)
-    _append(file, host)
+    state_values = [ahead_of_tail.values[y.tensor] for y in ahead_of_tail.outputs[len(host.graph.input) :]]
+    state_ports = [
+        declare(f"output{index}", value.dtype, value.shape) for index, value in enumerate(state_values, len(dtypes))
+    ]
+    _append(file, host, [port.name for port in state_ports])
     for index, (port, dtype, shape) in enumerate(zip(host.graph.output, dtypes, model.output_shapes)):
         name = f"output{index}"
         file.graph.node.append(helper.make_node("Identity", [port.name], [name], f"/{name}"))
         file.graph.output.append(declare(name, dtype, shape))
+    if state_ports:
+        file.graph.output.extend(state_ports)
+        onnx_metadata.note_states(file, states.initial_values(model.graph))
     return file

@@ -39,7 +39,8 @@ def read_embedded_graph(exported: onnx.ModelProto) -> EmbeddedGraph:
     """For a file that has a graph among its labels, and that has not been edited."""
     graph, tail_fields = in_onnx.extract(exported)
     if tail_fields:
-        output_shapes = tuple(_declared_shape(port) for port in exported.graph.output)
+        _, outputs = onnx_metadata.own_ports(exported)
+        output_shapes = tuple(_declared_shape(port) for port in outputs)
     else:
         output_shapes = tuple(graph.values[output.tensor].shape for output in graph.outputs)
     return EmbeddedGraph(graph, output_shapes, tail_fields)

@@ -104,7 +104,8 @@ def _nodes_between(graph: onnx.GraphProto, leaves: Container[str], outputs: list
 def nodes_of(model: onnx.ModelProto, skipped: Container[int] = ()) -> TailNodes:
     """The nodes between the file's layers, if it names any, and its outputs, but for the `skipped` ones."""
     leaves = _leaves(model)
-    ports = list(enumerate(model.graph.output))
+    _, own_outputs = onnx_metadata.own_ports(model)
+    ports = list(enumerate(own_outputs))
     outputs = [port.name for index, port in ports if index not in skipped]
     nodes = _nodes_between(model.graph, leaves, outputs)
     terms: list[Term] = []

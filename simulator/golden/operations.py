@@ -275,8 +275,7 @@ def update(
         )
     reference = with_reference(model)
     result = _check_loaded(golden, model, source)
-    is_measured = reference.has_graph and not reference.is_sequence
-    coverage = choosing.measure(reference, golden.inputs) if is_measured else None
+    coverage = choosing.measure(reference, golden.inputs) if reference.has_graph else None
     vectors = choosing.Vectors(golden.inputs, golden.manifest["vectors"], coverage)
     recording.record(reference, vectors, provenance, folder, header, write_header)
     return result

@@ -12,7 +12,7 @@ class Recording:
     folder: Path
     mode: str  # of model.onnx
     vectors: list[str]  # where each came from: "user", "extreme", "random" or "search"
-    coverage: dict[str, Any] | None  # None for a sequence, and for a model that only mode "full" can export
+    coverage: dict[str, Any] | None  # None for a model that only mode "full" can export
 
     def to_json(self) -> dict[str, Any]:
         return {"path": str(self.folder), "mode": self.mode, "vectors": self.vectors, "coverage": self.coverage}

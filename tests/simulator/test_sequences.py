@@ -23,7 +23,7 @@ X = np.random.default_rng(0).integers(-128, 128, (50, 1, 2), np.int8)
 INITIAL_ONLY = "Only the initial state"
 
 
-def delay_line(initial=INITIAL):
+def delay_line(initial=INITIAL, with_tail=False):
     """It returns the input of `PAST` steps ago."""
     maker = StateMaker(0)
     x = maker.input([1, 1, 2], scale=0.5, zero=0)
@@ -34,7 +34,10 @@ def delay_line(initial=INITIAL):
     kept = maker.add("SLICE", [window, maker.integers([0, 1, 0]), maker.integers(past.shape)], maker.like(past))
     maker.statement("ASSIGN_VARIABLE", [handle, kept])
     oldest = maker.add("SLICE", [window, maker.integers([0, 0, 0]), maker.integers(x.shape)], maker.like(x))
-    return maker.content(oldest)
+    if not with_tail:
+        return maker.content(oldest)
+    real = maker.add("DEQUANTIZE", [oldest], maker.tensor(x.shape, "float32"))
+    return maker.content(*(maker.add(kind, [real], maker.tensor(x.shape, "float32")) for kind in ("NEG", "SQUARE")))
 
 
 def delayed(x):
@@ -114,6 +117,20 @@ def test_an_export_takes_and_returns_the_state(mode, cli):
     cli("run", "net.onnx", "--inputs", "x.npy", "-o", "y.npz", status=2)
     cli("run", "net.onnx", "--inputs", "x.npy", "-o", "y.npz", "--sequence")
     assert np.array_equal(np.load("y.npz")["output0"], delayed(X))
+
+
+def test_the_hosts_tail_follows_each_step(cli):
+    Path("net.tflite").write_bytes(delay_line(with_tail=True))
+    cli("export", "net.tflite", "-o", "net.onnx")
+    assert [port.name for port in onnx.load("net.onnx").graph.output] == ["output0", "output1", "output2"]
+    for file in ("net.tflite", "net.onnx"):
+        negated, squared = bittrue.Simulator(bittrue.load(file, sequence=True)).run(X)
+        assert np.array_equal(negated, delayed(X) * -0.5)
+        assert np.array_equal(squared, negated**2)
+    cli("compare", "net.tflite", "--against", "net.onnx")
+    cli("golden", "record", "net.tflite", "-o", "set")
+    cli("golden", "check", "set")
+    cli("golden", "check", "set", "--against", "net.onnx")
 
 
 def test_a_file_that_loses_its_state_fails_unless_each_input_starts_afresh(cli):

@@ -101,7 +101,7 @@ def _serve() -> None:
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # whatever the runtime prints must not get among the answers
     session = None
-    opening = ()
+    opening: tuple[Any, ...] = ()
     while True:
         arguments = pickle.load(sys.stdin.buffer)
         answer: object

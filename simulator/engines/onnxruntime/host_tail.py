@@ -19,11 +19,12 @@ class HostTail:
     def __init__(self, exported: onnx.ModelProto, reads: Sequence[str]) -> None:
         self._exported = exported
         self._reads = reads
-        self._input_names = [port.name for port in exported.graph.input]
+        inputs, outputs = onnx_metadata.own_ports(exported)
+        self._input_names = [port.name for port in inputs]
         stored_layers = onnx_metadata.stored_layers(exported)
         self._layers = {name: layer for name, layer in stored_layers.items() if name in reads}
         starts = self._input_names + [layer.tensor for layer in self._layers.values()]
-        tail = cut(exported, starts, [port.name for port in exported.graph.output])
+        tail = cut(exported, starts, [port.name for port in outputs])
         self._dtypes = {
             port.name: tensor_dtype_to_np_dtype(port.type.tensor_type.elem_type) for port in tail.graph.input
         }

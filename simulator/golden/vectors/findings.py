@@ -14,8 +14,11 @@ from bittrue.files.values import Batch, split
 from bittrue.graph import interpreter
 from bittrue.graph.graph import Graph
 from bittrue.graph.model import Model
+from bittrue.graph.passes.states import with_states_as_ports
+from bittrue.graph.stream import Stream
 from bittrue.importer.tflite.reading import to_graph
 from bittrue.simulator.builds.other_devices import layers_computed_otherwise
+from bittrue.simulator.engines.registry import open_engine
 from bittrue.simulator.golden.vectors import faults
 from bittrue.targets.tflite_micro.target import MicroBuild
 
@@ -67,14 +70,31 @@ def _for_each_vector(flags: NDArray[np.bool_]) -> Flags:
     return np.asarray(flags.reshape(len(flags), -1).any(1))
 
 
+def _states_found(model: Model, sequence: Batch) -> Batch:
+    """For each state, what each input of the sequence finds in it."""
+    engine = open_engine(model, threads=1)
+    assert isinstance(engine, Stream)
+    found = []
+    for one_input in split(sequence, 1):
+        found.append(engine.state)
+        engine.run(one_input)
+    return tuple(np.concatenate(rows) for rows in zip(*found))
+
+
 class Examiner:
+    """For a model that is a sequence, each batch is one. A fault is planted in each step by itself."""
+
     def __init__(self, model: Model) -> None:
-        self._graph = model.graph
+        self._model = model
+        self._graph = self._as_examined(model.graph)
         self._channel_axis = model.target.channel_axis
         self._variants: dict[str, dict[str, Graph]] = {layer.name: {} for layer in model.graph.layers}
         for name, variant in _variants(model).items():
             for layer in layers_computed_otherwise(model.graph, variant):  # in any other, it is proven harmless
-                self._variants[layer][name] = variant
+                self._variants[layer][name] = self._as_examined(variant)
+
+    def _as_examined(self, graph: Graph) -> Graph:
+        return with_states_as_ports(graph) if self._model.is_sequence else graph
 
     def _active_channels(self, values: np.ndarray, zero_point: int) -> Flags:
         axis = 1 if self._channel_axis == 0 else -1
@@ -95,6 +115,8 @@ class Examiner:
         return found
 
     def examine(self, batch: Batch) -> Findings:
+        if self._model.is_sequence:
+            batch = (*batch, *_states_found(self._model, batch))
         values_per_input = sum(math.prod(value.shape) for value in self._graph.values.values())
         rows = max(1, _VALUES_AT_ONCE // values_per_input)
         return join([self._examine_piece(piece) for piece in split(batch, rows)])

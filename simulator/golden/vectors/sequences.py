@@ -15,7 +15,7 @@ from bittrue.graph.model import Model
 from bittrue.graph.passes.states import steps_to_fill
 from bittrue.simulator import probes
 from bittrue.simulator.engines.registry import open_engine
-from bittrue.simulator.golden.vectors.choosing import Vectors
+from bittrue.simulator.golden.vectors.choosing import Vectors, measure
 from bittrue.simulator.golden.vectors.count import MOST_VECTORS
 
 _STEPS_WHEN_FULL = 16  # at least so many vectors find the state full
@@ -97,4 +97,4 @@ def choose(model: Model, given: Batch, count: int) -> Vectors:
     kept = tuple(x[:count] for x in given)
     missing = count - len(kept[0])
     inputs = _searched(model, kept, missing) if missing else kept
-    return Vectors(inputs, ["user"] * len(kept[0]) + ["search"] * missing, coverage=None)
+    return Vectors(inputs, ["user"] * len(kept[0]) + ["search"] * missing, measure(model, inputs))

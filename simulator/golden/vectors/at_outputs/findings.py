@@ -42,13 +42,17 @@ class OutputExaminer:
     def __init__(self, model: Model) -> None:
         self.others = other_devices(model) or OtherDevices()
         self._has_unchecked_operators = bool(unchecked_in(model))
-        self.own_engine = open_engine(Model.of(model.graph, model.target), threads=1)  # without any tail
+        self._is_sequence = model.is_sequence
+        without_tail = Model.of(model.graph, model.target, sequence=model.is_sequence)
+        self.own_engine = open_engine(without_tail, threads=1)
         self.engines = {name: open_engine(other, threads=1) for name, other in self.others.differing.items()}
         self._limits = [output_limits(model.graph, output.tensor) for output in model.graph.outputs]
 
     def examine(self, batch: Batch) -> OutputFindings:
-        own = self.own_engine.run(batch).outputs
-        by_device = {name: engine.run(batch).outputs for name, engine in self.engines.items()}
+        own = self.own_engine.restarted(self._is_sequence).run(batch).outputs
+        by_device = {
+            name: engine.restarted(self._is_sequence).run(batch).outputs for name, engine in self.engines.items()
+        }
         at_limits = [np.isin(values, limits).reshape(len(values), -1) for values, limits in zip(own, self._limits)]
         is_saturated = np.hstack(at_limits)
         return OutputFindings(
