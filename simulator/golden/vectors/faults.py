@@ -203,5 +203,8 @@ def layer_result(layer: Layer, fault: Fault, tensors: Mapping[str, Int64Array]) 
     position = next(index for index, node in enumerate(layer.body) if node is fault.node)
     for node in layer.body[position + 1 :]:
         operands = [changed[name] if name in changed else tensors[name] for name in node.inputs]
-        changed[node.name] = interpreter.evaluate(fault.later_ops.get(node.name, node.op), *operands)
+        op = fault.later_ops.get(node.name, node.op)
+        if isinstance(op, ops.Table):  # a faulty value may lie past its ends
+            operands = [operands[0].clip(op.first, op.first + len(op.values) - 1)]
+        changed[node.name] = interpreter.evaluate(op, *operands)
     return changed[layer.name]

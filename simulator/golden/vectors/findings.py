@@ -106,9 +106,12 @@ class Examiner:
         found = Findings()
         for layer in self._graph.layers:
             right = tensors[layer.name]
+            by_name = {}  # the last of each kind counts. An LSTM has one for each of its time steps
             for fault in faults.plant(self._graph, layer, tensors, self._variants[layer.name]):
                 if fault.corner:
                     found.corners[layer.name, fault.corner] = _for_each_vector(fault.values != tensors[fault.node.name])
+                by_name[fault.name] = fault
+            for fault in by_name.values():
                 faulty = faults.layer_result(layer, fault, tensors)
                 found.faults[layer.name, fault.name] = _for_each_vector(faulty != right)
             found.channels[layer.name] = self._active_channels(right, layer.value.zero_point)
