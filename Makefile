@@ -65,6 +65,7 @@ test-generator: $(INSTALLED)
 bench: $(INSTALLED)
 	$(BIN)/python benchmarks/simulation.py
 	$(BIN)/python benchmarks/standard_int8.py
+	$(BIN)/python benchmarks/int16.py
 	$(BIN)/python benchmarks/sequences.py
 	$(BIN)/python benchmarks/quantized_onnx.py
 	$(BIN)/python benchmarks/quantized_exports.py

@@ -3,6 +3,7 @@
 The interpreter takes any node for which `lowering.py` has no rule, or whose rule finds no kernel.
 """
 
+import contextlib
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,16 +13,18 @@ import numpy as np
 from bittrue.files.values import Array, Arrays
 from bittrue.graph import interpreter
 from bittrue.graph.graph import Graph, Node, Output
+from bittrue.graph.ops import Value
 from bittrue.simulator.engines.alignment import Preferences, align
 from bittrue.simulator.engines.graph_engine import Backend
 from bittrue.simulator.engines.native import fusion, moving, paths
-from bittrue.simulator.engines.native.lowering import RULES
+from bittrue.simulator.engines.native.lowering import GENERAL_RULES, RULES
 from bittrue.simulator.engines.native.program import NoKernelError, Program
 from bittrue.simulator.engines.native.tensors import TensorProgram
 
 # Small networks take a group of inputs through each layer at once, so that they read the weights once for them all.
 _VALUES_PER_GROUP = 2**17
 _LARGEST_GROUP = 24
+_LOADED_TYPES = ("int8", "uint8", "int16", "int32")
 _WITHOUT_UNUSED_CHANNELS = Preferences(input_multiple=1, output_multiple=1, pair_channels=False)
 
 
@@ -33,13 +36,18 @@ class _Part(NamedTuple):
     writes: Sequence[str]
 
 
+def _accepted_dtypes(value: Value) -> tuple[np.dtype, ...]:
+    """The kernels take an input in its own type, and bytes also as float32."""
+    return (np.dtype(value.dtype), np.dtype(np.float32)) if value.is_byte else (np.dtype(value.dtype),)
+
+
 class NativeBackend(Backend):
     def __init__(self, graph: Graph, threads: int) -> None:
         graph.require_supported("the native engine", interpreter.OPERATIONS)
         self._graph = align(graph, _WITHOUT_UNUSED_CHANNELS)
         self._threads = threads
         self._path = paths.chosen()
-        self._input_dtypes = [(np.dtype(value.dtype), np.dtype(np.float32)) for value in graph.inputs.values()]
+        self._input_dtypes = [_accepted_dtypes(value) for value in graph.inputs.values()]
         self._whole: Program | None = None  # if one program computes everything
         self.parts: list[_Part | Node] = []  # otherwise: programs, and the nodes that the interpreter computes
         needed = self._graph.needed_for(output.tensor for output in self._graph.outputs)
@@ -64,7 +72,7 @@ class NativeBackend(Backend):
 
         program = TensorProgram(self._path, group, graph.values, margins)
         for tensor, value in graph.inputs.items():
-            if value.is_byte and value.shape:
+            if value.dtype in _LOADED_TYPES and value.shape:
                 program.view(tensor)  # loading an input checks its values, so even an unused one is loaded
         for index, node in enumerate(nodes):
             if not self._try_to_lower(program, node):
@@ -82,13 +90,14 @@ class NativeBackend(Backend):
 
     def _try_to_lower(self, program: TensorProgram, node: Node) -> bool:
         has_scalars = any(not self._graph.values[tensor].shape for tensor in (node.name, *node.inputs))
-        if type(node.op) not in RULES or has_scalars:
+        if has_scalars:
             return False
-        try:
-            program.views[node.name] = RULES[type(node.op)](program, node, node.op)
-        except NoKernelError:
-            return False
-        return True
+        for rules in (RULES, GENERAL_RULES):
+            if type(node.op) in rules:
+                with contextlib.suppress(NoKernelError):
+                    program.views[node.name] = rules[type(node.op)](program, node, node.op)
+                    return True
+        return False
 
     def run_into(self, inputs: Sequence[Array], outputs: Arrays) -> bool:
         """Compute a whole batch into these arrays, with no copy. False if the inputs' types or values forbid that."""

@@ -15,7 +15,7 @@ import numpy as np
 from bittrue.files.values import Shape
 from bittrue.graph import ops
 from bittrue.graph.graph import Node
-from bittrue.simulator.engines.native import fusion, moving, products, scaling
+from bittrue.simulator.engines.native import fusion, int16_products, integers, moving, products, scaling
 from bittrue.simulator.engines.native.paths import kernels
 from bittrue.simulator.engines.native.program import NoKernelError
 from bittrue.simulator.engines.native.scaling import Scaling, Sums
@@ -57,11 +57,15 @@ def _take(program: TensorProgram, node: Node, op: ops.Take) -> View:
     span = op.as_slice
     if span:
         return x.sliced(op.axis, span.start, len(op.indices), span.step)
-    axis = program.bytes_of(node.inputs[0]).inner_axis
-    y = program.result(node, axis, 1, x.offset)
-    source, target, length = x, y, 1
+    axis = x.inner_axis
+    y = (
+        program.result(node, axis, 1, x.offset)
+        if x.item_size == 1
+        else allocated(node.value.shape, axis, 0, 1, x.item_size)
+    )
+    source, target, length = x, y, x.item_size
     if axis != op.axis and x.is_dense_along(axis):
-        source, target, length = _run_starts(x, axis), _run_starts(y, axis), y.shape[axis]
+        source, target, length = _run_starts(x, axis), _run_starts(y, axis), y.shape[axis] * x.item_size
     positions = source.positions().reshape(source.shape).take(op.indices, op.axis)
     source_items = program.item_table(x.buffer, positions.ravel())
     program.add("copy", 4, source=x.buffer, source_items=source_items, target=target, length=length)
@@ -106,8 +110,9 @@ def _dequantize(program: TensorProgram, node: Node, op: ops.Dequantize) -> View:
     operand = program.values[node.inputs[0]]
     if operand.dtype == "float32" or operand.magnitude + abs(op.zero_point) >= 2**31:
         raise NoKernelError
-    x = moving.dense(program, program.view(node.inputs[0]))
-    axis = len(x.shape) - 1
+    axis = len(operand.shape) - 1
+    x = program.view(node.inputs[0])
+    x = moving.dense(program, integers.in_size(program, node.inputs[0], 4, axis) if x.item_size == 2 else x)
     y = allocated(x.shape, axis, 0, item_size=4)
     length = x.shape[axis]
     program.add(
@@ -126,7 +131,7 @@ def _dequantize(program: TensorProgram, node: Node, op: ops.Dequantize) -> View:
 def _run_by_run(program: TensorProgram, node: Node, axis: int) -> tuple[View, View, dict[str, Any]]:
     """The operand, the result, and the fields of a step that takes each run along the axis from one to the other."""
     x = moving.arranged(program, program.bytes_of(node.inputs[0]), axis)
-    y = program.result(node, axis, 1)
+    y = program.integer_result(node, axis)
     return x, y, {"source": _run_starts(x, axis), "target": _run_starts(y, axis), "length": x.shape[axis]}
 
 
@@ -141,10 +146,11 @@ def _table(program: TensorProgram, node: Node, op: ops.Table) -> View:
 
 
 def _softmax(program: TensorProgram, node: Node, op: ops.Softmax) -> View:
-    if op.inverse is not None or op.bits != 8:
+    if op.inverse is not None:
         raise NoKernelError
     _, y, fields = _run_by_run(program, node, len(node.value.shape) - 1)
     table = program.constant(np.pad(op.exponentials, (0, 256 - len(op.exponentials))), np.int32)
+    fields |= {"target_size": y.item_size, "zero": node.value.low + y.offset}
     program.add("softmax", 50 + 6 * fields["length"], table=table, **fields, **clamp_fields(node.value, y))
     return y
 
@@ -416,4 +422,10 @@ RULES: dict[type[ops.Op], Callable[[TensorProgram, Node, Any], View]] = {
     fusion.Mean: _mean,
     fusion.SumOfProducts: _sum_of_products,
     fusion.PairTable: _pair_table,
+}
+# These take a node if its rule above finds no kernel.
+GENERAL_RULES: dict[type[ops.Op], Callable[[TensorProgram, Node, Any], View]] = {
+    **integers.RULES,
+    ops.Conv: int16_products.lower,
+    ops.Linear: int16_products.lower,
 }

@@ -137,15 +137,25 @@ def copy(program: ProgramBuilder, source: View, target: View) -> None:
 def _fill(program: ProgramBuilder, view: View, value: int) -> None:
     loops, length = _copy_loops(view, view)
     _, target = _items(view, view, loops)
-    program.add("fill", 8, target=target, length=length, zero=value + view.offset)
+    if view.item_size == 1 or value == 0:
+        program.add("fill", 8, target=target, length=length, zero=value + view.offset)
+        return
+    table = program.constant(np.full(length // view.item_size, value), f"int{8 * view.item_size}")
+    program.add("constant", 8, target=target, length=length, table=table)
 
 
 def with_margins(
-    program: ProgramBuilder, shape: Shape, inner_axis: int, offset: int, padding: Padding, multiple: int = 1
+    program: ProgramBuilder,
+    shape: Shape,
+    inner_axis: int,
+    offset: int,
+    padding: Padding,
+    multiple: int = 1,
+    item_size: int = 1,
 ) -> tuple[View, View]:
     """Allocate a tensor with margins, and add the steps that fill them. Returns views of the whole and the inside."""
     padded_shape = tuple(size + sum(width) for size, width in zip(shape, padding.widths))
-    whole = allocated(padded_shape, inner_axis, offset, multiple)
+    whole = allocated(padded_shape, inner_axis, offset, multiple, item_size)
     whole.buffer.fill = padding.fill
     inside = whole
     if not any(padding.widths[inner_axis]):  # filling the unused channels too makes a margin one stretch of bytes
@@ -169,11 +179,11 @@ def arranged(program: ProgramBuilder, view: View, axis: int, padding: Padding | 
     """
     if padding is None or padding.is_empty:
         padding = Padding(((0, 0),) * len(view.shape), fill=0)
-    offset = max(view.offset, offset_for(min(lowest, padding.fill)))
+    offset = max(view.offset, offset_for(min(lowest, padding.fill))) if view.item_size == 1 else 0
     in_place = view.padded(padding.widths, padding.fill)
     if in_place and in_place.is_dense_along(axis) and offset == view.offset:
         return in_place
-    whole, inside = with_margins(program, view.shape, axis, offset, padding)
+    whole, inside = with_margins(program, view.shape, axis, offset, padding, item_size=view.item_size)
     copy(program, view, inside)
     return whole
 

@@ -144,3 +144,11 @@ def depthwise(weight: Array, window: Array, path: Path) -> Iterator[Blocks]:
         rows = np.zeros((block_count, lanes, len(window), 4), np.int8)
         rows[:, lane, :, own_byte] = weight.take(channels.T, axis=0, mode="clip")
         yield _without_zero_taps(channels, window, rows)
+
+
+def depthwise_widened(weight: Array, window: Array, path: Path) -> Iterator[Blocks]:
+    """Like `depthwise`, for inputs and weights of 16 bits. A lane has its own channel's weight, and then a zero."""
+    for channels in _channels_of_blocks(len(weight), path, _WEIGHTS_AT_ONCE // (4 * len(window))):
+        rows = np.zeros((*channels.shape, len(window), 2), np.int16)
+        rows[..., 0] = weight.take(channels, axis=0, mode="clip")
+        yield _without_zero_taps(channels, window, rows.view(np.int8))

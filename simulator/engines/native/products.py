@@ -30,7 +30,7 @@ _PIXELS_WORTH_WIDENING = 4
 _NO_SHIFT = ops.Rescale.from_shift(7)
 
 
-def _as_convolution(op: ops.Weighted, rank: int) -> ops.Conv:
+def as_convolution(op: ops.Weighted, rank: int) -> ops.Conv:
     """A linear layer becomes a pointwise convolution over the other axes of its input."""
     if isinstance(op, ops.ConvTranspose):
         return as_phases(op, phases_first=False)
@@ -42,7 +42,7 @@ def _as_convolution(op: ops.Weighted, rank: int) -> ops.Conv:
     return ops.Conv(**shared, stride=ones, padding=(), dilation=ones)
 
 
-def _sums(op: ops.Conv, inputs: ops.Range, multiplied_zero: int) -> Sums:
+def sums_of(op: ops.Conv, inputs: ops.Range, multiplied_zero: int) -> Sums:
     """`inputs` includes the zero point. For an input at its zero point, the kernel multiplies `multiplied_zero`."""
     low, high = (end - op.input_zero for end in inputs)
     positive, negative = op.signed_weight_sums()
@@ -65,7 +65,7 @@ def _scaling(op: ops.Conv, sums: Sums, result: ops.Value, y: View) -> Scaling:
     return scaling.by_multiplier(sums, rescale.multiplier, zero + y.offset, clamps_negatives=result.low >= zero)
 
 
-def _is_depthwise(op: ops.Conv) -> bool:
+def is_depthwise(op: ops.Conv) -> bool:
     return op.groups == len(op.weight) > 1 and op.weight.shape[1] == 1
 
 
@@ -75,7 +75,7 @@ def _pixels_per_vector(op: ops.Conv, x: View, width: int, lanes: int) -> int:
     count = lanes // outputs
     if not kernel or count < 2 or lanes % outputs or width % count:
         return 1
-    if _is_depthwise(op):
+    if is_depthwise(op):
         pixels_are_adjacent = x.strides[-1] * op.stride[-1] == outputs
         return count if pixels_are_adjacent else 1
     if op.groups > 1 or op.dilation[-1] > 1:
@@ -92,7 +92,7 @@ def _pixels_per_vector(op: ops.Conv, x: View, width: int, lanes: int) -> int:
 def _over_pixels(op: ops.Conv, count: int) -> ops.Conv:
     """The convolution whose output channels are those of `count` pixels in a row. Only its weights and strides hold."""
     stride = (*op.stride[:-1], op.stride[-1] * count)
-    if _is_depthwise(op):
+    if is_depthwise(op):
         return replace(op, weight=np.concatenate([op.weight] * count), groups=op.groups * count, stride=stride)
     *outer_shape, columns = op.weight.shape
     weight = np.zeros((count, *outer_shape, columns + (count - 1) * op.stride[-1]), op.weight.dtype)
@@ -173,7 +173,7 @@ def _add_step(
 ) -> None:
     """`x` and `y` have their channels first, and `stored` is the range of the input's bytes."""
     path = program.path
-    kernel = "depthwise" if _is_depthwise(op) and y.item_size == 1 else "convolve"
+    kernel = "depthwise" if is_depthwise(op) and y.item_size == 1 else "convolve"
     later_blocks = _packed(op, kernel, x, stored, path)
     first_blocks = next(later_blocks)
     all_blocks: Iterable[tuple[packing.Blocks, pair_sums.Runs]] = itertools.chain([first_blocks], later_blocks)
@@ -199,9 +199,11 @@ def _add_step(
 
 def lower(program: TensorProgram, node: Node, layer: ops.Weighted) -> View:
     operand, result = program.values[node.inputs[0]], node.value
+    if layer.rescale is not None and not result.is_byte:
+        raise NoKernelError
     x = program.bytes_of(node.inputs[0])
     rank = len(x.shape)
-    op = _as_convolution(layer, rank)
+    op = as_convolution(layer, rank)
     channel_axis = rank - 1 if isinstance(layer, ops.Linear) else 0
     channels_first = (channel_axis, *(axis for axis in range(rank) if axis != channel_axis))
     x = moving.arranged(program, x, channel_axis, moving.padding_of(layer)).transposed(channels_first)
@@ -211,15 +213,13 @@ def lower(program: TensorProgram, node: Node, layer: ops.Weighted) -> View:
         pixels = _pixels_per_vector(op, x, result.shape[-1], program.path.lanes)
     if result.is_byte:
         whole_result = program.result(node, channel_axis, VECTOR if pixels == 1 else 1)
-    elif op.rescale is None:
-        whole_result = allocated(result.shape, channel_axis, 0, VECTOR, item_size=4)
     else:
-        raise NoKernelError
+        whole_result = allocated(result.shape, channel_axis, 0, VECTOR, item_size=4)
     y = whole_result.transposed(channels_first)
 
     inputs = min(operand.low, op.input_zero), max(operand.high, op.input_zero)  # the padding holds the zero point
     stored = inputs[0] + x.offset, inputs[1] + x.offset
-    scale = _scaling(op, _sums(op, inputs, op.input_zero + x.offset - program.path.centre), result, y)
+    scale = _scaling(op, sums_of(op, inputs, op.input_zero + x.offset - program.path.centre), result, y)
 
     if isinstance(layer, ops.ConvTranspose):  # each phase writes every second row and column
         for phase, (row, column) in enumerate(np.ndindex(2, 2)):

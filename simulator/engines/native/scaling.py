@@ -126,6 +126,8 @@ def by_multiplier(
     if multiplier.rounding == ops.Rounding.FLOAT32:
         assert not left_shift
         return _by_float32_multiplier(sums, multiplier, zero)
+    if multiplier.rounding == ops.Rounding.ONCE_IN_64_BITS:
+        raise NoKernelError
     fraction = np.array(multiplier.fractions, np.int64)
     shift = np.array(multiplier.shifts, np.int64)
     left = np.maximum(shift, 0) + left_shift

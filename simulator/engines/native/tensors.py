@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from bittrue.graph.graph import Node, Output
-from bittrue.graph.ops import Value
+from bittrue.graph.ops import INT16_RANGE, Value
+from bittrue.graph.ops.value import is_within
 from bittrue.simulator.engines.native import moving
 from bittrue.simulator.engines.native.moving import Padding, offset_for
 from bittrue.simulator.engines.native.paths import Path, kernels
@@ -18,6 +19,16 @@ from bittrue.simulator.engines.native.program import NoKernelError, ProgramBuild
 from bittrue.simulator.engines.native.views import View, allocated
 
 VECTOR = 16  # a kernel writes whole vectors of channels, of at most so many
+STORED_TYPES = {1: np.uint8, 2: np.int16, 4: np.int32}  # of integers in the arena, by their size
+
+
+def item_size_for(value: Value) -> int:
+    """The fewest bytes in which the arena holds these integers."""
+    if value.is_byte:
+        return 1
+    if value.dtype not in ("int16", "int32"):
+        raise NoKernelError
+    return 2 if is_within(value.range, INT16_RANGE) else 4
 
 
 def clamp_fields(value: Value, y: View) -> dict[str, int]:
@@ -34,10 +45,11 @@ class TensorProgram(ProgramBuilder):
         self.reads: list[str] = []  # the tensor at each of the first ports
 
     def load(self, name: str, value: Value, kernel: str = "load", zero: int = 0, **fields: Any) -> View:
-        """Bring the caller's array for this tensor into the arena, as bytes with the range of `value`."""
-        y = allocated(value.shape, len(value.shape) - 1, offset_for(value.low))
+        """Bring the caller's array for this tensor into the arena, with the type and the range of `value`."""
+        offset = offset_for(value.low) if value.is_byte else 0
+        y = allocated(value.shape, len(value.shape) - 1, offset, item_size=np.dtype(value.dtype).itemsize)
         fields |= {"zero": zero + y.offset, **clamp_fields(value, y)}
-        self.add(kernel, 1 / 4, target=y.buffer, items=y.buffer.size, port=len(self.reads), **fields)
+        self.add(kernel, 1 / 4, target=y.buffer, items=math.prod(y.shape), port=len(self.reads), **fields)
         self.reads.append(name)
         return y
 
@@ -51,6 +63,7 @@ class TensorProgram(ProgramBuilder):
             "store",
             1 / 4,
             source=x.buffer,
+            source_size=x.item_size,
             items=math.prod(x.shape),
             port=port,
             zero=-x.offset,
@@ -59,19 +72,37 @@ class TensorProgram(ProgramBuilder):
         )
 
     def view(self, name: str) -> View:
-        """A tensor that this program has not computed is loaded, which only bytes can be."""
+        """A tensor that this program has not computed is loaded, which only integers of up to 32 bits can be."""
         if name not in self.views:
-            if not self.values[name].is_byte:
-                raise NoKernelError
-            self.views[name] = self.load(name, self.values[name])
+            value = self.values[name]
+            self.views[name] = self.load(name, value, "load" if item_size_for(value) == 1 else "load_integers")
         return self.views[name]
+
+    def integers_of(self, name: str) -> View:
+        """The view of an operand for a kernel that reads integers of any size."""
+        if self.values[name].dtype == "float32":
+            raise NoKernelError
+        return self.view(name)
 
     def bytes_of(self, name: str) -> View:
         """The view of an operand for a kernel that reads only bytes."""
+        if not self.values[name].is_byte:
+            raise NoKernelError
         x = self.view(name)
         if x.item_size > 1:
             raise NoKernelError
         return x
+
+    def integer_result(self, node: Node, axis: int) -> View:
+        """Like `result`, for integers of any size, and with no room for unused channels."""
+        size = item_size_for(node.value)
+        if size == 1:
+            return self.result(node, axis, 1)
+        padding = self._margins.get(node.name)
+        if padding is None or any(padding.widths[axis]) or not is_within((padding.fill, padding.fill), INT16_RANGE):
+            return allocated(node.value.shape, axis, 0, item_size=size)
+        _, inside = moving.with_margins(self, node.value.shape, axis, 0, padding, item_size=size)
+        return inside
 
     def result(self, node: Node, axis: int, multiple: int = VECTOR, offset: int | None = None) -> View:
         """Room for a node's bytes, dense along the axis, and if possible with the margins that its readers want."""

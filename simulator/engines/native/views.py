@@ -33,7 +33,7 @@ class View:
     shape: Shape
     strides: Shape  # in bytes
     offset: int  # the stored byte is the value plus this offset
-    item_size: int = 1  # 4 for int32 or float32 values
+    item_size: int = 1  # 2 for int16, and 4 for int32 or float32 values. Those have no offset
     is_inside: bool = False  # whether this is the part of the buffer that the margins surround
 
     def positions(self) -> Array:

@@ -7,7 +7,9 @@
 #endif
 
 #include "convolution.h"
+#include "convolution_int16.h"
 #include "elementwise.h"
+#include "integers.h"
 #include "moving.h"
 #include "pooling.h"
 #include "softmax.h"

@@ -1,7 +1,7 @@
 /* Between the caller's arrays and the arena. An item is one value, and both sides are dense. */
 #pragma once
 
-#include "vectors.h"
+#include "integers.h"
 
 #include <float.h>
 #include <math.h>
@@ -26,13 +26,20 @@ KERNEL(load) {
     return true;
 }
 
+/* The caller's array has the target's own type, int16 or int32. */
+KERNEL(load_integers) {
+    const size_t size = work->port.item_size;
+    memcpy(work->target + first * size, (const uint8_t *)work->port.data + first * size, (last - first) * size);
+    return true;
+}
+
 INLINE int32_t nearest_away_from_zero(float x) {
     const int32_t whole = (int32_t)x;
     const float rest = x - (float)whole;
     return whole + (rest >= 0.5f) - (rest <= -0.5f);
 }
 
-INLINE bool quantize_reals(const Work *work, size_t first, size_t last, bool ties_to_even) {
+INLINE bool quantize_reals(const Work *work, size_t first, size_t last, bool ties_to_even, int size) {
     const float *restrict x = work->port.data, scale = *(const float *)work->table;
     const int32_t zero = (int32_t)work->step->zero;
     const float low = (float)(work->step->low - zero), high = (float)(work->step->high - zero);
@@ -43,7 +50,7 @@ INLINE bool quantize_reals(const Work *work, size_t first, size_t last, bool tie
         const int32_t whole =
             ties_to_even ? (int32_t)(within + ROUNDING_NUMBER - ROUNDING_NUMBER) : nearest_away_from_zero(within);
         is_wrong |= !(fabsf(x[at]) <= FLT_MAX);
-        target[at] = (uint8_t)(whole + zero);
+        write_one(target + at * size, whole + zero, size);
     }
     return !is_wrong;
 }
@@ -52,9 +59,11 @@ INLINE bool quantize_reals(const Work *work, size_t first, size_t last, bool tie
  */
 KERNEL(quantize) {
     if (work->step->stages & FLOAT)
-        return quantize_reals(work, first, last, true);
-    return quantize_reals(work, first, last, false);
+        return quantize_reals(work, first, last, true, 1);
+    return quantize_reals(work, first, last, false, 1);
 }
+
+KERNEL(quantize_int16) { return quantize_reals(work, first, last, false, 2); }
 
 #define STORE_AS(to, from)                                                                                             \
     for (size_t at = first; at < last; at++) {                                                                         \
@@ -63,6 +72,8 @@ KERNEL(quantize) {
 #define STORE(to)                                                                                                      \
     if (work->step->stages & FLOAT) {                                                                                  \
         STORE_AS(to, float)                                                                                            \
+    } else if (work->step->source_size == 2) {                                                                         \
+        STORE_AS(to, int16_t)                                                                                          \
     } else if (work->step->stages & WIDE) {                                                                            \
         STORE_AS(to, int32_t)                                                                                          \
     } else {                                                                                                           \
@@ -81,6 +92,8 @@ KERNEL(store) {
         STORE(double)
     } else if (work->port.type == 'i') {
         STORE(int32_t)
+    } else if (work->port.type == 'h') {
+        STORE(int16_t)
     } else {
         STORE(uint8_t)
     }

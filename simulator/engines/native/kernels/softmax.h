@@ -1,7 +1,7 @@
 /* A softmax in fixed point, where a number of Qn has n integer bits of its 31, and one in floating point. */
 #pragma once
 
-#include "vectors.h"
+#include "integers.h"
 
 INLINE int64_t product(int64_t a, int64_t b) { return (a * b + (1 << 30)) >> 31; }
 INLINE int64_t saturated(int64_t x) { return x > INT32_MAX ? INT32_MAX : x < INT32_MIN ? INT32_MIN : x; }
@@ -27,6 +27,7 @@ INLINE uint8_t largest_byte(const uint8_t *x, int64_t length) {
 KERNEL(softmax) {
     const int32_t *exponentials = work->table;
     const Step step = *work->step;
+    const int size = step.target_size == 2 ? 2 : 1, bits = 8 * size;
     for (size_t item = first; item < last; item++) {
         const uint8_t *x = work->source + work->source_items[item];
         uint8_t *target = work->target + work->target_items[item];
@@ -37,8 +38,9 @@ KERNEL(softmax) {
         const int headroom = __builtin_clz((uint32_t)total);
         const int64_t inverse = reciprocal((total << headroom) - ((int64_t)1 << 31));
         for (int64_t at = 0; at < step.length; at++) {
-            const int64_t y = shifted(product(inverse, exponentials[top - x[at]]), 35 - headroom);
-            target[at] = (uint8_t)(y < step.low ? step.low : y > step.high ? step.high : y);
+            const int64_t y = shifted(product(inverse, exponentials[top - x[at]]), 43 - bits - headroom) + step.zero;
+            const int64_t within = y < step.low ? step.low : y > step.high ? step.high : y;
+            write_one(target + at * size, (int32_t)within, size);
         }
     }
     return true;

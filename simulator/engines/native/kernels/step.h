@@ -1,6 +1,6 @@
 /* What a program consists of. program.py writes it, and nothing here checks it again.
  *
- * An activation is one unsigned byte: its value plus an offset that only the planner knows. Tensors lie in an arena.
+ * An int8 is one unsigned byte: its value plus an offset that only the planner knows. Tensors lie in an arena.
  * A step visits items, which are mostly pixels, and a table tells where each lies in each operand. A tensor may be
  * read up to SLACK bytes past its end: what is found there meets a weight of zero, or lands in an unused channel. */
 #pragma once
@@ -16,7 +16,9 @@
 #define KERNELS(X) \
     X(convolve) X(depthwise) X(maximum) X(average) X(binary) X(look_up) X(softmax) \
     X(copy) X(transpose) X(fill) X(constant) X(load) X(quantize) X(store) \
-    X(look_up_pairs) X(sum_of_products) X(float_average) X(float_softmax) X(dequantize) X(widen) X(convolve_widened)
+    X(look_up_pairs) X(sum_of_products) X(float_average) X(float_softmax) X(dequantize) X(widen) X(convolve_widened) \
+    X(rescale) X(combine_integers) X(reduce_integers) X(divide_integers) X(look_up_integers) X(load_integers) \
+    X(quantize_int16) X(convolve_int16) X(depthwise_int16)
 
 #define OPERATIONS(X) \
     X(ADD) X(SUB) X(XOR) X(OR) X(MAX) X(MIN) X(SCALED_ADD) X(SCALED_SUB) X(MUL) X(PRELU) X(FLOAT_SUM) X(FLOAT_MUL)
@@ -39,7 +41,10 @@
     X(zero)           /* is added to a result */ \
     X(low) X(high)    /* where a stored result is clamped */ \
     X(source_stride) X(target_stride) \
-    X(port)           /* which of the caller's arrays */
+    X(port)           /* which of the caller's arrays */ \
+    X(other_stride) \
+    X(source_size) X(other_size) X(target_size)    /* of a value in bytes, for the kernels that take several */ \
+    X(run_length)     /* in taps, for sums of 64 bits */
 /* clang-format on */
 
 #define AS_FIELD(name) int64_t name;
@@ -56,7 +61,7 @@ enum { STAGES(AS_STAGE) };
 /* One of the caller's arrays. */
 typedef struct {
     void *data;
-    char type; /* as in Python's buffers: b, B, i, f or d */
+    char type; /* as in Python's buffers: b, B, h, i, f or d */
     size_t item_size;
 } Port;
 
