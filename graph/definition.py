@@ -30,6 +30,7 @@ class Activation:
 
     tensor: str
     shape: Shape
+    is_bool: bool = False  # in the file. The graph holds it as int8
 
 
 @dataclass(frozen=True, eq=False)

@@ -64,7 +64,7 @@ _FORMAT: dict[str, tuple[type, dict[str, str]]] = {
     "definition": (Definition, _fields("kind", "options", "operands", "results", "index", "file_format", "digest")),
     "parameter": (Parameter, _fields("values", "scales", "zero_points", "quantized_axis", "is_int4")),
     "variable": (Variable, _fields("state", "initial", "assigned")),
-    "activation": (Activation, _fields("tensor", "shape")),
+    "activation": (Activation, _fields("tensor", "shape", "is_bool")),
 }
 _STORED_NAMES = {kind: name for name, (kind, _) in _FORMAT.items()}
 

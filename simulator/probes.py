@@ -85,14 +85,28 @@ def ties_of(op: ops.Quantize) -> Array:
     return np.concatenate([ties, np.nextafter(ties, -np.inf), np.nextafter(ties, np.inf)])
 
 
+def _last_index(graph: Graph, name: str) -> int | None:
+    """If the input holds indices for a gather: the largest that is in range. tflite-micro reads astray past it."""
+    limits = []
+    for layer in graph.layers:
+        clamps = [node for node in layer.body if isinstance(node.op, ops.Clamp)]
+        has_computed_indices = layer.kind in ("GATHER", "EMBEDDING_LOOKUP") and clamps
+        if has_computed_indices and any(name in node.inputs for node in graph.needed_for([clamps[0].name])):
+            limits.append(clamps[0].value.high)
+    return min(limits, default=None)
+
+
 def as_model_inputs(model: Model, batch: Batch) -> Batch:
     """Convert int8 test vectors to the model's input types, so that they still cover each input's range."""
     if not (model.input_types and model.has_graph):
         return batch
     converted = []
     for x, (name, value) in zip(batch, model.graph.inputs.items()):
+        last_index = _last_index(model.graph, name) if value.dtype == "int32" else None
         if value.dtype == "float32":
             converted.append(_as_floats(model.graph, name, x))
+        elif last_index is not None:
+            converted.append(((_as_int16(x).astype(np.int64) + 2**15) * (last_index + 1) >> 16).astype(np.int32))
         elif not value.is_byte:
             converted.append(_as_int16(x).astype(value.dtype))
         else:

@@ -56,6 +56,24 @@ def _mean(builder: OnnxBuilder, core: _Core) -> str:
     return builder.node("ReduceMean", *core.inputs, axes=[axis + 1 for axis in core.op.axes])
 
 
+def _sum(builder: OnnxBuilder, core: _Core) -> str:
+    assert isinstance(core.op, ops.Reduce)
+    return builder.node("ReduceSum", *core.inputs, builder.constant([axis + 1 for axis in core.op.axes], np.int64))
+
+
+def _matrix_product(builder: OnnxBuilder, core: _Core) -> str:
+    """Operands that are both computed have the terms of each sum on their last axis."""
+    if isinstance(core.op, ops.Linear):
+        return _weighted(builder, core)
+    products = builder.node("Mul", core.inputs[0], core.inputs[-1])
+    return builder.node("ReduceSum", products, builder.constant([-1], np.int64))
+
+
+def _squared_difference(builder: OnnxBuilder, core: _Core) -> str:
+    difference = builder.node("Sub", core.inputs[0], core.inputs[-1])
+    return builder.node("Mul", difference, difference)
+
+
 def _bilinear(builder: OnnxBuilder, core: _Core) -> str:
     """With the kernel's own neighbours and weights, which ONNX's Resize would work out more finely."""
     assert isinstance(core.op, ops.Bilinear)
@@ -91,7 +109,7 @@ def _binary(op_type: str) -> FloatForm:
 
 _FLOAT_FORMS: dict[str, FloatForm] = {
     **dict.fromkeys(("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "FULLY_CONNECTED"), _weighted),
-    **dict.fromkeys(("MAX_POOL_2D", "AVERAGE_POOL_2D"), _pool),
+    **dict.fromkeys(("MAX_POOL_2D", "AVERAGE_POOL_2D", "REDUCE_MAX"), _pool),
     **dict.fromkeys(("QUANTIZE", "DEQUANTIZE"), lambda builder, core: core.inputs[0]),
     "ADD": _binary("Add"),
     "SUB": _binary("Sub"),
@@ -105,6 +123,13 @@ _FLOAT_FORMS: dict[str, FloatForm] = {
     "HARD_SWISH": _unary("HardSwish"),
     "LOGISTIC": _unary("Sigmoid"),
     "TANH": _unary("Tanh"),
+    "ABS": _unary("Abs"),
+    "ELU": _unary("Elu"),
+    "RSQRT": lambda builder, core: builder.node("Reciprocal", builder.node("Sqrt", *core.inputs)),
+    "L2_NORMALIZATION": lambda builder, core: builder.node("LpNormalization", *core.inputs, axis=-1),
+    "SQUARED_DIFFERENCE": _squared_difference,
+    "BATCH_MATMUL": _matrix_product,
+    "SUM": _sum,
     "MEAN": _mean,
     "RESIZE_BILINEAR": _bilinear,
     "SOFTMAX": _softmax,
@@ -142,8 +167,7 @@ def _to_stored(builder: OnnxBuilder, x: str, value: Value, limits: ops.Range | N
 
 
 def _write_core(builder: OnnxBuilder, graph: Graph, layer: Layer, core: Sequence[Node], names: dict[str, str]) -> str:
-    if layer.definition is None or layer.kind not in _FLOAT_FORMS:
-        raise UnsupportedError(f"{layer.name}: mode 'simplified' has no float form of {layer.kind}. Use mode 'full'.")
+    assert layer.definition is not None
     own = {node.name for node in core}
     operands = list(dict.fromkeys(tensor for node in core for tensor in node.inputs if tensor not in own))
     inputs = [_to_real(builder, names[tensor], graph.values[tensor]) for tensor in operands]
@@ -157,6 +181,8 @@ def _write_layer(builder: OnnxBuilder, graph: Graph, layer: Layer, names: dict[s
     builder.scope = layer.name
     first_node = builder.node_count
     core = [node for node in layer.body if not isinstance(node.op, (*ops.MOVES, ops.Constant))]
+    if core and (layer.definition is None or layer.kind not in _FLOAT_FORMS):
+        raise UnsupportedError(f"{layer.name}: mode 'simplified' has no float form of {layer.kind}. Use mode 'full'.")
     for node in layer.body:
         if isinstance(node.op, ops.Constant):
             names[node.name] = builder.constant_for_batch(node.op, names[node.inputs[0]])

@@ -46,7 +46,8 @@ class _Tensors:
     def computed(self, activation: Activation) -> Tensor:
         if activation.tensor not in self._computed:
             value = self._graph.values[activation.tensor]
-            tensor = Tensor(activation.tensor.lstrip("/"), activation.shape, value.dtype)
+            dtype = "bool" if activation.is_bool else value.dtype
+            tensor = Tensor(activation.tensor.lstrip("/"), activation.shape, dtype)
             if value.scale is not None:
                 tensor.set_quantization(value.scale, value.zero_point)
             self._computed[activation.tensor] = tensor

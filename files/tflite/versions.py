@@ -33,6 +33,7 @@ _ADDED: dict[str, Mapping[str, int]] = {
     **{kind: {"int8": 2} for kind in ("ARG_MAX", "ARG_MIN", "L2_NORMALIZATION", "MIRROR_PAD", "REDUCE_MAX", "RSQRT")},
     **{kind: {"int8": 2} for kind in ("BATCH_TO_SPACE_ND", "SPACE_TO_BATCH_ND", "SPACE_TO_DEPTH", "REDUCE_MIN")},
     **{kind: {"int8": 2} for kind in ("SQUARED_DIFFERENCE", "SUM")},
+    **{kind: {"int8": 2} for kind in ("EQUAL", "NOT_EQUAL", "GREATER", "GREATER_EQUAL", "LESS", "LESS_EQUAL")},
     "BATCH_MATMUL": {"int8": 2, "int16": 3},
     "BROADCAST_TO": {"int8": 3, "int16": 3},
     "REVERSE_V2": {"int8": 3},

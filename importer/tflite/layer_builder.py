@@ -32,11 +32,13 @@ def without_batch_axis(shape: Shape) -> Shape:
 
 
 def value_of(tensor: Tensor) -> ops.Value:
-    """What the file declares of a tensor that is float32 or an integer. Only int32 may come without a scale."""
+    """What the file declares of a tensor. Of the integers, only int32 may lack a scale. A bool becomes an int8."""
     shape = without_batch_axis(tensor.shape)
     check_size(shape)
     if tensor.dtype == "float32":
         return ops.Value(shape, dtype="float32")
+    if tensor.dtype == "bool":
+        return ops.Value(shape, 0, 1)
     if tensor.dtype == "int32" and not tensor.scale:
         return ops.Value(shape, *INT32_RANGE)
     if tensor.scale is None or not len(tensor.zero_points) or not 1e-30 < tensor.scale < 1e30:
@@ -128,6 +130,8 @@ class LayerBuilder:
         shape = shape or tensor.shape or (1,)
         if tensor in self._network.names:
             return self.reshape(self._network.names[tensor], shape)
+        if tensor.data is not None and tensor.dtype == "bool":
+            return self.constant((tensor.data != 0).astype(np.int8).reshape(shape))
         if tensor.data is None or tensor.dtype not in ("int8", "uint8", "int16"):
             raise InputError(
                 f"its operand '{tensor.name}' is no quantized constant, and nothing before it computes that."
@@ -157,7 +161,7 @@ class LayerBuilder:
         self._network.states[variable] = replace(self._network.states[variable], written=name)
 
     def constant(self, values: Array) -> str:
-        """Integers that the body needs, and that are no operand."""
+        """Integers without a scale."""
         self.reserve(values.nbytes)
         return self.add(ops.Constant(values), input_name(0))
 

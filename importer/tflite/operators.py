@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from functools import partial
 
+import numpy as np
+
 from bittrue.files.tflite.model import Operator
 from bittrue.importer.tflite import (
     distances,
@@ -10,6 +12,7 @@ from bittrue.importer.tflite import (
     elementwise,
     gathering,
     int16,
+    logic,
     matrix_products,
     movement,
     rearranging,
@@ -58,6 +61,7 @@ _QUANTIZED = (
     "float32 -> int16",
 )
 _REQUANTIZED = ("int16", "int16 -> int8", "int16 -> int32", "int32 -> int8", "int32 -> int16")
+_WIDENED = [f"{operand} -> {result}" for operand in ("bool", *_BOTH) for result in ("int32", "float32")]
 
 READERS: dict[str, dict[str, Reader]] = {
     "RESHAPE": _row(movement.reshape, *_MOVED, "uint8"),
@@ -130,6 +134,17 @@ READERS: dict[str, dict[str, Reader]] = {
     "REDUCE_MIN": _row(partial(totals.extreme, "min"), "int8"),
     "ARG_MAX": _row(partial(totals.index_of_extreme, "max"), "int8 -> int32"),
     "ARG_MIN": _row(partial(totals.index_of_extreme, "min"), "int8 -> int32"),
+    "EQUAL": _row(partial(logic.comparison, np.equal), "int8 -> bool"),
+    "NOT_EQUAL": _row(partial(logic.comparison, np.not_equal), "int8 -> bool"),
+    "GREATER": _row(partial(logic.comparison, np.greater), "int8 -> bool"),
+    "GREATER_EQUAL": _row(partial(logic.comparison, np.greater_equal), "int8 -> bool"),
+    "LESS": _row(partial(logic.comparison, np.less), "int8 -> bool"),
+    "LESS_EQUAL": _row(partial(logic.comparison, np.less_equal), "int8 -> bool"),
+    "LOGICAL_AND": _row(partial(logic.connective, "min"), "bool"),
+    "LOGICAL_OR": _row(partial(logic.connective, "max"), "bool"),
+    "LOGICAL_NOT": _row(logic.negation, "bool"),
+    "SELECT_V2": _row(logic.select, "bool, int8 -> int8", "bool, int16 -> int16"),
+    "CAST": _row(logic.cast, *_WIDENED),
     "READ_VARIABLE": _row(variables.read_variable, *variables.TYPES),
     "UNIDIRECTIONAL_SEQUENCE_LSTM": _row(recurrent.lstm, "int8, int16 -> int8", "int16, int8 -> int16"),
     "SVDF": _row(recurrent.svdf, "int8", "int8, int16 -> int8"),

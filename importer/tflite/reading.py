@@ -73,7 +73,7 @@ def _operand(builder: NetworkBuilder, operator: Operator, tensor: Tensor | None)
         initial = Parameter(builder.initial_values[tensor], tensor.scales, tensor.zero_points)
         return Variable(builder.states[tensor].read, initial)
     if tensor in builder.names:
-        return Activation(builder.names[tensor], tensor.shape)
+        return Activation(builder.names[tensor], tensor.shape, tensor.dtype == "bool")
     if tensor.data is not None:
         builder.reserve(tensor.data.size)
         return Parameter(
@@ -90,7 +90,7 @@ def _add_operator(builder: NetworkBuilder, index: int, operator: Operator) -> No
         layer = LayerBuilder(builder, operator, result_index, name)
         layer.finish(READERS[operator.kind][signature(operator)](layer))
     operands = tuple(_operand(builder, operator, tensor) for tensor in operator.inputs)
-    results = tuple(Activation(name, tensor.shape) for name, tensor in zip(names, operator.outputs))
+    results = tuple(Activation(name, y.shape, y.dtype == "bool") for name, y in zip(names, operator.outputs))
     definition = Definition(operator.kind, operator.options, operands, results, index)
     builder.definitions.update(dict.fromkeys(names, definition))
 

@@ -203,6 +203,35 @@ class MoreMaker(Maker):
         axis = self.pick(-1, self.axis(x.shape))
         return [self.add(kind, [x, self.integers(axis)], self.tensor(np.delete(x.shape, axis), "int32"), outputType=2)]
 
+    def compared(self, kind, a, b):
+        return self.add(kind, [a, b], self.tensor(np.broadcast_shapes(tuple(a.shape), tuple(b.shape)), "bool"))
+
+    def comparison(self, kind):
+        around = self.pick(0.002, 0.05)
+        first, second = self.pick(([1, 256, 1], [1, 1, 256]), ([1, 30, 1], [1, 1, 30]), ([2, 50, 3], [3]))
+        return [self.compared(kind, self.given(first, around=around, zero=0), self.given(second, around=around))]
+
+    def condition(self, shape):
+        if self.dtype == "int16" or self.pick(0, 0, 1):
+            return self.tensor(shape, "bool", data=self.numbers.randint(0, 2, shape))
+        return self.compared("LESS", self.given(shape, zero=0), self.new([], data=3, zero=0))
+
+    def logical(self, kind):
+        operands = [self.compared("GREATER", self.given([1, 9, 4], zero=0), self.given([1, 9, 4], zero=0))]
+        if kind != "LOGICAL_NOT":
+            operands.append(self.condition(self.pick([1, 9, 4], [4])))
+        return [self.add(kind, operands, self.tensor([1, 9, 4], "bool"))]
+
+    def select(self, kind):
+        x, shape = self.given([1, 6, 5]), self.pick([1, 6, 5], [5], [])
+        operands = [x, self.same(x, shape, data=self.noise(shape))][:: self.pick(1, -1)]
+        return [self.add(kind, [self.condition(self.pick([1, 6, 5], [6, 1])), *operands], self.same(x))]
+
+    def cast(self, kind):
+        x = self.given([1, 6, 5])
+        operands = [x, self.condition(x.shape)]
+        return [self.add(kind, [y], self.tensor(x.shape, dtype)) for y in operands for dtype in ("int32", "float32")]
+
 
 MAKERS = {
     "UNPACK": MoreMaker.unpack,
@@ -226,9 +255,13 @@ MAKERS = {
     "CUMSUM": MoreMaker.cumsum,
     **dict.fromkeys(("SUM", "REDUCE_MAX", "REDUCE_MIN"), MoreMaker.reduction),
     **dict.fromkeys(("ARG_MAX", "ARG_MIN"), MoreMaker.arg),
+    **dict.fromkeys(("EQUAL", "NOT_EQUAL", "GREATER", "GREATER_EQUAL", "LESS", "LESS_EQUAL"), MoreMaker.comparison),
+    **dict.fromkeys(("LOGICAL_AND", "LOGICAL_OR", "LOGICAL_NOT"), MoreMaker.logical),
+    "SELECT_V2": MoreMaker.select,
+    "CAST": MoreMaker.cast,
 }
 _IN_INT16 = ["UNPACK", "REVERSE_V2", "BROADCAST_TO", "DYNAMIC_UPDATE_SLICE"]
-_IN_INT16 += ["BATCH_MATMUL", "SQUARED_DIFFERENCE", "ABS", "SUM"]
+_IN_INT16 += ["BATCH_MATMUL", "SQUARED_DIFFERENCE", "ABS", "SUM", "SELECT_V2", "CAST"]
 CASES = [(kind, "int8") for kind in MAKERS] + [(kind, "int16") for kind in _IN_INT16]
 
 

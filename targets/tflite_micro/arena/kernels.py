@@ -295,4 +295,8 @@ KERNELS = {
     "REDUCE_MIN": Kernel(options_bytes=1, data_bytes=44, requests=_extreme),
     "ARG_MAX": Kernel(options_bytes=1),
     "ARG_MIN": Kernel(options_bytes=1),
+    **dict.fromkeys(("EQUAL", "NOT_EQUAL", "GREATER", "GREATER_EQUAL", "LESS", "LESS_EQUAL"), Kernel(data_bytes=32)),
+    **dict.fromkeys(("LOGICAL_AND", "LOGICAL_OR", "LOGICAL_NOT"), Kernel()),
+    "SELECT_V2": Kernel(data_bytes=1),
+    "CAST": Kernel(options_bytes=2),
 }

@@ -25,7 +25,7 @@ def load(content, folder):
 
 def assert_equal(found, expected, where):
     for ours, theirs in zip(found, expected, strict=True):
-        assert ours.dtype == theirs.dtype, where
+        assert ours.dtype in (theirs.dtype, np.int8 if theirs.dtype == bool else theirs.dtype), where
         assert np.array_equal(ours.reshape(theirs.shape), theirs), where
 
 
@@ -77,6 +77,26 @@ def test_embeddings_are_looked_up_by_an_input_of_indices(tmp_path):
     indices = np.array([[0, 299, 7, 128, 7], [-1, 300, 2**31 - 1, 1, 2]], np.int32)
     expected = [rows[indices.clip(0, 299)]]
     assert_engines_give(expected, load(content, tmp_path), (indices,), ("numpy", "native", "onnxruntime", "torch"))
+    pytest.importorskip("tflite_micro")
+    assert bittrue.compare(load(content, tmp_path), None)  # whose inputs must be indices that tflite-micro takes
+
+
+@pytest.mark.parametrize(
+    "kind", ["ABS", "ELU", "RSQRT", "SQUARED_DIFFERENCE", "SUM", "REDUCE_MAX", "BATCH_MATMUL", "L2_NORMALIZATION"]
+)
+def test_the_conventional_export_is_within_a_step_or_two(kind, tmp_path):
+    for seed in range(3):
+        content = seeded_file(kind, "int8", seed)
+        model, inputs = load(content, tmp_path), seeded_inputs(content, "int8", 2)
+        path = bittrue.export(model, None, tmp_path / "qdq.onnx", "simplified").path
+        (found,) = onnxruntime.InferenceSession(path).run(None, {f"input{i}": x for i, x in enumerate(inputs)})
+        assert np.abs(found.astype(int) - bittrue.Simulator(model).run(inputs)[0]).max() <= 2  # it is labelled inexact
+
+
+@pytest.mark.parametrize("kind", ["ARG_MAX", "CUMSUM", "REDUCE_MIN"])
+def test_the_conventional_export_refuses_what_it_has_no_form_of(kind, tmp_path):
+    with pytest.raises(bittrue.BittrueError, match=f"no float form of {kind}"):
+        bittrue.export(load(seeded_file(kind, "int8", 0), tmp_path), None, tmp_path / "qdq.onnx", "simplified")
 
 
 @pytest.mark.parametrize("kind", ["BATCH_MATMUL", "CONV_2D", "SQUARED_DIFFERENCE", "DIV", "SUM", "REDUCE_MAX"])
