@@ -16,6 +16,7 @@ from bittrue.importer.tflite.layer_builder import LayerBuilder, constant_integer
 Extreme = Literal["max", "min"]
 
 _MOST_LISTED_AXES = 64
+_BYTE_VALUES = 256
 _REVERSED_ORDER = ops.Table(np.arange(HIGHEST, LOWEST - 1, -1, dtype=np.int8), LOWEST)
 
 
@@ -40,49 +41,74 @@ def total(layer: LayerBuilder) -> str:
     return bodies.mean(layer, layer.read(x), axes, operand.zero_point, output)
 
 
+def _as_columns(layer: LayerBuilder, kind: Extreme, x: Tensor, axes: Shape) -> tuple[str, Shape]:
+    """A matrix with a column for each result, in which the best value is the largest, and the shape of the results."""
+    kept_axes = [axis for axis in range(len(x.shape)) if axis not in axes]
+    kept_sizes = tuple(x.shape[axis] for axis in kept_axes)
+    y = layer.read(x)
+    if kind == "min":
+        y = layer.add(_REVERSED_ORDER, y)
+    y = layer.add(ops.Transpose((*axes, *kept_axes)), y)
+    return layer.reshape(y, (math.prod(x.shape[axis] for axis in axes), math.prod(kept_sizes))), kept_sizes or (1,)
+
+
+def _column_maxima(layer: LayerBuilder, matrix: str) -> str:
+    """As max pooling, with the columns as its channels."""
+    rows, columns = layer.value(matrix).shape
+    if rows > images.MOST_TAPS:
+        raise InputError(f"it compares {rows:,} values, past the limit of {images.MOST_TAPS:,}.")
+    image = layer.add(ops.Transpose((2, 0, 1)), layer.reshape(matrix, (1, rows, columns)))
+    return layer.reshape(layer.add(ops.Pool("max", (1, rows), stride=(1, 1), dilation=(1, 1)), image), (1, columns))
+
+
 def extreme(kind: Extreme, layer: LayerBuilder) -> str:
-    """As max pooling, with the kept axes as its channels. A minimum is the maximum in the reversed order of bytes."""
     x, axes = _operand_and_axes(layer)
     operand, result = value_of(x), value_of(layer.result)
     if (operand.scale, operand.zero_point) != (result.scale, result.zero_point):
         raise InputError("its result has another scale or zero point than its input, which tflite-micro refuses.")
-    kept_axes = [axis for axis in range(len(x.shape)) if axis not in axes]
-    kept_sizes = tuple(x.shape[axis] for axis in kept_axes)
-    count = math.prod(x.shape[axis] for axis in axes)
-    if count > images.MOST_TAPS:
-        raise InputError(f"it compares {count:,} values, past the limit of {images.MOST_TAPS:,}.")
-    y = layer.read(x)
+    matrix, shape = _as_columns(layer, kind, x, axes)
+    y = _column_maxima(layer, matrix)
     if kind == "min":
         y = layer.add(_REVERSED_ORDER, y)
-    y = layer.reshape(layer.add(ops.Transpose((*axes, *kept_axes)), y), (1, count, math.prod(kept_sizes)))
-    y = layer.add(ops.Transpose((2, 0, 1)), y)
-    y = layer.add(ops.Pool("max", (1, count), stride=(1, 1), dilation=(1, 1)), y)
-    if kind == "min":
-        y = layer.add(_REVERSED_ORDER, y)
-    return layer.reshape(y, kept_sizes or (1,))
+    return layer.reshape(y, shape)
+
+
+def _best_of_few_rows(layer: LayerBuilder, matrix: str) -> str:
+    """All in bytes, for the native kernels. Each of a column's largest values gets a score that falls with its row."""
+    rows, _ = layer.value(matrix).shape
+    is_best = layer.add(ops.Elementwise("sub", clamp=(-1, 0), broadcasts=True), matrix, _column_maxima(layer, matrix))
+    ceilings = layer.add(ops.Table(np.array([LOWEST, HIGHEST], np.int8), -1), is_best)
+    row_scores = layer.constant((HIGHEST - np.arange(rows)).astype(np.int8).reshape(rows, 1))
+    scores = layer.add(ops.Elementwise("min", broadcasts=True), ceilings, row_scores)
+    to_row = ops.Table(np.arange(_BYTE_VALUES, dtype=np.int32)[::-1].clip(max=rows - 1), LOWEST)
+    return layer.add(to_row, _column_maxima(layer, scores))
+
+
+def _best_of_many_rows(layer: LayerBuilder, matrix: str) -> str:
+    """Each value becomes a key, with its row in the low bits. The least key has the first of the largest values."""
+    rows, _ = layer.value(matrix).shape
+    row_bits = rows.bit_length()
+    layer.reserve_indices(rows)
+    high_bits = layer.add(ops.Rescale(input_zero=LOWEST, left_shift=row_bits), layer.add(_REVERSED_ORDER, matrix))
+    row_numbers = layer.constant(np.arange(rows, dtype=np.int32).reshape(rows, 1))
+    keys = layer.add(ops.Elementwise("add", broadcasts=True), high_bits, row_numbers)
+    remaining = rows
+    while remaining > 1:
+        half = (remaining + 1) // 2  # of an odd number, the middle one is in both halves
+        halves = [layer.take(keys, 0, range(start, start + half)) for start in (0, remaining - half)]
+        keys = layer.add(ops.Elementwise("min"), *halves)
+        remaining = half
+    rounded_down = ops.Rescale(ops.Multiplier.power_of_two(-row_bits), input_zero=2 ** (row_bits - 1))
+    best_high_bits = layer.add(ops.Rescale(left_shift=row_bits), layer.add(rounded_down, keys))
+    return layer.add(ops.Elementwise("sub", clamp=(0, rows - 1)), keys, best_high_bits)
 
 
 def index_of_extreme(kind: Extreme, layer: LayerBuilder) -> str:
-    """Each value becomes a key, with its index in the low bits. The least key has the first of the best values."""
+    """Of equal values, the first counts."""
     x, axis = _operand_and_axis(layer)
-    size = x.shape[axis]
-    index_bits = size.bit_length()
-    layer.reserve_indices(size)
-    ranks = layer.read(x)
-    if kind == "max":
-        ranks = layer.add(_REVERSED_ORDER, ranks)
-    high_bits = layer.add(ops.Rescale(input_zero=LOWEST, left_shift=index_bits), ranks)
-    indices = layer.constant(np.arange(size, dtype=np.int32).reshape(ops.resized((1,) * len(x.shape), axis, size)))
-    keys = layer.add(ops.Elementwise("add", broadcasts=True), high_bits, indices)
-    remaining = size
-    while remaining > 1:
-        half = (remaining + 1) // 2  # of an odd number, the middle one is in both halves
-        halves = [layer.take(keys, axis, range(start, start + half)) for start in (0, remaining - half)]
-        keys = layer.add(ops.Elementwise("min"), *halves)
-        remaining = half
-    rounded_down = ops.Rescale(ops.Multiplier.power_of_two(-index_bits), input_zero=2 ** (index_bits - 1))
-    best_high_bits = layer.add(ops.Rescale(left_shift=index_bits), layer.add(rounded_down, keys))
-    return layer.add(ops.Elementwise("sub", clamp=(0, size - 1)), keys, best_high_bits)
+    matrix, shape = _as_columns(layer, kind, x, (axis,))
+    best_row = _best_of_few_rows if x.shape[axis] <= _BYTE_VALUES else _best_of_many_rows
+    return layer.reshape(best_row(layer, matrix), shape)
 
 
 def _from_running_total(layer: LayerBuilder, x: Tensor, sums: str) -> str:

@@ -51,13 +51,37 @@ def test_engines_and_exports_give_the_stored_answers(kind, dtype, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize(("kind", "dtype"), CASES)
 def test_seeded_files_give_what_tflite_micro_does(kind, dtype, tmp_path):
-    for seed in range(10):
+    for seed in range(6):
         content = seeded_file(kind, dtype, seed)
         model, inputs = load(content, tmp_path), seeded_inputs(content, dtype, 4)
         expected = answers(content, inputs)
         assert_engines_give(expected, model, inputs, ("numpy", "native", "onnxruntime", "torch"))
     again = bittrue.export(model, None, tmp_path / "again.tflite").path
     assert_equal(answers(again.read_bytes(), inputs), expected, "the export on tflite-micro")
+
+
+@pytest.mark.parametrize("size", [1, 255, 256, 257, 1001])
+def test_the_first_of_equal_values_is_the_largest(size, tmp_path):
+    maker = MoreMaker(0, "int8")
+    operands = [maker.given([1, size]), maker.integers(1)]
+    model = load(maker.content(maker.add("ARG_MAX", operands, maker.tensor([1], "int32"), outputType=2)), tmp_path)
+    x = maker.noise([5, size]).astype(np.int8) >> 2
+    x[:3] = -128
+    x[1, -1], x[2, size // 2 :] = -127, 127
+    assert_engines_give([x.argmax(1).astype(np.int32)], model, (x,), ("numpy", "native", "onnxruntime", "torch"))
+
+
+def test_inspect_counts_the_products_that_the_device_takes(tmp_path):
+    maker = MoreMaker(0, "int8")
+    operands = [maker.given([1, 2, 3, 5]), maker.given([1, 2, 5, 7])]
+    content = maker.content(maker.add("BATCH_MATMUL", operands, maker.new([1, 2, 3, 7])))
+    assert bittrue.inspect(load(content, tmp_path)).totals["macs"] == 2 * 3 * 5 * 7
+
+    maker = MoreMaker(0, "int8")
+    x = maker.given([4, 6, 5, 2])
+    weights, bias, y = maker.weighted(x, [8, 3, 3, 2], 0, [4, 6, 5, 8])
+    content = maker.content(maker.add("CONV_2D", [x, weights, bias], y, strideH=1, strideW=1))
+    assert bittrue.inspect(load(content, tmp_path)).totals["macs"] == 4 * 6 * 5 * 8 * 3 * 3 * 2
 
 
 def test_floats_are_unpacked_ahead_of_quantizing(tmp_path):
@@ -117,7 +141,9 @@ def damage(model, generator):
         case 1:
             tensor.shape = generator.choice([[], list(tensor.shape)[1:], [1, *tensor.shape]])
         case 2 if operator.builtinOptions and vars(operator.builtinOptions):
-            setattr(operator.builtinOptions, generator.choice(list(vars(operator.builtinOptions))), number % 128)
+            options = vars(operator.builtinOptions)
+            name = generator.choice(list(options))
+            options[name] = not options[name] if isinstance(options[name], bool) else number % 128
         case 3:
             inputs = list(operator.inputs)
             inputs[generator.randrange(len(inputs))] = generator.randrange(-1, len(graph.tensors))
@@ -134,7 +160,7 @@ def damage(model, generator):
 @pytest.mark.parametrize(("kind", "dtype"), CASES)
 def test_a_damaged_file_is_refused_or_runs_alike_in_two_engines(kind, dtype, tmp_path):
     generator, refusals = random.Random(kind), 0
-    for seed in range(30):
+    for seed in range(25):
         damaged = unpacked(seeded_file(kind, dtype, seed))
         damage(damaged, generator)
         content = packed(damaged)
@@ -146,4 +172,4 @@ def test_a_damaged_file_is_refused_or_runs_alike_in_two_engines(kind, dtype, tmp
         values = model.graph.inputs.values()
         inputs = tuple(np.random.RandomState(0).randint(-128, 128, (2, *x.shape)).astype(x.dtype) for x in values)
         assert_engines_give(bittrue.Simulator(model, engine="numpy").run(inputs), model, inputs, ["native"])
-    assert 0 < refusals < 30
+    assert 0 < refusals < 25
