@@ -13,6 +13,8 @@ from bittrue.graph.graph import Graph, Layer
 from bittrue.simulator.inspection.result import NetworkInput, Row
 
 _BIAS_BYTES = 4  # a bias is stored as int32
+# Their bodies hold constants that the file does not, and keep the file's in a table.
+_WITH_CONSTANTS_OF_THEIR_OWN = ("ARG_MAX", "ARG_MIN", "GATHER", "EMBEDDING_LOOKUP")
 
 
 def network_inputs(graph: Graph) -> tuple[NetworkInput, ...]:
@@ -56,11 +58,13 @@ def _operation_text(layer: Layer) -> str:
 def _multiply_accumulates(graph: Graph, layer: Layer) -> int:
     total = 0
     for node in layer.body:
-        if layer.kind == "SVDF" and isinstance(node.op, ops.Elementwise):  # each remembered value times its weight
+        if layer.kind in ("SVDF", "BATCH_MATMUL") and isinstance(node.op, ops.Elementwise):  # products, to be summed
             total += math.prod(node.value.shape)
         if not isinstance(node.op, ops.Weighted):
             continue
-        if layer.kind not in ("TRANSPOSE_CONV", "ConvTranspose") or layer.definition is None:
+        if layer.kind in ("CONV_2D", "DEPTHWISE_CONV_2D"):  # between several images, its body has rows that it drops
+            total += node.op.weight.size * math.prod(layer.value.shape) // len(node.op.weight)
+        elif layer.kind not in ("TRANSPOSE_CONV", "ConvTranspose") or layer.definition is None:
             total += node.op.multiplications(graph.operand(node))
         elif layer.inputs:  # its body spreads the input out with zeros, which a runtime does not multiply
             shape = graph.values[layer.inputs[0]].shape
@@ -79,6 +83,9 @@ def _constant_bytes(op: ops.Op) -> int:
 
 
 def _weight_bytes(layer: Layer) -> int:
+    if layer.kind in _WITH_CONSTANTS_OF_THEIR_OWN and layer.definition:
+        operands = layer.definition.operands
+        return sum(x.values.size for x in operands if isinstance(x, Parameter) and x.values.dtype == "int8")
     operands = layer.definition.operands if layer.definition else ()
     if any(isinstance(operand, Variable) for operand in operands):  # its body repeats weights, and holds the state
         return sum(operand.values.nbytes for operand in operands if isinstance(operand, Parameter))

@@ -101,6 +101,7 @@ def test_embeddings_are_looked_up_by_an_input_of_indices(tmp_path):
     indices = np.array([[0, 299, 7, 128, 7], [-1, 300, 2**31 - 1, 1, 2]], np.int32)
     expected = [rows[indices.clip(0, 299)]]
     assert_engines_give(expected, load(content, tmp_path), (indices,), ("numpy", "native", "onnxruntime", "torch"))
+    assert bittrue.inspect(tmp_path / "net.tflite").totals["weight_bytes"] == rows.size
     pytest.importorskip("tflite_micro")
     assert bittrue.compare(load(content, tmp_path), None)  # whose inputs must be indices that tflite-micro takes
 
