@@ -199,6 +199,11 @@ def build(graph: Graph, device: str) -> onnx.ModelProto:
             "mode 'simplified' writes conventional quantized ONNX, which the source of this model is already.",
             "Give that file to other toolchains, or use mode 'integer' for one that is exact on every CPU.",
         )
+    if any(value.dtype in ("int16", "int32") and value.scale is not None for value in graph.values.values()):
+        raise UnsupportedError(
+            "mode 'simplified' writes only 8-bit activations, and this model has wider ones.",
+            "Use mode 'full' or 'integer', which are exact.",
+        )
     builder = OnnxBuilder()
     names = {tensor: f"input{index}" for index, tensor in enumerate(graph.inputs)}
     inputs = [declare(names[tensor], value.dtype, value.shape) for tensor, value in graph.inputs.items()]

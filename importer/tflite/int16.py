@@ -131,7 +131,7 @@ def softmax(layer: LayerBuilder) -> str:
 
     rows = layer.read(x, (int(np.prod(x.shape[:-1])), classes))
     largest = layer.add(ops.Pool("max", window=(classes,), stride=(1,), dilation=(1,)), rows)
-    differences = layer.add(ops.Elementwise("sub", clamp=(-(2**16) + 1, 0), broadcasts=True), rows, largest)
+    differences = layer.add(ops.Elementwise("sub", broadcasts=True), rows, largest)
     exponentials = layer.add(int16_tables.softmax_exponentials(multiplier), differences)
     total = layer.add(ops.Reduce((1,)), exponentials)
 

@@ -167,6 +167,8 @@ class LayerBuilder:
 
     def read_broadcast(self, tensors: Sequence[Tensor]) -> list[str]:
         """Operands that broadcast, with axes of size 1 put in front until they have one rank."""
+        if len({tensor.dtype in ("int32", "int64") for tensor in tensors}) > 1:
+            raise InputError(f"its operands are {' and '.join(tensor.dtype for tensor in tensors)}.")
         rank = max(1, *(len(tensor.shape) for tensor in tensors))
         return [self.read(tensor, (1,) * (rank - len(tensor.shape)) + tensor.shape) for tensor in tensors]
 

@@ -55,6 +55,8 @@ def _weighted_fields(
     layer: LayerBuilder, x: Tensor, weights: Tensor, weight: Array, bias: Tensor | None
 ) -> dict[str, Any]:
     """The fields that every `Weighted` has. `weight` is the values of `weights`, in the graph's layout."""
+    if x.dtype != layer.result.dtype or weights.dtype not in ("int8", "int4"):
+        raise InputError(f"it takes {x.dtype} to {layer.result.dtype} with weights of {weights.dtype}.")
     scales = weights.scales
     outputs = len(weight)
     has_usable_scales = len(scales) in (1, outputs) and ((scales >= 0) & (scales < 1e30)).all()

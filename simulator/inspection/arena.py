@@ -22,6 +22,8 @@ _NO_FILE = "It is for the file that bittrue export --mode tflite writes from thi
 def _estimate(network: Network, *remarks: str) -> ArenaEstimate | None:
     if any(operator.kind in WITH_STATE for operator in network.operators):
         return None
+    if any(tensor.dtype in ("int16", "int4") for tensor in network.tensors):
+        return None  # their kernels ask for other buffers, which were not measured
     by_core = {core: estimate_arena(network, core) for core in Core}
     basis = [_BASIS, *remarks]
     if has_unusable_offline_plan(network):
@@ -32,7 +34,7 @@ def _estimate(network: Network, *remarks: str) -> ArenaEstimate | None:
 
 
 def arena_of(model: Model) -> ArenaEstimate | None:
-    """None if the model has no TFLite operators, or has state."""
+    """None if the model has no TFLite operators, or has state, int16 activations or 4-bit weights."""
     if isinstance(model.file, StandardFile):
         # The graph lacks what takes memory and changes no result: unused tensors, shape operators and a memory plan.
         return _estimate(read_network(model.file.content))

@@ -12,7 +12,7 @@ from bittrue.graph.definition import Parameter, Variable
 from bittrue.graph.graph import Graph, Layer
 from bittrue.simulator.inspection.result import NetworkInput, Row
 
-_BIAS_BYTES = 4  # a bias is stored as int32
+_BIAS_BYTES = 4  # a bias is stored as int32, or as int64 for sums of 64 bits
 # Their bodies hold constants that the file does not, and keep the file's in a table.
 _WITH_CONSTANTS_OF_THEIR_OWN = ("ARG_MAX", "ARG_MIN", "GATHER", "EMBEDDING_LOOKUP")
 
@@ -75,11 +75,12 @@ def _multiply_accumulates(graph: Graph, layer: Layer) -> int:
 
 def _constant_bytes(op: ops.Op) -> int:
     if isinstance(op, ops.Constant):
-        return op.values.size
+        return op.values.size * (2 if op.values.dtype == np.int16 else 1)
     if not isinstance(op, ops.Weighted):
         return 0
     biases = 0 if op.bias is None else op.bias.size
-    return op.weight.size + _BIAS_BYTES * biases
+    has_64_bit_sums = op.rescale is not None and op.rescale.multiplier.rounding == ops.Rounding.ONCE_IN_64_BITS
+    return op.weight.size + (2 * _BIAS_BYTES if has_64_bit_sums else _BIAS_BYTES) * biases
 
 
 def _weight_bytes(layer: Layer) -> int:
@@ -89,11 +90,14 @@ def _weight_bytes(layer: Layer) -> int:
     operands = layer.definition.operands if layer.definition else ()
     if any(isinstance(operand, Variable) for operand in operands):  # its body repeats weights, and holds the state
         return sum(operand.values.nbytes for operand in operands if isinstance(operand, Parameter))
-    return sum(_constant_bytes(node.op) for node in layer.body)
+    saved = sum(operand.values.size // 2 for operand in operands if isinstance(operand, Parameter) and operand.is_int4)
+    return sum(_constant_bytes(node.op) for node in layer.body) - saved
 
 
-def _accumulator_bound(op: ops.Weighted) -> int:
-    largest_operand = max(HIGHEST - op.input_zero, op.input_zero - LOWEST)
+def _accumulator_bound(op: ops.Weighted, result: ops.Value) -> int:
+    """The layer's operand has the type of its result, if that is int16."""
+    low, high = ops.INT16_RANGE if result.dtype == "int16" else (LOWEST, HIGHEST)
+    largest_operand = max(high - op.input_zero, op.input_zero - low)
     return op.accumulator_bound(largest_operand)
 
 
@@ -113,7 +117,7 @@ def row_of(graph: Graph, layer: Layer, inputs: Sequence[str]) -> Row:
         weight_bits=weighted.weight_bits if weighted else None,
         macs=_multiply_accumulates(graph, layer),
         weight_bytes=_weight_bytes(layer),
-        accumulator_bound=_accumulator_bound(weighted) if weighted else None,
+        accumulator_bound=_accumulator_bound(weighted, layer.value) if weighted else None,
     )
 
 

@@ -168,6 +168,8 @@ class _Planter:
             if rescale is None or rescale.multiplier.exponent is not None:
                 continue
             multiplier = rescale.multiplier
+            if multiplier.rounding == ops.Rounding.ONCE_IN_64_BITS:
+                continue  # every build rounds these sums alike
             if multiplier.rounding == ops.Rounding.FLOAT32:
                 if len(float32_faults.witnesses(rescale, rounding, operand_range(self._graph, node)).operands):
                     changed[node.name] = _with_rescale(node.op, float32_faults.in_fixed_point(rescale, rounding))

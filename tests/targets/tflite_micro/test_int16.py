@@ -1,5 +1,7 @@
 """Files with int16 activations or 4-bit weights, against tflite-micro and against its stored answers."""
 
+import random
+
 import numpy as np
 import onnxruntime
 import pytest
@@ -7,6 +9,7 @@ import pytest
 import bittrue
 from bittrue.files import InputError
 from bittrue.files.tflite.reader import read_network
+from bittrue.simulator.probes import default_inputs
 
 from helpers.common import DATA, SHARED, needs_shared
 from helpers.int8_files import on_micro
@@ -148,3 +151,37 @@ def test_the_shared_case():
     folder = SHARED / "cases" / "int16-activations"
     model = bittrue.load(folder / "net.tflite")
     assert_engines_give([np.load(folder / "expected.npy")], model, np.load(folder / "x.npy"))
+
+
+def test_the_commands_take_int16(cli, tmp_path):
+    content = small_network(1, "int16", ["LEAKY_RELU", "FULLY_CONNECTED", "TANH"])
+    model = load(content, tmp_path)
+    path, (x,) = tmp_path / "net.tflite", inputs_for(content, 3)
+    np.save(tmp_path / "real.npy", x * np.float32(model.graph.values["/input0"].scale))
+    cli("run", path, "--inputs", tmp_path / "real.npy", "--input-range", "real", "-o", tmp_path / "y.npz")
+    assert np.array_equal(np.load(tmp_path / "y.npz")["output0"], on_micro(content, (x,))[0])
+    cli("golden", "record", path, "-o", tmp_path / "golden", "--c-header", tmp_path / "vectors.h")
+    header = (tmp_path / "vectors.h").read_text()
+    assert all(text in header for text in ("int16_t golden_input0", "int16_t golden_output0", "-32768", "32767"))
+    cli("golden", "check", tmp_path / "golden")
+    assert "arena bytes" not in cli("inspect", path).out
+    assert "8-bit" in cli("export", path, "-o", tmp_path / "qdq.onnx", "--mode", "simplified", status=2).err
+
+
+@pytest.mark.parametrize(
+    ("seed", "count"), [(0, 60), *(pytest.param(n, 150, marks=pytest.mark.slow) for n in (1, 2, 3))]
+)
+def test_a_damaged_file_is_refused_or_runs_alike_in_two_engines(seed, count, tmp_path):
+    choices, refused = random.Random(seed), 0
+    for case in choices.choices(CASES, k=count):
+        damaged = bytearray(single_operator(case, seed))
+        for _ in range(choices.choice([1, 1, 4])):
+            damaged[choices.randrange(len(damaged))] = choices.choice([0, 1, 2, 7, 127, 255, choices.randrange(256)])
+        try:
+            model = load(damaged, tmp_path)
+        except bittrue.BittrueError:
+            refused += 1
+            continue
+        inputs = default_inputs(model)
+        assert_engines_give(bittrue.Simulator(model, engine="numpy").run(inputs), model, inputs, ["native"])
+    assert 0 < refused < count
