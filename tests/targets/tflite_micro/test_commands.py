@@ -118,9 +118,9 @@ def test_the_desktops_kernels_leave_the_microcontrollers_at_a_named_layer(cli):
 def test_all_that_is_not_int8_is_listed_at_once(tmp_path):
     maker = Maker(0)
     x = maker.add("ADD", [maker.input([1, 4], "float32")] * 2, maker.tensor([1, 4], "float32"))
-    y = maker.add("SVDF", [maker.add("ethos-u", [x], maker.tensor([1, 4]))], maker.tensor([1, 4]))
+    y = maker.add("RNN", [maker.add("ethos-u", [x], maker.tensor([1, 4]))], maker.tensor([1, 4]))
     (tmp_path / "net.tflite").write_bytes(maker.content(y))
-    with pytest.raises(bittrue.BittrueError, match=r"(?s)0 \(ADD.*float32.*1 \(CUSTOM ethos-u.*2 \(SVDF"):
+    with pytest.raises(bittrue.BittrueError, match=r"(?s)0 \(ADD.*float32.*1 \(CUSTOM ethos-u.*2 \(RNN"):
         bittrue.load(tmp_path / "net.tflite")
 
 
