@@ -33,6 +33,14 @@ class Mean(ops.Op):
 
 
 @dataclass(frozen=True)
+class WrappingSum(ops.Op):
+    """A sum that can pass 32 bits, for a rescale that wraps its operand to int32 anyway."""
+
+    reduce: ops.Reduce
+    output: ops.Rescale
+
+
+@dataclass(frozen=True)
 class SumOfProducts(ops.Op):
     """Two operands of bytes, less their zero points, are multiplied and summed over some axes: a matrix product."""
 
@@ -98,6 +106,9 @@ class _Matcher:
                 if not reduce.input_zero:
                     op = SumOfProducts(mul.zeros_for(2), reduce.axes, output)
                     return self._fused(op, product.inputs, product, total, last)
+        if total.value.dtype == "int64" and output.multiplier.rounding == ops.Rounding.TWICE:
+            parts = (total, last)
+            return FusedNode(last.name, WrappingSum(reduce, output), total.inputs, last.value, last.layer, parts=parts)
         return self._fused(Mean(reduce, output), total.inputs, total, last)
 
     def _pair_table(self, last: Node) -> FusedNode | None:

@@ -15,7 +15,7 @@ from bittrue.files.values import Array
 from bittrue.graph import ops
 from bittrue.graph.graph import Node
 from bittrue.graph.ops.value import INT32_RANGE, is_within
-from bittrue.simulator.engines.native import moving, scaling
+from bittrue.simulator.engines.native import fusion, moving, scaling
 from bittrue.simulator.engines.native.paths import kernels
 from bittrue.simulator.engines.native.program import NoKernelError
 from bittrue.simulator.engines.native.scaling import Scaling, Sums
@@ -84,7 +84,10 @@ def scaling_of(op: ops.Rescale, sums: Sums, y: View) -> Scaling:
 
 
 def _rescale(program: TensorProgram, node: Node, op: ops.Rescale) -> View:
-    x, operand = program.integers_of(node.inputs[0]), program.values[node.inputs[0]]
+    return _rescaled(program, node, op, program.integers_of(node.inputs[0]), program.values[node.inputs[0]])
+
+
+def _rescaled(program: TensorProgram, node: Node, op: ops.Rescale, x: View, operand: ops.Value) -> View:
     y = program.integer_result(node, x.inner_axis)
     sums = Sums(-x.offset - op.input_zero, operand.low - op.input_zero, operand.high - op.input_zero)
     scale = scaling_of(op, sums, y)
@@ -123,14 +126,14 @@ def _table(program: TensorProgram, node: Node, op: ops.Table) -> View:
     x, operand = program.integers_of(node.inputs[0]), program.values[node.inputs[0]]
     if operand.high - operand.low >= _MOST_TABLE_ENTRIES:
         raise NoKernelError
-    entries = op.values.take(np.arange(operand.low, operand.high + 1) - op.first, mode="clip")
-    if node.value.dtype == "float32":
-        y = allocated(x.shape, x.inner_axis, 0, item_size=4)
-        table = program.constant(entries, np.float32)
-    else:
-        y = program.integer_result(node, x.inner_axis)
-        table = program.constant(entries.astype(np.int64) + y.offset, STORED_TYPES[y.item_size])
-    return _add_step(program, "look_up_integers", 3, [x], y, table=table, zero=-x.offset - operand.low)
+    is_float = node.value.dtype == "float32"
+    y = allocated(x.shape, x.inner_axis, 0, item_size=4) if is_float else program.integer_result(node, x.inner_axis)
+    key = (op, operand.range, y.offset, y.item_size)
+    if key not in program.tables:
+        entries = op.values.take(np.arange(operand.low, operand.high + 1) - op.first, mode="clip")
+        stored = entries if is_float else entries.astype(np.int64) + y.offset
+        program.tables[key] = program.constant(stored, np.float32 if is_float else STORED_TYPES[y.item_size])
+    return _add_step(program, "look_up_integers", 3, [x], y, table=program.tables[key], zero=-x.offset - operand.low)
 
 
 def _over_taps(program: TensorProgram, starts: View, taps: Array, y: View, limits: ops.Value, **fields: int) -> View:
@@ -138,12 +141,23 @@ def _over_taps(program: TensorProgram, starts: View, taps: Array, y: View, limit
     return _add_step(program, "reduce_integers", len(taps), [starts], y, **fields)
 
 
-def _reduce(program: TensorProgram, node: Node, op: ops.Reduce) -> View:
-    x = program.integers_of(node.inputs[0])
-    y = program.integer_result(node, x.inner_axis)
+def _sum_into(program: TensorProgram, op: ops.Reduce, x: View, y: View, limits: ops.Value) -> View:
     taps = grid([x.shape[axis] for axis in op.axes], [x.strides[axis] for axis in op.axes])
     zero = y.offset - len(taps) * (x.offset + op.input_zero)
-    return _over_taps(program, replace(x, shape=y.shape), taps, y, node.value, operation=kernels.ADD, zero=zero)
+    return _over_taps(program, replace(x, shape=y.shape), taps, y, limits, operation=kernels.ADD, zero=zero)
+
+
+def _reduce(program: TensorProgram, node: Node, op: ops.Reduce) -> View:
+    x = program.integers_of(node.inputs[0])
+    return _sum_into(program, op, x, program.integer_result(node, x.inner_axis), node.value)
+
+
+def _wrapping_sum(program: TensorProgram, node: Node, op: fusion.WrappingSum) -> View:
+    """The kernel's lanes wrap around as the rescale would."""
+    x = program.integers_of(node.inputs[0])
+    any_int32 = ops.Value(node.value.shape, *INT32_RANGE)
+    sums = _sum_into(program, op.reduce, x, allocated(any_int32.shape, x.inner_axis, 0, item_size=4), any_int32)
+    return _rescaled(program, node, op.output, sums, any_int32)
 
 
 def _constant_view(program: TensorProgram, values: Array, item_size: int) -> View:
@@ -208,6 +222,7 @@ RULES: dict[type[ops.Op], Callable[[TensorProgram, Node, Any], View]] = {
     ops.Elementwise: _elementwise,
     ops.Table: _table,
     ops.Reduce: _reduce,
+    fusion.WrappingSum: _wrapping_sum,
     ops.Constant: _constant,
     ops.Pool: _pool,
     ops.Concat: _concat,

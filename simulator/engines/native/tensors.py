@@ -43,6 +43,7 @@ class TensorProgram(ProgramBuilder):
         self._margins = margins
         self.views: dict[str, View] = {}  # of the tensors that are in the arena so far
         self.reads: list[str] = []  # the tensor at each of the first ports
+        self.tables: dict[tuple[Any, ...], int] = {}  # their positions, since an unrolled LSTM uses each many times
 
     def load(self, name: str, value: Value, kernel: str = "load", zero: int = 0, **fields: Any) -> View:
         """Bring the caller's array for this tensor into the arena, with the type and the range of `value`."""
