@@ -32,12 +32,14 @@ class Mean(ops.Op):
     output: ops.Rescale
 
 
-@dataclass(frozen=True)
-class WrappingSum(ops.Op):
-    """A sum that can pass 32 bits, for a rescale that wraps its operand to int32 anyway."""
+@dataclass(frozen=True, eq=False)
+class WeightedRows(ops.Op):
+    """Each column of an operand of (batch, rows, columns) is summed with weights of its own, as in an SVDF."""
 
-    reduce: ops.Reduce
-    output: ops.Rescale
+    input_zero: int
+    weights: Array  # (rows, columns)
+    biases: Array  # (columns,)
+    output: ops.Rescale  # it rounds twice, and so wraps the sums to int32
 
 
 @dataclass(frozen=True)
@@ -100,15 +102,38 @@ class _Matcher:
                 return self._fused(op, (*a.inputs, *b.inputs), a, b, total, last)
         return None
 
+    def _weighted_rows(self, terms: Node, total: Node, last: Node, output: ops.Rescale) -> FusedNode | None:
+        """The terms are an operand's products with a constant, and one further constant row."""
+        match self._private_producers(terms):
+            case [
+                Node(op=ops.Elementwise(kind="mul", clamp=None) as mul, inputs=(x, factors)) as product,
+                Node(op=ops.Constant(values=biases)) as bias,
+            ] if self._reads[factors] == 1:
+                pass
+            case _:
+                return None
+        constant, shape = self._graph.by_name.get(factors), self._graph.values[x].shape
+        if constant is None or not isinstance(constant.op, ops.Constant) or len(shape) != 3:
+            return None
+        has_one_row_of_biases = biases.shape[1] == 1 and (biases == biases[0]).all()
+        is_plain = has_one_row_of_biases and constant.value.shape == (1, *shape[1:])
+        if not is_plain or output.multiplier.rounding != ops.Rounding.TWICE:
+            return None
+        input_zero, weight_zero = mul.zeros_for(2)
+        op = WeightedRows(input_zero, constant.op.values[0].astype(np.int64) - weight_zero, biases[0, 0], output)
+        parts = (constant, product, bias, terms, total, last)
+        return FusedNode(last.name, op, (x,), last.value, last.layer, parts=parts)
+
     def _scaled_total(self, total: Node, reduce: ops.Reduce, last: Node, output: ops.Rescale) -> FusedNode | None:
         match self._private_producers(total):
             case [Node(op=ops.Elementwise(kind="mul", clamp=None) as mul, inputs=(_, _)) as product]:
                 if not reduce.input_zero:
                     op = SumOfProducts(mul.zeros_for(2), reduce.axes, output)
                     return self._fused(op, product.inputs, product, total, last)
-        if total.value.dtype == "int64" and output.multiplier.rounding == ops.Rounding.TWICE:
-            parts = (total, last)
-            return FusedNode(last.name, WrappingSum(reduce, output), total.inputs, last.value, last.layer, parts=parts)
+            case [Node(op=ops.Concat(axis=1)) as terms] if reduce == ops.Reduce((1,), 0):
+                fused = self._weighted_rows(terms, total, last, output)
+                if fused:
+                    return fused
         return self._fused(Mean(reduce, output), total.inputs, total, last)
 
     def _pair_table(self, last: Node) -> FusedNode | None:

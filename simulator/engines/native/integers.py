@@ -141,23 +141,33 @@ def _over_taps(program: TensorProgram, starts: View, taps: Array, y: View, limit
     return _add_step(program, "reduce_integers", len(taps), [starts], y, **fields)
 
 
-def _sum_into(program: TensorProgram, op: ops.Reduce, x: View, y: View, limits: ops.Value) -> View:
-    taps = grid([x.shape[axis] for axis in op.axes], [x.strides[axis] for axis in op.axes])
-    zero = y.offset - len(taps) * (x.offset + op.input_zero)
-    return _over_taps(program, replace(x, shape=y.shape), taps, y, limits, operation=kernels.ADD, zero=zero)
-
-
 def _reduce(program: TensorProgram, node: Node, op: ops.Reduce) -> View:
     x = program.integers_of(node.inputs[0])
-    return _sum_into(program, op, x, program.integer_result(node, x.inner_axis), node.value)
+    y = program.integer_result(node, x.inner_axis)
+    taps = grid([x.shape[axis] for axis in op.axes], [x.strides[axis] for axis in op.axes])
+    zero = y.offset - len(taps) * (x.offset + op.input_zero)
+    return _over_taps(program, replace(x, shape=y.shape), taps, y, node.value, operation=kernels.ADD, zero=zero)
 
 
-def _wrapping_sum(program: TensorProgram, node: Node, op: fusion.WrappingSum) -> View:
-    """The kernel's lanes wrap around as the rescale would."""
+def _weighted_rows(program: TensorProgram, node: Node, op: fusion.WeightedRows) -> View:
     x = program.integers_of(node.inputs[0])
-    any_int32 = ops.Value(node.value.shape, *INT32_RANGE)
-    sums = _sum_into(program, op.reduce, x, allocated(any_int32.shape, x.inner_axis, 0, item_size=4), any_int32)
-    return _rescaled(program, node, op.output, sums, any_int32)
+    _, rows, columns = x.shape
+    sums = allocated(node.value.shape, 2, 0, item_size=4)
+    starts = op.biases - (x.offset + op.input_zero) * op.weights.sum(0)
+    table = np.append(np.vstack([starts, op.weights]), [0] * program.path.lanes)  # the last vector may reach past it
+    program.add(
+        "weigh_integers",
+        10 + rows * columns / 4,
+        source=x.sliced(1, 0, 1).sliced(2, 0, 1),
+        source_size=x.item_size,
+        source_stride=x.strides[2],
+        target=sums.sliced(2, 0, 1),
+        taps=program.constant(grid([rows], [x.strides[1]]), np.uint32),
+        table=program.constant(table, np.int32),
+        count=rows,
+        length=columns,
+    )
+    return _rescaled(program, node, op.output, sums, ops.Value(sums.shape, *INT32_RANGE))
 
 
 def _constant_view(program: TensorProgram, values: Array, item_size: int) -> View:
@@ -222,7 +232,7 @@ RULES: dict[type[ops.Op], Callable[[TensorProgram, Node, Any], View]] = {
     ops.Elementwise: _elementwise,
     ops.Table: _table,
     ops.Reduce: _reduce,
-    fusion.WrappingSum: _wrapping_sum,
+    fusion.WeightedRows: _weighted_rows,
     ops.Constant: _constant,
     ops.Pool: _pool,
     ops.Concat: _concat,

@@ -8,6 +8,8 @@ import pytest
 
 import bittrue
 from bittrue import golden
+from bittrue.graph import stream
+from bittrue.simulator.engines.native.backend import NativeBackend
 
 from helpers.common import DATA
 from helpers.int8_files import on_micro
@@ -88,6 +90,12 @@ def test_inspect_counts_each_weight_once(kind, load):
     content = MAKERS[kind](1)
     stored = sum(len(buffer.data) for buffer in unpacked(content).buffers if buffer.data is not None)
     assert bittrue.inspect(load(content)).totals["weight_bytes"] == stored
+
+
+@pytest.mark.parametrize("kind", ["lstm-int8", "lstm-int16", "svdf-int8", "svdf-int16"])
+def test_the_native_engine_leaves_nothing_to_the_interpreter(kind, load):
+    for seed in range(3):
+        assert not NativeBackend(stream.single_step(load(MAKERS[kind](seed))).graph, threads=1).parts
 
 
 def test_a_golden_set_notices_another_initial_value(load, tmp_path):

@@ -129,6 +129,28 @@ KERNEL(reduce_integers) {
     return true;
 }
 
+/* Each lane has weights of its own, and its sum wraps around. The table has a row of int32 for the start of the sums,
+ * and one for each tap. A row is as long as the run. */
+KERNEL(weigh_integers) {
+    const Work own = *work;
+    const Step step = *work->step;
+    const int32_t *table = work->table;
+    for (size_t item = first; item < last; item++) {
+        uint8_t *target = own.target + own.target_items[item];
+        for (int64_t at = 0; at < step.length; at += LANES) {
+            const uint8_t *source = own.source + own.source_items[item] + at * step.source_stride;
+            const int64_t count = step.length - at;
+            Words y = *(const Words *)(table + at);
+            for (int64_t tap = 0; tap < step.count; tap++) {
+                const Words x = read_lanes(source + own.taps[tap], step.source_size, step.source_stride, count);
+                y += x * *(const Words *)(table + (tap + 1) * step.length + at);
+            }
+            write_lanes(target + 4 * at, y, words_of(INT32_MIN), words_of(INT32_MAX), 4, count);
+        }
+    }
+    return true;
+}
+
 /* By positive divisors, with halves away from zero. Neither operand has an offset. */
 KERNEL(divide_integers) {
     const Step step = *work->step;
