@@ -206,7 +206,11 @@ def _concat(program: TensorProgram, node: Node, op: ops.Concat) -> View:
     y = program.integer_result(node, max(parts, key=lambda part: part.shape[op.axis]).inner_axis)
     start = 0
     for part in parts:
-        _clamp_into(program, part, y.sliced(op.axis, start, part.shape[op.axis]), node.value)
+        place = y.sliced(op.axis, start, part.shape[op.axis])
+        if part.item_size == y.item_size and part.is_dense_along(y.inner_axis):
+            moving.copy(program, part, place)
+        else:
+            _clamp_into(program, part, place, node.value)
         start += part.shape[op.axis]
     return y
 
