@@ -5,7 +5,6 @@ words, or a string.
 """
 
 import functools
-import itertools
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -81,8 +80,8 @@ def _word_size(body: str) -> int | None:
     """That at which the list starts as a TFLite file does. None if it is no model."""
     first_entries = body.split(",", 8)[:8]
     for size in _WORD_SIZES:
-        words = itertools.takewhile(bool, (_word(entry, size) for entry in first_entries))
-        if b"".join(filter(None, words))[4:8] == IDENTIFIER:
+        words = (_word(entry, size) or bytes(size) for entry in first_entries)
+        if b"".join(words)[4:8] == IDENTIFIER:
             return size
     return None
 

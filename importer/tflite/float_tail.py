@@ -113,7 +113,7 @@ _FORMS: dict[str, Form] = {
     "HARD_SWISH": _same("HardSwish"),
     "LOG_SOFTMAX": _same("LogSoftmax", axis=-1),
     "SOFTMAX": _softmax,
-    "RELU6": lambda writer, op: writer.clip(*writer.operands(op)[:1], low=0, high=6),
+    "RELU6": lambda writer, op: writer.clip(writer.operands(op)[0], 0, 6),
     "LEAKY_RELU": lambda writer, op: writer.node("LeakyRelu", *writer.operands(op), alpha=op.options.get("alpha", 0.0)),
     "RSQRT": lambda writer, op: writer.node("Reciprocal", writer.node("Sqrt", *writer.operands(op))),
     "SQUARE": lambda writer, op: _squared(writer, *writer.operands(op)),
