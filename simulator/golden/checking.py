@@ -19,6 +19,10 @@ from bittrue.simulator.reference import notes_on_state
 from bittrue.targets.finding import find_target
 
 _STORED_MODEL_CHECK = f"stored {onnx_cases.MODEL}"
+_INITIAL_STATE_ONLY = (
+    "Only the initial state is checked, as each vector starts afresh. To cover the state, record the set again with "
+    "`bittrue golden record --sequence --force` (sequence=True)."
+)
 
 
 def compare_run(golden: GoldenSet, name: str, actual: Run, notes: Sequence[str] = ()) -> Check:
@@ -71,16 +75,19 @@ def check_headers(golden: GoldenSet, firmware: FirmwareLayout | None) -> list[Ch
     return checks
 
 
-def _notes_on_state(golden: GoldenSet, count: int) -> list[str]:
+def _note_state(result: Comparison, golden: GoldenSet) -> None:
+    """A stored model of format 2 or earlier does not tell of a state. The firmware's layout may, or else the model."""
     graph = embedded_graph(golden.model)
-    if graph is None or not graph.states:
-        return []
-    if not golden.is_sequence:
-        return [
-            "Only the initial state is checked, as each vector starts afresh. To cover the state, record the set "
-            "again with `bittrue golden record --sequence --force`."
-        ]
-    return notes_on_state(Model.of(graph, find_target(golden.manifest["options"]["device"]), sequence=True), count)
+    if graph is not None and golden.is_sequence:
+        stored = Model.of(graph, find_target(golden.manifest["options"]["device"]), sequence=True)
+        result.notes += notes_on_state(stored, result.count)
+    elif (graph is not None and graph.states) or "buffer" in (golden.manifest.get("firmware") or {}):
+        note_initial_state_only(result)
+
+
+def note_initial_state_only(result: Comparison) -> None:
+    if _INITIAL_STATE_ONLY not in result.notes:
+        result.notes.append(_INITIAL_STATE_ONLY)
 
 
 def add_advice(result: Comparison, golden: GoldenSet) -> None:
@@ -99,7 +106,7 @@ def add_advice(result: Comparison, golden: GoldenSet) -> None:
             "The set has format 2, so it computes as the device tflite-micro-2026-10. Firmware so far computes as "
             "tflite-micro. To move the set there, record it again with `bittrue golden record --force`."
         )
-    result.notes += _notes_on_state(golden, result.count)
+    _note_state(result, golden)
     header = header_files.recorded_with(golden.folder, golden.manifest)
     if header is not None and not header_files.is_header(header):
         result.notes.append(f"Not checked: the set's C header, {header}, which is missing or holds no golden vectors.")

@@ -13,12 +13,17 @@ from bittrue.simulator.compare.results import Change, Check, Comparison
 from bittrue.simulator.engines.native import paths
 from bittrue.simulator.engines.opening_files import every_way
 from bittrue.simulator.engines.registry import open_engine
-from bittrue.simulator.golden.checking import check_stored_model, compare_run, compare_tail_results
+from bittrue.simulator.golden.checking import (
+    check_stored_model,
+    compare_run,
+    compare_tail_results,
+    note_initial_state_only,
+)
 from bittrue.simulator.golden.fingerprint import coding
 from bittrue.simulator.golden.model_changes import changes_in, has_tail_in_other_form
 from bittrue.simulator.golden.sources import changed_circumstances, is_unchanged
 from bittrue.simulator.golden.store import GoldenSet, update_advice
-from bittrue.simulator.reference import notes_on_state, open_reference, with_reference
+from bittrue.simulator.reference import open_reference, with_reference
 from bittrue.targets.max7800x.described import Described
 from bittrue.targets.max7800x.placement.check import first_fault, unchecked_placement
 
@@ -145,8 +150,8 @@ def check_model(golden: GoldenSet, loaded: Model, source: Source | None) -> Comp
         _compare_tail_nodes(result, golden, model)
     if source is not None and golden.version == 1 and golden.has_tail:
         _require_same_source(result, golden, "the arguments of the host's tail")
-    if model.omits_state:
-        result.notes += notes_on_state(model, golden.count)
+    if (model.has_state or model.omits_state) and not golden.is_sequence:
+        note_initial_state_only(result)
     _compare_coding(result, golden, loaded, source)
     if isinstance(loaded, Described):
         _check_placement(result, golden, loaded)
