@@ -33,7 +33,7 @@ test-sanitized: $(INSTALLED)
 		$(filter %.c,$(KERNELS)) -o build/sanitized/bittrue/$(NATIVE)/_kernels.abi3.so
 	PYTHONPATH=build/sanitized ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" \
-		$(BIN)/pytest --quiet --numprocesses auto --capture sys tests/simulator/engines/test_native.py
+		$(BIN)/pytest --quiet --numprocesses auto --capture sys tests/simulator/engines/test_native.py tests/simulator/engines/test_native_integers.py
 
 test-long: $(INSTALLED)
 	$(BIN)/python tests/helpers/random_graphs.py 100000

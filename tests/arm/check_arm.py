@@ -12,6 +12,7 @@ import bittrue
 from bittrue.exporter.onnx.integer import pairs, writer
 from bittrue.layers.capture.captured import capture
 
+from helpers import int16_files
 from helpers.common import DATA, ROOT, SHARED, noise
 from helpers.export_cases import GROUPS, are_equal, exported, heavy_pairs, interpreted
 from helpers.float_kernels import KERNELS, kernel_case
@@ -81,6 +82,19 @@ def test_standard_int8_is_exact(on_arm, tmp_path):
         for mode in ("full", "integer"):
             file = bittrue.export(model, None, tmp_path / "net.onnx", mode).path.read_bytes()
             jobs[name, mode] = ("file", file, {f"input{index}": x for index, x in enumerate(inputs)})
+    results = on_arm(jobs)
+    assert not [(core, *key) for core in CORES for key in jobs if not are_equal(results[core][key], expected[key[0]])]
+
+
+def test_int16_and_4_bit_weights_are_exact(on_arm, tmp_path):
+    jobs, expected = {}, {}
+    for case in int16_files.CASES:
+        (tmp_path / "net.tflite").write_bytes(content := int16_files.single_operator(case, 1))
+        model, inputs = bittrue.load(tmp_path / "net.tflite"), int16_files.inputs_for(content, 3)
+        expected[case] = on_micro(content, inputs)
+        file = bittrue.export(model, None, tmp_path / "net.onnx", "integer").path.read_bytes()
+        jobs[case, "native"] = ("native", model.graph, inputs)
+        jobs[case, "integer"] = ("file", file, {f"input{index}": x for index, x in enumerate(inputs)})
     results = on_arm(jobs)
     assert not [(core, *key) for core in CORES for key in jobs if not are_equal(results[core][key], expected[key[0]])]
 
