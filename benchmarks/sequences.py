@@ -1,6 +1,7 @@
-"""A stream through models with state, beside tflite-micro: python benchmarks/sequences.py"""
+"""A stream through models with state, beside tflite-micro: python benchmarks/sequences.py [FILE.tflite ...]"""
 
 import importlib
+import sys
 from collections.abc import Callable
 from pathlib import Path
 
@@ -16,7 +17,8 @@ STEPS = 1000
 def contenders(path: Path) -> dict[str, Callable[[], np.ndarray]]:
     """Both on one thread, with the outputs checked first."""
     model = bittrue.load(path, sequence=True)
-    x = np.random.default_rng(0).integers(-128, 128, (STEPS, *model.input_shapes[0]), np.int8)
+    (first,) = model.graph.inputs.values()
+    x = np.random.default_rng(0).integers(first.low, first.high + 1, (STEPS, *first.shape), first.dtype)
     runtime = importlib.import_module("tflite_micro.python.tflite_micro.runtime")
     micro = runtime.Interpreter.from_file(str(path), arena_size=2**24)
     simulator = bittrue.Simulator(model, engine="native", threads=1)
@@ -40,7 +42,7 @@ def contenders(path: Path) -> dict[str, Callable[[], np.ndarray]]:
 def main() -> None:
     folder = SHARED / "int8-streaming"
     rows = []
-    for path in sorted(folder.glob("*.tflite")):
+    for path in [Path(name) for name in sys.argv[1:]] or sorted(folder.glob("*.tflite")):
         times = least_cpu_time(contenders(path), rounds=5)
         micro, native = times["tflite-micro"], times["native"]
         rows.append([path.stem, 1000 * micro, 1000 * native, micro / native])
