@@ -14,13 +14,15 @@ from bittrue.files.errors import InputError, listing, suggest
 from bittrue.files.paths import MAX_FILE_BYTES, existing
 from bittrue.files.tflite.model import IDENTIFIER
 
-SUFFIXES = (".c", ".cc", ".cpp", ".cxx", ".h", ".hh", ".hpp", ".inc")
+SUFFIXES = (".c", ".cc", ".cpp", ".cxx", ".h", ".hh", ".hpp", ".hxx", ".inc", ".ino")
 
 _STRING = r'"(?:\\.|[^"\\\n])*+"'
 _CHARACTER = r"'(?:\\.[0-9a-fA-F]{0,2}|[^'\\\n])'"
 _STRING_CHARACTER_OR_COMMENT = re.compile(rf"{_STRING}|{_CHARACTER}|//[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
-# The closing brace is optional, so that a file which is cut short can be told from one without a model.
-_INITIALIZER = re.compile(rf"\{{(?P<list>[^{{}};]*+)(?P<closing_brace>\}}?)|(?P<strings>(?:{_STRING}\s*+)++)")
+# A list starts with a number, a sign or a cast, so that a string after any other brace is still found. The closing
+# brace is optional, so that a file which is cut short can be told from one without a model.
+_LIST = r"\{(?=\s*+[-(0-9])(?P<list>[^{};]*+)(?P<closing_brace>\}?)"
+_INITIALIZER = re.compile(rf"{_LIST}|(?P<strings>(?:{_STRING}\s*+)++)")
 _ESCAPE = re.compile(r"\\(x[0-9a-fA-F]+|[0-7]{1,3}|.)")
 _NUMBER = re.compile(r"(?:\([\w ]+\))?\s*(?P<sign>-?)\s*(?P<digits>0[xX][0-9a-fA-F]+|0[bB][01]+|[0-9]+)[uUlL]*")
 _ARRAY_NAME = re.compile(r"\b([A-Za-z_]\w*+)\s*+\[(?!\[)([^\[\]]*+)\]")
@@ -113,6 +115,8 @@ def _declared(code: str, start: int) -> tuple[str, int]:
 
 def _models(path: Path) -> Iterator[_Array]:
     code = _code_of(path)
+    if _word_size(code) is not None:  # only the entries, for a source that includes them between its own braces
+        code = f"{{{code}}}"
     for initializer in _INITIALIZER.finditer(code):
         content = b""
         if initializer["strings"]:
@@ -144,7 +148,8 @@ def read_model(path: Path, name: str | None = None) -> bytes:
     if not models:
         raise InputError(
             f"{path}: holds no TFLite model as an array. Name the file that has the array's bytes, and not a header "
-            "that only declares it. A model that was compiled to code, as by Edge Impulse's EON, cannot be read."
+            "that only declares it. If it includes a .tflite file, as with INCBIN, name that file. A model that was "
+            "compiled to code, as by Edge Impulse's EON, cannot be read."
         )
     names = list(dict.fromkeys(model.name for model in models))
     if name is not None and name not in names:

@@ -61,6 +61,8 @@ SOURCES = {
     "32-bit words": f"const uint32_t model_tflite[] = {{{as_words(4)}}};",
     "64-bit words": f"const uint64_t model_tflite[] = {{{as_words(8)}}};",
     "string": f"const char model_tflite[] =\n{as_strings()};",
+    "string in braces": f"const char model_tflite[] = {{{as_strings()}}};",
+    "string in a namespace": f"namespace models {{\nconst char model_tflite[] = {as_strings()};\n}}",
     "the same twice": f"#ifdef A\n{as_xxd()}#else\n{as_xxd()}#endif\n",
 }
 
@@ -80,7 +82,15 @@ def test_each_way_of_saving_it(encoding, line_end, tmp_path):
     assert c_arrays.read_model(path) == MODEL
 
 
+@pytest.mark.parametrize(("name", "text"), [("model.inc", hexadecimal()), ("sketch.ino", as_xxd())], ids=["inc", "ino"])
+def test_the_entries_alone_and_a_sketch(name, text, cli, tmp_path):
+    (tmp_path / name).write_text(f"// generated\n  {text}\n")
+    assert c_arrays.read_model(tmp_path / name) == MODEL
+    assert "0_conv_2d" in cli("inspect", tmp_path / name).out
+
+
 REFUSED = {
+    'INCBIN(model, "model.tflite");': "as with INCBIN, name that file",
     "extern const unsigned char model_tflite[];": "holds no TFLite model.*only declares",
     as_xxd()[:-400]: "model_tflite, in line 1: is cut short",
     as_xxd() + as_xxd(OTHER, "second"): "holds the models model_tflite, second. Choose one, as in .*:model_tflite",
