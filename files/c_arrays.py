@@ -19,9 +19,9 @@ SUFFIXES = (".c", ".cc", ".cpp", ".cxx", ".h", ".hh", ".hpp", ".hxx", ".inc", ".
 _STRING = r'"(?:\\.|[^"\\\n])*+"'
 _CHARACTER = r"'(?:\\.[0-9a-fA-F]{0,2}|[^'\\\n])'"
 _STRING_CHARACTER_OR_COMMENT = re.compile(rf"{_STRING}|{_CHARACTER}|//[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
-# A list starts with a number, a sign or a cast, so that a string after any other brace is still found. The closing
-# brace is optional, so that a file which is cut short can be told from one without a model.
-_LIST = r"\{(?=\s*+[-(0-9])(?P<list>[^{};]*+)(?P<closing_brace>\}?)"
+# A brace starts no list if a string comes next, or is assigned next, as in a namespace. The closing brace is optional,
+# so that a file which is cut short can be told from one without a model.
+_LIST = r'\{(?!(?:[^{};]*?=)?\s*+")(?P<list>[^{};]*+)(?P<closing_brace>\}?)'
 _INITIALIZER = re.compile(rf"{_LIST}|(?P<strings>(?:{_STRING}\s*+)++)")
 _ESCAPE = re.compile(r"\\(x[0-9a-fA-F]+|[0-7]{1,3}|.)")
 _NUMBER = re.compile(r"(?:\([\w ]+\))?\s*(?P<sign>-?)\s*(?P<digits>0[xX][0-9a-fA-F]+|0[bB][01]+|[0-9]+)[uUlL]*")
@@ -115,7 +115,7 @@ def _declared(code: str, start: int) -> tuple[str, int]:
 
 def _models(path: Path) -> Iterator[_Array]:
     code = _code_of(path)
-    if _word_size(code) is not None:  # only the entries, for a source that includes them between its own braces
+    if "{" not in code and _word_size(code):  # only the entries, for a source that includes them between its braces
         code = f"{{{code}}}"
     for initializer in _INITIALIZER.finditer(code):
         content = b""
