@@ -17,7 +17,7 @@ from bittrue.files import InputError
 from bittrue.files.outputs import Overwrite
 from bittrue.files.samples import InputFiles
 from bittrue.graph.target import Target
-from bittrue.importer.source import split_source
+from bittrue.importer.source import names_tflite, split_source
 from bittrue.simulator.loading.provided_modules import provided
 from bittrue.targets.finding import find_target
 from bittrue.targets.max7800x.devices import MAX78002, Device
@@ -70,6 +70,11 @@ def _opened(
             raise InputError(f"{path}: holds its own weights and has no factory. Give it without -c and --arg.")
         yield path
         return
+    if names_tflite(model):
+        raise InputError(
+            f"{path}: convert does not read TFLite files. Other commands take a quantized one as it is. For a float "
+            "one, name the torch model or the ONNX file that it was made from."
+        )
     if checkpoint is None and suffix == ".py":
         raise InputError(f"{path}: no checkpoint is given, and its weights would be random. Add -c FILE.")
     # The model may have chip layers among its plain ones, and those can be built only for some chip.

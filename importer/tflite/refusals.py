@@ -29,7 +29,7 @@ def _diagnosis(network: Network, refused: Sequence[Operator]) -> tuple[str, str]
             )
 
     with_weights = [operator for operator in refused if operator.kind in _WITH_WEIGHTS]
-    quantize_fully = "Quantize the float model fully, with a representative data set, or give it to bittrue convert."
+    quantize_fully = "Quantize it fully, with representative data, or give its torch or ONNX source to bittrue convert."
     if any(_types(x, constant=False) & {*_FLOATS} and _types(x, constant=True) & {*_QUANTIZED} for x in with_weights):
         return (
             "is hybrid: its weights are quantized and its activations are not, so it has no exact answer",

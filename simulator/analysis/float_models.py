@@ -58,7 +58,8 @@ class _OnnxPredictor:
         except Exception as error:
             raise InputError(
                 f"{self._path}: takes {listing(port.shape for port in self._ports)}, and fails on "
-                f"{listing(array.shape for array in filled)}: {brief(error)}. Give the file that was quantized."
+                f"{listing(array.shape for array in filled)}: {brief(error)}. "
+                "Give the file that was converted or quantized."
             ) from error
 
     def __call__(self, inputs: Arrays) -> Arrays:

@@ -78,6 +78,7 @@ def test_memory_does_not_grow_with_the_data(command, cli, demo):
     assert peaks[2] < 1.1 * peaks[1]
 
 
+@pytest.mark.slow
 def test_torchrun_gives_the_totals_of_one_process(cli, demo):
     arguments = ["evaluate", *demo[:3], "--inputs", "inputs.npy", "--labels", "labels.npy", "--json"]
     assert "top-1" in cli(*arguments, "one.json").out

@@ -235,6 +235,7 @@ def without_torchscript(monkeypatch):
 
 @needs_dynamo
 @pytest.mark.parametrize("seed", [None, 0, 3, 7])
+@pytest.mark.slow
 def test_traced_modes_outlive_the_deprecated_exporter(seed, without_torchscript, tmp_path, capfd):
     source, x = (small_net(lambda y: y.view(len(y), -1).argmax(1)), X) if seed is None else random_network(seed)
     assert bittrue.export(source, x, tmp_path / "full.onnx").exactness == "exact"

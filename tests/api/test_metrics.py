@@ -407,6 +407,7 @@ if not torch.distributed.is_initialized() or torch.distributed.get_rank() == 1:
 """
 
 
+@pytest.mark.slow
 def test_torchrun_gives_the_metrics_of_one_process(demo):
     bittrue.export(segmenter(), X, "net.onnx", "integer")
     np.save("x.npy", X)

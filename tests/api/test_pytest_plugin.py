@@ -46,6 +46,7 @@ def test_sets_and_the_fixture_are_tests(cli, demo):
     assert printed.count("\nSince the recording, conv2: shift changed") == 2
 
 
+@pytest.mark.slow
 def test_each_parameter_gets_a_set_of_its_own(demo):
     texts = '@pytest.mark.parametrize("text", ["a/b", "a b", "é" * 200 + "1", "é" * 200 + "2"])'
     test = USERS_TEST.replace("def test_digits(golden)", f"import pytest\n{texts}\ndef test_digits(golden, text)")
@@ -78,6 +79,7 @@ def test_assertions(tmp_path):
             assert_nodes(path, **meaningless)
 
 
+@pytest.mark.slow
 def test_the_advice_mends_a_changed_or_damaged_set_of_a_test(demo):
     Path("test_user.py").write_text(USERS_TEST.replace("golden", "bittrue_golden"))
     assert "1 passed" in run_pytest("--golden-update")
@@ -130,6 +132,7 @@ def test_another_plugin_keeps_its_fixture_and_its_option(theirs, order, tmp_path
     assert "1 passed" in run_pytest(*plugins, "--bittrue-golden-update")
 
 
+@pytest.mark.slow
 def test_the_advice_names_the_option_that_is_bittrues(demo):
     Path("conftest.py").write_text(THEIR_PLUGIN)
     Path("test_user.py").write_text(USERS_TEST.replace("golden", "bittrue_golden"))

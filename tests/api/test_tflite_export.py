@@ -74,6 +74,7 @@ def test_random_network(seed, exported):
 
 @needs_shared
 @pytest.mark.parametrize("name", NETWORKS)
+@pytest.mark.slow
 def test_real_network(name, exported):
     model, expected = network(name)
     x, outputs = expected["input"], outputs_of(expected)

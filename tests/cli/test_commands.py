@@ -13,6 +13,7 @@ from helpers.common import NETWORKS, SHARED, assert_same, needs_shared, network_
 
 @needs_shared
 @pytest.mark.parametrize("name", NETWORKS)
+@pytest.mark.slow
 def test_real_networks(name, cli, tmp_path):
     model, answers = network_arguments(name), SHARED / "networks" / name / "expected.npz"
     expected = dict(np.load(answers))

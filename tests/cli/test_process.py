@@ -24,6 +24,7 @@ def unread(*arguments, streams=("stdout", "stderr")):
     return done.returncode, done.stderr or b""
 
 
+@pytest.mark.slow
 def test_a_closed_pipe_changes_no_status_and_no_report(cli, demo):
     Path("model.py").write_text("print('loading' * 9999)\n" + Path("model.py").read_text())
     cli("golden", "record", *demo, "--vectors", "2", "-o", "set")

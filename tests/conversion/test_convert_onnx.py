@@ -28,6 +28,7 @@ EXPORTS = [
 
 
 @pytest.mark.parametrize(("name", "way"), EXPORTS)
+@pytest.mark.slow
 def test_a_file_converts_as_its_model_does(name, way, tmp_path):
     make, shape, layers = CASES[name]
     model, x = lively(make()), torch.randn(64, *shape)

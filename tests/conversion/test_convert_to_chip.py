@@ -28,6 +28,7 @@ def written(model, shape, device, folder, source=None):
 
 
 @pytest.mark.parametrize("name", DEVICES)
+@pytest.mark.slow
 def test_mlperf_tiny_ends_in_a_description(name, cli, tmp_path):
     make, shape = MLPERF[name]
     written(lively(make()), shape, DEVICES[name], tmp_path)

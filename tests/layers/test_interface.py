@@ -195,6 +195,7 @@ def trained_model(stage):
 @exporters
 @pytest.mark.parametrize("simplify", [False, True])
 @pytest.mark.parametrize("stage", ["float", "template", "QAT", "QAT, not folded"])
+@pytest.mark.slow
 def test_a_model_in_training_exports(stage, simplify, dynamo, tmp_path):
     model, x = trained_model(stage), noise(2, 3, 8, 8) / np.float32(128)
     expected = forward(model, x)

@@ -62,6 +62,7 @@ def boundaries(dtype):
 
 @exporters
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.float16], ids=str)
+@pytest.mark.slow
 def test_rounding_is_exact(dtype, dynamo, tmp_path):
     model, x = Every(NUMBERS), boundaries(dtype)
     export(model, torch.ones_like(x[:2]), tmp_path / "net.onnx", dynamo)

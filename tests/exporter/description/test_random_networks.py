@@ -118,6 +118,7 @@ def by_size(outputs):
 
 
 @pytest.mark.parametrize("first", range(0, 120, 20))
+@pytest.mark.slow
 def test_what_is_written_passes_the_check_and_is_the_model(first, cli, tmp_path):
     written = 0
     for seed in range(first, first + 20):
