@@ -15,7 +15,6 @@ from bittrue.simulator.analysis.model_inputs import ModelInputs
 from bittrue.simulator.loading.provided_modules import provided
 from bittrue.simulator.loading.trained_module import load_trained
 from bittrue.targets.max7800x.devices import MAX78000, Device
-from bittrue.targets.onnx_runtime.target import OnnxRuntime
 
 
 @contextmanager
@@ -26,7 +25,7 @@ def named_float_model(
 
     `weights` is the value of --float. `model_file` is that of --float-model, whose factory gets the `arguments`.
     """
-    is_real = inputs.coding is not None or isinstance(inputs.model.target, OnnxRuntime)
+    is_real = inputs.coding is not None or inputs.model.target.has_ports_of_float_model
     is_onnx = weights is not None and weights.suffix.lower() == ".onnx"
     if model_file and (weights is None or is_onnx):
         raise InputError(

@@ -16,4 +16,7 @@ class Target:
     # with their final scale. Those layers are then the reference of every comparison. Without it, inputs and outputs
     # keep their own types, and the interpreter is the reference.
     has_simulate_mode: bool
-    channel_axis: int  # where its tensors have their channels or classes, not counting the batch axis: 0 or -1
+    # Where its tensors have their channels or classes, not counting the batch axis: 0 or -1. None if each file decides.
+    channel_axis: int | None
+    quantizes_ties_to_even: bool = False  # how it quantizes a real input. Otherwise ties go away from zero
+    has_ports_of_float_model: bool = False  # whether its files keep the float model's inputs and outputs, in layout too

@@ -14,7 +14,6 @@ from bittrue.files import InputError, PathLike, brief, listing, values
 from bittrue.files.values import Array, Arrays, Batch
 from bittrue.graph.model import Model
 from bittrue.graph.port_quantization import PortQuantization, Quantization
-from bittrue.targets.onnx_runtime.target import OnnxRuntime
 
 if TYPE_CHECKING:
     import onnx
@@ -142,7 +141,7 @@ def open_float_model(float_model: Any, model: Model, on_real_data: bool) -> Pred
     """The module or ONNX file that a converted model or a quantized ONNX file came from, or else a trained module."""
     if on_real_data:
         return _plain_predictor(float_model)
-    if isinstance(model.target, OnnxRuntime):
+    if model.target.has_ports_of_float_model:
         return _in_own_numbers(_plain_predictor(float_model), model)
     return _twin_predictor(float_model, model)
 

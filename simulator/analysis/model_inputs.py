@@ -18,7 +18,6 @@ from bittrue.files.values import Array, Batch
 from bittrue.graph import interpreter, ops
 from bittrue.graph.coding import Coding
 from bittrue.graph.model import Model
-from bittrue.targets.onnx_runtime.target import OnnxRuntime
 
 # Passes batches on, and may show a progress bar. It is also given the number of inputs and a title.
 Progress = Callable[[Iterable[Batch], int, str], Iterator[Batch]]
@@ -105,7 +104,7 @@ def quantize_input(model: Model, index: int, real: Array) -> Array:
     port = list(model.graph.inputs.values())[index]  # a file without a graph has no scales, and is refused here
     if port.scale is None:
         raise InputError(f"the model's input{index} has no scale to quantize real values with. Give it {dtype}.")
-    if isinstance(model.target, OnnxRuntime):
+    if model.target.quantizes_ties_to_even:
         op = ops.Quantize(port.scale, port.zero_point, dtype=dtype, ties_to_even=True)
         return interpreter.evaluate(op, values.to_type(real, "float32")).astype(dtype)
     return values.quantize(real, port.scale, port.zero_point, dtype)

@@ -22,7 +22,6 @@ from bittrue.graph.graph import Node
 from bittrue.graph.model import Model
 from bittrue.simulator.analysis.metrics import Scoring
 from bittrue.simulator.analysis.scores import Metrics
-from bittrue.targets.onnx_runtime.target import OnnxRuntime
 
 # A file's operators and torch functions that change only how values are stored, and those that also move them
 _CONVERT_VALUES = {"quantize", "dequantize", "quantizelinear", "dequantizelinear", "cast"}
@@ -128,7 +127,7 @@ def _traced_channel_axis(model: Model) -> int | None:
 
 def _channel_axis(model: Model) -> int | None:
     """Of the first output, without the batch axis: 0 or -1. None if it is not known to be either."""
-    if not isinstance(model.target, OnnxRuntime) or not model.has_graph:
+    if model.target.channel_axis is not None or not model.has_graph:
         return model.target.channel_axis
     axis = _traced_channel_axis(model)
     if axis == 0:

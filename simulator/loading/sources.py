@@ -11,17 +11,18 @@ from typing import TYPE_CHECKING, Any
 from bittrue.files import InputError, c_arrays, listing, samples, values
 from bittrue.files.values import Shape
 from bittrue.graph.model import Model, require_runnable
-from bittrue.graph.ops import Pool
+from bittrue.graph.ops import FloatAverage, Pool
 from bittrue.importer import conversion_record
 from bittrue.importer.source import Source, kind_of, split_source
 from bittrue.simulator.builds.hazards import warn_of_uncertain_layers
+from bittrue.simulator.engines.quantized_onnx_file import QuantizedOnnxFile
 from bittrue.simulator.loading.integer_files import open_model
 from bittrue.simulator.loading.objects import AnyModel
 from bittrue.simulator.loading.provided_modules import provided
 from bittrue.targets.finding import find_target
 from bittrue.targets.max7800x.described import Described
 from bittrue.targets.max7800x.placement.check import warn_of_faults
-from bittrue.targets.onnx_runtime.target import ONNX_RUNTIME, OnnxRuntime
+from bittrue.targets.onnx_runtime.target import ONNX_RUNTIME
 
 if TYPE_CHECKING:
     from torch import nn
@@ -45,9 +46,10 @@ def _require_shapes(candidates: CandidateShapes) -> None:
 
 
 def _may_have_averages(model: Model) -> bool:
-    if not model.has_graph or isinstance(model.target, OnnxRuntime):
+    if not model.has_graph or isinstance(model.file, QuantizedOnnxFile):
         return True
-    return any(isinstance(node.op, Pool) and node.op.kind == "avg" for node in model.graph.nodes)
+    operations = [node.op for node in model.graph.nodes]
+    return any(isinstance(op, FloatAverage) or (isinstance(op, Pool) and op.kind == "avg") for op in operations)
 
 
 def _open_integer_file(source: Source, candidates: CandidateShapes, belief: samples.Belief) -> Model:
@@ -62,7 +64,7 @@ def _open_integer_file(source: Source, candidates: CandidateShapes, belief: samp
     if source.device is not None:
         wanted = find_target(source.device).name
         if wanted != model.target.name:
-            if isinstance(model.target, OnnxRuntime):
+            if isinstance(model.file, QuantizedOnnxFile):
                 raise InputError(
                     f"{path}: is computed for the device {model.target.name}, not {wanted}. Leave the device out, or "
                     f"make a model for that one with bittrue convert --device {wanted}."

@@ -13,7 +13,9 @@ class OnnxRuntime(Target):
     """
 
     has_simulate_mode: bool = False
-    channel_axis: int = 0
+    channel_axis: int | None = None
+    quantizes_ties_to_even: bool = True
+    has_ports_of_float_model: bool = True
 
 
 ONNX_RUNTIME = OnnxRuntime(name="onnxruntime")

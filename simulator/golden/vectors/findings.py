@@ -87,7 +87,7 @@ class Examiner:
     def __init__(self, model: Model) -> None:
         self._model = model
         self._graph = self._as_examined(model.graph)
-        self._channel_axis = model.target.channel_axis
+        self._channel_axis = model.target.channel_axis or 0  # where a file decides, they are mostly first
         self._variants: dict[str, dict[str, Graph]] = {layer.name: {} for layer in model.graph.layers}
         for name, variant in _variants(model).items():
             for layer in layers_computed_otherwise(model.graph, variant):  # in any other, it is proven harmless
