@@ -82,8 +82,10 @@ def _word_size(body: str) -> int | None:
     """That at which the list starts as a TFLite file does. None if it is no model."""
     first_entries = body.split(",", 8)[:8]
     for size in _WORD_SIZES:
-        words = (_word(entry, size) or bytes(size) for entry in first_entries)
-        if b"".join(words)[4:8] == IDENTIFIER:
+        start = b""
+        for entry in first_entries:
+            start += _word(entry, size) or bytes(size)
+        if start[4:8] == IDENTIFIER:
             return size
     return None
 
