@@ -91,7 +91,7 @@ def _word_size(body: str) -> int | None:
 
 
 def _listed_bytes(body: str, size: int, where: str) -> bytes:
-    words = []
+    words: list[bytes] = []
     for entry in body.rstrip().removesuffix(",").split(","):
         word = _word(entry, size)
         if word is None:
