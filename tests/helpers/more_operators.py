@@ -1,6 +1,8 @@
 """Seeded files for the operators that rearrange, gather, add up and divide. Nothing here is bittrue's."""
 
 import math
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 import pytest
@@ -10,7 +12,8 @@ from helpers.litert import schema, unpacked
 
 _OPTIONS = {"L2_NORMALIZATION": "L2Norm", "BATCH_MATMUL": "BatchMatMul"}
 _OPTIONS |= dict.fromkeys(("SUM", "REDUCE_MAX", "REDUCE_MIN"), "Reducer")
-# So large that it always comes fresh from the system, as zeros. SPACE_TO_BATCH_ND pads with what it finds there.
+# So large that in a new process it comes fresh from the system, as zeros.
+# SPACE_TO_BATCH_ND pads with what it finds there.
 _ARENA_BYTES = 2**26
 
 
@@ -282,7 +285,19 @@ def seeded_inputs(content, dtype, count):
 
 
 def answers(content, inputs):
-    """tflite-micro's outputs, each as (inputs, values)."""
+    """tflite-micro's outputs, each as (inputs, values).
+
+    SPACE_TO_BATCH_ND pads with memory that it never sets, so such a file runs in a new process, with a zeroed arena.
+    """
+    pytest.importorskip("tflite_micro")
+    codes = {code.builtinCode for code in unpacked(content).operatorCodes}
+    if schema.BuiltinOperator.SPACE_TO_BATCH_ND not in codes:
+        return _answers_in_this_process(content, inputs)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_answers_in_this_process, content, inputs).result()
+
+
+def _answers_in_this_process(content, inputs):
     runtime = pytest.importorskip("tflite_micro.python.tflite_micro.runtime")
     interpreter, graph = (
         runtime.Interpreter.from_bytes(content, arena_size=_ARENA_BYTES),
