@@ -164,6 +164,19 @@ class Network:
         return model.train(not simulate)
 
 
+def micro_runner(path: Path) -> Callable[[np.ndarray], np.ndarray]:
+    """A function that runs one input on the tflite-micro package, and returns the first output."""
+    runtime = importlib.import_module("tflite_micro.python.tflite_micro.runtime")
+    micro = runtime.Interpreter.from_file(str(path), arena_size=2**24)
+
+    def run(row: np.ndarray) -> np.ndarray:
+        micro.set_input(row, 0)
+        micro.invoke()
+        return micro.get_output(0).copy()
+
+    return run
+
+
 def networks(names: list[str]) -> list[Network]:
     listing = SHARED / "networks" / "cases.json"
     cases = json.loads(listing.read_text()) if listing.is_file() else {}

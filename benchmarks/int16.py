@@ -1,14 +1,13 @@
 """Layers on int16 in the native engine, beside tflite-micro, on one thread: python benchmarks/int16.py"""
 
 import functools
-import importlib
 import statistics
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from harness import cpu, least_cpu_time, show
+from harness import cpu, least_cpu_time, micro_runner, show
 
 import bittrue
 from bittrue.files.tflite.model import Network, Operator, Tensor
@@ -65,14 +64,7 @@ def seconds(path: Path) -> dict[str, float]:
     """With the engine's outputs checked first."""
     model = bittrue.load(path)
     x = np.random.default_rng(1).integers(-(2**15), 2**15, (BATCH, *model.input_shapes[0]), np.int16)
-    runtime = importlib.import_module("tflite_micro.python.tflite_micro.runtime")
-    micro = runtime.Interpreter.from_file(str(path), arena_size=2**24)
-
-    def on_micro(row: np.ndarray) -> np.ndarray:
-        micro.set_input(row, 0)
-        micro.invoke()
-        return micro.get_output(0).copy()
-
+    on_micro = micro_runner(path)
     simulator = bittrue.Simulator(model, engine="native", threads=1)
     if not np.array_equal(simulator.run(x)[0], np.concatenate([*map(on_micro, x[:, None])])):
         raise SystemExit("The native engine gives wrong outputs, so it is not timed.")

@@ -2,13 +2,12 @@
 
 import contextlib
 import functools
-import importlib
 import statistics
 from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
-from harness import SHARED, at_peak, cpu, interleaved, show
+from harness import SHARED, at_peak, cpu, interleaved, micro_runner, show
 
 import bittrue
 from bittrue.graph.model import Model
@@ -23,14 +22,7 @@ PEERS = ["tflite-micro", "XNNPACK"]
 def contenders(path: Path, model: Model) -> dict[str, Callable[[], object]]:
     """All on one thread, with the engines' outputs checked first."""
     x = np.random.default_rng(0).integers(-128, 128, (BATCH, *model.input_shapes[0]), np.int8)
-    runtime = importlib.import_module("tflite_micro.python.tflite_micro.runtime")
-    micro = runtime.Interpreter.from_file(str(path), arena_size=2**24)
-
-    def on_micro(row: np.ndarray) -> np.ndarray:
-        micro.set_input(row, 0)
-        micro.invoke()
-        return micro.get_output(0).copy()
-
+    on_micro = micro_runner(path)
     rows = list(x[:, None])
     expected = np.concatenate([*map(on_micro, rows)])
     found: dict[str, Callable[[], object]] = {"tflite-micro": lambda: [*map(on_micro, rows)]}

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from bittrue.files.errors import InputError, listing, suggest
-from bittrue.files.paths import MAX_FILE_BYTES, existing
+from bittrue.files.paths import MAX_FILE_BYTES, read_ascii
 from bittrue.files.tflite.model import IDENTIFIER
 
 SUFFIXES = (".c", ".cc", ".cpp", ".cxx", ".h", ".hh", ".hpp", ".hxx", ".inc", ".ino")
@@ -57,8 +57,8 @@ def _simplified(token: re.Match[str]) -> str:
 
 
 def _code_of(path: Path) -> str:
-    """Only the ASCII in it matters. Latin-1 takes any bytes, and dropping the zeros makes UTF-16 readable too."""
-    text = existing(path, "C source").read_bytes().replace(b"\0", b"").decode("latin-1")
+    """The source without its comments, and with each character literal as a number."""
+    text = read_ascii(path, "C source")
     with_plain_line_ends = text.replace("\r\n", "\n").replace("\r", "\n")
     return _STRING_CHARACTER_OR_COMMENT.sub(_simplified, with_plain_line_ends.replace("\\\n", ""))
 

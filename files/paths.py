@@ -51,6 +51,12 @@ def existing(path: PathLike, what: str, limit: int | None = MAX_FILE_BYTES) -> P
     return file
 
 
+def read_ascii(path: Path, what: str) -> str:
+    """For a file in which only the ASCII matters. Latin-1 takes any bytes, and dropping zeros makes UTF-16 readable."""
+    content = existing(path, what).read_bytes()
+    return content.replace(b"\0", b"").decode("latin-1")
+
+
 @contextmanager
 def reading(path: PathLike, what: str) -> Iterator[None]:
     """Report whatever a parser raises on a damaged file as the user's error that it is."""

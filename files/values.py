@@ -116,6 +116,13 @@ def typed(arrays: Sequence[Array], types: Types) -> Batch:
     return tuple(map(to_type, arrays, types) if types else map(to_chip, arrays))
 
 
+def without_batch_axis(shape: Shape) -> Shape:
+    """The graph's shape for a tensor that has this shape in a TFLite or ONNX file, when the file runs one input."""
+    if len(shape) > 1 and shape[0] == 1:
+        return shape[1:]
+    return shape or (1,)
+
+
 def check_size(shape: Shape) -> None:
     if min(shape, default=0) < 1 or math.prod(shape) > MAX_TENSOR_VALUES:
         raise InputError(f"an input of shape {shape} is empty or past the limit of {MAX_TENSOR_VALUES} values.")

@@ -15,7 +15,7 @@ from bittrue.files import MAX_TEXT_BYTES, PathLike, existing, parsing, reading
 from bittrue.files.tflite.metadata import CONVERSION_ENTRY
 from bittrue.graph.conversion_record import ENCODED_INPUTS, KEEP_WINNER, ConversionRecord
 from bittrue.importer.source import kind_of, names_tflite, split_source, tflite_content
-from bittrue.importer.tflite.coding import of_tflite
+from bittrue.importer.tflite.coding import of_content
 
 WRITTEN_BY_CONVERT = "Written by bittrue convert"
 DESCRIBED_FROM_CONVERSION = "Its input is encoded as bittrue convert chose."
@@ -77,7 +77,7 @@ def _of_export(model: PathLike) -> ConversionRecord | None:
     if CONVERSION_ENTRY.encode() not in content and ENCODED_INPUTS.encode() not in content:
         return None
     record = ConversionRecord.found_in(content)
-    coding = of_tflite(model) if names_tflite(model) else None
+    coding = of_content(content, model) if names_tflite(model) else None
     if coding is None:
         return record
     return ConversionRecord.of_int8_model(record.calibration, coding.left_out[0])

@@ -16,12 +16,12 @@ from onnx import helper, numpy_helper
 from bittrue.files import onnx_metadata
 from bittrue.files.tflite.metadata import INDICES_ENTRY
 from bittrue.files.tflite.model import Network, Operator, Tensor, metadata_entry
+from bittrue.files.values import without_batch_axis
 from bittrue.graph import in_onnx, interpreter
 from bittrue.graph.graph import Graph
 from bittrue.graph.model import Tail
 from bittrue.importer.onnx.quantized.tail import Start, TailRunner
 from bittrue.importer.tflite import naming, variables
-from bittrue.importer.tflite.layer_builder import without_batch_axis
 from bittrue.importer.tflite.operators import READERS, signature
 from bittrue.importer.tflite.reading import to_graph
 from bittrue.targets.tflite_micro.arithmetic import ACTIVATION_LIMITS

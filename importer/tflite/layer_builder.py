@@ -12,7 +12,7 @@ import numpy as np
 
 from bittrue.files import InputError
 from bittrue.files.tflite.model import Operator, Tensor
-from bittrue.files.values import MAX_TENSOR_VALUES, Array, Shape, check_size
+from bittrue.files.values import MAX_TENSOR_VALUES, Array, Shape, check_size, without_batch_axis
 from bittrue.graph import ops
 from bittrue.graph.builder import GraphBuilder
 from bittrue.graph.graph import State, input_name
@@ -22,13 +22,6 @@ from bittrue.targets.tflite_micro.target import MicroBuild, kernel_of
 
 _MOST_CONSTANT_BYTES = 4 * MAX_TENSOR_VALUES  # of constants and indices, counted at each use
 _BYTES_PER_INDEX = 64  # as Python holds them
-
-
-def without_batch_axis(shape: Shape) -> Shape:
-    """The graph's shape for a tensor that has this shape in the file."""
-    if len(shape) > 1 and shape[0] == 1:
-        return shape[1:]
-    return shape or (1,)
 
 
 def value_of(tensor: Tensor) -> ops.Value:

@@ -4,9 +4,9 @@ from bittrue.files import InputError, PathLike, in_words, place, reading
 from bittrue.files.tflite.metadata import CHIP_EXPORT_ENTRY, DEVICE_ENTRY
 from bittrue.files.tflite.model import Network
 from bittrue.files.tflite.reader import read_network
+from bittrue.files.values import without_batch_axis
 from bittrue.graph.model import Model
 from bittrue.importer.tflite import float_tail
-from bittrue.importer.tflite.layer_builder import without_batch_axis
 from bittrue.importer.tflite.reading import to_graph
 from bittrue.targets.finding import find_target
 from bittrue.targets.tflite_micro.target import BUILDS, TFLITE_MICRO, MicroBuild

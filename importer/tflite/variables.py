@@ -12,10 +12,10 @@ import numpy as np
 
 from bittrue.files import InputError, UnsupportedError, place
 from bittrue.files.tflite.model import Network, Operator, Tensor
-from bittrue.files.values import Array
+from bittrue.files.values import Array, without_batch_axis
 from bittrue.graph.definition import Activation, Variable
 from bittrue.importer.tflite import naming
-from bittrue.importer.tflite.layer_builder import LayerBuilder, NetworkBuilder, without_batch_axis
+from bittrue.importer.tflite.layer_builder import LayerBuilder, NetworkBuilder
 
 WITHOUT_A_LAYER = ("CALL_ONCE", "VAR_HANDLE", "ASSIGN_VARIABLE")
 # Which operands of an operator may be variable tensors.

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx
 
-from bittrue.files.values import LOWEST, Array, Shape
-from bittrue.importer.onnx.quantized.expressions import Expression, constant, without_batch_axis
+from bittrue.files.values import LOWEST, Array, Shape, without_batch_axis
+from bittrue.importer.onnx.quantized.expressions import Expression, constant
 from bittrue.importer.onnx.quantized.tensors import Constant, Integers, NotExactError, Reals, Tensor
 from bittrue.targets.onnx_runtime.arithmetic import Quantization
 

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from bittrue.files.values import Array, Shape, check_size
+from bittrue.files.values import Array, Shape, check_size, without_batch_axis
 from bittrue.graph import ops
 
 
@@ -31,13 +31,6 @@ class Expression:
 def constant(values: Array) -> Expression:
     op = ops.Constant(values)
     return Expression(op.infer(), op=op)
-
-
-def without_batch_axis(shape: Shape) -> Shape:
-    """The graph's shape for a tensor that has this shape in the file, when the file runs one input."""
-    if len(shape) > 1 and shape[0] == 1:
-        return shape[1:]
-    return shape or (1,)
 
 
 def in_rank_of(result_shape: Shape, operand: Expression, shape: Shape) -> Expression:

@@ -7,10 +7,10 @@ import numpy as np
 from onnx import helper
 
 from bittrue.files import InputError
-from bittrue.files.values import HIGHEST, LOWEST, Array, Shape
+from bittrue.files.values import HIGHEST, LOWEST, Array, Shape, without_batch_axis
 from bittrue.graph import ops
 from bittrue.importer.onnx.quantized.call import BYTES, Call, to_signed
-from bittrue.importer.onnx.quantized.expressions import Expression, without_batch_axis
+from bittrue.importer.onnx.quantized.expressions import Expression
 from bittrue.importer.onnx.quantized.tensors import (
     Constant,
     Integers,

@@ -10,14 +10,14 @@ from onnx import inliner, numpy_helper
 
 from bittrue.files import InputError, PathLike, place, reading
 from bittrue.files.onnx_reading import with_nodes_in_order
-from bittrue.files.values import LOWEST, Array, Shape
+from bittrue.files.values import LOWEST, Array, Shape, without_batch_axis
 from bittrue.graph import in_onnx, ops
 from bittrue.graph.graph import Output, input_name
 from bittrue.graph.model import Model, Tail
 from bittrue.importer.onnx.quantized import ports, qoperators, quantizing, refusals, rules, tail
 from bittrue.importer.onnx.quantized.call import Batch, Call, attributes_of
 from bittrue.importer.onnx.quantized.double_pairs import DoublePairs
-from bittrue.importer.onnx.quantized.expressions import Expression, without_batch_axis
+from bittrue.importer.onnx.quantized.expressions import Expression
 from bittrue.importer.onnx.quantized.layers import FileLayer, LayerWriter
 from bittrue.importer.onnx.quantized.tensors import Constant, Inexact, Integers, LookUp, NotExactError, Reals, Tensor
 from bittrue.targets.onnx_runtime.arithmetic import Quantization

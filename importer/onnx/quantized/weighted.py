@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bittrue.files import InputError
-from bittrue.files.values import HIGHEST, LOWEST, Array, Shape
+from bittrue.files.values import HIGHEST, LOWEST, Array, Shape, without_batch_axis
 from bittrue.graph import ops
 from bittrue.graph.ops.value import INT32_RANGE, is_within
 from bittrue.importer.onnx.quantized import windows
 from bittrue.importer.onnx.quantized.call import BYTES, Call, Operand
-from bittrue.importer.onnx.quantized.expressions import Expression, without_batch_axis
+from bittrue.importer.onnx.quantized.expressions import Expression
 from bittrue.importer.onnx.quantized.tensors import Constant, NotExactError, Reals, Tensor
 from bittrue.targets.onnx_runtime import arithmetic
 from bittrue.targets.onnx_runtime.arithmetic import Quantization

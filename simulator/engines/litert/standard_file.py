@@ -13,12 +13,11 @@ from bittrue.files.tflite import schema
 from bittrue.files.tflite.metadata import CONVERSION_ENTRY
 from bittrue.files.tflite.model import IDENTIFIER, Network, Tensor
 from bittrue.files.tflite.reader import read_network
-from bittrue.files.values import Array, Batch, Shape
+from bittrue.files.values import Array, Batch, Shape, without_batch_axis
 from bittrue.graph import serialize
 from bittrue.graph.model import Interface, Model, Run
 from bittrue.graph.port_quantization import PortQuantization
 from bittrue.importer.tflite import float_tail, naming
-from bittrue.importer.tflite.layer_builder import without_batch_axis
 from bittrue.importer.tflite.reading import to_graph
 from bittrue.simulator.engines.file_runner import DeclaredInput, FileRunner
 from bittrue.simulator.engines.litert import micro_package

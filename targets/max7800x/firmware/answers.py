@@ -15,9 +15,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bittrue.files import InputError
+from bittrue.files.paths import read_ascii
 from bittrue.files.values import Array
 from bittrue.targets.max7800x.devices import Memory
-from bittrue.targets.max7800x.firmware.c_source import defined_arrays, read_text
+from bittrue.targets.max7800x.firmware.c_source import defined_arrays
 from bittrue.targets.max7800x.placement.layout import WORD_BYTES, Indices
 from bittrue.targets.max7800x.placement.masks import INSTANCES, LANES, QUADRANTS
 
@@ -64,7 +65,7 @@ def _words_of_records(path: Path, array: list[int]) -> list[_ExpectedWord]:
 
 def _words_of_c_checks(path: Path) -> list[_ExpectedWord]:
     """Older versions of the generator write a line of C for each word."""
-    checks = _CHECK_IN_C.findall(read_text(path, "known answer"))
+    checks = _CHECK_IN_C.findall(read_ascii(path, "known answer"))
     return [
         _ExpectedWord(int(start, 16), int(mask, 16) if mask else _WHOLE_WORD, int(word, 16))
         for start, mask, word in checks
@@ -145,7 +146,7 @@ def _results(path: Path, lines: list[str], size: int) -> list[dict[int, int]]:
 
 def read_print_out(path: Path, shapes: list[tuple[int, ...]], wide: bool) -> PrintOut | None:
     """None if the file has neither a line such as `[ -10733] -> Class 0: 33.3%`, nor a failed self-test."""
-    lines = re.split(r"\r*\n|\r", read_text(path, "print-out"))
+    lines = re.split(r"\r*\n|\r", read_ascii(path, "print-out"))
     failure = _failure(lines)
     has_results = any(_CLASS_LINE.search(line) for line in lines)
     if not has_results and failure is None:

@@ -1,9 +1,10 @@
-"""Reading text and arrays of words from generated C files. They are searched with patterns, and never compiled."""
+"""Reading arrays of words from generated C files. They are searched with patterns, and never compiled."""
 
 import re
 from pathlib import Path
 
-from bittrue.files import InputError, existing
+from bittrue.files import InputError
+from bittrue.files.paths import read_ascii
 
 _COMMENT = re.compile(r"//[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
 # The closing brace is optional, so that a file which is cut short can be told from one without the array.
@@ -11,15 +12,9 @@ _ARRAY = re.compile(r"#define\s+(?P<name>\w+)[\s\\]+\{(?P<body>[^{}#]*)(?P<closi
 _WORD = re.compile(r"0[xX][0-9a-fA-F]{1,8}|0")
 
 
-def read_text(path: Path, what: str) -> str:
-    """Only the ASCII in it matters. Latin-1 takes any bytes, and dropping the zeros makes UTF-16 readable too."""
-    content = existing(path, what).read_bytes()
-    return content.replace(b"\0", b"").decode("latin-1")
-
-
 def defined_arrays(path: Path, what: str) -> dict[str, list[int]]:
     """The words of each `#define NAME { 0x..., ... }`, by its name."""
-    code = _COMMENT.sub("", read_text(path, what))
+    code = _COMMENT.sub("", read_ascii(path, what))
     arrays = {}
     for array in _ARRAY.finditer(code):
         name = array["name"]
