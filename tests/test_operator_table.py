@@ -9,9 +9,9 @@ HEADING = "| operators | types |\n|---|---|\n"
 
 
 def wanted_table():
-    """Operators that take the same types share a row."""
+    """Operators that take the same types share a row. Other tests change the order of `READERS`, so it is sorted."""
     rows = {}
-    for kind, signatures in READERS.items():
+    for kind, signatures in sorted(READERS.items()):
         rows.setdefault("; ".join(sorted(signatures, key=lambda text: (len(text), text))), []).append(f"`{kind}`")
     return HEADING + "".join(f"| {', '.join(kinds)} | {types.replace('->', '→')} |\n" for types, kinds in rows.items())
 
