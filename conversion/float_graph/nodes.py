@@ -28,6 +28,11 @@ class Node:
     def channel_axis(self) -> int:
         return 0
 
+    @property
+    def is_pointwise(self) -> bool:
+        """Whether each value of the result is one and the same function of the operands' values at its position."""
+        return False
+
     def compute(self, *operands: Tensor) -> Tensor:
         """The result for a batch, given the results of `inputs`."""
         raise NotImplementedError
@@ -40,6 +45,11 @@ class Affine(Node):
     gain: Tensor
     offset: Tensor
     is_batch_norm: bool = False
+
+    @property
+    def is_pointwise(self) -> bool:
+        is_uniform = all(bool(values.min() == values.max()) for values in (self.gain, self.offset))
+        return type(self) is Affine and is_uniform
 
     def compute(self, *operands: Tensor) -> Tensor:
         return operands[0] * self.gain + self.offset
@@ -78,6 +88,10 @@ class Activation(Node):
 
     function: Literal["ReLU", "Abs"] | None = None
     ceiling: float | None = None  # as ReLU6 has; the integer model gets a scale at which it saturates there
+
+    @property
+    def is_pointwise(self) -> bool:
+        return type(self) is Activation
 
     def activate(self, values: Tensor) -> Tensor:
         if self.function == "ReLU":
@@ -162,6 +176,10 @@ class Sum(Node):
     """Adds tensors of one shape, or subtracts all the others from the first."""
 
     subtracts: bool = False
+
+    @property
+    def is_pointwise(self) -> bool:
+        return True
 
     def compute(self, *operands: Tensor) -> Tensor:
         return functools.reduce(torch.sub if self.subtracts else torch.add, operands)

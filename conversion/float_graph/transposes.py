@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from bittrue.conversion.float_graph.graph import FloatGraph
-from bittrue.conversion.float_graph.nodes import Activation, Affine, Glue, Node, QdqPair, Sum, glue_op
+from bittrue.conversion.float_graph.nodes import Affine, Glue, Node, QdqPair, glue_op
 from bittrue.files.values import Array, Shape
 from bittrue.graph import ops
 
@@ -42,7 +42,7 @@ def for_transposed_operands(node: Node, order: Shape) -> Node | None:
         return replace(node, shape=shape, gain=node.gain.permute(order), offset=node.offset.permute(order))
     if isinstance(node, QdqPair):
         return replace(node, shape=shape, order=tuple(node.order[axis] for axis in order))
-    if type(node) in (Activation, Sum):
+    if node.is_pointwise:
         return replace(node, shape=shape)
     if isinstance(node, Glue) and isinstance(node.op, ops.Pad):
         return replace(node, shape=shape, op=ops.Pad(tuple(node.op.widths[axis] for axis in order)))

@@ -33,6 +33,12 @@ class Call:
         value = self.operands[index] if index < len(self.operands) else None
         return torch.from_numpy(np.array(value, np.float32)) if isinstance(value, np.ndarray) else value
 
+    def tensor_or_number(self, index: int) -> Any:
+        """A lone constant is a number, as it is in a model's own code."""
+        value = self.operands[index]
+        is_lone = isinstance(value, np.ndarray) and value.size == 1 and value.ndim < 2
+        return value.item() if is_lone else self.tensor(index)
+
     def numbers(self, index: int, attribute: str = "", default: Any = None) -> Any:
         """An operand as a list. Older opsets have many as an attribute."""
         value = self.operands[index] if index < len(self.operands) else None

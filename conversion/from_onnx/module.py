@@ -46,7 +46,7 @@ _LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _SUMS = (*_LAYERS, "Add", "Sub", "Mul", "Sum", "BatchNormalization")
 _TAILS = (  # operators that may be left to the host
     *("ArgMax", "Softmax", "LogSoftmax", "Sigmoid", "Tanh", "Exp", "Log", "ReduceL2"),
-    *("Elu", "Selu", "Mish", "Softplus", "HardSwish", "LeakyRelu"),
+    *("Elu", "Celu", "Selu", "Gelu", "Softsign", "Mish", "Softplus", "HardSwish", "LeakyRelu"),
 )
 _GROWS = {"ConstantOfShape": 0, "Expand": 1, "Tile": 1}  # with the operand that says by how much
 
@@ -119,7 +119,8 @@ class Operator(NamedModule):
         kind = self.node.op_type
         call = replace(self.call, operands=operands)
         if any(isinstance(x, norms.Norm) for x in operands):
-            return [norms.on_norm(kind, call)]
+            result = norms.as_part_of_normalize(kind, call)
+            return self.forward(*map(norms.computed, operands)) if result is None else [result]
         if not any(isinstance(x, Tensor) for x in operands):
             return self._constant(operands)
         if kind == "Shape":
@@ -239,9 +240,7 @@ class OnnxModel(NamedModule):
                 known.update(zip(step.node.output, step(*map(operand, step.node.input))))
         if absent := [name for name in self.results if name not in known]:
             raise UnsupportedError(f"its output '{absent[0]}' is no result that can be converted. Do not export it.")
-        if any(isinstance(known[name], norms.Norm) for name in self.results):
-            raise UnsupportedError(norms.ONLY_NORMALIZES)
-        return known
+        return known | {name: norms.computed(known[name]) for name in self.results}
 
     def _run(self, *inputs: Tensor) -> tuple[Any, ...]:
         known = self.compute(inputs)

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,14 +10,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from bittrue.conversion.from_onnx import norms, resizing, windows
+from bittrue.conversion.from_onnx import functions, norms, resizing, windows
 from bittrue.conversion.from_onnx.call import Call, picked
 from bittrue.conversion.from_torch.annotations import attach_scales, attached_scales
 from bittrue.files import UnsupportedError
 from bittrue.files.values import Shape
-
-_SELU_ALPHA = 1.6732632423543772
-_SELU_GAMMA = 1.0507009873554805
 
 
 def _linear(call: Call, is_transposed: bool, bias: Tensor | None = None, factor: float = 1.0) -> Tensor:
@@ -44,6 +40,10 @@ def _reduce(call: Call, function: Callable[..., Tensor]) -> Tensor:
     if not (axes := call.numbers(1, "axes")) and call.get("noop_with_empty_axes"):
         return call.x
     return function(call.x, axes or list(range(call.x.ndim)), bool(call.get("keepdims", 1)))
+
+
+def _sum_of_squares(x: Tensor, axes: list[int], keeps_axes: bool) -> Tensor:
+    return x.square().sum(axes, keeps_axes)
 
 
 def _softmax(call: Call, function: Callable[..., Tensor]) -> Tensor:
@@ -73,17 +73,6 @@ def _prelu(call: Call) -> Tensor:
     if len(long) > 1:
         raise UnsupportedError("its slopes differ within a channel. Share them across rows and columns.")
     return functional.prelu(x.movedim(long[0], 1), slopes.flatten()).movedim(1, long[0])
-
-
-def _hard_sigmoid(call: Call) -> Tensor:
-    return (call.x * call.get("alpha", 0.2) + call.get("beta", 0.5)).clamp(0, 1)
-
-
-def _selu(call: Call) -> Tensor:
-    """torch's has fixed constants, which are ONNX's defaults."""
-    if not call.attributes:
-        return functional.selu(call.x)
-    return functional.elu(call.x, call.get("alpha", _SELU_ALPHA)) * call.get("gamma", _SELU_GAMMA)
 
 
 def _any_batch(call: Call, shape: list[int]) -> list[int]:
@@ -162,7 +151,7 @@ def _batch_norm(call: Call) -> Tensor:
 def _cast(call: Call) -> Tensor:
     if call.get("to") not in (1, 10, 11, 16):  # ONNX's floating-point types
         raise UnsupportedError("it casts values to an integer type. Do that on the host, after the model.")
-    return call.x
+    return call.x.float() if call.x.dtype == torch.bool else call.x
 
 
 def _argmax(call: Call) -> Tensor:
@@ -179,22 +168,8 @@ def _spatial(call: Call) -> Shape:
     return tuple(range(2, call.x.ndim))
 
 
-def _arithmetic(call: Call, function: Callable[[Any, Any], Tensor]) -> Tensor:
-    """A lone constant is a number, as it is in a model's own code."""
-    return function(
-        *(
-            x.item() if isinstance(x, np.ndarray) and x.size == 1 and x.ndim < 2 else call.tensor(at)
-            for at, x in enumerate(call.operands)
-        )
-    )
-
-
-def _plain(function: Callable[..., Tensor], *attributes: tuple[str, float]) -> Callable[[Call], Tensor]:
-    return lambda call: function(*map(call.tensor, range(len(call.operands))), *(call.get(*x) for x in attributes))
-
-
-_ARITHMETIC = {"Add": operator.add, "Sub": operator.sub, "Mul": operator.mul, "Div": operator.truediv}
 OPERATORS: dict[str, Callable[[Call], Any]] = {
+    **functions.OPERATORS,
     **dict.fromkeys(("Identity", "Dropout"), lambda call: call.x),
     "Concat": lambda call: torch.cat([*map(call.tensor, range(len(call.operands)))], call.get("axis")),
     "DepthToSpace": _depth_to_space,
@@ -212,9 +187,6 @@ OPERATORS: dict[str, Callable[[Call], Any]] = {
     "Tile": lambda call: call.x.repeat(call.numbers(1)),
     "Transpose": lambda call: call.x.permute(call.get("perm", [*range(call.x.ndim)][::-1])),
     "Unsqueeze": _unsqueeze,
-    **{name: _plain(getattr(torch, name.lower())) for name in ("Abs", "Exp", "Log", "Neg", "Sigmoid", "Tanh")},
-    **{name: _plain(getattr(functional, name.lower())) for name in ("HardSwish", "Mish", "Relu", "Softplus")},
-    **{name: functools.partial(_arithmetic, function=function) for name, function in _ARITHMETIC.items()},
     "ArgMax": _argmax,
     "AveragePool": functools.partial(windows.pool, kind="avg"),
     "BatchNormalization": _batch_norm,
@@ -222,22 +194,22 @@ OPERATORS: dict[str, Callable[[Call], Any]] = {
     "Clip": _clip,
     "Conv": windows.conv,
     "ConvTranspose": windows.conv_transpose,
-    "Elu": _plain(functional.elu, ("alpha", 1.0)),
     "Gemm": _gemm,
     "GlobalAveragePool": lambda call: call.x.mean(_spatial(call), True),
     "GlobalMaxPool": lambda call: call.x.amax(_spatial(call), True),
-    "HardSigmoid": _hard_sigmoid,
-    "LeakyRelu": _plain(functional.leaky_relu, ("alpha", 0.01)),
     "LogSoftmax": functools.partial(_softmax, function=functional.log_softmax),
+    "LpNormalization": lambda call: functional.normalize(call.x, call.get("p", 2), call.get("axis", -1)),
     "MatMul": lambda call: _linear(call, False),
     "Max": functools.partial(_extreme, function=torch.maximum, bound="min"),
     "Min": functools.partial(_extreme, function=torch.minimum, bound="max"),
     "PRelu": _prelu,
-    "ReduceL2": norms.norm,
+    "ReduceL1": functools.partial(norms.norm, exponent=1),
+    "ReduceL2": functools.partial(norms.norm, exponent=2),
     "ReduceMax": functools.partial(_reduce, function=torch.amax),
     "ReduceMean": functools.partial(_reduce, function=torch.mean),
+    "ReduceMin": functools.partial(_reduce, function=torch.amin),
+    "ReduceSumSquare": functools.partial(_reduce, function=_sum_of_squares),
     "ReduceSum": functools.partial(_reduce, function=torch.sum),
-    "Selu": _selu,
     "Softmax": functools.partial(_softmax, function=functional.softmax),
     "Sum": lambda call: functools.reduce(torch.add, map(call.tensor, range(len(call.operands)))),
 }

@@ -41,6 +41,18 @@ def dim(builder: NodeBuilder, default: int | None = None) -> Any:
     return builder.argument(1, "dim", builder.step.kwargs.get("axis", default))
 
 
+def axes_without_batch(builder: NodeBuilder, dims: Any) -> set[int]:
+    """The operand's axes that a reduction names, counted from the first one after the batch's."""
+    if type(dims) is int:
+        dims = [dims]
+    elif not isinstance(dims, tuple | list):
+        dims = []
+    axes = {each % (len(builder.operand.shape) + 1) - 1 for each in dims}
+    if not axes or min(axes) < 0:
+        raise Refusal("reduces across the inputs of a batch. Name the axes, without the first.")
+    return axes
+
+
 def _require_channel_axis(operand: Node, spatial_axes: int) -> None:
     if len(operand.shape) != spatial_axes + 1:
         raise Refusal("takes the batch axis for its channels. Give batches of inputs with a channel axis.")
@@ -212,17 +224,35 @@ def pooling_widths(builder: NodeBuilder, operand: Node, spans: Shape, stride: Sh
     return tuple(widths)
 
 
+def adaptive_windows(size: int, count: int) -> list[range]:
+    """The values that each of adaptive pooling's results is taken from, along one axis."""
+    return [range(index * size // count, math.ceil((index + 1) * size / count)) for index in range(count)]
+
+
+def _even_window(size: int, count: int) -> tuple[int, int] | None:
+    """The length and the stride of adaptive pooling's windows along one axis, unless they differ."""
+    windows = adaptive_windows(size, count)
+    length = len(windows[0])
+    step = windows[1].start if count > 1 else size
+    is_even = step > 0 and windows == [range(index * step, index * step + length) for index in range(count)]
+    return (length, step) if is_even else None
+
+
+def has_even_windows(builder: NodeBuilder) -> bool:
+    """Whether an ordinary pooling does the same as this adaptive one."""
+    return all(map(_even_window, _pooling_operand(builder).shape[1:], builder.result_shape[1:]))
+
+
 def adaptive_pooling(builder: NodeBuilder) -> tuple[Node, Shape, Shape]:
     """The operand, and the window and the stride of the ordinary pooling that does the same."""
     operand = _pooling_operand(builder)
     window = []
     stride = []
     for size, count in zip(operand.shape[1:], builder.result_shape[1:]):
-        bounds = [(index * size // count, math.ceil((index + 1) * size / count)) for index in range(count)]
-        length = bounds[0][1]
-        step = bounds[1][0] if count > 1 else size
-        if step == 0 or bounds != [(index * step, index * step + length) for index in range(count)]:
+        even_window = _even_window(size, count)
+        if even_window is None:
             raise Refusal(f"pools {size} values to {count}, in windows that differ. Choose a size that divides {size}.")
+        length, step = even_window
         window.append(length)
         stride.append(step)
     return operand, tuple(window), tuple(stride)
@@ -238,15 +268,7 @@ def window_over(operand: Node, axes: set[int]) -> Shape:
 def read_reduction(builder: NodeBuilder, reduce: Callable[[NodeBuilder, Node, set[int]], Node]) -> Node:
     """Read `mean`, `sum`, `amax` or `max`. `reduce` adds the mean or the maximum over some axes, which it keeps."""
     operand = builder.operand
-    dims = dim(builder)
-    if isinstance(dims, int):
-        dims = [dims]
-    elif not isinstance(dims, tuple | list):
-        dims = []
-    axes = {each % (len(operand.shape) + 1) - 1 for each in dims}
-    if not axes or min(axes) < 0:
-        raise Refusal("reduces across the inputs of a batch. Name the axes, without the first.")
-
+    axes = axes_without_batch(builder, dim(builder))
     order = transposes.order_of(operand)
     axes_ahead = {order[axis] for axis in axes} if order else axes
     if order and 0 not in axes_ahead:  # a channels-last model is reduced while its channels are still first

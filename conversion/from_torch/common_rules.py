@@ -78,7 +78,7 @@ def clamp(builder: NodeBuilder) -> Node:
     raise Refusal("has limits that saturation cannot stand in for. Clip to 0..c or -c..c, or use a ReLU.")
 
 
-def _constant_operand(builder: NodeBuilder, value: Any) -> Tensor:
+def constant_operand(builder: NodeBuilder, value: Any) -> Tensor:
     """A number or a constant tensor, without any batch axis."""
     constant = torch.as_tensor(value).detach().float()
     has_batch_axis = constant.ndim == len(builder.result_shape) + 1
@@ -102,9 +102,9 @@ def add_or_subtract(builder: NodeBuilder) -> Node:
     subtracts = "sub" in builder.function
     right_factor = -alpha if subtracts else alpha
     if not isinstance(right, Ref):
-        return builder.affine(builder.nodes[left], gain=1.0, offset=right_factor * _constant_operand(builder, right))
+        return builder.affine(builder.nodes[left], gain=1.0, offset=right_factor * constant_operand(builder, right))
     if not isinstance(left, Ref):
-        return builder.affine(builder.nodes[right], gain=right_factor, offset=_constant_operand(builder, left))
+        return builder.affine(builder.nodes[right], gain=right_factor, offset=constant_operand(builder, left))
     right_node = builder.nodes[right]
     if alpha != 1:
         right_node = builder.affine(right_node, gain=alpha)
@@ -124,7 +124,7 @@ def multiply_or_divide(builder: NodeBuilder) -> Node:
     traced, factor = (left, right) if isinstance(left, Ref) else (right, left)
     if divides:
         factor = 1 / torch.as_tensor(factor)
-    return builder.affine(builder.nodes[traced], gain=_constant_operand(builder, factor))
+    return builder.affine(builder.nodes[traced], gain=constant_operand(builder, factor))
 
 
 def negate(builder: NodeBuilder) -> Node:

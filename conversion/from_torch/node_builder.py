@@ -15,11 +15,17 @@ from bittrue.files.values import Shape
 from bittrue.graph import ops
 from bittrue.layers.capture.tracing import Ref, Step
 
-_IN_PLACE_OPERATORS = ("iadd", "isub", "imul", "idiv", "itruediv")
+_IN_PLACE_OPERATORS = ("iadd", "isub", "imul", "idiv", "itruediv", "ipow")
 
 
 class Refusal(Exception):
     """Raised by a rule for a call that has no exact form on the target. The message gives the cause and a remedy."""
+
+
+def function_name(step: Step) -> str:
+    """The call's name, whether it is written as a function, a method or an operator, in place or not."""
+    name = step.name.strip("_")
+    return name.removeprefix("i") if name in _IN_PLACE_OPERATORS else name
 
 
 def is_whole_layer(step: Step) -> bool:
@@ -45,9 +51,7 @@ class NodeBuilder:
 
     @property
     def function(self) -> str:
-        """The call's name, whether it is written as a function, a method or an operator, in place or not."""
-        name = self.step.name.strip("_")
-        return name.removeprefix("i") if name in _IN_PLACE_OPERATORS else name
+        return function_name(self.step)
 
     @property
     def name(self) -> str:

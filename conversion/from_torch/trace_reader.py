@@ -5,7 +5,7 @@ it adds. A call that is none of these is recorded as a problem, and reading goes
 """
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -15,7 +15,14 @@ from bittrue.conversion.float_graph.graph import FloatGraph, FloatOutput
 from bittrue.conversion.float_graph.nodes import Affine, Glue, Input, Node, Refused, Weighted
 from bittrue.conversion.from_torch import refusals
 from bittrue.conversion.from_torch.host_tail import TAIL_FUNCTIONS, Tail
-from bittrue.conversion.from_torch.node_builder import NodeBuilder, Refusal, Rule, is_whole_layer, origin_of
+from bittrue.conversion.from_torch.node_builder import (
+    NodeBuilder,
+    Refusal,
+    Rule,
+    function_name,
+    is_whole_layer,
+    origin_of,
+)
 from bittrue.graph.target import Target
 from bittrue.layers.capture import movement
 from bittrue.layers.capture.recorder import trace
@@ -32,6 +39,7 @@ class ReadingRules:
     target: Target
     by_function: Mapping[str, Rule]
     advice: refusals.Advice  # for functions without a rule
+    better_on_host: Collection[str] = ()  # functions whose rule serves only if they cannot be left to the host
 
 
 def read(model: nn.Module, example: Sequence[Tensor], rules: ReadingRules) -> FloatGraph:
@@ -127,12 +135,27 @@ class _TraceReader:
             results = []
         self._nodes.update(zip(step.outputs, results or map(_placeholder, step.outputs)))
 
+    def _starts_tail(self, step: Step, function: str) -> bool:
+        if function not in self._rules.by_function:
+            return function in TAIL_FUNCTIONS
+        if function not in self._rules.better_on_host:
+            return False
+        follows_layer = any(isinstance(node, Weighted) for node in self.graph.nodes)
+        return follows_layer and self._host_can_finish(step, Tail(self._nodes[step.inputs[0]]))
+
+    def _host_can_finish(self, step: Step, tail: Tail) -> bool:
+        """Whether the host can take over this step, and all that depends on it."""
+        if tail.extended(step, function_name(step)) is None:
+            return False
+        readers = [later for later in self._steps if any(tensor.step is step for tensor in later.inputs)]
+        return all(self._host_can_finish(reader, tail) for reader in readers)
+
     def _leave_to_host(self, step: Step, function: str) -> bool:
         """Make the step start or continue a tail, if it can. Should a layer need its result later, that is refused."""
         operand = step.inputs[0]
         if operand in self._tails:
             tail = self._tails[operand]
-        elif function in TAIL_FUNCTIONS and function not in self._rules.by_function:
+        elif self._starts_tail(step, function):
             tail = Tail(self._nodes[operand])
         else:
             return False

@@ -4,20 +4,23 @@ from bittrue.conversion import folder
 from bittrue.conversion.family import Job, TargetFamily, WeightRequest
 from bittrue.conversion.float_graph.fusing import Fuser
 from bittrue.conversion.float_graph.graph import FloatGraph
+from bittrue.conversion.from_torch.host_tail import TAIL_FUNCTIONS
 from bittrue.conversion.from_torch.refusals import Advice
 from bittrue.conversion.from_torch.trace_reader import ReadingRules
 from bittrue.conversion.result import POOR_DECIBELS, Conversion
 from bittrue.conversion.tflite_micro import quantizing
+from bittrue.conversion.tflite_micro.functions import rules as function_rules
+from bittrue.conversion.tflite_micro.functions.merging import merge_functions
 from bittrue.conversion.tflite_micro.nodes import builtin_kind
 from bittrue.conversion.tflite_micro.rules import RULES
 from bittrue.files import InputError
 from bittrue.targets.tflite_micro.target import MicroBuild
 
 _ADVICE = {
-    r"[eu]lu$|glu|mish|softplus|softsign|shrink|erf": (
-        "is no activation that bittrue has in int8. Use ReLU, ReLU6, leaky ReLU, SiLU or hardswish, and train again."
-    ),
+    r"rrelu": "draws its slopes in training. Use the nn.LeakyReLU with their mean, which it is in evaluation.",
 }
+# The host computes these without rounding, where the file would need a table or has coarse steps.
+_BETTER_ON_HOST = TAIL_FUNCTIONS & function_rules.RULES.keys()
 
 
 class TFLiteMicroFamily(TargetFamily):
@@ -28,7 +31,7 @@ class TFLiteMicroFamily(TargetFamily):
         self.build = build
         self.portable = portable
         advice = Advice(target_name=build.name, unknown_call="bittrue does not write in int8", own_patterns=_ADVICE)
-        self.reading_rules = ReadingRules(build, RULES, advice)
+        self.reading_rules = ReadingRules(build, RULES, advice, better_on_host=_BETTER_ON_HOST)
 
     def file_names(self, input_count: int, weights: WeightRequest) -> list[str]:
         return [folder.TFLITE_MODEL]
@@ -38,6 +41,7 @@ class TFLiteMicroFamily(TargetFamily):
             raise InputError(f"the weights of {self.build.name} have 8 bits. Leave out their bits, budget and policy.")
 
     def rewrite(self, graph: FloatGraph) -> None:
+        merge_functions(graph)
         Fuser(graph).run()
 
     def quantize(self, job: Job) -> Conversion:

@@ -50,6 +50,10 @@ class Clamp(Node):
     low: float
     high: float
 
+    @property
+    def is_pointwise(self) -> bool:
+        return True
+
     def compute(self, *operands: Tensor) -> Tensor:
         return operands[0].clamp(self.low, self.high)
 
@@ -86,10 +90,13 @@ _IN_FLOAT: dict[str, Callable[..., Tensor]] = {
     "SOFTMAX": lambda batch, axis: batch.softmax(axis + 1),
     "LOG_SOFTMAX": lambda batch, axis: batch.log_softmax(axis + 1),
     "MEAN": lambda batch, axes: batch.mean([axis + 1 for axis in axes], keepdim=True),
+    "REDUCE_MAX": lambda batch, axes: batch.amax([axis + 1 for axis in axes], keepdim=True),
+    "L2_NORMALIZATION": lambda batch, axis, least: functional.normalize(batch, dim=axis + 1, eps=least),
     "MAX_POOL_2D": _max_pool,
     "AVERAGE_POOL_2D": _average_pool,
     "RESIZE_BILINEAR": _resize_bilinear,
 }
+_POINTWISE = ("ADD", "SUB", "MUL", "MAXIMUM", "MINIMUM", "LOGISTIC", "TANH", "HARD_SWISH", "LEAKY_RELU")
 
 
 @dataclass(eq=False, kw_only=True)
@@ -98,6 +105,10 @@ class Builtin(Node):
 
     kind: str
     options: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def is_pointwise(self) -> bool:
+        return self.kind in _POINTWISE and all(operand.shape == self.shape for operand in self.inputs)
 
     def compute(self, *operands: Tensor) -> Tensor:
         return _IN_FLOAT[self.kind](*operands, **self.options)

@@ -9,11 +9,14 @@ from bittrue.conversion.float_graph.nodes import KIND_BY_SPATIAL_AXES, Glue, Nod
 from bittrue.conversion.from_torch import arguments, common_rules, spellings
 from bittrue.conversion.from_torch.arguments import PoolKind, has_padding
 from bittrue.conversion.from_torch.node_builder import NodeBuilder, Refusal
+from bittrue.conversion.tflite_micro import pooling_rules
+from bittrue.conversion.tflite_micro.functions import rules as function_rules
 from bittrue.conversion.tflite_micro.nodes import Builtin, Clamp, Convolution
 from bittrue.files.values import Shape
 from bittrue.graph import ops
 from bittrue.graph.ops import Widths, same_padding
 from bittrue.layers.arithmetic.parameters import per_axis
+from bittrue.layers.capture.tracing import Ref
 
 
 def _builtin(builder: NodeBuilder, kind: str, *inputs: Node, shape: Shape | None = None, **options: Any) -> Node:
@@ -102,31 +105,43 @@ def _avg_pool(builder: NodeBuilder) -> Node:
 
 
 def _adaptive_pool(builder: NodeBuilder) -> Node:
+    if not arguments.has_even_windows(builder):
+        return pooling_rules.uneven_adaptive_pool(builder)
     operand, window, stride = arguments.adaptive_pooling(builder)
     return _pool(builder, operand, arguments.pool_kind(builder), window, stride)
 
 
 def _reduce(builder: NodeBuilder, operand: Node, axes: set[int]) -> Node:
-    if arguments.pool_kind(builder) == "avg":
-        shape = tuple(1 if axis in axes else size for axis, size in enumerate(operand.shape))
-        return _builtin(builder, "MEAN", operand, shape=shape, axes=tuple(sorted(axes)))
-    if 0 in axes:
-        raise Refusal("takes the maximum across channels, which bittrue does not write in int8. Use their mean.")
-    window = arguments.window_over(operand, axes)
-    return _pool(builder, operand, "max", window, stride=window)
+    if "max" in builder.function:
+        return pooling_rules.maximum_over(builder, operand, axes)
+    if "min" in builder.function:
+        return pooling_rules.minimum_over(builder, operand, axes)
+    return function_rules.mean_of(builder, operand, axes)
 
 
 def _reduction(builder: NodeBuilder) -> Node:
-    if len(builder.step.inputs) > 1:  # torch.max also takes two tensors
-        return _binary(builder, "MAXIMUM")
-    return arguments.read_reduction(builder, _reduce)
+    takes_two_tensors = isinstance(builder.argument(1, "other"), Ref | torch.Tensor)  # as torch.max can
+    return _extremum(builder) if takes_two_tensors else arguments.read_reduction(builder, _reduce)
+
+
+def _extremum(builder: NodeBuilder) -> Node:
+    """The larger or the smaller of two tensors. With one constant, it is half of a clamp."""
+    is_maximum = "max" in builder.function
+    if len(builder.step.inputs) > 1:
+        return _binary(builder, "MAXIMUM" if is_maximum else "MINIMUM")
+    left, right, _ = arguments.binary_operands(builder)
+    traced, limit = (left, right) if isinstance(left, Ref) else (right, left)
+    if limit.numel() != 1:
+        raise Refusal("has a constant of several values. Give one number, or subtract the constant and use a ReLU.")
+    low, high = (float(limit), math.inf) if is_maximum else (-math.inf, float(limit))
+    return builder.add(Clamp, [builder.nodes[traced]], builder.result_shape, low=low, high=high)
 
 
 def _binary(builder: NodeBuilder, kind: str) -> Node:
     """An operator on two traced tensors, which may broadcast."""
     ranks = [len(tensor.shape) for tensor in builder.step.inputs]
     if len(ranks) != 2 or ranks[0] != ranks[1]:
-        raise Refusal("needs two tensors of one rank that depend on the input. With a number, use clamp.")
+        raise Refusal("needs tensors of one rank. Keep the axes that were reduced, with keepdim=True.")
     left, right, _ = arguments.binary_operands(builder)
     return _builtin(builder, kind, builder.nodes[left], builder.nodes[right])
 
@@ -140,7 +155,9 @@ def _add_or_subtract(builder: NodeBuilder) -> Node:
 
 
 def _multiply_or_divide(builder: NodeBuilder) -> Node:
-    is_gate = len(builder.step.inputs) > 1 and "div" not in builder.function
+    if "div" in builder.function:
+        return function_rules.quotient(builder)
+    is_gate = len(builder.step.inputs) > 1
     return _binary(builder, "MUL") if is_gate else common_rules.multiply_or_divide(builder)
 
 
@@ -211,29 +228,32 @@ def _qdq_pair(builder: NodeBuilder) -> Node:
     return builder.add(QdqPair, [operand], operand.shape, order=tuple(range(len(operand.shape))), **fields)
 
 
-RULES = common_rules.RULES | spellings.by_name(
-    {
-        spellings.CONVOLUTION: _convolution,
-        spellings.TRANSPOSED_CONVOLUTION: _transposed_convolution,
-        spellings.MAX_POOLING: _max_pool,
-        spellings.AVERAGE_POOLING: _avg_pool,
-        spellings.ADAPTIVE_POOLING: _adaptive_pool,
-        spellings.REDUCTION: _reduction,
-        spellings.ADD_OR_SUBTRACT: _add_or_subtract,
-        spellings.MULTIPLY_OR_DIVIDE: _multiply_or_divide,
-        spellings.CLAMP: _clamp,
-        spellings.ABSOLUTE: lambda builder: _builtin(builder, "LEAKY_RELU", alpha=-1.0),
-        ("maximum",): lambda builder: _binary(builder, "MAXIMUM"),
-        ("minimum", "min"): lambda builder: _binary(builder, "MINIMUM"),
-        ("sigmoid",): lambda builder: _builtin(builder, "LOGISTIC"),
-        ("tanh",): lambda builder: _builtin(builder, "TANH"),
-        ("hardswish",): lambda builder: _builtin(builder, "HARD_SWISH"),
-        ("hardsigmoid",): _hard_sigmoid,
-        ("silu",): _silu,
-        ("leaky_relu",): _leaky_relu,
-        ("prelu",): _prelu,
-        ("softmax", "log_softmax"): _softmax,
-        ("interpolate",): _interpolate,
-        ("quantized",): _qdq_pair,
-    }
+RULES = (
+    common_rules.RULES
+    | function_rules.RULES
+    | spellings.by_name(
+        {
+            spellings.CONVOLUTION: _convolution,
+            spellings.TRANSPOSED_CONVOLUTION: _transposed_convolution,
+            spellings.MAX_POOLING: _max_pool,
+            spellings.AVERAGE_POOLING: _avg_pool,
+            spellings.ADAPTIVE_POOLING: _adaptive_pool,
+            (*spellings.REDUCTION, "amin", "min"): _reduction,
+            spellings.ADD_OR_SUBTRACT: _add_or_subtract,
+            spellings.MULTIPLY_OR_DIVIDE: _multiply_or_divide,
+            spellings.CLAMP: _clamp,
+            spellings.ABSOLUTE: lambda builder: _builtin(builder, "LEAKY_RELU", alpha=-1.0),
+            ("maximum", "minimum"): _extremum,
+            ("sigmoid",): lambda builder: _builtin(builder, "LOGISTIC"),
+            ("tanh",): lambda builder: _builtin(builder, "TANH"),
+            ("hardswish",): lambda builder: _builtin(builder, "HARD_SWISH"),
+            ("hardsigmoid",): _hard_sigmoid,
+            ("silu",): _silu,
+            ("leaky_relu",): _leaky_relu,
+            ("prelu",): _prelu,
+            ("softmax", "log_softmax"): _softmax,
+            ("interpolate",): _interpolate,
+            ("quantized",): _qdq_pair,
+        }
+    )
 )

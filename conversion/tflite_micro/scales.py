@@ -49,7 +49,7 @@ def clamp_limits(node: Node) -> tuple[float, float]:
 
 def _keeps_quantization(node: object) -> bool:
     """Whether every value of its result is one of its operand's."""
-    return isinstance(node, Glue) or builtin_kind(node) == "MAX_POOL_2D"
+    return isinstance(node, Glue) or builtin_kind(node) in ("MAX_POOL_2D", "REDUCE_MAX")
 
 
 def _sharing_chain(graph: FloatGraph, node: Node) -> list[Node]:

@@ -44,6 +44,8 @@ def _take_constant(layer: LayerBuilder, x: Tensor, shape: Shape, indices: Tensor
 def _look_up(layer: LayerBuilder, table: Tensor, shape: Shape, index: str) -> str:
     """From a constant, such as embeddings: each result's position in it is worked out."""
     batches, outer, size, inner = shape
+    if batches == outer == inner == 1:  # a function of the index alone
+        return layer.add(ops.Table(table.values.ravel(), 0), index)
     run_starts = np.arange(batches * outer).reshape(batches, outer, 1, 1) * size * inner
     offset = layer.add(_PRODUCT, index, layer.constant(np.full((1, 1, 1, 1), inner, np.int32)))
     position = layer.add(_SUM, offset, layer.constant((run_starts + np.arange(inner)).astype(np.int32)))

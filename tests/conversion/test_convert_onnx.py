@@ -219,7 +219,7 @@ BAD = {
         path, "Resize", None, np.float32([1, 1, 2, 2]), mode="linear", coordinate_transformation_mode="asymmetric"
     ),
     "a scale of 1.5": lambda path: one_node(path, "Resize", None, TWICE, mode="linear"),
-    "only as part of F.normalize": lambda path: one_node(path, "ReduceL2", [1]),
+    "vector_norm.*on the host": lambda path: one_node(path, "ReduceL2", [1]),
     r"takes \(6, 7, 4\)": lambda path: one_node(path, "Relu", shape=(1, 6, 7, 4)),
     "cannot be read as an ONNX model": lambda path: path.write_bytes(one_node(path, "Relu").read_bytes()[:-9]),
     "bittrue's export": lambda path: bittrue.export(small_net(), noise(1, 3, 8, 8), path),

@@ -9,7 +9,6 @@ from numpy.typing import ArrayLike
 
 from bittrue.conversion.tflite_micro.scales import Quantization
 from bittrue.exporter.tflite.builder import TFLiteBuilder
-from bittrue.files import UnsupportedError
 from bittrue.files.tflite.model import Tensor
 from bittrue.files.values import HIGHEST, LOWEST, Array, Shape
 from bittrue.graph.ops import Widths, resized
@@ -123,7 +122,7 @@ class Int8Builder(TFLiteBuilder):
         return super().concatenate(parts, axis)
 
     def gather(self, x: Tensor, axis: int, indices: ArrayLike) -> Tensor:
-        """As a resize if it repeats each value alike, and otherwise as slices that are concatenated."""
+        """As a resize if it repeats each value alike, and otherwise as concatenated slices, unless those are many."""
         indices = np.asarray(indices)
         result_shape = resized(x.shape, axis, len(indices))
         if len(x.shape) > _MOST_AXES:
@@ -139,5 +138,5 @@ class Int8Builder(TFLiteBuilder):
 
         runs = _as_ranges(indices.tolist())
         if len(runs) > _MOST_SLICES:
-            raise UnsupportedError(f"it picks values in more than {_MOST_SLICES} runs. Do that on the host.")
+            return super().gather(x, axis, indices)
         return self.concatenate([self.slice(x, axis, run) for run in runs], axis)

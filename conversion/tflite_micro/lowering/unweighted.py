@@ -1,5 +1,6 @@
 """The lowering rules for nodes without weights: arithmetic, pooling, activations and glue."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -24,6 +25,7 @@ _FIXED_QUANTIZATIONS = {
     "TANH": Quantization(1 / 128, 0),
     "SOFTMAX": Quantization(1 / 256, -128),
     "LOG_SOFTMAX": Quantization(1 / 16, 127),
+    "L2_NORMALIZATION": Quantization(1 / 128, 0),
 }
 
 
@@ -124,12 +126,31 @@ def _prelu(writer: Int8Writer, node: Builtin, operand: LaidOut) -> None:
     _add_in_order(writer, node, operand, order, writer.scales.choose(node), slopes)
 
 
-def _softmax(writer: Int8Writer, node: Builtin, operand: LaidOut) -> None:
-    """TFLite takes it along the last axis."""
-    softmax_axis = node.options["axis"]
-    other_axes = [axis for axis in layout.cheapest_order([operand]) if axis != softmax_axis]
+def _maximum_over_axes(writer: Int8Writer, node: Builtin, operand: LaidOut) -> None:
+    """Max pooling, which has optimized kernels where REDUCE_MAX has none. Neighbouring axes are pooled as one."""
+    builder = writer.builder
+    order = layout.cheapest_order([operand])
+    result = operand.arranged(builder, order)
+    outer = 1
+    inner = math.prod(operand.value.shape)
+    for is_reduced, axes in itertools.groupby(order, key=lambda axis: axis in node.options["axes"]):
+        size = math.prod(operand.value.shape[axis] for axis in axes)
+        inner //= size
+        if not is_reduced:
+            outer *= size
+            continue
+        image = builder.reshape(result, (outer, size, inner))
+        window = {"filterHeight": 1, "filterWidth": size, "strideH": 1, "strideW": 1, "padding": "VALID"}
+        result = builder.op("MAX_POOL_2D", image, shape=(outer, 1, inner), **window)
+    writer.record_layer(node, "MAX_POOL_2D", in_order(result, node, order))
+
+
+def _along_last_axis(writer: Int8Writer, node: Builtin, operand: LaidOut) -> None:
+    """TFLite takes a softmax or an L2 normalization along the last axis."""
+    own_axis = node.options["axis"]
+    other_axes = [axis for axis in layout.cheapest_order([operand]) if axis != own_axis]
     options = {"beta": 1.0} if node.kind == "SOFTMAX" else {}
-    _add_in_order(writer, node, operand, (*other_axes, softmax_axis), _FIXED_QUANTIZATIONS[node.kind], **options)
+    _add_in_order(writer, node, operand, (*other_axes, own_axis), _FIXED_QUANTIZATIONS[node.kind], **options)
 
 
 _BUILTIN_RULES: dict[str, Callable[..., None]] = {
@@ -147,8 +168,10 @@ _BUILTIN_RULES: dict[str, Callable[..., None]] = {
     "RESIZE_BILINEAR": _resize_bilinear,
     "MEAN": _mean,
     "PRELU": _prelu,
-    "SOFTMAX": _softmax,
-    "LOG_SOFTMAX": _softmax,
+    "REDUCE_MAX": _maximum_over_axes,
+    "SOFTMAX": _along_last_axis,
+    "LOG_SOFTMAX": _along_last_axis,
+    "L2_NORMALIZATION": _along_last_axis,
 }
 
 

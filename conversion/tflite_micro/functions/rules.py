@@ -1,0 +1,174 @@
+"""The reading rules for functions of one value, and for the arithmetic that is built from them."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bittrue.conversion.float_graph.nodes import Node
+from bittrue.conversion.from_torch import arguments, common_rules, spellings
+from bittrue.conversion.from_torch.node_builder import NodeBuilder, Refusal
+from bittrue.conversion.tflite_micro.functions.nodes import Function
+from bittrue.conversion.tflite_micro.nodes import Builtin
+from bittrue.graph import ops
+from bittrue.layers.capture.tracing import Ref, leaves, map_leaves
+
+_ACTIVATIONS = (
+    *("gelu", "elu", "celu", "selu", "mish", "softplus", "softsign", "log_sigmoid", "logsigmoid", "threshold"),
+    *("hardshrink", "softshrink", "special_expit"),
+)
+_MATHEMATICS = (
+    *("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt", "rsqrt", "reciprocal", "rpow", "logit"),
+    *("erf", "erfc", "special_erf", "special_erfc", "sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh"),
+    *("asinh", "acosh", "atanh", "sign", "sgn", "floor", "ceil", "round", "trunc"),
+)
+_CHOICES = ("gt", "ge", "lt", "le", "greater", "greater_equal", "less", "less_equal", "where", "masked_fill")
+_NEGLIGIBLE_LENGTH = 1e-6  # an `eps` up to this only guards against a division by zero
+
+
+def function_of(builder: NodeBuilder, operand: Node, evaluate: Callable[[Tensor], Tensor]) -> Node:
+    return builder.add(Function, [operand], operand.shape, evaluate=evaluate)
+
+
+def product(builder: NodeBuilder, left: Node, right: Node) -> Node:
+    shape = tuple(torch.broadcast_shapes(left.shape, right.shape))
+    return builder.add(Builtin, [left, right], shape, kind="MUL")
+
+
+def _require_single_constants(builder: NodeBuilder) -> None:
+    step = builder.step
+    if any(isinstance(leaf, Tensor) and leaf.numel() != 1 for leaf in leaves((step.args, step.kwargs))):
+        raise Refusal("has a constant of several values, and a table treats all values alike. Give one number.")
+
+
+def pointwise(builder: NodeBuilder) -> Node:
+    """Any call that treats each position alike and by itself. The node repeats the very call, with its arguments."""
+    step = builder.step
+    _require_single_constants(builder)
+    if any(tensor.shape != step.outputs[0].shape for tensor in step.inputs):
+        raise Refusal("broadcasts a tensor. Write it with products, sums, maximum and minimum.")
+
+    def evaluate(*operands: Tensor) -> Tensor:
+        values = dict(zip(step.inputs, operands))
+
+        def argument(leaf: Any) -> Any:
+            if isinstance(leaf, Ref):  # a copy, since the call may work in place
+                return values[leaf].bool() if leaf.dtype == torch.bool else values[leaf].clone()
+            return leaf.detach().reshape(()) if isinstance(leaf, Tensor) else leaf
+
+        result = step.target(*map_leaves(argument, step.args), **map_leaves(argument, step.kwargs))
+        return result.to(operands[0].dtype)
+
+    operands = [builder.nodes[tensor] for tensor in step.inputs]
+    return builder.add(Function, operands, builder.result_shape, evaluate=evaluate)
+
+
+def _mask_as_numbers(builder: NodeBuilder) -> Node:
+    """A comparison's node has the results 0 and 1 already. Casts that change nothing never get here."""
+    if builder.step.inputs[0].dtype != torch.bool or not builder.step.outputs[0].dtype.is_floating_point:
+        raise Refusal("changes the type of its values. Keep them in float32.")
+    return builder.nodes[builder.step.inputs[0]]
+
+
+def _square(builder: NodeBuilder) -> Node:
+    return product(builder, builder.operand, builder.operand)
+
+
+def _power(builder: NodeBuilder) -> Node:
+    exponent = builder.argument(1, "exponent")
+    is_square = not isinstance(exponent, Ref) and torch.as_tensor(exponent).flatten().tolist() == [2]
+    return _square(builder) if is_square else pointwise(builder)
+
+
+def quotient(builder: NodeBuilder) -> Node:
+    """A division by an activation is a product with its reciprocal. tflite-micro's DIV is wrong for small dividends."""
+    dividend, divisor, _ = arguments.binary_operands(builder)
+    if not isinstance(divisor, Ref):
+        return common_rules.multiply_or_divide(builder)
+    if builder.step.kwargs.get("rounding_mode"):
+        raise Refusal("rounds its quotient. Leave out rounding_mode.")
+    if any(len(tensor.shape) != len(builder.step.outputs[0].shape) for tensor in builder.step.inputs):
+        raise Refusal("needs tensors of one rank. Keep the axes that were reduced, with keepdim=True.")
+    reciprocal = function_of(builder, builder.nodes[divisor], torch.reciprocal)
+    if isinstance(dividend, Ref):
+        return product(builder, builder.nodes[dividend], reciprocal)
+    if reciprocal.shape != builder.result_shape:
+        raise Refusal("broadcasts its divisor over a constant. Expand the divisor first.")
+    return builder.affine(reciprocal, gain=common_rules.constant_operand(builder, dividend))
+
+
+def _glu(builder: NodeBuilder) -> Node:
+    (axis,) = arguments.axes_without_batch(builder, arguments.dim(builder, default=-1))
+    size = builder.result_shape[axis]
+    values = builder.glue(ops.Take(axis, tuple(range(size))), builder.operand)
+    gates = builder.glue(ops.Take(axis, tuple(range(size, 2 * size))), builder.operand)
+    return product(builder, values, builder.add(Builtin, [gates], gates.shape, kind="LOGISTIC"))
+
+
+def mean_of(builder: NodeBuilder, operand: Node, axes: set[int]) -> Node:
+    shape = tuple(1 if axis in axes else size for axis, size in enumerate(operand.shape))
+    return builder.add(Builtin, [operand], shape, kind="MEAN", options={"axes": tuple(sorted(axes))})
+
+
+def _length(builder: NodeBuilder, axes: set[int], exponent: Any) -> Node:
+    """The operand's L1 or L2 norm over these axes, which are kept."""
+    operand = builder.operand
+    count = math.prod(operand.shape[axis] for axis in axes)
+    if exponent == 1:
+        magnitudes = builder.add(Builtin, [operand], operand.shape, kind="LEAKY_RELU", options={"alpha": -1.0})
+        return builder.affine(mean_of(builder, magnitudes, axes), gain=count)
+    if exponent not in (2, "fro", None):
+        raise Refusal(f"is a norm with p={exponent}. Use p=1 or p=2.")
+    mean_square = mean_of(builder, _square(builder), axes)
+    return function_of(builder, mean_square, lambda values: (values * count).sqrt())
+
+
+def _norm(builder: NodeBuilder) -> Node:
+    exponent = builder.argument(1, "p", builder.step.kwargs.get("ord"))
+    axes = arguments.axes_without_batch(builder, builder.argument(2, "dim"))
+    if builder.function == "linalg_norm" and len(axes) > 1 and exponent not in ("fro", None):
+        raise Refusal("is a matrix norm. Use torch.linalg.vector_norm.")
+    return builder.reshape(_length(builder, axes, exponent), builder.result_shape)
+
+
+def _normalize(builder: NodeBuilder) -> Node:
+    exponent = builder.argument(1, "p", 2)
+    axes = arguments.axes_without_batch(builder, builder.argument(2, "dim", 1))
+    least = builder.argument(3, "eps", 1e-12)
+    if exponent == 2 and len(axes) == 1 and least <= _NEGLIGIBLE_LENGTH:
+        options = {"axis": min(axes), "least": least}
+        return builder.add(Builtin, [builder.operand], builder.result_shape, kind="L2_NORMALIZATION", options=options)
+    length = _length(builder, axes, exponent)
+    return product(builder, builder.operand, function_of(builder, length, lambda values: 1 / values.clamp(min=least)))
+
+
+def _variance(builder: NodeBuilder) -> Node:
+    operand = builder.operand
+    axes = arguments.axes_without_batch(builder, arguments.dim(builder))
+    count = math.prod(operand.shape[axis] for axis in axes)
+    correction = builder.step.kwargs.get("correction")
+    if correction is None:
+        correction = int(builder.argument(2, "unbiased", True))
+    if count <= correction:
+        raise Refusal(f"is taken over only {count} value(s), and is not defined. Name other axes.")
+    centred = builder.add(Builtin, [operand, mean_of(builder, operand, axes)], operand.shape, kind="SUB")
+    mean_square = mean_of(builder, product(builder, centred, centred), axes)
+    variance = builder.affine(mean_square, gain=count / (count - correction))
+    result = function_of(builder, variance, torch.sqrt) if builder.function == "std" else variance
+    return builder.reshape(result, builder.result_shape)
+
+
+RULES = spellings.by_name(
+    {
+        (*_ACTIVATIONS, *_MATHEMATICS, *_CHOICES): pointwise,
+        ("float", "to", "type", "type_as"): _mask_as_numbers,
+        ("square",): _square,
+        ("pow",): _power,
+        ("glu",): _glu,
+        ("norm", "linalg_norm", "linalg_vector_norm"): _norm,
+        ("normalize",): _normalize,
+        ("var", "std"): _variance,
+    }
+)

@@ -1,0 +1,111 @@
+"""Functions of one value, arithmetic on activations and uneven pooling, for tflite-micro from torch and from ONNX."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import bittrue
+from bittrue.files.tflite.reader import read_network
+from bittrue.simulator.builds.hazards import hazards_of
+
+from helpers.common import assert_same, needs_dynamo
+from helpers.conversion import IMAGE, conv, loud, net, onnx_file, same, worst_decibels
+from helpers.int8_files import on_micro
+
+
+def tanh_gelu(y):
+    return 0.5 * y * (1 + torch.tanh(math.sqrt(2 / math.pi) * (y + 0.044715 * y * y * y)))
+
+
+def spatial_attention(y):
+    return y * torch.cat([y.mean(1, keepdim=True), y.max(1, keepdim=True)[0]], 1).sum(1, keepdim=True).sigmoid()
+
+
+def in_place_power(y):
+    y = y.tanh()
+    y **= 3
+    return y
+
+
+# Each is one table.
+OF_ONE_VALUE = {
+    "gelu": F.gelu,
+    "tanh gelu": nn.GELU("tanh"),
+    "gelu written out": lambda y: y * 0.5 * (1 + torch.erf(y / math.sqrt(2))),
+    "tanh gelu written out": tanh_gelu,
+    "elu in place": nn.ELU(0.3, inplace=True),
+    "celu": nn.CELU(2.0),
+    "selu": nn.SELU(),
+    "mish": nn.Mish(),
+    "mish written out": lambda y: y * F.softplus(y).tanh(),
+    "softplus": nn.Softplus(2.0, threshold=5),
+    "softsign": nn.Softsign(),
+    "log sigmoid": nn.LogSigmoid(),
+    "soft shrink": nn.Softshrink(),
+    "cube in place": in_place_power,
+    "root": lambda y: (y.abs() + 0.5).sqrt_(),
+    "inverse root": lambda y: torch.rsqrt(y * y + 1),
+    "where": lambda y: torch.where(y > 0, y, 0.2 * (y.exp() - 1)),
+    "mask": lambda y: y * (y > 0).float() + y.sin(),
+    "power of a number": lambda y: 1.2**y,
+}
+OF_SEVERAL = {
+    "glu": lambda y: F.glu(torch.cat([y, -y], 1), 1),
+    "square": lambda y: y**2,
+    "squeeze and excitation": lambda y: y * y.mean((2, 3), keepdim=True).sigmoid(),
+    "spatial attention": spatial_attention,
+    "minimum of rows and channels": lambda y: y + y.amin((1, 2), keepdim=True),
+    "maximum of columns and channels": lambda y: y + y.amax((1, 3), keepdim=True),
+    "maximum with a constant": lambda y: torch.max(y, torch.tensor(-0.5)),
+    "quotient": lambda y: y / (y.abs().mean(1, keepdim=True) + 1),
+    "normalize": lambda y: F.normalize(y),
+    "normalize by the sum": lambda y: F.normalize(y, p=1, dim=3),
+    "length": lambda y: y + y.norm(dim=(2, 3), keepdim=True),
+    "standard deviation": lambda y: y * y.std((2, 3), keepdim=True),
+    "uneven mean": nn.AdaptiveAvgPool2d((4, 7)),
+    "uneven mean that enlarges": nn.AdaptiveAvgPool2d((11, None)),
+    "uneven maximum": nn.AdaptiveMaxPool2d((4, 7)),
+}
+EVERY = OF_ONE_VALUE | OF_SEVERAL
+
+
+def between_layers(function):
+    return net(lambda m, x: m.b(function(m.a(x))), loud(same(), 2), conv(4, 4, 1))
+
+
+def converted_operators(model, source, tmp_path, least_decibels=26):
+    """The kinds of the file's operators. It must be accurate, have no hazard, and give tflite-micro's integers."""
+    x = torch.randn(8, *IMAGE)
+    result = bittrue.convert(source, [x, torch.randn(56, *IMAGE)], "tflite-micro")
+    (path,) = result.save(tmp_path / "out")
+    encoded = result.encode(x)
+    outputs = bittrue.Simulator(result.model).run(encoded)
+    assert_same(outputs, on_micro(path.read_bytes(), [encoded.numpy()]))
+    assert worst_decibels(model, result, x, outputs) > least_decibels
+    assert hazards_of(result.model) == []
+    return [operator.kind for operator in read_network(path.read_bytes()).operators]
+
+
+@pytest.mark.parametrize("name", EVERY)
+def test_from_torch(name, tmp_path):
+    model = between_layers(EVERY[name])
+    kinds = converted_operators(model, model, tmp_path)
+    if name in OF_ONE_VALUE:
+        assert kinds == ["CONV_2D", "QUANTIZE", "CAST", "GATHER", "CONV_2D"]
+
+
+@pytest.mark.parametrize("dynamo", [False, pytest.param(True, marks=[needs_dynamo, pytest.mark.slow])])
+@pytest.mark.parametrize("group", ["one value", "several"])
+def test_from_onnx(group, dynamo, tmp_path):
+    """One file has all the functions of a group, since exporting is slow."""
+    cases = OF_ONE_VALUE if group == "one value" else OF_SEVERAL
+    functions = [function for name, function in cases.items() if "uneven" not in name]
+    branches = nn.ModuleList(map(between_layers, functions))
+    model = net(lambda m, x: tuple(branch(x) for branch in m.a), branches)
+    path = onnx_file(model, torch.randn(2, *IMAGE), tmp_path / "net.onnx", dynamo)
+    kinds = converted_operators(model, path, tmp_path)
+    if group == "one value":
+        assert kinds == ["CONV_2D", "QUANTIZE", "CAST", "GATHER", "CONV_2D"] * len(functions)
