@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from bittrue._sensitivity import sensitivity
     from bittrue._simulator import Simulator
     from bittrue.files import BittrueError, BittrueWarning
+    from bittrue.graph.encoding import Encoding
 
 __version__ = "0.3.0"
 
@@ -30,6 +31,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # ONNX Runtime reads it onc
 __all__ = [
     "BittrueError",
     "BittrueWarning",
+    "Encoding",
     "Simulator",
     "ai8x",
     "ai8x_blocks",
@@ -50,7 +52,7 @@ __all__ = [
 ]
 
 _MODULES = ("ai8x", "ai8x_blocks", "golden", "precision", "testing")
-_ERRORS = ("BittrueError", "BittrueWarning")
+_CLASSES = {"BittrueError": "files.errors", "BittrueWarning": "files.errors", "Encoding": "graph.encoding"}
 
 
 def __getattr__(name: str) -> Any:
@@ -59,7 +61,7 @@ def __getattr__(name: str) -> Any:
     if name in _MODULES:
         return importlib.import_module(f"bittrue.{name}")
     # A function lives in a module of its name with an underscore. Without that, importing the module would hide it.
-    home = "files.errors" if name in _ERRORS else f"_{name.lower()}"
+    home = _CLASSES.get(name, f"_{name.lower()}")
     return getattr(importlib.import_module(f"bittrue.{home}"), name)
 
 

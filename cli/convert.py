@@ -13,9 +13,8 @@ from bittrue.files import warn
 from bittrue.files.outputs import Overwrite
 
 if TYPE_CHECKING:
-    from bittrue.conversion.encoding import Decoding, Encoding, Numbers
     from bittrue.conversion.result import Conversion, WrittenFolder
-    from bittrue.layers.capture.graph_module import Call
+    from bittrue.graph.encoding import HostCall, InputEncoding, Move, Numbers, OutputDecoding
 
 _MOST_CHANNELS = 16  # whose scales are printed
 
@@ -30,41 +29,33 @@ def _numbers_text(numbers: "Numbers") -> str:
     return f"[{', '.join(shown)}][channel]"
 
 
-def _layout_clause(calls: "Sequence[Call]", method: str) -> str:
-    """The end of a formula, which says how `method` (encode or decode) rearranges the values."""
-    if not calls:
-        return ""
-    if len(calls) == 1 and calls[0].function == "torch.permute":
-        return f", with its axes in the order {calls[0].args[0]}"
-    return f", and laid out as {method} does"
+def _steps_clause(steps: "Sequence[Move | HostCall]") -> str:
+    return "".join(f", then {step}" for step in steps)
 
 
 def _without_double_signs(formula: str) -> str:
     return formula.replace("+ -", "- ").replace("- -", "+ ")
 
 
-def _input_formula(encoding: "Encoding") -> str:
-    from bittrue.conversion.encoding import Int8Encoding
+def _input_formula(encoding: "InputEncoding") -> str:
+    import numpy as np
 
-    scale = _numbers_text(encoding.scale)
-    if isinstance(encoding, Int8Encoding):
-        formula = f"round(x / {scale}) + {encoding.zero_point}, with ties away from zero"
-    elif encoding.offset:
-        formula = f"round((x - {_numbers_text(encoding.offset)}) / {scale})"
-    else:
-        formula = f"round(x / {scale})"
-    return f"{_without_double_signs(formula)}, clipped to -128..127{_layout_clause(encoding.layout, 'encode')}"
+    if encoding.scale is None:
+        return f"x, as {encoding.dtype}{_steps_clause(encoding.layout)}"
+    centred = f"(x - {_numbers_text(encoding.origin)})" if encoding.origin else "x"
+    formula = f"round({centred} / {_numbers_text(encoding.scale)})"
+    if encoding.ties == "away":
+        formula += f" + {encoding.zero_point}, with ties away from zero"
+    limits = np.iinfo(encoding.dtype)
+    return f"{_without_double_signs(formula)}, clipped to {limits.min}..{limits.max}{_steps_clause(encoding.layout)}"
 
 
-def _show_output(name: str, decoding: "Decoding", snr: float) -> None:
+def _show_output(name: str, decoding: "OutputDecoding", snr: float) -> None:
     """Print how the integers that the device returns become the float model's output."""
-    from bittrue.conversion.python_text import function_names
-
     centred = _without_double_signs(f"({name} - {decoding.zero_point})") if decoding.zero_point else name
-    host_steps = _layout_clause(decoding.layout, "decode")
-    host_steps += "".join(f", then {function}" for function in function_names(decoding.host))
-    ending = f"{host_steps}; signal to noise {snr:.1f} dB"
+    ending = f"{_steps_clause((*decoding.layout, *decoding.host))}; signal to noise {snr:.1f} dB"
 
+    assert decoding.scale is not None  # every output of a conversion has one
     scales = set(decoding.raw_scales.values()) or {decoding.scale}
     if len(scales) == 1:
         (scale,) = scales

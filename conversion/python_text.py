@@ -11,7 +11,7 @@ from torch import nn
 from bittrue.layers.capture.graph_module import Call
 
 # A layer cannot be named after an attribute of a module, nor after a word that has a meaning in a checkpoint's keys.
-_RESERVED = frozenset([*dir(nn.Module()), "module", "op", "bn"])
+_RESERVED = frozenset([*dir(nn.Module()), "module", "op", "bn", "encoding"])
 # In a network description, these would not be read as the name of a layer.
 _YAML_WORDS = ("input", "stop", "true", "false", "yes", "no", "on", "off", "null", "y", "n")
 _LONGEST_NAME = 60

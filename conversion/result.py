@@ -1,20 +1,18 @@
 """What a conversion returns: the integer model with its encodings, and an account of the folder that it wrote."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from bittrue.conversion.calibration import as_floats
-from bittrue.conversion.encoding import Decoding, Encoding
-from bittrue.conversion.python_text import expression, function_names
-from bittrue.files import InputError, PathLike
+from bittrue.conversion.encoding import decoded_tensor
+from bittrue.files import PathLike
 from bittrue.files.outputs import Overwrite
 from bittrue.graph.conversion_record import CalibrationKind
-from bittrue.layers.capture.graph_module import Call
+from bittrue.graph.encoding import Encoding, HostCall, InputEncoding, OutputDecoding, stored
 from bittrue.layers.capture.tracing import tensors_in
 
 POOR_DECIBELS = 15  # an output with a lower signal-to-noise ratio is mostly noise
@@ -41,8 +39,7 @@ class Conversion:
 
     model: Any = field(repr=False)
     device: str
-    inputs: tuple[Encoding, ...]
-    outputs: tuple[Decoding, ...]
+    encoding: Encoding
     rewrites: list[str]
     # Signal-to-noise ratios in dB: each layer's, with the noise of all before it; each output's, before the host's part
     noise: dict[str, float] = field(default_factory=dict)
@@ -50,6 +47,15 @@ class Conversion:
     types: dict[str, str] = field(default_factory=dict, repr=False)  # of the layers
     policy: dict[str, Any] | None = None  # with the bits that a budget chose
     calibration_kind: CalibrationKind | None = None  # None if there was no calibration
+    units: tuple[int, ...] = field(default=(), repr=False)  # for each output, what 1 in training is in simulate mode
+
+    @property
+    def inputs(self) -> tuple[InputEncoding, ...]:
+        return self.encoding.inputs
+
+    @property
+    def outputs(self) -> tuple[OutputDecoding, ...]:
+        return self.encoding.outputs
 
     @property
     def device_in_words(self) -> str:
@@ -58,25 +64,14 @@ class Conversion:
 
     def encode(self, *inputs: Any) -> Any:
         """A batch of the float model's input as an int8 tensor. A tuple stands for several, and gives a tuple."""
-        parts = inputs[0] if len(inputs) == 1 and isinstance(inputs[0], tuple) else inputs
-        if len(parts) != len(self.inputs):
-            raise InputError(
-                f"the model has {len(self.inputs)} input(s), and {len(parts)} were given. A tuple stands for several."
-            )
-        encoded = tuple(encoding(as_floats(x)) for encoding, x in zip(self.inputs, parts))
-        return encoded[0] if len(encoded) == 1 else encoded
+        encoded = self.encoding.encode(*inputs)
+        return tuple(map(torch.from_numpy, encoded)) if isinstance(encoded, tuple) else torch.from_numpy(encoded)
 
     def decode(self, outputs: Any) -> list[Any]:
         """The list that `Simulator.run` returns, as the float model's outputs: arrays, or tensors for tensors."""
-        outputs = outputs if isinstance(outputs, list | tuple) else [outputs]
-        if len(outputs) != len(self.outputs):
-            raise InputError(
-                f"the model has {len(self.outputs)} output(s), and {len(outputs)} were given. "
-                "Give the list that Simulator.run returns."
-            )
         return [
-            decoding(y.float()) if isinstance(y, Tensor) else decoding(as_floats(y)).numpy()
-            for decoding, y in zip(self.outputs, outputs)
+            decoded_tensor(decoding, y) if isinstance(y, Tensor) else decoding(y)
+            for decoding, y in zip(self.outputs, self.encoding.as_list(outputs))
         ]
 
     def predict(self, *inputs: Any) -> list[Tensor]:
@@ -85,11 +80,11 @@ class Conversion:
         encoded = tensors_in(self.encode(*inputs))
         normalized = [x.to(torch_device) / 128 for x in encoded]  # chip layers in training take -1..1
         outputs = tensors_in(self.model(*normalized))
-        return self.decode([y * decoding.unit for y, decoding in zip(outputs, self.outputs)])
+        return self.decode([y * unit for y, unit in zip(outputs, self.units)])
 
     def without_tails(self) -> "Conversion":
         """The same conversion, but its `decode` stops ahead of the calls that are left to the host."""
-        return replace(self, outputs=tuple(replace(decoding, host=()) for decoding in self.outputs))
+        return replace(self, encoding=self.encoding.without_host())
 
     def write(self, folder: Path, example: Any, overwrite: Overwrite) -> WrittenFolder:
         """Like `save`, but it tells all that was written, and warns of nothing."""
@@ -102,26 +97,30 @@ class Conversion:
         def finite(ratio: float) -> float | None:
             return ratio if math.isfinite(ratio) else None
 
-        def steps(calls: Sequence[Call]) -> list[str]:
-            return [expression(call, ["x"]) for call in calls]
-
         return {
             "device": self.device,
             "inputs": [
-                {"shape": list(x.shape), "scale": x.scale, "offset": x.offset, "layout": steps(x.layout)}
+                {
+                    "shape": list(x.shape),
+                    "scale": x.scale,
+                    "offset": x.offset,
+                    "layout": list(map(str, x.layout)),
+                    "sensor": stored.store_sensor(x.sensor),
+                }
                 for x in self.inputs
             ],
             "outputs": [
                 {
                     "scale": y.scale,
                     "zero_point": y.zero_point,
-                    "raw_scales": y.raw_scales,
-                    "layout": steps(y.layout),
-                    "host": function_names(y.host),
+                    "raw_scales": dict(y.raw_scales),
+                    "layout": list(map(str, y.layout)),
+                    "host": [step.name if isinstance(step, HostCall) else str(step) for step in y.host],
                     "snr_db": finite(ratio),
                 }
                 for y, ratio in zip(self.outputs, self.snr)
             ],
+            "encoding": self.encoding.to_json(),
             "layers": [{"name": name, "type": self.types[name], "snr_db": finite(x)} for name, x in self.noise.items()],
             "policy": self.policy,
             "rewrites": self.rewrites,

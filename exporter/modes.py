@@ -1,7 +1,7 @@
 """The export modes: one row for each kind of file that a model can be written as."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import onnx
@@ -47,15 +47,17 @@ def left_out(model: Model, mode_name: str) -> str:
     return "" if keeps_tail else str(model.tail)
 
 
-def _conversion_marks(model: Model) -> list[str]:
-    """An export of a converted model lacks `encode` and `decode`, and says so in metadata entries of these names."""
-    return [] if model.conversion is None else model.conversion.metadata_names()
+def _conversion_entries(model: Model) -> dict[str, str]:
+    """An export of a converted model has its encoding, and the rest of its record, in these metadata entries."""
+    if model.conversion is None:
+        return {}
+    return replace(model.conversion, encoding=model.encoding).metadata()
 
 
 def _label(file: onnx.ModelProto, model: Model, left_out_calls: str) -> None:
     onnx_metadata.note_left_out(file, left_out_calls)
-    for mark in _conversion_marks(model):
-        file.metadata_props.add(key=mark, value="true")
+    for key, value in _conversion_entries(model).items():
+        file.metadata_props.add(key=key, value=value)
 
 
 def _from_graph(model: Model, mode: str) -> bytes:
@@ -130,13 +132,12 @@ def _integer(model: Model, options: Options) -> bytes:
 def _tflite(model: Model, options: Options) -> bytes:
     if model.target.has_simulate_mode:  # a standard int8 file keeps its state itself
         _require_no_sequence(model, "a chip's TFLite file")
-    marks = _conversion_marks(model)
     return tflite_writer.build(
         model.graph,
         model.target.name,
         channels_last=options.channels_last,
         left_out=left_out(model, "tflite"),
-        marks=marks,
+        entries=_conversion_entries(model),
     )
 
 

@@ -1,22 +1,37 @@
-"""The way from a float model's data to its converted model, and back.
+"""The way from a float model's data to its converted model, and back, as the two functions that commands call.
 
-A chip conversion has `encode` and `decode` in its `model.py`. For a converted TFLite file, the importer builds them.
+They are those of the model's `Encoding`. Only a `model.py` that was edited, or that an earlier release wrote, has
+functions that no encoding describes.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from bittrue.files import values
 from bittrue.files.values import Arrays, Shape
+from bittrue.graph.encoding import Encoding
 
 
 @dataclass(frozen=True)
 class Coding:
     encode: Callable[[Any], Any]  # a batch of floats as the model's input. A tuple stands for several, both ways
     decode: Callable[[Arrays], Any]  # the list of an engine's outputs, as a list of the float model's
-    shapes: tuple[Shape, ...] | None = None  # of the float model's inputs, if they are known
-    left_out: tuple[tuple[str, ...], ...] = ()  # for each output, the float model's last calls that `decode` lacks
+    encoding: Encoding | None = None  # what is known of the two as data
+
+    @classmethod
+    def of(cls, encoding: Encoding) -> Self:
+        return cls(encoding.encode, encoding.decode, encoding)
+
+    @property
+    def shapes(self) -> tuple[Shape, ...] | None:
+        """Of the float model's inputs, if they are known."""
+        return None if self.encoding is None else self.encoding.shapes
+
+    @property
+    def left_out(self) -> tuple[tuple[str, ...], ...]:
+        """For each output, the float model's last calls that `decode` lacks."""
+        return () if self.encoding is None else tuple(decoding.left_out for decoding in self.encoding.outputs)
 
     def floats(self, inputs: Any) -> Arrays:
         """A batch of the float model's inputs, checked. They are copies: torch warns of a file's read-only arrays."""

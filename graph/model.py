@@ -11,6 +11,7 @@ from bittrue.files import InputError, UnsupportedError, listing
 from bittrue.files.values import MAX_TENSOR_VALUES, Array, Arrays, Batch, Shape, Types
 from bittrue.graph import interpreter
 from bittrue.graph.conversion_record import ConversionRecord
+from bittrue.graph.encoding import Encoding, OutputDecoding
 from bittrue.graph.graph import Graph
 from bittrue.graph.ops import FLOAT32_EXACT, Pool
 from bittrue.graph.target import Target
@@ -147,6 +148,40 @@ class Model(Interface):
         if self.lowered is None:
             raise UnsupportedError(self.refusal)
         return self.lowered
+
+    @property
+    def encoding(self) -> Encoding | None:
+        """How real data becomes its inputs, and its outputs real again.
+
+        A converted model has the one that was stored with it, and any other standard int8 model that of its ports'
+        scales. It is None for a chip model that was not converted, and where only edited code tells it.
+        """
+        if self.conversion is not None:
+            stored = self.conversion.encoding
+            fitted = None if stored is None else stored.fitted_to(self.input_shapes, self.output_shapes)
+            if fitted is None:
+                return None
+            return replace(fitted, outputs=tuple(map(self._with_current_raw_scales, fitted.outputs)))
+        if self.lowered is None or self.target.has_simulate_mode:
+            return None
+        of_ports = Encoding.of_ports(self.lowered, "even" if self.target.quantizes_ties_to_even else "away")
+        if self.tail is None:
+            return of_ports
+        # The graph ends ahead of the tail, and has its outputs in another order. Those of the host have no scale.
+        outputs = []
+        for shape, is_hosted in zip(self.output_shapes, self.hosted):
+            alike = [decoding for decoding in of_ports.outputs if decoding.shape == shape]
+            if not is_hosted and (not alike or alike.count(alike[0]) != len(alike)):
+                return replace(of_ports, outputs=())
+            outputs.append(OutputDecoding(shape, scale=None) if is_hosted else alike[0])
+        return replace(of_ports, outputs=tuple(outputs))
+
+    def _with_current_raw_scales(self, decoding: OutputDecoding) -> OutputDecoding:
+        """A layer's final scale is in the checkpoint, which may have changed since the encoding was stored."""
+        if self.lowered is None or decoding.scale is None:
+            return decoding
+        layers = [self.lowered.by_name[name] for name in decoding.raw_scales if name in self.lowered.by_name]
+        return replace(decoding, raw_scales={layer.name: decoding.scale * 2.0**layer.exponent for layer in layers})
 
     @property
     def hosted(self) -> Sequence[bool]:

@@ -2,10 +2,10 @@
 
 from collections.abc import Collection, Mapping, Sequence
 
-from bittrue.conversion.encoding import Decoding, Encoding, Numbers
 from bittrue.conversion.python_text import expression
 from bittrue.conversion.result import Conversion
 from bittrue.graph.graph import Graph
+from bittrue.importer.model_file import stored_encoding
 from bittrue.importer.model_file.functions import CONVERTED_HEADER
 from bittrue.layers.capture.graph_module import Call, glue_call
 
@@ -19,6 +19,7 @@ _TEMPLATE = '''{header}, for the {device}.
 import torch
 {functional}from torch import nn
 
+import bittrue
 from bittrue import ai8x
 
 DEVICE = "{device}"
@@ -43,42 +44,9 @@ def {factory}():
     return Converted()
 
 
-def encode({inputs}):
-    """Batches of floats, as the chip's input."""
-{encodings}
-    return {inputs}
-
-
-def decode(outputs):
-    """The list that bittrue.Simulator.run returns, as the float model's outputs."""
-{decodings}
-    return [{decoded}]
-'''
-
-
-def _constant(numbers: Numbers, encoding: Encoding) -> str:
-    tensor = f"torch.tensor({numbers!r})"
-    return f"{tensor}.reshape({encoding.by_channel})" if isinstance(numbers, list) else tensor
-
-
-def _encode_statements(variable: str, encoding: Encoding) -> list[str]:
-    statements = []
-    if encoding.layout:  # picking values would hide an input of another size
-        statements.append(f"if tuple(torch.as_tensor({variable}).shape[1:]) != {encoding.shape}:")
-        statements.append(f'    raise ValueError("{variable} is no batch of {encoding.shape}")')
-    value = f"torch.as_tensor({variable}).float()"
-    if encoding.offset:
-        value = f"({value} - {_constant(encoding.offset, encoding)})"
-    scale = _constant(encoding.scale, encoding)
-    statements.append(f"{variable} = torch.round({value} / {scale}).clamp(-128, 127).to(torch.int8)")
-    statements += [f"{variable} = {expression(call, [variable])}" for call in encoding.layout]
-    return statements
-
-
-def _decode_statements(index: int, decoding: Decoding) -> list[str]:
-    variable = f"y{index}"
-    scaling = f"{variable} = torch.as_tensor(outputs[{index}]).float() * {decoding.scale!r}"
-    return [scaling, *(f"{variable} = {expression(call, [variable])}" for call in decoding.host)]
+# An input is round((x - origin) / scale), clipped to -128..127 and put through its layout. An output is y * scale, put
+# through the host's calls. Commands read this as data, for as long as encode and decode below stay as they are.
+{encoding}'''
 
 
 def _forward(graph: Graph, inputs: Sequence[str]) -> tuple[list[str], list[str]]:
@@ -112,9 +80,7 @@ def source_text(result: Conversion, constructors: Mapping[str, Call], identity_l
 
     inputs = ["x"] if len(result.inputs) == 1 else [f"x{index}" for index in range(len(result.inputs))]
     forward, returned = _forward(result.model._graph, inputs)
-    encode = [line for name, encoding in zip(inputs, result.inputs) for line in _encode_statements(name, encoding)]
-    decode = [line for index, decoding in enumerate(result.outputs) for line in _decode_statements(index, decoding)]
-    uses_functional = any("= F." in line for line in (*forward, *encode, *decode))
+    uses_functional = any("= F." in line for line in forward)
     return _TEMPLATE.format(
         header=CONVERTED_HEADER,
         device=result.device,
@@ -125,7 +91,5 @@ def source_text(result: Conversion, constructors: Mapping[str, Call], identity_l
         inputs=", ".join(inputs),
         statements=_indented(forward, 2),
         outputs=", ".join(returned),
-        encodings=_indented(encode, 1),
-        decodings=_indented(decode, 1),
-        decoded=", ".join(f"y{index}" for index in range(len(result.outputs))),
+        encoding=stored_encoding.source_text(result.encoding),
     )

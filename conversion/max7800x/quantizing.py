@@ -9,10 +9,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from bittrue.conversion.calibration import Samples
-from bittrue.conversion.encoding import Decoding, Encoding, Numbers
+from bittrue.conversion.encoding import host_steps, one_or_per_channel
 from bittrue.conversion.family import Job
 from bittrue.conversion.float_graph import statistics, transposes
-from bittrue.conversion.float_graph.channels import channel_rows
 from bittrue.conversion.float_graph.graph import FloatOutput
 from bittrue.conversion.float_graph.nodes import Input, Node, Weighted
 from bittrue.conversion.from_onnx import qdq_notes
@@ -22,10 +21,10 @@ from bittrue.conversion.max7800x.rewriting.glue_removal import glue_left_to_enco
 from bittrue.conversion.max7800x.scaling import budget, final_layers, tuning
 from bittrue.conversion.max7800x.scaling.ranges import Scaler
 from bittrue.files import PathLike, warn
-from bittrue.graph import ops
+from bittrue.graph.encoding import Encoding, InputEncoding, OutputDecoding
+from bittrue.graph.encoding.layout import move_of, transposing
 from bittrue.importer.policy import read_policy
 from bittrue.layers.capture.captured import capture
-from bittrue.layers.capture.graph_module import glue_call
 from bittrue.precision.noise import decibels, relative_noise
 from bittrue.targets.max7800x import fit, stages
 from bittrue.targets.max7800x.devices import Device
@@ -52,11 +51,15 @@ def quantize(job: Job, device: Device) -> ChipConversion:
     assembled = assemble(scaler, plan, device, quantiles)
     _warn_unless_it_fits(assembled, device)
 
+    encoding = Encoding(
+        inputs=tuple(_encoding(node, scaler, plan.ranges) for node in graph.inputs),
+        outputs=tuple(_decoding(output, scaler, plan.ranges, assembled) for output in graph.outputs),
+    )
     result = ChipConversion(
         model=assembled.model,
         device=device.name,
-        inputs=tuple(_encoding(node, scaler, plan.ranges) for node in graph.inputs),
-        outputs=tuple(_decoding(output, scaler, plan.ranges, assembled) for output in graph.outputs),
+        encoding=encoding,
+        units=tuple(_unit(output, scaler, assembled) for output in graph.outputs),
         rewrites=graph.rewrites,
         types={name: type(layer).__name__ for name, layer in assembled.layers.items()},
         policy=None if max_bytes is None else _as_policy(scaler, assembled),
@@ -115,32 +118,33 @@ def _warn_unless_it_fits(assembled: Assembled, device: Device) -> None:
     warn("\n".join(lines))
 
 
-def _one_or_per_channel(values: Tensor) -> Numbers:
-    per_channel = (channel_rows(values, 0)[:, 0] + 0.0).tolist()  # adding zero turns negative zeros into positive ones
-    return per_channel[0] if len(set(per_channel)) == 1 else per_channel
-
-
-def _encoding(node: Input, scaler: Scaler, ranges: Tensor) -> Encoding:
+def _encoding(node: Input, scaler: Scaler, ranges: Tensor) -> InputEncoding:
     """It includes the normalization, the transposition and the glue that were folded into the input."""
-    scale = _one_or_per_channel(ranges[scaler.slots.of_values[node]] / 128 / node.gain)
-    offset = _one_or_per_channel(-node.offset / node.gain)
-    layout = tuple(glue.call for glue in glue_left_to_encode(scaler.graph, node))
+    scale = one_or_per_channel(ranges[scaler.slots.of_values[node]] / 128 / node.gain)
+    origin = one_or_per_channel(-node.offset / node.gain)
+    layout = tuple(move_of(glue.op) for glue in glue_left_to_encode(scaler.graph, node))
     if not node.order:
-        return Encoding(node.shape, scale, offset, axis=0, layout=layout)
+        return InputEncoding(node.shape, scale, origin, layout=layout)
     float_shape = tuple(node.shape[axis] for axis in transposes.inverse(node.order))
-    transposition = glue_call(ops.Transpose(node.order), ())
-    return Encoding(float_shape, scale, offset, axis=node.order[0], layout=(transposition, *layout))
+    return InputEncoding(float_shape, scale, origin, axis=node.order[0], layout=(*transposing(node.order), *layout))
 
 
-def _decoding(output: FloatOutput, scaler: Scaler, ranges: Tensor, assembled: Assembled) -> Decoding:
+def _unit(output: FloatOutput, scaler: Scaler, assembled: Assembled) -> int:
+    """What 1 in training is in simulate mode."""
+    producer = next(iter(final_layers.producers(output.node)))  # they are all wide or all not
+    if isinstance(producer, Weighted) and producer in scaler.wide:
+        return int(2 ** (6 + assembled.layers[assembled.names[producer]].bits))
+    return 128
+
+
+def _decoding(output: FloatOutput, scaler: Scaler, ranges: Tensor, assembled: Assembled) -> OutputDecoding:
     producers = final_layers.producers(output.node)
-    producer = next(iter(producers))  # they all have the same gain, and are all wide or all not
-    is_wide = isinstance(producer, Weighted) and producer in scaler.wide
-    unit = 2 ** (6 + assembled.layers[assembled.names[producer]].bits) if is_wide else 128
-    scale = float(ranges[scaler.slots.of_values[output.node]].max()) * assembled.gains[producer] / unit
+    gain = assembled.gains[next(iter(producers))]  # they all have the same
+    scale = float(ranges[scaler.slots.of_values[output.node]].max()) * gain / _unit(output, scaler, assembled)
     layer_names = sorted(assembled.names[node] for node in producers if node in assembled.names)
     raw_scales = {name: scale * 2.0 ** assembled.layers[name].exponent for name in layer_names}
-    return Decoding(scale, unit, output.host, raw_scales=raw_scales)
+    shape = output.node.shape
+    return OutputDecoding(shape, scale, host=host_steps(output.host, shape), raw_scales=raw_scales)
 
 
 def _with_noise(

@@ -18,6 +18,7 @@ from bittrue.conversion.result import Conversion, WrittenFolder
 from bittrue.exporter.description.errors import NoFitError
 from bittrue.files import InputError, MismatchError, PathLike, UnsupportedError, warn
 from bittrue.files.outputs import UNFORCED, Overwrite
+from bittrue.graph.conversion_record import ConversionRecord
 from bittrue.graph.model import Model
 from bittrue.importer import conversion_record, weight_budget
 from bittrue.importer.checkpoint import unpickle
@@ -76,8 +77,15 @@ class ChipConversion(Conversion):
 
     def __post_init__(self) -> None:
         # Exports and descriptions of the module then read its data as those of the saved model file do.
-        text = model_file.source_text(self, self._constructors, {})
-        conversion_record.attach(self.model, conversion_record.of_model_file(text.encode()))
+        conversion_record.attach(self.model, self._record())
+
+    def _record(self) -> ConversionRecord:
+        return ConversionRecord.of_encoding(self.calibration_kind, self.encoding)
+
+    def without_tails(self) -> "ChipConversion":
+        without_tails = replace(self, encoding=self.encoding.without_host())
+        conversion_record.attach(self.model, self._record())  # the two share the module, which keeps its tails
+        return without_tails
 
     @property
     def device_in_words(self) -> str:
@@ -141,7 +149,7 @@ class ChipConversion(Conversion):
         described = describing.checkpoint_of(planned, model_file.FACTORY, self.device)["state_dict"]
         ordered, identities = self._in_order_of_description(quantized, described, planned.weights)
         contents = self._model_files(ordered, identities)
-        model = replace(model, conversion=conversion_record.of_model_file(contents[files.MODEL]))
+        model = replace(model, conversion=self._record())
         checkpoint = self._quantized_checkpoint(ordered)
         text = describing.proven_text(model, planned, placement, checkpoint, sample, "convert")
         contents[files.DESCRIPTION] = text.encode()

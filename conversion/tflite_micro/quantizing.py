@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from bittrue.conversion.calibration import Samples
-from bittrue.conversion.encoding import Decoding, Int8Encoding
+from bittrue.conversion.encoding import host_steps
 from bittrue.conversion.family import Job
-from bittrue.conversion.float_graph import statistics, transposes
+from bittrue.conversion.float_graph import statistics
 from bittrue.conversion.float_graph.graph import FloatGraph, FloatOutput
 from bittrue.conversion.float_graph.nodes import Input
 from bittrue.conversion.folder import TFLITE_MODEL
@@ -25,13 +25,13 @@ from bittrue.conversion.tflite_micro.result import Int8Conversion
 from bittrue.conversion.tflite_micro.scales import ActivationScales, saturation_after
 from bittrue.files import InputError, listing
 from bittrue.files.tflite.metadata import CONVERSION_ENTRY, DEVICE_ENTRY
-from bittrue.files.tflite.model import Network
+from bittrue.files.tflite.model import Network, metadata_entry
 from bittrue.files.tflite.writer import write_network
-from bittrue.files.values import Shape
-from bittrue.graph import ops
-from bittrue.graph.conversion_record import CalibrationKind, ConversionRecord
+from bittrue.graph.conversion_record import ENCODING_ENTRY, CalibrationKind, ConversionRecord
+from bittrue.graph.encoding import Encoding, InputEncoding, OutputDecoding
+from bittrue.graph.encoding.layout import transposing
 from bittrue.graph.graph import Output
-from bittrue.layers.capture.graph_module import Call, glue_call
+from bittrue.importer.tflite.coding import to_float_layout
 from bittrue.layers.capture.tracing import tensors_in
 from bittrue.precision.noise import decibels, relative_noise
 from bittrue.simulator.builds.hazards import warn_of_uncertain_layers
@@ -77,7 +77,7 @@ def quantize(job: Job, portable: bool) -> Int8Conversion:
 def _metadata(
     graph: FloatGraph, inputs: list[Port], outputs: list[Port], calibration_kind: CalibrationKind | None
 ) -> dict[str, bytes]:
-    """It tells other commands how to encode and decode."""
+    """The build, the kind of calibration, and the ports' order of axes, by which the source's outputs are paired."""
     tails = [function_names(output.host) for output in graph.outputs]
     coding = {"inputs": [port.order for port in inputs], "outputs": [port.order for port in outputs], "host": tails}
     metadata = {CONVERSION_ENTRY: json.dumps(coding).encode(), DEVICE_ENTRY: graph.target.name.encode()}
@@ -93,38 +93,38 @@ def _serialized(
     outputs: list[Port],
     calibration_kind: CalibrationKind | None,
 ) -> Int8Conversion:
-    content = write_network(network)
-    first_tail = function_names(graph.outputs[0].host)
-    record = ConversionRecord.of_int8_model(calibration_kind, first_tail)
+    # The network's own ports have the final scales, since a portable form may have moved one.
+    inputs = [port._replace(tensor=tensor) for port, tensor in zip(inputs, network.inputs)]
+    outputs = [port._replace(tensor=tensor) for port, tensor in zip(outputs, network.outputs)]
+    encoding = Encoding(tuple(map(_encoding, graph.inputs, inputs)), tuple(map(_decoding, graph.outputs, outputs)))
+    metadata = network.metadata | {ENCODING_ENTRY: metadata_entry(encoding.to_text().encode())}
+    content = write_network(replace(network, metadata=metadata))
     model = standard_model(content, TFLITE_MODEL)
     assert model is not None
     return Int8Conversion(
-        model=replace(model, conversion=record),
+        model=replace(model, conversion=ConversionRecord.of_encoding(calibration_kind, encoding)),
         device=graph.target.name,
-        inputs=tuple(map(_encoding, graph.inputs, inputs)),
-        outputs=tuple(map(_decoding, graph.outputs, outputs)),
+        encoding=encoding,
         rewrites=graph.rewrites,
         calibration_kind=calibration_kind,
         _content=content,
     )
 
 
-def _transposing_calls(order: Shape) -> tuple[Call, ...]:
-    is_unchanged = order == tuple(sorted(order))
-    return () if is_unchanged else (glue_call(ops.Transpose(order), ()),)
-
-
-def _encoding(node: Input, port: Port) -> Int8Encoding:
+def _encoding(node: Input, port: Port) -> InputEncoding:
+    """Ties round as in TFLite's QUANTIZE."""
     scale, zero_point = quantization_of(port.tensor)
-    offset = -zero_point * scale + 0.0  # adding zero turns a negative zero into a positive one
-    return Int8Encoding(node.shape, scale, offset, layout=_transposing_calls(port.order))
+    dtype = port.tensor.dtype
+    return InputEncoding(
+        node.shape, scale, zero_point=zero_point, ties="away", dtype=dtype, layout=transposing(port.order)
+    )
 
 
-def _decoding(output: FloatOutput, port: Port) -> Decoding:
+def _decoding(output: FloatOutput, port: Port) -> OutputDecoding:
     scale, zero_point = quantization_of(port.tensor)
-    is_scalar = not port.order  # the file then has an axis of size 1
-    layout = (glue_call(ops.Reshape(()), ()),) if is_scalar else _transposing_calls(transposes.inverse(port.order))
-    return Decoding(scale, unit=1, host=output.host, zero_point=zero_point, layout=layout)
+    shape = tuple(output.node.shape[axis] for axis in port.order) or (1,)
+    host = host_steps(output.host, output.node.shape)
+    return OutputDecoding(shape, scale, zero_point, layout=to_float_layout(port.order), host=host)
 
 
 def _layer_results(

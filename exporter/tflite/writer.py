@@ -7,7 +7,7 @@ Any other graph is lowered to operators whose results are the same on every set 
 possible for a graph that only shifts.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 
 from bittrue.exporter.tflite import definitions, lowering
@@ -18,9 +18,9 @@ from bittrue.graph.graph import Graph
 
 
 def build(
-    graph: Graph, device: str = "", *, channels_last: bool = False, left_out: str = "", marks: Sequence[str] = ()
+    graph: Graph, device: str = "", *, channels_last: bool = False, left_out: str = "", entries: Mapping[str, str] = {}
 ) -> bytes:
-    """`device` and `left_out` label the file, and `marks` name further metadata entries, which hold "true".
+    """`device` and `left_out` label the file, and `entries` are further metadata.
 
     `channels_last` leaves a lowered graph's inputs and outputs in the order that its layers use.
     """
@@ -37,5 +37,5 @@ def build(
         raise InputError("channels_last is for the MAX7800x. A TFLite model keeps its own layout. Leave it out.")
     else:
         network = definitions.to_network(graph, device)
-    metadata = network.metadata | {mark: metadata_entry(b"true") for mark in marks}
+    metadata = network.metadata | {name: metadata_entry(text.encode()) for name, text in entries.items()}
     return write_network(replace(network, metadata=metadata))

@@ -1,7 +1,7 @@
-"""A conversion's `encode` and `decode`, read from its `model.py` without running that file.
+"""The `encode` and `decode` that earlier releases wrote out in a `model.py`, read without running that file.
 
-A description is data, so naming one must not run the code beside it. `convert` writes both functions as straight-line
-tensor arithmetic (see `source.py`). This module parses them, and interprets exactly the forms that are written there.
+A description is data, so naming one must not run the code beside it. Those releases wrote both functions as
+straight-line tensor arithmetic. This module parses them, and interprets exactly the forms that were written.
 """
 
 import ast
@@ -79,8 +79,10 @@ def _execute(function: ast.FunctionDef, argument: Any) -> Any:
 class StoredFunctions:
     """The functions in the model file of a conversion with one input."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, suits_description: bool) -> None:
+        """`suits_description` says whether the model's output is the description's, so that `decode` applies."""
         self._path = path
+        self._suits_description = suits_description
         content = existing(path, "model file", MAX_TEXT_BYTES).read_bytes()
         with reading(path, "a model file"):
             nodes = ast.walk(ast.parse(content))
@@ -90,25 +92,12 @@ class StoredFunctions:
         return self._call("encode", x)
 
     def decode(self, outputs: Any) -> Any:
-        """For the description's outputs, which are the model's only if nothing follows or reorders the last layers."""
-        if not self._returns_its_last_layer():
+        if not self._suits_description:
             raise InputError(
                 f"{self._path}: has several outputs or computes after its last layer, so its decode does not suit the "
                 "outputs of the description. Name this file as the model."
             )
         return self._call("decode", outputs)
-
-    def _returns_its_last_layer(self) -> bool:
-        body = self._functions["forward"].body if "forward" in self._functions else []
-        match body[-2:]:
-            case [
-                ast.Assign(
-                    targets=[ast.Name(id=result)], value=ast.Call(func=ast.Attribute(value=ast.Name(id="self")))
-                ),
-                ast.Return(value=ast.Name(id=returned)),
-            ]:
-                return result == returned
-        return False
 
     def _call(self, name: str, argument: Any) -> Any:
         try:

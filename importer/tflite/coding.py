@@ -1,19 +1,20 @@
-"""`encode` and `decode` for a TFLite file that `convert` wrote, from its ports' scales and its metadata."""
+"""The encoding of a TFLite file that `convert` wrote, or that was exported from a converted model."""
 
 import json
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
-from bittrue.files import PathLike, place, reading, values
-from bittrue.files.tflite.metadata import CONVERSION_ENTRY
-from bittrue.files.tflite.model import Network
+from bittrue.files import InputError, PathLike, place, reading
+from bittrue.files.tflite.metadata import CHIP_EXPORT_ENTRY, CONVERSION_ENTRY
+from bittrue.files.tflite.model import Network, Tensor
 from bittrue.files.tflite.reader import read_network
-from bittrue.files.values import Array, Arrays, Shape
-from bittrue.graph.coding import Coding
+from bittrue.files.values import Array, Shape
+from bittrue.graph.conversion_record import ENCODING_ENTRY
+from bittrue.graph.encoding import Encoding, InputEncoding, Move, OutputDecoding, Reshape
+from bittrue.graph.encoding.layout import transposing
 from bittrue.graph.ops import Value
-from bittrue.importer.source import tflite_content
 from bittrue.importer.tflite.layer_builder import value_of
 
 
@@ -36,17 +37,10 @@ class Port:
     def float_shape(self) -> Shape:
         return tuple(self.shape[axis] for axis in np.argsort(self.order))
 
-    def encode(self, real: Array) -> Array:
-        stored = values.quantize(real, self.scale, self.zero_point)
-        return stored.transpose(0, *np.add(self.order, 1))
-
     def in_float_layout(self, stored: Array) -> Array:
         if not self.order:  # the float model gives one number for each input, without an axis
             return stored[:, 0]
         return stored.transpose(0, *np.argsort(self.order) + 1)
-
-    def decode(self, stored: Array) -> Array:
-        return self.in_float_layout((stored.astype(np.float32) - self.zero_point) * np.float32(self.scale))
 
 
 class Ports(NamedTuple):
@@ -63,24 +57,55 @@ def ports_of(network: Network) -> Ports:
     return Ports(inputs, outputs, tuple(tuple(calls) for calls in noted["host"]))
 
 
-def of_tflite(path: PathLike) -> Coding | None:
-    """None for a file that `convert` did not write."""
-    return of_content(tflite_content(path), path)
+def _from_ports(network: Network) -> Encoding:
+    """Earlier releases stored only the order of each port's axes, and the names of the host's calls."""
+    ports = ports_of(network)
+    inputs = [
+        InputEncoding(
+            port.float_shape, port.scale, zero_point=port.zero_point, ties="away", layout=transposing(port.order)
+        )
+        for port in ports.inputs
+    ]
+    outputs = [
+        OutputDecoding(port.shape, port.scale, port.zero_point, layout=to_float_layout(port.order), left_out=calls)
+        for port, calls in zip(ports.outputs, ports.left_out, strict=True)
+    ]
+    return Encoding(tuple(inputs), tuple(outputs))
 
 
-def of_content(content: bytes, name: PathLike) -> Coding | None:
-    """Like `of_tflite`, from the file's bytes. `name` is only for messages."""
+def to_float_layout(order: Shape) -> tuple[Move, ...]:
+    """For an output whose axes are the float model's in this order. Where that has none, the file has one of size 1."""
+    return transposing(np.argsort(order).tolist()) if order else (Reshape(()),)
+
+
+def _with_scale_of_port(index: int, encoding: InputEncoding, port: Tensor) -> InputEncoding:
+    is_plain = encoding.origin == 0 and not isinstance(encoding.scale, list)
+    if is_plain:
+        return replace(encoding, scale=port.scale, zero_point=port.zero_point)
+    is_same_scale = isinstance(encoding.scale, list) or encoding.scale == port.scale
+    if not is_same_scale or encoding.zero_point != port.zero_point:
+        raise InputError(
+            f"its input {index} no longer has the scale and zero point that its encoding was written for. Undo the "
+            "edit, or convert the model again."
+        )
+    return encoding
+
+
+def _with_scales_of_ports(encoding: Encoding, network: Network) -> Encoding:
+    """The ports' own scales count, since another tool may have changed them and left the metadata as it was."""
+    inputs = zip(encoding.inputs, network.inputs, strict=True)
+    outputs = zip(encoding.outputs, network.outputs)
+    return Encoding(
+        inputs=tuple(_with_scale_of_port(index, stored, port) for index, (stored, port) in enumerate(inputs)),
+        outputs=tuple(replace(stored, scale=port.scale, zero_point=port.zero_point) for stored, port in outputs),
+    )
+
+
+def read_encoding(content: bytes, name: PathLike) -> Encoding | None:
+    """None for a file that has none. `name` is only for messages."""
     with reading(name, "a TFLite model"), place(name):
         network = read_network(content)
-        if CONVERSION_ENTRY not in network.metadata:
-            return None
-        inputs, outputs, left_out = ports_of(network)
-        shapes = tuple(port.float_shape for port in inputs)
-
-    def encode(batch: Any) -> tuple[Array, ...]:
-        return tuple(port.encode(x) for port, x in zip(inputs, values.as_arrays(batch)))
-
-    def decode(results: Arrays) -> Arrays:
-        return [port.decode(y) for port, y in zip(outputs, results)]
-
-    return Coding(encode, decode, shapes, left_out)
+        if ENCODING_ENTRY not in network.metadata:
+            return _from_ports(network) if CONVERSION_ENTRY in network.metadata else None
+        encoding = Encoding.from_json(network.metadata[ENCODING_ENTRY].tobytes())
+        return encoding if CHIP_EXPORT_ENTRY in network.metadata else _with_scales_of_ports(encoding, network)

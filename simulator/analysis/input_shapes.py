@@ -68,7 +68,9 @@ def possible_shapes(
     files = inputs or sample
     if files is None or coding is None or files.input_range not in (None, "real"):
         return as_stored, belief
-    if coding.shapes is not None:  # a TFLite file, which states its shapes
+    if coding.shapes is not None:  # the model is opened with the shapes that its encoding states
+        if files.is_certainly_real and not named:
+            files.count(coding.shapes)  # raises for any other shape, with a hint at the layout
         return as_stored, belief
 
     if named:  # the shape may be the chip's or the float model's

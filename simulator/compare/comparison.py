@@ -13,6 +13,7 @@ from bittrue.files.values import Batch, split
 from bittrue.graph import interpreter
 from bittrue.graph.model import Model, Run, Runner
 from bittrue.graph.port_quantization import PortQuantization
+from bittrue.importer import conversion_record
 from bittrue.simulator.compare import port_scales, quantized_files, tails
 from bittrue.simulator.compare.own_exports import check_device, check_output_limits, check_state_ports
 from bittrue.simulator.compare.results import Check, Comparison, Tally, require_same_outputs
@@ -124,9 +125,14 @@ def _check_tail(check: Check, model: Model, file: FileRunner) -> None:
     tails.require_equal_floats(check, "Check a file that bittrue export wrote, or one that stops before the tail.")
 
 
-def _check_coding(check: Check, own: StandardFile, other: StandardFile) -> None:
-    """Two converted TFLite files must order their ports' axes alike, and leave the same calls to the host."""
-    if own.conversion_entry and other.conversion_entry and own.conversion_entry != other.conversion_entry:
+def _check_coding(check: Check, model: Model, path: PathLike) -> None:
+    """Two forms of a converted model must have one encoding, as far as both have stored it."""
+    own = None if model.conversion is None else model.encoding
+    record = None if own is None else conversion_record.of_export(path)
+    if own is None or record is None or record.encoding is None:
+        return
+    other = record.encoding.fitted_to(model.input_shapes, model.output_shapes)
+    if other is None or other.inputs != own.inputs or (other.outputs and own.outputs and other.outputs != own.outputs):
         check.faults.append("Its `encode` or `decode` is not the model's.")
 
 
@@ -147,8 +153,7 @@ def _compare_with_file(model: Model, batches: Iterable[Batch], path: PathLike) -
     else:
         port_scales.check_standard_int8(check, PortQuantization.of_graph(model.graph), file)
         check_device(check, model, file)
-    if isinstance(model.file, StandardFile) and isinstance(file, StandardFile):
-        _check_coding(check, model.file, file)
+    _check_coding(check, model, path)
     if model.tail is not None and not file.stops_before_tail:
         _check_tail(check, model, file)
     return result

@@ -8,7 +8,7 @@ import io
 import re
 import shlex
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,7 @@ from bittrue.files.output_folders import FolderKind
 from bittrue.files.outputs import Overwrite
 from bittrue.files.seals import with_unix_line_endings
 from bittrue.files.values import HIGHEST, LOWEST, Array, Batch
+from bittrue.graph.conversion_record import ENCODING_LINE
 from bittrue.graph.model import Model
 from bittrue.importer.checkpoint import unpickle
 from bittrue.importer.checkpoint.reader import as_checkpoint
@@ -95,7 +96,18 @@ def _remarks(model: Model, placement: Placement, writer: str) -> tuple[str, ...]
         if writer != "convert":
             remarks.append(DESCRIBED_FROM_CONVERSION)
         remarks += model.conversion.sentences()
+        # The description of a conversion shares the encoding of the model file beside it, which users may edit.
+        if writer != "convert" and model.encoding is not None:
+            encoding = model.encoding if _returns_its_last_layer(model) else replace(model.encoding, outputs=())
+            remarks.append(ENCODING_LINE + encoding.to_text())
     return tuple(remarks)
+
+
+def _returns_its_last_layer(model: Model) -> bool:
+    """Whether the model's outputs are the description's: there is one, and nothing follows the layer that makes it."""
+    graph = model.graph
+    last_node = graph.by_name.get(graph.outputs[0].tensor)
+    return len(graph.outputs) == 1 and model.tail is None and last_node is not None and last_node.layer is not None
 
 
 def proven_text(

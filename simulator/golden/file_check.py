@@ -9,7 +9,6 @@ from bittrue.simulator.compare.own_exports import check_device, check_output_lim
 from bittrue.simulator.compare.results import Check, require_same_outputs
 from bittrue.simulator.compare.tail_nodes import TailNodes
 from bittrue.simulator.engines.file_runner import FileRunner
-from bittrue.simulator.engines.litert.standard_file import StandardFile
 from bittrue.simulator.engines.onnxruntime.host_tail import tail_checksum
 from bittrue.simulator.engines.onnxruntime.onnx_file import OnnxFile
 from bittrue.simulator.engines.opening_files import open_file
@@ -71,12 +70,10 @@ def _check_tail(
         check.unchecked.append(f"Not all of its outputs can be compared with the set, which stops earlier. {remedy}")
 
 
-def _check_coding(check: Check, golden: GoldenSet, file: StandardFile) -> None:
-    """A converted TFLite file tells its `encode` and `decode`. A file that does not has none that could differ."""
-    in_file = coding.of_tflite(file.content, file.name)
-    if in_file:
-        for function in coding.changed_functions(golden.manifest.get("coding") or {}, in_file):
-            check.faults.append(f"Its `{function}` is not the recorded one.")
+def _check_coding(check: Check, golden: GoldenSet, path: PathLike) -> None:
+    """A converted model's file tells its `encode` and `decode`. A file that does not has none that could differ."""
+    for function in coding.of_file(path).changed_since(golden.manifest.get("coding") or {}):
+        check.faults.append(f"Its `{function}` is not the recorded one.")
 
 
 def check_file(golden: GoldenSet, path: PathLike, load_recorded_model: RecordedModelLoader = lambda: None) -> Check:
@@ -94,8 +91,7 @@ def check_file(golden: GoldenSet, path: PathLike, load_recorded_model: RecordedM
     if isinstance(file, QuantizedOnnxFile):
         exact_check = _compare_values(golden, file, file.exactly().run(golden.inputs, layers=True))
         quantized_files.explain(check, file, exact_check)
-    if isinstance(file, StandardFile):
-        _check_coding(check, golden, file)
+    _check_coding(check, golden, path)
     if golden.has_tail and not file.stops_before_tail:
         _check_tail(check, golden, file, len(run.outputs), load_recorded_model)
     return check

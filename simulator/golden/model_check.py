@@ -101,13 +101,15 @@ def _compare_coding(result: Comparison, golden: GoldenSet, model: Model, source:
     """Compare a converted model's `encode` and `decode`, or say that they are not checked."""
     recorded = golden.manifest.get("coding")
     current = coding.of_model(model, source)
-    if recorded and current is None:
-        result.notes.append(
-            "Not checked: `encode` and `decode`, as this model does not tell the file that they are in. "
-            "Pass a model that `bittrue.load` read from the converted model.py or model.tflite."
-        )
-    elif recorded and current is not None:
-        for function in coding.changed_functions(recorded, current.texts):
+    if recorded:
+        unchecked = list(recorded) if current is None else current.unchecked(recorded)
+        if unchecked:
+            result.notes.append(
+                f"Not checked: {' and '.join(f'`{name}`' for name in unchecked)}, as this model does not tell the file "
+                "that they are in. Pass a model that `bittrue.load` read from the converted folder."
+            )
+    if recorded and current is not None:
+        for function in current.changed_since(recorded):
             result.changes.append(Change("parameter", function, f"`{function}` changed in {current.file_name}"))
     elif current is not None and current.texts:
         if golden.version < 3 and current.is_in_source:

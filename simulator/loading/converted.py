@@ -1,59 +1,73 @@
 """Find the `encode` and `decode` that were stored with a model that comes from `bittrue convert`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from bittrue.files import PathLike
+from bittrue.files import PathLike, reading
 from bittrue.graph.coding import Coding
 from bittrue.graph.model import Model
-from bittrue.importer.conversion_record import read_record, was_written_by_convert
-from bittrue.importer.source import kind_of, names_tflite, split_source
-from bittrue.importer.tflite.coding import of_content, of_tflite
-from bittrue.simulator.engines.litert.standard_file import StandardFile
+from bittrue.importer import conversion_record
+from bittrue.importer.conversion_record import read_record, returns_its_last_layer, was_written_by_convert
+from bittrue.importer.source import kind_of, split_source
 from bittrue.simulator.loading.provided_modules import provided
 
 
-def stored_coding(model: PathLike) -> Coding | None:
-    """The `encode` and `decode` in a model file or a TFLite file that `convert` wrote. Any other file has none."""
-    if kind_of(model) == "code":
-        from bittrue.importer.model_file import functions
+def _functions_in(model_file: Path) -> Coding | None:
+    from bittrue.importer.model_file import functions
 
-        path, _ = split_source(model)
-        encode_and_decode = functions.of_conversion(path, provided())
-        return Coding(*encode_and_decode) if encode_and_decode else None
-    if names_tflite(model):
-        return of_tflite(model)
-    return None
+    encode_and_decode = functions.of_conversion(model_file, provided())
+    return Coding(*encode_and_decode) if encode_and_decode else None
 
 
-def _coding_beside(description: Path) -> Coding | None:
+def _functions_beside(description: Path) -> Coding | None:
     """A description has no functions. One that `convert` wrote shares those of the model file in its folder."""
     model_file = description.parent / "model.py"
     if not (was_written_by_convert(description) and was_written_by_convert(model_file)):
         return None
     from bittrue.importer.model_file.stored_functions import StoredFunctions
 
-    functions = StoredFunctions(model_file)
+    with reading(model_file, "a model file"):
+        suits_description = returns_its_last_layer(model_file.read_bytes())
+    functions = StoredFunctions(model_file, suits_description)
     return Coding(functions.encode, functions.decode)
 
 
 def find_coding(model: PathLike) -> Coding | None:
     """None for a model that does not come from a conversion, or that was separated from its `encode`."""
     path, _ = split_source(model)
-    if not path.is_file():  # it is reported when it is opened
+    record = read_record(model) if path.is_file() else None  # a missing file is reported when it is opened
+    if record is None:
         return None
-    if read_record(model) is None:
-        return None
-    return _coding_beside(path) if kind_of(model) == "description" else stored_coding(model)
+    kind = kind_of(model)
+    if record.encoding is not None and (record.encoding.outputs or kind != "code"):
+        return Coding.of(record.encoding)
+    if kind == "code":
+        functions = _functions_in(path)
+        return None if functions is None else replace(functions, encoding=record.encoding)
+    return _functions_beside(path) if kind == "description" else None
+
+
+def fitted_coding(coding: Coding | None, model: Model) -> Coding | None:
+    """What `find_coding` found, for the shapes with which the model was then opened."""
+    if coding is None or coding.encoding is None or model.encoding is None:
+        return coding
+    if coding.encoding.outputs:
+        return Coding.of(model.encoding)
+    return replace(Coding.of(model.encoding), decode=coding.decode)
 
 
 def coding_of_loaded(model: Any) -> Coding | None:
-    """For what `bittrue.load` returns. Only a converted model file or TFLite file brings `encode` and `decode`."""
+    """For what `bittrue.load` returns. None if it does not come from a conversion, or lacks `encode` and `decode`."""
     if isinstance(model, Model):
-        return of_content(model.file.content, model.file.name) if isinstance(model.file, StandardFile) else None
+        return None if model.conversion is None or model.encoding is None else Coding.of(model.encoding)
     if not hasattr(type(model), "forward"):  # it is no module, which is reported when it is captured
         return None
     from bittrue.importer.model_file import functions
 
+    record = conversion_record.of_module(model)
+    encoding = None if record is None else record.encoding
     encode_and_decode = functions.of_loaded_conversion(model)
-    return Coding(*encode_and_decode) if encode_and_decode else None
+    if encoding is not None and (encoding.outputs or encode_and_decode is None):
+        return Coding.of(encoding)
+    return Coding(*encode_and_decode, encoding) if encode_and_decode else None

@@ -18,7 +18,7 @@ from bittrue.importer.source import Source
 from bittrue.simulator import probes
 from bittrue.simulator.analysis import encoded_or_real, input_shapes
 from bittrue.simulator.analysis.model_inputs import ModelInputs, Progress, without_progress
-from bittrue.simulator.loading.converted import find_coding
+from bittrue.simulator.loading.converted import find_coding, fitted_coding
 from bittrue.simulator.loading.firmware_sample import firmware_sample
 from bittrue.simulator.loading.sources import open_source, require_weights
 
@@ -101,6 +101,7 @@ def open_with_data(
     coding = find_coding(source.model)
     shapes, belief = input_shapes.possible_shapes(options.input_shape, inputs, sample, coding)
     model = open_source(source, shapes, belief)
+    coding = fitted_coding(coding, model)
 
     given = [files for files in (inputs, sample) if files is not None]
     if not given:

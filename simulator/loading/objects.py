@@ -8,6 +8,7 @@ import numpy as np
 
 from bittrue.files import InputError, choose, values
 from bittrue.graph.coding import Coding
+from bittrue.graph.encoding import Encoding
 from bittrue.graph.model import Model
 from bittrue.importer import conversion_record
 from bittrue.simulator.analysis.python_batches import require_bytes
@@ -21,12 +22,22 @@ AnyModel: TypeAlias = "nn.Module | Model"
 _IS_REAL = {"chip": False, "real": True}  # by input range
 
 
+def _encoding_of_conversion(model: AnyModel) -> Encoding | None:
+    if isinstance(model, Model):
+        return None if model.conversion is None else model.encoding
+    record = conversion_record.of_module(model) if hasattr(type(model), "forward") else None
+    return None if record is None else record.encoding
+
+
 def example_for(model: AnyModel, example: Any) -> values.Batch:
-    """The example as a checked batch. A `Model` knows its shapes, so it needs no example, and then gets zeros."""
+    """The example as a checked batch. A `Model` or a converted module needs none, and then gets zeros."""
     if not isinstance(model, Model):
-        if example is None:
+        if example is not None:
+            return values.as_example(example)
+        encoding = _encoding_of_conversion(model)
+        if encoding is None:
             raise InputError("there is no example, and a module does not tell its inputs' shapes. Give a batch.")
-        return values.as_example(example)
+        return tuple(np.zeros((1, *shape), np.int8) for shape in encoding.encoded_shapes)
     if example is None:
         zeros = [np.zeros((1, *shape), np.int8) for shape in model.input_shapes]
         return values.typed(zeros, model.input_types)
@@ -59,7 +70,7 @@ def _is_conversion(model: Any) -> bool:
     That class lies in a later folder and needs torch, so it is recognized by its attributes. A user's module may have
     the same ones, but is callable.
     """
-    return not callable(model) and all(hasattr(model, name) for name in ("model", "inputs", "encode", "decode"))
+    return not callable(model) and all(hasattr(model, name) for name in ("model", "encoding", "encode", "decode"))
 
 
 class ScoredModel(NamedTuple):
@@ -76,10 +87,8 @@ def as_scored_model(model: Any, example: Any, input_range: str | None) -> Scored
     is_conversion = _is_conversion(model)
     is_real = is_conversion if input_range is None else choose("input range", input_range, _IS_REAL)
     if is_conversion:
-        shapes = tuple(tuple(encoding.shape) for encoding in model.inputs)
-        own_coding = Coding(model.encode, model.decode, shapes)
-        zeros = [np.zeros((1, *shape), np.float32) for shape in shapes]
-        return ScoredModel(as_model(model.model, own_coding.encoded(zeros)), own_coding, is_real)
+        own_coding = Coding.of(model.encoding)
+        return ScoredModel(as_model(model.model, example=None), own_coding, is_real)
 
     coding = coding_of_loaded(model)
     if not is_real:

@@ -79,6 +79,19 @@ def _open_integer_file(source: Source, candidates: CandidateShapes, belief: samp
     return model
 
 
+def _with_stored_shapes(
+    source: Source, candidates: CandidateShapes, belief: samples.Belief
+) -> tuple[CandidateShapes, samples.Belief]:
+    """A converted model's encoding tells its shapes, unless the data has another size, which it may take too."""
+    record = conversion_record.read_record(source.model)
+    if record is None or record.encoding is None:
+        return candidates, belief
+    own_shapes = record.encoding.encoded_shapes
+    if not candidates or own_shapes in candidates or record.encoding.shapes in candidates:
+        return [own_shapes], "likely"
+    return candidates, belief
+
+
 def load_module(
     source: Source, candidates: CandidateShapes, belief: samples.Belief = "likely"
 ) -> "tuple[nn.Module, tuple[Shape, ...]]":
@@ -87,6 +100,7 @@ def load_module(
 
     if kind_of(source.model) != "code":
         raise InputError(f"{source.model}: does not tell how it was trained. Name the .py file.")
+    candidates, belief = _with_stored_shapes(source, candidates, belief)
     _require_shapes(candidates)
     return model_loader.load(source, candidates, provided(), belief)
 
@@ -98,6 +112,7 @@ def _import_model(source: Source, candidates: CandidateShapes, belief: samples.B
     if kind == "description":
         from bittrue.importer.description import loading
 
+        candidates, belief = _with_stored_shapes(source, candidates, belief)
         _require_shapes(candidates)
         return loading.load(source, candidates, belief)
     from bittrue.layers.capture.captured import capture

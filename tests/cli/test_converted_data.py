@@ -45,7 +45,7 @@ def convert(calibration, tail=lambda y: y, device="MAX78000"):
 
 
 def derived_models(cli, result):
-    """The command's words for each thing that can be made of a chip conversion, and that lacks its encode."""
+    """The command's words for each thing that can be made of a chip conversion. The last one lacks its encoding."""
     sample = ["--sample", "out/sample.npy"]
     cli("export", *CHIP, *sample, "-o", "full.onnx")
     cli("export", *DESCRIPTION, *sample, "-o", "net.tflite")
@@ -139,8 +139,7 @@ def test_python_takes_encoded_data_of_any_type_if_the_calibration_had_fractions(
             bittrue.evaluate(loaded, example, [(x, labels)])
     assert bittrue.evaluate(loaded, x, [(x, labels)], input_range="real").top1 == 1
     bittrue.export(loaded, encoded, "net.onnx")
-    with pytest.raises(bittrue.BittrueError, match="comes without one"):
-        bittrue.evaluate(bittrue.load("net.onnx"), None, [(x, labels)], input_range="real")
+    assert bittrue.evaluate(bittrue.load("net.onnx"), None, [(x, labels)], input_range="real").top1 == 1
 
 
 def test_python_refuses_binary_images_where_the_calibration_does_not_tell():
@@ -193,14 +192,11 @@ def test_encoded_data_is_decoded_where_that_changes_the_winner(tail, cli):
     np.save("encoded.npy", result.encode(x).numpy())
     (decoded,) = result.decode(bittrue.Simulator(result.model, noise(1, 16)).run(np.load("encoded.npy")))
     np.save("y.npy", decoded if decoded.ndim == 1 else decoded.argmax(1))
-    for words in (CHIP, DESCRIPTION):
+    *derived, moved = derived_models(cli, result)
+    for words in (CHIP, DESCRIPTION, *derived):
         assert score(cli, *words, "--inputs", "x.npy")["top1"] == 1
         assert score(cli, *words, "--inputs", "encoded.npy")["top1"] == 1
-    for words in derived_models(cli, result):
-        assert (
-            "without its decode"
-            in cli("evaluate", *words, "--inputs", "encoded.npy", "--labels", "y.npy", status=2).err
-        )
+    assert "without its decode" in cli("evaluate", *moved, "--inputs", "encoded.npy", "--labels", "y.npy", status=2).err
 
 
 @pytest.mark.parametrize("device", ["MAX78000", "tflite-micro"])
@@ -344,16 +340,17 @@ def test_the_score_by_layer_is_taken_after_decode(tail, options, cli):
 def test_without_decode_only_the_sign_of_a_single_score_is_scored(cli):
     x = RNG(0).normal(size=(100, 16)).astype(np.float32)
     result = bittrue.convert(WithTail(nn.Linear(16, 1), torch.sigmoid), [x])
-    bittrue.export(result.model, result.encode(x), "net.onnx")
+    result.save("out", x)
+    shutil.copy("out/network.yaml", "moved.yaml")
     np.save("encoded.npy", result.encode(x).numpy())
     np.save("y.npy", result.predict(x)[0].detach().numpy() > 0.5)
-    command = ["net.onnx", "--inputs", "encoded.npy"]
+    command = ["moved.yaml", *CHIP[1:], "--inputs", "encoded.npy"]
     for options in ([], ["--threshold", 0.8]):
         assert "--threshold 0 " in cli("evaluate", *command, "--labels", "y.npy", *options, status=2).err
     assert score(cli, *command, "--threshold", 0)["top1"] == 1
 
 
-def test_no_threshold_is_applied_ahead_of_the_hosts_calls(cli):
+def test_a_threshold_is_applied_behind_the_hosts_calls(cli):
     x = RNG(0).normal(size=(100, 16)).astype(np.float32)
     result = bittrue.convert(WithTail(nn.Linear(16, 1), torch.exp), [x], "tflite-micro")
     result.save("out")
@@ -366,10 +363,8 @@ def test_no_threshold_is_applied_ahead_of_the_hosts_calls(cli):
     cli("export", "net.onnx", "-o", "net.tflite")
     bittrue.export(result.model, None, "result.onnx")
     for name in ("out/model.tflite", "net.onnx", "net.tflite", "result.onnx"):
-        refusal = cli("evaluate", name, "--inputs", "encoded.npy", "--labels", "y.npy", "--threshold", 1, status=2)
-        assert "to the host" in refusal.err
-        with pytest.raises(bittrue.BittrueError, match="to the host"):
-            bittrue.evaluate(bittrue.load(name), None, [(encoded, labels)], threshold=1)
+        assert score(cli, name, "--inputs", "encoded.npy", "--threshold", 1)["top1"] == 1
+        assert bittrue.evaluate(bittrue.load(name), None, [(encoded, labels)], threshold=1).top1 == 1
 
 
 def test_a_description_is_not_run_with_a_guessed_eps(cli):

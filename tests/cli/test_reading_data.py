@@ -176,9 +176,7 @@ def test_a_description_does_not_run_the_model_file_beside_it(cli):
     text = Path("out/model.py").read_text()
     Path("out/model.py").write_text(text + "\nopen('ran', 'w').close()\n")
     assert_equal(run(cli, *DESCRIPTION, "--inputs", "x.npy"), c.raw)
-    Path("out/model.py").write_text(
-        text.replace("    x = torch.round(", "    torch.save(x, 'ran')\n    x = torch.round(")
-    )
+    Path("out/model.py").write_text(text.replace("    encoded = ", "    torch.save(inputs, 'ran')\n    encoded = "))
     assert "name it as the model" in cli("run", *DESCRIPTION, "--inputs", "x.npy", "-o", "y.npz", status=2).err
     assert not Path("ran").exists()
 

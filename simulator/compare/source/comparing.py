@@ -46,7 +46,7 @@ def find_source(model: Model, path: PathLike) -> SourceFile | None:
 
     None for any other file, such as an export of the model. That takes the model's own int8, also without its labels.
     """
-    if not isinstance(model.file, StandardFile) or model.file.conversion_entry is None or is_tflite_file(path):
+    if not isinstance(model.file, StandardFile) or not model.file.is_converted or is_tflite_file(path):
         return None
     file = read_onnx(path)
     if onnx_metadata.properties(file):

@@ -79,8 +79,7 @@ class StandardFile(FileRunner):
         self.has_state = any(operator.kind in _WITH_STATE for operator in network.operators)
         self._shapes_in_file = [tensor.shape for tensor in network.inputs]
         self._port_quantization = PortQuantization.of_tflite(network)
-        entry = network.metadata.get(CONVERSION_ENTRY)
-        self.conversion_entry = None if entry is None else entry.tobytes()  # a converted model's encode and decode
+        self.is_converted = CONVERSION_ENTRY in network.metadata  # whether `convert` wrote it
         declared = [DeclaredInput(tensor.dtype, (1, *without_batch_axis(tensor.shape))) for tensor in network.inputs]
         self.adopt_inputs(declared, interface)
         self.layers = _shared_layers(network, interface)
