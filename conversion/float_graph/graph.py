@@ -24,12 +24,19 @@ class FloatGraph:
     target: Target
     outputs: list[FloatOutput] = field(default_factory=list)
     rewrites: list[str] = field(default_factory=list)  # lines that tell the user how the model was changed
+    advice: list[str] = field(default_factory=list)  # changes to the model that would help, if the result does not fit
 
     def note(self, origin: str, text: str) -> None:
         """Add a line to `rewrites`, once."""
         line = f"{origin}: {text}"
         if line not in self.rewrites:
             self.rewrites.append(line)
+
+    def advise(self, origin: str, text: str) -> None:
+        """Add a sentence to `advice`, once."""
+        sentence = f"{origin}: {text}."
+        if sentence not in self.advice:
+            self.advice.append(sentence)
 
     def readers(self, node: Node) -> list[Node | FloatOutput]:
         """What uses the node's result. A reader that uses it twice is listed twice."""

@@ -64,6 +64,7 @@ def quantize(job: Job, device: Device) -> ChipConversion:
         types={name: type(layer).__name__ for name, layer in assembled.layers.items()},
         policy=None if max_bytes is None else _as_policy(scaler, assembled),
         calibration_kind=job.calibration_kind,
+        _advice=graph.advice,
         _constructors=assembled.constructors,
         _policy_file=None if policy is None or isinstance(policy, Mapping) else Path(policy).absolute(),
     )

@@ -72,6 +72,7 @@ class ChipConversion(Conversion):
     """Its `model` is a module of chip layers, in quantization-aware mode."""
 
     _constructors: dict[str, Call] = field(default_factory=dict, repr=False)  # of the layers, by name
+    _advice: list[str] = field(default_factory=list, repr=False)  # in terms of the float model, if it does not fit
     _checksum_as_converted: str = field(default="", repr=False)
     _policy_file: Path | None = field(default=None, repr=False)  # an input, which may lie in the folder to be written
 
@@ -188,7 +189,7 @@ class ChipConversion(Conversion):
                 f"the {self.device} cannot run this network, so no {files.DESCRIPTION} is written. "
                 f"{error.subject}: {error.cause} {error.remedy}"
             )
-            written = replace(written, obstacle=obstacle, fits=False)
+            written = replace(written, obstacle="\n".join([obstacle, *self._advice]), fits=False)
         except (MismatchError, UnsupportedError) as error:
             written = replace(written, obstacle=f"no {files.DESCRIPTION} is written: {error}")
         if written.description is None:

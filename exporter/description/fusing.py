@@ -144,7 +144,8 @@ class _Fuser:
             return pending
         if pool.infer(ops.Value(pending.pooled_shape)).shape != as_image(node.value.shape):
             cause = f"it takes steps of {op.stride}, and the chip takes the same on both axes."
-            raise NoFitError(self._next_layer_name(node), cause, "Use one stride, and train again.")
+            remedy = "Use one stride for both axes, and train again."
+            raise NoFitError(self._next_layer_name(node), cause, remedy)
         if dilation != 1 and pool.window != (2, 2):
             cause = "the generator gets dilated pooling wrong for windows other than 2x2."
             raise NoFitError(_name_of(node), cause, "Pool without dilation, and train again.")

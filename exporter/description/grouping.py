@@ -13,7 +13,8 @@ A `PlannedLayer` also stands for the tensor that it writes. `chip.py` explains p
 
 from dataclasses import dataclass, replace
 
-from bittrue.exporter.description.chip import LANES, PROCESSORS, passes_for, processor_count, round_up
+from bittrue.exporter.description.chip import PROCESSORS, processor_count
+from bittrue.exporter.description.concatenation import part_places
 from bittrue.exporter.description.errors import NoFitError
 from bittrue.exporter.description.planned_layers import LayerInput, PlannedLayer
 
@@ -119,28 +120,16 @@ def _source_positions(reader: PlannedLayer) -> list[Position]:
     if reader.input.eltwise:  # the operands are interleaved, word by word
         return [Position(parts, word=index, gap=count - 1) for index in range(count)]
 
-    # A concatenation of one pass: the parts lie side by side, and no two share an instance.
     part_channels = parts[0].channels
-    part_spacing = round_up(part_channels, LANES)
-    if part_spacing * (count - 1) + part_channels <= PROCESSORS:
-        return [Position(parts, processor=index * part_spacing) for index in range(count)]
-
-    # Several passes, each made of whole parts.
-    all_channels = reader.input.channels
-    pass_channels = processor_count(all_channels)
-    if all_channels > PROCESSORS and part_channels % LANES == 0 and pass_channels % part_channels == 0:
-        gap = passes_for(all_channels) - 1
-        places = [divmod(index * part_channels, pass_channels) for index in range(count)]
-        return [Position(parts, word=pass_index, gap=gap, processor=first) for pass_index, first in places]
-
-    # Parts of several passes each. With one pixel, they can simply follow each other.
-    is_one_pixel = reader.input.shape[1:] == (1, 1)
-    if is_one_pixel and part_channels % pass_channels == 0 and processor_count(part_channels) == pass_channels:
-        passes_per_part = part_channels // pass_channels
-        return [Position(parts, word=index * passes_per_part) for index in range(count)]
-
-    cause = f"it reads {count} parts of {part_channels} channels, which cannot be written as passes of {pass_channels}."
-    raise NoFitError(reader.name, cause, "Use parts of 16, 32 or 64 channels that fill their passes, and train again.")
+    places = part_places(count, part_channels, is_one_pixel=reader.input.shape[1:] == (1, 1))
+    if places is None:
+        pass_channels = processor_count(reader.input.channels)
+        cause = (
+            f"it reads {count} parts of {part_channels} channels, which cannot be written as passes of {pass_channels}."
+        )
+        remedy = "Use parts of 16, 32 or 64 channels that fill their passes, and train again."
+        raise NoFitError(reader.name, cause, remedy)
+    return [Position(parts, place.word, place.gap, place.processor) for place in places]
 
 
 def _can_be_written_at(

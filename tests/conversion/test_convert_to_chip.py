@@ -9,7 +9,7 @@ import bittrue
 
 from helpers.common import assert_same
 from helpers.conversion import CASES, MLPERF, conv, lively, onnx_file, relu, seq, worst_decibels
-from helpers.generator import generate, needs_generator
+from helpers.generator import assert_generated, needs_generator
 
 DEVICES = {"DS-CNN": "MAX78000", "ResNet-8": "MAX78000", "MobileNetV1": "MAX78002"}
 
@@ -57,16 +57,6 @@ def test_the_cost_of_a_laid_out_input_is_stated():
     result = bittrue.convert(conv(1, 8, (10, 4), 2, (5, 1)), [torch.randn(8, 1, 49, 10)])
     assert result.encode(torch.zeros(1, 1, 49, 10)).shape == (1, 8, 27, 7)
     assert "loads 3.1 times the values, and the layer has 1.8 times the weights" in " ".join(result.rewrites)
-
-
-def assert_generated(folders, cli):
-    for folder, _ in folders:
-        if (folder / "generator_sample.npy").exists():
-            (folder / "generator_sample.npy").replace(folder / "sample.npy")
-    verdicts = generate(folders)
-    assert [folder.name for (folder, _), verdict in zip(folders, verdicts) if verdict is None] == []
-    for folder, _ in folders:
-        cli("compare", folder / "network.yaml", "-c", folder / "quantized.pth.tar", "--against", folder / "firmware")
 
 
 @needs_generator

@@ -148,7 +148,7 @@ CASES = {
     "later causal": (
         lambda: seq(nn.Conv1d(4, 4, 1), nn.ConstantPad1d((4, 0), 0), nn.Conv1d(4, 4, 3, dilation=2)),
         SIGNAL,
-        4,
+        2,
     ),
     "channel slices": (
         lambda: net(lambda m, x: m.b((y := m.a(x))[:, :2].flip(1)) + y[:, 2:], same(), conv(2, 2, 1)),

@@ -52,6 +52,17 @@ def generate(jobs):
     return [_verdict(Path(folder)) for folder, _ in commands]
 
 
+def assert_generated(folders, cli):
+    """The generator must take each converted folder, given with its options, and compute what its description does."""
+    for folder, _ in folders:
+        if (folder / "generator_sample.npy").exists():
+            (folder / "generator_sample.npy").replace(folder / "sample.npy")
+    verdicts = generate(folders)
+    assert [folder.name for (folder, _), verdict in zip(folders, verdicts) if verdict is None] == []
+    for folder, _ in folders:
+        cli("compare", folder / "network.yaml", "-c", folder / "quantized.pth.tar", "--against", folder / "firmware")
+
+
 def digest(expected):
     """Of a known answer, as its bytes by their address."""
     return zlib.crc32(np.array(sorted(expected.items()), "<i8").tobytes())

@@ -6,7 +6,7 @@ does not matter with which calls the model has spelled a pixel shuffle, say.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -26,7 +26,7 @@ from bittrue.targets.max7800x.devices import Device
 _MOST_FLATTENED = 2**14  # values that the chip can flatten for a linear layer
 
 
-def _mixes_channels_freely(layer: Weighted) -> bool:
+def mixes_channels_freely(layer: Weighted) -> bool:
     """Whether its weights can make any output channel from any of the input channels."""
     has_channels_first = layer.kind != "Linear" or len(layer.shape) == 1
     return has_channels_first and layer.role != "copy" and not layer.depthwise
@@ -59,6 +59,8 @@ class ChainRewriter:
             self._as_linear_weights()
             or self._as_channel_selection()
             or self._as_shifts()
+            or self._as_shifts_and_reshape()
+            or self._as_column_subsampling()
             or self._as_upsampling()
             or self._as_pixel_shuffle()
             or self._as_space_to_depth()
@@ -127,10 +129,10 @@ class ChainRewriter:
             return False
         reader = self.reader
         source = self.source
-        if isinstance(reader, Weighted) and _mixes_channels_freely(reader):
+        if isinstance(reader, Weighted) and mixes_channels_freely(reader):
             reader.weight = _weight_for_source(reader.weight, picks, source.shape[0])
             self._replace_chain([], f"it is folded into {reader.origin}")
-        elif isinstance(source, Weighted) and _mixes_channels_freely(source) and self.is_only_use_of_source:
+        elif isinstance(source, Weighted) and mixes_channels_freely(source) and self.is_only_use_of_source:
             add_zero_channel = (0, 0) * (source.weight.ndim - 1) + (0, 1)
             source.weight = functional.pad(source.weight, add_zero_channel)[picks]
             if source.bias is not None:
@@ -144,18 +146,18 @@ class ChainRewriter:
             self._replace_chain([layer], "its channels are arranged by a 1x1 convolution, which costs a layer")
         return True
 
-    def _source_rows_and_columns(self) -> list[Array] | None:
-        """For each spatial axis, the source's index for each new one, if the chain picks along each axis alone."""
+    def _source_rows_and_columns(self, positions: Array) -> list[Array] | None:
+        """For each spatial axis, the source's index for each new one, if the positions pick along each axis alone."""
         channels, *sizes = self.source.shape
-        if len(sizes) not in (1, 2) or self.positions.ndim != len(sizes) + 1 or len(self.positions) != channels:
+        if len(sizes) not in (1, 2) or positions.ndim != len(sizes) + 1 or len(positions) != channels:
             return None
-        first_channel = self.positions[0]
+        first_channel = positions[0]
         picks = []
         for axis, size in enumerate(sizes):
             indices = np.where(first_channel == PADDING, PADDING, first_channel // math.prod(sizes[axis + 1 :]) % size)
             picks.append(np.moveaxis(indices, axis, 0).reshape(indices.shape[axis], -1).max(1))
         with_padding = np.pad(self.unmoved, [(0, 0), *[(0, 1)] * len(sizes)], constant_values=PADDING)
-        return picks if np.array_equal(with_padding[:, *np.ix_(*picks)], self.positions) else None
+        return picks if np.array_equal(with_padding[:, *np.ix_(*picks)], positions) else None
 
     def _reader_accepts(self, sizes: Shape) -> bool:
         """Pooling does not mind further rows and columns, if they start no window."""
@@ -164,21 +166,21 @@ class ChainRewriter:
             return self.reader.op.infer(ops.Value((self.source.shape[0], *sizes))).shape == self.reader.shape
         return sizes == wanted_sizes
 
-    def _as_shifts(self) -> bool:
-        """Cropping, padding and subsampling."""
-        picks = self._source_rows_and_columns()
+    def _shifting_nodes(self, positions: Array, accepts: Callable[[Shape], bool]) -> list[Node] | None:
+        """The source, and then the layers that crop, pad and subsample it to these positions, if there are any."""
+        picks = self._source_rows_and_columns(positions)
         if picks is None:
-            return False
+            return None
         steps = {int(step) for indices in picks for step in np.diff(indices[indices != PADDING])} or {1}
         step = max(steps)
         if len(steps) > 1 or step not in self.device.pool_strides["Max"]:
-            return False
+            return None
         axes = len(picks)
         channels = self.source.shape[0]
         may_pad = axes == 2 or can_pad_conv1d(channels, self.device.padded_conv1d_channels)
-        shifts = find_shifts(self.source.shape[1:], picks, step, may_pad, self._reader_accepts)
+        shifts = find_shifts(self.source.shape[1:], picks, step, may_pad, accepts)
         if shifts is None:
-            return False
+            return None
 
         nodes = [self.source]
         for geometry, tap in shifts:
@@ -192,13 +194,68 @@ class ChainRewriter:
             nodes.append(layer)
         if step > 1:
             nodes.append(self._max_pool(nodes[-1], window=(1,) * axes, stride=step))
-        means = f"{len(shifts)} identity convolution(s) that shift, at a layer each" if shifts else "pooling"
+        return nodes
+
+    def _replace_by_shifts(self, nodes: Sequence[Node]) -> None:
+        """The first of the nodes is the source."""
+        shift_count = sum(isinstance(node, Weighted) for node in nodes[1:])
+        means = f"{shift_count} identity convolution(s) that shift, at a layer each" if shift_count else "pooling"
         self._replace_chain(nodes[1:], f"its rows and columns are put in place by {means}")
+
+    def _as_shifts(self) -> bool:
+        """Cropping, padding and subsampling."""
+        nodes = self._shifting_nodes(self.positions, self._reader_accepts)
+        if nodes is None:
+            return False
+        self._replace_by_shifts(nodes)
+        return True
+
+    def _as_shifts_and_reshape(self) -> bool:
+        """A sequence that was convolved as an image, and is cropped. Its rows show as runs of positions."""
+        if len(self.source.shape) != 3 or self.positions.ndim != 2 or self.positions.min() == PADDING:
+            return False
+        channels, length = self.positions.shape
+        source_row_length = self.source.shape[2]
+        source_rows = self.positions[0] // source_row_length
+        row_length = int(np.count_nonzero(source_rows == source_rows[0]))
+        sizes = (math.ceil(length / row_length), row_length)
+        rows, columns = np.indices(sizes)
+        rectangle = self.positions[:, :1, None] + rows * source_row_length + columns
+        if not np.array_equal(rectangle.reshape(channels, -1)[:, :length], self.positions):
+            return False
+        nodes = self._shifting_nodes(rectangle, accepts=lambda found: found == sizes)
+        if nodes is None or nodes == [self.source]:
+            return False
+
+        nodes.append(self._reshape(nodes[-1], (channels, math.prod(sizes))))
+        if length < math.prod(sizes):  # the rest of the last row is cropped by a later rewrite
+            crop = ops.Take(1, tuple(range(length)))
+            nodes.append(
+                Glue(name=self.last.name, origin=self.origin, inputs=[nodes[-1]], shape=self.last.shape, op=crop)
+            )
+        self._replace_by_shifts(nodes)
+        return True
+
+    def _as_column_subsampling(self) -> bool:
+        """Every few columns of all rows. The chip has one stride for both axes, so the image is read as a sequence."""
+        if len(self.source.shape) != 3 or self.positions.ndim != 3 or self.device.capacity is None:
+            return False
+        channels, rows, columns = self.source.shape
+        step, remainder = divmod(columns, self.positions.shape[2])
+        fits_in_a_sequence = rows * columns <= self.device.capacity.side
+        if remainder or step not in self.device.pool_strides["Max"] or not fits_in_a_sequence:
+            return False
+        if not np.array_equal(self.positions, self.unmoved[:, :, ::step]):
+            return False
+        sequence = self._reshape(self.source, (channels, rows * columns))
+        subsampled = self._max_pool(sequence, window=(1,), stride=step)
+        nodes = [sequence, subsampled, self._reshape(subsampled, self.last.shape)]
+        self._replace_chain(nodes, "its columns are picked by pooling the image as one sequence, which costs a layer")
         return True
 
     def _as_upsampling(self) -> bool:
         """Repeating each pixel a power of two times."""
-        picks = self._source_rows_and_columns()
+        picks = self._source_rows_and_columns(self.positions)
         if picks is None:
             return False
         sizes = self.source.shape[1:]

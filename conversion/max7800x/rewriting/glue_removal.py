@@ -6,11 +6,10 @@ which folds it into weights or replaces it by layers. A "move" is glue with one 
 """
 
 import itertools
-import math
-from dataclasses import replace
 
 from bittrue.conversion.float_graph.graph import FloatGraph
-from bittrue.conversion.float_graph.nodes import Glue, Input, Node, glue_op
+from bittrue.conversion.float_graph.nodes import Glue, Input, Node
+from bittrue.conversion.max7800x.rewriting import channel_widths
 from bittrue.conversion.max7800x.rewriting.chain_rewriter import ChainRewriter
 from bittrue.graph import ops
 from bittrue.targets.max7800x.devices import Device
@@ -21,8 +20,8 @@ _JOINS_CHANNELS = ops.Concat(0)
 
 def remove_glue(graph: FloatGraph, device: Device) -> None:
     for node in _glue_between_layers(graph):
-        if node.op == _JOINS_CHANNELS and not _joins_flattened_images(node):
-            _make_parts_equal(graph, node)
+        if node.op == _JOINS_CHANNELS:
+            channel_widths.fit_concatenation(graph, node)
     graph.drop_unused()
 
     given_up: set[Node] = set()
@@ -30,12 +29,25 @@ def remove_glue(graph: FloatGraph, device: Device) -> None:
         node = remaining[0]
         if len(node.inputs) > 1 or not _rewrite(graph, device, node):
             given_up.add(node)
+    channel_widths.fill_flattened_passes(graph, device)
 
     for node in _unsupported_glue(graph):
         graph.note(node.origin, f"{_WHAT_IT_DOES[type(node.op)]} is left to the memory layout or the firmware")
+        if _subsamples_one_axis(node):
+            graph.advise(
+                node.origin,
+                "its stride differs between rows and columns, which the chip can do only for the columns of a small "
+                "image. Give it one stride for both, as MaxPool2d(2) has, and train again",
+            )
     for model_input in graph.inputs:
         for node in glue_left_to_encode(graph, model_input):
             graph.note(node.origin, "moving its input's values is left to encode")
+
+
+def _subsamples_one_axis(node: Glue) -> bool:
+    op = node.op
+    is_slice_of_image = isinstance(op, ops.Take) and len(node.shape) == 3 and op.axis > 0
+    return is_slice_of_image and op.as_slice is not None and op.as_slice.step > 1
 
 
 def _moves_after(graph: FloatGraph, node: Node) -> list[Glue]:
@@ -81,40 +93,3 @@ def _rewrite(graph: FloatGraph, device: Device, node: Glue) -> bool:
             graph.drop_unused()
             return True
     return False
-
-
-def _joins_flattened_images(node: Node) -> bool:
-    """Whether the parts' only axis has rows and columns in it, and not just channels."""
-    unflattened = [part.inputs[0] if isinstance(glue_op(part), ops.Reshape) else part for part in node.inputs]
-    return len(node.shape) == 1 and any(math.prod(part.shape[1:]) > 1 for part in unflattened)
-
-
-def _have_one_shape(parts: list[Node]) -> bool:
-    return len({part.shape for part in parts}) == 1
-
-
-def _make_parts_equal(graph: FloatGraph, node: Glue) -> None:
-    """The vendor's generator concatenates only parts of one width."""
-    if _have_one_shape(node.inputs):
-        return
-    inner_parts: list[Node] = []
-    for part in node.inputs:
-        inner_parts += part.inputs if glue_op(part) == node.op else [part]
-    if _have_one_shape(inner_parts):  # as in a dense block, which concatenates to an earlier concatenation
-        node.inputs = inner_parts
-        return
-
-    # Narrower parts get channels of zeros, which the readers then skip.
-    widest = max(part.shape[0] for part in node.inputs)
-    real_channels: list[int] = []
-    for index, part in enumerate(list(node.inputs)):
-        channels, *sizes = part.shape
-        real_channels += range(index * widest, index * widest + channels)
-        if channels < widest:
-            padding = ops.Pad(((0, widest - channels), *[(0, 0)] * len(sizes)))
-            padded = replace(node, inputs=[part], shape=(widest, *sizes), op=padding)
-            graph.nodes.insert(graph.nodes.index(node), padded)
-            node.inputs[index] = padded
-    graph.insert_after(node, replace(node, inputs=[node], op=ops.Take(0, tuple(real_channels))))
-    node.shape = (widest * len(node.inputs), *node.shape[1:])
-    graph.note(node.origin, f"its parts are filled up to {widest} channels each")

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ from bittrue.conversion.float_graph.transposes import PADDING
 from bittrue.files.values import Array, Shape
 
 _MOST_LAYERS = 6
+_MOST_LAYERS_THAT_ONLY_PAD = 32  # of a sequence, whose dilated convolutions ask for much padding
 
 
 class Geometry(NamedTuple):
@@ -42,15 +43,24 @@ def find_shifts(
     geometries = _GEOMETRIES_2D if len(sizes) == 2 else _GEOMETRIES_1D
     allowed = [geometry for geometry in geometries if may_pad or not geometry.padding]
     allowed.sort(key=lambda geometry: -geometry.growth)
-    for count in range(_MOST_LAYERS + 1):
-        for layers in itertools.combinations_with_replacement(allowed, count):
-            growth = sum(layer.growth for layer in layers)
-            if not accepts(tuple(math.ceil((size + growth) / step) for size in sizes)):
-                continue
-            taps_by_axis = [_taps(size, positions, step, layers) for size, positions in zip(sizes, wanted)]
-            if None not in taps_by_axis:
-                return [Shift(layer, tap) for layer, tap in zip(layers, zip(*taps_by_axis))]
+    for layers in _stacks(allowed, is_sequence=len(sizes) == 1):
+        growth = sum(layer.growth for layer in layers)
+        if not accepts(tuple(math.ceil((size + growth) / step) for size in sizes)):
+            continue
+        taps_by_axis = [_taps(size, positions, step, layers) for size, positions in zip(sizes, wanted)]
+        if None not in taps_by_axis:
+            return [Shift(layer, tap) for layer, tap in zip(layers, zip(*taps_by_axis))]
     return None
+
+
+def _stacks(allowed: Sequence[Geometry], is_sequence: bool) -> Iterator[tuple[Geometry, ...]]:
+    """The stacks of layers that are worth trying, the shortest first."""
+    for count in range(_MOST_LAYERS + 1):
+        yield from itertools.combinations_with_replacement(allowed, count)
+    if is_sequence:
+        padding = [geometry for geometry in allowed if geometry.growth > 0]
+        for count in range(_MOST_LAYERS + 1, _MOST_LAYERS_THAT_ONLY_PAD + 1):
+            yield from itertools.combinations_with_replacement(padding, count)
 
 
 def _taps(size: int, wanted: Array, step: int, layers: Sequence[Geometry]) -> list[int] | None:

@@ -12,8 +12,7 @@ from bittrue.conversion.float_graph.nodes import KIND_BY_SPATIAL_AXES, Glue, Nod
 from bittrue.conversion.from_torch import arguments
 from bittrue.conversion.from_torch.arguments import ConvArguments
 from bittrue.conversion.from_torch.node_builder import NodeBuilder, Refusal
-from bittrue.conversion.max7800x.diagonal import can_pad_conv1d
-from bittrue.conversion.max7800x.rules import first_layer, spatial
+from bittrue.conversion.max7800x.rules import first_layer, long_padding, spatial
 from bittrue.conversion.max7800x.rules.spatial import device_of
 from bittrue.files import sizes_text
 from bittrue.files.values import Shape
@@ -61,14 +60,16 @@ def _convolve(builder: NodeBuilder, conv: ConvArguments, shape: Shape) -> Node:
         if as_sequence is not None:
             return as_sequence
         span = _square_kernel_side(builder, conv)
-        paddings: Sequence[int] = device.conv2d_paddings
+        paddings = [padding for padding in device.conv2d_paddings if padding < span]  # the generator takes no more
+        conv = arguments.with_earlier_padding(builder, conv)
     else:
-        conv = _with_supported_1d_kernel(builder, conv)
+        padded = arguments.with_earlier_padding(builder, conv)
+        if long_padding.is_cheaper_as_conv2d(builder, padded, shape):
+            return _as_conv2d(builder, padded, shape)
+        conv = _with_supported_1d_kernel(builder, padded)
         (span,) = conv.spans
-        can_pad = can_pad_conv1d(conv.operand.shape[0], device.padded_conv1d_channels)
-        paddings = device.conv1d_paddings if can_pad and span <= max(device.conv1d_kernels) else (0,)
+        paddings = long_padding.conv1d_paddings(device, conv.operand.shape[0], span)
 
-    conv = arguments.with_earlier_padding(builder, conv)
     operand = conv.operand
     wanted = [range(0, size * step, step) for size, step in zip(shape[1:], conv.stride)]  # of a result with stride 1
     if max(conv.stride) > 1 and span == 1 and not arguments.has_padding(conv.widths):
@@ -129,6 +130,30 @@ def _as_conv1d(builder: NodeBuilder, conv: ConvArguments, shape: Shape) -> Node 
     return None
 
 
+def _as_conv2d(builder: NodeBuilder, conv: ConvArguments, shape: Shape) -> Node:
+    """A dilated Conv1d, as a Conv2d on an image whose rows are as long as the dilation.
+
+    The taps then lie below each other, and the padding is whole rows, which a Conv2d has.
+    """
+    channels, length = conv.operand.shape
+    (row_length,) = conv.dilation
+    ((before, after),) = conv.widths
+    missing = -length % row_length
+    builder.note(f"it becomes a 2D convolution on rows of {row_length}, which has its padding")
+    whole_rows = spatial.pad(builder, conv.operand, ((0, missing),))
+    conv2d = replace(
+        conv,
+        operand=builder.reshape(whole_rows, (channels, (length + missing) // row_length, row_length)),
+        weight=conv.weight.unsqueeze(3),
+        widths=((before // row_length, after // row_length), (0, 0)),
+        stride=(1, 1),
+        dilation=(1, 1),
+    )
+    result_length = shape[1] + missing
+    image = _convolve(builder, conv2d, (shape[0], result_length // row_length, row_length))
+    return spatial.take(builder, builder.reshape(image, (shape[0], result_length)), [range(shape[1])])
+
+
 def _square_kernel_side(builder: NodeBuilder, conv: ConvArguments, least: int = 1) -> int:
     """The side of the smallest of the chip's square kernels that holds this one."""
     device = device_of(builder)
@@ -163,7 +188,9 @@ def _with_supported_1d_kernel(builder: NodeBuilder, conv: ConvArguments) -> Conv
             f"{max(device.conv1d_kernels)}, or more with {device.folded_taps} taps. Stack shorter convolutions, and "
             "train again."
         )
-    if taps > device.folded_taps and dilation > 1:
+    # The generator wants the padding to be less than the number of taps, however far apart they are.
+    padding = min(max(conv.widths[0]), max(long_padding.conv1d_paddings(device, conv.operand.shape[0], span)))
+    if dilation > 1 and (taps > device.folded_taps or taps <= padding):
         builder.note(f"its dilation is written out, as a kernel of {span} with zeros")
         return replace(conv, weight=arguments.in_larger_kernel(conv.weight, conv.dilation, (span,), [0]), dilation=(1,))
     return replace(conv, dilation=(dilation,))

@@ -13,6 +13,7 @@ from bittrue.files.values import Shape
 from bittrue.graph import ops
 from bittrue.graph.ops import Widths
 from bittrue.layers.arithmetic.parameters import per_axis
+from bittrue.targets.max7800x.devices import Device
 
 
 def max_pool(builder: NodeBuilder) -> Node:
@@ -100,11 +101,37 @@ def _pool_in_one_stage(builder: NodeBuilder, operand: Node, op: ops.Pool) -> Nod
     if len(strides) == 1 and max(strides) in device_of(builder).pool_strides[op.kind.title()]:
         chip_stride = max(strides)
         kept = [range(count) for count in counts]
+    elif _pools_groups_of_columns(device_of(builder), operand, op):
+        return _pool_groups_of_columns(builder, operand, op)
     else:
         chip_stride = 1
         kept = [range(0, count * step, step) for count, step in zip(counts, op.stride)]
     pooled = spatial.pool(builder, operand, ops.Pool(op.kind, op.window, (chip_stride,) * axes, op.dilation))
     return spatial.take(builder, pooled, kept)
+
+
+def _pools_groups_of_columns(device: Device, operand: Node, op: ops.Pool) -> bool:
+    """Whether the windows cover each row without overlap, and an image with a row for each is within the limits."""
+    if len(op.window) != 2 or op.dilation != (1, 1) or device.capacity is None:
+        return False
+    _, rows, columns = operand.shape
+    width = op.window[1]
+    is_separable = op.kind == "max" or op.window[0] == 1  # an average in two stages would round twice
+    covers_rows = op.stride == (1, width) and columns % width == 0
+    return is_separable and covers_rows and rows * columns // width <= device.capacity.side
+
+
+def _pool_groups_of_columns(builder: NodeBuilder, operand: Node, op: ops.Pool) -> Node:
+    """Pool with a stride along the columns alone. Each group of columns is read as a row, which needs no stride."""
+    builder.note("its stride differs between the axes, so each window is read as a row, which costs a layer")
+    height, width = op.window
+    ones = (1, 1)
+    if height > 1:
+        operand = spatial.pool(builder, operand, ops.Pool(op.kind, (height, 1), ones, ones), suffix="_rows")
+    channels, rows, columns = operand.shape
+    windows = builder.reshape(operand, (channels, rows * columns // width, width))
+    pooled = spatial.pool(builder, windows, ops.Pool(op.kind, (1, width), ones, ones))
+    return builder.reshape(pooled, (channels, rows, columns // width))
 
 
 def _largest_divisor(number: int, limit: int) -> int:
