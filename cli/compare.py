@@ -10,6 +10,7 @@ from bittrue.cli import output as out
 from bittrue.cli import reports
 from bittrue.cli.options import (
     AsSequence,
+    ClassNames,
     IgnoreLabel,
     Inputs,
     Json,
@@ -61,8 +62,9 @@ def compare(
         Path | None, typer.Option("--float", metavar="FILE", help="A trained checkpoint: show where accuracy is lost.")
     ] = None,
     labels: Annotated[
-        Path | None, typer.Option(metavar="Y.npy", help="With --float: also show the score that each layer loses.")
+        Path | None, typer.Option(metavar="DATA", help="With --float: also show the score that each layer loses.")
     ] = None,
+    classes: ClassNames = None,
     metric: Metric = None,
     ignore_label: IgnoreLabel = None,
     unfold: Unfold = 1,
@@ -79,7 +81,7 @@ def compare(
     from bittrue.simulator.compare import reduce as reduction
     from bittrue.simulator.loading.scoring import open_scoring
 
-    scores_layers = labels or metric or ignore_label is not None or unfold != 1 or threshold is not None
+    scores_layers = labels or classes or metric or ignore_label is not None or unfold != 1 or threshold is not None
     if scores_layers and not (labels and float_checkpoint):
         raise InputError("each layer's score needs both --float and --labels. For the model's, use bittrue evaluate.")
     if reduce is not None:
@@ -88,7 +90,8 @@ def compare(
     options = _as_generated(model, counterpart.folder) if counterpart.folder else model
     subject = options.open(inputs, sequence=sequence_choice(sequence, reset))
     with open_scoring(metric or "top1", ignore_label, unfold, threshold) as scoring:
-        noise = sensitivity.measure(model, subject, float_checkpoint, labels, scoring) if float_checkpoint else None
+        answers = subject.labels(labels, classes) if labels else None
+        noise = sensitivity.measure(model, subject, float_checkpoint, answers, scoring) if float_checkpoint else None
     result = counterparts.compare(
         subject.model, counterpart, subject.given, subject.batches, partial, scaled, needs_layers=reduce is not None
     )

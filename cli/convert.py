@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from bittrue.cli import output as out
-from bittrue.cli.options import Json, parse_arguments
+from bittrue.cli.options import DATA_HELP, Json, parse_arguments
 from bittrue.files import warn
 from bittrue.files.outputs import Overwrite
 
@@ -105,7 +105,10 @@ def convert(
     ] = None,
     calibration: Annotated[
         list[Path] | None,
-        typer.Option(metavar="X.npy", help="A batch of the float model's inputs. Repeat it for a model with several."),
+        typer.Option(metavar="DATA", help=f"The float model's inputs. {DATA_HELP}"),
+    ] = None,
+    input_shape: Annotated[
+        list[str] | None, typer.Option(metavar="3,32,32", help="One input's shape, where the data does not tell it.")
     ] = None,
     device: Annotated[
         str, typer.Option(metavar="NAME", help="MAX78000, MAX78002, tflite-micro, or another of its builds.")
@@ -130,6 +133,7 @@ def convert(
         checkpoint=checkpoint,
         factory_args=parse_arguments(arg),
         calibration=calibration or [],
+        input_shapes=input_shape or [],
         device=device,
         weights=WeightRequest(weight_bits, max_weight_bytes, policy),
         portable=not no_portable,

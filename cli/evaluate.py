@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 _TITLES = {"top1": "top-1", "top5": "top-5"}
 _WIDEST_MATRIX = 24
+_LABELS = "The right answer for each input: numbers, names or one-hot. Default: those of the inputs' folder or dataset."
 _FLOAT = (
     "Also score the float model: a trained checkpoint. For a converted model or a quantized ONNX file, the float ONNX "
     "file or its weights."
@@ -56,7 +57,8 @@ def _show(result: "Evaluation") -> None:
 def evaluate(
     model: ModelOptions,
     inputs: options.Inputs,
-    labels: Annotated[Path, typer.Option(metavar="Y.npy", help="The right answer for each input.")],
+    labels: Annotated[Path | None, typer.Option(metavar="DATA", help=_LABELS)] = None,
+    classes: options.ClassNames = None,
     metric: options.Metric = None,
     ignore_label: options.IgnoreLabel = None,
     unfold: options.Unfold = 1,
@@ -84,9 +86,10 @@ def evaluate(
         choice = options.sequence_choice(sequence, reset)
         opened = model.open(inputs, is_decoded=not scoring.is_of_classes, sequence=choice)
         data = opened.require_inputs()
+        answers = opened.labels(labels, classes)
         runner = open_engine(opened.model, engine)
         with named_float_model(model.source(), data, float_weights, float_model, float_arguments) as beside:
-            result = evaluate_files(data, labels, runner, scoring, opened.coding, beside, out.with_progress)
+            result = evaluate_files(data, answers, runner, scoring, opened.coding, beside, out.with_progress)
     rank, _ = distributed.position()
     if rank == 0:
         _show(result)

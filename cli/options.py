@@ -33,10 +33,22 @@ _DEVICES = (
     "tflite-micro-single-rounding, cmsis-nn-single-rounding, arduino or edge-impulse. For a quantized ONNX file: "
     "onnxruntime."
 )
+DATA_HELP = (
+    "An .npy, .npz[:KEY], .pt[:KEY] or .csv file, an image, a WAV file, a folder of those, or FILE.py:NAME, a dataset, "
+    "which is run as code. Repeat it for a model with several inputs."
+)
 Json = Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Also write the result as JSON.")]
 Inputs = Annotated[
     list[Path] | None,
-    typer.Option("--inputs", metavar="X.npy", help="A batch of inputs. Repeat it for a model with several."),
+    typer.Option("--inputs", metavar="DATA", help=f"The inputs. {DATA_HELP}"),
+]
+ClassNames = Annotated[
+    str | None,
+    typer.Option(
+        "--classes",
+        metavar="A,B|FILE",
+        help="For labels that are names: the classes in order, or a file with one to a line. Default: sorted.",
+    ),
 ]
 AsSequence = Annotated[
     bool, typer.Option("--sequence", help="The inputs are one stream: carry the model's state from each to the next.")
@@ -63,7 +75,7 @@ class ModelOptions:
     model: Annotated[str, typer.Argument(metavar="MODEL", help=_MODELS)]
     checkpoint: Annotated[Path | None, _option("--checkpoint", "-c", metavar="FILE", help="The weights.")] = None
     sample: Annotated[
-        list[Path] | None, _option("--sample", metavar="X.npy", help="An input. Repeat it for a model with several.")
+        list[Path] | None, _option("--sample", metavar="DATA", help="An input, in any form that --inputs takes.")
     ] = None
     input_shape: Annotated[
         list[str] | None, _option("--input-shape", metavar="3,32,32", help="One input's shape, in place of a sample.")

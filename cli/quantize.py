@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from bittrue.cli import output as out
-from bittrue.cli.options import Json, ModelOptions, takes_model_as
+from bittrue.cli.options import DATA_HELP, Json, ModelOptions, takes_model_as
 from bittrue.files import InputError
 from bittrue.files.outputs import Overwrite
 
@@ -58,7 +58,7 @@ def quantize(
     check: Annotated[Path | None, typer.Option(metavar="QUANTIZED", help="Does this follow from TRAINED?")] = None,
     calibration: Annotated[
         list[Path] | None,
-        typer.Option(metavar="X.npy", help="Inputs to calibrate on, with --model. Repeat it for a model with several."),
+        typer.Option(metavar="DATA", help=f"Inputs to calibrate on, with --model. {DATA_HELP}"),
     ] = None,
     max_weight_bytes: Annotated[
         int | None, typer.Option(metavar="N", help="Choose each layer's bits to fit, with --calibration.")

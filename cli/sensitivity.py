@@ -9,6 +9,7 @@ from bittrue.cli.options import ModelOptions
 from bittrue.files import InputError
 
 if TYPE_CHECKING:
+    from bittrue.files.labels import Labels
     from bittrue.simulator.analysis.metrics import Scoring
     from bittrue.simulator.analysis.sensitivity import Sensitivity
     from bittrue.simulator.loading.model_with_data import ModelWithData
@@ -17,7 +18,7 @@ _TITLE = "Signal to quantization noise, worst first. 'Alone' is a layer's output
 
 
 def measure(
-    model: ModelOptions, opened: "ModelWithData", checkpoint: Path, labels: Path | None, scoring: "Scoring"
+    model: ModelOptions, opened: "ModelWithData", checkpoint: Path, labels: "Labels | None", scoring: "Scoring"
 ) -> "Sensitivity":
     if not opened.model.target.has_simulate_mode:
         raise InputError(

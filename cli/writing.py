@@ -21,6 +21,7 @@ Force = Annotated[bool, typer.Option("--force", help="Overwrite files that are n
 
 _REPORTS = {"json": output_kinds.JSON_REPORT, "junit": output_kinds.JUNIT_REPORT, "html": output_kinds.HTML_REPORT}
 _OTHER_OUTPUTS = ("output", "c_header", "reduce")
+_DATA = ("inputs", "sample", "calibration", "labels")  # which may be folders, or have a key
 _CODE = ("model", "metric", "float_model")  # given as text, since FILE.py:NAME is allowed
 
 
@@ -28,6 +29,10 @@ def _paths_in(parameter: str, value: Any) -> list[Path]:
     """The files that one argument names."""
     if isinstance(value, list | tuple):
         return [path for item in value for path in _paths_in(parameter, item)]
+    if isinstance(value, Path) and parameter in _DATA:
+        from bittrue.importer.data.reader import files_at  # not at the top, since --help must not wait for NumPy
+
+        return files_at(value)
     if isinstance(value, Path):
         is_firmware = parameter == "against" and value.is_dir()
         return [value, *value.glob("*.[ch]")] if is_firmware else [value]

@@ -8,14 +8,13 @@ from typing import Any
 
 from torch import nn
 
-from bittrue.conversion import converter
+from bittrue.conversion import calibration_files, converter
 from bittrue.conversion.family import WeightRequest
 from bittrue.conversion.folder import FOLDER
 from bittrue.conversion.from_torch.loading import float_model
 from bittrue.conversion.result import Conversion, WrittenFolder
 from bittrue.files import InputError
 from bittrue.files.outputs import Overwrite
-from bittrue.files.samples import InputFiles
 from bittrue.graph.target import Target
 from bittrue.importer.source import names_tflite, split_source
 from bittrue.simulator.loading.provided_modules import provided
@@ -30,6 +29,7 @@ def convert_files(
     checkpoint: Path | None,
     factory_args: Mapping[str, Any],
     calibration: Sequence[Path],
+    input_shapes: Sequence[str],
     device: str,
     weights: WeightRequest,
     portable: bool,
@@ -37,21 +37,22 @@ def convert_files(
 ) -> tuple[Conversion, WrittenFolder]:
     """Convert `FLOAT.onnx`, or `PLAIN.py[:factory]` with its checkpoint, and write the folder `output`.
 
-    `calibration` has one file for each input of the model. A folder that may not be replaced is refused first,
-    since converting takes long.
+    `calibration` has one path for each input of the model, and `input_shapes` the texts of --input-shape. A folder that
+    may not be replaced is refused first, since converting takes long.
     """
     target = find_target(device)
-    first_batch = next(_calibration_batches(calibration)) if calibration else ()
-    input_count = len(first_batch)
+    files = calibration_files.open_files(calibration)
+    input_count = len(files.arrays)
     FOLDER.require_free(output, converter.family_of(target, portable).file_names(input_count, weights), overwrite)
 
     with _opened(model, checkpoint, factory_args, target) as opened:
         if calibration and isinstance(opened, nn.Module):
             _require_one_file_for_each_input(opened, input_count, calibration[0])
-        batches = _calibration_batches(calibration) if calibration else None
+        shapes = calibration_files.shapes_for(opened, files, input_shapes)
+        batches = files.raw_batches(shapes) if calibration else None
         result = converter.convert(opened, batches, target, weights, portable)
 
-    example = first_batch[: len(result.inputs)]
+    example = next(files.raw_batches(shapes))[: len(result.inputs)] if calibration else ()
     return result, result.write(output, example, overwrite)
 
 
@@ -81,14 +82,6 @@ def _opened(
     chip = target if isinstance(target, Device) else MAX78002
     with float_model(model, checkpoint or path, factory_args, provided(), chip) as module:
         yield module
-
-
-def _calibration_batches(paths: Sequence[Path]) -> Iterator[tuple[Any, ...]]:
-    files = InputFiles(paths)
-    for array in files.arrays:
-        if len(array.shape) < 2:
-            raise InputError(f"{array}: has shape {array.shape}. Give a batch of inputs, along the first axis.")
-    return files.raw_batches([array.shape[1:] for array in files.arrays])
 
 
 def _require_one_file_for_each_input(model: nn.Module, count: int, path: Path) -> None:

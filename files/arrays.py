@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 from numpy.lib import format as npy
@@ -17,6 +17,7 @@ from numpy.lib import format as npy
 from bittrue.files import parsing
 from bittrue.files.errors import InputError, listing
 from bittrue.files.paths import MAX_FILE_BYTES, PathLike, existing, reading
+from bittrue.files.stored import StoredArray
 from bittrue.files.values import Array, Shape
 
 _WHAT = "a NumPy array file"
@@ -31,16 +32,14 @@ def _opened(path: Path, member: str | None) -> Iterator[IO[bytes]]:
 
 
 @dataclass(frozen=True)
-class StoredArray:
-    path: Path
-    member: str | None  # within an .npz
-    shape: Shape
-    dtype: np.dtype[Any]
+class NumpyArray(StoredArray):
     fortran: bool
     start: int
 
-    def __str__(self) -> str:
-        return f"{self.path}[{self.member.removesuffix('.npy')}]" if self.member else str(self.path)
+    @property
+    def member(self) -> str | None:
+        """Its file within an `.npz`."""
+        return None if self.key is None else self.key + ".npy"
 
     def whole(self) -> Array:
         size = math.prod(self.shape) * self.dtype.itemsize
@@ -53,7 +52,6 @@ class StoredArray:
             return np.frombuffer(stream.read(size), self.dtype).reshape(self.shape, order="F" if self.fortran else "C")
 
     def pieces(self, rows: int) -> Iterator[Array]:
-        """Up to `rows` entries of the first axis at a time."""
         count, *shape = self.shape
         if self.fortran:
             array = self.whole() if self.member else np.memmap(self.path, self.dtype, "r", self.start, self.shape, "F")
@@ -67,26 +65,14 @@ class StoredArray:
                 yield np.frombuffer(content, self.dtype).reshape(size, *shape)
 
 
-@dataclass(frozen=True)
-class HeldArray(StoredArray):
-    """One that was unpacked from a file of another kind."""
-
-    values: Array
-
-    def whole(self) -> Array:
-        return self.values
-
-    def pieces(self, rows: int) -> Iterator[Array]:
-        return (self.values[at : at + rows] for at in range(0, len(self.values), rows))
-
-
 def _describe(path: Path, member: str | None, size: int) -> StoredArray:
     with _opened(path, member) as stream:
         read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
         with parsing.undisturbed():
             shape, fortran, dtype = read_header(stream)
-        array = StoredArray(path, member, shape, dtype, fortran, stream.tell())
-        if dtype.kind in "biuf" and (
+        key = None if member is None else member.removesuffix(".npy")
+        array = NumpyArray(path, key, shape, dtype, fortran, stream.tell())
+        if dtype.kind in "biufUS" and (
             min(shape, default=0) < 0 or array.start + math.prod(shape) * dtype.itemsize > size
         ):
             raise ValueError(f"it is too short for its shape {shape}")
@@ -105,28 +91,36 @@ def stored_arrays(path: PathLike) -> dict[str, StoredArray]:
     return {entry.filename[:-4]: _describe(file, entry.filename, entry.file_size) for entry in entries}
 
 
-def pick(path: PathLike, stem: str, *synonyms: str) -> list[StoredArray]:
-    """A file's only array, or those called `stem0`, `stem1`, ..., or the one called `stem` or a synonym."""
-    arrays = stored_arrays(path)
+def called(arrays: Mapping[str, StoredArray], stem: str, *synonyms: str) -> list[StoredArray]:
+    """The only array, or those called `stem0`, `stem1`, ..., or the one called `stem` or a synonym, or none."""
+    if len(arrays) == 1:
+        return list(arrays.values())
     numbered = {}
     for name, array in arrays.items():
         match = re.fullmatch(stem + r"_?(\d{1,6})", name)
         if match:
             numbered[int(match[1])] = array
-    if len(arrays) == 1:
-        chosen = list(arrays.values())
-    elif numbered:
-        chosen = [numbered[number] for number in sorted(numbered)]
-    else:
-        named = [arrays[name] for name in (stem, stem + "s", *synonyms) if name in arrays]
-        chosen = named[:1]
+    if numbered:
+        return [numbered[number] for number in sorted(numbered)]
+    named = [arrays[name] for name in (stem, stem + "s", *synonyms) if name in arrays]
+    return named[:1]
+
+
+def require_numbers(array: StoredArray) -> None:
+    if array.dtype.kind not in "biuf":
+        raise InputError(
+            f"{array}: holds {array.dtype} rather than real numbers. Save a numeric array with numpy.save."
+        )
+
+
+def pick(path: PathLike, stem: str) -> list[StoredArray]:
+    """The arrays of numbers in a file that are `called` so."""
+    arrays = stored_arrays(path)
+    chosen = called(arrays, stem)
     if not chosen:
         raise InputError(f"{path}: holds {listing(arrays)}, and no name tells which to use. Call it '{stem}'.")
     for array in chosen:
-        if array.dtype.kind not in "biuf":
-            raise InputError(
-                f"{array}: holds {array.dtype} rather than real numbers. Save a numeric array with numpy.save."
-            )
+        require_numbers(array)
     return chosen
 
 

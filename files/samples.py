@@ -2,20 +2,22 @@
 
 An array does not say whether it is one input or a batch. This module lists its *interpretations*, and whoever opens the
 model picks the one that the model takes. `InputFiles` then streams the data in that shape, with the channels first.
+
+A row of a table, an image or a sound has a *form* instead (see `forms.py`), and takes the shape that the model expects.
 """
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 
 from bittrue.files import values
-from bittrue.files.arrays import StoredArray, pick
 from bittrue.files.errors import InputError, choose, listing, place
-from bittrue.files.paths import PathLike
+from bittrue.files.forms import BY_DATASET, Recording
+from bittrue.files.stored import StoredArray
 from bittrue.files.values import Array, Batch, Shape
 
 Shapes = tuple[Shape, ...]  # one for each of a model's inputs, without the batch axis
@@ -27,7 +29,6 @@ Shapes = tuple[Shape, ...]  # one for each of a model's inputs, without the batc
 Belief = Literal["named", "likely", "open"]
 
 _HAS_CHANNELS_LAST = {"chw": False, "hwc": True}  # by layout
-_INPUT_NAMES = ("input", "x", "sample", "data", "images")  # of the array to use in an .npz
 _VALUES_PER_BATCH = 2**21
 _MOST_ROWS = 64
 
@@ -71,13 +72,21 @@ def shapes_for(stored: Sequence[Shape], channels_last: bool = False, batched_fir
     Either all the arrays are batches or none is. Only the first array's interpretations are all listed: each other
     array goes along with its likeliest one.
     """
-    first_input, *other_inputs = (_interpretations(shape, channels_last) for shape in stored)
+    options = [_interpretations(shape, channels_last) for shape in stored]
+    return _combined(options, stored[0], channels_last, batched_first)
+
+
+def _combined(
+    options: Sequence[list[Interpretation]], first_stored: Shape, channels_last: bool, batched_first: bool
+) -> list[Shapes]:
+    first_input, *other_inputs = options
     if batched_first:
         first_input.sort(key=lambda interpretation: not interpretation.is_batch)
-    first_input.sort(key=lambda interpretation: channels_last and _splits_colour_image(stored[0], interpretation.shape))
+    if channels_last:
+        first_input.sort(key=lambda interpretation: _splits_colour_image(first_stored, interpretation.shape))
     possible = []
     for first in first_input:
-        others = [[other.shape for other in options if other.is_batch == first.is_batch] for options in other_inputs]
+        others = [[other.shape for other in ways if other.is_batch == first.is_batch] for ways in other_inputs]
         if all(others):
             possible.append((first.shape, *(shapes[0] for shapes in others)))
     return possible
@@ -112,19 +121,21 @@ def parse_shape(text: str) -> Shape:
 def _stored_pieces(arrays: Sequence[StoredArray]) -> Iterator[Array]:
     """All the values of these arrays, in pieces of bounded size."""
     for array in arrays:
-        rows = max(1, _VALUES_PER_BATCH // math.prod(array.shape[1:]))
-        yield from array.pieces(rows)
+        yield from array.bounded_pieces()
 
 
 class InputFiles:
-    """A file for each of the model's inputs, or one `.npz` that holds them all."""
+    """An array for each of the model's inputs."""
 
     def __init__(
-        self, paths: Sequence[PathLike | StoredArray], input_range: str | None = None, layout: str = "chw"
+        self,
+        arrays: Sequence[StoredArray],
+        input_range: str | None = None,
+        layout: str = "chw",
+        expected: Sequence[Shapes] = (),
     ) -> None:
-        self.arrays: list[StoredArray] = []
-        for path in paths:
-            self.arrays += [path] if isinstance(path, StoredArray) else pick(path, *_INPUT_NAMES)
+        self.arrays = list(arrays)
+        self._expected = expected
         self.input_range = None if input_range is None else input_range.lower()
         self._layout = layout
         self._channels_last = choose("layout", layout, _HAS_CHANNELS_LAST)
@@ -135,11 +146,20 @@ class InputFiles:
                 raise InputError(f"{array}: has shape {array.shape}, and so holds no input.")
 
     def in_layout(self, layout: str) -> "InputFiles":
-        return InputFiles(self.arrays, self.input_range, layout)
+        return InputFiles(self.arrays, self.input_range, layout, self._expected)
 
     def only(self, index: int) -> "InputFiles":
         """The file of one of the model's inputs."""
         return InputFiles([self.arrays[index]], self.input_range, self._layout)
+
+    def expecting(self, expected: Iterable[Shapes]) -> "InputFiles":
+        """Tell data that has a form about shapes that the model may take. It then offers those of them that it fits."""
+        return InputFiles(self.arrays, self.input_range, self._layout, [*self._expected, *expected])
+
+    @property
+    def are_recordings(self) -> bool:
+        """Whether there are image or WAV files, whose integers are a sensor's, and need not be a model's own."""
+        return any(isinstance(array.form, Recording) for array in self.arrays)
 
     @functools.cached_property
     def has_fractions(self) -> bool:
@@ -175,10 +195,29 @@ class InputFiles:
                 f"{self.arrays[0]}: holds only -1, 0 and 1, so its range cannot be told. Pass --input-range unit if "
                 "the model was trained on these very numbers, or --input-range chip if they are the chip's integers."
             )
-        return InputFiles(self.arrays, "unit", self._layout)
+        return InputFiles(self.arrays, "unit", self._layout, self._expected)
 
     def possible_shapes(self, batched_first: bool = False) -> list[Shapes]:
-        return shapes_for([array.shape for array in self.arrays], self._channels_last, batched_first)
+        if any(array.form for array in self.arrays):
+            fitting = [shapes for shapes in dict.fromkeys(self._expected) if self.fit(shapes)]
+            if fitting:
+                return fitting
+        options = [self._interpretations(array) for array in self.arrays]
+        return _combined(options, self.arrays[0].shape, self._channels_last, batched_first)
+
+    def fit(self, shapes: Shapes) -> bool:
+        """Whether the files hold inputs of these shapes."""
+        try:
+            self.count(shapes)
+        except InputError:
+            return False
+        return True
+
+    def _interpretations(self, array: StoredArray) -> list[Interpretation]:
+        if array.form is not None:
+            return [Interpretation(array.form.usual_shapes(array.shape[1:])[0], is_batch=True)]
+        interpretations = _interpretations(array.shape, self._channels_last)
+        return [one for one in interpretations if one.is_batch or not array.is_batch]
 
     def colour_image_taken_as_grey(self, shapes: Shapes) -> InputError | None:
         """The error for a colour image, (H, W, 3), if these input shapes make H grey images of three columns of it."""
@@ -191,7 +230,11 @@ class InputFiles:
         return None
 
     def _interpretation(self, array: StoredArray, shape: Shape) -> Interpretation:
-        for interpretation in _interpretations(array.shape, self._channels_last):
+        if array.form is not None:
+            if not array.form.fits(array.shape[1:], shape):
+                raise InputError(array.form.misfit(array.shape[1:], shape))
+            return Interpretation(shape, is_batch=True)
+        for interpretation in self._interpretations(array):
             if interpretation.shape == shape:
                 return interpretation
         hint = "Is --layout hwc right?" if self._channels_last else values.shape_hint(array.shape, shape)
@@ -221,7 +264,9 @@ class InputFiles:
         pieces = array.pieces(rows) if is_batch else [array.whole()[None]]
         for piece in pieces:
             has_channel_axis = piece.ndim == len(shape) + 1
-            if self._channels_last and has_channel_axis:
+            if array.form is not None:
+                piece = array.form.arranged(piece, shape, self._channels_last)
+            elif self._channels_last and has_channel_axis:
                 piece = np.moveaxis(piece, -1, 1)
             yield np.ascontiguousarray(piece).reshape(len(piece), *shape)
 
@@ -238,6 +283,11 @@ class InputFiles:
             raise InputError(
                 "is uint8, and can be an image in 0..255 or the chip's integers. Pass --input-range uint8 to subtract "
                 "128, or --input-range chip to take it as it is."
+            )
+        if self.input_range is None and self.are_recordings and stored.dtype.kind != "f":
+            raise InputError(
+                f"holds a sensor's {stored.dtype.name}, and the chip takes int8. Pass --input-range chip to take the "
+                f"numbers as they are. If they are to be scaled first, do that {BY_DATASET}."
             )
         return converted
 

@@ -95,9 +95,12 @@ def to_type(values: Array, dtype: str) -> Array:
     if dtype == "float32" and not np.isfinite(typed).all():
         raise InputError("the input holds NaN or infinity. Check how it was prepared.")
     if dtype != "float32" and typed is not values and (typed != values).any():
+        remedy = "If they are real values, pass --input-range real, or round(x / scale) + zero_point, clipped."
+        if dtype == "int8" and np.array_equal(values.astype(np.uint8), values):
+            remedy += " If they are pixels, --input-range uint8 subtracts 128."
         raise InputError(
             f"the input holds values in {values.min():g}..{values.max():g} that are no {dtype}, which the model takes. "
-            "If they are real values, pass --input-range real, or round(x / scale) + zero_point, clipped."
+            f"{remedy}"
         )
     return typed
 

@@ -20,8 +20,8 @@ from typing import NoReturn
 import numpy as np
 
 from bittrue.files import InputError, listing, output_folders, place, values
-from bittrue.files.arrays import StoredArray
 from bittrue.files.samples import InputFiles
+from bittrue.files.stored import StoredArray
 from bittrue.files.values import Arrays, Batch, Shape
 from bittrue.graph.coding import Coding
 from bittrue.graph.conversion_record import CalibrationKind

@@ -6,11 +6,11 @@ are added up at the end.
 
 import time
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
-from pathlib import Path
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from bittrue.files import BittrueError, InputError, place, values
+from bittrue.files.labels import Labels
 from bittrue.files.values import Arrays
 from bittrue.graph.coding import Coding
 from bittrue.graph.model import Model, Runner
@@ -188,7 +188,7 @@ def evaluate(
 
 def evaluate_files(
     inputs: ModelInputs,
-    labels: Path,
+    labels: Labels,
     engine: Runner,
     scoring: Scoring,
     coding: Coding | None = None,
@@ -200,7 +200,8 @@ def evaluate_files(
     predictor = None if float_model is None else open_float_model(float_model, inputs.model, is_real)
     # The float model needs real data as it is stored, so encoding is left to `evaluate`.
     input_batches = inputs.files.raw_batches(inputs.shapes) if is_real else inputs.batches()
-    label_batches = inputs.labels_from(labels, several=not scoring.is_built_in)
+    label_batches = inputs.label_batches(labels, several=not scoring.is_built_in)
+    scoring = replace(scoring, classes=labels.classes)
     batches = zip(progress(input_batches, inputs.count, "Evaluating"), label_batches, strict=True)
     return evaluate(
         inputs.model, engine, batches, scoring, coding=coding, float_model=predictor, is_encoded=not is_real

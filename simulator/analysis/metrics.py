@@ -9,6 +9,7 @@ from numbers import Integral, Real
 from typing import Any
 
 from bittrue.files import InputError, suggest
+from bittrue.files.labels import Classes
 from bittrue.simulator.analysis.scores import ClassScore, IouScore, Metrics, Score, ScoreOptions, SquaredError
 
 _BUILT_IN: dict[str, type[Score]] = {"top1": ClassScore, "iou": IouScore, "mse": SquaredError}
@@ -34,6 +35,7 @@ class Scoring:
     ignore_label: int | None = None
     unfold: int = 1  # the ratio by which `ai8x.fold` folded the first output
     threshold: float | None = None  # above which a single score means class 1
+    classes: Classes | None = None  # set if the labels were names
 
     def __post_init__(self) -> None:
         if self.is_built_in and self.metric not in _BUILT_IN:
@@ -45,6 +47,8 @@ class Scoring:
                 raise InputError(f"the label to ignore is {self.ignore_label!r}. Give one whole number, such as 255.")
             if not self.is_of_classes:
                 raise InputError("only the metrics top1 and iou can ignore a label. Leave that option out.")
+        if self.classes is not None and self.is_built_in and not self.is_of_classes:
+            raise InputError(f"{self.classes.origin}: gives classes, and {self.metric} needs numbers. Give --labels.")
         if self.threshold is not None:
             if not (isinstance(self.threshold, Real) and math.isfinite(self.threshold)):
                 raise InputError(f"the threshold is {self.threshold!r}. Give a finite number, such as 0 or 0.5.")
@@ -62,7 +66,7 @@ class Scoring:
 
     def new_scores(self, count: int, channel_axis: int | None) -> list[Score]:
         """An empty running total for each of `count` models. With no `channel_axis`, the labels' shape tells it."""
-        options = ScoreOptions(channel_axis, self.ignore_label, self.unfold, self.threshold)
+        options = ScoreOptions(channel_axis, self.ignore_label, self.unfold, self.threshold, self.classes)
         if self.is_built_in:
             return [_BUILT_IN[self.metric](options) for _ in range(count)]
         from bittrue.simulator.analysis import own_metric  # which needs torch

@@ -6,13 +6,12 @@ is its float model's, and goes through `encode`. Any other standard int8 model's
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from bittrue.files import InputError, place, values
-from bittrue.files.arrays import StoredArray, pick
+from bittrue.files.labels import Labels
 from bittrue.files.samples import InputFiles, Shapes
 from bittrue.files.values import Array, Batch
 from bittrue.graph import interpreter, ops
@@ -69,26 +68,12 @@ class ModelInputs:
                 raise InputError(f"the model takes {dtype}. Give that, or real values with --input-range real.")
             return values.to_chip(stored, input_range)
 
-    def labels_from(self, path: Path, several: bool) -> Iterator[Array | tuple[Array, ...]]:
+    def label_batches(self, labels: Labels, several: bool) -> Iterator[Array | tuple[Array, ...]]:
         """The labels for each of `batches()`. With `several`, they are a tuple if the file has label0, label1, ..."""
-        arrays = pick(path, "label", "y", "target", "targets")
         if not several:
-            arrays = arrays[:1]
-        for array in arrays:
-            label_count = array.shape[0] if array.shape else 1
-            if label_count != self.count:
-                raise InputError(
-                    f"{array}: has shape {array.shape}, and there are {self.count} inputs. Give a label for each."
-                )
-        rows = self.files.rows(self.shapes)
-        batches = [_label_batches(array, rows) for array in arrays]
-        return zip(*batches) if len(batches) > 1 else batches[0]
-
-
-def _label_batches(labels: StoredArray, rows: int) -> Iterator[Array]:
-    if not labels.shape:  # the label of a single input
-        return iter([labels.whole()[None]])
-    return labels.pieces(rows)
+            labels = replace(labels, arrays=labels.arrays[:1])
+        labels.require_count(self.count)
+        return labels.batches(self.files.rows(self.shapes))
 
 
 def quantize_input(model: Model, index: int, real: Array) -> Array:

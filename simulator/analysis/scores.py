@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from bittrue.files import InputError, values
+from bittrue.files.labels import Classes
 from bittrue.files.values import Array, Arrays, Shape
 from bittrue.layers.training import distributed
 
@@ -23,12 +24,13 @@ Metrics = dict[str, float]  # by name, the main one first
 
 @dataclass(frozen=True)
 class ScoreOptions:
-    """How a batch of the first output is to be read. `metrics.Scoring` explains the last three."""
+    """How a batch of the first output is to be read. `metrics.Scoring` explains the last four."""
 
     channel_axis: int | None  # None leaves it to the labels' shape
     ignore_label: int | None
     unfold: int
     threshold: float | None
+    classes: Classes | None
 
 
 class Score:
@@ -174,6 +176,8 @@ class ClassScore(Score):
             raise InputError(
                 f"the model's first output is no list of up to {_MOST_CLASSES} class scores. Use another metric."
             )
+        if self.options.classes is not None:
+            self.options.classes.require_count(class_count)
         labels = self._labels_by_position(labels, scores)
         scores = scores.reshape(len(scores), class_count, labels.shape[1])
 

@@ -9,13 +9,13 @@ import itertools
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
 
 from bittrue.files import InputError, values
+from bittrue.files.labels import Labels
 from bittrue.files.values import HIGHEST, LOWEST, Array, Arrays, Batch
 from bittrue.graph.coding import Coding
 from bittrue.graph.model import Run, join
@@ -270,13 +270,14 @@ def sensitivity(
 
 
 def sensitivity_on_files(
-    float_model: nn.Module, inputs: ModelInputs, labels: Path | None, scoring: Scoring, coding: Coding | None
+    float_model: nn.Module, inputs: ModelInputs, labels: Labels | None, scoring: Scoring, coding: Coding | None
 ) -> Sensitivity:
     """Of the model that `inputs` are read for, which has the `coding`. Without `labels`, nothing is scored."""
     chip_model = with_module(inputs.model).module
     batches = (list(batch) for batch in inputs.batches())
     if labels is None:
         return sensitivity(float_model, chip_model, zip(batches, itertools.repeat(None)))
-    label_batches = inputs.labels_from(labels, several=not scoring.is_built_in)
+    label_batches = inputs.label_batches(labels, several=not scoring.is_built_in)
+    scoring = replace(scoring, classes=labels.classes)
     was_real = inputs.coding is not None
     return sensitivity(float_model, chip_model, zip(batches, label_batches), scoring, coding, was_real)

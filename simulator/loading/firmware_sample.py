@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from bittrue.files import InputError, PathLike, muted, samples, values
-from bittrue.files.arrays import HeldArray
+from bittrue.files.stored import HeldArray
 from bittrue.importer.source import kind_of, split_source
 from bittrue.targets.max7800x.description_file import read_description
 from bittrue.targets.max7800x.firmware.sample_data import read_sample
@@ -22,5 +22,4 @@ def firmware_sample(path: Path, model: PathLike, shapes: Sequence[str]) -> sampl
         with muted():  # its warnings are given when the model is opened
             first_layer = read_description(description).layers[0]
     sample = read_sample(path, shape, first_layer)
-    held = HeldArray(path, None, sample.shape, sample.dtype, False, 0, sample)
-    return samples.InputFiles([held], "chip")
+    return samples.InputFiles([HeldArray.of(path, None, sample)], "chip")

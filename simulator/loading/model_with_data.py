@@ -5,21 +5,27 @@ how the files are read.
 """
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from bittrue.files import InputError, PathLike
-from bittrue.files.samples import Belief, InputFiles, Shapes
+from bittrue.files import BittrueError, InputError, PathLike
+from bittrue.files.forms import Rows
+from bittrue.files.labels import Labels
+from bittrue.files.samples import Belief, InputFiles, Shapes, parse_shape, shapes_for
 from bittrue.files.values import Batch
 from bittrue.graph.coding import Coding
 from bittrue.graph.model import Model
 from bittrue.graph.stream import require_one_input
-from bittrue.importer.source import Source
+from bittrue.importer.data.class_names import read_classes
+from bittrue.importer.data.reader import Data, read_data, read_labels
+from bittrue.importer.source import Source, kind_of
 from bittrue.simulator import probes
-from bittrue.simulator.analysis import encoded_or_real, input_shapes
+from bittrue.simulator.analysis import encoded_or_real, input_shapes, sensor_integers
 from bittrue.simulator.analysis.model_inputs import ModelInputs, Progress, without_progress
 from bittrue.simulator.loading.converted import find_coding, fitted_coding
 from bittrue.simulator.loading.firmware_sample import firmware_sample
+from bittrue.simulator.loading.provided_modules import provided
 from bittrue.simulator.loading.sources import open_source, require_weights
 
 
@@ -32,18 +38,43 @@ class DataOptions:
     input_range: str | None = None
     layout: str = "chw"
 
-    def files(self, paths: Sequence[Path] | None, model: PathLike) -> InputFiles | None:
-        """The files at `paths`, which may also be a generated `sampledata.h`. None if there are none."""
+    def read(self, paths: Sequence[Path] | None, model: PathLike) -> tuple[InputFiles | None, list[Data]]:
+        """The inputs at `paths`, or None, and what each path holds. A generated `sampledata.h` is read too."""
         if not paths:
-            return None
+            return None, []
         if len(paths) == 1 and paths[0].suffix.lower() == ".h":
-            return firmware_sample(paths[0], model, self.input_shape)
-        return InputFiles(paths, self.input_range, self.layout)
+            return firmware_sample(paths[0], model, self.input_shape), []
+        found = [read_data(path, provided) for path in paths]
+        arrays = [array for data in found for array in data.inputs]
+        named = shapes_for([parse_shape(text) for text in self.input_shape]) if self.input_shape else []
+        return InputFiles(arrays, self.input_range, self.layout, named), found
+
+    def files(self, paths: Sequence[Path] | None, model: PathLike) -> InputFiles | None:
+        files, _ = self.read(paths, model)
+        return files
 
     def possible_shapes(self, model: PathLike, inputs: InputFiles | None = None) -> tuple[list[Shapes], Belief]:
         """The shapes that the model's inputs may have, the likeliest first."""
-        sample = self.files(self.sample, model)
-        return input_shapes.possible_shapes(self.input_shape, inputs, sample, find_coding(model))
+        coding = find_coding(model)
+        inputs, sample = _with_known_shapes(inputs, self.files(self.sample, model), coding)
+        return input_shapes.possible_shapes(self.input_shape, inputs, sample, coding)
+
+
+def _with_known_shapes(
+    inputs: InputFiles | None, sample: InputFiles | None, coding: Coding | None
+) -> tuple[InputFiles | None, InputFiles | None]:
+    """A table, an image or a sound takes its shape from a converted model's float model, or from the other file."""
+
+    def informed(files: InputFiles | None, other: InputFiles | None) -> InputFiles | None:
+        if files is None:
+            return None
+        if coding is not None and coding.shapes is not None:
+            files = files.expecting([coding.shapes])
+        if other is None or any(isinstance(array.form, Rows) for array in other.arrays):
+            return files
+        return files.expecting(other.possible_shapes())
+
+    return informed(inputs, sample), informed(sample, inputs)
 
 
 @dataclass(frozen=True)
@@ -55,11 +86,17 @@ class ModelWithData:
     has_inputs: bool  # False if there is only a sample, or no data at all
     coding: Coding | None  # a converted model's `encode` and `decode`. It is set even if the data is encoded already
     progress: Progress = without_progress
+    found: Sequence[Data] = ()  # at the paths of --inputs
 
     def require_inputs(self) -> ModelInputs:
         if self.inputs is None:
             raise InputError("there is no input to run on. Give --inputs X.npy or --sample X.npy.")
         return self.inputs
+
+    def labels(self, path: PathLike | None, classes: str | None = None) -> Labels:
+        """Those at `path`, or else those that came with the inputs. `classes` is the text of --classes."""
+        labels = read_labels(path, self.found, self.require_inputs().count, provided)
+        return labels.with_classes(None if classes is None else read_classes(classes))
 
     def example(self, rows: int = 16) -> Batch | None:
         """The first inputs, if there are any."""
@@ -87,6 +124,18 @@ def _require_channel_axis(model: Model, given: Sequence[InputFiles]) -> None:
         raise errors[0]
 
 
+@contextmanager
+def explaining_shape(files: InputFiles | None) -> Iterator[None]:
+    """If a model does not open, name the table, image or sound that gave it its input's shape."""
+    try:
+        yield
+    except BittrueError as error:
+        array = None if files is None else files.arrays[0]
+        if array is not None and array.form is not None:
+            error.args = (f"{error}\nThe input's shape came from the data: {array.form.origin(array.shape[1:])}",)
+        raise
+
+
 def open_with_data(
     source: Source,
     input_paths: Sequence[Path] | None,
@@ -96,21 +145,25 @@ def open_with_data(
 ) -> ModelWithData:
     """`is_decoded` says that the command decodes a converted model's outputs if the data is real."""
     require_weights(source)
-    inputs = options.files(input_paths, source.model)
-    sample = options.files(options.sample, source.model)
+    inputs, found = options.read(input_paths, source.model)
     coding = find_coding(source.model)
+    inputs, sample = _with_known_shapes(inputs, options.files(options.sample, source.model), coding)
+    given = [files for files in (inputs, sample) if files is not None]
     shapes, belief = input_shapes.possible_shapes(options.input_shape, inputs, sample, coding)
-    model = open_source(source, shapes, belief)
+    is_shaped_by_files = bool(given) and not options.input_shape and kind_of(source.model) != "export"
+    with explaining_shape(given[-1] if is_shaped_by_files else None):
+        model = open_source(source, shapes, belief)
     coding = fitted_coding(coding, model)
 
-    given = [files for files in (inputs, sample) if files is not None]
     if not given:
         return ModelWithData(model, inputs=None, has_inputs=False, coding=coding, progress=progress)
     if not options.input_shape and model.file is None:  # the shape comes from these files alone
         _require_channel_axis(model, given)
-    data = encoded_or_real.read_for(model, given[0], coding, is_decoded)
+    files = given[0].expecting([model.input_shapes])
+    sensor_integers.require_stated_range(model, files)
+    data = encoded_or_real.read_for(model, files, coding, is_decoded)
     if inputs is not None:
         require_one_input(model, data.count)
-    opened = ModelWithData(model, inputs=data, has_inputs=inputs is not None, coding=coding, progress=progress)
+    opened = ModelWithData(model, data, has_inputs=inputs is not None, coding=coding, progress=progress, found=found)
     opened.example()  # so that bad inputs are reported before any slow work
     return opened

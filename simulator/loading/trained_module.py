@@ -11,7 +11,7 @@ from bittrue.graph.model import Model
 from bittrue.importer.source import Source, kind_of
 from bittrue.simulator.analysis.model_inputs import Progress
 from bittrue.simulator.loading.converted import find_coding
-from bittrue.simulator.loading.model_with_data import DataOptions, open_with_data
+from bittrue.simulator.loading.model_with_data import DataOptions, explaining_shape, open_with_data
 from bittrue.simulator.loading.sources import load_module
 
 if TYPE_CHECKING:
@@ -40,7 +40,8 @@ def load_with_calibration(
     if files is not None:
         files = files.for_calibration()
     candidates, belief = options.possible_shapes(source.model, files)
-    module, shapes = load_module(replace(source, simulate=False), candidates, belief)
+    with explaining_shape(None if options.input_shape or options.sample else files):
+        module, shapes = load_module(replace(source, simulate=False), candidates, belief)
     if files is None:
         return module, None
     return module, progress(files.batches(shapes), files.count(shapes), "Calibrating")

@@ -16,6 +16,7 @@ import yaml
 import bittrue
 from bittrue.files.samples import InputFiles
 from bittrue.importer.checkpoint.reader import read_checkpoint
+from bittrue.importer.data.reader import read_data
 from bittrue.importer.policy import read_policy
 from bittrue.simulator.golden import board_check, store
 from bittrue.simulator.golden.finding import seal
@@ -93,7 +94,7 @@ def test_arrays(save, tmp_path):
         save(stream, noise(3, 2, 4).astype(np.float32))
 
     def read(file):
-        found = np.concatenate([x for (x,) in InputFiles([file]).batches([(2, 4)])])
+        found = np.concatenate([x for (x,) in InputFiles(read_data(file, dict).inputs).batches([(2, 4)])])
         wanted = np.load(file)
         np.testing.assert_array_equal(
             found, (wanted if save is np.save else wanted[wanted.files[0]]).reshape(found.shape)
