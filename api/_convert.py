@@ -22,7 +22,7 @@ def convert(
     policy: Mapping[str, Any] | PathLike | None = None,
     portable: bool = True,
 ) -> Conversion:
-    """A float torch model or ONNX file, for a MAX7800x or for "tflite-micro". The model is left as it is.
+    """A float torch model, ONNX file or TFLite file, for a MAX7800x or for "tflite-micro". The model is left as it is.
 
     `calibration` is an iterable of batches of the model's inputs, and is read once. A batch is a tensor or an array,
     a tuple of several inputs, or either with labels. Only a quantized ONNX file for "tflite-micro" needs none.

@@ -97,7 +97,8 @@ def _show_folder(result: "Conversion", output: Path, written: "WrittenFolder") -
 def convert(
     overwrite: Overwrite,
     model: Annotated[
-        str, typer.Argument(metavar="MODEL", help="FLOAT.onnx, or PLAIN.py[:factory], which is run as code.")
+        str,
+        typer.Argument(metavar="MODEL", help="FLOAT.onnx, FLOAT.tflite, or PLAIN.py[:factory], which is run as code."),
     ],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="The folder to write.")],
     checkpoint: Annotated[
@@ -123,7 +124,7 @@ def convert(
     arg: Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="An argument for the factory.")] = None,
     json: Json = None,
 ) -> None:
-    """Turn a float torch or ONNX model into a MAX7800x's layers and description, or into an int8 TFLite file."""
+    """Turn a float torch, ONNX or TFLite model into a MAX7800x's layers and description, or an int8 TFLite file."""
     from bittrue.conversion.family import WeightRequest
     from bittrue.conversion.from_files import convert_files
 

@@ -13,6 +13,8 @@ from bittrue.conversion.float_graph.graph import FloatGraph
 from bittrue.conversion.float_graph.nodes import Glue, Input, QdqPair
 from bittrue.conversion.from_onnx import qdq_notes, runtime_check
 from bittrue.conversion.from_onnx.module import OnnxModel
+from bittrue.conversion.from_onnx.opening import open_onnx
+from bittrue.conversion.from_tflite.opening import open_tflite
 from bittrue.conversion.from_torch import reading_check, refusals, trace_reader
 from bittrue.conversion.from_torch.private_model import private_float_model
 from bittrue.conversion.max7800x.family import Max7800xFamily
@@ -21,6 +23,7 @@ from bittrue.conversion.tflite_micro.family import TFLiteMicroFamily
 from bittrue.conversion.tflite_micro.scales import noise_within_input_ranges
 from bittrue.files import InputError, PathLike, UnsupportedError
 from bittrue.graph.target import Target
+from bittrue.importer.source import names_tflite
 from bittrue.targets.max7800x.devices import Device
 from bittrue.targets.tflite_micro.target import MicroBuild
 
@@ -45,13 +48,14 @@ def family_of(target: Target, portable: bool = True) -> TargetFamily:
 def convert(
     model: nn.Module | PathLike, batches: Any, target: Target, weights: WeightRequest, portable: bool = True
 ) -> Conversion:
-    """Convert a torch model or an ONNX file. `batches` is the calibration, as `bittrue.convert` takes it."""
+    """Convert a torch model, or an ONNX or TFLite file. `batches` is the calibration, as `bittrue.convert` takes it."""
     family = family_of(target, portable)
     family.check_request(weights)
     # The caller's random state is restored: layers draw weights as they are built, and a data loader draws its order.
     with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False), torch.random.fork_rng([]):
         if isinstance(model, str | os.PathLike):
-            module: nn.Module = OnnxModel(model, family.reading_rules.advice)
+            source = open_tflite(model) if names_tflite(model) else open_onnx(model)
+            module: nn.Module = OnnxModel(source, family.reading_rules.advice)
         else:
             module = private_float_model(model)
         job = _read(module, batches, family, weights)
@@ -73,6 +77,9 @@ def _read(model: nn.Module, batches: Any, family: TargetFamily, weights: WeightR
         )
 
     graph, given = _trace(model, batches, family)
+    if isinstance(model, OnnxModel):
+        for text in model.source.notes:
+            graph.note(model.file_name, text)
     if qdq_file is not None:
         qdq_notes.note_integer_ports(graph, qdq_file.network.integer_ports.values())
     family.rewrite(graph)

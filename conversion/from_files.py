@@ -13,7 +13,7 @@ from bittrue.conversion.family import WeightRequest
 from bittrue.conversion.folder import FOLDER
 from bittrue.conversion.from_torch.loading import float_model
 from bittrue.conversion.result import Conversion, WrittenFolder
-from bittrue.files import InputError
+from bittrue.files import InputError, PathLike
 from bittrue.files.outputs import Overwrite
 from bittrue.graph.target import Target
 from bittrue.importer.source import names_tflite, split_source
@@ -35,7 +35,7 @@ def convert_files(
     portable: bool,
     overwrite: Overwrite,
 ) -> tuple[Conversion, WrittenFolder]:
-    """Convert `FLOAT.onnx`, or `PLAIN.py[:factory]` with its checkpoint, and write the folder `output`.
+    """Convert `FLOAT.onnx`, `FLOAT.tflite`, or `PLAIN.py[:factory]` with its checkpoint, and write the folder `output`.
 
     `calibration` has one path for each input of the model, and `input_shapes` the texts of --input-shape. A folder that
     may not be replaced is refused first, since converting takes long.
@@ -62,20 +62,15 @@ def _opened(
     checkpoint: Path | None,
     factory_args: Mapping[str, Any],
     target: Target,
-) -> Iterator[nn.Module | Path]:
-    """The torch model with its weights, or the path of the ONNX file."""
+) -> Iterator[nn.Module | PathLike]:
+    """The torch model with its weights, or the path of the ONNX or TFLite file."""
     path, _ = split_source(model)
     suffix = path.suffix.lower()
-    if suffix == ".onnx":
+    if suffix == ".onnx" or names_tflite(model):
         if checkpoint or factory_args:
             raise InputError(f"{path}: holds its own weights and has no factory. Give it without -c and --arg.")
-        yield path
+        yield model if names_tflite(model) else path
         return
-    if names_tflite(model):
-        raise InputError(
-            f"{path}: convert does not read TFLite files. Other commands take a quantized one as it is. For a float "
-            "one, name the torch model or the ONNX file that it was made from."
-        )
     if checkpoint is None and suffix == ".py":
         raise InputError(f"{path}: no checkpoint is given, and its weights would be random. Add -c FILE.")
     # The model may have chip layers among its plain ones, and those can be built only for some chip.

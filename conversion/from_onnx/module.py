@@ -15,7 +15,6 @@ from typing import Any
 
 import numpy as np
 import onnx
-import onnx.inliner
 import torch
 from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
@@ -23,12 +22,12 @@ from torch import Tensor
 
 from bittrue.conversion.from_onnx import norms, operators, saturation
 from bittrue.conversion.from_onnx.call import Call
+from bittrue.conversion.from_onnx.old_opsets import opset_of
+from bittrue.conversion.from_onnx.source_file import SourceFile
 from bittrue.conversion.from_torch import refusals
 from bittrue.conversion.from_torch.annotations import NamedModule
-from bittrue.files import InputError, PathLike, UnsupportedError, onnx_metadata, place, reading
-from bittrue.files.onnx_reading import read_onnx, with_nodes_in_order
+from bittrue.files import InputError, UnsupportedError, place, reading
 from bittrue.files.values import MAX_TENSOR_VALUES, check_size
-from bittrue.graph import in_onnx
 from bittrue.importer.onnx.quantized.call import attributes_of
 from bittrue.importer.onnx.quantized.file_constants import title
 from bittrue.importer.onnx.quantized.float_network import QuantizedActivation, float_network
@@ -37,7 +36,6 @@ from bittrue.precision.noise import relative_noise
 
 Activations = Mapping[str, QuantizedActivation]
 
-FIRST_OPSET = 11
 _MOST_UNSATURATED = 3e-3  # relative noise at the outputs, from the saturation that is left out
 # Saturation is kept where it changes its tensor by more than this relative noise. Each is tried in turn, as keeping it
 # can cost a layer: the first keeps only activations, and the last keeps all that has any effect.
@@ -49,17 +47,6 @@ _TAILS = (  # operators that may be left to the host
     *("Elu", "Celu", "Selu", "Gelu", "Softsign", "Mish", "Softplus", "HardSwish", "LeakyRelu"),
 )
 _GROWS = {"ConstantOfShape": 0, "Expand": 1, "Tile": 1}  # with the operand that says by how much
-
-
-def _opset(file: onnx.ModelProto) -> int:
-    return max(entry.version for entry in file.opset_import if entry.domain in ("", "ai.onnx"))
-
-
-def _require_convertible(file: onnx.ModelProto) -> None:
-    if onnx_metadata.properties(file):
-        raise InputError("is bittrue's export of an integer model. The other commands take it as it is.")
-    if _opset(file) < FIRST_OPSET:
-        raise UnsupportedError(f"has opset {_opset(file)}. Export it again with opset {FIRST_OPSET} or later.")
 
 
 def _obstacle(node: onnx.NodeProto, varies: bool, advice: refusals.Advice) -> str | None:
@@ -133,18 +120,13 @@ class Operator(NamedModule):
 class OnnxModel(NamedModule):
     """Takes any batch size, also where the file has a fixed one."""
 
-    def __init__(self, path: PathLike, advice: refusals.Advice) -> None:
-        super().__init__(Path(path).name)
-        self.file_name = Path(path).name
-        file = read_onnx(path)
-        with reading(path, "an ONNX model"), place(path):
-            _require_convertible(file)
-            self.checksum = in_onnx.checksum(file)
-            if file.functions:
-                file = onnx.inliner.inline_local_functions(file)
-            file = with_nodes_in_order(file)
-            self.is_quantized = is_quantized(file.graph.node)
-            self.network = float_network(file)
+    def __init__(self, source: SourceFile, advice: refusals.Advice) -> None:
+        super().__init__(Path(source.path).name)
+        self.source = source
+        self.file_name = Path(source.path).name
+        self.is_quantized = is_quantized(source.proto.graph.node)
+        with reading(source.path, "an ONNX model"), place(source.path):
+            self.network = float_network(source.proto)
             self._read(advice)
         self.forward = functools.partial(OnnxModel._run, self)
         names = (inspect.Parameter(f"x{at}", inspect.Parameter.POSITIONAL_ONLY) for at in range(len(self.ports)))
@@ -176,7 +158,7 @@ class OnnxModel(NamedModule):
         network = self.network
         weights = network.constants.get(node.input[1]) if len(node.input) > 1 else None
         weight_steps = weights.stored.scales if weights and weights.stored else None
-        call = Call((), attributes_of(node), _opset(network.file), len(node.output), self.fixed_batch, weight_steps)
+        call = Call((), attributes_of(node), opset_of(network.file), len(node.output), self.fixed_batch, weight_steps)
         activations = {name: network.activations[name] for name in node.output if name in network.activations}
         return Operator(node, name, call, activations)
 

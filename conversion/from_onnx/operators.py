@@ -70,9 +70,21 @@ def _extreme(call: Call, function: Callable[..., Tensor], bound: str) -> Tensor:
 def _prelu(call: Call) -> Tensor:
     x, slopes = call.x, call.tensor(1)
     long = [axis - slopes.ndim for axis, size in enumerate(slopes.shape) if size > 1] or [1 - x.ndim]
-    if len(long) > 1:
-        raise UnsupportedError("its slopes differ within a channel. Share them across rows and columns.")
+    if len(long) > 1:  # as in Keras by default, each value has a slope of its own
+        every_slope = slopes.expand(1, *x.shape[1:]).flatten()
+        return functional.prelu(x.flatten(1), every_slope).reshape(x.shape)
     return functional.prelu(x.movedim(long[0], 1), slopes.flatten()).movedim(1, long[0])
+
+
+def _local_response_norm(call: Call) -> Tensor:
+    if call.get("size") % 2 == 0:
+        raise UnsupportedError("its size is even, which ONNX Runtime does not run. Export it with an odd one.")
+    constants = call.get("alpha", 1e-4), call.get("beta", 0.75), call.get("bias", 1.0)
+    return functional.local_response_norm(call.x, call.get("size"), *constants)
+
+
+def _sum(call: Call) -> Tensor:
+    return functools.reduce(torch.add, map(call.tensor, range(len(call.operands))))
 
 
 def _any_batch(call: Call, shape: list[int]) -> list[int]:
@@ -199,8 +211,10 @@ OPERATORS: dict[str, Callable[[Call], Any]] = {
     "GlobalMaxPool": lambda call: call.x.amax(_spatial(call), True),
     "LogSoftmax": functools.partial(_softmax, function=functional.log_softmax),
     "LpNormalization": lambda call: functional.normalize(call.x, call.get("p", 2), call.get("axis", -1)),
+    "LRN": _local_response_norm,
     "MatMul": lambda call: _linear(call, False),
     "Max": functools.partial(_extreme, function=torch.maximum, bound="min"),
+    "Mean": lambda call: _sum(call) / len(call.operands),
     "Min": functools.partial(_extreme, function=torch.minimum, bound="max"),
     "PRelu": _prelu,
     "ReduceL1": functools.partial(norms.norm, exponent=1),
@@ -211,5 +225,5 @@ OPERATORS: dict[str, Callable[[Call], Any]] = {
     "ReduceSumSquare": functools.partial(_reduce, function=_sum_of_squares),
     "ReduceSum": functools.partial(_reduce, function=torch.sum),
     "Softmax": functools.partial(_softmax, function=functional.softmax),
-    "Sum": lambda call: functools.reduce(torch.add, map(call.tensor, range(len(call.operands)))),
+    "Sum": _sum,
 }

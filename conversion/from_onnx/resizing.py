@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from bittrue.conversion.from_onnx.call import Call, picked
+from bittrue.conversion.from_torch.own_calls import interpolate_from_corner
 from bittrue.files import UnsupportedError
 from bittrue.files.values import Array
 
@@ -27,21 +28,36 @@ def _sources(call: Call, old: int, new: int, scale: float, dtype: type[np.floati
     return found[mode]
 
 
+def _usual_sources(coordinates: str, old: int, new: int) -> Array:
+    """As `_sources`, for the torch call that `_bilinear` makes for such coordinates."""
+    if coordinates == "align_corners":
+        return np.linspace(0, old - 1, new)
+    if coordinates == "asymmetric":
+        return np.arange(new) * old / new
+    return (np.arange(new) + 0.5) * old / new - 0.5
+
+
 def _bilinear(call: Call, changed: dict[int, tuple[int, float]]) -> Tensor:
     """`changed` has the new size and the scale of some axes. The channels may be first or last."""
-    x, channels = call.x, 3 if 1 in changed else 1
-    kind = call.get("coordinate_transformation_mode", "half_pixel")
+    coordinates = call.get("coordinate_transformation_mode", "half_pixel")
     for axis, (new, scale) in changed.items():
-        old = x.shape[axis]
-        usual = np.linspace(0, old - 1, new) if kind == "align_corners" else (np.arange(new) + 0.5) * old / new - 0.5
-        if not np.allclose(_sources(call, old, new, scale), usual, atol=1e-4) or (call.get("antialias") and new < old):
+        old = call.x.shape[axis]
+        is_usual = np.allclose(_sources(call, old, new, scale), _usual_sources(coordinates, old, new), atol=1e-4)
+        if not is_usual or (call.get("antialias") and new < old):
             raise UnsupportedError(
-                f"it is bilinear with '{kind}' coordinates and a scale of {scale:g}, which bittrue does not write. "
-                "Resize to a whole size without antialiasing, with half-pixel centres or aligned corners."
+                f"it is bilinear with '{coordinates}' coordinates and a scale of {scale:g}, which bittrue does not "
+                "write. Resize to a whole size without antialiasing, with half-pixel centres or aligned corners."
             )
-    size = [changed.get(axis, (x.shape[axis],))[0] for axis in (1, 2, 3) if axis != channels]
-    y = functional.interpolate(x.movedim(channels, 1), size, mode="bilinear", align_corners=kind == "align_corners")
-    return y.movedim(1, channels)
+
+    channel_axis = 3 if 1 in changed else 1
+    sizes = [changed[axis][0] if axis in changed else size for axis, size in enumerate(call.x.shape)]
+    size = tuple(sizes[axis] for axis in (1, 2, 3) if axis != channel_axis)
+    images = call.x.movedim(channel_axis, 1)
+    if coordinates == "asymmetric":
+        resized = interpolate_from_corner(images, size)
+    else:
+        resized = functional.interpolate(images, size, mode="bilinear", align_corners=coordinates == "align_corners")
+    return resized.movedim(1, channel_axis)
 
 
 def _changed_axes(call: Call) -> dict[int, tuple[int, float]]:

@@ -1,7 +1,8 @@
 """Check bittrue's reading of an ONNX file against ONNX Runtime, which is the judge of what the file computes.
 
 Each output is compared, and so are the tensors ahead of its tail. What follows those tensors is computed from ONNX
-Runtime's own values, so that indices must be equal, ties included.
+Runtime's own values, so that indices must be equal, ties included. A graph that is only a translation is also checked
+against the file that it was made from.
 """
 
 from collections.abc import Sequence
@@ -9,16 +10,18 @@ from collections.abc import Sequence
 import numpy as np
 import onnx
 import torch
+from onnx import helper
 from torch import Tensor
 
 from bittrue.conversion.calibration import Samples, some
 from bittrue.conversion.from_onnx import reference
 from bittrue.conversion.from_onnx.module import OnnxModel
+from bittrue.conversion.from_onnx.source_file import Original
 from bittrue.conversion.from_torch.reading_check import difference
 from bittrue.conversion.result import POOR_DECIBELS
-from bittrue.files import InputError, UnsupportedError, brief
+from bittrue.files import UnsupportedError
+from bittrue.files.values import Array
 from bittrue.precision.noise import decibels
-from bittrue.simulator.analysis.float_models import Predictor, onnx_predictor
 
 _MOST_MISREAD = 1e-5  # relative noise
 _MOST_ROUNDING = 0.1  # relative noise
@@ -27,56 +30,62 @@ _CHECKED_INPUTS = 8
 _MEASURED_INPUTS = 32  # rounding noise scatters, and needs more
 
 
-def _batch(model: OnnxModel, samples: Samples, count: int) -> Samples:
+def _batch(file: onnx.ModelProto, samples: Samples, count: int) -> Samples:
     """Some of the samples. Noise that stands in for a calibration is rounded where the file takes integers."""
+    constants = {tensor.name for tensor in file.graph.initializer}
+    ports = [port for port in file.graph.input if port.name not in constants]
     batch = []
-    for x, dtype in zip(some(samples, count), model.input_types):
+    for x, port in zip(some(samples, count), ports):
+        dtype = helper.tensor_dtype_to_np_dtype(port.type.tensor_type.elem_type)
         if dtype.kind in "iu":
             x = x.round().clamp(float(np.iinfo(dtype).min), float(np.iinfo(dtype).max))
         batch.append(x)
     return tuple(batch)
 
 
-def _predictor(file: onnx.ModelProto, name: str) -> Predictor:
-    try:
-        return onnx_predictor(file, name, optimize=False)
-    except InputError:  # onnx's own default opset is often newer than ONNX Runtime's latest
-        return onnx_predictor(reference.with_settled_opset(file), name, optimize=False)
+def _as_tensors(values: dict[str, Array]) -> dict[str, Tensor]:
+    return {name: torch.from_numpy(array) for name, array in values.items()}
 
 
 def _on_runtime(model: OnnxModel, file: onnx.ModelProto, batch: Samples) -> dict[str, Tensor]:
     """The values that ONNX Runtime gives the checked tensors in `file`, which is a form of the model's file."""
-    names = model.checked_tensors()
-    try:
-        run = _predictor(reference.in_float32(file, names), model.file_name)
-        values = run([x.numpy() for x in batch])
-    except InputError as error:
+    return _as_tensors(reference.run(file, model.file_name, model.checked_tensors(), [x.numpy() for x in batch]))
+
+
+def _require_alike(model: OnnxModel, runtime: str, expected: dict[str, Tensor], found: dict[str, Tensor]) -> None:
+    for name, values in expected.items():
+        if difference(values, found[name], _SIGMOID_ERROR) <= _MOST_MISREAD:
+            continue
+        remedy = "Convert the model from its source, and please report this."
+        if any(dtype.kind in "iu" for dtype in model.input_types):
+            remedy = "Arithmetic on integers truncates and wraps around. Export it with its input cast to float first."
         raise UnsupportedError(
-            f"{model.file_name}: ONNX Runtime cannot run it, so bittrue cannot check how it reads the file: "
-            f"{brief(error.__cause__ or error)}\n"
-            "Export it again with an opset that the installed onnxruntime has, or convert the torch model."
-        ) from error
-    return dict(zip(names, map(torch.from_numpy, values)))
+            f"{model.file_name}: bittrue reads it otherwise than {runtime} does, and '{name}' differs. {remedy}"
+        )
 
 
-def _misreading(model: OnnxModel, name: str) -> UnsupportedError:
-    remedy = "Convert the torch model, and please report this."
-    if any(dtype.kind in "iu" for dtype in model.input_types):
-        remedy = "Arithmetic on integers truncates and wraps around. Export it with its input cast to float first."
-    return UnsupportedError(
-        f"{model.file_name}: bittrue reads it otherwise than ONNX Runtime does, and '{name}' differs. {remedy}"
-    )
+def _check_translation(model: OnnxModel, original: Original, samples: Samples) -> None:
+    file = model.source.proto
+    batch = _batch(file, samples, _CHECKED_INPUTS)
+    arrays = [x.numpy() for x in batch]
+    if model.is_quantized:  # the original rounds its activations, and the model does not
+        outputs = [port.name for port in file.graph.output]
+        expected = _as_tensors(original.run(outputs, arrays))
+        found = _as_tensors(reference.run(file, model.file_name, outputs, arrays))
+    else:
+        expected = _as_tensors(original.run(model.checked_tensors(), arrays))
+        found = model.compute(batch, go_on_from=expected)
+    _require_alike(model, original.runtime, expected, found)
 
 
 def check_reading(model: OnnxModel, samples: Samples) -> None:
-    """Refuse a file that is misread, or that ONNX Runtime cannot run."""
-    batch = _batch(model, samples, _CHECKED_INPUTS)
+    """Refuse a file that is misread, or that its runtime cannot run."""
+    if model.source.original is not None:
+        _check_translation(model, model.source.original, samples)
+    batch = _batch(model.network.file, samples, _CHECKED_INPUTS)
     expected = _on_runtime(model, model.network.file, batch)
     with model.without_saturation():
-        found = model.compute(batch, go_on_from=expected)
-    for name, values in expected.items():
-        if difference(values, found[name], _SIGMOID_ERROR) > _MOST_MISREAD:
-            raise _misreading(model, name)
+        _require_alike(model, "ONNX Runtime", expected, model.compute(batch, go_on_from=expected))
 
 
 def check_rounding(model: OnnxModel, samples: Samples, ratios: Sequence[float]) -> None:
@@ -85,7 +94,7 @@ def check_rounding(model: OnnxModel, samples: Samples, ratios: Sequence[float]) 
     `ratios` are the conversion's signal-to-noise ratios, which are measured against the file without its rounding.
     Where one is good although the rounding changes that output, the conversion does not follow the file.
     """
-    batch = _batch(model, samples, _MEASURED_INPUTS)
+    batch = _batch(model.network.file, samples, _MEASURED_INPUTS)
     rounded = _on_runtime(model, model.network.rounded, batch)
     unrounded = model.compute(batch)
     for result, ratio in zip(model.results, ratios):

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from bittrue.conversion.float_graph.nodes import Node, Weighted
+from bittrue.conversion.from_torch.own_calls import interpolate_from_corner
 from bittrue.files.values import Shape
 from bittrue.graph.ops import Widths
 
@@ -71,7 +72,9 @@ def _average_pool(batch: Tensor, window: Shape, stride: Shape, widths: Widths) -
     return mean_with_padding / share_inside
 
 
-def _resize_bilinear(batch: Tensor, size: Shape, align_corners: bool) -> Tensor:
+def _resize_bilinear(batch: Tensor, size: Shape, align_corners: bool, half_pixel_centres: bool) -> Tensor:
+    if not align_corners and not half_pixel_centres:
+        return interpolate_from_corner(batch, size)
     return functional.interpolate(batch, size, mode="bilinear", align_corners=align_corners)
 
 

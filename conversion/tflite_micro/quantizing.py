@@ -68,7 +68,7 @@ def quantize(job: Job, portable: bool) -> Int8Conversion:
 
     network = written.network
     if job.qdq_file is not None:
-        network = source_layers.with_source_record(writer, written, job.qdq_file.checksum)
+        network = source_layers.with_source_record(writer, written, job.qdq_file.source.checksum)
     result = _serialized(network, graph, inputs, outputs, job.calibration_kind)
     warn_of_uncertain_layers(result.model)
     return _with_noise(result, writer, written, probe)

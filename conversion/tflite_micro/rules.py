@@ -210,7 +210,12 @@ def _interpolate(builder: NodeBuilder) -> Node:
     if not is_bilinear or (sizes != sizes.round()).any():
         raise Refusal("interpolates otherwise than TFLite. Use mode 'nearest' or 'bilinear', to a whole size.")
     align_corners = bool(builder.argument(4, "align_corners"))
-    return _builtin(builder, "RESIZE_BILINEAR", size=builder.result_shape[1:], align_corners=align_corners)
+    return _resize_bilinear(builder, align_corners, half_pixel_centres=not align_corners)
+
+
+def _resize_bilinear(builder: NodeBuilder, align_corners: bool = False, half_pixel_centres: bool = False) -> Node:
+    coordinates = {"align_corners": align_corners, "half_pixel_centres": half_pixel_centres}
+    return _builtin(builder, "RESIZE_BILINEAR", size=builder.result_shape[1:], **coordinates)
 
 
 def _qdq_pair(builder: NodeBuilder) -> Node:
@@ -253,6 +258,7 @@ RULES = (
             ("prelu",): _prelu,
             ("softmax", "log_softmax"): _softmax,
             ("interpolate",): _interpolate,
+            ("interpolate_from_corner",): _resize_bilinear,
             ("quantized",): _qdq_pair,
         }
     )

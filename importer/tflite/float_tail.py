@@ -5,13 +5,10 @@ They are written as an ONNX model, so that the tail is run, exported and fingerp
 
 import json
 import math
-from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
-import onnx
-from onnx import helper, numpy_helper
+from onnx import helper
 
 from bittrue.files import onnx_metadata
 from bittrue.files.tflite.metadata import INDICES_ENTRY
@@ -22,6 +19,7 @@ from bittrue.graph.graph import Graph
 from bittrue.graph.model import Tail
 from bittrue.importer.onnx.quantized.tail import Start, TailRunner
 from bittrue.importer.tflite import naming, variables
+from bittrue.importer.tflite.float_forms import FORMS, OnnxWriter
 from bittrue.importer.tflite.operators import READERS, signature
 from bittrue.importer.tflite.reading import to_graph
 from bittrue.targets.tflite_micro.arithmetic import ACTIVATION_LIMITS
@@ -29,104 +27,6 @@ from bittrue.targets.tflite_micro.target import TFLITE_MICRO
 
 _MOST_MOVED = 2**24  # positions that float32 tells apart
 _CALLS = {"LOGISTIC": "sigmoid", "ARG_MAX": "argmax", "ARG_MIN": "argmin"}  # where torch has another name
-
-
-class _TailWriter:
-    def __init__(self, names: dict[Tensor, str]) -> None:
-        self.names = names
-        self.nodes: list[onnx.NodeProto] = []
-        self.constants: list[onnx.TensorProto] = []
-
-    def constant(self, values: Any, dtype: Any = np.float32) -> str:
-        self.constants.append(numpy_helper.from_array(np.asarray(values, dtype), f"/constant{len(self.constants)}"))
-        return self.constants[-1].name
-
-    def node(self, kind: str, *inputs: str, **attributes: Any) -> str:
-        self.nodes.append(helper.make_node(kind, inputs, [f"/node{len(self.nodes)}"], **attributes))
-        return self.nodes[-1].output[0]
-
-    def operands(self, operator: Operator) -> list[str]:
-        given = [tensor for tensor in operator.inputs if tensor is not None]
-        return [self.names.get(tensor) or self.constant(tensor.values, tensor.dtype) for tensor in given]
-
-    def reshape(self, x: str, shape: Sequence[int]) -> str:
-        return self.node("Reshape", x, self.constant(shape, np.int64))
-
-    def clip(self, x: str, low: float | None, high: float | None) -> str:
-        if low is None and high is None:
-            return x
-        return self.node("Clip", x, *("" if limit is None else self.constant(limit) for limit in (low, high)))
-
-
-Form = Callable[[_TailWriter, Operator], str]
-
-
-def _same(kind: str, **attributes: Any) -> Form:
-    return lambda writer, operator: writer.node(kind, *writer.operands(operator), **attributes)
-
-
-def _axes(operator: Operator) -> list[int]:
-    x, axes = operator.inputs
-    assert x is not None and axes is not None
-    return sorted({axis % len(x.shape) for axis in axes.values.ravel().tolist()})
-
-
-def _reduction(kind: str) -> Form:
-    return lambda writer, operator: writer.node(kind, writer.operands(operator)[0], axes=_axes(operator))
-
-
-def _sum(writer: _TailWriter, operator: Operator) -> str:
-    return writer.node("ReduceSum", writer.operands(operator)[0], writer.constant(_axes(operator), np.int64))
-
-
-def _position(kind: str) -> Form:
-    return lambda writer, operator: writer.node(kind, writer.operands(operator)[0], axis=_axes(operator)[0])
-
-
-def _softmax(writer: _TailWriter, operator: Operator) -> str:
-    (x,) = writer.operands(operator)
-    beta = operator.options.get("beta", 0.0)
-    return writer.node("Softmax", x if beta == 1 else writer.node("Mul", x, writer.constant(beta)), axis=-1)
-
-
-def _fully_connected(writer: _TailWriter, operator: Operator) -> str:
-    x, weights, *bias = writer.operands(operator)
-    assert operator.inputs[1] is not None
-    return writer.node("Gemm", writer.reshape(x, (-1, operator.inputs[1].shape[1])), weights, *bias, transB=1)
-
-
-def _squared(writer: _TailWriter, x: str) -> str:
-    return writer.node("Mul", x, x)
-
-
-def _l2_normalization(writer: _TailWriter, operator: Operator) -> str:
-    (x,) = writer.operands(operator)
-    return writer.node("Div", x, writer.clip(writer.node("ReduceL2", x, axes=[-1]), 1e-6, None))
-
-
-_OF_THE_SAME_NAME = ("Exp", "Log", "Sqrt", "Abs", "Neg", "Floor", "Ceil", "Round", "Sin", "Cos", "Tanh", "Relu", "Elu")
-_FORMS: dict[str, Form] = {
-    **{kind.upper(): _same(kind) for kind in (*_OF_THE_SAME_NAME, "Add", "Sub", "Mul", "Div")},
-    "MAXIMUM": _same("Max"),
-    "MINIMUM": _same("Min"),
-    "LOGISTIC": _same("Sigmoid"),
-    "HARD_SWISH": _same("HardSwish"),
-    "LOG_SOFTMAX": _same("LogSoftmax", axis=-1),
-    "SOFTMAX": _softmax,
-    "RELU6": lambda writer, op: writer.clip(writer.operands(op)[0], 0, 6),
-    "LEAKY_RELU": lambda writer, op: writer.node("LeakyRelu", *writer.operands(op), alpha=op.options.get("alpha", 0.0)),
-    "RSQRT": lambda writer, op: writer.node("Reciprocal", writer.node("Sqrt", *writer.operands(op))),
-    "SQUARE": lambda writer, op: _squared(writer, *writer.operands(op)),
-    "SQUARED_DIFFERENCE": lambda writer, op: _squared(writer, writer.node("Sub", *writer.operands(op))),
-    "L2_NORMALIZATION": _l2_normalization,
-    "FULLY_CONNECTED": _fully_connected,
-    "MEAN": _reduction("ReduceMean"),
-    "REDUCE_MAX": _reduction("ReduceMax"),
-    "REDUCE_MIN": _reduction("ReduceMin"),
-    "SUM": _sum,
-    "ARG_MAX": _position("ArgMax"),
-    "ARG_MIN": _position("ArgMin"),
-}
 
 
 def _is_exact(operator: Operator) -> bool:
@@ -138,7 +38,7 @@ def _only_moves(operator: Operator) -> bool:
     return _is_exact(operator) and signature(operator) == "float32"
 
 
-def _write_move(writer: _TailWriter, operator: Operator) -> None:
+def _write_move(writer: OnnxWriter, operator: Operator) -> None:
     """The importer's own rule is run on tensors of positions, and a Gather then picks as it did."""
     floats = list(dict.fromkeys(x for x in operator.inputs if x is not None and x.dtype == "float32"))
     computed = {tensor: replace(tensor, data=None) for tensor in floats}
@@ -147,19 +47,19 @@ def _write_move(writer: _TailWriter, operator: Operator) -> None:
     sizes = [math.prod(tensor.shape) for tensor in floats]
     parts = np.split(np.arange(sum(sizes), dtype=np.float32), np.cumsum(sizes)[:-1])
     positions = interpreter.run(graph, [x.reshape(1, *without_batch_axis(y.shape)) for x, y in zip(parts, floats)])
-    flat = [writer.reshape(writer.names.get(x) or writer.constant(x.values), [-1]) for x in floats]
+    flat = [writer.reshape(writer.name_of(x), [-1]) for x in floats]
     joined = writer.node("Concat", *flat, axis=0)
     for tensor, output in zip(operator.outputs, graph.outputs):
         picked = positions[output.tensor].reshape(tensor.shape)
         writer.names[tensor] = writer.node("Gather", joined, writer.constant(picked, np.int32))
 
 
-def _write(writer: _TailWriter, operator: Operator) -> None:
+def _write(writer: OnnxWriter, operator: Operator) -> None:
     if _only_moves(operator):
         _write_move(writer, operator)
         return
     (result,) = operator.outputs
-    y = _FORMS[operator.kind](writer, operator)
+    y = FORMS[operator.kind](writer, operator)
     y = writer.clip(y, *ACTIVATION_LIMITS[operator.options.get("fusedActivationFunction", 0)])
     if result.dtype != "float32":
         y = writer.node("Cast", y, to=helper.np_dtype_to_tensor_dtype(np.dtype(result.dtype)))
@@ -170,7 +70,7 @@ def _has_form(operator: Operator) -> bool:
     sizes = [math.prod(tensor.shape) for tensor in operator.inputs if tensor is not None]
     if _only_moves(operator):
         return sum(sizes) <= _MOST_MOVED
-    return operator.kind in _FORMS and signature(operator) in ("float32", "float32 -> int32", "float32 -> int64")
+    return operator.kind in FORMS and signature(operator) in ("float32", "float32 -> int32", "float32 -> int64")
 
 
 def _tail_operators(network: Network) -> list[Operator]:
@@ -210,7 +110,7 @@ def tail_of(network: Network, graph: Graph) -> Tail | None:
     if not operators:
         return None
     layers = {tensor: output.tensor for tensor, output in zip(without_tail(network).outputs, graph.outputs)}
-    writer = _TailWriter(dict(layers))
+    writer = OnnxWriter(dict(layers))
     for operator in operators:
         _write(writer, operator)
 

@@ -11,6 +11,7 @@ _QUANTIZED = ("int4", "int8", "uint8", "int16")
 _WITH_WEIGHTS = ("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "FULLY_CONNECTED")
 # A part of the name of the custom operator that each compiler puts in place of the network, in lower case.
 _NPUS = {"ethos-u": "an Ethos-U", "edgetpu": "an Edge TPU", "neutron": "NXP's Neutron", "vsi-npu": "a Vivante NPU"}
+_CONVERT = "Quantize it fully, with bittrue convert FILE --device tflite-micro --calibration X.npy -o DIR."
 
 
 def _types(operator: Operator, constant: bool) -> set[str]:
@@ -29,17 +30,16 @@ def _diagnosis(network: Network, refused: Sequence[Operator]) -> tuple[str, str]
             )
 
     with_weights = [operator for operator in refused if operator.kind in _WITH_WEIGHTS]
-    quantize_fully = "Quantize it fully, with representative data, or give its torch or ONNX source to bittrue convert."
     if any(_types(x, constant=False) & {*_FLOATS} and _types(x, constant=True) & {*_QUANTIZED} for x in with_weights):
         return (
             "is hybrid: its weights are quantized and its activations are not, so it has no exact answer",
-            quantize_fully,
+            _CONVERT,
         )
     computed_types = {tensor.dtype for operator in network.operators for tensor in operator.outputs}
     if computed_types & {*_FLOATS} and not computed_types & {*_QUANTIZED}:
         return (
             "is a float model, which has no exact answer",
-            "Give its torch or ONNX source to bittrue convert, or quantize it fully with TensorFlow's converter.",
+            _CONVERT,
         )
     if any("uint8" in _types(operator, constant=False) for operator in with_weights):
         return (

@@ -10,6 +10,7 @@ import bittrue
 from bittrue.conversion.converter import family_of
 from bittrue.conversion.from_onnx import operators
 from bittrue.conversion.from_onnx.module import OnnxModel
+from bittrue.conversion.from_onnx.opening import open_onnx
 from bittrue.files.tflite.reader import read_network
 from bittrue.targets.tflite_micro.target import TFLITE_MICRO
 
@@ -191,7 +192,7 @@ def test_a_node_is_read_as_onnx_runtime_runs_it_at_any_batch_size(kind, constant
     path = one_node(tmp_path / "node.onnx", kind, *constants, **attributes)
     x = torch.randn(3, *attributes.get("shape", (1, 4, 6, 7))[1:])
     expected = [np.concatenate(parts) for parts in zip(*(run_onnx(path, row[None].numpy()) for row in x))]
-    for found, wanted in zip(OnnxModel(path, ADVICE)(x), expected, strict=True):
+    for found, wanted in zip(OnnxModel(open_onnx(path), ADVICE)(x), expected, strict=True):
         assert found.shape == wanted.shape
         np.testing.assert_allclose(found.numpy(), wanted, 1e-5, 1e-5)  # float32, in another order
 
@@ -200,7 +201,7 @@ def test_space_to_depth_in_torchs_own_order(tmp_path):
     path = one_node(tmp_path / "node.onnx", "SpaceToDepth", opset=28, shape=(1, 3, 4, 6), blocksize=2, mode="CRD")
     x = torch.randn(1, 3, 4, 6)
     expected = x.reshape(1, 3, 2, 2, 3, 2).permute(0, 1, 3, 5, 2, 4).reshape(1, 12, 2, 3)  # as ONNX defines it
-    assert torch.equal(OnnxModel(path, ADVICE)(x)[0], expected)
+    assert torch.equal(OnnxModel(open_onnx(path), ADVICE)(x)[0], expected)
 
 
 def test_a_misreading_is_refused(monkeypatch, tmp_path):
@@ -211,11 +212,11 @@ def test_a_misreading_is_refused(monkeypatch, tmp_path):
 
 
 BAD = {
-    "opset 9. Export it again with opset 11": lambda path: one_node(path, "Relu", opset=9),
+    "opset 6, which ONNX Runtime does not run": lambda path: one_node(path, "Relu", opset=6),
     r"node \(LSTM\): is recurrent": lambda path: one_node(path, "LSTM", floats(1, 4, 7), floats(1, 4, 1)),
     "model statically": lambda path: one_node(path, "DynamicQuantizeLinear", outputs=3),
     r"node \(Resize\): it resizes in mode 'cubic'": lambda path: one_node(path, "Resize", None, TWICE, mode="cubic"),
-    "'asymmetric' coordinates": lambda path: one_node(
+    "Resize.: interpolates": lambda path: one_node(
         path, "Resize", None, np.float32([1, 1, 2, 2]), mode="linear", coordinate_transformation_mode="asymmetric"
     ),
     "a scale of 1.5": lambda path: one_node(path, "Resize", None, TWICE, mode="linear"),

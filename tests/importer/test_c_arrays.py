@@ -141,6 +141,6 @@ def test_damaged_source_loads_or_gets_a_message(tmp_path):
     assert 0 < refused < 100
 
 
-def test_convert_says_that_it_reads_no_tflite(cli, tmp_path):
+def test_convert_says_that_an_int8_array_needs_no_converting(cli, tmp_path):
     printed = cli("convert", CASE / "net.cc", "--device", "tflite-micro", "-o", tmp_path / "out", status=2)
-    assert "convert does not read TFLite files" in printed.err
+    assert "has quantized activations, and convert is for float models" in printed.err

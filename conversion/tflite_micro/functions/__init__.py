@@ -3,5 +3,6 @@
 - `nodes.py` has the float graph's node for such a function.
 - `rules.py` reads torch calls as these nodes, and powers, quotients and norms as products with them.
 - `merging.py` makes one function of a formula that is written out in several calls.
-- `lowering.py` writes the table, and the operators that look values up in it.
+
+`lowering/tables.py` writes the table, and the operators that look values up in it.
 """

@@ -144,6 +144,25 @@ def _normalize(builder: NodeBuilder) -> Node:
     return product(builder, builder.operand, function_of(builder, length, lambda values: 1 / values.clamp(min=least)))
 
 
+def _local_response_norm(builder: NodeBuilder) -> Node:
+    """The squares are averaged over neighbouring channels in an image that has a row for each pixel."""
+    operand = builder.operand
+    size = builder.argument(1, "size")
+    alpha = builder.argument(2, "alpha", 1e-4)
+    beta = builder.argument(3, "beta", 0.75)
+    offset = builder.argument(4, "k", 1.0)
+    channels, *sizes = operand.shape
+    pixels = math.prod(sizes)
+    by_pixel = builder.glue(ops.Transpose((1, 0)), builder.reshape(_square(builder), (channels, pixels)))
+    image = builder.reshape(by_pixel, (1, pixels, channels))
+    padded = builder.glue(ops.Pad(((0, 0), (0, 0), (size // 2, (size - 1) // 2))), image)
+    window = {"window": (1, size), "stride": (1, 1), "widths": ((0, 0), (0, 0))}
+    means = builder.add(Builtin, [padded], image.shape, kind="AVERAGE_POOL_2D", options=window)
+    factors = function_of(builder, means, lambda values: (offset + alpha * values) ** -beta)
+    by_channel = builder.glue(ops.Transpose((1, 0)), builder.reshape(factors, (pixels, channels)))
+    return product(builder, operand, builder.reshape(by_channel, operand.shape))
+
+
 def _variance(builder: NodeBuilder) -> Node:
     operand = builder.operand
     axes = arguments.axes_without_batch(builder, arguments.dim(builder))
@@ -169,6 +188,7 @@ RULES = spellings.by_name(
         ("glu",): _glu,
         ("norm", "linalg_norm", "linalg_vector_norm"): _norm,
         ("normalize",): _normalize,
+        ("local_response_norm",): _local_response_norm,
         ("var", "std"): _variance,
     }
 )

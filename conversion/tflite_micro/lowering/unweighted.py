@@ -104,8 +104,7 @@ def _add_in_order(
 
 def _resize_bilinear(writer: Int8Writer, node: Builtin, operand: LaidOut) -> None:
     size = writer.builder.constant(node.options["size"], np.int32)
-    align_corners = node.options["align_corners"]
-    options = {"alignCorners": align_corners, "halfPixelCenters": not align_corners}
+    options = {"alignCorners": node.options["align_corners"], "halfPixelCenters": node.options["half_pixel_centres"]}
     order = layout.channels_last(operand.value)
     _add_in_order(writer, node, operand, order, quantization_of(operand.tensor), size, **options)
 

@@ -6,9 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from bittrue.conversion.float_graph.nodes import Activation, Affine, Glue, Input, Node, QdqPair, Sum, Weighted
-from bittrue.conversion.tflite_micro.functions.lowering import function
 from bittrue.conversion.tflite_micro.functions.nodes import Function
-from bittrue.conversion.tflite_micro.lowering import lookahead, unweighted, weighted
+from bittrue.conversion.tflite_micro.lowering import lookahead, tables, unweighted, weighted
 from bittrue.conversion.tflite_micro.lowering.writer import Int8Writer, in_order
 from bittrue.conversion.tflite_micro.nodes import Builtin, Clamp, Convolution
 from bittrue.exporter.tflite import layout
@@ -27,7 +26,7 @@ _RULES: dict[type[Node], Callable[..., None]] = {
     Clamp: unweighted.clamp,
     QdqPair: unweighted.qdq_pair,
     Glue: unweighted.glue,
-    Function: function,
+    Function: tables.function,
 }
 
 

@@ -8,6 +8,7 @@ from bittrue.files import UnsupportedError, listing
 from bittrue.importer.onnx.quantized.qoperators import FLOAT_KINDS
 
 _DYNAMIC = ("DynamicQuantizeLinear", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM")
+_QONNX = ("Quant", "IntQuant", "BipolarQuant", "FloatQuant", "Trunc", "MultiThreshold")
 _MOST_LISTED = 12
 _LONGEST_NAME = 80
 
@@ -32,7 +33,18 @@ def refuse_dynamic_quantization(nodes: Sequence[onnx.NodeProto]) -> None:
         )
 
 
+def refuse_qonnx(nodes: Sequence[onnx.NodeProto]) -> None:
+    found = [describe(index, node) for index, node in enumerate(nodes) if node.domain and node.op_type in _QONNX]
+    if found:
+        raise UnsupportedError(
+            f"it is a QONNX file, with {listing(found, 3)}. ONNX Runtime has no such operators, so nothing can check "
+            "how they are read. Export the model as QCDQ, with brevitas.export.export_onnx_qcdq, or give the "
+            "float model."
+        )
+
+
 def require_static_quantization(nodes: Sequence[onnx.NodeProto]) -> None:
+    refuse_qonnx(nodes)
     refuse_dynamic_quantization(nodes)
     if not is_quantized(nodes):
         raise no_quantized_activations()
