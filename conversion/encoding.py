@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from bittrue.conversion.float_graph.channels import channel_rows
+from bittrue.conversion.from_torch.host_tail import PartCall
 from bittrue.files import UnsupportedError
 from bittrue.files.values import Shape
 from bittrue.graph.encoding import HostCall, Move, Numbers, OutputDecoding, Pad, Pick, Reshape, Transpose
@@ -50,6 +51,8 @@ def _host_call(call: Call, name: str, shape: Shape) -> HostCall:
         raise UnsupportedError(f"the model's last {name} has the option {unknown}, which decode lacks. Leave it out.")
     if "axis" in options:
         options["axis"] = _axis_of(options["axis"], name, len(shape))
+    if isinstance(call, PartCall) and call.part != tuple((0, size) for size in shape):
+        return HostCall(name, options, call.part)
     return HostCall(name, options)
 
 
@@ -91,9 +94,9 @@ def _in_torch(step: HostCall | Move, batch: Tensor) -> Tensor:
     options: dict[str, Any] = dict(step.options)
     if "axis" in options:
         options["dim"] = options.pop("axis") + 1
-    function = getattr(functional if hasattr(functional, step.name) else torch, step.name)
-    result: Tensor = function(batch, **options)
-    return result
+    function = f"{'F' if hasattr(functional, step.name) else 'torch'}.{step.name}"
+    call = PartCall(function, kwargs=options, part=step.part) if step.part else Call(function, kwargs=options)
+    return call(batch)
 
 
 def decoded_tensor(decoding: OutputDecoding, output: Tensor) -> Tensor:

@@ -115,7 +115,9 @@ class Conversion:
                     "zero_point": y.zero_point,
                     "raw_scales": dict(y.raw_scales),
                     "layout": list(map(str, y.layout)),
-                    "host": [step.name if isinstance(step, HostCall) else str(step) for step in y.host],
+                    "host": [
+                        step.name if isinstance(step, HostCall) and not step.part else str(step) for step in y.host
+                    ],
                     "snr_db": finite(ratio),
                 }
                 for y, ratio in zip(self.outputs, self.snr)

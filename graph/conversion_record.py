@@ -33,7 +33,7 @@ KEEP_WINNER = frozenset(
 
 def _keeps_winner(step: HostCall | Move) -> bool:
     """The classes are on the first axis. A negative option, such as an `alpha`, would reverse their order."""
-    if not isinstance(step, HostCall) or step.name not in KEEP_WINNER or step.options.get("axis", 0) != 0:
+    if not isinstance(step, HostCall) or step.part or step.name not in KEEP_WINNER or step.options.get("axis", 0) != 0:
         return False
     return not any(isinstance(option, int | float) and option < 0 for option in step.options.values())
 

@@ -1,13 +1,16 @@
 """The tail of a model: last calls, such as a softmax, that the target lacks and that `decode` applies on the host."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from torch import Tensor
 from torch.nn import functional
 
 from bittrue.conversion.float_graph.nodes import Node
+from bittrue.files.values import Shape
 from bittrue.graph import ops
+from bittrue.graph.encoding.host_calls import Part, slices_of
 from bittrue.layers.capture import movement
 from bittrue.layers.capture.graph_module import Call, glue_call
 from bittrue.layers.capture.tracing import Step, leaves
@@ -20,6 +23,26 @@ TAIL_FUNCTIONS = {
 # These may follow in a tail, as may glue.
 _ARITHMETIC = {"add", "sub", "rsub", "mul", "div", "neg", "clamp"}
 _TORCH_NAMES = {"radd": "add", "rmul": "mul", "truediv": "div", "log_sigmoid": "logsigmoid"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class GlueCall(Call):
+    """A call that only moves values."""
+
+    op: ops.Op
+
+
+@dataclass(frozen=True, kw_only=True)
+class PartCall(Call):
+    """A call on one part of its operand, which leaves the other values as they are."""
+
+    part: Part
+
+    def __call__(self, *operands: Tensor) -> Tensor:
+        index = (slice(None), *slices_of(self.part))
+        result = operands[0].clone()
+        result[index] = super().__call__(operands[0][index].clone())
+        return result
 
 
 @dataclass(frozen=True)
@@ -44,13 +67,18 @@ class Tail:
             return None
         tails = []
         for glue in glue_for_each_result:
-            calls = list(self.calls)
+            tail = self
             value = ops.Value(step.inputs[0].shape[1:])
             for op in glue:
-                calls.append(glue_call(op, value.shape))
+                tail = tail.with_glue(op, value.shape)
                 value = op.infer(value)
-            tails.append(Tail(self.node, tuple(calls), self.unsupported_steps))
+            tails.append(tail)
         return tails
+
+    def with_glue(self, op: ops.Op, shape: Shape) -> "Tail":
+        """`shape` is that of this tail's result."""
+        call = glue_call(op, shape)
+        return replace(self, calls=(*self.calls, GlueCall(call.function, call.args, call.kwargs, op=op)))
 
 
 def _is_literal(leaf: Any) -> bool:

@@ -17,7 +17,7 @@ from bittrue.conversion import calibration
 from bittrue.conversion.calibration import Samples
 from bittrue.conversion.float_graph.graph import FloatGraph, FloatOutput
 from bittrue.conversion.from_torch import refusals
-from bittrue.conversion.from_torch.host_tail import TAIL_FUNCTIONS
+from bittrue.conversion.from_torch.host_tail import TAIL_FUNCTIONS, PartCall
 from bittrue.files import InputError, UnsupportedError, brief, listing
 from bittrue.layers.capture.tracing import tensors_in
 from bittrue.precision.noise import relative_noise
@@ -62,7 +62,9 @@ def _is_read_correctly(output: FloatOutput, found: Tensor, expected: Tensor, tai
     """`found` is what the nodes give ahead of the output's tail, and `expected` is what the model returns."""
     if not output.host:
         return difference(expected, found) <= _MOST_MISREAD
-    for operand in tail_operands:
+    # Where tails are joined, the model never has their operands in one tensor. None of them ends in an argmax.
+    is_joined = any(isinstance(call, PartCall) for call in output.host)
+    for operand in [found] if is_joined else tail_operands:
         if difference(operand, found) > _MOST_MISREAD:
             continue
         result = operand

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from bittrue.conversion.float_graph.graph import FloatGraph, FloatOutput
 from bittrue.conversion.float_graph.nodes import Affine, Glue, Input, Node, Refused, Weighted
-from bittrue.conversion.from_torch import refusals
+from bittrue.conversion.from_torch import joined_tails, refusals
 from bittrue.conversion.from_torch.host_tail import TAIL_FUNCTIONS, Tail
 from bittrue.conversion.from_torch.node_builder import (
     NodeBuilder,
@@ -152,6 +152,8 @@ class _TraceReader:
 
     def _leave_to_host(self, step: Step, function: str) -> bool:
         """Make the step start or continue a tail, if it can. Should a layer need its result later, that is refused."""
+        if function in joined_tails.JOINING_FUNCTIONS:
+            return self._join_on_host(step)
         operand = step.inputs[0]
         if operand in self._tails:
             tail = self._tails[operand]
@@ -164,6 +166,19 @@ class _TraceReader:
             return False
         self._tails.update(zip(step.outputs, extended))
         return True
+
+    def _join_on_host(self, step: Step) -> bool:
+        """Make a tail of a step that joins tails with each other or with layers' results, if the host can do that."""
+        are_all_read = all(tensor in self._tails or tensor in self._nodes for tensor in step.inputs)
+        if not are_all_read or not any(tensor in self._tails for tensor in step.inputs):
+            return False
+        if any(tensor.shape[:1] != (self._batch_size,) for tensor in step.inputs):
+            return False
+        operands = [self._tails.get(tensor) or Tail(self._nodes[tensor]) for tensor in step.inputs]
+        tail = joined_tails.joined(NodeBuilder(self.graph, step, self._nodes), operands)
+        if tail is not None:
+            self._tails[step.outputs[0]] = tail
+        return tail is not None
 
     def _add_nodes(self, builder: NodeBuilder) -> list[Node]:
         """The nodes for the call's results. There are none if the problem lies with an earlier call."""

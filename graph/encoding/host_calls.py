@@ -16,6 +16,9 @@ from bittrue.files import values
 from bittrue.files.values import Array, Shape
 
 Option = bool | int | float | str | None
+Part = tuple[
+    tuple[int, int], ...
+]  # of a tensor: for each axis, the index at which it starts and the one at which it stops
 
 _SELU_SCALE = 1.0507009873554805
 _SELU_ALPHA = 1.6732632423543772
@@ -112,21 +115,34 @@ DEFINITIONS = {
 }
 
 
+def slices_of(part: Part) -> tuple[slice, ...]:
+    return tuple(slice(start, stop) for start, stop in part)
+
+
 @dataclass(frozen=True)
 class HostCall:
     name: str  # a key of `DEFINITIONS`
     options: Mapping[str, Option] = field(default_factory=dict)  # all that its definition has
+    part: Part = ()  # if given, the call is made on this part alone, and the other values stay as they are
 
     def result_shape(self, shape: Shape) -> Shape:
         if self.name not in DEFINITIONS or set(self.options) != set(DEFINITIONS[self.name].defaults):
             raise ValueError(f"the host has no call {self}")
         if "axis" in self.options and self.options["axis"] not in range(len(shape)):
             raise ValueError(f"{shape} has no axis {self.options['axis']}")
+        is_inside = all(0 <= start < stop <= size for (start, stop), size in zip(self.part, shape))
+        if self.part and (len(self.part) != len(shape) or not is_inside or self.name == "argmax"):
+            raise ValueError(f"{self} cannot be applied to {shape}")
         return self(np.ones((1, *shape), np.float32)).shape[1:]
 
     def __call__(self, batch: Any) -> Array:
         """The result is float32, except for the int64 of an `argmax`, and of integer arithmetic on that."""
         operand = values.as_array(batch)
+        if self.part:
+            index = (slice(None), *slices_of(self.part))
+            whole = operand.astype(np.float32)
+            whole[index] = HostCall(self.name, self.options)(whole[index])
+            return whole
         if operand.dtype.kind == "f":
             operand = operand.astype(np.float64)
         options = {name: float(np.float32(x)) if isinstance(x, float) else x for name, x in self.options.items()}
@@ -136,4 +152,6 @@ class HostCall:
 
     def __str__(self) -> str:
         options = ", ".join(f"{name}={value!r}" for name, value in self.options.items())
-        return f"{self.name}({options})" if options else self.name
+        text = f"{self.name}({options})" if options else self.name
+        ranges = ", ".join(f"{start}:{stop}" for start, stop in self.part)
+        return f"{text} on [{ranges}]" if self.part else text

@@ -38,7 +38,8 @@ def store_step(step: Move | HostCall) -> Stored:
             parts = [{"start": x.start, "counts": list(x.counts), "steps": list(x.steps)} for x in step.parts]
             return {"pick": parts, "axis": step.axis}
         case HostCall():
-            return {"call": step.name, **step.options}
+            part = {"part": [list(bounds) for bounds in step.part]} if step.part else {}
+            return {"call": step.name, **step.options, **part}
 
 
 def _without_defaults(entries: Stored, defaults: Stored) -> Stored:
@@ -134,7 +135,9 @@ def _read_move(stored: Stored) -> Move:
 def _read_host_step(stored: Stored) -> Move | HostCall:
     if "call" not in stored:
         return _read_move(stored)
-    return HostCall(stored["call"], {name: value for name, value in stored.items() if name != "call"})
+    options = {name: value for name, value in stored.items() if name not in ("call", "part")}
+    part = tuple((_integer(start), _integer(stop)) for start, stop in stored.get("part", ()))
+    return HostCall(stored["call"], options, part)
 
 
 def _check_steps(steps: tuple[Move | HostCall, ...], shape: Shape) -> None:

@@ -1,6 +1,7 @@
 """Widths, paddings and strides that the chip lacks are rewritten until the network has a description."""
 
 import random
+import runpy
 
 import pytest
 import torch
@@ -159,3 +160,54 @@ def test_other_unequal_strides_get_a_remedy_that_works(window, shape, assert_des
     with pytest.warns(bittrue.BittrueWarning, match=r"2 \(nn.MaxPool2d\): its stride differs .* as MaxPool2d\(2\) has"):
         bittrue.convert(around(nn.MaxPool2d(window)), [x]).save(tmp_path, x)
     assert_described(around(nn.MaxPool2d(2)), shape)
+
+
+def sigmoid_on_scores(y):
+    return torch.cat([y[:, :4], y[:, 4:].sigmoid()], 1)
+
+
+def split_and_joined(y):
+    centres, sizes, scores = y.permute(0, 2, 3, 1).split([2, 2, 3], -1)
+    return torch.cat([centres.sigmoid() * 2 - 0.5, sizes.exp(), scores.softmax(-1)], -1)
+
+
+def assigned(y):
+    y[:, :2] = y[:, :2].tanh()
+    y[:, 4] = y[:, 4].sigmoid()
+    return y
+
+
+def two_levels(y):
+    levels = [sigmoid_on_scores(level).flatten(2) for level in (y, y[:, :, :2])]
+    return torch.cat(levels, 2).transpose(1, 2)
+
+
+def reordered(y):
+    return torch.cat([y[:, 4:].sigmoid().flatten(1), y[:, :4].flatten(1)], 1)
+
+
+def detector(tail):
+    return Net(lambda m, x: tail(m.b(m.a(x).relu())), a=nn.Conv2d(3, 8, 3, padding=1), b=nn.Conv2d(8, 7, 1))
+
+
+@pytest.mark.parametrize("tail", [sigmoid_on_scores, split_and_joined, assigned, two_levels, reordered])
+def test_the_host_makes_its_calls_on_parts_of_an_output(tail, tmp_path):
+    model = detector(tail)
+    x = torch.randn(16, 3, 4, 4)
+    result = bittrue.convert(model, [torch.randn(64, 3, 4, 4)])
+    assert result.write(tmp_path, x).description
+    (predicted,) = result.predict(x)
+    assert decibels(model(x).detach().numpy(), predicted.detach().numpy()) > 30
+    predicted.sum().backward()
+    assert all(result.model.b.op.weight.grad.flatten(1).any(1)[:4])
+
+    written = runpy.run_path(str(tmp_path / "model.py"))
+    encoded = written["encode"](x)
+    outputs = bittrue.Simulator(result.model, encoded).run(encoded)
+    assert torch.equal(torch.as_tensor(written["decode"](outputs)[0]), predicted)
+
+
+def test_a_layer_cannot_read_joined_tails():
+    model = nn.Sequential(detector(sigmoid_on_scores), nn.Conv2d(7, 2, 1))
+    with pytest.raises(bittrue.BittrueError, match="'sigmoid' in 0.forward: is no activation"):
+        bittrue.convert(model, [torch.randn(8, 3, 4, 4)])
