@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from bittrue._quantize import quantize
     from bittrue._sensitivity import sensitivity
     from bittrue._simulator import Simulator
+    from bittrue._trainable import trainable
     from bittrue.files import BittrueError, BittrueWarning
     from bittrue.graph.encoding import Encoding
 
@@ -49,6 +50,7 @@ __all__ = [
     "quantize",
     "sensitivity",
     "testing",
+    "trainable",
 ]
 
 _MODULES = ("ai8x", "ai8x_blocks", "golden", "precision", "testing")

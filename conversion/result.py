@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from bittrue.conversion.encoding import decoded_tensor
+from bittrue.conversion.noise_meter import NoiseMeter
 from bittrue.files import PathLike
 from bittrue.files.outputs import Overwrite
 from bittrue.graph.conversion_record import CalibrationKind
@@ -41,9 +42,7 @@ class Conversion:
     device: str
     encoding: Encoding
     rewrites: list[str]
-    # Signal-to-noise ratios in dB: each layer's, with the noise of all before it; each output's, before the host's part
-    noise: dict[str, float] = field(default_factory=dict)
-    snr: list[float] = field(default_factory=list)
+    meter: NoiseMeter = field(repr=False, compare=False)
     types: dict[str, str] = field(default_factory=dict, repr=False)  # of the layers
     policy: dict[str, Any] | None = None  # with the bits that a budget chose
     calibration_kind: CalibrationKind | None = None  # None if there was no calibration
@@ -56,6 +55,16 @@ class Conversion:
     @property
     def outputs(self) -> tuple[OutputDecoding, ...]:
         return self.encoding.outputs
+
+    @property
+    def noise(self) -> dict[str, float]:
+        """Each layer's signal-to-noise ratio in dB, with the noise of all before it. It follows any fine-tuning."""
+        return self.meter.read(self).layers
+
+    @property
+    def snr(self) -> list[float]:
+        """The same for each output, before the host's part."""
+        return self.meter.read(self).outputs
 
     @property
     def device_in_words(self) -> str:
@@ -75,7 +84,7 @@ class Conversion:
         ]
 
     def predict(self, *inputs: Any) -> list[Tensor]:
-        """`encode`, the model and `decode` in one. With chip layers it has gradients, for fine-tuning."""
+        """`encode`, the model and `decode` in one. It has gradients, for fine-tuning."""
         torch_device = next(self.model.parameters()).device
         encoded = tensors_in(self.encode(*inputs))
         normalized = [x.to(torch_device) / 128 for x in encoded]  # chip layers in training take -1..1

@@ -30,6 +30,7 @@ _OTHER_NAME = re.compile(r"#\s*define\s+(\w+)[\s{]*$|\b([A-Za-z_]\w*+)[\s={]*$")
 _NAMED_ESCAPES = dict(zip("abfnrtv", "\a\b\f\n\r\t\v"))
 _LONGEST_DECLARATION = 1000
 _WORD_SIZES = (1, 2, 4, 8)
+_BYTES_PER_LINE = 16
 
 
 class _Array(NamedTuple):
@@ -165,3 +166,65 @@ def read_model(path: Path, name: str | None = None) -> bytes:
             "preprocessor can tell which counts. Remove the others."
         )
     return chosen[0].content
+
+
+def _masked(token: re.Match[str]) -> str:
+    """Like `_simplified`, but every character keeps its place."""
+    return token[0] if token[0].startswith('"') else _simplified(token).replace("\n", "").ljust(len(token[0]))
+
+
+def _written(content: bytes, word_size: int | None, line_end: str) -> str:
+    """As entries of this size, or with None as strings."""
+    lines = []
+    for start in range(0, len(content), _BYTES_PER_LINE):
+        row = content[start : start + _BYTES_PER_LINE]
+        if word_size is None:
+            lines.append('"' + "".join(f"\\x{byte:02x}" for byte in row) + '"')
+        else:
+            words = (row[at : at + word_size].ljust(word_size, b"\0") for at in range(0, len(row), word_size))
+            lines.append(" ".join(f"0x{word[::-1].hex()}," for word in words))
+    return "".join(f"{line_end}  {line}" for line in lines) + line_end
+
+
+def new_source(name: str, content: bytes) -> bytes:
+    """A C source with a TFLite file as its only array."""
+    entries = _written(content, 1, "\n")
+    array = f"alignas(16) const unsigned char {name}[] = {{{entries}}};\n"
+    return f"#include <stdalign.h>\n\n{array}const unsigned int {name}_len = {len(content)};\n".encode()
+
+
+def with_model(source: bytes, name: str | None, old: bytes, new: bytes) -> bytes:
+    """The source, whose model of this name is `old`, with `new` in its place. Any mention of its length follows."""
+    text = source.decode("latin-1")
+    code = _STRING_CHARACTER_OR_COMMENT.sub(_masked, re.sub(r"\\\r?\n", lambda joint: " " * len(joint[0]), text))
+    line_end = "\r\n" if "\r\n" in text else "\n"
+    if "{" not in code and (size := _word_size(code)):
+        return _written(new, size, line_end).lstrip().encode()
+
+    def around(part: str, word_size: int) -> str:
+        """The text beside an array. It has the length in bytes, or in words."""
+        lengths = {str(len(old) // unit): str(-(-len(new) // unit)) for unit in (word_size, 1)}
+        lengths[str(len(old) + 1)] = str(len(new) + 1)  # of a string, with its terminator
+        return re.sub(r"(?<![\w.])\d+(?=[uUlL]*\b)", lambda number: lengths.get(number[0], number[0]), part)
+
+    pieces = []
+    done = 0
+    size = 1
+    for initializer in _INITIALIZER.finditer(code):
+        if initializer["strings"]:
+            joined = b"".join(_unescaped(string[1:-1]) for string in re.findall(_STRING, initializer["strings"]))
+            own_size, is_model = None, joined[4:8] == IDENTIFIER
+        else:
+            own_size = _word_size(initializer["list"])
+            is_model = own_size is not None
+        if not is_model or name not in (None, _declared(code, initializer.start())[0]):
+            continue
+        start, end = initializer.span("strings" if own_size is None else "list")
+        is_in_macro = re.search(r"\\\r?\n", text[start:end]) or "#define" in text[:start].rpartition("\n")[2]
+        size = own_size or 1
+        pieces += [
+            around(text[done:start], size),
+            _written(new, own_size, " \\" + line_end if is_in_macro else line_end),
+        ]
+        done = end
+    return "".join([*pieces, around(text[done:], size)]).encode("latin-1")

@@ -228,6 +228,20 @@ class Model(Interface):
         return max(1, values // (sum(sizes) if every_layer else max(sizes)))
 
 
+class HoldsModel:
+    """An object whose weights can change, such as a trainable module. Wherever a `Model` is taken, this is too."""
+
+    def integer_model(self) -> Model:
+        """The model with the weights as they are now. Later changes do not reach it."""
+        raise NotImplementedError
+
+
+def settled(model: Any) -> Any:
+    """The present `Model` of an object that holds one, also inside DistributedDataParallel. Any other is returned."""
+    inner = model.module if type(model).__name__.endswith("DataParallel") else model
+    return inner.integer_model() if isinstance(inner, HoldsModel) else model
+
+
 def require_runnable(inputs: Sequence[Shape], tensors: Iterable[Shape]) -> None:
     """Refuse a network whose tensors, for one input, would take too much memory."""
     sizes = [1, *map(math.prod, tensors)]

@@ -8,7 +8,7 @@ from bittrue.exporter.modes import Options, mode_for
 from bittrue.files import PathLike, write_file
 from bittrue.files.output_kinds import EXPORT
 from bittrue.files.outputs import Overwrite
-from bittrue.graph.model import Model
+from bittrue.graph.model import Model, settled
 from bittrue.simulator.compare import verified
 from bittrue.simulator.inspection.chip import warn_unless_it_fits
 from bittrue.simulator.loading.objects import AnyModel, as_model, example_for
@@ -38,6 +38,7 @@ class Export:
 
 def _file_of(model: AnyModel) -> str | None:
     """The exported or int8 file that the model was loaded from."""
+    model = settled(model)
     return model.file.name if isinstance(model, Model) and model.file is not None else None
 
 

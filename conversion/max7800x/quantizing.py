@@ -16,10 +16,11 @@ from bittrue.conversion.float_graph.graph import FloatOutput
 from bittrue.conversion.float_graph.nodes import Input, Node, Weighted
 from bittrue.conversion.from_onnx import qdq_notes
 from bittrue.conversion.max7800x.assembly import Assembled, assemble
-from bittrue.conversion.max7800x.result import ChipConversion, checksum_of_weights
+from bittrue.conversion.max7800x.result import ChipConversion
 from bittrue.conversion.max7800x.rewriting.glue_removal import glue_left_to_encode
 from bittrue.conversion.max7800x.scaling import budget, final_layers, tuning
 from bittrue.conversion.max7800x.scaling.ranges import Scaler
+from bittrue.conversion.noise_meter import Noise, NoiseMeter, checksum_of_weights
 from bittrue.files import PathLike, warn
 from bittrue.graph.encoding import Encoding, InputEncoding, OutputDecoding
 from bittrue.graph.encoding.layout import move_of, transposing
@@ -61,6 +62,8 @@ def quantize(job: Job, device: Device) -> ChipConversion:
         encoding=encoding,
         units=tuple(_unit(output, scaler, assembled) for output in graph.outputs),
         rewrites=graph.rewrites,
+        meter=NoiseMeter(functools.partial(_noise, scaler, plan.ranges, assembled, probe)),
+        calibration_example=tuple(x[:1] for x in probe),
         types={name: type(layer).__name__ for name, layer in assembled.layers.items()},
         policy=None if max_bytes is None else _as_policy(scaler, assembled),
         calibration_kind=job.calibration_kind,
@@ -68,7 +71,7 @@ def quantize(job: Job, device: Device) -> ChipConversion:
         _constructors=assembled.constructors,
         _policy_file=None if policy is None or isinstance(policy, Mapping) else Path(policy).absolute(),
     )
-    result = _with_noise(result, scaler, plan.ranges, assembled, probe)
+    result.meter.read(result)
     # This comes last, since running the layers updates the shifts that they store.
     return replace(result, _checksum_as_converted=checksum_of_weights(result.model))
 
@@ -148,20 +151,18 @@ def _decoding(output: FloatOutput, scaler: Scaler, ranges: Tensor, assembled: As
     return OutputDecoding(shape, scale, host=host_steps(output.host, shape), raw_scales=raw_scales)
 
 
-def _with_noise(
-    result: ChipConversion, scaler: Scaler, ranges: Tensor, assembled: Assembled, probe: Samples
-) -> ChipConversion:
-    """The result with the signal-to-noise ratios that the chip layers themselves have against the float graph."""
+def _noise(scaler: Scaler, ranges: Tensor, assembled: Assembled, probe: Samples, result: ChipConversion) -> Noise:
+    """The signal-to-noise ratios that the chip layers themselves have against the float graph."""
     on_chip: dict[Node, Tensor] = {}
 
     def keep(node: Node, _layer: nn.Module, _operands: Any, layer_result: Tensor) -> None:
-        on_chip[node] = layer_result * assembled.gains[node] * ranges[scaler.slots.of_values[node]]
+        on_chip[node] = layer_result.cpu() * assembled.gains[node] * ranges[scaler.slots.of_values[node]]
 
     hooks = [
         assembled.layers[name].register_forward_hook(functools.partial(keep, node))
         for node, name in assembled.names.items()
     ]
-    outputs = result.without_tails().predict(probe)
+    outputs = [y.cpu() for y in result.without_tails().predict(probe)]
     for hook in hooks:
         hook.remove()
 
@@ -171,4 +172,4 @@ def _with_noise(
         if node in on_chip
     }
     snr = [decibels(relative_noise(exact, found)) for exact, found in zip(scaler.graph.run(probe), outputs)]
-    return replace(result, noise=noise, snr=snr)
+    return Noise(noise, snr)

@@ -1,6 +1,5 @@
 """The result of a conversion for a MAX7800x, and its folder. Its model file and description share a checkpoint."""
 
-import hashlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -8,11 +7,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from bittrue.conversion import folder as files
 from bittrue.conversion.max7800x import model_file
 from bittrue.conversion.max7800x.constructors import bit_arguments
+from bittrue.conversion.noise_meter import checksum_of_weights
 from bittrue.conversion.python_text import identifier
 from bittrue.conversion.result import Conversion, WrittenFolder
 from bittrue.exporter.description.errors import NoFitError
@@ -29,13 +29,6 @@ from bittrue.simulator.describe import describing
 from bittrue.targets.max7800x.devices import MAX78000
 
 State = dict[str, Tensor]
-
-
-def checksum_of_weights(model: nn.Module) -> str:
-    checksum = hashlib.sha256()
-    for value in model.state_dict().values():
-        checksum.update(value.detach().cpu().double().numpy().tobytes())
-    return checksum.hexdigest()
 
 
 def _entries_of(layer: str, state: State, renamed_to: str | None = None) -> State:
@@ -71,6 +64,7 @@ class ChipFolder(WrittenFolder):
 class ChipConversion(Conversion):
     """Its `model` is a module of chip layers, in quantization-aware mode."""
 
+    calibration_example: tuple[Tensor, ...] = field(default=(), repr=False)  # one of the calibration inputs
     _constructors: dict[str, Call] = field(default_factory=dict, repr=False)  # of the layers, by name
     _advice: list[str] = field(default_factory=list, repr=False)  # in terms of the float model, if it does not fit
     _checksum_as_converted: str = field(default="", repr=False)

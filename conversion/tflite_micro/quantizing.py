@@ -1,5 +1,6 @@
 """Quantizing for tflite-micro: the file is written, read back as any other, and measured on the simulator."""
 
+import functools
 import json
 from dataclasses import replace
 
@@ -12,9 +13,10 @@ from bittrue.conversion.encoding import host_steps
 from bittrue.conversion.family import Job
 from bittrue.conversion.float_graph import statistics
 from bittrue.conversion.float_graph.graph import FloatGraph, FloatOutput
-from bittrue.conversion.float_graph.nodes import Input
+from bittrue.conversion.float_graph.nodes import Input, Node
 from bittrue.conversion.folder import TFLITE_MODEL
 from bittrue.conversion.from_onnx import qdq_notes
+from bittrue.conversion.noise_meter import Noise, NoiseMeter
 from bittrue.conversion.python_text import function_names, identifier
 from bittrue.conversion.tflite_micro import source_layers, weights
 from bittrue.conversion.tflite_micro.lowering.int8_builder import quantization_of
@@ -31,12 +33,15 @@ from bittrue.graph.conversion_record import ENCODING_ENTRY, CalibrationKind, Con
 from bittrue.graph.encoding import Encoding, InputEncoding, OutputDecoding
 from bittrue.graph.encoding.layout import transposing
 from bittrue.graph.graph import Output
+from bittrue.graph.model import Model
 from bittrue.importer.tflite.coding import to_float_layout
 from bittrue.layers.capture.tracing import tensors_in
+from bittrue.layers.trainable.module import Trainable
 from bittrue.precision.noise import decibels, relative_noise
 from bittrue.simulator.builds.hazards import warn_of_uncertain_layers
 from bittrue.simulator.engines.registry import open_engine
 from bittrue.simulator.loading.integer_files import standard_model
+from bittrue.simulator.training.tflite_file import TFLiteWeights
 
 
 def quantize(job: Job, portable: bool) -> Int8Conversion:
@@ -69,9 +74,11 @@ def quantize(job: Job, portable: bool) -> Int8Conversion:
     network = written.network
     if job.qdq_file is not None:
         network = source_layers.with_source_record(writer, written, job.qdq_file.source.checksum)
-    result = _serialized(network, graph, inputs, outputs, job.calibration_kind)
-    warn_of_uncertain_layers(result.model)
-    return _with_noise(result, writer, written, probe)
+    meter = NoiseMeter(functools.partial(_noise, writer, written, probe))
+    result = _serialized(network, graph, inputs, outputs, job.calibration_kind, meter)
+    warn_of_uncertain_layers(result.model.integer_model())
+    kinds = {layer.last_node: layer.kind for layer in writer.layers}
+    return replace(result, types={name: kinds[node] for node, name in _layer_names(writer).items()})
 
 
 def _metadata(
@@ -92,6 +99,7 @@ def _serialized(
     inputs: list[Port],
     outputs: list[Port],
     calibration_kind: CalibrationKind | None,
+    meter: NoiseMeter,
 ) -> Int8Conversion:
     # The network's own ports have the final scales, since a portable form may have moved one.
     inputs = [port._replace(tensor=tensor) for port, tensor in zip(inputs, network.inputs)]
@@ -101,13 +109,14 @@ def _serialized(
     content = write_network(replace(network, metadata=metadata))
     model = standard_model(content, TFLITE_MODEL)
     assert model is not None
+    model = replace(model, conversion=ConversionRecord.of_encoding(calibration_kind, encoding))
     return Int8Conversion(
-        model=replace(model, conversion=ConversionRecord.of_encoding(calibration_kind, encoding)),
+        model=Trainable(TFLiteWeights(model, name=None)),
         device=graph.target.name,
         encoding=encoding,
         rewrites=graph.rewrites,
         calibration_kind=calibration_kind,
-        _content=content,
+        meter=meter,
     )
 
 
@@ -132,7 +141,8 @@ def _layer_results(
 ) -> list[Tensor]:
     """What each of the writer's layers gives in the written file, as real values in the float model's layout."""
     every_layer = tuple(Output(written.layer_with(layer.result.tensor)) for layer in writer.layers)
-    model = type(result.model).of(replace(result.model.graph, outputs=every_layer), result.model.target)
+    converted = result.model.integer_model()
+    model = Model.of(replace(converted.graph, outputs=every_layer), converted.target)
     encoded = [tensor.numpy() for tensor in tensors_in(result.encode(probe))]
     results = []
     for layer, stored in zip(writer.layers, open_engine(model).run(encoded).outputs):
@@ -142,25 +152,27 @@ def _layer_results(
     return results
 
 
-def _with_noise(
-    result: Int8Conversion, writer: Int8Writer, written: RewrittenNetwork, probe: Samples
-) -> Int8Conversion:
-    """The result with the signal-to-noise ratios of its layers and outputs."""
+def _layer_names(writer: Int8Writer) -> dict[Node, str]:
+    """What reports call each layer, by its last node, in the order of the float graph."""
+    layers = {layer.last_node: layer for layer in writer.layers}
+    taken_names: set[str] = set()
+    return {node: identifier(layers[node].node.name, taken_names) for node in writer.graph.nodes if node in layers}
+
+
+def _noise(writer: Int8Writer, written: RewrittenNetwork, probe: Samples, result: Int8Conversion) -> Noise:
+    """The signal-to-noise ratios of the result's layers and outputs."""
     graph = writer.graph
     measured = zip(writer.layers, _layer_results(result, writer, written, probe))
-    by_last_node = {layer.last_node: (layer, found) for layer, found in measured}
+    by_last_node = {layer.last_node: found for layer, found in measured}
     noise: dict[str, float] = {}
-    types: dict[str, str] = {}
-    taken_names: set[str] = set()
+    names = _layer_names(writer)
     for node, _, exact in graph.walk(probe):
         if node not in by_last_node:
             continue
-        layer, found = by_last_node[node]
+        found = by_last_node[node]
         # What a QDQ file cuts off is no noise: its saturation often stands in for a ReLU.
         limits = saturation_after(graph, node)
-        name = identifier(layer.node.name, taken_names)
-        noise[name] = decibels(relative_noise(exact.clamp(*limits), found.clamp(*limits)))
-        types[name] = layer.kind
-    outputs = result.without_tails().predict(probe)
+        noise[names[node]] = decibels(relative_noise(exact.clamp(*limits), found.clamp(*limits)))
+    outputs = [y.cpu() for y in result.without_tails().predict(probe)]
     snr = [decibels(relative_noise(exact, found)) for exact, found in zip(graph.run(probe), outputs)]
-    return replace(result, noise=noise, types=types, snr=snr)
+    return Noise(noise, snr)

@@ -22,7 +22,7 @@ def _table(name: str, /, **fields: Any) -> Any:
     return table
 
 
-class _AlignedBuffer:
+class AlignedBuffer:
     """Stands in for the generated class, which aligns its bytes only to 4."""
 
     def __init__(self, content: bytes) -> None:
@@ -139,7 +139,7 @@ def write_network(network: Network) -> bytes:
         operatorCodes=[_operator_code(kind, version) for kind, version in codes],
         signatureDefs=[signature],
         metadata=metadata,
-        buffers=[_table("Buffer"), *map(_AlignedBuffer, buffers.contents)],
+        buffers=[_table("Buffer"), *map(AlignedBuffer, buffers.contents)],
     )
     packer = flatbuffers.Builder(sum(map(len, buffers.contents)) + 2**16)
     packer.Finish(model.Pack(packer), file_identifier=IDENTIFIER)

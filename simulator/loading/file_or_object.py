@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from bittrue.files import InputError, PathLike, muted, values
-from bittrue.graph.model import Model
+from bittrue.graph.model import Model, settled
 from bittrue.importer.source import Source, kind_of
 from bittrue.simulator.loading.objects import AnyModel, example_for
 from bittrue.simulator.loading.sources import open_with_example
@@ -58,6 +58,7 @@ def open_file_or_object(
         )
         return open_with_example(source, example)
     arguments.require_none()
+    model = settled(model)
     if isinstance(model, Model):
         if example is not None:
             example_for(model, example)  # it must suit the model

@@ -30,6 +30,7 @@ from bittrue.simulator.engines.opening_files import is_tflite_file, open_file
 from bittrue.simulator.engines.quantized_onnx_file import QuantizedOnnxFile
 from bittrue.targets.finding import find_target
 
+ON_ITS_RUNTIME = ", on tflite-micro"  # follows the path in the name of a standard int8 model's file
 _NO_GRAPH = "it holds no graph, as only exact ONNX files of this release or later do"
 
 
@@ -38,7 +39,7 @@ def standard_model(content: bytes, path: PathLike, device: str | int | None = No
     model = read_standard_int8(content, path, device)
     if model is None:
         return None
-    return replace(model, file=StandardFile(content, f"{path}, on tflite-micro", model, MICRO))
+    return replace(model, file=StandardFile(content, f"{path}{ON_ITS_RUNTIME}", model, MICRO))
 
 
 def _labelled_device(file: FileRunner) -> str | None:
@@ -81,7 +82,7 @@ def _model_without_graph(file: FileRunner, target: Target, cause: str) -> Model:
     )
 
 
-def _quantized_onnx_model(file: onnx.ModelProto, path: PathLike, candidates: Sequence[tuple[Shape, ...]]) -> Model:
+def quantized_onnx_model(file: onnx.ModelProto, path: PathLike, candidates: Sequence[tuple[Shape, ...]]) -> Model:
     """Another tool's quantized file, with ONNX Runtime as its runtime."""
     model = read_quantized(file, path, candidates).model
     return replace(model, file=QuantizedOnnxFile(file, str(path), model, model, model.graph))
@@ -132,5 +133,5 @@ def open_model(path: PathLike, device: str | int | None = None, candidates: Sequ
         return _open_export(open_file(path, None), path)
     file = read_onnx(path)
     if "device" not in onnx_metadata.properties(file) and file.producer_name != "bittrue":
-        return _quantized_onnx_model(file, path, candidates)
+        return quantized_onnx_model(file, path, candidates)
     return _open_export(OnnxFile(file, str(path), None), path)

@@ -9,7 +9,7 @@ import numpy as np
 from bittrue.files import InputError, choose, values
 from bittrue.graph.coding import Coding
 from bittrue.graph.encoding import Encoding
-from bittrue.graph.model import Model
+from bittrue.graph.model import HoldsModel, Model, settled
 from bittrue.importer import conversion_record
 from bittrue.simulator.analysis.python_batches import require_bytes
 from bittrue.simulator.loading.converted import coding_of_loaded
@@ -31,6 +31,7 @@ def _encoding_of_conversion(model: AnyModel) -> Encoding | None:
 
 def example_for(model: AnyModel, example: Any) -> values.Batch:
     """The example as a checked batch. A `Model` or a converted module needs none, and then gets zeros."""
+    model = settled(model)
     if not isinstance(model, Model):
         if example is not None:
             return values.as_example(example)
@@ -54,6 +55,7 @@ def batches_for(model: Model, inputs: Any) -> Iterator[values.Batch]:
 
 def as_model(model: AnyModel, example: Any) -> Model:
     """Capture a module at the example's shapes. A `Model` is returned as it is, once the example is seen to fit."""
+    model = settled(model)
     shapes = values.shapes_of(example_for(model, example))
     if isinstance(model, Model):
         return model
@@ -90,6 +92,7 @@ def as_scored_model(model: Any, example: Any, input_range: str | None) -> Scored
         own_coding = Coding.of(model.encoding)
         return ScoredModel(as_model(model.model, example=None), own_coding, is_real)
 
+    model = settled(model)
     coding = coding_of_loaded(model)
     if not is_real:
         if coding is not None and example is not None:
@@ -108,7 +111,7 @@ def as_scored_model(model: Any, example: Any, input_range: str | None) -> Scored
 
 def is_conversion_in_training(model: AnyModel) -> bool:
     """Whether this is a converted module with float weights, which may have been fine-tuned and saved nowhere."""
-    if isinstance(model, Model) or conversion_record.of_module(model) is None:
+    if isinstance(model, Model | HoldsModel) or conversion_record.of_module(model) is None:
         return False
     from bittrue.layers.capture.deploy import setting_of
 

@@ -2,10 +2,11 @@
 
 A *goal* is a corner of one node that no input has reached so far: a saturation limit, a rounding tie or a negative
 average. Or it is a value other than zero in the node's *silent* channels, which have given nothing else so far.
-Goals are judged by the node's level, as `surrogate.py` defines it.
+Goals are judged by the node's *level*: its result just before it is floored and saturated, in steps of that result.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -13,13 +14,14 @@ from torch import Tensor
 
 from bittrue.graph import ops
 from bittrue.graph.graph import Graph, Node
+from bittrue.layers.trainable.forward import ForwardPass, Signal
 from bittrue.simulator.golden.vectors import faults
 from bittrue.simulator.golden.vectors.faults import LOWER, NEGATIVE, TIE, UPPER
 from bittrue.simulator.golden.vectors.findings import Findings
-from bittrue.simulator.golden.vectors.surrogate import UNSHIFTED
 
 CHANNELS = "channels"  # the kind of a goal for silent channels
 
+_UNSHIFTED = ops.Rescale.from_shift(7)  # it stands in where a node has no rescale: it scales by 1
 _JUST_BELOW = 1e-3  # a level that equals a lower bound is not yet below it
 # An objective stops rising so many steps past its corner, so that other goals get their turn.
 _CORNER_OVERSHOOT = 8
@@ -37,7 +39,7 @@ class Goal:
 
     @property
     def _rescale(self) -> ops.Rescale:
-        return faults.rescale_of(self.node.op) or UNSHIFTED
+        return faults.rescale_of(self.node.op) or _UNSHIFTED
 
     def margins(self, level: Tensor) -> Tensor:
         """For each value, by how many steps it is past the corner. That is negative while it falls short."""
@@ -74,6 +76,22 @@ class Goal:
             return margins[self.silent].clamp(max=_CHANNEL_OVERSHOOT).sum()
         margin = margins.max() if channel is None else margins[channel % len(margins)]
         return margin.clamp(max=_CORNER_OVERSHOOT)
+
+
+def levels_for(goals: Sequence[Goal], graph: Graph, inputs: Sequence[Tensor], leak: float) -> dict[str, Tensor]:
+    """By name, the levels of the goals' nodes, with gradients for the inputs.
+
+    Without the `leak` through saturation, the search could never get a value out of a channel that is always zero.
+    """
+    names = [goal.node.name for goal in goals]
+    forward = ForwardPass(graph, [Signal(x.detach().long(), x) for x in inputs], leak=leak)
+    levels = {}
+    for node in graph.needed_for(names):
+        level = forward.compute(node)
+        if node.name in names:
+            rescale = faults.rescale_of(node.op) or _UNSHIFTED
+            levels[node.name] = level + 0.5 if rescale.half else level  # a shift rounds by adding a half and flooring
+    return levels
 
 
 def _silent_channels(node: Node, known: Findings) -> Tensor | None:

@@ -1,8 +1,8 @@
 """Gradient search for inputs that reach the goals which no other input has.
 
-The search runs in rounds. In each, a small batch of inputs climbs the objectives of its goals through the surrogate, by
-signed gradient steps with momentum, and any input that reaches a goal on the way is kept. The effort is counted in
-steps, never in seconds, and the search runs on one thread, so that it always finds the same inputs.
+The search runs in rounds. In each, a small batch of inputs climbs the objectives of its goals, by signed gradient steps
+with momentum, and any input that reaches a goal on the way is kept. The effort is counted in steps, never in seconds,
+and the search runs on one thread, so that it always finds the same inputs.
 """
 
 import math
@@ -17,8 +17,7 @@ from bittrue.graph.graph import Graph
 from bittrue.layers.capture.running import torch_threads
 from bittrue.simulator.golden.vectors.faults import LOWER, TIE, UPPER
 from bittrue.simulator.golden.vectors.findings import Findings
-from bittrue.simulator.golden.vectors.goals import CHANNELS, Goal, open_goals
-from bittrue.simulator.golden.vectors.surrogate import Surrogate
+from bittrue.simulator.golden.vectors.goals import CHANNELS, Goal, levels_for, open_goals
 
 _ROWS = 8  # of the batch that climbs
 _STEPS = 40  # in a round
@@ -60,7 +59,7 @@ class _Search:
     def __init__(self, graph: Graph, seeds: Batch, known: Findings) -> None:
         self.goals = open_goals(graph, known)
         self.found: list[list[Tensor]] = []  # for each vector, a tensor for each of the model's inputs
-        self._surrogate = Surrogate(graph)
+        self._graph = graph
         self._seeds = [torch.from_numpy(batch.astype(np.float32)) for batch in seeds]
         self._random = np.random.default_rng(0)
 
@@ -122,7 +121,7 @@ class _Search:
         for step in range(_STEPS):
             inputs = [position.round().requires_grad_() for position in positions]
             watched = [*self.goals, *(pursuit.goal for pursuit in held)]
-            levels = self._surrogate.levels(inputs, [goal.node.name for goal in watched], leak)
+            levels = levels_for(watched, self._graph, inputs, leak)
             held += [reached for reached in self._keep_reached(inputs, levels) if reached.goal.kind in (UPPER, LOWER)]
             if not self.goals:
                 return

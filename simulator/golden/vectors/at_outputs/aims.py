@@ -13,8 +13,8 @@ import numpy as np
 from bittrue.files.values import Array
 from bittrue.graph import interpreter, ops
 from bittrue.graph.graph import Graph, Node
+from bittrue.graph.slopes import Floats, factors, softmax_steps_per_unit
 from bittrue.graph.sums import accumulate
-from bittrue.simulator.golden.vectors.at_outputs.gradients import Floats, factors, softmax_steps_per_unit
 
 _MOST_RIVAL_CLASSES = 16  # with many more, each one's share would round to nothing
 _MARGIN = 0.05  # of a responsive range, at each end

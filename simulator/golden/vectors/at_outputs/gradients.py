@@ -5,50 +5,22 @@ clamp. A node's *level* is its result ahead of both, in steps of that result. An
 no gradient on.
 """
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from bittrue.files.values import HIGHEST, LOWEST, Array, Shape
 from bittrue.graph import interpreter, ops
 from bittrue.graph.graph import Graph, Node
+from bittrue.graph.slopes import Floats, clamp_of, factors, softmax_steps_per_unit, table_slopes, two_table_operands
 from bittrue.graph.sums import taps
 
-Floats = NDArray[np.float64]
 Operands = Sequence[Array]
 
 _LEAK = 0.05  # without it, nothing would lead out of a layer that is saturated everywhere
 _TABLE_REACH = 4  # a table's slope is taken over so many entries to each side
 _GRADIENT_STEPS = 2**20
-
-
-def factors(rescale: ops.Rescale | None) -> Floats:
-    """The real factor by which it scales: one, or one for each channel."""
-    if rescale is None:
-        return np.ones(1)
-    multiplier = rescale.multiplier
-    return np.ldexp(np.array(multiplier.fractions, np.float64), np.add(multiplier.shifts, rescale.left_shift - 31))
-
-
-def softmax_steps_per_unit(op: ops.Softmax | ops.FloatSoftmax) -> float:
-    """By how many steps an operand must rise for its exponential to grow by the factor e."""
-    if isinstance(op, ops.FloatSoftmax):
-        top, below = np.maximum(op.exponentials[:2].astype(np.float64), 1e-30)
-        return 1 / max(math.log(top / below), 1e-6)
-    return 2**26 / max(-float(op.exponents[1]), 1.0) if len(op.exponents) > 1 else 1.0
-
-
-def _clamp_of(op: ops.Op) -> ops.Range | None:
-    if isinstance(op, ops.Weighted):
-        return op.rescale.clamp if op.rescale else None
-    if isinstance(op, ops.Clamp):
-        return op.low, op.high
-    if isinstance(op, ops.FloatSum | ops.FloatAverage):
-        return ops.INT8_RANGE
-    return op.clamp if isinstance(op, ops.Rescale | ops.Elementwise) else None
 
 
 def _matrices_at(op: ops.Conv | ops.ConvTranspose, tap: Shape) -> Floats:
@@ -117,17 +89,8 @@ def _elementwise(op: ops.Elementwise, gradient: Floats, operands: Operands) -> l
     return [_summed_to(gradient * slope, x.shape) for slope, x in zip(slopes, operands)]
 
 
-def _slopes(table: Array) -> Floats:
-    """Along the last axis."""
-    entries = np.arange(table.shape[-1])
-    above = np.minimum(entries + _TABLE_REACH, entries[-1])
-    below = np.maximum(entries - _TABLE_REACH, 0)
-    values = table.astype(np.float64)
-    return np.asarray((values[..., above] - values[..., below]) / np.maximum(above - below, 1))
-
-
 def _table(op: ops.Table, gradient: Floats, operands: Operands) -> list[Floats]:
-    return [gradient * _slopes(op.values)[operands[0] - op.first]]
+    return [gradient * table_slopes(op.values, _TABLE_REACH)[operands[0] - op.first]]
 
 
 def _thresholds(op: ops.Thresholds, gradient: Floats, _: Operands) -> list[Floats]:
@@ -228,26 +191,15 @@ _RULES: dict[type[ops.Op], Callable[[Any, Floats, Operands], list[Floats]]] = {
 }
 
 
-def _two_table_operands(graph: Graph, node: Node) -> tuple[str, str] | None:
-    """A table of two operands has the index `major * 256 + minor`. These are their names, if the node is one."""
-    index = graph.by_name.get(node.inputs[0]) if isinstance(node.op, ops.Table) else None
-    if index is None or not isinstance(index.op, ops.Elementwise) or index.op.kind != "add":
-        return None
-    shifted = graph.by_name.get(index.inputs[0])
-    if shifted is None or shifted.op != ops.Rescale(left_shift=8):
-        return None
-    return shifted.inputs[0], index.inputs[1]
-
-
 def _table_of_two(op: ops.Table, gradient: Floats, index: Array, operands: Operands) -> list[Floats]:
     table = op.values.reshape(-1, 256)
     position = np.divmod(index - op.first, 256)
-    slopes = [_slopes(table.T).T[position], _slopes(table)[position]]
+    slopes = [table_slopes(table.T, _TABLE_REACH).T[position], table_slopes(table, _TABLE_REACH)[position]]
     return [_summed_to(gradient * slope, x.shape) for slope, x in zip(slopes, operands)]
 
 
 def _of_operands(graph: Graph, node: Node, gradient: Floats, tensors: Mapping[str, Array]) -> list[tuple[str, Floats]]:
-    pair = _two_table_operands(graph, node)
+    pair = two_table_operands(graph, node)
     if pair is not None and isinstance(node.op, ops.Table):
         operands = [tensors[name] for name in pair]
         return list(zip(pair, _table_of_two(node.op, gradient, tensors[node.inputs[0]], operands)))
@@ -262,7 +214,7 @@ def input_gradients(graph: Graph, tensors: Mapping[str, Array], of_levels: Mappi
         parts = [of_levels[node.name]] if node.name in of_levels else []
         if node.name in of_results:
             gradient = of_results.pop(node.name)
-            limits = _clamp_of(node.op)
+            limits = clamp_of(node.op)
             if limits is not None:
                 is_inside = (tensors[node.name] > limits[0]) & (tensors[node.name] < limits[1])
                 gradient = gradient * np.where(is_inside, 1.0, _LEAK)

@@ -1,0 +1,49 @@
+"""A model that is loaded, or named by its file, as a trainable module."""
+
+from pathlib import Path
+from typing import Any
+
+from bittrue.files import InputError, PathLike, UnsupportedError
+from bittrue.graph.model import Model, settled
+from bittrue.importer.source import Source, kind_of
+from bittrue.layers.trainable.module import Trainable
+from bittrue.simulator.engines.litert.standard_file import StandardFile
+from bittrue.simulator.engines.quantized_onnx_file import QuantizedOnnxFile
+from bittrue.simulator.loading.integer_files import ON_ITS_RUNTIME
+from bittrue.simulator.loading.sources import open_with_example
+from bittrue.simulator.training.onnx_file import OnnxWeights
+from bittrue.simulator.training.tflite_file import TFLiteWeights
+
+_CHIP_REMEDY = (
+    "A MAX7800x model trains as its own chip layers: load its trained checkpoint (a conversion's is qat.pth.tar) into "
+    "the module of its model file. What bittrue.convert returns can be given here too."
+)
+
+
+def _of_loaded(model: Model) -> Trainable:
+    if isinstance(model.file, StandardFile):
+        return Trainable(TFLiteWeights(model, model.file.name.removesuffix(ON_ITS_RUNTIME)))
+    if isinstance(model.file, QuantizedOnnxFile):
+        return Trainable(OnnxWeights(model))
+    if model.target.has_simulate_mode:
+        raise UnsupportedError(f"trainable: the model is for the {model.target.name}. {_CHIP_REMEDY}")
+    raise UnsupportedError(
+        "trainable: the model is an export of bittrue's, whose weights cannot be written back. Train the TFLite or "
+        "quantized ONNX file that it was exported from, and export that again."
+    )
+
+
+def open_file(path: PathLike, example: Any, device: str | int | None, sequence: bool | None) -> Trainable:
+    if not Path(path).is_dir() and kind_of(path) != "export":
+        raise UnsupportedError(f"{path}: is no TFLite or quantized ONNX file. {_CHIP_REMEDY}")
+    return _of_loaded(open_with_example(Source(path, None, device, sequence=sequence), example))
+
+
+def open_object(given: Any) -> Trainable:
+    model = settled(given)
+    if not isinstance(model, Model):
+        raise InputError(
+            f"trainable: the model is a {type(model).__name__}. Give a TFLite or quantized ONNX file, what "
+            "bittrue.load reads from one, or what bittrue.convert returns. A module of chip layers trains as it is."
+        )
+    return _of_loaded(model)

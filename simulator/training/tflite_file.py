@@ -1,0 +1,115 @@
+"""A TFLite file whose weights are being trained."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from bittrue.files import BittrueError, InputError, PathLike, c_arrays, listing, warn
+from bittrue.files.tflite import patching
+from bittrue.files.tflite.model import Tensor
+from bittrue.files.tflite.reader import read_network
+from bittrue.graph.model import Model
+from bittrue.importer.source import split_source, tflite_content
+from bittrue.importer.tflite import float_tail
+from bittrue.importer.tflite.reading import to_graph
+from bittrue.layers.trainable.stored import Rounded, Stored, WeightFile
+from bittrue.simulator.builds.hazards import hazards_of
+from bittrue.simulator.engines.litert.standard_file import StandardFile
+from bittrue.simulator.loading.integer_files import standard_model
+from bittrue.simulator.training.tflite_constants import trained_constants
+from bittrue.targets.tflite_micro.target import MicroBuild
+
+
+def _with_values(tensor: Tensor, constant: Stored, new: Rounded) -> Tensor:
+    integers = new.integers + tensor.values - constant.original.integers  # with any zero point added again
+    if tensor.dtype == "int4":
+        data = Tensor.int4_constant(tensor.name, integers).data
+    else:
+        data = Tensor.constant(tensor.name, integers.astype(tensor.dtype)).data
+    assert data is not None and tensor.data is not None
+    data = np.concatenate([data, tensor.data[len(data) :]])  # a buffer may be longer than its values
+    new_scales = new.scales.ravel()[: len(tensor.scales)]
+    has_grown = new_scales != constant.original.scales.ravel()[: len(tensor.scales)]
+    scales = np.where(has_grown, new_scales, tensor.scales) if has_grown.any() else tensor.scales
+    return replace(tensor, data=data, scales=scales)
+
+
+def _holds(name: PathLike, content: bytes) -> bool:
+    """A model may have been loaded long ago, or in another folder."""
+    try:
+        return tflite_content(name) == content
+    except BittrueError:
+        return False
+
+
+class TFLiteWeights(WeightFile):
+    def __init__(self, model: Model, name: PathLike | None) -> None:
+        """`name` is the path by which the model was opened, or None if it has never been a file."""
+        assert isinstance(model.file, StandardFile)
+        self.original = model
+        self._name = name
+        self._content = model.file.content
+        self._network = read_network(self._content)
+        self._tensors, self.uses = trained_constants(self._network, model.graph)
+        self.constants = list(dict.fromkeys(self._tensors.values()))
+
+        self.source = None
+        self._c_source = None
+        if name is not None and _holds(name, self._content):
+            path, self._array_name = split_source(name)
+            self.source = path.absolute()
+            self._c_source = path.read_bytes() if path.suffix.lower() in c_arrays.SUFFIXES else None
+
+    def _new_tensors(self, changed: Mapping[Stored, Rounded]) -> dict[Tensor, Tensor]:
+        return {tensor: _with_values(tensor, x, changed[x]) for tensor, x in self._tensors.items() if x in changed}
+
+    def model_to_train(self, changed: Mapping[Stored, Rounded]) -> Model:
+        """It is read from the tensors, which spares writing and parsing the file at every step."""
+        new = self._new_tensors(changed)
+        operators = [
+            replace(operator, inputs=tuple(new.get(x, x) if x else None for x in operator.inputs))
+            for operator in self._network.operators
+        ]
+        assert isinstance(self.original.target, MicroBuild)
+        graph = to_graph(float_tail.without_tail(replace(self._network, operators=operators)), self.original.target)
+        return replace(self.original, lowered=graph, file=None)
+
+    def content(self, changed: Mapping[Stored, Rounded]) -> bytes:
+        return patching.with_constants(self._content, list(self._new_tensors(changed).values()))
+
+    def model(self, changed: Mapping[Stored, Rounded]) -> Model:
+        original = self.original
+        name = f"{self._name or 'model.tflite'} as trained"
+        model = standard_model(self.content(changed), name, original.target.name)
+        assert model is not None
+        return replace(model, conversion=original.conversion, sequence=original.sequence)
+
+    def _warn_of_new_hazards(self, model: Model) -> None:
+        known = {(hazard.layer, hazard.cause) for hazard in hazards_of(self.original) or ()}
+        for hazard in hazards_of(model) or ():
+            if (hazard.layer, hazard.cause) not in known:
+                warn(f"{hazard.layer}: training has given it a hazard. On {listing(hazard.where)}, {hazard.cause}.")
+
+    def content_for(self, path: Path, changed: Mapping[Stored, Rounded]) -> bytes:
+        suffix = path.suffix.lower()
+        if suffix not in (".tflite", *c_arrays.SUFFIXES):
+            raise InputError(
+                f"{path}: the model is saved as the TFLite file that it is. Name a .tflite file, or a C source such as "
+                "model.cc. For ONNX, use bittrue.export."
+            )
+        content = self._content
+        if changed:
+            model = self.model(changed)
+            self._warn_of_new_hazards(model)
+            assert isinstance(model.file, StandardFile)
+            content = model.file.content
+        if suffix == ".tflite":
+            return content
+        if self._c_source is None:
+            return c_arrays.new_source(re.sub(r"\W|^(?=\d)", "_", path.stem, flags=re.ASCII) + "_tflite", content)
+        if not changed:
+            return self._c_source
+        return c_arrays.with_model(self._c_source, self._array_name, self._content, content)
