@@ -102,7 +102,7 @@ def test_fine_tuning_recovers_what_few_bits_lose(digits, tmp_path):
     train(result.model.train().parameters(), result.model, result.encode(seen) / 128, labels, 3, 2e-3)
     assert points(run(result, x)[0], y) > max(before, 90)
     with torch.no_grad():
-        assert_same([result.predict(x)[0].numpy()], run(result, x))
+        assert_same([result.predict(x)[0].detach().numpy()], run(result, x))
     code, checkpoint, _ = result.save(tmp_path, x)
     saved = bittrue.load(code, checkpoint, encoded := result.encode(x))
     assert_same(result.decode(bittrue.Simulator(saved, encoded, "numpy").run(encoded)), run(result, x))

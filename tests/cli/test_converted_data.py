@@ -355,7 +355,7 @@ def test_a_threshold_is_applied_behind_the_hosts_calls(cli):
     result = bittrue.convert(WithTail(nn.Linear(16, 1), torch.exp), [x], "tflite-micro")
     result.save("out")
     encoded = result.encode(x).numpy()
-    labels = result.predict(x)[0].numpy() > 1
+    labels = result.predict(x)[0].detach().numpy() > 1
     assert bittrue.evaluate(result, None, [(x, labels)], threshold=1).top1 == 1
     np.save("encoded.npy", encoded)
     np.save("y.npy", labels)

@@ -126,7 +126,7 @@ def test_the_command_takes_a_c_array(cli, tmp_path):
     cli("convert", f"{tmp_path / 'net.cc'}:net", *options)
     result = bittrue.convert(CASE / "net.tflite", [np.load(CASE / "x.npy")], "tflite-micro")
     assert result.save(tmp_path / "again")[0].read_bytes() == (tmp_path / "out" / "model.tflite").read_bytes()
-    assert decibels(np.load(CASE / "expected.npy"), result.predict(np.load(CASE / "x.npy"))[0].numpy()) > 30
+    assert decibels(np.load(CASE / "expected.npy"), result.predict(np.load(CASE / "x.npy"))[0].detach().numpy()) > 30
 
 
 def test_a_misreading_is_caught_ahead_of_a_softmax(monkeypatch, tmp_path):

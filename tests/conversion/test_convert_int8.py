@@ -96,7 +96,7 @@ def checked(result, x, folder):
     (path,), encoded = result.save(folder), result.encode(x)
     outputs = bittrue.Simulator(bittrue.load(path)).run(encoded)
     assert_same(outputs, on_micro(path.read_bytes(), [encoded.numpy()]))
-    assert_same([y.numpy() for y in result.predict(x)], result.decode(outputs))
+    assert_same([y.detach().numpy() for y in result.predict(x)], result.decode(outputs))
     assert hazards_of(result.model) == []
     return outputs, read_network(path.read_bytes()).operators
 
@@ -134,7 +134,7 @@ def test_mlperf_tiny(name, source, tmp_path):
 def test_the_noise_that_is_reported_is_the_files():
     model, x = lively(seq(block(4, 8), nn.Flatten(), nn.Linear(720, 5))), torch.randn(32, *IMAGE)
     result = bittrue.convert(model, [x], "tflite-micro")
-    measured = decibels(model(x).detach().numpy(), result.predict(x)[0].numpy())
+    measured = decibels(model(x).detach().numpy(), result.predict(x)[0].detach().numpy())
     assert list(result.noise) == ["layer0_0", "layer2"]
     assert result.noise["layer2"] == pytest.approx(measured, abs=0.01) == result.snr[0]
 

@@ -1,6 +1,5 @@
 """`convert` writes files that every build of tflite-micro computes alike."""
 
-import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -113,7 +112,7 @@ def test_the_file_for_an_older_build_is_as_accurate():
     default = bittrue.convert(model, [x], "tflite-micro")
     older = bittrue.convert(model, [x], "arduino")
     assert older.device == "arduino"
-    assert np.array_equal(older.predict(x)[0], default.predict(x)[0])
+    assert torch.equal(older.predict(x)[0], default.predict(x)[0])
 
 
 def test_a_chip_has_no_builds_to_be_portable_between():

@@ -138,7 +138,7 @@ def test_rounding_that_decides_the_outputs_is_kept_or_refused(tmp_path):
         bittrue.convert(path, [x])
     with pytest.warns(bittrue.BittrueWarning, match="output 0 is only within"):  # of the file without its rounding
         (found,) = bittrue.convert(path, [x], "tflite-micro").predict(x)
-    assert decibels(run_onnx(path, x.numpy(), optimize=False)[0], found.numpy()) > 20
+    assert decibels(run_onnx(path, x.numpy(), optimize=False)[0], found.detach().numpy()) > 20
 
 
 @both_targets

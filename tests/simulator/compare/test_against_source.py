@@ -125,7 +125,7 @@ def test_the_layers_of_real_files_are_near_their_sources(name):
     assert max(layer.largest for layer in layers) <= 8  # a wrong pair or order would be off by most of the range
 
     if not output.is_requantized:
-        steps = np.rint((result.predict(x)[0].numpy() - answers[f"{name}/expected"]) / result.outputs[0].scale)
+        steps = np.rint((result.predict(x)[0].detach().numpy() - answers[f"{name}/expected"]) / result.outputs[0].scale)
         assert (output.differing, output.largest) == (np.count_nonzero(steps), np.abs(steps).max())
 
 
