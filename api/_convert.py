@@ -21,6 +21,7 @@ def convert(
     max_weight_bytes: int | None = None,
     policy: Mapping[str, Any] | PathLike | None = None,
     portable: bool = True,
+    activation_bits: int = 8,
 ) -> Conversion:
     """A float torch model, ONNX file or TFLite file, for a MAX7800x or for "tflite-micro". The model is left as it is.
 
@@ -28,7 +29,8 @@ def convert(
     a tuple of several inputs, or either with labels. Only a quantized ONNX file for "tflite-micro" needs none.
     On a MAX7800x, `max_weight_bytes` or a QAT `policy` gives each layer its own weight bits.
     For tflite-micro, the file is rewritten so that every build computes it alike, unless `portable` is false.
+    There, `activation_bits` may be 16, for a network that 8 bits ruin.
     What the device cannot compute is refused, all in one error.
     """
     weights = WeightRequest(weight_bits, max_weight_bytes, policy)
-    return converter.convert(model, calibration, find_target(device), weights, portable)
+    return converter.convert(model, calibration, find_target(device), weights, portable, activation_bits)

@@ -117,6 +117,7 @@ def convert(
     weight_bits: Annotated[int, typer.Option(metavar="N", help="1, 2, 4 or 8.")] = 8,
     max_weight_bytes: Annotated[int | None, typer.Option(metavar="N", help="Choose each layer's bits to fit.")] = None,
     policy: Annotated[Path | None, typer.Option(metavar="FILE", help="A QAT policy with each layer's bits.")] = None,
+    activation_bits: Annotated[int, typer.Option(metavar="N", help="8, or 16 for tflite-micro.")] = 8,
     no_portable: Annotated[
         bool,
         typer.Option("--no-portable", help="Keep the layers that some builds of tflite-micro compute otherwise."),
@@ -138,6 +139,7 @@ def convert(
         device=device,
         weights=WeightRequest(weight_bits, max_weight_bytes, policy),
         portable=not no_portable,
+        activation_bits=activation_bits,
         overwrite=overwrite,
     )
     _show_conversion(result)

@@ -31,9 +31,16 @@ _TRACED_INPUTS = 2  # more than one, so that the batch axis shows
 _INPUTS_THAT_SHOW_SATURATION = 32
 
 
-def family_of(target: Target, portable: bool = True) -> TargetFamily:
+def family_of(target: Target, portable: bool = True, activation_bits: int = 8) -> TargetFamily:
     """This is the only place where conversion asks which kind of target it has."""
+    if activation_bits not in (8, 16):
+        raise InputError(f"--activation-bits (activation_bits) is {activation_bits!r}. Choose 8 or 16.")
     if isinstance(target, Device):
+        if activation_bits != 8:
+            raise InputError(
+                f"the activations of the {target.name} have 8 bits. Leave out --activation-bits (activation_bits), "
+                "or add --device tflite-micro."
+            )
         if not portable:
             raise InputError(
                 f"--no-portable (portable=False) is about the builds of tflite-micro, and the device is {target.name}. "
@@ -41,15 +48,20 @@ def family_of(target: Target, portable: bool = True) -> TargetFamily:
             )
         return Max7800xFamily(target)
     if isinstance(target, MicroBuild):
-        return TFLiteMicroFamily(target, portable)
+        return TFLiteMicroFamily(target, portable, int(activation_bits))
     raise UnsupportedError(f"there is no conversion for {target.name}. Choose a MAX7800x or tflite-micro.")
 
 
 def convert(
-    model: nn.Module | PathLike, batches: Any, target: Target, weights: WeightRequest, portable: bool = True
+    model: nn.Module | PathLike,
+    batches: Any,
+    target: Target,
+    weights: WeightRequest,
+    portable: bool = True,
+    activation_bits: int = 8,
 ) -> Conversion:
     """Convert a torch model, or an ONNX or TFLite file. `batches` is the calibration, as `bittrue.convert` takes it."""
-    family = family_of(target, portable)
+    family = family_of(target, portable, activation_bits)
     family.check_request(weights)
     # The caller's random state is restored: layers draw weights as they are built, and a data loader draws its order.
     with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False), torch.random.fork_rng([]):
@@ -62,7 +74,7 @@ def convert(
         result = family.quantize(job)
         if job.qdq_file is not None:
             runtime_check.check_rounding(job.qdq_file, job.samples, result.snr)
-        poor_results.warn_if_poor(result, job.graph, family)
+        poor_results.warn_if_poor(result, job, family)
         return result
 
 

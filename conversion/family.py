@@ -43,6 +43,7 @@ class TargetFamily(ABC):
     """The steps of a conversion that depend on the target. An instance serves one target of the family."""
 
     reading_rules: ReadingRules
+    activation_bits = 8
     keeps_qdq_scales: bool  # whether a QDQ file's scales are used, so that such a file needs no calibration
     remedy_for_growing_noise: str  # completes "Train the float model further, or ..."
 
@@ -65,3 +66,7 @@ class TargetFamily(ABC):
     @abstractmethod
     def cause_of_poor_outputs(self, result: Conversion, graph: FloatGraph, poor_outputs: list[int]) -> str | None:
         """A cause and remedy for these outputs' noise, if there is one that only this family has."""
+
+    def snr_with_more_bits(self, job: Job) -> list[float] | None:
+        """The outputs' signal-to-noise ratios with 16-bit activations. None if the user cannot change to those."""
+        return None

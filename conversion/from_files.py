@@ -33,6 +33,7 @@ def convert_files(
     device: str,
     weights: WeightRequest,
     portable: bool,
+    activation_bits: int,
     overwrite: Overwrite,
 ) -> tuple[Conversion, WrittenFolder]:
     """Convert `FLOAT.onnx`, `FLOAT.tflite`, or `PLAIN.py[:factory]` with its checkpoint, and write the folder `output`.
@@ -43,14 +44,15 @@ def convert_files(
     target = find_target(device)
     files = calibration_files.open_files(calibration)
     input_count = len(files.arrays)
-    FOLDER.require_free(output, converter.family_of(target, portable).file_names(input_count, weights), overwrite)
+    family = converter.family_of(target, portable, activation_bits)
+    FOLDER.require_free(output, family.file_names(input_count, weights), overwrite)
 
     with _opened(model, checkpoint, factory_args, target) as opened:
         if calibration and isinstance(opened, nn.Module):
             _require_one_file_for_each_input(opened, input_count, calibration[0])
         shapes = calibration_files.shapes_for(opened, files, input_shapes)
         batches = files.raw_batches(shapes) if calibration else None
-        result = converter.convert(opened, batches, target, weights, portable)
+        result = converter.convert(opened, batches, target, weights, portable, activation_bits)
 
     example = next(files.raw_batches(shapes))[: len(result.inputs)] if calibration else ()
     return result, result.write(output, example, overwrite)

@@ -2,22 +2,33 @@
 
 from itertools import pairwise
 
-from bittrue.conversion.family import TargetFamily
-from bittrue.conversion.float_graph.graph import FloatGraph
+from bittrue.conversion.family import Job, TargetFamily
 from bittrue.conversion.result import POOR_DECIBELS, Conversion
 from bittrue.files import warn
 
 _SUDDEN_DROP = 15  # dB from one layer to the next
+_WORTHWHILE_GAIN = 3  # dB
 
 
-def warn_if_poor(result: Conversion, graph: FloatGraph, family: TargetFamily) -> None:
+def warn_if_poor(result: Conversion, job: Job, family: TargetFamily) -> None:
     """Give one warning for all the outputs whose signal-to-noise ratio is poor."""
     poor = {index: ratio for index, ratio in enumerate(result.snr) if ratio < POOR_DECIBELS}
     if not poor:
         return
     figures = ", and ".join(f"output {index} is only within {ratio:.0f} dB" for index, ratio in poor.items())
-    cause = family.cause_of_poor_outputs(result, graph, list(poor)) or _cause_in_the_layers(result, family)
-    warn(f"{figures} of the float model's: {cause}")
+    cause = family.cause_of_poor_outputs(result, job.graph, list(poor)) or _cause_in_the_layers(result, family)
+    warn(f"{figures} of the float model's: {cause}{_offer_of_more_bits(job, family, list(poor))}")
+
+
+def _offer_of_more_bits(job: Job, family: TargetFamily, poor_outputs: list[int]) -> str:
+    """A sentence that suggests 16-bit activations, if a trial with them leaves none of these outputs poor."""
+    ratios = family.snr_with_more_bits(job)
+    if ratios is None:
+        return ""
+    lowest = min(ratios[index] for index in poor_outputs)
+    if lowest < POOR_DECIBELS + _WORTHWHILE_GAIN:
+        return ""
+    return f" Or add --activation-bits 16 (activation_bits=16), which gives {lowest:.0f} dB."
 
 
 def _cause_in_the_layers(result: Conversion, family: TargetFamily) -> str:
@@ -27,9 +38,9 @@ def _cause_in_the_layers(result: Conversion, family: TargetFamily) -> str:
         first_name, first_ratio = layers[0]
         if first_ratio < POOR_DECIBELS:
             return (
-                f"the first layer, {first_name}, is that poor already, so 8 bits do not resolve what matters in the "
-                "input. If its values have a large offset or differ in range, normalize them on the host, and convert "
-                "the model without that step."
+                f"the first layer, {first_name}, is that poor already, so {family.activation_bits} bits do not resolve "
+                "what matters in the input. If its values have a large offset or differ in range, normalize them on "
+                "the host, and convert the model without that step."
             )
     for (_, before), (name, after) in pairwise(layers):
         if after < POOR_DECIBELS and before - after >= _SUDDEN_DROP:

@@ -166,11 +166,10 @@ class InputFiles:
         floats = [array for array in self.arrays if array.dtype.kind == "f"]
         return any((piece != np.floor(piece)).any() for piece in _stored_pieces(floats))
 
-    @functools.cached_property
-    def fits_int8(self) -> bool:
-        """Whether all the values are whole numbers in -128..127."""
-        of_other_types = [array for array in self.arrays if array.dtype != np.int8]
-        return all(values.as_bytes(piece) is not None for piece in _stored_pieces(of_other_types))
+    def fits_type(self, dtype: str) -> bool:
+        """Whether all the values are whole numbers that this integer type holds."""
+        of_other_types = [array for array in self.arrays if array.dtype != dtype]
+        return all(values.fits_type(piece, dtype) for piece in _stored_pieces(of_other_types))
 
     @property
     def is_certainly_real(self) -> bool:

@@ -65,6 +65,18 @@ def as_bytes(values: Array) -> Int8Array | None:
     return None if integers is not values and np.count_nonzero(integers != values) else integers
 
 
+def fits_type(values: Array, dtype: str) -> bool:
+    """Whether all the values are whole numbers that this integer type holds."""
+    limits = np.iinfo(dtype)
+    return bool(((values >= limits.min) & (values <= limits.max) & (values == np.floor(values))).all())
+
+
+def range_of_type(dtype: str) -> str:
+    """Such as "-128..127", for messages."""
+    limits = np.iinfo(dtype)
+    return f"{limits.min}..{limits.max}"
+
+
 def to_chip(values: Array, input_range: str | None = None) -> Int8Array:
     """Never wraps, clips or rounds, but for the conversion that `input_range` asks for."""
     if input_range is None and (integers := as_bytes(values)) is not None:

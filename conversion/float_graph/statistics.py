@@ -94,10 +94,11 @@ def observe(graph: FloatGraph, samples: Samples) -> dict[Node, Observed]:
     return observed
 
 
-def lossless_step(node: Input, inputs: Tensor) -> float | None:
-    """The power of two of which all inputs are int8 multiples, if there is one. With that scale, encoding is exact."""
+def lossless_step(node: Input, inputs: Tensor, bits: int = 8) -> float | None:
+    """The power of two of which all inputs are multiples that fit these bits, if there is one. It encodes exactly."""
     values = node.compute(inputs)
-    least_step = max(float(values.max()) / 127, -float(values.min()) / 128)
+    half = 2 ** (bits - 1)
+    least_step = max(float(values.max()) / (half - 1), -float(values.min()) / half)
     if least_step <= 0:
         return None
     step = 2.0 ** math.ceil(math.log2(least_step))

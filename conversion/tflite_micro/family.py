@@ -1,5 +1,9 @@
 """The steps of a conversion that are particular to tflite-micro."""
 
+import copy
+import warnings
+from dataclasses import replace
+
 from bittrue.conversion import folder
 from bittrue.conversion.family import Job, TargetFamily, WeightRequest
 from bittrue.conversion.float_graph.fusing import Fuser
@@ -11,9 +15,10 @@ from bittrue.conversion.result import POOR_DECIBELS, Conversion
 from bittrue.conversion.tflite_micro import quantizing
 from bittrue.conversion.tflite_micro.functions import rules as function_rules
 from bittrue.conversion.tflite_micro.functions.merging import merge_functions
+from bittrue.conversion.tflite_micro.int16_forms import rewrite_for_int16
 from bittrue.conversion.tflite_micro.nodes import builtin_kind
 from bittrue.conversion.tflite_micro.rules import RULES
-from bittrue.files import InputError
+from bittrue.files import BittrueError, InputError
 from bittrue.targets.tflite_micro.target import MicroBuild
 
 _ADVICE = {
@@ -27,7 +32,8 @@ class TFLiteMicroFamily(TargetFamily):
     keeps_qdq_scales = True
     remedy_for_growing_noise = "convert a QAT model's QDQ file"
 
-    def __init__(self, build: MicroBuild, portable: bool) -> None:
+    def __init__(self, build: MicroBuild, portable: bool, activation_bits: int = 8) -> None:
+        self.activation_bits = activation_bits
         self.build = build
         self.portable = portable
         advice = Advice(target_name=build.name, unknown_call="bittrue does not write in int8", own_patterns=_ADVICE)
@@ -43,14 +49,27 @@ class TFLiteMicroFamily(TargetFamily):
     def rewrite(self, graph: FloatGraph) -> None:
         merge_functions(graph)
         Fuser(graph).run()
+        if self.activation_bits == 16:
+            rewrite_for_int16(graph)
 
     def quantize(self, job: Job) -> Conversion:
-        return quantizing.quantize(job, self.portable)
+        return quantizing.quantize(job, self.portable, self.activation_bits)
 
     def cause_of_poor_outputs(self, result: Conversion, graph: FloatGraph, poor_outputs: list[int]) -> str | None:
         last_kinds = [builtin_kind(graph.outputs[index].node) for index in poor_outputs]
         all_end_in_softmax = all(kind in ("SOFTMAX", "LOG_SOFTMAX") for kind in last_kinds)
         poor_layer_count = sum(ratio < POOR_DECIBELS for ratio in result.noise.values())
         if all_end_in_softmax and poor_layer_count <= len(poor_outputs):
-            return "int8 fixes the steps of a softmax. Leave it out of the model, and apply it on the host."
+            return "its kernel fixes the steps of a softmax. Leave it out of the model, and apply it on the host."
         return None
+
+    def snr_with_more_bits(self, job: Job) -> list[float] | None:
+        if self.activation_bits == 16:
+            return None
+        graph = copy.deepcopy(job.graph)
+        try:
+            with warnings.catch_warnings(action="ignore"):  # they are about a file that the user does not get
+                rewrite_for_int16(graph)
+                return quantizing.quantize(replace(job, graph=graph), portable=False, activation_bits=16).snr
+        except BittrueError:
+            return None

@@ -44,11 +44,11 @@ from bittrue.simulator.loading.integer_files import standard_model
 from bittrue.simulator.training.tflite_file import TFLiteWeights
 
 
-def quantize(job: Job, portable: bool) -> Int8Conversion:
+def quantize(job: Job, portable: bool, activation_bits: int) -> Int8Conversion:
     """`portable` asks for a file that every build of tflite-micro computes alike."""
     graph = job.graph
     probe = statistics.probe(graph, job.samples)
-    scales = ActivationScales(graph, job.samples, job.is_calibrated)
+    scales = ActivationScales(graph, job.samples, job.is_calibrated, f"int{activation_bits}")
     biases = weights.corrected_biases(graph, probe) if job.is_calibrated else {}
     writer = Int8Writer(graph, scales, biases)
     inputs, outputs = lower(writer)

@@ -17,17 +17,26 @@ from bittrue.graph import ops
 
 NO_LIMITS = (-math.inf, math.inf)
 _NOISE_INPUTS = 32
+_INT16_HEADROOM = 1.5  # for inputs that go past the calibration's range
 
 
 class Quantization(NamedTuple):
-    """An int8 value `q` stands for the real value `(q - zero_point) * scale`."""
+    """An integer `q` stands for the real value `(q - zero_point) * scale`."""
 
     scale: float
     zero_point: int
 
     @classmethod
-    def covering(cls, low: float, high: float) -> "Quantization":
+    def for_int16(cls, finest_scale: float) -> "Quantization":
+        """The kernels take no zero point. With powers of two, builds in float32 and float64 form equal multipliers."""
+        return cls(2.0 ** math.ceil(math.log2(max(finest_scale, 1e-14))), zero_point=0)
+
+    @classmethod
+    def covering(cls, low: float, high: float, dtype: str = "int8") -> "Quantization":
         """For this range, widened to include zero, which must be exact."""
+        if dtype == "int16":
+            peak = max(-low, high) or 1.0
+            return cls.for_int16(peak / 2**15)
         low = min(low, 0.0)
         high = max(high, 0.0)
         step = max((high - low) / 255, 1e-12) if high > low else 1 / 255
@@ -50,6 +59,13 @@ def clamp_limits(node: Node) -> tuple[float, float]:
 def _keeps_quantization(node: object) -> bool:
     """Whether every value of its result is one of its operand's."""
     return isinstance(node, Glue) or builtin_kind(node) in ("MAX_POOL_2D", "REDUCE_MAX")
+
+
+def _ahead_of_moves(node: Node) -> Node:
+    """The node that computes the values which this one only passes on."""
+    while _keeps_quantization(node) and len(node.inputs) == 1:
+        node = node.inputs[0]
+    return node
 
 
 def _sharing_chain(graph: FloatGraph, node: Node) -> list[Node]:
@@ -95,21 +111,29 @@ def noise_within_input_ranges(graph: FloatGraph) -> Samples:
 
 
 class ActivationScales:
-    def __init__(self, graph: FloatGraph, samples: Samples, is_calibrated: bool) -> None:
+    def __init__(self, graph: FloatGraph, samples: Samples, is_calibrated: bool, dtype: str = "int8") -> None:
+        self.dtype = dtype  # of the tensors that the scales are for
         self._graph = graph
         self._is_calibrated = is_calibrated
         self._observed = statistics.observe(graph, samples)
-        self._lossless_steps = {
-            node: statistics.lossless_step(node, inputs) for node, inputs in zip(graph.inputs, samples)
-        }
+        self._input_samples = dict(zip(graph.inputs, samples))
         self.from_samples: list[Node] = []  # the nodes that were asked for, and that no QDQ file has a scale for
 
     def choose(self, node: Node) -> Quantization:
         pair = _qdq_pair_after(self._graph, node) or self._qdq_pair_that_bounds(node)
         if pair is not None:
-            return Quantization(pair.scale, pair.zero_point)
+            return self.of_pair(pair)
         self.from_samples.append(node)
         return self._from_statistics(node)
+
+    def of_pair(self, pair: QdqPair) -> Quantization:
+        """int16 holds the pair's steps on both sides of zero, so it needs no zero point for them."""
+        return Quantization(pair.scale, 0 if self.dtype == "int16" else pair.zero_point)
+
+    def choose_for_operand(self, node: Node) -> Quantization:
+        """For a result that is in the file already, and is needed in another type."""
+        source = _ahead_of_moves(node)
+        return self.of_pair(source) if isinstance(source, QdqPair) else self.choose(node)
 
     def _qdq_pair_that_bounds(self, node: Node) -> QdqPair | None:
         """An earlier pair whose range the node's result cannot leave.
@@ -119,23 +143,33 @@ class ActivationScales:
         is_clamp = type(node) in (Activation, Clamp)
         if not is_clamp and (builtin_kind(node) != "MEAN" or self._is_calibrated):
             return None
-        source = node.inputs[0]
-        while _keeps_quantization(source) and len(source.inputs) == 1:
-            source = source.inputs[0]
+        source = _ahead_of_moves(node.inputs[0])
         return source if isinstance(source, QdqPair) else self._qdq_pair_that_bounds(source)
+
+    def _lossless_step(self, node: Input) -> float | None:
+        """A step that encodes the calibration exactly. In int16 it leaves up to three bits of headroom."""
+        bit_counts = (13, 14, 15, 16) if self.dtype == "int16" else (8,)
+        steps = (statistics.lossless_step(node, self._input_samples[node], bits) for bits in bit_counts)
+        return next(filter(None, steps), None)
 
     def _from_statistics(self, node: Node) -> Quantization:
         chain = _sharing_chain(self._graph, node)
         # The parts of a concatenation must be quantized alike, so each takes the range of the whole.
         concatenations = [later for later in chain if isinstance(glue_op(later), ops.Concat)]
         measured = concatenations[-1] if concatenations else node
-        lossless_step = self._lossless_steps[measured] if isinstance(measured, Input) else None
+        lossless_step = self._lossless_step(measured) if isinstance(measured, Input) else None
         if lossless_step:
             return Quantization(lossless_step, zero_point=0)
 
         observed = self._observed[measured]
         low = float(observed.low.min())
         high = float(observed.high.max())
+        floor, ceiling = clamp_limits(measured)
+        if self.dtype == "int16":  # its steps are so fine that no outlier needs to saturate
+            low = max(low * _INT16_HEADROOM, floor)
+            high = min(high * _INT16_HEADROOM, ceiling)
+            return Quantization.covering(low, high, self.dtype)
+
         times_at_peak = int((observed.largest == observed.largest.max()).sum())
         if times_at_peak > 2:  # a peak that recurs is a bound, such as an image's white, and needs no headroom
             return Quantization.covering(low, high)
@@ -146,5 +180,4 @@ class ActivationScales:
             low = max(low, -limit)
             high = min(high, limit)
         headroom = statistics.headroom(observed.count)
-        floor, ceiling = clamp_limits(measured)
         return Quantization.covering(max(low * headroom, floor), min(high * headroom, ceiling))

@@ -4,7 +4,8 @@
 
 - Fractions are real.
 - For a converted model, int8 is encoded, unless the float model's own data could be stored as int8. The conversion
-  recorded that from its calibration, so the values of the data have no part in the decision.
+  recorded that from its calibration, so the values of the data have no part in the decision. The same goes for int16,
+  if the model takes that.
 - Other whole numbers can be either. They are refused, unless both readings give the model the same input.
 
 Where no record exists, the input's scale can still rule the real reading out: see `is_mostly_clipped`.
@@ -93,10 +94,20 @@ def _is_written_sample(array: StoredArray) -> bool:
     return is_beside_conversion and not output_folders.differs_from_record(path, ("convert", "describe"))
 
 
+def encoded_type(model: Model) -> str:
+    """The type that a converted model's `encode` returns."""
+    return "int16" if model.input_types and "int16" in model.input_types else "int8"
+
+
+def type_rules_out_real_data(dtype: str, calibration: CalibrationKind | None) -> bool:
+    """Whether the data of a float model with this calibration cannot be stored in this integer type."""
+    return calibration is CalibrationKind.FRACTIONS or (dtype == "int8" and calibration is CalibrationKind.INTEGERS)
+
+
 def _has_encoded_type(inputs: ModelInputs) -> bool:
     """Whether the files are as `encode` returns them, or as the generator's sample: one input, of int64."""
     dtypes = {array.dtype.name for array in inputs.files.arrays}
-    return dtypes == {"int8"} or (dtypes == {"int64"} and inputs.count == 1)
+    return dtypes == {encoded_type(inputs.model)} or (dtypes == {"int64"} and inputs.count == 1)
 
 
 def _calibration_kind(inputs: ModelInputs) -> CalibrationKind | None:
@@ -106,21 +117,20 @@ def _calibration_kind(inputs: ModelInputs) -> CalibrationKind | None:
 
 def _is_encoded_by_record(inputs: ModelInputs) -> bool:
     """Whether the files have the type of encoded data, and the float model's data cannot have that type."""
-    if not _has_encoded_type(inputs):
-        return False
-    if inputs.files.arrays[0].dtype == np.int8:
-        return _calibration_kind(inputs) in (CalibrationKind.FRACTIONS, CalibrationKind.INTEGERS)
-    return _calibration_kind(inputs) is CalibrationKind.FRACTIONS
+    dtype = inputs.files.arrays[0].dtype.name
+    return _has_encoded_type(inputs) and type_rules_out_real_data(dtype, _calibration_kind(inputs))
 
 
 def _read_whole_numbers(as_encoded: ModelInputs, as_real: ModelInputs, is_decoded: bool) -> ModelInputs:
     """For a converted model, and files that have the shape of its real data, without `--input-range`."""
     files = as_encoded.files
     has_chip_shape = as_encoded.shapes in files.possible_shapes()
-    if not (has_chip_shape and files.fits_int8):
+    dtype = encoded_type(as_encoded.model)
+    fits_type = files.fits_type(dtype)
+    if not (has_chip_shape and fits_type):
         if any(array.dtype.kind == "f" for array in files.arrays):
             return as_real
-        cause = "its shape is not the model's" if files.fits_int8 else "it goes outside -128..127"
+        cause = "its shape is not the model's" if fits_type else f"it goes outside {values.range_of_type(dtype)}"
         raise InputError(
             f"{files.arrays[0]}: holds integers, but is not encoded, since {cause}. If the float model takes these "
             "very numbers, pass --input-range real. If not, save the floats that it takes."
@@ -133,9 +143,9 @@ def _read_whole_numbers(as_encoded: ModelInputs, as_real: ModelInputs, is_decode
     if not is_decoded and _give_same_input(as_encoded, as_real):
         return as_real
     raise InputError(
-        f"{files.arrays[0]}: holds only whole numbers in -128..127, which can be encoded already or be the float "
-        "model's data, and the results would differ. Pass --input-range chip if they are what encode gives, or "
-        "--input-range real if the float model takes these very numbers."
+        f"{files.arrays[0]}: holds only whole numbers in {values.range_of_type(dtype)}, which can be encoded already "
+        "or be the float model's data, and the results would differ. Pass --input-range chip if they are what encode "
+        "gives, or --input-range real if the float model takes these very numbers."
     )
 
 

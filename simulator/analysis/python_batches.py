@@ -13,16 +13,21 @@ from bittrue.files.values import Arrays
 from bittrue.graph.coding import Coding
 from bittrue.graph.conversion_record import CalibrationKind
 from bittrue.graph.model import Model
-from bittrue.simulator.analysis.encoded_or_real import is_mostly_clipped, quantize_one_input
+from bittrue.simulator.analysis.encoded_or_real import (
+    encoded_type,
+    is_mostly_clipped,
+    quantize_one_input,
+    type_rules_out_real_data,
+)
 from bittrue.simulator.analysis.model_inputs import quantize_input
 
 
-def require_bytes(inputs: Arrays) -> None:
+def require_encoded(inputs: Arrays, dtype: str = "int8") -> None:
     """For a batch that a converted model is given as encoded data."""
-    if any(values.as_bytes(array) is None for array in inputs):
+    if not all(values.fits_type(array, dtype) for array in inputs):
         raise InputError(
-            "the input is not encoded, since it holds other values than whole numbers in -128..127. If it is the "
-            "float model's data, pass input_range='real'."
+            "the input is not encoded, since it holds other values than whole numbers in "
+            f"{values.range_of_type(dtype)}. If it is the float model's data, pass input_range='real'."
         )
 
 
@@ -37,8 +42,8 @@ def _has_other_real_reading(model: Model, coding: Coding, is_decoded: bool, inpu
 def _may_be_real_for_conversion(model: Model, coding: Coding | None, is_decoded: bool, inputs: Arrays) -> bool:
     assert model.conversion is not None
     calibration = model.conversion.calibration
-    is_int8 = all(array.dtype == np.int8 for array in inputs)
-    if is_int8 and calibration in (CalibrationKind.FRACTIONS, CalibrationKind.INTEGERS):
+    dtype = encoded_type(model)
+    if all(array.dtype == dtype for array in inputs) and type_rules_out_real_data(dtype, calibration):
         return False
     had_whole_numbers = calibration in (CalibrationKind.INT8, CalibrationKind.INTEGERS)
     if coding is None:
@@ -66,7 +71,7 @@ def as_encoded(model: Model, coding: Coding | None, is_decoded: bool, inputs: Ar
     if model.conversion is None:
         may_be_real = _may_be_real_for_file(model, inputs)
     else:
-        require_bytes(inputs)
+        require_encoded(inputs, encoded_type(model))
         may_be_real = _may_be_real_for_conversion(model, coding, is_decoded, inputs)
     if may_be_real:
         raise InputError(

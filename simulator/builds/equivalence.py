@@ -70,6 +70,8 @@ def _for_every_pair(nodes: Sequence[Node]) -> Int64Array:
 
 def _signature(layer: Layer) -> Int64Array | None:
     """An array that determines the layer's arithmetic, apart from its weights. None if there is no such proof."""
+    if layer.body[-1].value.dtype == "int16":  # the proofs try only bytes
+        return None
     nodes = _arithmetic_of(layer)
     match [node.op for node in nodes]:
         case [ops.Weighted() as op]:

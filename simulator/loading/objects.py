@@ -11,7 +11,7 @@ from bittrue.graph.coding import Coding
 from bittrue.graph.encoding import Encoding
 from bittrue.graph.model import HoldsModel, Model, settled
 from bittrue.importer import conversion_record
-from bittrue.simulator.analysis.python_batches import require_bytes
+from bittrue.simulator.analysis.python_batches import require_encoded
 from bittrue.simulator.loading.converted import coding_of_loaded
 
 if TYPE_CHECKING:
@@ -96,7 +96,7 @@ def as_scored_model(model: Any, example: Any, input_range: str | None) -> Scored
     coding = coding_of_loaded(model)
     if not is_real:
         if coding is not None and example is not None:
-            require_bytes(values.as_arrays(example))
+            require_encoded(values.as_arrays(example))
         return ScoredModel(as_model(model, example), coding, is_real=False)
     if isinstance(model, Model) and model.input_types and model.conversion is None:
         return ScoredModel(model, coding=None, is_real=True)  # its inputs' scales serve in place of encode

@@ -27,6 +27,8 @@ _LARGEST_INT16 = 2**15 - 1
 _LARGEST_UINT16 = 2**16 - 1
 _MOST_PARTS = 10  # of a CONCATENATION
 _HELIUM_CHANNEL_BLOCK = 124  # how many channels its depthwise kernel takes at once
+_NO_INT16_IN_OLDER_COPIES = ("MAXIMUM", "MINIMUM", "PRELU", "TRANSPOSE")
+NO_INT16_CAUSE = "the kernel takes no int16, and stops"
 _COPY_WITHOUT_SHAPES = ("RESHAPE", "SQUEEZE", "PACK", "SPLIT", "SPLIT_V")  # so they take any number of axes
 
 
@@ -303,6 +305,11 @@ def _axes_in_older_copies(operator: Operator) -> Iterator[Defect]:
         yield _too_many_axes(operator, where, limit)
 
 
+def _types_in_older_copies(operator: Operator) -> Iterator[Defect]:
+    if operator.kind in _NO_INT16_IN_OLDER_COPIES and operator.outputs[0].dtype == "int16":
+        yield Defect(OLDER_COPIES, NO_INT16_CAUSE, "Use int8 activations, or a newer copy of tflite-micro.")
+
+
 _RULES: dict[str, Callable[[Operator], Iterator[Defect]]] = {
     "CONV_2D": _conv_2d,
     "DEPTHWISE_CONV_2D": _depthwise_conv_2d,
@@ -325,7 +332,7 @@ def defects_of(operator: Operator) -> list[Defect]:
     """Those that the operator has wherever it stands in a network."""
     rule = _RULES.get(operator.kind)
     of_its_kind = rule(operator) if rule else ()
-    return [*of_its_kind, *_axes_in_older_copies(operator)]
+    return [*of_its_kind, *_axes_in_older_copies(operator), *_types_in_older_copies(operator)]
 
 
 def _runs_as_pointwise_convolution(operator: Operator) -> bool:

@@ -1,4 +1,4 @@
-"""Building operators on int8 tensors that have a scale and a zero point, within the limits of tflite-micro."""
+"""Building operators on int8 or int16 tensors that have a scale and a zero point, within the limits of tflite-micro."""
 
 import math
 from collections.abc import Iterator
@@ -9,9 +9,11 @@ from numpy.typing import ArrayLike
 
 from bittrue.conversion.tflite_micro.scales import Quantization
 from bittrue.exporter.tflite.builder import TFLiteBuilder
+from bittrue.files import UnsupportedError
 from bittrue.files.tflite.model import Tensor
-from bittrue.files.values import HIGHEST, LOWEST, Array, Shape
+from bittrue.files.values import Array, Shape
 from bittrue.graph.ops import Widths, resized
+from bittrue.importer.tflite.operators import READERS
 
 _MOST_CONCATENATED = 10  # tensors in one CONCATENATION
 _MOST_SLICES = 200
@@ -23,6 +25,13 @@ _MOST_TRANSPOSED_AXES = 4
 def quantization_of(tensor: Tensor) -> Quantization:
     assert tensor.scale is not None
     return Quantization(tensor.scale, tensor.zero_point)
+
+
+def has_only_int8_kernel(kind: str) -> bool:
+    """Whether it is an operator of tflite-micro that takes no int16."""
+    return kind in READERS and not any(
+        signature.startswith(("int16", "int8, int16 -> int16")) for signature in READERS[kind]
+    )
 
 
 def _as_ranges(indices: list[int]) -> list[range]:
@@ -58,14 +67,25 @@ def single_axis_moves(shape: Shape, order: Shape) -> Iterator[Shape]:
 class Int8Builder(TFLiteBuilder):
     """It overrides the operators that only move values, to express those that tflite-micro lacks by those it has."""
 
-    def op(self, kind: str, *inputs: Tensor, quantization: Quantization | None = None, **rest: Any) -> Tensor:
-        """Add an operator with an int8 result, which is quantized as the first input unless that is given."""
-        scale, zero_point = quantization or quantization_of(inputs[0])
-        return super().op(kind, *inputs, dtype=np.int8, scale=scale, zero=zero_point, **rest)
+    def __init__(self, dtype: str = "int8") -> None:
+        super().__init__()
+        self.dtype = dtype  # of the activations: "int8" or "int16"
 
-    def quantized_constant(self, real_values: ArrayLike, quantization: Quantization) -> Tensor:
+    def op(self, kind: str, *inputs: Tensor, quantization: Quantization | None = None, **rest: Any) -> Tensor:
+        """Add an operator. Its result is an activation with this quantization, or else is just like the first input."""
+        dtype = self.dtype if quantization else inputs[0].dtype
+        if dtype == "int16" and has_only_int8_kernel(kind):
+            raise UnsupportedError(f"it needs {kind}, which has no kernel for int16. Leave out --activation-bits.")
+        if dtype == "int16" and kind in ("ADD", "SUB"):
+            rest["potScaleInt16"] = False  # or else the desktop's LiteRT takes another kernel for powers of two
+        scale, zero_point = quantization or quantization_of(inputs[0])
+        return super().op(kind, *inputs, dtype=dtype, scale=scale, zero=zero_point, **rest)
+
+    def quantized_constant(self, real_values: ArrayLike, quantization: Quantization, dtype: str = "") -> Tensor:
+        """It has the type of the activations, unless another is given."""
+        limits = np.iinfo(dtype or self.dtype)
         integers = np.rint(np.atleast_1d(real_values) / quantization.scale) + quantization.zero_point
-        tensor = self.constant(integers.clip(LOWEST, HIGHEST), np.int8, scale=quantization.scale)
+        tensor = self.constant(integers.clip(limits.min, limits.max), limits.dtype, scale=quantization.scale)
         tensor.set_quantization(quantization.scale, quantization.zero_point)
         return tensor
 
@@ -79,15 +99,19 @@ class Int8Builder(TFLiteBuilder):
         return tensor
 
     def requantize(self, x: Tensor, quantization: Quantization) -> Tensor:
-        return x if quantization_of(x) == quantization else self.op("QUANTIZE", x, quantization=quantization)
+        is_there = x.dtype == self.dtype and quantization_of(x) == quantization
+        return x if is_there else self.op("QUANTIZE", x, quantization=quantization)
 
     def clamp_to_real(self, x: Tensor, low: float, high: float) -> Tensor:
-        """Clamp to real limits. A limit at or beyond the end of int8 needs no operator."""
+        """Clamp to real limits. A limit at or beyond the end of the type needs no operator."""
+        limits = np.iinfo(x.dtype)
         quantization = quantization_of(x)
         scale, zero_point = quantization
-        if low / scale + zero_point > LOWEST + 0.5:
+        if low == 0 and x.dtype == "int16":  # older builds have no MAXIMUM for int16
+            x = self.op("RELU", x)
+        elif low / scale + zero_point > limits.min + 0.5:
             x = self.op("MAXIMUM", x, self.quantized_constant(low, quantization))
-        if high / scale + zero_point < HIGHEST - 0.5:
+        if high / scale + zero_point < limits.max - 0.5:
             x = self.op("MINIMUM", x, self.quantized_constant(high, quantization))
         return x
 

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from bittrue.conversion.float_graph.nodes import Glue, Node, QdqPair, Sum
-from bittrue.conversion.tflite_micro.lowering.int8_builder import quantization_of
+from bittrue.conversion.tflite_micro.lowering.int8_builder import has_only_int8_kernel, quantization_of
+from bittrue.conversion.tflite_micro.lowering.through_int8 import through_int8
 from bittrue.conversion.tflite_micro.lowering.writer import Int8Writer, height_and_width, in_order, laid_out
 from bittrue.conversion.tflite_micro.nodes import Builtin, builtin_kind
 from bittrue.conversion.tflite_micro.scales import Quantization
@@ -27,6 +28,13 @@ _FIXED_QUANTIZATIONS = {
     "LOG_SOFTMAX": Quantization(1 / 16, 127),
     "L2_NORMALIZATION": Quantization(1 / 128, 0),
 }
+_FIXED_INT16_QUANTIZATION = Quantization(2**-15, 0)  # in place of each of those
+
+
+def _fixed_quantization(writer: Int8Writer, kind: str) -> Quantization | None:
+    if kind in _FIXED_QUANTIZATIONS and writer.builder.dtype == "int16":
+        return _FIXED_INT16_QUANTIZATION
+    return _FIXED_QUANTIZATIONS.get(kind)
 
 
 def _with_axes_in(writer: Int8Writer, operand: LaidOut, order: Shape) -> Tensor:
@@ -81,7 +89,7 @@ def _pool(writer: Int8Writer, node: Builtin, operand: LaidOut) -> None:
 
 def _activation_function(writer: Int8Writer, node: Builtin, operand: LaidOut) -> None:
     """It treats each value alone, so any layout will do."""
-    quantization = _FIXED_QUANTIZATIONS.get(node.kind) or writer.scales.choose(node)
+    quantization = _fixed_quantization(writer, node.kind) or writer.scales.choose(node)
     result = writer.builder.op(node.kind, operand.tensor, quantization=quantization, **node.options)
     writer.record_layer(node, node.kind, replace(operand, tensor=result))
 
@@ -120,7 +128,7 @@ def _prelu(writer: Int8Writer, node: Builtin, operand: LaidOut) -> None:
     order = layout.cheapest_order([operand])
     real_slopes = node.options["slopes"].numpy().transpose(order)
     slope_scale = float(np.float32(max(np.abs(real_slopes).max(), 1e-6) / 127))
-    slopes = writer.builder.quantized_constant(real_slopes, Quantization(slope_scale, zero_point=0))
+    slopes = writer.builder.quantized_constant(real_slopes, Quantization(slope_scale, zero_point=0), "int8")
     writer.with_new_weight_scales.append(node)
     _add_in_order(writer, node, operand, order, writer.scales.choose(node), slopes)
 
@@ -149,7 +157,9 @@ def _along_last_axis(writer: Int8Writer, node: Builtin, operand: LaidOut) -> Non
     own_axis = node.options["axis"]
     other_axes = [axis for axis in layout.cheapest_order([operand]) if axis != own_axis]
     options = {"beta": 1.0} if node.kind == "SOFTMAX" else {}
-    _add_in_order(writer, node, operand, (*other_axes, own_axis), _FIXED_QUANTIZATIONS[node.kind], **options)
+    quantization = _fixed_quantization(writer, node.kind)
+    assert quantization is not None
+    _add_in_order(writer, node, operand, (*other_axes, own_axis), quantization, **options)
 
 
 _BUILTIN_RULES: dict[str, Callable[..., None]] = {
@@ -175,7 +185,11 @@ _BUILTIN_RULES: dict[str, Callable[..., None]] = {
 
 
 def builtin(writer: Int8Writer, node: Builtin, *operands: LaidOut) -> None:
-    _BUILTIN_RULES[node.kind](writer, node, *operands)
+    rule = _BUILTIN_RULES[node.kind]
+    if writer.builder.dtype == "int16" and has_only_int8_kernel(node.kind):
+        through_int8(rule, writer, node, *operands)
+    else:
+        rule(writer, node, *operands)
 
 
 def clamp(writer: Int8Writer, node: Node, operand: LaidOut) -> None:
@@ -195,7 +209,7 @@ def qdq_pair(writer: Int8Writer, node: QdqPair, operand: LaidOut) -> None:
     """
     result = operand.tensor
     if builtin_kind(node.inputs[0]) not in _FIXED_QUANTIZATIONS:
-        result = writer.builder.requantize(result, Quantization(node.scale, node.zero_point))
+        result = writer.builder.requantize(result, writer.scales.of_pair(node))
     result = writer.builder.clamp_to_real(result, *node.limits)
     # The same object is kept if possible, since it remembers the orders that it has been moved to.
     writer.results[node] = operand if result is operand.tensor else replace(operand, tensor=result)

@@ -73,7 +73,7 @@ def _transposed_convolution(writer: Int8Writer, node: Convolution, operand: Laid
         "TRANSPOSE_CONV",
         *operands,
         shape=shape,
-        quantization=writer.scales.choose(last_node),
+        quantization=writer.result_quantization(last_node, "TRANSPOSE_CONV", operands),
         padding="SAME" if is_same else "VALID",
         strideH=stride[0],
         strideW=stride[1],

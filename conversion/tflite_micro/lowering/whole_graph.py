@@ -3,8 +3,6 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-import numpy as np
-
 from bittrue.conversion.float_graph.nodes import Activation, Affine, Glue, Input, Node, QdqPair, Sum, Weighted
 from bittrue.conversion.tflite_micro.functions.nodes import Function
 from bittrue.conversion.tflite_micro.lowering import lookahead, tables, unweighted, weighted
@@ -55,7 +53,7 @@ def lower(writer: Int8Writer) -> tuple[list[Port], list[Port]]:
 def _add_input(writer: Int8Writer, node: Input, name: str) -> Port:
     order = lookahead.wanted_order(writer.graph, node)
     scale, zero_point = writer.scales.choose(node)
-    tensor = writer.builder.tensor(name, layout.permuted(node.shape, order), np.int8, scale, zero_point)
+    tensor = writer.builder.tensor(name, layout.permuted(node.shape, order), writer.builder.dtype, scale, zero_point)
     writer.results[node] = in_order(tensor, node, order)
     return Port(tensor, order)
 

@@ -1,7 +1,8 @@
 """`Int8Writer`, which each lowering rule gets: the file so far, and the steps that several rules have in common."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,11 +15,11 @@ from bittrue.conversion.from_torch.arguments import has_padding
 from bittrue.conversion.tflite_micro import weights
 from bittrue.conversion.tflite_micro.lowering.int8_builder import Int8Builder, quantization_of
 from bittrue.conversion.tflite_micro.nodes import Clamp
-from bittrue.conversion.tflite_micro.scales import ActivationScales, clamp_limits
+from bittrue.conversion.tflite_micro.scales import ActivationScales, Quantization, clamp_limits
 from bittrue.exporter.tflite import layout
 from bittrue.exporter.tflite.layout import LaidOut, Positions
 from bittrue.files.tflite.model import Tensor
-from bittrue.files.values import LOWEST, Shape
+from bittrue.files.values import Shape
 from bittrue.graph import ops
 from bittrue.graph.ops import Widths, same_padding
 
@@ -58,17 +59,41 @@ def height_and_width(per_axis: Sequence[Any], for_one_row: Any = 1) -> tuple[Any
     return (for_one_row, per_axis[0]) if len(per_axis) == 1 else (per_axis[0], per_axis[1])
 
 
+def _finest_int16_scale(kind: str, operands: Sequence[Tensor]) -> float:
+    """The scale at which the operator's multiplier is at most 1. A finer one gains nothing, and can overflow."""
+    scales = [float(tensor.scales.max()) for tensor in operands if tensor.dtype in ("int8", "int16")]
+    return max(scales) / 2**13 if kind in ("ADD", "SUB") else math.prod(scales)
+
+
 class Int8Writer:
+    """The weights are int8. The activations have the type `builder.dtype`, which is int8 or int16."""
+
     def __init__(self, graph: FloatGraph, scales: ActivationScales, biases: Mapping[Weighted, torch.Tensor]) -> None:
         """`biases` take the place of those layers' own."""
         self.graph = graph
         self.scales = scales
-        self.builder = Int8Builder()
+        self.builder = Int8Builder(scales.dtype)
         self.results: dict[Node, LaidOut] = {}
         self.fused: set[Node] = set()  # the clamps that an earlier node's operator has taken over
         self.layers: list[WrittenLayer] = []
         self.with_new_weight_scales: list[Node] = []  # the layers whose weights' scales are not from a QDQ file
         self._biases = biases
+
+    @contextmanager
+    def in_int8(self) -> Iterator[None]:
+        """Within this, scales are chosen and operators are written as for a file with int8 activations."""
+        dtype = self.builder.dtype
+        self.builder.dtype = self.scales.dtype = "int8"
+        yield
+        self.builder.dtype = self.scales.dtype = dtype
+
+    def result_quantization(self, node: Node, kind: str, operands: Sequence[Tensor]) -> Quantization:
+        """For an operator that adds or multiplies two operands, of which one may be weights."""
+        chosen = self.scales.choose(node)
+        if self.builder.dtype == "int8":
+            return chosen
+        finest = _finest_int16_scale(kind, operands)
+        return chosen if chosen.scale >= finest else Quantization.for_int16(finest)
 
     def bias_of(self, layer: Weighted) -> torch.Tensor:
         """tflite-micro needs a bias in every depthwise layer, so all layers get one."""
@@ -124,8 +149,10 @@ class Int8Writer:
             activation = "NONE"
             remaining_limits = (low, high)
 
-        keeps_input_scale = kind in ("MAX_POOL_2D", "AVERAGE_POOL_2D")
-        quantization = quantization_of(operands[0]) if keeps_input_scale else self.scales.choose(last_node)
+        if kind in ("MAX_POOL_2D", "AVERAGE_POOL_2D"):
+            quantization = quantization_of(operands[0])
+        else:
+            quantization = self.result_quantization(last_node, kind, operands)
         result = self.builder.op(
             kind, *operands, shape=shape, quantization=quantization, fusedActivationFunction=activation, **options
         )
@@ -148,9 +175,10 @@ class Int8Writer:
         if isinstance(node, Weighted) and not keeps_given_scales:
             self.with_new_weight_scales.append(node)
         bias_scales = scales * np.float32(input_scale)
+        bias_type = np.int64 if operand.dtype == "int16" else np.int32
         return (
             self.builder.per_channel_constant(weight.double().numpy(), scales, np.int8, "weight", channel_axis),
-            self.builder.per_channel_constant(bias.double().numpy(), bias_scales, np.int32, "bias"),
+            self.builder.per_channel_constant(bias.double().numpy(), bias_scales, bias_type, "bias"),
         )
 
     def padded_image(
@@ -158,7 +186,7 @@ class Int8Writer:
     ) -> tuple[Tensor, str]:
         """The operand as an image, and the operator's option `padding`. Any but SAME takes an operator of its own.
 
-        That pads with real zeros, or `with_lowest` with the lowest int8 value, which never wins a maximum.
+        That pads with real zeros, or `with_lowest` with the lowest integer, which never wins a maximum.
         """
         image = layout.image_of(self.builder, operand)
         sizes = operand.value.shape[1:]
@@ -173,7 +201,7 @@ class Int8Writer:
             return image, "SAME"
 
         image_widths = (*height_and_width(widths, for_one_row=(0, 0)), (0, 0))
-        if not with_lowest or image.zero_point == LOWEST:
+        if not with_lowest or image.zero_point == np.iinfo(image.dtype).min:
             return self.builder.pad(image, image_widths), "VALID"
         shape = ops.Pad(image_widths).infer(ops.Value(image.shape)).shape
         lowest = self.builder.quantized_constant(_BELOW_ANY_RANGE, quantization_of(image))

@@ -149,7 +149,7 @@ def _mean(new: Replacement) -> Form | None:
         return None
     assert x.scale is not None
     weights = new.constant(np.ones((1, *kernel_shape, 1)), np.int8, "weight", scale=1 / count)
-    bias = new.constant([0], np.int32, "bias", scale=x.scale / count)
+    bias = new.constant([0], np.int64 if x.dtype == "int16" else np.int32, "bias", scale=x.scale / count)
     y = new.compute("DEPTHWISE_CONV_2D", new.reshape(x, image_shape), weights, bias, shape=(outer, inner, 1), **options)
     return Form(y, "it is a depthwise convolution, since Arduino and Edge Impulse round a MEAN otherwise")
 

@@ -12,9 +12,9 @@ from bittrue.files.values import Array, Shape
 
 class Replacement(Int8Builder):
     def __init__(self, replaced: Operator) -> None:
-        super().__init__()
-        self._replaced = replaced
         (self.result,) = replaced.outputs
+        super().__init__(self.result.dtype)
+        self._replaced = replaced
         self.scope = f"{self.result.name}.portable"
 
     @property
