@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import bittrue
@@ -20,7 +21,7 @@ OF_THE_CHIP = [
     "padded max", "padded average", "mean", "subtraction", "concatenation", "relu6 of a sum", "hardtanh", "softmax",
     "upsampled and shuffled", "reflection",
 ]  # fmt: skip
-ACTIVATIONS = (nn.Sigmoid, nn.Tanh, nn.SiLU, nn.Hardswish, nn.LeakyReLU, nn.PReLU)
+ACTIVATIONS = (nn.Sigmoid, nn.Tanh, nn.SiLU, nn.Hardswish, nn.LeakyReLU, nn.PReLU, nn.GELU, nn.Softplus)
 IN_INT16 = {name: CASES[name][:2] for name in OF_THE_CHIP} | {
     kind.__name__: (lambda kind=kind: seq(loud(same(), 3), kind(), same()), IMAGE) for kind in ACTIVATIONS
 }
@@ -47,7 +48,7 @@ def test_each_construct(name, tmp_path):
     model, x = lively(make()), torch.randn(4, *shape)
     result = convert(model, torch.randn(32, *shape))
     outputs, types = checked(result, x, tmp_path)
-    assert types == {"int16"}
+    assert types == {"int16"} or name in ("GELU", "Softplus")  # whose tables are bytes
     assert worst_decibels(model, result, x, outputs) > 40
     assert not any(hazard.is_simulated for hazard in hazards_of(result.model))
 
@@ -68,6 +69,13 @@ def test_the_builds_that_lack_a_kernel_are_named():
     assert "no portable form" in line and "arduino" in line and "edge-impulse" in line
 
 
+@pytest.mark.parametrize("function", [F.gelu, F.mish, torch.sin, lambda x: (x * x + 0.1).rsqrt(), torch.exp])
+def test_a_table_is_interpolated(function, tmp_path):
+    model, x = net(lambda m, x: function(x)), torch.randn(32, *IMAGE)
+    result = convert(model, x)
+    assert worst_decibels(model, result, x, checked(result, x, tmp_path)[0]) > 55
+
+
 def sensor():
     """A pressure in hectopascals beside two small accelerations, which one int8 scale cannot hold together."""
     mean, spread = torch.tensor([1000.0, 0, 0]), torch.tensor([10, 2.0, 2])
@@ -84,7 +92,8 @@ def test_a_network_that_int8_ruins(tmp_path):
 
 
 def test_16_bits_are_not_suggested_where_they_do_not_help():
-    model, x = net(lambda m, x: m.a(x - 1e6), nn.Linear(2, 2)), torch.randn(64, 2) + 1e6
+    model, x = nn.Linear(2, 1, bias=False), torch.randn(64, 2) * torch.tensor([0, 1.0])
+    model.weight.data = torch.tensor([[1000, 1.0]])  # the only weight that matters is rounded to zero
     with pytest.warns(bittrue.BittrueWarning) as caught:
         bittrue.convert(model, [x], "tflite-micro")
     assert "--activation-bits" not in str(caught[-1].message)

@@ -4,5 +4,6 @@
 - `rules.py` reads torch calls as these nodes, and powers, quotients and norms as products with them.
 - `merging.py` makes one function of a formula that is written out in several calls.
 
-`lowering/tables.py` writes the table, and the operators that look values up in it.
+`lowering/tables.py` writes the table, and the operators that look values up in it. For int16 activations, it has
+`lowering/interpolation.py` do that.
 """

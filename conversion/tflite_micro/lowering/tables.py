@@ -1,11 +1,13 @@
 """Writing a `Function` as a table with a result for each int8 value, in which GATHER looks the operand up."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
 
 from bittrue.conversion.tflite_micro.functions.nodes import Function
+from bittrue.conversion.tflite_micro.lowering import interpolation
 from bittrue.conversion.tflite_micro.lowering.int8_builder import Int8Builder, quantization_of
 from bittrue.conversion.tflite_micro.lowering.writer import Int8Writer
 from bittrue.conversion.tflite_micro.scales import Quantization
@@ -27,8 +29,8 @@ def _results(node: Function, inputs: Array) -> Array:
     (defined,) = np.nonzero(np.isfinite(results))
     if len(defined) in (0, len(results)):
         return np.nan_to_num(results)
-    distances = np.abs(np.arange(len(results))[:, None] - defined)
-    return results[defined[distances.argmin(axis=1)]]
+    midpoints = (defined[:-1] + defined[1:]) / 2
+    return results[defined[np.searchsorted(midpoints, np.arange(len(results)))]]
 
 
 def _indices(builder: Int8Builder, x: Tensor) -> Tensor:
@@ -38,17 +40,26 @@ def _indices(builder: Int8Builder, x: Tensor) -> Tensor:
     return TFLiteBuilder.op(builder, "CAST", shifted, dtype=np.int32)
 
 
+def _with_few_axes(builder: Int8Builder, x: Tensor) -> Tensor:
+    return x if len(x.shape) <= _MOST_AXES else builder.reshape(x, (int(np.prod(x.shape)),))
+
+
 def look_up(builder: Int8Builder, node: Function, x: Tensor, quantization: Quantization) -> Tensor:
     """The function of `x`, with its values in the same sequence."""
     scale, zero_point = quantization_of(x)
     inputs = (np.arange(LOWEST, HIGHEST + 1) - zero_point) * np.float64(scale)
     table = builder.quantized_constant(_results(node, inputs), quantization)
-    if len(x.shape) > _MOST_AXES:
-        x = builder.reshape(x, (int(np.prod(x.shape)),))
+    x = _with_few_axes(builder, x)
     return builder.op("GATHER", table, _indices(builder, x), shape=x.shape, axis=0)
 
 
 def function(writer: Int8Writer, node: Function, operand: LaidOut) -> None:
+    if writer.builder.dtype == "int16":
+        x = _with_few_axes(writer.builder, operand.tensor)
+        result = interpolation.interpolate(writer, node, x, partial(_results, node), _indices)
+        writer.graph.note(node.origin, interpolation.NOTE)
+        writer.record_layer(node, "GATHER", replace(operand, tensor=result))
+        return
     result = look_up(writer.builder, node, operand.tensor, writer.scales.choose(node))
     writer.graph.note(node.origin, _NOTE)
     writer.record_layer(node, "GATHER", replace(operand, tensor=result))

@@ -186,7 +186,8 @@ _BUILTIN_RULES: dict[str, Callable[..., None]] = {
 
 def builtin(writer: Int8Writer, node: Builtin, *operands: LaidOut) -> None:
     rule = _BUILTIN_RULES[node.kind]
-    if writer.builder.dtype == "int16" and has_only_int8_kernel(node.kind):
+    is_pooling = rule is _maximum_over_axes
+    if writer.builder.dtype == "int16" and has_only_int8_kernel(node.kind) and not is_pooling:
         through_int8(rule, writer, node, *operands)
     else:
         rule(writer, node, *operands)
