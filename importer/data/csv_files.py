@@ -7,10 +7,11 @@ import numpy as np
 from bittrue.files import InputError, listing, place
 from bittrue.files.forms import Rows
 from bittrue.files.labels import Labels
-from bittrue.files.stored import Spool, StoredArray
+from bittrue.files.stored import HeldArray, Spool, StoredArray
 from bittrue.files.values import Array
 from bittrue.importer.data.csv_tables import Row, Table, is_name
 from bittrue.importer.data.location import Location
+from bittrue.importer.data.pairing import LabelRequest, natural_key, require_one_order, rows_of_files
 
 _NUMBER = re.compile(r"[+-]?(?:[0-9]+[.,]?[0-9]*|[.,][0-9]+)(?:[eE][+-]?[0-9]+)?")
 _MAY_BE_THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}")
@@ -51,29 +52,33 @@ class _DecimalMark:
                 )
 
 
-def _numbers(table: Table, row: Row, columns: range) -> Array:
+def _numbers(table: Table, row: Row, columns: range, remedy: str) -> Array:
     """`float` alone would also take `nan`, `1_000` and the digits of other scripts."""
     if not all(map(_NUMBER.fullmatch, row.cells)):
         column, cell = next(pair for pair in zip(columns, row.cells) if not _NUMBER.fullmatch(pair[1]))
-        path = table.location.path
-        remedy = f"Correct it. If the column holds labels or notes, name the others, as in {path}:FIRST..LAST."
         if row.number == table.first_rows[0].number:
             remedy += f" If the row is a header, name the file as {table.named_with('header')}."
-        raise InputError(f"{path}: row {row.number}, column {column + 1} holds {cell[:40]!r}, no number. {remedy}")
+        raise InputError(
+            f"{table.location.path}: row {row.number}, column {column + 1} holds {cell[:40]!r}, which is no number. "
+            f"{remedy}"
+        )
     numbers = np.array([float(cell.replace(",", ".")) for cell in row.cells])
     if not np.isfinite(numbers).all():
         raise InputError(f"{table.location.path}: row {row.number} holds a number that is too large. Correct it.")
     return numbers
 
 
-def _read_numbers(table: Table, has_header: bool, is_flat: bool = False) -> StoredArray:
-    """As int32 if all are whole, however they are spelled, and otherwise as float64. `is_flat` is for one column."""
+def _read_numbers(table: Table, has_header: bool, remedy: str, is_flat: bool = False) -> StoredArray:
+    """As int32 if all are whole, however they are spelled, and otherwise as float64.
+
+    `remedy` is for a cell that is no number. With `is_flat`, the one column has no axis.
+    """
     columns = table.columns(has_header)
     decimal_mark = _DecimalMark(table)
     spool = Spool()
     are_whole = True
     for row in table.rows(has_header):
-        numbers = _numbers(table, row, columns)
+        numbers = _numbers(table, row, columns, remedy)
         decimal_mark.note(row)
         are_whole = are_whole and np.array_equal(numbers, np.clip(np.floor(numbers), _WHOLE.min, _WHOLE.max))
         with place(table.location):
@@ -96,6 +101,21 @@ def _first_selected_cells(table: Table) -> list[str]:
     return table.first_rows[0].cells[columns.start : columns.stop]
 
 
+def _unordered_columns(table: Table, headings: list[str]) -> InputError:
+    return InputError(
+        f"{table.location.path}: its columns ({listing(headings, 4)}) can be meant in the order of the file or in that "
+        f"of their headings. Name the file as {table.named_with('header')} for the first, or sort the columns."
+    )
+
+
+def _require_ordered_columns(table: Table) -> None:
+    """A model knows its input's values only by position. Headings such as x0, x1, ... state a position too."""
+    headings = table.headings()
+    are_numbered = len({re.sub("[0-9]+", "0", heading, count=1) for heading in headings}) == 1
+    if are_numbered and headings != sorted(headings, key=natural_key):
+        raise _unordered_columns(table, headings)
+
+
 def read_inputs(location: Location) -> StoredArray:
     table = Table.open(location)
     has_header = table.has_header()
@@ -103,7 +123,10 @@ def read_inputs(location: Location) -> StoredArray:
         has_header = all(map(is_name, _first_selected_cells(table)))  # a name is no input
         if not has_header:
             raise _header_or_data(table, "the first input")
-    return _read_numbers(table, has_header)
+    if has_header and not table.stated_header:
+        _require_ordered_columns(table)
+    remedy = f"Correct it. If the column holds labels or notes, name the others, as in {location.path}:FIRST..LAST."
+    return _read_numbers(table, has_header, remedy)
 
 
 def _labels_have_header(table: Table, count: int) -> bool:
@@ -129,20 +152,61 @@ def _read_names(table: Table, has_header: bool) -> StoredArray:
     return spool.as_array(table.location.path, table.location.key)
 
 
-def read_labels(location: Location, count: int) -> Labels:
-    """One column of numbers or names, or several of numbers, such as one-hot labels. There are `count` inputs."""
+def _require_one_order_of_classes(table: Table, labels: StoredArray) -> None:
+    """One-hot columns are classes by position, and their headings would be classes in sorted order."""
+    headings = table.headings()
+    if table.stated_header or headings in (sorted(headings), sorted(headings, key=natural_key)):
+        return
+    if all(np.isin(piece, (0, 1)).all() and (piece.sum(1) == 1).all() for piece in labels.bounded_pieces()):
+        raise _unordered_columns(table, headings)
+
+
+def _read_label_columns(table: Table, has_header: bool, are_names: bool) -> StoredArray:
+    columns = table.columns(has_header)
+    if len(columns) == 1:
+        has_numbers = any(_NUMBER.fullmatch(row.cells[0]) for row in table.rows(has_header))
+        if are_names or not has_numbers:
+            return _read_names(table, has_header)
+        remedy = "Correct it. If the labels are names, list them with --classes."
+        return _read_numbers(table, has_header, remedy, is_flat=True)
+
+    last = table.headings()[-1] if has_header else columns.stop
+    remedy = f"Correct it, or name the one column that holds the labels, as in {table.location.path}:{last}."
+    labels = _read_numbers(table, has_header, remedy)
+    if has_header:
+        _require_one_order_of_classes(table, labels)
+    return labels
+
+
+def _rows_by_file_name(table: Table, has_header: bool, request: LabelRequest) -> list[int] | None:
+    """For each input, its row, if a column beside the labels names the inputs' files."""
+    if not request.files:
+        return None
+    width = len(table.first_rows[0].cells)
+    for column in sorted(set(range(width)).difference(table.columns(has_header))):
+        cells = [row.cells[column] for row in table.whole_rows(has_header)]
+        with place(table.location.path):
+            rows = rows_of_files(cells, request.files)
+        if rows is not None:
+            return rows
+    return None
+
+
+def read_labels(location: Location, request: LabelRequest) -> Labels:
+    """One column of numbers or names, or several of numbers, such as one-hot labels."""
     table = Table.open(location)
     has_header = table.has_header()
     if has_header is None:
-        has_header = _labels_have_header(table, count)
-    columns = table.columns(has_header)
-    has_names = any(not _NUMBER.fullmatch(cell) for row in table.rows(has_header) for cell in row.cells)
-    if has_names and len(columns) > 1:
-        last = table.first_rows[0].cells[-1] if has_header else columns.stop
+        has_header = _labels_have_header(table, request.count)
+    labels = _read_label_columns(table, has_header, request.are_names)
+
+    rows = _rows_by_file_name(table, has_header, request)
+    if rows is not None:
+        return Labels([HeldArray.of(location.path, location.key, labels.whole()[rows])])
+    if labels.shape[0] != request.count:
+        below = f" below its header ({listing(table.headings(), 4)})" if has_header else ""
         raise InputError(
-            f"{location}: has {len(columns)} columns, which are not all numbers. Name the one that holds the labels, "
-            f"as in {location.path}:{last}."
+            f"{location}: has {labels.shape[0]} row(s){below}, and there are {request.count} inputs. Give each a row."
         )
-    if has_names:
-        return Labels([_read_names(table, has_header)])
-    return Labels([_read_numbers(table, has_header, is_flat=len(columns) == 1)])
+    require_one_order(request.files, location.path)
+    return Labels([labels])

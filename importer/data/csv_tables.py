@@ -25,6 +25,7 @@ _MISSING = ("na", "n/a", "#n/a", "null", "none")
 class Row(NamedTuple):
     number: int
     cells: list[str]  # without the empty ones at the end
+    written_count: int  # of cells, with those
 
 
 def _lines(path: Path) -> Iterator[str]:
@@ -64,7 +65,7 @@ def _rows(path: Path, separator: str) -> Iterator[Row]:
                 raise InputError(f"{path}: row {empty_row} has only empty cells. Fill it in, or delete it.")
             if cells:
                 has_begun = True
-                yield Row(reader.line_num, cells)
+                yield Row(reader.line_num, cells, len(written))
             elif has_begun and len(written) > 1 and separator != " ":
                 empty_row = empty_row or reader.line_num
     except csv.Error as error:
@@ -72,8 +73,8 @@ def _rows(path: Path, separator: str) -> Iterator[Row]:
 
 
 def counts_columns(cells: Sequence[str]) -> bool:
-    """Whether the cells are 0, 1, 2, ... or 1, 2, 3, ..., which is the header that a table without names gets."""
-    return any(list(cells) == [str(start + index) for index in range(len(cells))] for start in (0, 1))
+    """Whether the cells are 0, 1, 2, ... or 1, 2, 3, ..., in any order: the header of a table without names."""
+    return any(set(cells) == {str(start + index) for index in range(len(cells))} for start in (0, 1))
 
 
 def is_name(cell: str) -> bool:
@@ -127,7 +128,7 @@ class Table:
             return None if counts_columns(numbers) else False
         if not numbers:
             return any(map(is_name, headings)) or None
-        counts_beside_heading = counts_columns(numbers) and (len(numbers) > 1 or first == ["", "0"])
+        counts_beside_heading = counts_columns(numbers) and (len(numbers) > 2 or first in (["", "0"], ["", "0", "1"]))
         return counts_beside_heading or None  # such as 0,1,2,label
 
     def _column(self, end: str, header: Sequence[str], width: int) -> int:
@@ -151,21 +152,33 @@ class Table:
             raise InputError(f"{self.location}: the columns are named from right to left. Swap them.")
         return range(ends[0], ends[-1] + 1)
 
-    def rows(self, has_header: bool) -> Iterator[Row]:
-        """The selected cells of each row of data."""
+    def headings(self) -> list[str]:
+        """Of the selected columns, if the first row is a header."""
+        return [self.first_rows[0].cells[column] for column in self.columns(has_header=True)]
+
+    def whole_rows(self, has_header: bool) -> Iterator[Row]:
+        """Each row of data, with as many cells as the first row has."""
         path = self.location.path
         first = self.first_rows[0]
         if has_header and len(self.first_rows) == 1:
             raise InputError(f"{path}: has a header and no row of data. Copy or write it again.")
-        columns = self.columns(has_header)
-        for number, cells in itertools.islice(_rows(path, self.separator), int(has_header), None):
-            if len(cells) != len(first.cells):
+        width = len(first.cells)
+        for row in itertools.islice(_rows(path, self.separator), int(has_header), None):
+            if not len(row.cells) <= width <= row.written_count:
                 raise InputError(
-                    f"{path}: row {number} has {len(cells)} value(s), and row {first.number} has {len(first.cells)}. "
+                    f"{path}: row {row.number} has {len(row.cells)} value(s), and row {first.number} has {width}. "
                     "Give every row as many, and delete any title or note."
                 )
-            selected = cells[columns.start : columns.stop]
+            yield row._replace(cells=row.cells + [""] * (width - len(row.cells)))
+
+    def rows(self, has_header: bool) -> Iterator[Row]:
+        """The selected cells of each row of data."""
+        columns = self.columns(has_header)
+        for row in self.whole_rows(has_header):
+            selected = row.cells[columns.start : columns.stop]
             if "" in selected:
                 column = columns[selected.index("")] + 1
-                raise InputError(f"{path}: row {number}, column {column} is empty. Fill it in, or delete the row.")
-            yield Row(number, selected)
+                raise InputError(
+                    f"{self.location.path}: row {row.number}, column {column} is empty. Fill it in, or delete the row."
+                )
+            yield row._replace(cells=selected)

@@ -4,18 +4,19 @@ import zipfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from types import ModuleType
 
 import numpy as np
 
 from bittrue.files import InputError, PathLike, existing, listing, muted, place, reading
 from bittrue.files.arrays import require_numbers
-from bittrue.files.labels import Labels
+from bittrue.files.labels import Classes, Labels
 from bittrue.files.stored import Spool, StoredArray
 from bittrue.importer.data import csv_files, folders, named_arrays, recordings
 from bittrue.importer.data.location import Location
 from bittrue.importer.data.named_arrays import NamedArrays
+from bittrue.importer.data.pairing import LabelRequest, require_one_order
 
 # Gives the modules that a user's Python file may import by the vendor's names. Calling it imports torch.
 Provided = Callable[[], Mapping[str, ModuleType]]
@@ -28,6 +29,7 @@ class Data:
     location: Location
     inputs: Sequence[StoredArray]  # one for each of a model's inputs
     labels: Callable[[], Labels] | None = None  # gives those that come with the inputs, or says why it cannot
+    files: Sequence[PurePosixPath] = ()  # within a folder, if each holds one input
 
 
 class Format:
@@ -42,8 +44,7 @@ class Format:
     def read(self, location: Location, provided: Provided) -> Data:
         raise NotImplementedError
 
-    def read_labels(self, location: Location, provided: Provided, count: int) -> Labels:
-        """`count` is the number of inputs."""
+    def read_labels(self, location: Location, provided: Provided, request: LabelRequest) -> Labels:
         raise NotImplementedError
 
     def read_folder(self, folder: folders.DataFolder, provided: Provided) -> tuple[StoredArray, list[int]]:
@@ -74,7 +75,8 @@ class _NamedArrayFormat(Format):
         has_labels = named_arrays.has_labels(arrays, location)
         return Data(location, named_arrays.inputs_among(arrays, location), labels if has_labels else None)
 
-    def read_labels(self, location: Location, provided: Provided, count: int) -> Labels:
+    def read_labels(self, location: Location, provided: Provided, request: LabelRequest) -> Labels:
+        require_one_order(request.files, location.path)
         return named_arrays.labels_among(self._arrays_in(location.path), location)
 
 
@@ -82,8 +84,8 @@ class _CsvFormat(Format):
     def read(self, location: Location, provided: Provided) -> Data:
         return Data(location, [csv_files.read_inputs(location)])
 
-    def read_labels(self, location: Location, provided: Provided, count: int) -> Labels:
-        return csv_files.read_labels(location, count)
+    def read_labels(self, location: Location, provided: Provided, request: LabelRequest) -> Labels:
+        return csv_files.read_labels(location, request)
 
 
 class _RecordingFormat(Format):
@@ -96,7 +98,7 @@ class _RecordingFormat(Format):
     def read(self, location: Location, provided: Provided) -> Data:
         return Data(location, [self._join(location.path, [location.path])])
 
-    def read_labels(self, location: Location, provided: Provided, count: int) -> Labels:
+    def read_labels(self, location: Location, provided: Provided, request: LabelRequest) -> Labels:
         raise InputError(
             f"{location}: {self.name} are not read as labels. Save the labels as an array, or give them with their "
             "inputs from a dataset of your own, named as FILE.py:NAME."
@@ -116,9 +118,10 @@ class _DatasetFormat(Format):
             require_numbers(array)
         return Data(location, inputs, dataset.labels if dataset.has_labels else None)
 
-    def read_labels(self, location: Location, provided: Provided, count: int) -> Labels:
+    def read_labels(self, location: Location, provided: Provided, request: LabelRequest) -> Labels:
         from bittrue.importer.data import datasets
 
+        require_one_order(request.files, location.path)
         return datasets.read(location, provided()).labels()
 
 
@@ -182,11 +185,11 @@ def read_data(named: PathLike, provided: Provided) -> Data:
         return _format_of(location).read(location, provided)
     file_format, folder = _open_folder(location.path)
     inputs, counts = file_format.read_folder(folder, provided)
-    return Data(location, [inputs], partial(folder.labels, counts))
+    files = [PurePosixPath(*file.relative_to(folder.path).parts) for file in folder.files]
+    return Data(location, [inputs], partial(folder.labels, counts), files if max(counts) == 1 else ())
 
 
-def read_labels(named: PathLike | None, inputs: Sequence[Data], count: int, provided: Provided) -> Labels:
-    """The labels of `count` inputs: those at a path, or else those that came with the inputs."""
+def _find_labels(named: PathLike | None, inputs: Sequence[Data], request: LabelRequest, provided: Provided) -> Labels:
     location = None if named is None else Location.of(named)
     for data in inputs:  # a dataset is not read twice, since it may give another order
         if data.labels is not None and (location is None or location.is_same(data.location)):
@@ -196,10 +199,18 @@ def read_labels(named: PathLike | None, inputs: Sequence[Data], count: int, prov
             "the inputs come without labels. Add --labels, or give a folder with a subfolder for each class."
         )
     if location.key is not None or not location.path.is_dir():
-        return _format_of(location).read_labels(location, provided, count)
+        return _format_of(location).read_labels(location, provided, request)
     labels = read_data(location.path, provided).labels
     assert labels is not None
     return labels()
+
+
+def read_labels(
+    named: PathLike | None, inputs: Sequence[Data], count: int, provided: Provided, classes: Classes | None = None
+) -> Labels:
+    """The labels of `count` inputs: those at a path, or else those that came with the inputs."""
+    request = LabelRequest(count, inputs[0].files if inputs else (), are_names=classes is not None)
+    return _find_labels(named, inputs, request, provided).with_classes(classes)
 
 
 def files_at(named: PathLike) -> list[Path]:

@@ -95,8 +95,8 @@ class ModelWithData:
 
     def labels(self, path: PathLike | None, classes: str | None = None) -> Labels:
         """Those at `path`, or else those that came with the inputs. `classes` is the text of --classes."""
-        labels = read_labels(path, self.found, self.require_inputs().count, provided)
-        return labels.with_classes(None if classes is None else read_classes(classes))
+        stated = None if classes is None else read_classes(classes)
+        return read_labels(path, self.found, self.require_inputs().count, provided, stated)
 
     def example(self, rows: int = 16) -> Batch | None:
         """The first inputs, if there are any."""

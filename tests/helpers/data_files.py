@@ -40,4 +40,4 @@ def inputs_at(path, shape, layout="chw"):
 
 
 def labels_at(path, count):
-    return np.concatenate(list(reader.read_labels(path, [], count, provided).with_classes(None).batches(2)))
+    return np.concatenate(list(reader.read_labels(path, [], count, provided).batches(2)))

@@ -130,7 +130,7 @@ def datasets():
 def test_datasets_keep_inputs_and_labels_together(datasets, name):
     state = torch.get_rng_state()
     data = read_data(f"sets.py:{name}", provided)
-    (labels,) = read_labels(f"./sets.py:{name}", [data], 5, provided).with_classes(None).batches(5)
+    (labels,) = read_labels(f"./sets.py:{name}", [data], 5, provided).batches(5)
     assert sorted(labels) == [0, 1, 2, 3, 4]
     assert len(data.inputs) == (2 if name == "two_inputs" else 1)
     assert np.array_equal(data.inputs[0].whole(), X[labels])

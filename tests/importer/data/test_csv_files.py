@@ -46,6 +46,8 @@ def with_column(cells, at_start=True):
         (",0,1,2\n" + with_column("012"), ""),
         ("Unnamed: 0,a,b,c\n" + with_column("012"), ""),
         ("0,1,2\n" + CLEAN, ":header"),
+        ("x1,x10,x2\n" + CLEAN, ":header"),
+        ("a,b,c,note\n" + with_column(["", "odd", ""], at_start=False), ":a..c"),
         (CLEAN, ":no-header"),
         (with_column(["cat", "dog", "cat"]), ":2..4"),
         ("0,1,2,label\n" + with_column("570", at_start=False), ":1..3"),
@@ -62,6 +64,9 @@ def test_inputs(text, key):
     [
         ("0,1,2\n" + CLEAN, "", r"row 1 \(0, 1, 2\) can be a header or the first input.*x.csv:header.*x.csv:no-header"),
         ("1,2,3\n" + CLEAN, "", "can be a header or the first input"),
+        ("2,0,1\n" + CLEAN, "", "can be a header or the first input"),
+        ("x1,x10,x2\n" + CLEAN, "", "order of the file or in that of their headings"),
+        (CLEAN + "1,2,\n", "", "row 4, column 3 is empty"),
         ("x,5,6\n" + CLEAN, "", "can be a header or the first input"),
         ("label,400,410,420\n" + with_column("570"), ":2..4", "x.csv:header,2..4"),
         (with_column("570"), "", r"has 4 values to a row.*x.csv:1\.\.3 or x.csv:2\.\.4"),
@@ -125,7 +130,9 @@ def test_one_hot_labels_that_start_as_a_header_would():
     [
         ("0\n0\n2\n1\n", "can be a header or a label, of which there would be 4 for 3 inputs"),
         ("ant\nbee\nant\ncat\n", "can be a header or a label"),
-        ("2\nN/A\n1\n", "reads as numbers, such as '1', beside 'N/A'"),
+        ("2\nN/A\n1\n", "row 2, column 1 holds 'N/A'"),
+        ("#DIV/0!\n2\n1\n", r"2 row\(s\) below its header \(#DIV/0!\)"),
+        ("dog,cat\n1,0\n0,1\n1,0\n", "order of the file or in that of their headings"),
         ("file,kind\na.png,ant\nb.png,cat\nc.png,bee\n", "as in x.csv:kind"),
     ],
 )

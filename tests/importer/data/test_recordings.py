@@ -10,6 +10,7 @@ import pytest
 from PIL import Image
 
 from bittrue import BittrueError, BittrueWarning
+from bittrue.importer.data.reader import read_data, read_labels
 
 from helpers.data_files import inputs_at, labels_at, save_by_class, save_image, save_sound
 
@@ -165,3 +166,22 @@ def test_a_folder_of_arrays_or_tables(suffix, save):
     order = save_by_class("set", PIXELS, [1, 0, 2, 0], "abc", save, suffix)
     assert np.array_equal(inputs_at("set", (5, 6)), PIXELS[order])
     assert labels_at("set", 4).tolist() == [0, 0, 1, 2]
+
+
+def test_labels_beside_a_folder_are_paired_by_file_name():
+    for number in (1, 2, 10):
+        save_image(f"set/{number}.png", GREY)
+
+    def labels(text, named):
+        Path("y.csv").write_text(text)
+        (found,) = read_labels(named, [read_data("set", dict)], 3, dict).batches(3)
+        return found.tolist()
+
+    assert labels("file,kind\nset\\2.png,4\nset\\1.png,3\nset\\10.png,5\nset\\11.png,6\n", "y.csv:kind") == [3, 5, 4]
+    assert labels("id,kind\n1,ant\n2,bee\n10,cat\n", "y.csv:kind") == [0, 2, 1]
+    with pytest.raises(BittrueError, match="has no row for 10.png"):
+        labels("1.png,7\n2.png,8\n3.png,9\n", "y.csv:2")
+    np.save("y.npy", [7, 8, 9])
+    for named in ("y.csv", "y.npy"):
+        with pytest.raises(BittrueError, match="10.png comes before 2.png"):
+            labels("7\n8\n9\n", named)
