@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from bittrue._diff import diff
     from bittrue._evaluate import evaluate
     from bittrue._export import export
+    from bittrue._firmware import firmware
     from bittrue._inspect import inspect
     from bittrue._load import load
     from bittrue._prepare_qat import prepare_qat
@@ -42,6 +43,7 @@ __all__ = [
     "diff",
     "evaluate",
     "export",
+    "firmware",
     "golden",
     "inspect",
     "load",

@@ -40,6 +40,7 @@ def record(
     c_header: PathLike | None = None,
     no_bias: Sequence[int] = (),
     sequence: bool | None = None,
+    name: str | None = None,
 ) -> Recording:
     """Record a golden set from the inputs in `example` and from others that are chosen to find faults.
 
@@ -47,7 +48,7 @@ def record(
     `check` can load them again; one made from a module needs that module passed to `check`. A module has its own
     `device` and `avg_pool_rounding`, which these must not contradict. `vectors` is at most 1,024. `force` replaces
     a set that is there, and a file in the place of the C header. The set of a sequence has as many more vectors
-    as it takes to fill the state.
+    as it takes to fill the state. `name` starts every symbol of the C header.
     """
     require_count(vectors)
     if avg_pool_rounding not in (False, True):
@@ -56,11 +57,11 @@ def record(
         source = Source(
             model, checkpoint, device, args or {}, bool(avg_pool_rounding), no_bias=tuple(no_bias), sequence=sequence
         )
-        destination = operations.claim_destination(Path(folder), source, c_header, Overwrite(force))
+        destination = operations.claim_destination(Path(folder), source, c_header, Overwrite(force), name)
         return operations.record_source(source, example, destination, vectors)
     if checkpoint is not None or args or no_bias:
         raise InputError("checkpoint and args go with a model file. For a module, load the weights into it first.")
-    destination = operations.claim_destination(Path(folder), None, c_header, Overwrite(force))
+    destination = operations.claim_destination(Path(folder), None, c_header, Overwrite(force), name)
     opened = as_model(model, example)
     if sequence and not opened.has_state:
         raise InputError("the model carries no state. Leave out sequence=, or give it to bittrue.load.")

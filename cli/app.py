@@ -9,7 +9,21 @@ from typing import Annotated, Any
 import typer
 
 import bittrue
-from bittrue.cli import compare, convert, demo, describe, diff, evaluate, export, golden, inspect, output, quantize, run
+from bittrue.cli import (
+    compare,
+    convert,
+    demo,
+    describe,
+    diff,
+    evaluate,
+    export,
+    firmware,
+    golden,
+    inspect,
+    output,
+    quantize,
+    run,
+)
 from bittrue.cli.help import Command, Group
 from bittrue.cli.writing import guarded
 from bittrue.files import BittrueError, BittrueWarning, MismatchError, brief
@@ -33,6 +47,7 @@ _COMMANDS = (
     guarded(inspect.inspect),
     guarded(diff.diff),
     guarded(describe.describe),
+    guarded(firmware.firmware),
     guarded(quantize.quantize, more_outputs=("policy",)),
     guarded(convert.convert),
     guarded(demo.demo),

@@ -26,6 +26,7 @@ Device = Annotated[
     typer.Option("--device", metavar="NAME", help="Load the sources for this device. Default: each set's own."),
 ]
 
+_NAME = "Start every symbol of the C header with this, so that two models can share a program."
 _OUTPUTS = "Check a board's serial log or dump instead. If it differs, say which other device gives those results."
 
 _COVERAGE_COLUMNS = ("possible", "chosen", "random")
@@ -79,6 +80,7 @@ def record(
     vectors: Annotated[int, typer.Option(metavar="N", help=f"How many inputs to keep, at most {MOST_VECTORS:,}.")] = 16,
     force: Annotated[bool, typer.Option("--force", help="Replace a set, or a file that is in the way.")] = False,
     c_header: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the vectors as C arrays.")] = None,
+    name: Annotated[str | None, typer.Option("--name", metavar="NAME", help=_NAME)] = None,
     sequence: AsSequence = False,
     reset: Reset = False,
     json: Json = None,
@@ -89,7 +91,7 @@ def record(
     from bittrue.simulator.golden import locations, operations
 
     locations.require_apart(output, json)
-    destination = operations.claim_destination(output, model.source(), c_header, overwrite)
+    destination = operations.claim_destination(output, model.source(), c_header, overwrite, name)
     subject = model.open(inputs, sequence=sequence_choice(sequence, reset))
     room = MOST_VECTORS if subject.model.is_sequence else vectors
     example = subject.example(max(room + 1, _LEAST_INPUTS_READ))  # one more shows that not all of them fit

@@ -20,7 +20,7 @@ from bittrue.files.seals import with_unix_line_endings
 
 _FORMAT = "bittrue-written-files"
 _VERSION = 1
-_TEXT_SUFFIXES = (".py", ".yaml", ".json")
+_TEXT_SUFFIXES = (".py", ".yaml", ".json", ".c", ".cpp", ".h")
 _FINE_TUNED = "fine-tuned"  # in place of a checksum, so that the file counts as changed
 
 
@@ -61,10 +61,11 @@ class FolderKind:
     names: str  # a regular expression for every file that it can write. No record makes it touch another.
     # For a folder without a record, as releases 0.1.0 wrote them: the command's files, and whether each is unchanged
     find_unrecorded: Callable[[Path], Mapping[str, bool]] = _none_found
+    member: str = ""  # where several of the command's outputs may share a folder, the name of this one
 
     @property
     def record_name(self) -> str:
-        return f".bittrue-{self.command}.json"
+        return f".bittrue-{self.command}-{self.member}.json" if self.member else f".bittrue-{self.command}.json"
 
     def _read_record(self, folder: Path) -> dict[str, str]:
         """The checksums by file name. A record that is missing or damaged vouches for nothing."""

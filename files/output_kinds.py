@@ -22,6 +22,7 @@ _REPORT_KEYS = {
     "inspect": {"device", "fits", "layers", "totals", "limits", "violations"},
     "diff": {"description", "equal", "differences", "matched", "first"},
     "describe": {"folder", "device", "layers", "options", "command", "cycles"},
+    "firmware": {"folder", "device", "name", "files", "exact", "notes"},
     "quantize": {"path", "method", "layers"},
     "quantize --check": {"equal", "layers"},
     "convert": {"device", "inputs", "outputs", "layers", "rewrites", "files"},

@@ -37,6 +37,10 @@ from bittrue.targets.max7800x.placement.steps import Network
 _UNTRAINED = "Without a checkpoint, only the structure is compared: not weights, bits, shifts, values or bias memory."
 
 
+def _setting_of(model: Model) -> Setting:
+    return Setting(device_of(model), simulate=True, round_avg=model.round_avg, enforce_limits=False)
+
+
 def _without_bits_and_shifts(description: Description) -> Description:
     layers = tuple(replace(layer, quantization=None, output_shift=None) for layer in description.layers)
     return replace(description, layers=layers)
@@ -149,6 +153,18 @@ def _check_placement(described: Described, matched: Mapping[str, str]) -> tuple[
     return _as_differences("placement", every_fault(described), matched), [*notes, *not_checked(network)]
 
 
+def match(
+    model: Model, description: Description, checkpoint: Checkpoint, no_bias: Sequence[int] = ()
+) -> tuple[Matching, list[ops.Op], Described | None]:
+    """The matching, the model's steps that are left to the host, and the description as a model if it builds."""
+    model_graph = with_glue_folded(model.graph)
+    setting = _setting_of(model)
+    lowered = Lowering(FromCheckpoint(description, checkpoint, no_bias), model.input_shapes[0], setting)
+    described = _as_the_generator_loads_it(lowered, setting, no_bias)
+    lowered.graph = without_identities(lowered, model_graph)
+    return *_best_matching(model_graph, lowered), described
+
+
 def diff(
     model: Model,
     description: Description,
@@ -162,14 +178,9 @@ def diff(
             f"{description.path}: a description has one input, and the model has {len(model.input_shapes)}."
         )
     is_trained = batches is not None
-    model_graph = with_glue_folded(model.graph)
-    setting = Setting(device_of(model), simulate=True, round_avg=model.round_avg, enforce_limits=False)
-    weights = FromCheckpoint(description if is_trained else _without_bits_and_shifts(description), checkpoint, no_bias)
-    lowered = Lowering(weights, model.input_shapes[0], setting)
-    described = _as_the_generator_loads_it(lowered, setting, no_bias)
-
-    lowered.graph = without_identities(lowered, model_graph)
-    matching, left_to_host = _best_matching(model_graph, lowered)
+    compared = description if is_trained else _without_bits_and_shifts(description)
+    matching, left_to_host, described = match(model, compared, checkpoint, no_bias)
+    lowered = matching.lowered
     matched = {lowered.origins[pair.described.name].label: pair.model_layer for pair in matching.pairs}
     differences, weights_line_up = _structural_differences(matching, matched)
     notes = _notes_on_host(left_to_host, model.tail)
@@ -178,7 +189,7 @@ def diff(
     first = None
     if described is not None and weights_line_up:
         if not is_trained:
-            described = _with_blank_weights(description, described, setting)
+            described = _with_blank_weights(description, described, _setting_of(model))
         faults, placement_notes = _check_placement(described, matched)
         differences += faults
         notes += placement_notes

@@ -69,7 +69,7 @@ def firmware_of(model: Model) -> FirmwareLayout | None:
 
 def warn_unless_unloadable(firmware: FirmwareLayout | None, header: Path) -> None:
     if firmware and firmware["wide"] is None:
-        warn(f"{header}: has no golden_unload, as cnn_unload misreads these outputs. bittrue inspect says why.")
+        warn(f"{header}: has no golden_unload, as cnn_unload misreads these outputs. Use bittrue firmware --golden.")
 
 
 def _input_arrays(firmware: FirmwareLayout, inputs: Array) -> list[FirmwareArray]:

@@ -40,15 +40,20 @@ def chip_outputs(golden: GoldenSet) -> Arrays:
 
 
 def _array_lines(
-    name: str, rows: Array, comment: str, final_scale: int | None = None, as_text: Callable[[int], str] = repr
+    prefix: str,
+    name: str,
+    rows: Array,
+    comment: str,
+    final_scale: int | None = None,
+    as_text: Callable[[int], str] = repr,
 ) -> list[str]:
-    """The macros and the definition of `golden_NAME`, which has one row for each vector."""
-    macro = f"GOLDEN_{name.upper()}"
+    """The macros and the definition of `PREFIX_NAME`, which has one row for each vector."""
+    macro = f"{prefix}_{name}".upper()
     c_type = _C_FLOAT_TYPES.get(rows.dtype.name, f"{rows.dtype}_t")
     lines = ["", f"#define {macro}_SIZE {rows[0].size} /* {comment} */"]
     if final_scale is not None:
         lines.append(f"#define {macro}_FINAL_SCALE ({final_scale})")
-    lines.append(f"static const {c_type} golden_{name}[GOLDEN_VECTORS][{macro}_SIZE] = {{")
+    lines.append(f"static const {c_type} {prefix}_{name}[{prefix.upper()}_VECTORS][{macro}_SIZE] = {{")
     for row in rows:
         numbers = ", ".join(map(as_text, row.ravel().tolist()))
         lines += textwrap.wrap(
@@ -73,23 +78,27 @@ def _opening_comment(golden: GoldenSet) -> list[str]:
 
 def unsealed_text(golden: GoldenSet, name: str) -> str:
     """The text of a header file of this name, without the checksum."""
-    guard = "BITTRUE_" + re.sub(r"[^A-Z0-9]", "_", name.upper())
+    own_name = golden.manifest.get("c_name")
+    start = f"{own_name}_" if own_name else ""
+    prefix = f"{start}golden"
+    guard = f"{start.upper()}BITTRUE_" + re.sub(r"[^A-Z0-9]", "_", name.upper())
     lines = _opening_comment(golden)
     lines += [f"#ifndef {guard}", f"#define {guard}", "", "#include <stdint.h>", ""]
-    lines.append(f"#define GOLDEN_VECTORS {golden.count}")
+    lines.append(f"#define {prefix.upper()}_VECTORS {golden.count}")
     if golden.is_sequence:
-        lines.append("#define GOLDEN_SEQUENCE 1 /* run the vectors in order from the initial state, with no reset */")
+        remark = "/* run the vectors in order from the initial state, with no reset */"
+        lines.append(f"#define {prefix.upper()}_SEQUENCE 1 {remark}")
     for index, rows in enumerate(golden.inputs):
-        lines += _array_lines(f"input{index}", rows, _shape_comment(rows))
+        lines += _array_lines(prefix, f"input{index}", rows, _shape_comment(rows))
     outputs = chip_outputs(golden)
     for index, (rows, entry) in enumerate(zip(outputs, golden.manifest["outputs"])):
         final_scale = entry["final_scale"] if golden.has_simulate_mode else None
-        lines += _array_lines(f"output{index}", rows, _shape_comment(rows), final_scale)
+        lines += _array_lines(prefix, f"output{index}", rows, _shape_comment(rows), final_scale)
     firmware = golden.manifest.get("firmware")
     if firmware:
         for array in board.firmware_arrays(firmware, golden.inputs[0], outputs, golden.is_sequence):
-            holds_words = array.rows.dtype.kind == "u"
-            lines += _array_lines(array.name, array.rows, array.comment, as_text=hex if holds_words else repr)
+            as_text = hex if array.rows.dtype.kind == "u" else repr
+            lines += _array_lines(prefix, array.name, array.rows, array.comment, as_text=as_text)
     return "\n".join([*lines, "", "#endif", ""])
 
 

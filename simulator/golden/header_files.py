@@ -37,7 +37,7 @@ def _starts_with_mark(path: Path) -> bool:
 
 def _definitions(text: bytes) -> bytes:
     """A header's arrays with their sizes and load addresses, without white space. Empty if it has none."""
-    found = re.search(rb"#defineGOLDEN_VECTORS.*};", b"".join(text.split()), re.DOTALL)
+    found = re.search(rb"#define\w{0,50}GOLDEN_VECTORS.*};", b"".join(text.split()), re.DOTALL)
     return found[0] if found else b""
 
 
@@ -73,6 +73,14 @@ def of_earlier_set(folder: Path) -> Path | None:
         path = recorded_with(folder, store.read_manifest(folder))
         return path if path and is_header(path) else None
     except InputError:  # there is no such set, or it is damaged
+        return None
+
+
+def name_in_earlier_set(folder: Path) -> str | None:
+    """What the symbols in that set's header start with, if it was given a name."""
+    try:
+        return store.read_manifest(folder).get("c_name")
+    except InputError:
         return None
 
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from bittrue.exporter.firmware.names import require_name
 from bittrue.files import InputError, PathLike, place, reading, values
 from bittrue.files.outputs import Overwrite
 from bittrue.graph.model import Model
@@ -38,6 +39,7 @@ class Destination:
 
     folder: Path
     c_header: Path | None
+    c_name: str | None = None  # what the header's symbols start with
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,7 @@ class ExternalResults:
 
 
 def claim_destination(
-    folder: Path, source: Source | None, c_header: PathLike | None, overwrite: Overwrite
+    folder: Path, source: Source | None, c_header: PathLike | None, overwrite: Overwrite, name: str | None = None
 ) -> Destination:
     """Refuse unless a new set and its header may be written. With no header named, that of a replaced set is kept."""
     if not overwrite.force:
@@ -73,7 +75,11 @@ def claim_destination(
     require_apart(folder, c_header, sources=source_paths)
     header = header_files.of_earlier_set(folder) if c_header is None else Path(c_header)
     header_files.require_replaceable(folder, header, overwrite.protecting(*source_paths))
-    return Destination(folder, header)
+    if name is None:
+        return Destination(folder, header, header_files.name_in_earlier_set(folder) if c_header is None else None)
+    if header is None:
+        raise InputError("--name (name=) is for the symbols of a C header. Add --c-header FILE, or leave it out.")
+    return Destination(folder, header, require_name(name))
 
 
 def _require_right_placement(model: Model, consequence: str) -> None:
@@ -104,7 +110,7 @@ def record(model: Model, example: Any, source: Source | None, destination: Desti
     provenance = _provenance(model, source, destination.folder)
     choose = sequences.choose if reference.is_sequence else choosing.choose
     vectors = choose(reference, given, count)
-    recording.record(reference, vectors, provenance, destination.folder, destination.c_header)
+    recording.record(reference, vectors, provenance, destination.folder, destination.c_header, destination.c_name)
     manifest = store.read(destination.folder).manifest
     return Recording(destination.folder, manifest["mode"], manifest["vectors"], manifest["coverage"])
 
@@ -277,5 +283,5 @@ def update(
     result = _check_loaded(golden, model, source)
     coverage = choosing.measure(reference, golden.inputs) if reference.has_graph else None
     vectors = choosing.Vectors(golden.inputs, golden.manifest["vectors"], coverage)
-    recording.record(reference, vectors, provenance, folder, header, write_header)
+    recording.record(reference, vectors, provenance, folder, header, golden.manifest.get("c_name"), write_header)
     return result

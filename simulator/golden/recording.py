@@ -151,11 +151,13 @@ def record(
     provenance: Provenance,
     folder: Path,
     c_header: Path | None,
+    c_name: str | None,
     write_header: bool = True,
 ) -> None:
     """`model` has been through `with_reference`.
 
     The set names `c_header` even without `write_header`. Any other header of bittrue's in the folder is written again.
+    `c_name` is what the headers' symbols start with.
     """
     inputs = vectors.inputs
     mode, stored_model = _export(model, inputs)
@@ -181,6 +183,8 @@ def record(
         "coverage": vectors.coverage,
         "layers": taking.layers(model),
     }
+    if c_name:
+        manifest["c_name"] = c_name
     if provenance.firmware:
         manifest["firmware"] = provenance.firmware
     if model.is_sequence:

@@ -16,6 +16,7 @@ from typing import Any
 
 import onnx
 
+from bittrue.exporter.firmware.names import require_name
 from bittrue.files import InputError, arrays, listing, onnx_cases
 from bittrue.files.onnx_reading import read_onnx
 from bittrue.files.paths import (
@@ -164,6 +165,8 @@ def _require_types(manifest: Manifest) -> None:
     """Once the checksum is right, only a forged manifest fails here."""
     options = manifest["options"]
     _require_all(str, [manifest["mode"], options["device"], manifest.get("c_header") or ""])
+    if "c_name" in manifest:
+        require_name(manifest["c_name"])
     _require_all(str, [*manifest["tail"], *manifest["vectors"]])
     _require_all(str, [*manifest["libraries"].values(), *manifest["files"].values()])
     _require_all(str, (manifest.get("coding") or {}).values())

@@ -6,8 +6,8 @@ from bittrue.graph.model import Model
 from bittrue.simulator.builds.rereading import network_of
 from bittrue.simulator.engines.litert.standard_file import StandardFile
 from bittrue.simulator.inspection.result import ArenaEstimate
-from bittrue.targets.tflite_micro.arena.estimate import estimate_arena, has_unusable_offline_plan
-from bittrue.targets.tflite_micro.arena.kernels import WITH_STATE, Core
+from bittrue.targets.tflite_micro.arena.estimate import can_estimate, estimate_arena, has_unusable_offline_plan
+from bittrue.targets.tflite_micro.arena.kernels import Core
 
 _BASIS = (
     "The estimate follows the allocations of tflite-micro of 2026-08 with CMSIS-NN: the tensors as its planner lays "
@@ -20,10 +20,8 @@ _NO_FILE = "It is for the file that bittrue export --mode tflite writes from thi
 
 
 def _estimate(network: Network, *remarks: str) -> ArenaEstimate | None:
-    if any(operator.kind in WITH_STATE for operator in network.operators):
+    if not can_estimate(network):
         return None
-    if any(tensor.dtype in ("int16", "int4") for tensor in network.tensors):
-        return None  # their kernels ask for other buffers, which were not measured
     by_core = {core: estimate_arena(network, core) for core in Core}
     basis = [_BASIS, *remarks]
     if has_unusable_offline_plan(network):

@@ -58,6 +58,9 @@ class MicroBuild(Target):
     first_scale_only: frozenset[str] = frozenset()  # the kernels that take channel 0's weight scale for all channels
     ignored_options: frozenset[tuple[str, str]] = frozenset()  # each is an operator's kind, and the option's name
     mean_kernel: MeanKernel = MeanKernel.ONE_MULTIPLIER
+    # For generated C++: where its headers are, and what its AllocateTensors takes.
+    header_folder: str = "tensorflow/lite"
+    allocation_arguments: str = ""
 
     def arithmetic(self, kernel: str) -> Arithmetic:
         precision = np.float32 if kernel in self.float32_multipliers else np.float64
@@ -106,6 +109,8 @@ EDGE_IMPULSE = replace(
     name="edge-impulse",
     float32_multipliers=ARDUINO.float32_multipliers - {"SUB", "RELU"},
     mean_kernel=MeanKernel.FLOAT_UNLESS_IMAGE,
+    header_folder="edge-impulse-sdk/tensorflow/lite",
+    allocation_arguments="true",
 )
 BUILDS = {
     build.name: build

@@ -96,7 +96,7 @@ def _unloading_traps(network: Network) -> Iterator[str]:
             wrongly_unloaded,
             "cnn_unload returns other values or another order for an output that has a write_gap, starts inside an "
             "instance, is wide with several pixels and a partial group of 4 channels, or stands beside one of another "
-            "width. Read data memory directly.",
+            "width. Use the net_unload that bittrue firmware writes in its place.",
         )
     else:
         yield from _note_on(

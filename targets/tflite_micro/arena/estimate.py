@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from bittrue.files.tflite.model import Network, Operator, Tensor
-from bittrue.targets.tflite_micro.arena.kernels import KERNELS, Core, Kernel
+from bittrue.targets.tflite_micro.arena.kernels import KERNELS, WITH_STATE, Core, Kernel
 from bittrue.targets.tflite_micro.arena.planner import ALIGNMENT, Buffer, head_bytes, round_up
 
 _OFFLINE_PLAN_ENTRY = "OfflineMemoryAllocation"
@@ -64,23 +64,27 @@ class _Tail:
             self.size = round_up(self.size + size, alignment)
 
 
-def _description_bytes(tensor: Tensor) -> int:
+def tensor_bytes(tensor: Tensor) -> int:
+    return math.prod(tensor.shape) * _BYTES_PER_VALUE.get(tensor.dtype, 1)
+
+
+def description_bytes(tensor: Tensor) -> int:
     """A kernel or the application gets a tensor as a full description, with a counted list of its zero points."""
     if not len(tensor.scales):
         return _TENSOR_DESCRIPTION
     return _TENSOR_DESCRIPTION + _QUANTIZATION_DESCRIPTION + _WORD * (1 + len(tensor.scales))
 
 
-def _touched_tensors(operator: Operator) -> list[Tensor]:
+def touched_tensors(operator: Operator) -> list[Tensor]:
     return [tensor for tensor in (*operator.inputs, *operator.outputs) if tensor is not None]
 
 
 def has_unusable_offline_plan(network: Network) -> bool:
     """Whether the file has a plan that is not one for its tensors. The estimate leaves such a plan out."""
-    return _OFFLINE_PLAN_ENTRY in network.metadata and _offline_plan(network) is None
+    return _OFFLINE_PLAN_ENTRY in network.metadata and offline_plan(network) is None
 
 
-def _offline_plan(network: Network) -> list[int] | None:
+def offline_plan(network: Network) -> list[int] | None:
     """The offset of each tensor. The entry is int32: a version, a subgraph, the count of tensors, and their offsets."""
     entry = network.metadata.get(_OFFLINE_PLAN_ENTRY)
     count = len(network.tensors)
@@ -90,21 +94,21 @@ def _offline_plan(network: Network) -> list[int] | None:
     return offsets if listed == count and min(offsets) >= _LEFT_TO_THE_PLANNER else None
 
 
-def _tensor_buffers(network: Network, plan: list[int] | None) -> list[Buffer]:
+def tensor_buffers(network: Network, plan: list[int] | None) -> list[Buffer]:
     """The inputs are written at step 0, and each operator is one further step. No operator works in place."""
     first_steps = dict.fromkeys(network.inputs, 0)
     last_steps = dict.fromkeys(network.inputs, 0)
     for step, operator in enumerate(network.operators, 1):
         for tensor in operator.outputs:
             first_steps.setdefault(tensor, step)
-        for tensor in _touched_tensors(operator):
+        for tensor in touched_tensors(operator):
             last_steps[tensor] = step
     for tensor in network.outputs:
         last_steps[tensor] = len(network.operators)
 
     buffers = []
     for number, tensor in enumerate(network.tensors):
-        size = math.prod(tensor.shape) * _BYTES_PER_VALUE.get(tensor.dtype, 1)
+        size = tensor_bytes(tensor)
         if tensor.data is None and size:
             offset = None if plan is None or plan[number] == _LEFT_TO_THE_PLANNER else plan[number]
             buffers.append(Buffer(size, first_steps.get(tensor, _NEVER), last_steps.get(tensor, _NEVER), offset))
@@ -113,6 +117,12 @@ def _tensor_buffers(network: Network, plan: list[int] | None) -> list[Buffer]:
 
 def _scratch_request_bytes(count: int) -> int:
     return _SCRATCH_REQUEST * (count + _SPARE_SCRATCH_REQUESTS)
+
+
+def can_estimate(network: Network) -> bool:
+    """False for a network with state, int16 activations or 4-bit weights, whose kernels' buffers were not measured."""
+    has_state = any(operator.kind in WITH_STATE for operator in network.operators)
+    return not has_state and not any(tensor.dtype in ("int16", "int4") for tensor in network.tensors)
 
 
 def estimate_arena(network: Network, core: Core) -> Arena:
@@ -135,13 +145,13 @@ def estimate_arena(network: Network, core: Core) -> Arena:
         for size in requests.persistent:
             tail.allocate(size)
         scratch += [Buffer(size, step, step) for size in requests.scratch]
-        descriptions = kernel.lookups * sum(map(_description_bytes, _touched_tensors(operator)))
+        descriptions = kernel.lookups * sum(map(description_bytes, touched_tensors(operator)))
         setup_bytes = max(setup_bytes, tail.size + _scratch_request_bytes(len(scratch)) + descriptions)
     tail.allocate(_WORD * len(scratch), _WORD)  # the address of each
 
     # The head is planned.
-    plan = _offline_plan(network)
-    buffers = _tensor_buffers(network, plan) + scratch
+    plan = offline_plan(network)
+    buffers = tensor_buffers(network, plan) + scratch
     lifetimes = _WORD + _LIFETIME_RECORD * (len(network.tensors) + len(scratch))
     planning = round_up(_scratch_request_bytes(len(scratch)) + lifetimes) + _PLANNER_RECORD * len(buffers)
     setup_bytes = max(setup_bytes, round_up(tail.size) + planning)
@@ -149,5 +159,5 @@ def estimate_arena(network: Network, core: Core) -> Arena:
     # The inputs and the outputs are described for the application.
     for ports in (network.inputs, network.outputs):
         tail.allocate(_WORD * len(ports))
-        tail.allocate(sum(map(_description_bytes, ports)), _WORD)
+        tail.allocate(sum(map(description_bytes, ports)), _WORD)
     return Arena(head_bytes(buffers), tail.size, setup_bytes, follows_offline_plan=plan is not None)
