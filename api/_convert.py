@@ -26,7 +26,8 @@ def convert(
     """A float torch model, ONNX file or TFLite file, for a MAX7800x or for "tflite-micro". The model is left as it is.
 
     `calibration` is an iterable of batches of the model's inputs, and is read once. A batch is a tensor or an array,
-    a tuple of several inputs, or either with labels. Only a quantized ONNX file for "tflite-micro" needs none.
+    a tuple of several inputs, or either with labels. It may also be a path, as `--calibration` takes it.
+    Only a quantized ONNX file for "tflite-micro" needs none.
     On a MAX7800x, `max_weight_bytes` or a QAT `policy` gives each layer its own weight bits.
     For tflite-micro, the file is rewritten so that every build computes it alike, unless `portable` is false.
     There, `activation_bits` may be 16, for a network that 8 bits ruin.

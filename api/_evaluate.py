@@ -1,12 +1,15 @@
 """`bittrue.evaluate`."""
 
 import functools
+import os
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
+from bittrue.files import PathLike
 from bittrue.simulator.analysis import evaluation, python_batches
 from bittrue.simulator.analysis.float_models import open_float_model
 from bittrue.simulator.engines.registry import open_engine
+from bittrue.simulator.loading.model_with_data import with_data_at
 from bittrue.simulator.loading.objects import AnyModel, as_scored_model
 from bittrue.simulator.loading.scoring import open_scoring
 from bittrue.simulator.reports.progress import with_progress_bar
@@ -18,7 +21,7 @@ if TYPE_CHECKING:
 def evaluate(
     model: "AnyModel | Conversion",
     example: Any,
-    batches: Iterable[Any],
+    batches: Iterable[Any] | PathLike,
     *,
     engine: str | None = None,
     progress: bool | None = None,
@@ -45,9 +48,27 @@ def evaluate(
     `input_range="chip"` must confirm where the float model's data is whole numbers too. For any other standard int8
     model, "real" quantizes the data with the input's scale.
 
+    `batches` may also be the path of data that has its labels, such as a folder with a subfolder for each class. It is
+    read as `--inputs` is, and `input_range` is then any `--input-range`.
+
     `progress` shows a bar, by default on a terminal. Under `torch.distributed`, every process calls this with the
     same batches and gets the totals; with `split=False`, each brings its own part of the data instead.
     """
+    if isinstance(batches, str | os.PathLike):
+        opened, coding, _ = as_scored_model(model, example, "real" if input_range == "real" else None)
+        with open_scoring(metric, ignore_label, unfold, threshold) as scoring:
+            data = with_data_at(batches, opened, coding, input_range, is_decoded=not scoring.is_of_classes)
+            return evaluation.evaluate_files(
+                data.require_inputs(),
+                data.labels(None),
+                open_engine(opened, engine),
+                scoring,
+                coding,
+                float_model,
+                progress=lambda items, _, title: iter(with_progress_bar(items, title, progress)),
+                split=split,
+            )
+
     opened, coding, is_real = as_scored_model(model, example, input_range)
     needs_encode = is_real and coding is not None
     beside = None if float_model is None else open_float_model(float_model, opened, needs_encode)

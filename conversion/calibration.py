@@ -44,9 +44,7 @@ def _batches(calibration: Any, model: nn.Module) -> Iterator[Calibration]:
     elif isinstance(calibration, tuple) and all(isinstance(part, Tensor | np.ndarray) for part in calibration):
         needs = [p for p in inspect.signature(model.forward).parameters.values() if p.default is p.empty]
         calibration = [calibration] if len(needs) == len(calibration) > 1 else calibration
-    if isinstance(calibration, str | bytes) or not (
-        hasattr(calibration, "__iter__") or hasattr(calibration, "__len__")
-    ):
+    if isinstance(calibration, bytes) or not (hasattr(calibration, "__iter__") or hasattr(calibration, "__len__")):
         raise InputError(
             f"the calibration is a {type(calibration).__name__}. Give an iterable of batches, such as [x]."
         )

@@ -2,29 +2,20 @@
 
 import copy
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 import torch
 from torch import nn
 
+from bittrue.conversion.from_onnx.module import OnnxModel
 from bittrue.files import InputError, PathLike, brief
 from bittrue.files.forms import Sounds
-from bittrue.files.onnx_reading import read_onnx
 from bittrue.files.samples import InputFiles, Shapes, parse_shape
 from bittrue.files.stored import StoredArray
-from bittrue.files.values import Batch, Shape, check_size
+from bittrue.files.values import Batch, Shape
 from bittrue.importer.data.reader import read_data
 from bittrue.simulator.loading.provided_modules import provided
 
 _TRIED_INPUTS = 2  # more than one, so that no layer takes the batch axis for its channel
-
-
-def open_files(paths: Sequence[PathLike]) -> InputFiles:
-    files = InputFiles([array for path in paths for array in read_data(path, provided).inputs])
-    for array in files.arrays:
-        if len(array.shape) < 2:
-            raise InputError(f"{array}: has shape {array.shape}. Give a batch of inputs, along the first axis.")
-    return files
 
 
 def _possible_shapes(array: StoredArray) -> list[Shape]:
@@ -36,15 +27,8 @@ def _possible_shapes(array: StoredArray) -> list[Shape]:
     return sorted(usual, key=lambda shape: len(shape) > 1) if isinstance(array.form, Sounds) else usual
 
 
-def _declared_shapes(path: Path) -> list[Shape]:
-    """Of an ONNX file's inputs, without the batch axis. A size that is left open is 0."""
-    graph = read_onnx(path).graph
-    constants = {tensor.name for tensor in graph.initializer}
-    ports = [port for port in graph.input if port.name not in constants]
-    return [tuple(max(axis.dim_value, 0) for axis in port.type.tensor_type.shape.dim[1:]) for port in ports]
-
-
 def _shape_for_port(array: StoredArray, declared: Shape) -> Shape:
+    """`declared` is the shape of a file's input, with 0 for a size that it leaves open."""
     if array.form is not None and declared and all(declared):
         return declared
     possible = _possible_shapes(array)
@@ -77,23 +61,31 @@ def _shapes_for_module(model: nn.Module, arrays: Sequence[StoredArray]) -> Shape
     )
 
 
-def shapes_for(model: nn.Module | Path, files: InputFiles, named: Sequence[str] = ()) -> Shapes:
-    """The shape of each input. `named` has the texts of --input-shape."""
-    if named:
-        shapes = tuple(parse_shape(text) for text in named)
-        for shape in shapes:
-            check_size(shape)
-        return shapes
-    if not any(array.form for array in files.arrays):
-        return tuple(array.shape[1:] for array in files.arrays)
-    if isinstance(model, nn.Module):
-        return _shapes_for_module(model, files.arrays)
-    declared = _declared_shapes(model)
-    declared += [()] * len(files.arrays)  # the conversion reports a wrong number of files
-    return tuple(_shape_for_port(array, port) for array, port in zip(files.arrays, declared))
+class CalibrationFiles:
+    """A path for each of the model's inputs, or one that holds them all. `input_shapes` are texts of --input-shape."""
 
+    def __init__(self, paths: Sequence[PathLike], input_shapes: Sequence[str] = ()) -> None:
+        self.files = InputFiles([array for path in paths for array in read_data(path, provided).inputs])
+        for array in self.files.arrays:
+            if len(array.shape) < 2:
+                raise InputError(f"{array}: has shape {array.shape}. Give a batch of inputs, along the first axis.")
+        self._named_shapes = tuple(parse_shape(text) for text in input_shapes)
 
-def batches_at(path: PathLike, model: nn.Module | PathLike) -> Iterator[Batch]:
-    """The calibration that a caller in Python names by its path."""
-    files = open_files([path])
-    return files.raw_batches(shapes_for(model if isinstance(model, nn.Module) else Path(model), files))
+    def _shapes(self, model: nn.Module) -> Shapes:
+        arrays = self.files.arrays
+        if self._named_shapes:
+            return self._named_shapes
+        if not any(array.form for array in arrays):
+            return tuple(array.shape[1:] for array in arrays)
+        if not isinstance(model, OnnxModel):
+            return _shapes_for_module(model, arrays)
+        declared = [shape[1:] for shape in model.declared]
+        declared += [()] * len(arrays)  # the conversion reports a wrong number of files
+        return tuple(_shape_for_port(array, port) for array, port in zip(arrays, declared))
+
+    def batches(self, model: nn.Module) -> Iterator[Batch]:
+        return self.files.raw_batches(self._shapes(model))
+
+    def first_batch(self, shapes: Shapes) -> Batch:
+        """For the converted model's inputs, which are fewer than the files if the float model ignores some."""
+        return next(InputFiles(self.files.arrays[: len(shapes)]).raw_batches(shapes))

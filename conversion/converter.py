@@ -8,6 +8,7 @@ from torch import nn
 
 from bittrue.conversion import calibration, poor_results
 from bittrue.conversion.calibration import Calibration, Samples
+from bittrue.conversion.calibration_files import CalibrationFiles
 from bittrue.conversion.family import Job, TargetFamily, WeightRequest
 from bittrue.conversion.float_graph.graph import FloatGraph
 from bittrue.conversion.float_graph.nodes import Glue, Input, QdqPair
@@ -70,6 +71,10 @@ def convert(
             module: nn.Module = OnnxModel(source, family.reading_rules.advice)
         else:
             module = private_float_model(model)
+        if isinstance(batches, str | os.PathLike):
+            batches = CalibrationFiles([batches])
+        if isinstance(batches, CalibrationFiles):
+            batches = batches.batches(module)
         job = _read(module, batches, family, weights)
         result = family.quantize(job)
         if job.qdq_file is not None:

@@ -8,7 +8,8 @@ from typing import Any
 
 from torch import nn
 
-from bittrue.conversion import calibration_files, converter
+from bittrue.conversion import converter
+from bittrue.conversion.calibration_files import CalibrationFiles
 from bittrue.conversion.family import WeightRequest
 from bittrue.conversion.folder import FOLDER
 from bittrue.conversion.from_torch.loading import float_model
@@ -42,19 +43,17 @@ def convert_files(
     may not be replaced is refused first, since converting takes long.
     """
     target = find_target(device)
-    files = calibration_files.open_files(calibration)
-    input_count = len(files.arrays)
+    given = CalibrationFiles(calibration, input_shapes) if calibration else None
+    input_count = 0 if given is None else len(given.files.arrays)
     family = converter.family_of(target, portable, activation_bits)
     FOLDER.require_free(output, family.file_names(input_count, weights), overwrite)
 
     with _opened(model, checkpoint, factory_args, target) as opened:
         if calibration and isinstance(opened, nn.Module):
             _require_one_file_for_each_input(opened, input_count, calibration[0])
-        shapes = calibration_files.shapes_for(opened, files, input_shapes)
-        batches = files.raw_batches(shapes) if calibration else None
-        result = converter.convert(opened, batches, target, weights, portable, activation_bits)
+        result = converter.convert(opened, given, target, weights, portable, activation_bits)
 
-    example = next(files.raw_batches(shapes))[: len(result.inputs)] if calibration else ()
+    example = () if given is None else given.first_batch(result.encoding.shapes)
     return result, result.write(output, example, overwrite)
 
 

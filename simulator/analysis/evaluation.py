@@ -194,6 +194,7 @@ def evaluate_files(
     coding: Coding | None = None,
     float_model: Any = None,
     progress: Progress = without_progress,
+    split: bool = True,
 ) -> Evaluation:
     """`evaluate` on files. `coding` is a converted model's, even if the files hold encoded data."""
     is_real = inputs.coding is not None
@@ -203,6 +204,4 @@ def evaluate_files(
     label_batches = inputs.label_batches(labels, several=not scoring.is_built_in)
     scoring = replace(scoring, classes=labels.classes)
     batches = zip(progress(input_batches, inputs.count, "Evaluating"), label_batches, strict=True)
-    return evaluate(
-        inputs.model, engine, batches, scoring, coding=coding, float_model=predictor, is_encoded=not is_real
-    )
+    return evaluate(inputs.model, engine, batches, scoring, split, coding, predictor, is_encoded=not is_real)

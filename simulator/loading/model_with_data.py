@@ -136,6 +136,24 @@ def explaining_shape(files: InputFiles | None) -> Iterator[None]:
         raise
 
 
+def _read_for(model: Model, files: InputFiles, coding: Coding | None, is_decoded: bool) -> ModelInputs:
+    files = files.expecting([model.input_shapes])
+    sensor_integers.require_stated_range(model, files)
+    return encoded_or_real.read_for(model, files, coding, is_decoded)
+
+
+def with_data_at(
+    path: PathLike, model: Model, coding: Coding | None, input_range: str | None, is_decoded: bool
+) -> ModelWithData:
+    """For a caller in Python, whose model is open already. The path is read as that of --inputs is."""
+    found = read_data(path, provided)
+    files, _ = _with_known_shapes(InputFiles(found.inputs, input_range), None, coding)
+    assert files is not None
+    data = _read_for(model, files, coding, is_decoded)
+    require_one_input(model, data.count)
+    return ModelWithData(model, data, has_inputs=True, coding=coding, found=[found])
+
+
 def open_with_data(
     source: Source,
     input_paths: Sequence[Path] | None,
@@ -159,9 +177,7 @@ def open_with_data(
         return ModelWithData(model, inputs=None, has_inputs=False, coding=coding, progress=progress)
     if not options.input_shape and model.file is None:  # the shape comes from these files alone
         _require_channel_axis(model, given)
-    files = given[0].expecting([model.input_shapes])
-    sensor_integers.require_stated_range(model, files)
-    data = encoded_or_real.read_for(model, files, coding, is_decoded)
+    data = _read_for(model, given[0], coding, is_decoded)
     if inputs is not None:
         require_one_input(model, data.count)
     opened = ModelWithData(model, data, has_inputs=inputs is not None, coding=coding, progress=progress, found=found)

@@ -1,13 +1,20 @@
 """Every command gives the same result for data in any format as for its `.npy` file."""
 
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from torch import nn
 
-from helpers.data_files import save_by_class, save_image
+import bittrue
+
+from helpers import int8_files
+from helpers.common import torch_export
+from helpers.data_files import save_by_class, save_image, save_sound
 
 DIGITS = ["model.py", "-c", "quantized.pth.tar"]
 NAMES = [f"class {letter}" for letter in "abcdefghij"]
@@ -92,3 +99,94 @@ def test_quantize_calibrates_on_images(cli, digits):
     model = ["quantize", "trained.pth.tar", "--model", "model.py", "--calibration"]
     cli(*model, "sorted.npy", "-o", "from_array.pth.tar")
     cli(*model, "images", *PIXELS, "--check", "from_array.pth.tar")
+
+
+class OfIntegers(nn.Module):
+    """A float model that takes a sensor's integers as they are."""
+
+    def __init__(self, scale, *layers):
+        super().__init__()
+        self.scale = scale
+        self.layers = nn.Sequential(*layers)
+
+    def forward(self, x):
+        return self.layers(x * self.scale)
+
+
+RNG = np.random.default_rng(0)
+COLOUR = RNG.integers(0, 256, (12, 3, 6, 5), np.uint8)
+SOUND = RNG.integers(-9000, 9000, (12, 1, 16), np.int16)
+CLASSES = np.arange(12) // 4
+
+
+def colour_model():
+    return OfIntegers(1 / 255, nn.Conv2d(3, 4, 3), nn.ReLU(), nn.Flatten(), nn.Linear(48, 3)).eval()
+
+
+def sound_model():
+    return OfIntegers(1 / 9000, nn.Conv1d(1, 4, 3), nn.ReLU(), nn.Flatten(), nn.Linear(56, 3)).eval()
+
+
+@pytest.mark.filterwarnings("ignore::bittrue.BittrueWarning")
+@pytest.mark.parametrize("device", ["MAX78000", "tflite-micro"])
+@pytest.mark.parametrize(
+    ("build", "x", "save", "suffix"),
+    [(colour_model, COLOUR, save_image, ".png"), (sound_model, SOUND, save_sound, ".wav")],
+)
+def test_a_folder_from_conversion_to_score(build, x, save, suffix, device, tmp_path):
+    save_by_class(tmp_path / "set", x, CLASSES, "abc", save, suffix)
+    model = build()
+    of_folder = bittrue.convert(model, tmp_path / "set", device)
+    of_array = bittrue.convert(model, [x], device)
+    assert of_folder.to_json() == of_array.to_json()
+    found = bittrue.evaluate(of_folder, None, tmp_path / "set", input_range="real")
+    assert np.array_equal(found.confusion, bittrue.evaluate(of_array, None, [(x, CLASSES)]).confusion)
+
+
+@pytest.mark.filterwarnings("ignore::bittrue.BittrueWarning")
+def test_a_file_of_a_float_model_gives_a_table_its_shape(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    x = COLOUR.astype(np.float32) / 3
+    torch_export(colour_model(), torch.tensor(x), "float.onnx", dynamo=False)
+    np.save("x.npy", x)
+    np.savetxt("x.csv", x.reshape(12, -1), delimiter=",")
+    found = {}
+    for name in ("x.npy", "x.csv"):
+        cli("convert", "float.onnx", "--calibration", name, "--device", "tflite-micro", "-o", "out")
+        found[name] = Path("out/model.tflite").read_bytes(), outputs(cli, "out/model.tflite", "--inputs", name).tolist()
+    assert found["x.npy"] == found["x.csv"]
+
+
+def test_pixels_for_a_file_that_does_not_say_how_it_takes_them(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    dark = RNG.integers(0, 128, (1, 7, 6, 3), np.uint8)  # which would fit into int8
+    save_image("dark.png", dark[0].transpose(2, 0, 1))
+    np.save("dark.npy", dark)
+    for dtype in ("int8", "uint8", "float32"):
+        Path(f"{dtype}.tflite").write_bytes(int8_files.small_network(0, dtype, ["CONV_2D"]))
+
+    def on_array(dtype, x):
+        np.save("x.npy", x.astype(dtype))
+        return outputs(cli, f"{dtype}.tflite", "--inputs", "x.npy")
+
+    for name in ("dark.png", "dark.npy"):
+        assert "--input-range uint8" in cli("run", "int8.tflite", "--inputs", name, "-o", "out.npz", status=2).err
+        assert np.array_equal(outputs(cli, "int8.tflite", "--inputs", name, *PIXELS), on_array("int8", dark - 128.0))
+    assert np.array_equal(outputs(cli, "uint8.tflite", "--inputs", "dark.png"), on_array("uint8", dark))
+    as_floats = ["float32.tflite", "--inputs", "dark.png"]
+    assert "--input-range real" in cli("run", *as_floats, "-o", "out.npz", status=2).err
+    assert np.array_equal(outputs(cli, *as_floats, "--input-range", "real"), on_array("float32", dark))
+
+
+def test_tables_images_and_sounds_need_no_torch(tmp_path):
+    (tmp_path / "net.tflite").write_bytes(int8_files.small_network(0, "uint8", ["CONV_2D"]))
+    save_by_class(tmp_path / "set", np.ones((2, 3, 7, 6), np.uint8), [0, 1], "ab")
+    np.savetxt(tmp_path / "x.csv", np.ones((2, 126)), delimiter=",")
+    save_sound(tmp_path / "x.wav", SOUND[0])
+    program = (
+        "import sys; from bittrue.cli import main\n"
+        "found = [main(['run', 'net.tflite', '--inputs', x, '-o', 'out.npz']) for x in ('set', 'x.csv', 'x.wav')]\n"
+        "assert found == [0, 0, 2] and 'torch' not in sys.modules"
+    )
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, cwd=tmp_path, check=True)
+    assert "a sound of 16 frames" in done.stderr
