@@ -7,6 +7,7 @@ from typing import Any
 
 from bittrue.conversion.calibration import Samples
 from bittrue.conversion.float_graph.graph import FloatGraph
+from bittrue.conversion.float_graph.nodes import Weighted
 from bittrue.conversion.from_onnx.module import OnnxModel
 from bittrue.conversion.from_torch.trace_reader import ReadingRules
 from bittrue.conversion.result import Conversion
@@ -32,6 +33,13 @@ class Job:
     is_calibrated: bool  # False if the samples are only noise, which a QDQ file's own scales make sufficient
     qdq_file: OnnxModel | None  # the file that the graph was read from, if that is a QDQ file
     weights: WeightRequest
+
+    @property
+    def quantized_layers(self) -> set[Weighted]:
+        """The layers whose weights came quantized, or with learned scales."""
+        in_file = () if self.qdq_file is None else self.qdq_file.layers_with_quantized_weights()
+        layers = [node for node in self.graph.nodes if isinstance(node, Weighted)]
+        return {layer for layer in layers if layer.weight_scales is not None or layer.origin in in_file}
 
     @property
     def calibration_kind(self) -> CalibrationKind | None:

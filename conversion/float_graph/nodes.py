@@ -135,6 +135,14 @@ class Weighted(Activation):
     def has_activation(self) -> bool:
         return self.function is not None or self.ceiling is not None
 
+    @property
+    def group_count(self) -> int:
+        return len(self.weight) if self.depthwise else 1
+
+    def geometry(self, axis: int) -> tuple[int, int, int]:
+        """The stride, the dilation and the leading padding along a spatial axis."""
+        return 2 if self.kind == "ConvTranspose2d" else 1, self.dilation, self.padding
+
     def per_output(self, values: Tensor) -> Tensor:
         """A value for each output channel, shaped to broadcast against the weight."""
         return values.reshape(-1, *[1] * (self.weight.ndim - 1))

@@ -106,11 +106,15 @@ def lossless_step(node: Input, inputs: Tensor, bits: int = 8) -> float | None:
     return step if bool((multiples == multiples.round()).all()) else None
 
 
-def probe(graph: FloatGraph, samples: Samples) -> Samples:
-    """The inputs on which noise is measured: as many as can be run again and again in little time and memory."""
+def affordable_inputs(graph: FloatGraph) -> int:
+    """As many as can be run again and again in little time and memory."""
     values = sum(math.prod(node.shape) for node in graph.nodes)
     layers = [node for node in graph.nodes if isinstance(node, Weighted)]
     products = sum(layer.weight[0].numel() * math.prod(layer.shape) for layer in layers)
     affordable = min(_PROBE_VALUES // values, _PROBE_PRODUCTS // max(products, 1))
-    count = min(max(affordable, _FEWEST_PROBE_INPUTS), _MOST_PROBE_INPUTS, len(samples[0]))
-    return calibration.some(samples, count)
+    return min(max(affordable, _FEWEST_PROBE_INPUTS), _MOST_PROBE_INPUTS)
+
+
+def probe(graph: FloatGraph, samples: Samples) -> Samples:
+    """The inputs on which noise is measured."""
+    return calibration.some(samples, min(affordable_inputs(graph), len(samples[0])))

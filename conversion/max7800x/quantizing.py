@@ -20,7 +20,9 @@ from bittrue.conversion.max7800x.result import ChipConversion
 from bittrue.conversion.max7800x.rewriting.glue_removal import glue_left_to_encode
 from bittrue.conversion.max7800x.scaling import budget, final_layers, tuning
 from bittrue.conversion.max7800x.scaling.ranges import Scaler
+from bittrue.conversion.max7800x.scaling.refitting import ChipNetwork
 from bittrue.conversion.noise_meter import Noise, NoiseMeter, checksum_of_weights
+from bittrue.conversion.rounding.refitting import refit
 from bittrue.files import PathLike, warn
 from bittrue.graph.encoding import Encoding, InputEncoding, OutputDecoding
 from bittrue.graph.encoding.layout import move_of, transposing
@@ -49,6 +51,7 @@ def quantize(job: Job, device: Device) -> ChipConversion:
         if node in scaler.wide:
             graph.note(node.origin, "it ends the network, so its output is wide")
     plan = tuning.best_plan(scaler, probe)
+    plan, probe = _with_refitted_weights(job, scaler, plan, quantiles, probe)
     assembled = assemble(scaler, plan, device, quantiles)
     _warn_unless_it_fits(assembled, device)
 
@@ -74,6 +77,17 @@ def quantize(job: Job, device: Device) -> ChipConversion:
     result.meter.read(result)
     # This comes last, since running the layers updates the shifts that they store.
     return replace(result, _checksum_as_converted=checksum_of_weights(result.model))
+
+
+def _with_refitted_weights(
+    job: Job, scaler: Scaler, plan: tuning.Plan, quantiles: Mapping[Node, float], probe: Samples
+) -> tuple[tuning.Plan, Samples]:
+    """The plan with better weights if there are such, and the inputs on which to measure its noise."""
+    network = ChipNetwork(scaler, plan, quantiles, job.quantized_layers)
+    refitted = refit(network, job.samples)
+    if refitted is None:
+        return plan, probe
+    return network.plan_with(refitted.parameters), refitted.unseen
 
 
 def _apply_policy(policy: Mapping[str, Any] | PathLike, scaler: Scaler, device: Device) -> dict[Node, float]:

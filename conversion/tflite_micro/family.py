@@ -43,8 +43,21 @@ class TFLiteMicroFamily(TargetFamily):
         return [folder.TFLITE_MODEL]
 
     def check_request(self, weights: WeightRequest) -> None:
-        if weights != WeightRequest(bits=8):
-            raise InputError(f"the weights of {self.build.name} have 8 bits. Leave out their bits, budget and policy.")
+        if weights.max_bytes is not None or weights.policy is not None:
+            raise InputError(
+                f"a budget and a policy are for a MAX7800x, and the device is {self.build.name}. Leave them out. "
+                "--weight-bits 4 halves the weights' size."
+            )
+        if isinstance(weights.bits, bool) or weights.bits not in (4, 8):
+            raise InputError(
+                f"weight_bits is {weights.bits!r}, and the weights of {self.build.name} have 4 or 8 bits. "
+                "Choose one of these."
+            )
+        if weights.bits == 4 and self.activation_bits == 16:
+            raise InputError(
+                f"{self.build.name} has no kernels for 4-bit weights with 16-bit activations. Leave out --weight-bits "
+                "or --activation-bits."
+            )
 
     def rewrite(self, graph: FloatGraph) -> None:
         merge_functions(graph)
@@ -64,7 +77,7 @@ class TFLiteMicroFamily(TargetFamily):
         return None
 
     def snr_with_more_bits(self, job: Job) -> list[float] | None:
-        if self.activation_bits == 16:
+        if self.activation_bits == 16 or job.weights.bits == 4:
             return None
         graph = copy.deepcopy(job.graph)
         try:

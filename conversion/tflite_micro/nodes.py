@@ -27,6 +27,13 @@ class Convolution(Weighted):
     dilations: Shape
     groups: int = 1
 
+    @property
+    def group_count(self) -> int:
+        return self.groups
+
+    def geometry(self, axis: int) -> tuple[int, int, int]:
+        return self.stride[axis], self.dilations[axis], self.widths[axis][0]
+
     def per_input(self, values: Tensor) -> Tensor:
         outputs_per_group = len(self.weight) // self.groups
         by_output = values.reshape(self.groups, -1).repeat_interleave(outputs_per_group, 0)

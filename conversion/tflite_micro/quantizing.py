@@ -18,11 +18,13 @@ from bittrue.conversion.folder import TFLITE_MODEL
 from bittrue.conversion.from_onnx import qdq_notes
 from bittrue.conversion.noise_meter import Noise, NoiseMeter
 from bittrue.conversion.python_text import function_names, identifier
+from bittrue.conversion.rounding.refitting import refit
 from bittrue.conversion.tflite_micro import source_layers, weights
 from bittrue.conversion.tflite_micro.lowering.int8_builder import quantization_of
 from bittrue.conversion.tflite_micro.lowering.whole_graph import Port, lower
 from bittrue.conversion.tflite_micro.lowering.writer import Int8Writer
 from bittrue.conversion.tflite_micro.portable.rewriting import RewrittenNetwork, make_portable
+from bittrue.conversion.tflite_micro.refitting import Int8Network
 from bittrue.conversion.tflite_micro.result import Int8Conversion
 from bittrue.conversion.tflite_micro.scales import ActivationScales, saturation_after
 from bittrue.files import InputError, listing
@@ -49,9 +51,15 @@ def quantize(job: Job, portable: bool, activation_bits: int) -> Int8Conversion:
     graph = job.graph
     probe = statistics.probe(graph, job.samples)
     scales = ActivationScales(graph, job.samples, job.is_calibrated, f"int{activation_bits}")
-    biases = weights.corrected_biases(graph, probe) if job.is_calibrated else {}
-    writer = Int8Writer(graph, scales, biases)
+    weight_format = weights.WeightFormat(int(job.weights.bits), portable)
+    parameters = weights.with_corrected_biases(graph, probe, weight_format) if job.is_calibrated else {}
+    writer = Int8Writer(graph, scales, weight_format, parameters)
     inputs, outputs = lower(writer)
+    refitted = refit(Int8Network(writer, job.quantized_layers), job.samples) if job.is_calibrated else None
+    if refitted is not None:
+        probe = refitted.unseen
+        writer = Int8Writer(graph, scales, weight_format, parameters | refitted.parameters)
+        inputs, outputs = lower(writer)
 
     if scales.from_samples and not job.is_calibrated:  # noise serves to measure, but not to choose a scale
         origins = listing(dict.fromkeys(node.origin for node in scales.from_samples), 4)

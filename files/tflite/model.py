@@ -61,6 +61,11 @@ class Tensor:
         self.zero_points = np.full(len(self.scales), zero_point)
         self.quantized_axis = axis
 
+    def pack_as_int4(self) -> None:
+        """Store an int8 constant, whose values lie within -8..7, two to a byte."""
+        self.data = self.int4_constant(self.name, self.values).data
+        self.dtype = "int4"
+
     @classmethod
     def constant(cls, name: str, values: Array) -> "Tensor":
         data = values.astype(values.dtype.newbyteorder("<"), order="C").reshape(-1).view(np.uint8)

@@ -4,18 +4,19 @@ from collections.abc import Mapping
 
 from bittrue.files.tflite.model import Operator
 
-# The version that added each trait: a type of the first input, a type of the result ("to ..."), or a number of axes.
+# The version that added each trait: a type of the first input, of the result ("to ...") or of the weights, or a
+# number of axes.
 _ADDED: dict[str, Mapping[str, int]] = {
     "ABS": {"int8": 2, "int16": 3, "int32": 5},
     "ADD": {"int8": 2, "int16": 3, "int64": 4},
     "CAST": {"int8": 3, "to int8": 3, "float64": 5, "to float64": 5},
     "CONCATENATION": {"int8": 2, "int16": 3},
-    "CONV_2D": {"int8": 3, "int16": 4},
+    "CONV_2D": {"int8": 3, "int16": 4, "int4 weights": 7},
     "DEPTH_TO_SPACE": {"int8": 2},
-    "DEPTHWISE_CONV_2D": {"float32": 2, "int8": 3, "int16": 5},  # 2 is for dilation
+    "DEPTHWISE_CONV_2D": {"float32": 2, "int8": 3, "int16": 5, "int4 weights": 7},  # 2 is for dilation
     "DEQUANTIZE": {"int8": 2, "int16": 3},
     "FLOOR_DIV": {"float32": 2, "int8": 3, "int16": 3},
-    "FULLY_CONNECTED": {"float32": 5, "int8": 5, "int16": 7},  # 5 is for keepNumDims
+    "FULLY_CONNECTED": {"float32": 5, "int8": 5, "int16": 7, "int4 weights": 10},  # 5 is for keepNumDims
     "GATHER": {"int8": 2, "int16": 4},
     "MAX_POOL_2D": {"int8": 2, "int16": 3},
     "MAXIMUM": {"int8": 2, "5 axes": 3, "int16": 4},
@@ -50,5 +51,7 @@ def version_of(operator: Operator) -> int:
     assert first is not None
     rank = len(first.shape) + first.batched
     traits = [first.dtype, f"to {operator.outputs[0].dtype}", *(f"{count} axes" for count in range(rank + 1))]
+    if any(operand is not None and operand.dtype == "int4" for operand in operator.inputs):
+        traits.append("int4 weights")
     added = _ADDED.get(operator.kind, {})
     return max(added.get(trait, 1) for trait in traits)

@@ -39,6 +39,24 @@ def _round_to_8_bits(values: Tensor) -> Tensor:
     return torch.floor(values * 128 + 0.5) / 128
 
 
+def layer_result(scaler: Scaler, layer: Weighted, accumulators: Tensor) -> Tensor:
+    """What the chip makes of a layer's accumulators, in the units of training. Saturation stands in for any ceiling."""
+    if layer in scaler.wide:
+        return accumulators
+    return replace(layer, ceiling=None).activate(_round_to_8_bits(accumulators)).clamp(-1, TOP)
+
+
+def unweighted_result(node: Node, operands: list[Tensor], ranges: Tensor) -> Tensor:
+    """The same for any other node, or a copy. An input's operand is the float model's."""
+    if isinstance(node, Input):
+        return _round_to_8_bits(node.compute(*operands) / ranges).clamp(-1, TOP)
+    if isinstance(node, Pooling) and node.op.kind == "avg":
+        return kernels.round_mean(node.op, node.compute(operands[0] * 128)) / 128
+    if isinstance(node, Sum):
+        return node.compute(*operands).clamp(-1, TOP)
+    return node.compute(*operands)
+
+
 def _measured(scaler: Scaler, plan: Plan, probe: Samples) -> Plan:
     """Run the plan beside the float graph, in the units of training. Returns it with its noise.
 
@@ -52,9 +70,7 @@ def _measured(scaler: Scaler, plan: Plan, probe: Samples) -> Plan:
     for node, exact_operands, exact in scaler.graph.walk(probe):
         operands = [on_chip[source] for source in node.inputs]
         ranges = plan.ranges[scaler.slots.of_values[node]]
-        if isinstance(node, Input):
-            result = _round_to_8_bits(exact / ranges).clamp(-1, TOP)
-        elif isinstance(node, Weighted) and node.role != "copy":
+        if isinstance(node, Weighted) and node.role != "copy":
             scaled = layers[node]
             axis = node.batch_channel_axis
             result = node.accumulate(operands[0], weights.rounded(scaled.weight, scaled.bits, scaled.exponent), None)
@@ -66,14 +82,9 @@ def _measured(scaler: Scaler, plan: Plan, probe: Samples) -> Plan:
                     layers[node] = replace(scaled, bias=bias)
                 rounded_bias = weights.rounded(bias, scaled.bits, scaled.exponent)
                 result = (result.movedim(axis, -1) + rounded_bias).movedim(-1, axis)
-            if node not in scaler.wide:  # saturation stands in for any ceiling
-                result = replace(node, ceiling=None).activate(_round_to_8_bits(result)).clamp(-1, TOP)
-        elif isinstance(node, Pooling) and node.op.kind == "avg":
-            result = kernels.round_mean(node.op, node.compute(operands[0] * 128)) / 128
-        elif isinstance(node, Sum):
-            result = node.compute(*operands).clamp(-1, TOP)
+            result = layer_result(scaler, node, result)
         else:
-            result = node.compute(*operands)
+            result = unweighted_result(node, exact_operands if isinstance(node, Input) else operands, ranges)
         on_chip[node] = result
         if node in output_nodes:
             noise += relative_noise(exact, result * ranges) / len(output_nodes)

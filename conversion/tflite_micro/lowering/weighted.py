@@ -1,5 +1,6 @@
 """The lowering rules for nodes that become operators with weights."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,8 @@ import torch
 
 from bittrue.conversion.float_graph.nodes import Affine, Weighted
 from bittrue.conversion.from_torch.arguments import spans_of
+from bittrue.conversion.rounding.network import Parameters
+from bittrue.conversion.tflite_micro import weights
 from bittrue.conversion.tflite_micro.lowering import lookahead
 from bittrue.conversion.tflite_micro.lowering.writer import Int8Writer, height_and_width, in_order
 from bittrue.conversion.tflite_micro.nodes import Convolution
@@ -18,10 +21,10 @@ from bittrue.graph.ops import same_padding
 _DEPTHWISE_CHANNEL_AXIS = 3
 
 
-def _weight_with_channels_last(node: Convolution) -> torch.Tensor:
-    """(output channels, height, width, input channels)"""
-    weight = node.weight.unsqueeze(2) if node.weight.ndim == 3 else node.weight
-    return weight.permute(0, 2, 3, 1)
+def _with_channels_last(parameters: Parameters) -> Parameters:
+    """The weight gets the axes (output channels, height, width, input channels)."""
+    weight = parameters.weight.unsqueeze(2) if parameters.weight.ndim == 3 else parameters.weight
+    return replace(parameters, weight=weight.permute(0, 2, 3, 1))
 
 
 def convolution(writer: Int8Writer, node: Convolution, operand: LaidOut) -> None:
@@ -37,14 +40,8 @@ def convolution(writer: Int8Writer, node: Convolution, operand: LaidOut) -> None
     is_depthwise = 1 < node.groups == image.shape[2]
     if is_depthwise:
         options["depthMultiplier"] = len(node.weight) // node.groups
-    weight, bias = writer.weight_and_bias(
-        node,
-        image,
-        _weight_with_channels_last(node),
-        writer.bias_of(node),
-        given_scales=node.weight_scales,
-        channel_axis=_DEPTHWISE_CHANNEL_AXIS if is_depthwise else 0,
-    )
+    parameters = _with_channels_last(writer.parameters_of(node))
+    weight, bias = writer.weight_and_bias(node, image, parameters, _DEPTHWISE_CHANNEL_AXIS if is_depthwise else 0)
     kind = "DEPTHWISE_CONV_2D" if is_depthwise else "CONV_2D"
     order = layout.channels_last(operand.value)
     shape = layout.as_image(layout.permuted(node.shape, order))
@@ -57,16 +54,16 @@ def _transposed_convolution(writer: Int8Writer, node: Convolution, operand: Laid
     order = layout.channels_last(operand.value)
     height, width, channels = layout.as_image(layout.permuted(node.shape, order))
     stride = height_and_width(node.stride)
-    float_weight = _weight_with_channels_last(node)
+    parameters = _with_channels_last(writer.parameters_of(node))
 
     cropped_starts = tuple(before for before, _ in height_and_width(node.widths, for_one_row=(0, 0)))
-    starts_of_same = tuple(before for before, _ in same_padding((height, width), float_weight.shape[1:3], stride))
+    starts_of_same = tuple(before for before, _ in same_padding((height, width), parameters.weight.shape[1:3], stride))
     is_same = any(cropped_starts) and cropped_starts == starts_of_same
     top, left = (0, 0) if is_same else cropped_starts
     shape = (top + height, left + width, channels)
 
     image = layout.image_of(builder, operand)
-    weight, bias = writer.weight_and_bias(node, image, float_weight, writer.bias_of(node), node.weight_scales)
+    weight, bias = writer.weight_and_bias(node, image, parameters)
     operands = (builder.constant((1, *shape), np.int32), weight, image, bias)
     last_node, low, high = writer.fuse_clamps(node)
     result = builder.op(
@@ -86,24 +83,21 @@ def _transposed_convolution(writer: Int8Writer, node: Convolution, operand: Laid
 
 def linear(writer: Int8Writer, node: Weighted, operand: LaidOut) -> None:
     """On a vector no value is ever moved: the weight's columns and rows are permuted instead."""
-    weight = node.weight
-    bias = writer.bias_of(node)
-    scales = node.weight_scales
+    parameters = writer.parameters_of(node)
     order = layout.graph_order(operand.value)
     arrangement: Shape | Positions = order
     is_vector = len(node.shape) == 1
     if is_vector:
         features = writer.builder.reshape(operand.tensor, operand.value.shape)
-        weight = weight[:, np.argsort(operand.positions)]
+        parameters = replace(parameters, weight=parameters.weight[:, np.argsort(operand.positions)])
         sequence = lookahead.wanted_sequence(writer.graph, node)
         if sequence is not None:
-            weight = weight[sequence]
-            bias = bias[sequence]
-            scales = None if scales is None else scales[sequence]
+            assert parameters.bias is not None
+            parameters = Parameters(parameters.weight[sequence], parameters.bias[sequence], parameters.steps[sequence])
             arrangement = np.argsort(sequence).astype(np.int32)
     else:
         features = operand.arranged(writer.builder, order, operand.value.shape)
-    operands = (features, *writer.weight_and_bias(node, features, weight, bias, scales))
+    operands = (features, *writer.weight_and_bias(node, features, parameters))
     writer.add_with_activation(node, "FULLY_CONNECTED", operands, node.shape, arrangement, keepNumDims=not is_vector)
 
 
@@ -123,8 +117,7 @@ def affine(writer: Int8Writer, node: Affine, operand: LaidOut) -> None:
     shape = stored_shape if is_image else (1, value_count // channels, channels)
 
     image = writer.builder.reshape(operand.tensor, shape)
-    weight, bias = writer.weight_and_bias(
-        node, image, gains.reshape(-1, 1, 1, 1), offsets, channel_axis=_DEPTHWISE_CHANNEL_AXIS
-    )
+    parameters = Parameters(gains.reshape(-1, 1, 1, 1), offsets, weights.finest_scales(gains, bits=8))
+    weight, bias = writer.weight_and_bias(node, image, parameters, _DEPTHWISE_CHANNEL_AXIS)
     options = {"padding": "VALID", "strideH": 1, "strideW": 1, "depthMultiplier": 1}
     writer.add_with_activation(node, "DEPTHWISE_CONV_2D", (image, weight, bias), shape, operand.positions, **options)

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 from bittrue.conversion.float_graph.graph import FloatGraph
 from bittrue.conversion.float_graph.nodes import Activation, Node, QdqPair, Weighted
 from bittrue.conversion.from_torch.arguments import has_padding
+from bittrue.conversion.rounding.network import Parameters
 from bittrue.conversion.tflite_micro import weights
 from bittrue.conversion.tflite_micro.lowering.int8_builder import Int8Builder, quantization_of
 from bittrue.conversion.tflite_micro.nodes import Clamp
@@ -66,10 +66,16 @@ def _finest_int16_scale(kind: str, operands: Sequence[Tensor]) -> float:
 
 
 class Int8Writer:
-    """The weights are int8. The activations have the type `builder.dtype`, which is int8 or int16."""
+    """The activations have the type `builder.dtype`, which is int8 or int16."""
 
-    def __init__(self, graph: FloatGraph, scales: ActivationScales, biases: Mapping[Weighted, torch.Tensor]) -> None:
-        """`biases` take the place of those layers' own."""
+    def __init__(
+        self,
+        graph: FloatGraph,
+        scales: ActivationScales,
+        weight_format: weights.WeightFormat,
+        parameters: Mapping[Weighted, Parameters],
+    ) -> None:
+        """`parameters` take the place of those layers' own."""
         self.graph = graph
         self.scales = scales
         self.builder = Int8Builder(scales.dtype)
@@ -77,7 +83,8 @@ class Int8Writer:
         self.fused: set[Node] = set()  # the clamps that an earlier node's operator has taken over
         self.layers: list[WrittenLayer] = []
         self.with_new_weight_scales: list[Node] = []  # the layers whose weights' scales are not from a QDQ file
-        self._biases = biases
+        self.weight_format = weight_format
+        self._parameters = parameters
 
     @contextmanager
     def in_int8(self) -> Iterator[None]:
@@ -95,9 +102,8 @@ class Int8Writer:
         finest = _finest_int16_scale(kind, operands)
         return chosen if chosen.scale >= finest else Quantization.for_int16(finest)
 
-    def bias_of(self, layer: Weighted) -> torch.Tensor:
-        """tflite-micro needs a bias in every depthwise layer, so all layers get one."""
-        return self._biases.get(layer, weights.bias_or_zeros(layer))
+    def parameters_of(self, layer: Weighted) -> Parameters:
+        return self._parameters.get(layer) or weights.float_parameters(layer, self.weight_format)
 
     def record_layer(self, node: Node, kind: str, result: LaidOut, last_node: Node | None = None) -> None:
         last_node = last_node or node
@@ -160,24 +166,33 @@ class Int8Writer:
         self.record_layer(node, kind, laid_out(result, node, arrangement), last_node)
 
     def weight_and_bias(
-        self,
-        node: Node,
-        operand: Tensor,
-        weight: torch.Tensor,
-        bias: torch.Tensor,
-        given_scales: torch.Tensor | None = None,
-        channel_axis: int = 0,
+        self, node: Node, operand: Tensor, parameters: Parameters, channel_axis: int = 0
     ) -> tuple[Tensor, Tensor]:
-        """The two as constants. `weight` has its output channels first, and the file gets them at `channel_axis`."""
+        """The two as constants. The weight has its output channels first, and the file gets them at `channel_axis`."""
+        weight = parameters.weight
+        bias = parameters.bias
+        assert bias is not None
         input_scale = quantization_of(operand).scale
-        scales = weights.weight_scales(weight, bias, input_scale, given_scales)
-        keeps_given_scales = given_scales is not None and np.array_equal(scales, given_scales.numpy())
-        if isinstance(node, Weighted) and not keeps_given_scales:
-            self.with_new_weight_scales.append(node)
+        given_scales = node.weight_scales if isinstance(node, Weighted) else None
+        scales = weights.scales_with_room_for_bias(
+            parameters.steps, weight, bias, input_scale, given_scales is not None
+        )
+        if self.weight_format.has_one_scale(node):
+            scales = np.full_like(scales, scales.max())
+        if isinstance(node, Weighted):
+            keeps_scales = np.array_equal(scales, parameters.steps.numpy())
+            if not (keeps_scales and self.weight_format.keeps_given_scales(node)):
+                self.with_new_weight_scales.append(node)
+
+        stored_weight = self.builder.per_channel_constant(
+            weight.double().numpy(), scales, np.int8, "weight", channel_axis
+        )
+        if self.weight_format.bits_of(node) == 4:
+            stored_weight.pack_as_int4()
         bias_scales = scales * np.float32(input_scale)
         bias_type = np.int64 if operand.dtype == "int16" else np.int32
         return (
-            self.builder.per_channel_constant(weight.double().numpy(), scales, np.int8, "weight", channel_axis),
+            stored_weight,
             self.builder.per_channel_constant(bias.double().numpy(), bias_scales, bias_type, "bias"),
         )
 

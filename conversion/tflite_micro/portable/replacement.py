@@ -35,7 +35,9 @@ class Replacement(Int8Builder):
 
     def with_values(self, constant: Tensor, values: Array, channels: slice = slice(None)) -> Tensor:
         """Another constant with the same scales, or with those of these channels."""
-        tensor = self.constant(values, constant.dtype, role=constant.name.rpartition(".")[2])
+        tensor = self.constant(values, constant.values.dtype, role=constant.name.rpartition(".")[2])
+        if constant.dtype == "int4":
+            tensor.pack_as_int4()
         scales = constant.scales[channels] if len(constant.scales) > 1 else constant.scales
         tensor.set_quantization(scales, constant.zero_point, constant.quantized_axis)
         return tensor
