@@ -1,5 +1,6 @@
 """`bittrue evaluate`."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -23,18 +24,24 @@ _FLOAT = (
 )
 
 
-def _show_confusion(matrix: list[list[int]]) -> None:
-    """The whole matrix, or the ten commonest mistakes if it is too wide for a terminal."""
+def _show_confusion(matrix: list[list[int]], names: Sequence[str]) -> None:
+    """The whole matrix, or the ten commonest mistakes if it is too wide for a terminal. `names` may be empty."""
+    titles = [str(number) for number in range(len(matrix))]
+    for number, name in enumerate(names):
+        if name != titles[number]:
+            titles[number] += f" {name}"
     if len(matrix) <= _WIDEST_MATRIX:
         headings = ["label \\ predicted", *(f">{predicted}" for predicted in range(len(matrix)))]
-        out.table(headings, [[label, *row] for label, row in enumerate(matrix)])
+        out.table(headings, [[title, *row] for title, row in zip(titles, matrix)])
     else:
         mistakes = []
         for label, row in enumerate(matrix):
             mistakes += [
                 (count, label, predicted) for predicted, count in enumerate(row) if predicted != label and count
             ]
-        out.table([">most mistakes", ">label", ">predicted"], sorted(mistakes, reverse=True)[:10])
+        commonest = sorted(mistakes, reverse=True)[:10]
+        rows = [(count, titles[label], titles[predicted]) for count, label, predicted in commonest]
+        out.table([">most mistakes", ">label", ">predicted"], rows)
     out.say("")
 
 
@@ -44,9 +51,9 @@ def _in_one_line(metrics: "Metrics") -> str:
     return ", ".join(f"{_TITLES.get(name, name)} {as_text(name, value)}" for name, value in metrics.items())
 
 
-def _show(result: "Evaluation") -> None:
+def _show(result: "Evaluation", class_names: Sequence[str]) -> None:
     if result.confusion is not None:
-        _show_confusion(result.confusion.tolist())
+        _show_confusion(result.confusion.tolist(), class_names)
     out.say(f"{_in_one_line(result.metrics)}, on {result.count:,} samples")
     if result.float_metrics:
         out.say(f"{_in_one_line(result.float_metrics)}, for the float model")
@@ -92,5 +99,5 @@ def evaluate(
             result = evaluate_files(data, answers, runner, scoring, opened.coding, beside, out.with_progress)
     rank, _ = distributed.position()
     if rank == 0:
-        _show(result)
+        _show(result, () if answers.classes is None else answers.classes.names)
         out.write_json(json, result.to_json())

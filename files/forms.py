@@ -51,7 +51,12 @@ class Rows(Form):
         return math.prod(stored) == math.prod(shape)
 
     def arranged(self, batch: Array, shape: Shape, channels_last: bool) -> Array:
-        if channels_last:
+        if channels_last and shape[0] > 1 and len(shape) > 1:
+            if shape[-1] <= shape[0]:
+                raise InputError(
+                    f"{self.file}: --layout hwc moves the channels first, and the model's input of {shape} may have "
+                    "them last already. If so, leave that option out. If not, save the data as an .npy file."
+                )
             return np.moveaxis(batch.reshape(len(batch), *shape[1:], shape[0]), -1, 1)
         return batch.reshape(len(batch), *shape)
 

@@ -27,8 +27,12 @@ class Classes:
     names: tuple[str, ...]
     origin: str  # the file, folder or option that gave them
     remedy: str  # if the model has another number of classes
+    doubt: str | None = None  # why these may not be the classes at all. It is an error unless the user lists them.
 
-    def warn_of_text_order(self) -> None:
+    def check_unconfirmed(self) -> None:
+        """For classes that the user has not listed."""
+        if self.doubt is not None:
+            raise InputError(f"{self.origin}: {self.doubt}")
         if all(name.isdecimal() for name in self.names) and list(self.names) != sorted(self.names, key=int):
             warn(
                 f"{self.origin}: its classes are sorted as text: {listing(self.names, 12)}. If the model has them in "
@@ -92,7 +96,7 @@ class Labels:
         if not self.are_names:
             return self
         if stated is None and self.classes is not None:
-            self.classes.warn_of_text_order()
+            self.classes.check_unconfirmed()
         return replace(self, classes=stated or self.classes or _classes_in(self.arrays[0]))
 
     def require_count(self, count: int) -> None:

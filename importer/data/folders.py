@@ -48,10 +48,26 @@ class DataFolder:
             )
         return names
 
+    def _doubt(self) -> str | None:
+        """Subfolders such as train/ and test/ each hold the same classes."""
+        inner_folders: dict[str, set[str]] = {}
+        for file in self.files:
+            outer, *inner = file.relative_to(self.path).parts
+            if len(inner) < 2:
+                return None
+            inner_folders.setdefault(outer, set()).add(inner[0])
+        shared = set.intersection(*inner_folders.values())
+        if len(shared) < 2:
+            return None
+        return (
+            f"its classes can be {listing(inner_folders, 4)} or, one level down, {listing(sorted(shared), 4)}. List "
+            f"the first with --classes, or for the second name one subfolder, such as {self.path / min(inner_folders)}."
+        )
+
     def labels(self, counts: Sequence[int]) -> Labels:
         """`counts` has the number of inputs in each file."""
         remedy = "Give each of the model's classes one subfolder, even an empty one, or list them with --classes."
-        classes = Classes(self._class_names(), str(self.path), remedy)
+        classes = Classes(self._class_names(), str(self.path), remedy, self._doubt())
         unclassified = [file for file in self.files if file.parent == self.path]
         if unclassified:
             raise InputError(

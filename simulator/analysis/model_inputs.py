@@ -70,8 +70,13 @@ class ModelInputs:
 
     def label_batches(self, labels: Labels, several: bool) -> Iterator[Array | tuple[Array, ...]]:
         """The labels for each of `batches()`. With `several`, they are a tuple if the file has label0, label1, ..."""
+        first, *others = labels.arrays
+        if not several and others and first.is_batch:  # a loader also makes such parts of a list, such as a one-hot one
+            raise InputError(
+                f"{first}: gives labels of {len(labels.arrays)} parts, and the metric takes one. Give one array."
+            )
         if not several:
-            labels = replace(labels, arrays=labels.arrays[:1])
+            labels = replace(labels, arrays=[first])
         labels.require_count(self.count)
         return labels.batches(self.files.rows(self.shapes))
 

@@ -54,6 +54,7 @@ def test_evaluate(cli, digits):
     )
     expected = result(cli, *DIGITS, "--inputs", "set.npz:x", "--labels", "set.npz:y")
     assert np.trace(expected) > 60
+    assert "9 class j" in cli("evaluate", *DIGITS, "--inputs", "images", *PIXELS).out
     for arguments in (
         ["images", *PIXELS],
         ["images", "--labels", "images", *PIXELS],
@@ -75,6 +76,8 @@ def test_refusals(cli, digits):
     assert "Add --labels" in refusal("set.npz:x")
     assert "--classes is for names" in refusal("set.npz", "--classes", "a,b")
     assert "mse needs numbers" in refusal("images", *PIXELS, "--metric", "mse")
+    Path("sets.py").write_text("import numpy\nx = numpy.zeros((2, 1, 8, 8))\nparts = x, (x[:, 0, 0, 0], x)")
+    assert "labels of 2 parts" in refusal("sets.py:parts")
     save_image("large.png", np.zeros((1, 16, 16), np.uint8))
     assert "large.png is an image of 16x16" in refusal("large.png")
     save_image("deep.png", np.ones((1, 8, 8), np.uint16))
@@ -185,7 +188,8 @@ def test_tables_images_and_sounds_need_no_torch(tmp_path):
     save_sound(tmp_path / "x.wav", SOUND[0])
     program = (
         "import sys; from bittrue.cli import main\n"
-        "found = [main(['run', 'net.tflite', '--inputs', x, '-o', 'out.npz']) for x in ('set', 'x.csv', 'x.wav')]\n"
+        "command = 'run net.tflite -o out.npz --input-range chip --inputs'.split()\n"
+        "found = [main([*command, x]) for x in ('set', 'x.csv', 'x.wav')]\n"
         "assert found == [0, 0, 2] and 'torch' not in sys.modules"
     )
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, cwd=tmp_path, check=True)

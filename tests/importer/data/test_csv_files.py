@@ -101,6 +101,8 @@ def test_a_row_is_an_input_in_the_stated_layout():
     np.savetxt("last.csv", x.transpose(0, 2, 3, 1).reshape(5, -1), delimiter=",")
     assert np.array_equal(inputs_at("first.txt", (3, 2, 4)), x)
     assert np.array_equal(inputs_at("last.csv", (3, 2, 4), "hwc"), x)
+    with pytest.raises(BittrueError, match="may have them last already"):
+        inputs_at("last.csv", (4, 2, 3), "hwc")
 
 
 @pytest.mark.parametrize(

@@ -142,6 +142,13 @@ def test_a_folders_classes_are_its_subfolders():
         assert len(inputs_at("set", (5, 6))) == 4
 
 
+def test_a_folder_of_splits_is_not_taken_for_one_of_classes():
+    for split in ("train", "test"):
+        save_by_class(Path("set", split), [GREY, GREY], [0, 1], ["cat", "dog"])
+    with pytest.raises(BittrueError, match="can be test, train or, one level down, cat, dog"):
+        labels_at("set", 4)
+
+
 def test_refused_folders():
     Path("set").mkdir()
     with pytest.raises(BittrueError, match="holds no files"):
