@@ -76,6 +76,20 @@ def pad(x: Tensor, widths: ops.Widths, value: float = 0) -> Tensor:
     return functional.pad(x, sides, value=value) if any(sides) else x
 
 
+def _convolve(op: ops.Conv, x: Tensor, weight: Tensor) -> Tensor:
+    """oneDNN writes past a buffer in the backward pass of a strided 1x1 convolution whose channels lie last in memory.
+
+    So the stride is taken first, and the image is laid out plainly, as in simulate mode.
+    """
+    stride = op.stride
+    if max(op.kernel) == 1:
+        x = x[..., *(slice(None, None, step) for step in stride)]
+        stride = (1,) * len(stride)
+    channels_first = x.flatten().view(x.shape)  # unlike `contiguous`, this also settles the strides of axes of size 1
+    convolve = functional.conv1d if len(op.kernel) == 1 else functional.conv2d
+    return convolve(channels_first, weight, None, stride, 0, op.dilation, op.groups)
+
+
 def sums_of_products(op: ops.Weighted, x: Tensor, weight: Tensor) -> Tensor:
     """Without the bias, in the float type of both operands. `weight` has the layout of the operation's own."""
     centred = x - op.input_zero if op.input_zero else x
@@ -83,8 +97,7 @@ def sums_of_products(op: ops.Weighted, x: Tensor, weight: Tensor) -> Tensor:
         inputs_first = weight.unflatten(0, (op.groups, -1)).transpose(1, 2).flatten(0, 1)
         return functional.conv_transpose2d(centred, inputs_first, None, 2, op.padding, 1, op.groups)
     if isinstance(op, ops.Conv):
-        convolve = functional.conv1d if len(op.kernel) == 1 else functional.conv2d
-        return convolve(pad(centred, op.padding), weight, None, op.stride, 0, op.dilation, op.groups)
+        return _convolve(op, pad(centred, op.padding), weight)
     return functional.linear(centred, weight)
 
 

@@ -18,7 +18,7 @@ from bittrue.layers.trainable import exact
 from bittrue.layers.trainable.exact import as_tensor
 
 _BYTE_TABLE_REACH = 2  # a table's slope is taken over so many entries to each side
-_ENTRIES_PER_REACH = 512  # a longer table has finer steps, and needs more of them to smooth its rounding
+_WIDE_TABLE_REACH = 32  # one of 16 bits has finer steps, and needs more of them to smooth its rounding
 _LOG_SOFTMAX_STEPS = 16  # in one unit of its result
 
 _slopes: weakref.WeakKeyDictionary[ops.Table, dict[torch.device, Tensor]] = weakref.WeakKeyDictionary()
@@ -60,9 +60,18 @@ def _slopes_on_plateaus(values: Array) -> Array:
     return result
 
 
+def _slopes_by_byte(table: Array) -> Array:
+    """Along the last axis. A long one may have a block of 256 for each channel, so no slope spans two blocks."""
+    length = table.shape[-1]
+    blocks = table.reshape(-1, 256 if length % 256 == 0 else length)
+    return slopes.table_slopes(blocks, _BYTE_TABLE_REACH).reshape(table.shape)
+
+
 def _table_slopes(op: ops.Table) -> Array:
-    reach = max(_BYTE_TABLE_REACH, len(op.values) // _ENTRIES_PER_REACH)
-    nearby = slopes.table_slopes(op.values, reach)
+    is_long = len(op.values) > 256
+    if is_long and op.values.itemsize == 1:
+        return _slopes_by_byte(op.values)
+    nearby = slopes.table_slopes(op.values, _WIDE_TABLE_REACH if is_long else _BYTE_TABLE_REACH)
     return np.where(nearby == 0, _slopes_on_plateaus(op.values.astype(np.float64)), nearby)
 
 
@@ -77,8 +86,8 @@ def _table(op: ops.Table, x: Tensor) -> Tensor:
 def table_of_two(op: ops.Table, index: Tensor, major: Tensor, minor: Tensor) -> Tensor:
     """The tangent plane of a table whose `index` is `major * 256 + minor`."""
     table = op.values.reshape(-1, 256)
-    by_major = slopes.table_slopes(table.T, _BYTE_TABLE_REACH).T
-    by_minor = slopes.table_slopes(table, _BYTE_TABLE_REACH)
+    by_major = _slopes_by_byte(table.T).T
+    by_minor = _slopes_by_byte(table)
     major_slopes, minor_slopes = (as_tensor(x.ravel(), index.device)[index - op.first] for x in (by_major, by_minor))
     return major * major_slopes + minor * minor_slopes
 

@@ -215,8 +215,9 @@ class ConstantFinder:
         zero_points = zero_points.reshape(shape if zero_points.size > 1 else ())
         integers = stored.astype(np.int64)
         lowest, highest = _INTEGER_LIMITS[stored.dtype.name]
-        if stored.dtype == np.int8 and np.abs(integers).max() <= _REDUCED_RANGE:
-            lowest, highest = -_REDUCED_RANGE, _REDUCED_RANGE
+        if stored.dtype == np.int8:  # a file that keeps clear of what some CPUs get wrong, such as -128, stays so
+            highest = _REDUCED_RANGE if np.abs(integers).max() <= _REDUCED_RANGE else highest
+            lowest = min(-highest, int(integers.min()))
         original = Rounded(integers - zero_points, scales.reshape(shape))
         return Stored(reading.layer, "weight", original, lowest - zero_points, highest - zero_points, can_grow)
 

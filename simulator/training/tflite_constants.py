@@ -149,13 +149,12 @@ def _stored_weights(layer: str, readings: list[_Weights], can_grow: bool) -> Sto
     integers = tensor.values.astype(np.int64) - tensor.zero_point
     lowest, highest = _WEIGHT_LIMITS[tensor.dtype]
     low = min(lowest, int(tensor.values.min())) - tensor.zero_point
-    scale_shape = [1] * integers.ndim
-    scales = tensor.scales[:1]
-    if len(tensor.scales) == tensor.shape[channel_axis] and None not in input_scales:
-        scale_shape[channel_axis] = len(tensor.scales)
-        scales = tensor.scales
-    has_one_meaning = len({reading.channel_axis for reading in readings}) == 1 or len(scales) == 1
-    can_grow = can_grow and has_one_meaning and None not in input_scales and len(scales) == len(tensor.scales)
+    # Equal scales stay equal, since older builds take the first for all channels of a linear layer.
+    is_per_channel = np.ptp(tensor.scales) > 0 and len(tensor.scales) == tensor.shape[channel_axis]
+    scales = tensor.scales if is_per_channel else tensor.scales[:1]
+    scale_shape = [len(scales) if axis == channel_axis else 1 for axis in range(integers.ndim)]
+    has_one_meaning = len({reading.channel_axis for reading in readings}) == 1 or not is_per_channel
+    can_grow = can_grow and has_one_meaning and None not in input_scales
     original = Rounded(integers, scales.astype(np.float32).reshape(scale_shape))
     factors = tuple(dict.fromkeys(scale for scale in input_scales if scale is not None))
     return Stored(layer, role, original, low, highest - tensor.zero_point, can_grow, factors)

@@ -31,10 +31,8 @@ def _with_values(tensor: Tensor, constant: Stored, new: Rounded) -> Tensor:
         data = Tensor.constant(tensor.name, integers.astype(tensor.dtype)).data
     assert data is not None and tensor.data is not None
     data = np.concatenate([data, tensor.data[len(data) :]])  # a buffer may be longer than its values
-    new_scales = new.scales.ravel()[: len(tensor.scales)]
-    has_grown = new_scales != constant.original.scales.ravel()[: len(tensor.scales)]
-    scales = np.where(has_grown, new_scales, tensor.scales) if has_grown.any() else tensor.scales
-    return replace(tensor, data=data, scales=scales)
+    scales, scales_before = (np.resize(x.scales, len(tensor.scales)) for x in (new, constant.original))
+    return replace(tensor, data=data, scales=np.where(scales == scales_before, tensor.scales, scales))
 
 
 def _holds(name: PathLike, content: bytes) -> bool:
