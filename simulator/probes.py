@@ -90,7 +90,7 @@ def _last_index(graph: Graph, name: str) -> int | None:
     limits = []
     for layer in graph.layers:
         clamps = [node for node in layer.body if isinstance(node.op, ops.Clamp)]
-        has_computed_indices = layer.kind in ("GATHER", "EMBEDDING_LOOKUP") and clamps
+        has_computed_indices = layer.kind in ("GATHER", "GATHER_ND", "EMBEDDING_LOOKUP") and clamps
         if has_computed_indices and any(name in node.inputs for node in graph.needed_for([clamps[0].name])):
             limits.append(clamps[0].value.high)
     return min(limits, default=None)

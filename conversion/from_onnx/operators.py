@@ -122,6 +122,13 @@ def _gather(call: Call) -> Tensor:
     return picked(x, axis, indices).reshape(*x.shape[:axis], *call.operands[1].shape, *x.shape[axis + 1 :])
 
 
+def _gather_nd(call: Call) -> Tensor:
+    coordinates = call.operands[1]
+    if isinstance(coordinates, Tensor) or call.get("batch_dims"):
+        raise UnsupportedError("it has computed indices, or batch axes. Pick the values on the host.")
+    return call.x[torch.from_numpy(np.array(coordinates)).unbind(-1)]
+
+
 def _split(call: Call) -> Sequence[Tensor]:
     axis = call.get("axis", 0)
     return call.x.split(call.numbers(1, "split") or -(-call.x.shape[axis] // call.results), axis)
@@ -188,6 +195,7 @@ OPERATORS: dict[str, Callable[[Call], Any]] = {
     "Expand": lambda call: call.x.expand(np.broadcast_shapes(call.x.shape, _any_batch(call, call.numbers(1)))),
     "Flatten": lambda call: call.x.reshape(math.prod(call.x.shape[: call.get("axis", 1)]), -1),
     "Gather": _gather,
+    "GatherND": _gather_nd,
     "MaxPool": functools.partial(windows.pool, kind="max"),
     "Pad": _pad,
     "Reshape": _reshape,

@@ -1,6 +1,7 @@
 """ONNX's Resize."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 from torch import Tensor
@@ -84,6 +85,8 @@ def resize(call: Call) -> Tensor:
     changed = _changed_axes(call)
     if mode == "linear" and x.ndim == 4 and not {1, 3} <= {*changed}:
         return _bilinear(call, changed)
+    if mode == "linear" and x.ndim == 3 and {*changed} == {2}:  # as an image of one row
+        return _bilinear(replace(call, operands=[x.unsqueeze(2)]), {3: changed[2]}).squeeze(2)
     if mode != "nearest":
         raise UnsupportedError(f"it resizes in mode '{mode}'. Use 'nearest', or bilinear on rows and columns.")
     for axis, (new, scale) in changed.items():

@@ -61,23 +61,26 @@ def _require_channel_axis(operand: Node, spatial_axes: int) -> None:
 # Element-wise calls
 
 
-def clamp_limits(builder: NodeBuilder) -> tuple[float, float] | None:
-    """The lower and the upper limit, which are infinite where there is none. None if one of them is a tensor."""
-    limits: tuple[Any, Any]
+def limits_as_given(builder: NodeBuilder) -> tuple[Any, Any]:
+    """A clamp's lower and upper limit. Each is a number, a tensor or None."""
     match builder.function:
         case "relu":
-            limits = (0, None)
+            return 0, None
         case "relu6":
-            limits = (0, 6)
+            return 0, 6
         case "hardtanh":
-            limits = (builder.argument(1, "min_val", -1), builder.argument(2, "max_val", 1))
+            return builder.argument(1, "min_val", -1), builder.argument(2, "max_val", 1)
         case "clamp_min":
-            limits = (builder.argument(1, "min"), None)
+            return builder.argument(1, "min"), None
         case "clamp_max":
-            limits = (None, builder.argument(1, "max"))
+            return None, builder.argument(1, "max")
         case _:
-            limits = (builder.argument(1, "min"), builder.argument(2, "max"))
-    low, high = limits
+            return builder.argument(1, "min"), builder.argument(2, "max")
+
+
+def clamp_limits(builder: NodeBuilder) -> tuple[float, float] | None:
+    """The lower and the upper limit, which are infinite where there is none. None if one of them is a tensor."""
+    low, high = limits_as_given(builder)
     if not isinstance(low, int | float | None) or not isinstance(high, int | float | None):
         return None
     return (-math.inf if low is None else low), (math.inf if high is None else high)

@@ -148,11 +148,17 @@ def concatenate(builder: NodeBuilder) -> Node:
 
 def pad(builder: NodeBuilder) -> Node:
     """Padding with zeros, where a negative amount crops. Other modes only copy values, and are read as glue."""
-    node = builder.operand
+    if builder.argument(3, "value"):
+        raise Refusal("pads with a value other than zero. Pad with zeros.")
+    return padded_with_zeros(builder, builder.operand)
+
+
+def padded_with_zeros(builder: NodeBuilder, node: Node) -> Node:
+    """By the amounts of the builder's call of `pad`."""
     amounts = list(builder.argument(1, "pad"))  # before and after, from the last axis to the first
     count = 2 * len(node.shape)
-    if builder.argument(3, "value") or any(amounts[count:]):
-        raise Refusal("pads with a value other than zero, or along the batch axis. Pad each input with zeros.")
+    if any(amounts[count:]):
+        raise Refusal("pads along the batch axis. Pad each input by itself.")
     amounts = (amounts + [0] * count)[:count]  # the axes that are not named get no padding
     widths = list(zip(amounts[0::2], amounts[1::2]))
     widths.reverse()

@@ -23,6 +23,7 @@ from bittrue.targets.tflite_micro.target import MicroBuild
 
 _ADVICE = {
     r"rrelu": "draws its slopes in training. Use the nn.LeakyReLU with their mean, which it is in evaluation.",
+    r"sigmoid|tanh|[eu]lu|swish|shrink": "is an activation that bittrue does not know. Write out its formula.",
 }
 # The host computes these without rounding, where the file would need a table or has coarse steps.
 _BETTER_ON_HOST = TAIL_FUNCTIONS & function_rules.RULES.keys()

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from bittrue.conversion.float_graph.nodes import Node, Weighted
+from bittrue.conversion.from_torch.node_builder import NodeBuilder
 from bittrue.conversion.from_torch.own_calls import interpolate_from_corner
 from bittrue.files.values import Shape
 from bittrue.graph.ops import Widths
@@ -122,6 +123,12 @@ class Builtin(Node):
 
     def compute(self, *operands: Tensor) -> Tensor:
         return _IN_FLOAT[self.kind](*operands, **self.options)
+
+
+def add_builtin(builder: NodeBuilder, kind: str, *inputs: Node, shape: Shape | None = None, **options: Any) -> Node:
+    """Unless others are given, the input and the shape are those of the builder's call."""
+    shape = builder.result_shape if shape is None else shape
+    return builder.add(Builtin, inputs or [builder.operand], shape, kind=kind, options=options)
 
 
 def builtin_kind(node: object) -> str | None:

@@ -101,6 +101,9 @@ def gather_nd(layer: LayerBuilder) -> str:
     if not indices.shape or not 0 < indices.shape[-1] <= len(x.shape):
         raise InputError(f"its indices have shape {indices.shape}, which does not suit an input of shape {x.shape}.")
     depth = indices.shape[-1]
+    if depth == 1 and indices.data is None:
+        rows = _gather(layer, x, indices, axis=0, batch_axes=0)
+        return layer.reshape(rows, (*indices.shape[:-1], *x.shape[1:]) or (1,))
     indexed_sizes, other_sizes = x.shape[:depth], x.shape[depth:]
     coordinates = _constant_indices(layer, indices, indexed_sizes).reshape(-1, depth)
     rows = layer.read(x, (math.prod(indexed_sizes), math.prod(other_sizes)))

@@ -14,7 +14,7 @@ from bittrue.simulator.inspection.result import NetworkInput, Row
 
 _BIAS_BYTES = 4  # a bias is stored as int32, or as int64 for sums of 64 bits
 # Their bodies hold constants that the file does not, and keep the file's in a table.
-_WITH_CONSTANTS_OF_THEIR_OWN = ("ARG_MAX", "ARG_MIN", "GATHER", "EMBEDDING_LOOKUP")
+_WITH_CONSTANTS_OF_THEIR_OWN = ("ARG_MAX", "ARG_MIN", "GATHER", "GATHER_ND", "EMBEDDING_LOOKUP")
 
 
 def network_inputs(graph: Graph) -> tuple[NetworkInput, ...]:

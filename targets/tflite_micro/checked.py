@@ -16,14 +16,18 @@ _OPERATORS = _WITH_ONE_IMAGE | {
     *("MEAN", "RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR", "SOFTMAX", "LOG_SOFTMAX"),
     *("QUANTIZE", "DEQUANTIZE", "RELU", "RELU6", "LEAKY_RELU", "HARD_SWISH", "LOGISTIC", "TANH"),
     *("RESHAPE", "SQUEEZE", "EXPAND_DIMS", "TRANSPOSE", "CONCATENATION", "PACK", "SPLIT", "SPLIT_V"),
-    *("SLICE", "STRIDED_SLICE", "PAD", "PADV2"),
+    *("SLICE", "STRIDED_SLICE", "PAD", "PADV2", "L2_NORMALIZATION"),
 }
+# The steps in which `convert` looks values up in a table, each with the types of its first operand and of its result
+_TABLE_STEPS = {("QUANTIZE", "int8", "int16"), ("CAST", "int16", "int32"), ("GATHER_ND", "int8", "int8")}
 
 
 def _unchecked_form(operator: Operator) -> str | None:
+    operands = [tensor for tensor in operator.inputs if tensor is not None]
+    if (operator.kind, *(tensor.dtype for tensor in (*operands[:1], *operator.outputs))) in _TABLE_STEPS:
+        return None
     if operator.kind not in _OPERATORS:
         return operator.kind
-    operands = [tensor for tensor in operator.inputs if tensor is not None]
     types = {x.dtype for x in operands if x.data is None or x.dtype not in _BIAS_AND_INDEX_TYPES}
     types |= {y.dtype for y in operator.outputs}
     if types - _TYPES:

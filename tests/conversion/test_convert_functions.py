@@ -15,6 +15,8 @@ from helpers.common import assert_same, needs_dynamo
 from helpers.conversion import IMAGE, conv, loud, net, onnx_file, same, worst_decibels
 from helpers.int8_files import on_micro
 
+LIMITS = torch.tensor([0.5, 1, 2, 1]).view(4, 1, 1)
+
 
 def tanh_gelu(y):
     return 0.5 * y * (1 + torch.tanh(math.sqrt(2 / math.pi) * (y + 0.044715 * y * y * y)))
@@ -65,11 +67,22 @@ OF_SEVERAL = {
     "normalize by the sum": lambda y: F.normalize(y, p=1, dim=3),
     "length": lambda y: y + y.norm(dim=(2, 3), keepdim=True),
     "standard deviation": lambda y: y * y.std((2, 3), keepdim=True),
+    "limits for each channel": lambda y: y.clamp(-LIMITS, LIMITS),
+    "computed limit": lambda y: y.clamp(max=y.mean(1, keepdim=True)),
+    "broadcast over constants": lambda y: LIMITS - y.mean(1, keepdim=True) / LIMITS.view(1, 4, 1, 1),
+    "broadcast with a factor": lambda y: torch.sub(y, y.mean(1, keepdim=True), alpha=2),
+    "padding with a value": lambda y: F.pad(y, (1, 2), value=0.5),
+    "dilated maximum": nn.MaxPool2d(3, 2, 1, dilation=(2, 3)),
+    "linear resizing": lambda y: F.interpolate(y.flatten(2), scale_factor=2, mode="linear").unsqueeze(2),
+    "padding that does not count": nn.AvgPool2d(3, 2, 1, count_include_pad=False),
+    "padding that counts in part": nn.AvgPool2d(4, 3, 1, ceil_mode=True),
+    "uneven bicubic resizing": nn.Upsample(scale_factor=1.5, mode="bicubic"),
     "uneven mean": nn.AdaptiveAvgPool2d((4, 7)),
     "uneven mean that enlarges": nn.AdaptiveAvgPool2d((11, None)),
     "uneven maximum": nn.AdaptiveMaxPool2d((4, 7)),
 }
 EVERY = OF_ONE_VALUE | OF_SEVERAL
+ONE_TABLE = ["CONV_2D", "RESHAPE", "QUANTIZE", "CAST", "GATHER_ND", "CONV_2D"]
 
 
 def between_layers(function):
@@ -94,7 +107,7 @@ def test_from_torch(name, tmp_path):
     model = between_layers(EVERY[name])
     kinds = converted_operators(model, model, tmp_path)
     if name in OF_ONE_VALUE:
-        assert kinds == ["CONV_2D", "QUANTIZE", "CAST", "GATHER", "CONV_2D"]
+        assert kinds == ONE_TABLE
 
 
 @pytest.mark.parametrize("dynamo", [False, pytest.param(True, marks=[needs_dynamo, pytest.mark.slow])])
@@ -108,4 +121,4 @@ def test_from_onnx(group, dynamo, tmp_path):
     path = onnx_file(model, torch.randn(2, *IMAGE), tmp_path / "net.onnx", dynamo)
     kinds = converted_operators(model, path, tmp_path)
     if group == "one value":
-        assert kinds == ["CONV_2D", "QUANTIZE", "CAST", "GATHER", "CONV_2D"] * len(functions)
+        assert kinds == ONE_TABLE * len(functions)

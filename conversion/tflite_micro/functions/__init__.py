@@ -1,7 +1,7 @@
 """Functions of one value that tflite-micro has no kernel for, such as GELU or a square root. Each becomes a table.
 
 - `nodes.py` has the float graph's node for such a function.
-- `rules.py` reads torch calls as these nodes, and powers, quotients and norms as products with them.
+- `rules.py` reads torch calls as these nodes, and powers, norms and variances as products with them.
 - `merging.py` makes one function of a formula that is written out in several calls.
 
 `lowering/tables.py` writes the table, and the operators that look values up in it. For int16 activations, it has

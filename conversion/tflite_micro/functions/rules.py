@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 
 from bittrue.conversion.float_graph.nodes import Node
-from bittrue.conversion.from_torch import arguments, common_rules, spellings
+from bittrue.conversion.from_torch import arguments, spellings
 from bittrue.conversion.from_torch.node_builder import NodeBuilder, Refusal
 from bittrue.conversion.tflite_micro.functions.nodes import Function
-from bittrue.conversion.tflite_micro.nodes import Builtin
+from bittrue.conversion.tflite_micro.nodes import add_builtin
 from bittrue.graph import ops
 from bittrue.layers.capture.tracing import Ref, leaves, map_leaves
 
 _ACTIVATIONS = (
     *("gelu", "elu", "celu", "selu", "mish", "softplus", "softsign", "log_sigmoid", "logsigmoid", "threshold"),
-    *("hardshrink", "softshrink", "special_expit"),
+    *("hardshrink", "softshrink", "tanhshrink", "nan_to_num"),
 )
 _MATHEMATICS = (
     *("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt", "rsqrt", "reciprocal", "rpow", "logit"),
@@ -34,7 +34,7 @@ def function_of(builder: NodeBuilder, operand: Node, evaluate: Callable[[Tensor]
 
 def product(builder: NodeBuilder, left: Node, right: Node) -> Node:
     shape = tuple(torch.broadcast_shapes(left.shape, right.shape))
-    return builder.add(Builtin, [left, right], shape, kind="MUL")
+    return add_builtin(builder, "MUL", left, right, shape=shape)
 
 
 def _require_single_constants(builder: NodeBuilder) -> None:
@@ -82,34 +82,17 @@ def _power(builder: NodeBuilder) -> Node:
     return _square(builder) if is_square else pointwise(builder)
 
 
-def quotient(builder: NodeBuilder) -> Node:
-    """A division by an activation is a product with its reciprocal. tflite-micro's DIV is wrong for small dividends."""
-    dividend, divisor, _ = arguments.binary_operands(builder)
-    if not isinstance(divisor, Ref):
-        return common_rules.multiply_or_divide(builder)
-    if builder.step.kwargs.get("rounding_mode"):
-        raise Refusal("rounds its quotient. Leave out rounding_mode.")
-    if any(len(tensor.shape) != len(builder.step.outputs[0].shape) for tensor in builder.step.inputs):
-        raise Refusal("needs tensors of one rank. Keep the axes that were reduced, with keepdim=True.")
-    reciprocal = function_of(builder, builder.nodes[divisor], torch.reciprocal)
-    if isinstance(dividend, Ref):
-        return product(builder, builder.nodes[dividend], reciprocal)
-    if reciprocal.shape != builder.result_shape:
-        raise Refusal("broadcasts its divisor over a constant. Expand the divisor first.")
-    return builder.affine(reciprocal, gain=common_rules.constant_operand(builder, dividend))
-
-
 def _glu(builder: NodeBuilder) -> Node:
     (axis,) = arguments.axes_without_batch(builder, arguments.dim(builder, default=-1))
     size = builder.result_shape[axis]
     values = builder.glue(ops.Take(axis, tuple(range(size))), builder.operand)
     gates = builder.glue(ops.Take(axis, tuple(range(size, 2 * size))), builder.operand)
-    return product(builder, values, builder.add(Builtin, [gates], gates.shape, kind="LOGISTIC"))
+    return product(builder, values, add_builtin(builder, "LOGISTIC", gates))
 
 
 def mean_of(builder: NodeBuilder, operand: Node, axes: set[int]) -> Node:
     shape = tuple(1 if axis in axes else size for axis, size in enumerate(operand.shape))
-    return builder.add(Builtin, [operand], shape, kind="MEAN", options={"axes": tuple(sorted(axes))})
+    return add_builtin(builder, "MEAN", operand, shape=shape, axes=tuple(sorted(axes)))
 
 
 def _length(builder: NodeBuilder, axes: set[int], exponent: Any) -> Node:
@@ -117,7 +100,7 @@ def _length(builder: NodeBuilder, axes: set[int], exponent: Any) -> Node:
     operand = builder.operand
     count = math.prod(operand.shape[axis] for axis in axes)
     if exponent == 1:
-        magnitudes = builder.add(Builtin, [operand], operand.shape, kind="LEAKY_RELU", options={"alpha": -1.0})
+        magnitudes = add_builtin(builder, "LEAKY_RELU", shape=operand.shape, alpha=-1.0)
         return builder.affine(mean_of(builder, magnitudes, axes), gain=count)
     if exponent not in (2, "fro", None):
         raise Refusal(f"is a norm with p={exponent}. Use p=1 or p=2.")
@@ -138,8 +121,7 @@ def _normalize(builder: NodeBuilder) -> Node:
     axes = arguments.axes_without_batch(builder, builder.argument(2, "dim", 1))
     least = builder.argument(3, "eps", 1e-12)
     if exponent == 2 and len(axes) == 1 and least <= _NEGLIGIBLE_LENGTH:
-        options = {"axis": min(axes), "least": least}
-        return builder.add(Builtin, [builder.operand], builder.result_shape, kind="L2_NORMALIZATION", options=options)
+        return add_builtin(builder, "L2_NORMALIZATION", axis=min(axes), least=least)
     length = _length(builder, axes, exponent)
     return product(builder, builder.operand, function_of(builder, length, lambda values: 1 / values.clamp(min=least)))
 
@@ -156,8 +138,8 @@ def _local_response_norm(builder: NodeBuilder) -> Node:
     by_pixel = builder.glue(ops.Transpose((1, 0)), builder.reshape(_square(builder), (channels, pixels)))
     image = builder.reshape(by_pixel, (1, pixels, channels))
     padded = builder.glue(ops.Pad(((0, 0), (0, 0), (size // 2, (size - 1) // 2))), image)
-    window = {"window": (1, size), "stride": (1, 1), "widths": ((0, 0), (0, 0))}
-    means = builder.add(Builtin, [padded], image.shape, kind="AVERAGE_POOL_2D", options=window)
+    window: dict[str, Any] = {"window": (1, size), "stride": (1, 1), "widths": ((0, 0), (0, 0))}
+    means = add_builtin(builder, "AVERAGE_POOL_2D", padded, shape=image.shape, **window)
     factors = function_of(builder, means, lambda values: (offset + alpha * values) ** -beta)
     by_channel = builder.glue(ops.Transpose((1, 0)), builder.reshape(factors, (pixels, channels)))
     return product(builder, operand, builder.reshape(by_channel, operand.shape))
@@ -172,7 +154,7 @@ def _variance(builder: NodeBuilder) -> Node:
         correction = int(builder.argument(2, "unbiased", True))
     if count <= correction:
         raise Refusal(f"is taken over only {count} value(s), and is not defined. Name other axes.")
-    centred = builder.add(Builtin, [operand, mean_of(builder, operand, axes)], operand.shape, kind="SUB")
+    centred = add_builtin(builder, "SUB", operand, mean_of(builder, operand, axes), shape=operand.shape)
     mean_square = mean_of(builder, product(builder, centred, centred), axes)
     variance = builder.affine(mean_square, gain=count / (count - correction))
     result = function_of(builder, variance, torch.sqrt) if builder.function == "std" else variance

@@ -1,5 +1,6 @@
-"""Writing a `Function` as a table with a result for each int8 value, in which GATHER looks the operand up."""
+"""Writing a `Function` as a table with a result for each int8 value, in which GATHER_ND looks the operand up."""
 
+import math
 from dataclasses import replace
 from functools import partial
 
@@ -18,8 +19,8 @@ from bittrue.files.values import HIGHEST, LOWEST, Array
 
 _MOST_AXES = 3  # beside the batch axis, in older builds
 _NOTE = (
-    "it is a table of its result for each of the 256 inputs, rounded to the nearest step. Every build has the "
-    "QUANTIZE, CAST and GATHER that look it up, whose indices take 6 bytes of the arena for each value"
+    "it is approximated by a table of its rounded results for all 256 inputs. Every build runs the QUANTIZE, CAST and "
+    "GATHER_ND that look it up, whose indices take 6 bytes of the arena for each value"
 )
 
 
@@ -41,16 +42,17 @@ def _indices(builder: Int8Builder, x: Tensor) -> Tensor:
 
 
 def _with_few_axes(builder: Int8Builder, x: Tensor) -> Tensor:
-    return x if len(x.shape) <= _MOST_AXES else builder.reshape(x, (int(np.prod(x.shape)),))
+    return x if len(x.shape) <= _MOST_AXES else builder.reshape(x, (math.prod(x.shape),))
 
 
 def look_up(builder: Int8Builder, node: Function, x: Tensor, quantization: Quantization) -> Tensor:
-    """The function of `x`, with its values in the same sequence."""
+    """The function of `x`, with its values in the same sequence. The Edge Impulse SDK may lack a plain GATHER."""
     scale, zero_point = quantization_of(x)
     inputs = (np.arange(LOWEST, HIGHEST + 1) - zero_point) * np.float64(scale)
     table = builder.quantized_constant(_results(node, inputs), quantization)
-    x = _with_few_axes(builder, x)
-    return builder.op("GATHER", table, _indices(builder, x), shape=x.shape, axis=0)
+    shape = x.shape if len(x.shape) <= _MOST_AXES else (math.prod(x.shape),)
+    coordinates = _indices(builder, builder.reshape(x, (*shape, 1)))
+    return builder.op("GATHER_ND", table, coordinates, shape=shape)
 
 
 def function(writer: Int8Writer, node: Function, operand: LaidOut) -> None:
@@ -62,4 +64,4 @@ def function(writer: Int8Writer, node: Function, operand: LaidOut) -> None:
         return
     result = look_up(writer.builder, node, operand.tensor, writer.scales.choose(node))
     writer.graph.note(node.origin, _NOTE)
-    writer.record_layer(node, "GATHER", replace(operand, tensor=result))
+    writer.record_layer(node, "GATHER_ND", replace(operand, tensor=result))
