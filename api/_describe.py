@@ -7,11 +7,12 @@ from bittrue.files import PathLike
 from bittrue.files.outputs import Overwrite
 from bittrue.simulator.describe import describing
 from bittrue.simulator.describe.describing import DescribeResult
+from bittrue.simulator.loading.file_or_object import loaded
 from bittrue.simulator.loading.objects import AnyModel, as_model, example_for, is_conversion_in_training
 
 
 def describe(
-    model: AnyModel, example: Any, folder: PathLike, *, arch: str = "network", force: bool = False
+    model: "AnyModel | PathLike", example: Any, folder: PathLike, *, arch: str = "network", force: bool = False
 ) -> DescribeResult:
     """Write `network.yaml`, `quantized.pth.tar` and `sample.npy`, from which the vendor's generator builds the model.
 
@@ -20,6 +21,7 @@ def describe(
     written. `arch` names the network in the files. Only files that this function wrote and nobody has changed are
     replaced, unless `force` is set. The checkpoint of a converted module that can be trained on counts as changed.
     """
-    batch = None if example is None else example_for(model, example)
-    opened = as_model(model, example)
-    return describing.write(opened, batch, Path(folder), arch, Overwrite(force), is_conversion_in_training(model))
+    given = loaded(model, example)
+    batch = None if example is None else example_for(given, example)
+    opened = as_model(given, example)
+    return describing.write(opened, batch, Path(folder), arch, Overwrite(force), is_conversion_in_training(given))

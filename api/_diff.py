@@ -1,9 +1,12 @@
 """`bittrue.diff`."""
 
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from bittrue.files import InputError, PathLike
+from bittrue.importer.model_folder import own_description
+from bittrue.importer.source import folder_named_by
 from bittrue.simulator.diff.from_files import batches_to_compare, diff_with_file
 from bittrue.simulator.diff.result import Diff
 from bittrue.simulator.loading.file_or_object import LoadArguments, has_weights, open_file_or_object
@@ -12,8 +15,8 @@ from bittrue.simulator.loading.objects import AnyModel
 
 def diff(
     model: "AnyModel | PathLike",
-    example: Any,
-    description: PathLike,
+    example: Any = None,
+    description: PathLike | None = None,
     *,
     checkpoint: PathLike | None = None,
     description_checkpoint: PathLike | None = None,
@@ -28,11 +31,16 @@ def diff(
 
     `model` is a module, a loaded model, or a file with the arguments of `bittrue.load`. The description takes its
     weights from `description_checkpoint`, or else from `checkpoint`, or else from the module. `no_bias` lists the
-    description's layers that the generator's `--no-bias` does.
+    description's layers that the generator's `--no-bias` does. A folder that `convert` wrote needs no other argument.
 
     `inputs` is a batch or an iterator of batches. The default is the example, with extreme and seeded random inputs.
     For a model file without a checkpoint, or with `trained=False`, only the structure and the placement are checked.
     """
+    folder = folder_named_by(model) if isinstance(model, str | os.PathLike) else None
+    if description is None:
+        description = own_description(folder)
+    if checkpoint is None and folder is not None:
+        checkpoint = folder.checkpoint
     arguments = LoadArguments(checkpoint, device, args, avg_pool_rounding)
     trained = trained and has_weights(model, arguments)
     if not trained and description_checkpoint is not None:

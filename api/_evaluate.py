@@ -9,8 +9,9 @@ from bittrue.files import PathLike
 from bittrue.simulator.analysis import evaluation, python_batches
 from bittrue.simulator.analysis.float_models import open_float_model
 from bittrue.simulator.engines.registry import open_engine
+from bittrue.simulator.loading.file_or_object import loaded
 from bittrue.simulator.loading.model_with_data import with_data_at
-from bittrue.simulator.loading.objects import AnyModel, as_scored_model
+from bittrue.simulator.loading.objects import AnyModel, as_scored_model, range_by_first_batch
 from bittrue.simulator.loading.scoring import open_scoring
 from bittrue.simulator.reports.progress import with_progress_bar
 
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 
 
 def evaluate(
-    model: "AnyModel | Conversion",
+    model: "AnyModel | Conversion | PathLike",
     example: Any,
     batches: Iterable[Any] | PathLike,
     *,
@@ -44,9 +45,10 @@ def evaluate(
     it must be given, such as 0 for a logit. A standard int8 model's output is compared as a real number.
 
     What `convert` returns needs no example. It takes the float model's data, and is scored after `decode`. So does a
-    converted model that was loaded, with `input_range="real"`. Otherwise that takes what `encode` gives, which
-    `input_range="chip"` must confirm where the float model's data is whole numbers too. For any other standard int8
-    model, "real" quantizes the data with the input's scale.
+    converted model that was loaded or is named by its folder, if its first batch has fractions or the sensor's type,
+    and otherwise with `input_range="real"`. Other batches are what `encode` gives, which `input_range="chip"` must
+    confirm where the float model's data is whole numbers too. For any other standard int8 model, "real" quantizes the
+    data with the input's scale.
 
     `batches` may also be the path of data that has its labels, such as a folder with a subfolder for each class. It is
     read as `--inputs` is, and `input_range` is then any `--input-range`.
@@ -54,6 +56,7 @@ def evaluate(
     `progress` shows a bar, by default on a terminal. Under `torch.distributed`, every process calls this with the
     same batches and gets the totals; with `split=False`, each brings its own part of the data instead.
     """
+    model = loaded(model, example)
     if isinstance(batches, str | os.PathLike):
         opened, coding, _ = as_scored_model(model, example, "real" if input_range == "real" else None)
         with open_scoring(metric, ignore_label, unfold, threshold) as scoring:
@@ -69,10 +72,12 @@ def evaluate(
                 split=split,
             )
 
+    batches = with_progress_bar(batches, "Evaluating", progress)
+    if input_range is None:
+        input_range, batches = range_by_first_batch(model, batches)
     opened, coding, is_real = as_scored_model(model, example, input_range)
     needs_encode = is_real and coding is not None
     beside = None if float_model is None else open_float_model(float_model, opened, needs_encode)
-    batches = with_progress_bar(batches, "Evaluating", progress)
     with open_scoring(metric, ignore_label, unfold, threshold) as scoring:
         read_inputs = None
         if is_real and coding is None:

@@ -6,11 +6,12 @@ from bittrue.exporter.modes import Options
 from bittrue.files import PathLike
 from bittrue.simulator import exporting
 from bittrue.simulator.exporting import Export
+from bittrue.simulator.loading.file_or_object import loaded
 from bittrue.simulator.loading.objects import AnyModel
 
 
 def export(
-    model: AnyModel,
+    model: "AnyModel | PathLike",
     example: Any,
     path: PathLike,
     mode: str | None = None,
@@ -28,4 +29,4 @@ def export(
     Only an earlier export is replaced, unless `force` is set.
     """
     options = Options(simplify, remove_clamp, channels_last)
-    return exporting.export(model, example, path, mode, options, force)
+    return exporting.export(loaded(model, example), example, path, mode, options, force)

@@ -21,6 +21,9 @@ def load(
 ) -> Any:
     """A model file (`model.py`, `model.py:factory`) or a description (`network.yaml`), as chip layers in simulate mode.
 
+    A folder that `convert` wrote needs no other argument. The result's `encoding` then leads from the float model's
+    data to its integers, and back.
+
     A model file is code, and is run. `example` is a batch, of which only the shape matters. `args` go to the
     factory, beside what the example and the checkpoint tell. A trained checkpoint is quantized, with a warning.
     `device` is "MAX78000" by default, unless the checkpoint is one that `convert` made for another. For a

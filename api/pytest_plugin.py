@@ -146,12 +146,14 @@ def bittrue_golden(request: pytest.FixtureRequest) -> Callable[..., None]:
     """Called with (model, example), checks the model against golden/<file>/<test> beside the test, or `folder`."""
     calls = 0
 
-    def check(model: Any, example: Any, folder: str | Path | None = None, *, vectors: int = 16) -> None:
+    def check(model: Any, example: Any = None, folder: str | Path | None = None, *, vectors: int = 16) -> None:
         __tracebackhide__ = True
         nonlocal calls
         from bittrue import golden
         from bittrue.files import values
         from bittrue.simulator.golden import store
+        from bittrue.simulator.loading.file_or_object import loaded
+        from bittrue.simulator.loading.objects import example_for
 
         calls += 1
         _, _, test_name = request.node.nodeid.partition("::")
@@ -159,7 +161,8 @@ def bittrue_golden(request: pytest.FixtureRequest) -> Callable[..., None]:
         if calls > 1:
             name += f".{calls}"
         path = request.path.parent / (folder or Path("golden", request.path.stem, name))
-        shapes = values.shapes_of(values.as_example(example))
+        model = loaded(model, example)
+        shapes = values.shapes_of(example_for(model, example))
         problem = None
         try:
             if not holds_a_set(path) or store.read(path).input_shapes != shapes:

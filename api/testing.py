@@ -14,7 +14,9 @@ from bittrue.simulator.node_expectations import NodeExpectations
 __all__ = ["assert_bit_exact", "assert_nodes"]
 
 
-def assert_bit_exact(model: AnyModel, example: Any, against: PathLike | None = None, *, inputs: Any = None) -> None:
+def assert_bit_exact(
+    model: "AnyModel | PathLike", example: Any = None, against: PathLike | None = None, *, inputs: Any = None
+) -> None:
     """Fail, naming the first layer that differs, unless `bittrue.compare` finds every value equal."""
     __tracebackhide__ = True
     result = compare(model, example, against, inputs=inputs)

@@ -90,8 +90,7 @@ def _show_folder(result: "Conversion", output: Path, written: "WrittenFolder") -
         out.say(f"The bits that were chosen are in {output / 'policy.yaml'}, as a policy to train on with.")
     if written.command:
         out.say(f"In the generator's folder, run: {written.command}")
-    arguments = shlex.join(written.model_arguments)
-    out.say(f"Wrote {output}, for {result.device_in_words}. Other commands take it as: {arguments}")
+    out.say(f"Wrote {output}, for {result.device_in_words}. Other commands take it as: {shlex.quote(str(output))}")
 
 
 def convert(

@@ -31,7 +31,7 @@ def describe(
     from bittrue.importer.source import split_source
     from bittrue.simulator.describe import describing
 
-    path, factory = split_source(model.model)
+    path, factory = split_source(model.source().model)
     describing.FOLDER.require_free(output, describing.FILES, overwrite)
     subject = model.open(checks_placement=False)
     result = describing.write(subject.model, subject.example(1), output, factory or path.stem, overwrite)

@@ -49,7 +49,10 @@ def show(result: "Diff") -> None:
 @takes_model
 def diff(
     model: ModelOptions,
-    description: Annotated[Path, typer.Option("--description", metavar="network.yaml", help="The generator's input.")],
+    description: Annotated[
+        Path | None,
+        typer.Option("--description", metavar="network.yaml", help="The generator's input. Default: a folder's own."),
+    ] = None,
     description_checkpoint: Annotated[
         Path | None, typer.Option(metavar="FILE", help="The description's weights, if they are not the model's file.")
     ] = None,
@@ -58,10 +61,13 @@ def diff(
 ) -> None:
     """Tell where a network description and its model disagree, with the line and the fix."""
     import bittrue
+    from bittrue.importer.model_folder import own_description
     from bittrue.simulator.loading.sources import open_source
 
-    no_bias = model.source().no_bias  # these are layers of the description, so the model is opened without them
-    weights = description_checkpoint or model.checkpoint
+    source = model.source()
+    description = description or own_description(source.folder)
+    no_bias = source.no_bias  # these are layers of the description, so the model is opened without them
+    weights = description_checkpoint or source.checkpoint
     if weights is None:
         untrained = open_source(model.source(no_bias=()), *model.shapes(model.files(inputs)))
         result = bittrue.diff(untrained, None, description, no_bias=no_bias, trained=False)

@@ -51,8 +51,9 @@ def inspect(model: ModelOptions, json: Json = None, html: reports.Html = None) -
     import bittrue
     from bittrue.simulator.loading.sources import open_source
 
-    opened = open_source(model.source(enforce_limits=False), *model.shapes())
-    result = bittrue.inspect(opened, trained=model.checkpoint is not None or opened.file is not None)
+    source = model.source(enforce_limits=False)
+    opened = open_source(source, *model.shapes())
+    result = bittrue.inspect(opened, trained=source.checkpoint is not None or opened.file is not None)
     show(result)
     out.write_json(json, result.to_json())
     if html is not None:

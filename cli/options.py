@@ -23,10 +23,14 @@ def _option(*names: str, help: str, metavar: str | None = None) -> Any:
     return typer.Option(*names, help=help, metavar=metavar, rich_help_panel="Model", show_default=False)
 
 
-_MODELS = "MODEL.py[:factory], which is run as code, network.yaml, net.tflite, or net.onnx, quantized or exported."
+_MODELS = (
+    "A folder that convert wrote, MODEL.py[:factory], network.yaml, net.tflite, or net.onnx, quantized or exported. "
+    "A model.py is run as code."
+)
 _RANGES = (
     "Of input files: chip (the model's own integers), unit (-1..1), uint8 (0..255), normalize (0..1, as "
-    "ai8x.normalize), or real (a converted model's float data, or values to quantize with an input's scale)."
+    "ai8x.normalize), real (a converted model's float data, or values to quantize with an input's scale), or sensor "
+    "(the integers that a converted model's float data is made from)."
 )
 _DEVICES = (
     "MAX78000 (default), MAX78002 or AI84. For a TFLite file: tflite-micro (default), tflite-micro-2026-10, "
@@ -104,11 +108,11 @@ class ModelOptions:
         return DataOptions(self.sample or (), self.input_shape or (), self.input_range, self.layout)
 
     def files(self, paths: list[Path] | None) -> "InputFiles | None":
-        return self.data_options().files(paths, self.model)
+        return self.data_options().files(paths, self.source().model)
 
     def shapes(self, inputs: "InputFiles | None" = None) -> "tuple[list[Shapes], Belief]":
         """The shapes that the model's inputs may have."""
-        return self.data_options().possible_shapes(self.model, inputs)
+        return self.data_options().possible_shapes(self.source().model, inputs)
 
     def open(self, inputs: list[Path] | None = None, is_decoded: bool = False, **changed: Any) -> "ModelWithData":
         """`is_decoded` says that the command decodes a converted model's outputs if the data is real."""

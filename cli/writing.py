@@ -14,6 +14,7 @@ import typer
 
 from bittrue.files import output_kinds
 from bittrue.files.outputs import Kind, Overwrite
+from bittrue.importer.model_folder import own_files
 from bittrue.importer.source import split_source
 
 Command = Callable[..., None]
@@ -38,6 +39,8 @@ def _paths_in(parameter: str, value: Any) -> list[Path]:
         return [value, *value.glob("*.[ch]")] if is_firmware else [value]
     if parameter not in _CODE or not value:
         return []
+    if parameter == "model" and Path(value).is_dir():
+        return own_files(Path(value))
     path, name = split_source(value)
     if name is not None:
         return [path]

@@ -5,15 +5,13 @@ from pathlib import Path
 
 from bittrue.files.output_folders import FolderKind
 from bittrue.importer.model_file.functions import CONVERTED_HEADER
+from bittrue.importer.model_folder import CHECKPOINT, DESCRIPTION, MODEL, QAT_CHECKPOINT, TFLITE_MODEL, sample_names
 from bittrue.importer.weight_budget import POLICY_HEADER
 
-MODEL = "model.py"
-CHECKPOINT = "quantized.pth.tar"
-DESCRIPTION = "network.yaml"
+__all__ = ["CHECKPOINT", "DESCRIPTION", "MODEL", "QAT_CHECKPOINT", "TFLITE_MODEL", "sample_names"]
+
 POLICY = "policy.yaml"
 GENERATOR_SAMPLE = "generator_sample.npy"  # where the generator wants the sample in another shape
-QAT_CHECKPOINT = "qat.pth.tar"  # with the float weights, to train on from
-TFLITE_MODEL = "model.tflite"
 
 
 def _contains(path: Path, mark: str) -> bool:
@@ -29,7 +27,7 @@ def _find_unrecorded(folder: Path) -> dict[str, bool]:
     }
     names = [name for name, mark in marks.items() if _contains(folder / name, mark)]
     if MODEL in names:
-        names += [CHECKPOINT, QAT_CHECKPOINT, GENERATOR_SAMPLE, *sample_names(16)]
+        names += [CHECKPOINT, QAT_CHECKPOINT, GENERATOR_SAMPLE, *sample_names()]
         if _contains(folder / POLICY, POLICY_HEADER.strip()):
             names.append(POLICY)
     return {name: False for name in names if (folder / name).is_file()}
@@ -38,7 +36,3 @@ def _find_unrecorded(folder: Path) -> dict[str, bool]:
 # One kind for both targets, so that a conversion for one removes the files of the other.
 _FIXED_NAMES = (MODEL, CHECKPOINT, QAT_CHECKPOINT, DESCRIPTION, POLICY, GENERATOR_SAMPLE, TFLITE_MODEL)
 FOLDER = FolderKind("convert", "|".join([*map(re.escape, _FIXED_NAMES), r"sample\d*\.npy"]), _find_unrecorded)
-
-
-def sample_names(count: int) -> list[str]:
-    return [f"sample{index or ''}.npy" for index in range(count)]

@@ -24,7 +24,6 @@ class WrittenFolder:
     """What `Conversion.write` wrote, and what the user should be told about it."""
 
     files: list[Path]  # the TFLite file; or the model file, the checkpoint and the samples
-    model_arguments: list[str]  # the command-line arguments with which other commands open the model
     command: str = ""  # the command that runs the vendor's generator, for a target that has one
     obstacle: str = ""  # why a file is missing from the folder, and what would help
     fits: bool = True

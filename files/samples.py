@@ -140,7 +140,7 @@ class InputFiles:
         self._layout = layout
         self._channels_last = choose("layout", layout, _HAS_CHANNELS_LAST)
         if input_range is not None:
-            choose("input range", input_range, {**values.RANGES, "real": None})
+            choose("input range", input_range, {**values.RANGES, "real": None, "sensor": None})
         for array in self.arrays:
             if not array.shape or not math.prod(array.shape):
                 raise InputError(f"{array}: has shape {array.shape}, and so holds no input.")

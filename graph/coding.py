@@ -34,8 +34,13 @@ class Coding:
         return () if self.encoding is None else tuple(decoding.left_out for decoding in self.encoding.outputs)
 
     def floats(self, inputs: Any) -> Arrays:
-        """A batch of the float model's inputs, checked. They are copies: torch warns of a file's read-only arrays."""
+        """A batch of the float model's inputs, checked. One of the sensor's type is taken as its readings.
+
+        The results are copies, since torch warns of a file's read-only arrays.
+        """
         arrays = values.as_shaped(inputs, self.shapes or [x.shape[1:] for x in values.as_arrays(inputs)])
+        if self.encoding is not None:
+            arrays = [encoding.as_real(x) for encoding, x in zip(self.encoding.inputs, arrays)]
         return [values.to_type(x, "float32").copy() for x in arrays]
 
     def encoded(self, floats: Arrays) -> tuple[Any, ...]:

@@ -1,6 +1,6 @@
 """The result of a conversion for a MAX7800x, and its folder. Its model file and description share a checkpoint."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -26,7 +26,6 @@ from bittrue.layers.capture.captured import capture
 from bittrue.layers.capture.graph_module import Call
 from bittrue.layers.capture.tracing import tensors_in
 from bittrue.simulator.describe import describing
-from bittrue.targets.max7800x.devices import MAX78000
 
 State = dict[str, Tensor]
 
@@ -152,14 +151,6 @@ class ChipConversion(Conversion):
             contents[files.GENERATOR_SAMPLE] = describing.sample_bytes(sample.reshape(planned.input_shape))
         return contents, placement.options, describing.notes_on(planned, placement)
 
-    def _model_arguments(self, folder: Path, sample_names: Iterable[str]) -> list[str]:
-        arguments = [str(folder / files.MODEL), "-c", str(folder / files.CHECKPOINT)]
-        for name in sample_names:
-            arguments += ["--sample", str(folder / name)]
-        if self.device != MAX78000.name:  # the default of every command
-            arguments += ["--device", self.device]
-        return arguments
-
     def write(self, folder: Path, example: Any, overwrite: Overwrite = UNFORCED) -> ChipFolder:
         batches = tensors_in(self.encode(example))
         if any(len(batch) == 0 for batch in batches):
@@ -169,7 +160,7 @@ class ChipConversion(Conversion):
         captured = capture(self.model, [sample.shape for sample in samples.values()])
         quantized = captured.module.state_dict()
         paths = [folder / name for name in (files.MODEL, files.CHECKPOINT, *samples)]
-        written = ChipFolder(paths, self._model_arguments(folder, samples))
+        written = ChipFolder(paths)
 
         try:
             contents, options, notes = self._files_with_description(captured, quantized, samples[first_sample])

@@ -33,8 +33,7 @@ class Int8Conversion(Conversion):
     def write(self, folder: Path, example: Any, overwrite: Overwrite) -> WrittenFolder:
         content = self.model.content_for(Path(TFLITE_MODEL))
         FOLDER.write(folder, {TFLITE_MODEL: content}, overwrite, [TFLITE_MODEL] if self.model.is_trained() else [])
-        path = folder / TFLITE_MODEL
-        return WrittenFolder([path], model_arguments=[str(path)])
+        return WrittenFolder([folder / TFLITE_MODEL])
 
     def save(self, folder: PathLike, example: Any = None, *, force: bool = False) -> list[Path]:
         """Write the model as it now is to `model.tflite`, and return its path. It needs no example.

@@ -15,6 +15,8 @@ from bittrue.graph.encoding.layout import Move
 Numbers = float | list[float]  # one for the tensor, or one for each channel
 Ties = Literal["even", "away"]  # where a value halfway between two integers goes: to the even one, or away from zero
 
+_NARROW_RANGE = 8  # an input that saturates below this was not made for pixels in 0..255
+
 
 def along_channels(numbers: Numbers, rank: int, axis: int) -> Array:
     """In float64, shaped to broadcast against tensors of this rank, whose channels are on this axis."""
@@ -34,6 +36,11 @@ class Sensor:
     dtype: str  # of the readings: uint8 for a camera, int16 for a microphone
     scale: Numbers
     offset: Numbers = 0.0
+
+    @property
+    def is_identity(self) -> bool:
+        """Whether the float model takes the readings as they are."""
+        return self.scale == 1 and self.offset == 0
 
     def real(self, readings: Array, axis: int) -> Array:
         """A batch of readings as the float model's data: computed in float64, and rounded to float32."""
@@ -60,7 +67,7 @@ class InputEncoding:
     layout: tuple[Move, ...] = ()
     sensor: Sensor | None = None
 
-    @property
+    @functools.cached_property
     def encoded_shape(self) -> Shape:
         return shape_after(self.layout, self.shape)
 
@@ -115,9 +122,29 @@ class InputEncoding:
             )
         return self.sensor.real(typed, self.axis)
 
-    def __call__(self, real: Any) -> Array:
-        (batch,) = values.as_shaped(values.as_array(real), [self.shape])
-        encoded = self.quantize(batch)
+    def as_real(self, batch: Array) -> Array:
+        """A batch of the sensor's type holds its readings. Any other is the float model's data as it is."""
+        is_of_sensor = self.sensor is not None and batch.dtype.name == self.sensor.dtype
+        return self.real(batch) if is_of_sensor else batch
+
+    def require_no_pixels(self, batch: Array) -> None:
+        """Refuse bytes that would saturate an input for small fractions, if no sensor says what they stand for."""
+        if batch.dtype != np.uint8 or self.sensor is not None or self.scale is None or not batch.size:
+            return
+        highest_step = np.iinfo(self.dtype).max - self.zero_point
+        highest = float(np.max(np.array(self.origin) + highest_step * np.abs(self.scale)))
+        if highest < _NARROW_RANGE and batch.max() > 2 * max(highest, 1):
+            raise InputError(
+                f"the input holds uint8 up to {batch.max()}, and the model's input saturates at {highest:.3g}. If they "
+                "are pixels, give the floats that the float model takes, or convert it again with sensor=, such as "
+                "sensor='x/255'. If it takes these very numbers, give them as floats."
+            )
+
+    def __call__(self, data: Any) -> Array:
+        """`data` is a batch of the float model's input, or of readings in the sensor's type."""
+        (batch,) = values.as_shaped(values.as_array(data), [self.shape])
+        self.require_no_pixels(batch)
+        encoded = self.quantize(self.as_real(batch))
         for move in self.layout:
             encoded = move(encoded)
         return np.ascontiguousarray(encoded)

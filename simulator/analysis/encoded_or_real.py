@@ -2,7 +2,7 @@
 
 `--input-range` says which it is. Without that option:
 
-- Fractions are real.
+- Fractions are real. So are images, sounds and arrays of a sensor's type, through the sensor: see `sensor_readings.py`.
 - For a converted model, int8 is encoded, unless the float model's own data could be stored as int8. The conversion
   recorded that from its calibration, so the values of the data have no part in the decision. The same goes for int16,
   if the model takes that.
@@ -28,6 +28,7 @@ from bittrue.graph.coding import Coding
 from bittrue.graph.conversion_record import CalibrationKind
 from bittrue.graph.model import Model
 from bittrue.importer.conversion_record import is_from_conversion
+from bittrue.simulator.analysis import sensor_readings
 from bittrue.simulator.analysis.input_shapes import encoded_shapes
 from bittrue.simulator.analysis.model_inputs import ModelInputs, quantize_input
 
@@ -44,6 +45,11 @@ def read_for(model: Model, files: InputFiles, coding: Coding | None, is_decoded:
     `is_decoded` says that real data would also change what is made of the outputs.
     """
     as_encoded = ModelInputs(files, model, model.input_shapes)
+    if model.conversion is None and files.input_range == "sensor":
+        raise InputError("--input-range sensor is for a model that bittrue convert made. Use uint8, chip or real.")
+    if model.conversion is not None and sensor_readings.hold_readings(model, files):
+        assert coding is not None  # a sensor is part of an encoding
+        return _as_real(model, files, coding) or _refuse_shape(model, files, coding)
     if files.input_range not in (None, "real"):
         return as_encoded
     if model.conversion is None:
@@ -62,9 +68,15 @@ def read_for(model: Model, files: InputFiles, coding: Coding | None, is_decoded:
     if as_real is not None:
         return as_real
     is_in_own_layout = model.input_types and model.input_shapes in files.possible_shapes()
-    if is_in_own_layout and files.input_range == "real" and not is_decoded:
+    if is_in_own_layout and _has_only_scales_of_ports(coding) and files.input_range == "real" and not is_decoded:
         return as_encoded  # which quantizes with the input's scale, as for any other TFLite file
     _refuse_shape(model, files, coding)
+
+
+def _has_only_scales_of_ports(coding: Coding) -> bool:
+    """False if `encode` shifts an input or scales its channels apart, which the input's own scale does not tell."""
+    inputs = () if coding.encoding is None else coding.encoding.inputs
+    return all(encoding.origin == 0 and not isinstance(encoding.scale, list) for encoding in inputs)
 
 
 def _as_real(model: Model, files: InputFiles, coding: Coding) -> ModelInputs | None:
@@ -127,13 +139,16 @@ def _read_whole_numbers(as_encoded: ModelInputs, as_real: ModelInputs, is_decode
     has_chip_shape = as_encoded.shapes in files.possible_shapes()
     dtype = encoded_type(as_encoded.model)
     fits_type = files.fits_type(dtype)
+    if not (has_chip_shape and fits_type and _is_encoded_by_record(as_encoded)):
+        sensor_readings.require_no_possible_readings(as_encoded.model, files)
     if not (has_chip_shape and fits_type):
         if any(array.dtype.kind == "f" for array in files.arrays):
             return as_real
         cause = "its shape is not the model's" if fits_type else f"it goes outside {values.range_of_type(dtype)}"
         raise InputError(
             f"{files.arrays[0]}: holds integers, but is not encoded, since {cause}. If the float model takes these "
-            "very numbers, pass --input-range real. If not, save the floats that it takes."
+            "very numbers, pass --input-range real. If not, save the floats that it takes, or convert it again with "
+            "--sensor."
         )
 
     if _is_encoded_by_record(as_encoded):

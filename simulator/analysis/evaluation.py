@@ -200,7 +200,7 @@ def evaluate_files(
     is_real = inputs.coding is not None
     predictor = None if float_model is None else open_float_model(float_model, inputs.model, is_real)
     # The float model needs real data as it is stored, so encoding is left to `evaluate`.
-    input_batches = inputs.files.raw_batches(inputs.shapes) if is_real else inputs.batches()
+    input_batches = inputs.real_batches() if is_real else inputs.batches()
     label_batches = inputs.label_batches(labels, several=not scoring.is_built_in)
     scoring = replace(scoring, classes=labels.classes)
     batches = zip(progress(input_batches, inputs.count, "Evaluating"), label_batches, strict=True)

@@ -66,11 +66,16 @@ def possible_shapes(
     """
     as_stored, belief = samples.possible_shapes(named, inputs, sample)
     files = inputs or sample
-    if files is None or coding is None or files.input_range not in (None, "real"):
+    if files is None or coding is None:
         return as_stored, belief
-    if coding.shapes is not None:  # the model is opened with the shapes that its encoding states
-        if files.is_certainly_real and not named:
-            files.count(coding.shapes)  # raises for any other shape, with a hint at the layout
+    if coding.encoding is not None:  # the model is opened with the shapes that this states
+        cannot_be_encoded = files.input_range is None and (files.are_recordings or not files.fits_type("int16"))
+        is_real = files.input_range in ("real", "sensor", "uint8") or cannot_be_encoded
+        is_in_own_layout = files.input_range == "real" and files.fit(coding.encoding.encoded_shapes)
+        if is_real and not named and not is_in_own_layout:
+            files.count(coding.encoding.shapes)  # raises for any other shape, with a hint at the layout
+        return as_stored, belief
+    if files.input_range not in (None, "real"):
         return as_stored, belief
 
     if named:  # the shape may be the chip's or the float model's

@@ -41,11 +41,25 @@ class ModelInputs:
 
     def batches(self, rows: int | None = None) -> Iterator[Batch]:
         """The data as the model takes it, up to `rows` inputs at a time."""
-        for stored in self.files.raw_batches(self.shapes, rows):
-            if self.coding is None:
+        if self.coding is None:
+            for stored in self.files.raw_batches(self.shapes, rows):
                 yield tuple(self._to_input_type(index, array) for index, array in enumerate(stored))
-            else:
-                yield self._encode(self.coding, stored)
+        else:
+            for real in self.real_batches(rows):
+                yield self._encode(self.coding, real)
+
+    def real_batches(self, rows: int | None = None) -> Iterator[Batch]:
+        """Real data as the float model takes it."""
+        for stored in self.files.raw_batches(self.shapes, rows):
+            yield tuple(self._to_real(index, array) for index, array in enumerate(stored))
+
+    def _to_real(self, index: int, stored: Array) -> Array:
+        if self.coding is None or self.coding.encoding is None:
+            return stored
+        encoding = self.coding.encoding.inputs[index]
+        is_said_to_be_readings = self.files.input_range in ("sensor", "uint8") and encoding.sensor is not None
+        with place(self.files.arrays[index]):
+            return encoding.real(stored) if is_said_to_be_readings else encoding.as_real(stored)
 
     def _encode(self, coding: Coding, stored: Batch) -> Batch:
         with place(self.files.arrays[0]):

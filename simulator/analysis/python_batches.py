@@ -5,13 +5,15 @@ real data too: because the model was calibrated on whole numbers, or because the
 """
 
 import functools
+from typing import Any
 
 import numpy as np
 
 from bittrue.files import InputError, values
-from bittrue.files.values import Arrays
+from bittrue.files.values import Array, Arrays
 from bittrue.graph.coding import Coding
 from bittrue.graph.conversion_record import CalibrationKind
+from bittrue.graph.encoding import Encoding
 from bittrue.graph.model import Model
 from bittrue.simulator.analysis.encoded_or_real import (
     encoded_type,
@@ -31,6 +33,36 @@ def require_encoded(inputs: Arrays, dtype: str = "int8") -> None:
         )
 
 
+def has_fractions(array: Array) -> bool:
+    return array.dtype.kind == "f" and bool((array != np.floor(array)).any())
+
+
+def is_plainly_real(encoding: Encoding, inputs: Arrays) -> bool:
+    """Whether a converted model's batch has the float model's shapes, and cannot be what `encode` gives.
+
+    That is so if it has fractions or the sensor's type, or if `encode` gives other shapes.
+    """
+    if tuple(array.shape[1:] for array in inputs) != encoding.shapes:
+        return False
+    for array, port in zip(inputs, encoding.inputs):
+        is_of_sensor = port.sensor is not None and array.dtype.name == port.sensor.dtype != port.dtype
+        if is_of_sensor or has_fractions(array):
+            return True
+    have_no_sensor = all(port.sensor is None or port.sensor.is_identity for port in encoding.inputs)
+    return encoding.shapes != encoding.encoded_shapes and have_no_sensor
+
+
+def require_no_real_data(encoding: Encoding | None, inputs: Any) -> None:
+    """For `Simulator`, which takes only a converted model's own integers. A dark image would pass for those."""
+    arrays = values.as_arrays(inputs)
+    is_real = encoding is not None and is_plainly_real(encoding, arrays)
+    if is_real or any(array.dtype == np.uint8 for array in arrays):
+        raise InputError(
+            "the input is real data or uint8, and a simulator takes the model's own integers. Give "
+            "simulator.encoding.encode(x), and pass the outputs to simulator.encoding.decode."
+        )
+
+
 def _has_other_real_reading(model: Model, coding: Coding, is_decoded: bool, inputs: Arrays) -> bool:
     try:
         encoded = values.as_shaped(coding.encoded(coding.floats(tuple(inputs))), model.input_shapes)
@@ -45,6 +77,8 @@ def _may_be_real_for_conversion(model: Model, coding: Coding | None, is_decoded:
     dtype = encoded_type(model)
     if all(array.dtype == dtype for array in inputs) and type_rules_out_real_data(dtype, calibration):
         return False
+    if any(array.dtype == np.uint8 for array in inputs):  # such as a dark image
+        return True
     had_whole_numbers = calibration in (CalibrationKind.INT8, CalibrationKind.INTEGERS)
     if coding is None:
         return had_whole_numbers

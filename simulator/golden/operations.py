@@ -14,6 +14,7 @@ from bittrue.files import InputError, PathLike, place, reading, values
 from bittrue.files.outputs import Overwrite
 from bittrue.graph.model import Model
 from bittrue.graph.stream import require_one_input
+from bittrue.importer import conversion_record
 from bittrue.importer.source import Source, kind_of
 from bittrue.simulator.compare.results import Change, Comparison
 from bittrue.simulator.golden import board, checking, finding, header_files, recording, sources, store
@@ -25,6 +26,7 @@ from bittrue.simulator.golden.model_check import check_model
 from bittrue.simulator.golden.report import Recording
 from bittrue.simulator.golden.store import GoldenSet
 from bittrue.simulator.golden.vectors import choosing, sequences
+from bittrue.simulator.loading.file_or_object import loaded
 from bittrue.simulator.loading.objects import AnyModel, as_model, example_for
 from bittrue.simulator.loading.sources import open_source, open_with_example, require_weights
 from bittrue.simulator.reference import with_reference
@@ -118,7 +120,8 @@ def record(model: Model, example: Any, source: Source | None, destination: Desti
 def record_source(source: Source, example: Any, destination: Destination, count: int) -> Recording:
     """Load a model from its files, at the shapes of `example`, and record it."""
     require_weights(source)
-    if kind_of(source.model) == "export":  # which may leave sizes open
+    is_converted = conversion_record.read_record(source.model) is not None  # so the example may be real
+    if kind_of(source.model) == "export" or is_converted:  # an export may leave sizes open
         return record(open_with_example(source, example), example, source, destination, count)
     shapes = [] if example is None else [values.shapes_of(values.as_example(example))]
     return record(open_source(source, shapes), example, source, destination, count)
@@ -151,7 +154,7 @@ def _load(
     They are loaded for the set's own device, unless `device` names another.
     """
     if passed is not None:
-        return as_model(passed, golden.inputs).with_sequence(golden.is_sequence), None
+        return as_model(loaded(passed, golden.inputs), golden.inputs).with_sequence(golden.is_sequence), None
     with reading(golden.folder / finding.MANIFEST, "a golden set's manifest"):
         source = sources.source_of(golden)
     if source is None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from bittrue.files import PathLike, reading
 from bittrue.graph.coding import Coding
+from bittrue.graph.encoding import Encoding
 from bittrue.graph.model import Model
 from bittrue.importer import conversion_record
 from bittrue.importer.conversion_record import read_record, returns_its_last_layer, was_written_by_convert
@@ -60,14 +61,28 @@ def fitted_coding(coding: Coding | None, model: Model) -> Coding | None:
 def coding_of_loaded(model: Any) -> Coding | None:
     """For what `bittrue.load` returns. None if it does not come from a conversion, or lacks `encode` and `decode`."""
     if isinstance(model, Model):
-        return None if model.conversion is None or model.encoding is None else Coding.of(model.encoding)
+        if model.conversion is None:
+            return None
+        has_module = model.file is None and model.target.has_simulate_mode
+        return _with_functions_of(_module_of(model) if has_module else None, model.encoding)
     if not hasattr(type(model), "forward"):  # it is no module, which is reported when it is captured
         return None
-    from bittrue.importer.model_file import functions
-
     record = conversion_record.of_module(model)
-    encoding = None if record is None else record.encoding
-    encode_and_decode = functions.of_loaded_conversion(model)
-    if encoding is not None and (encoding.outputs or encode_and_decode is None):
-        return Coding.of(encoding)
-    return Coding(*encode_and_decode, encoding) if encode_and_decode else None
+    return _with_functions_of(model, None if record is None else record.encoding)
+
+
+def _module_of(model: Model) -> Any:
+    from bittrue.layers.capture.captured import Captured  # this needs torch
+
+    return model.module if isinstance(model, Captured) else None
+
+
+def _with_functions_of(module: Any, encoding: Encoding | None) -> Coding | None:
+    """The functions in the module's own file stand in where the encoding is missing, or lacks the outputs."""
+    if module is not None and (encoding is None or not encoding.outputs):
+        from bittrue.importer.model_file import functions
+
+        encode_and_decode = functions.of_loaded_conversion(module)
+        if encode_and_decode is not None:
+            return Coding(*encode_and_decode, encoding)
+    return None if encoding is None else Coding.of(encoding)

@@ -37,7 +37,18 @@ def has_weights(model: "AnyModel | PathLike", arguments: LoadArguments) -> bool:
     """False for a model file or a description that comes without a checkpoint."""
     if not isinstance(model, str | os.PathLike):
         return True
-    return arguments.checkpoint is not None or kind_of(model) == "export"
+    source = Source(model, arguments.checkpoint)
+    return source.checkpoint is not None or kind_of(source.model) == "export"
+
+
+def loaded(model: Any, example: Any = None) -> Any:
+    """The model itself, or the one in the folder or file that it names, which must hold its own weights."""
+    if not isinstance(model, str | os.PathLike):
+        return model
+    source = Source(model, checkpoint=None)
+    if source.checkpoint is None and kind_of(source.model) != "export":
+        raise InputError(f"{model}: has no weights of its own. Give what bittrue.load returns for it and a checkpoint.")
+    return open_with_example(source, example)
 
 
 def open_file_or_object(

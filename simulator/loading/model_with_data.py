@@ -163,6 +163,8 @@ def open_with_data(
 ) -> ModelWithData:
     """`is_decoded` says that the command decodes a converted model's outputs if the data is real."""
     require_weights(source)
+    if source.folder is not None and not (input_paths or options.sample or options.input_shape):
+        options = DataOptions(sample=source.folder.samples)
     inputs, found = options.read(input_paths, source.model)
     coding = find_coding(source.model)
     inputs, sample = _with_known_shapes(inputs, options.files(options.sample, source.model), coding)

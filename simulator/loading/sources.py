@@ -9,15 +9,18 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from bittrue.files import InputError, c_arrays, listing, samples, values
+from bittrue.files.arrays import stored_arrays
 from bittrue.files.values import Shape
 from bittrue.graph.model import Model, require_runnable
 from bittrue.graph.ops import FloatAverage, Pool
 from bittrue.importer import conversion_record
 from bittrue.importer.source import Source, kind_of, split_source
+from bittrue.simulator.analysis.python_batches import has_fractions
 from bittrue.simulator.builds.hazards import warn_of_uncertain_layers
 from bittrue.simulator.engines.quantized_onnx_file import QuantizedOnnxFile
+from bittrue.simulator.loading.converted import find_coding
 from bittrue.simulator.loading.integer_files import open_model
-from bittrue.simulator.loading.objects import AnyModel
+from bittrue.simulator.loading.objects import AnyModel, keep_shapes_with
 from bittrue.simulator.loading.provided_modules import provided
 from bittrue.targets.finding import find_target
 from bittrue.targets.max7800x.described import Described
@@ -82,10 +85,17 @@ def _open_integer_file(source: Source, candidates: CandidateShapes, belief: samp
 def _with_stored_shapes(
     source: Source, candidates: CandidateShapes, belief: samples.Belief
 ) -> tuple[CandidateShapes, samples.Belief]:
-    """A converted model's encoding tells its shapes, unless the data has another size, which it may take too."""
+    """A converted model's encoding tells its shapes, unless the data has another size, which it may take too.
+
+    A folder that has no stored encoding tells them by its samples.
+    """
     record = conversion_record.read_record(source.model)
     if record is None or record.encoding is None:
-        return candidates, belief
+        sample_paths = [] if source.folder is None else source.folder.samples
+        if candidates or not sample_paths:
+            return candidates, belief
+        sample_shapes = [array.shape for path in sample_paths for array in stored_arrays(path).values()]
+        return samples.shapes_for(sample_shapes), "likely"
     own_shapes = record.encoding.encoded_shapes
     if not candidates or own_shapes in candidates or record.encoding.shapes in candidates:
         return [own_shapes], "likely"
@@ -158,11 +168,20 @@ def open_source(source: Source, candidates: CandidateShapes, belief: samples.Bel
     return _with_sequence(model, source)
 
 
+def _encoded_by_code(source: Source, example: Any) -> Any:
+    """A real example of a folder that has no stored encoding goes through its `encode`, which may change the shape."""
+    if source.folder is None or not any(map(has_fractions, values.as_arrays(example))):
+        return example
+    coding = find_coding(source.model)
+    return example if coding is None or coding.encoding is not None else coding.encoded(coding.floats(example))
+
+
 def _shapes_from_example(source: Source, example: Any) -> CandidateShapes:
     candidates = []
     if example is not None:
+        example = _encoded_by_code(source, example)
         candidates = samples.shapes_for([array.shape for array in values.as_arrays(example)], batched_first=True)
-    if not candidates and kind_of(source.model) != "export":
+    if not candidates and kind_of(source.model) != "export" and not _with_stored_shapes(source, [], "likely")[0]:
         raise InputError("the example is missing or has no axes. Give a batch of inputs.")
     return candidates
 
@@ -170,7 +189,8 @@ def _shapes_from_example(source: Source, example: Any) -> CandidateShapes:
 def open_with_example(source: Source, example: Any) -> Model:
     """`open_source` for a caller in Python, who gives a batch in place of shapes. An ONNX or TFLite file needs none."""
     candidates = _shapes_from_example(source, example)
-    belief: samples.Belief = "named" if kind_of(source.model) == "export" else "likely"
+    states_shapes = kind_of(source.model) == "export" and conversion_record.read_record(source.model) is None
+    belief: samples.Belief = "named" if states_shapes else "likely"  # a conversion's example may be in either layout
     return open_source(source, candidates, belief)
 
 
@@ -189,8 +209,10 @@ def load_for_python(source: Source, example: Any) -> AnyModel:
     require_weights(source)
     kind = kind_of(source.model)
     if kind == "code" and not (source.no_bias or source.sequence):  # `open_source` refuses those two for code
-        module, _ = load_module(source, _shapes_from_example(source, example))
+        module, shapes = load_module(source, _shapes_from_example(source, example))
         _keep_conversion_with(module)
+        if source.folder is not None:
+            keep_shapes_with(module, shapes)
         return module
     model = open_with_example(source, example)
     if kind == "export" or source.sequence:
@@ -200,4 +222,6 @@ def load_for_python(source: Source, example: Any) -> AnyModel:
     module = as_module(model)
     if model.conversion is not None:
         conversion_record.attach(module, model.conversion)
+    if source.folder is not None:
+        keep_shapes_with(module, model.input_shapes)
     return module

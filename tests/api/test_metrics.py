@@ -285,12 +285,17 @@ def test_a_conversion_takes_float_data(converted):
 
 def test_encode_and_decode_may_move_the_channels(converted):
     c = converted
-    last = SimpleNamespace(
-        model=c.conversion.model,
-        inputs=[SimpleNamespace(shape=(4, 6, 3))],
-        encode=lambda x: c.conversion.encode(np.moveaxis(x, -1, 1)),
-        decode=lambda outputs: [np.moveaxis(y, 1, -1) for y in c.conversion.decode(outputs)],
-    )
+    plain = c.plain
+
+    class ChannelsLast(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.plain = plain
+
+        def forward(self, x):
+            return self.plain(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+
+    last = bittrue.convert(ChannelsLast(), [np.moveaxis(REAL, 1, -1)])
     result = bittrue.evaluate(last, None, [(np.moveaxis(REAL, 1, -1), c.labels)], metric="iou")
     assert result.metrics["iou"] == iou(c.labels, c.y.argmax(1))
 
@@ -337,8 +342,15 @@ def test_integers_that_cannot_be_encoded_ones_get_advice_that_works(converted, c
 
 @pytest.mark.parametrize("end", [torch.nn.Identity, torch.nn.Softplus])
 def test_a_tflite_file_is_not_scored_without_what_it_leaves_to_the_host(end, demo, cli):
-    bittrue.convert(torch.nn.Sequential(torch.nn.Conv2d(3, 3, 1), end()), [REAL], "tflite-micro").save("out")
+    model = torch.nn.Sequential(torch.nn.Conv2d(3, 3, 1), end())
+    bittrue.convert(model, [REAL], "tflite-micro").save("out")
     np.save("x.npy", REAL)
+    np.save("y.npy", *forward(model, REAL))
+    assert evaluated(cli, "out", "--inputs", "x.npy", "--labels", "y.npy", "--metric", "mse")["metrics"]["mse"] < 1e-2
+
+    # An earlier release stored no encoding, and only the names of the host's calls.
+    file = Path("out/model.tflite")
+    file.write_bytes(file.read_bytes().replace(b"bittrue.encoding", b"bittrue.whatever"))
     np.save("classes.npy", REAL.argmax(1))
     command = ["evaluate", "out/model.tflite", "--inputs", "x.npy", "--labels"]
     cli(*command, "classes.npy")  # softplus keeps the largest score

@@ -135,7 +135,10 @@ def test_python_takes_encoded_data_of_any_type_if_the_calibration_had_fractions(
     for inputs in (encoded, encoded.float()):
         assert bittrue.evaluate(loaded, inputs, [(inputs, labels)]).top1 == 1
     for example in (x, encoded):
-        with pytest.raises(bittrue.BittrueError, match="input_range='real'"):
+        if device == "tflite-micro":
+            assert bittrue.evaluate(loaded, example, [(x, labels)]).top1 == 1
+            continue
+        with pytest.raises(bittrue.BittrueError, match="input_range='real'"):  # a module is also trained on fractions
             bittrue.evaluate(loaded, example, [(x, labels)])
     assert bittrue.evaluate(loaded, x, [(x, labels)], input_range="real").top1 == 1
     bittrue.export(loaded, encoded, "net.onnx")

@@ -195,15 +195,15 @@ def test_a_description_does_not_run_the_model_file_beside_it(cli):
         ("model.tflite", "export -o net.onnx", "net.onnx"),
     ],
 )
-def test_what_is_made_of_a_converted_model_takes_only_encoded_data(name, command, derived, cli):
+def test_what_is_made_of_a_converted_model_reads_data_as_that_does(name, command, derived, cli):
     counts = RNG(0).integers(0, 21, (20, 6, 6)).astype(np.float32)
     c = convert(MODELS["square"][0](), counts * 1.1, name)
     sample = [] if name == "model.tflite" else ["--sample", "out/sample.npy"]
     cli(*command.split(), *c.words, *sample)
-    for x, option in ((counts, []), (counts / 32, []), (counts, ["--input-range", "real"])):
-        np.save("x.npy", x)
-        said = cli("run", *derived.split(), "--inputs", "x.npy", *option, "-o", "y.npz", status=2).err
-        assert names_both(said) and "unit" not in said
+    np.save("x.npy", counts)
+    assert names_both(cli("run", *derived.split(), "--inputs", "x.npy", "-o", "y.npz", status=2).err)
+    np.save("x.npy", counts * 1.1)
+    assert_equal(run(cli, *derived.split(), "--inputs", "x.npy"), c.raw)
     np.save("x.npy", c.encoded)
     assert_equal(run(cli, *derived.split(), "--inputs", "x.npy"), c.raw)
     if sample:
