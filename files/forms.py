@@ -5,6 +5,7 @@ such data fits, and arranges the values in one of them. Nothing is ever resized.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -29,7 +30,7 @@ class Form:
         """The batch in a shape that it fits. `channels_last` is what `--layout` says."""
         raise NotImplementedError
 
-    def misfit(self, stored: Shape, shape: object) -> str:
+    def misfit(self, stored: Shape, shape: Shape) -> str:
         """The error message for a shape that the data does not fit."""
         raise NotImplementedError
 
@@ -43,6 +44,11 @@ class Rows(Form):
     """Each input is a flat row of a table."""
 
     file: str
+    columns: Sequence[str]  # how a key names each of them
+    key_start: str = ""  # what a key must say first
+
+    def _selecting(self, first: int, last: int) -> str:
+        return f"{self.file}:{self.key_start}{self.columns[first]}..{self.columns[last]}"
 
     def usual_shapes(self, stored: Shape) -> list[Shape]:
         return [stored]
@@ -60,22 +66,23 @@ class Rows(Form):
             return np.moveaxis(batch.reshape(len(batch), *shape[1:], shape[0]), -1, 1)
         return batch.reshape(len(batch), *shape)
 
-    def misfit(self, stored: Shape, shape: object) -> str:
+    def misfit(self, stored: Shape, shape: Shape) -> str:
         (width,) = stored
-        wanted = math.prod(shape) if isinstance(shape, tuple) else width
+        wanted = math.prod(shape)
         cause = f"{self.file}: has {width} values to a row, and the model takes inputs of {shape}, which have {wanted}."
         if width <= wanted:
             return f"{cause} Put one whole input in each row."
         return (
             f"{cause} If the other columns hold labels or an index, name the input's columns, as in "
-            f"{self.file}:1..{wanted} or {self.file}:{width - wanted + 1}..{width}."
+            f"{self._selecting(0, wanted - 1)} or {self._selecting(-wanted, -1)}."
         )
 
     def origin(self, stored: Shape) -> str:
         (width,) = stored
+        all_but_first = self._selecting(min(1, width - 1), -1)
         return (
             f"{self.file} has {width} values to a row. If an input has several axes, add --input-shape, such as "
-            f"3,32,32. If a column holds labels or an index, name the others, as in {self.file}:2..{width}."
+            f"3,32,32. If a column holds labels or an index, name the others, as in {all_but_first}."
         )
 
 
@@ -110,7 +117,7 @@ class Recording(Form):
         ordered = np.moveaxis(batch, -1, 1) if has_channels_first else batch
         return ordered.reshape(len(batch), *shape)
 
-    def misfit(self, stored: Shape, shape: object) -> str:
+    def misfit(self, stored: Shape, shape: Shape) -> str:
         return (
             f"{self.file}: is {self.size_in_words(stored)}, and the model takes inputs of {shape}. Nothing is resized "
             f"or converted unasked. Save the data in the model's size, or prepare it {BY_DATASET}."

@@ -5,7 +5,6 @@ import re
 import numpy as np
 
 from bittrue.files import InputError, listing, place
-from bittrue.files.forms import Rows
 from bittrue.files.labels import Labels
 from bittrue.files.stored import HeldArray, Spool, StoredArray
 from bittrue.files.values import Array
@@ -85,7 +84,7 @@ def _read_numbers(table: Table, has_header: bool, remedy: str, is_flat: bool = F
             spool.append(numbers if is_flat else numbers[None])
     decimal_mark.require_certain()
     location = table.location
-    return spool.as_array(location.path, location.key, np.int32 if are_whole else np.float64, Rows(str(location.path)))
+    return spool.as_array(location.path, location.key, np.int32 if are_whole else np.float64, table.form(has_header))
 
 
 def _header_or_data(table: Table, what: str) -> InputError:

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from bittrue.files import InputError, existing, reading, suggest
+from bittrue.files.forms import Rows
 from bittrue.files.labels import is_number
 from bittrue.importer.data.location import Location
 
@@ -147,7 +148,14 @@ class Table:
         if self.selection is None:
             has_index = has_header and len(first) > 1 and first[0] in _INDEX_HEADINGS
             return range(1 if has_index else 0, len(first))
-        ends = [self._column(end, first if has_header else [], len(first)) for end in self._selected_ends()]
+        written = self._selected_ends()
+        ends = [self._column(end, first if has_header else [], len(first)) for end in written]
+        are_headings = has_header and not self.stated_header and all(end in first for end in written)
+        if are_headings and ends != [first.index(end) for end in written]:
+            raise InputError(
+                f"{self.location}: can mean the columns with those headings, or with those numbers. Count the columns "
+                f"from 1, and name them as {self.location.path}:header,FIRST..LAST."
+            )
         if ends[-1] < ends[0]:
             raise InputError(f"{self.location}: the columns are named from right to left. Swap them.")
         return range(ends[0], ends[-1] + 1)
@@ -155,6 +163,15 @@ class Table:
     def headings(self) -> list[str]:
         """Of the selected columns, if the first row is a header."""
         return [self.first_rows[0].cells[column] for column in self.columns(has_header=True)]
+
+    def form(self, has_header: bool) -> Rows:
+        """Its messages name columns by their headings, where a key can."""
+        names = self.headings() if has_header else []
+        header = self.first_rows[0].cells
+        if not has_header or len(set(header)) < len(header) or not all(name.isidentifier() for name in names):
+            names = [str(column + 1) for column in self.columns(has_header)]
+        key_start = {True: "header,", False: "no-header,", None: ""}[self.stated_header]
+        return Rows(str(self.location.path), names, key_start)
 
     def whole_rows(self, has_header: bool) -> Iterator[Row]:
         """Each row of data, with as many cells as the first row has."""

@@ -21,7 +21,7 @@ from bittrue.importer.data.class_names import read_classes
 from bittrue.importer.data.reader import Data, read_data, read_labels
 from bittrue.importer.source import Source, kind_of
 from bittrue.simulator import probes
-from bittrue.simulator.analysis import encoded_or_real, input_shapes, sensor_integers
+from bittrue.simulator.analysis import encoded_or_real, input_shapes, unstated_range
 from bittrue.simulator.analysis.model_inputs import ModelInputs, Progress, without_progress
 from bittrue.simulator.loading.converted import find_coding, fitted_coding
 from bittrue.simulator.loading.firmware_sample import firmware_sample
@@ -56,25 +56,23 @@ class DataOptions:
     def possible_shapes(self, model: PathLike, inputs: InputFiles | None = None) -> tuple[list[Shapes], Belief]:
         """The shapes that the model's inputs may have, the likeliest first."""
         coding = find_coding(model)
-        inputs, sample = _with_known_shapes(inputs, self.files(self.sample, model), coding)
+        sample = _with_known_shapes(self.files(self.sample, model), inputs, coding)
+        inputs = _with_known_shapes(inputs, sample, coding)
         return input_shapes.possible_shapes(self.input_shape, inputs, sample, coding)
 
 
-def _with_known_shapes(
-    inputs: InputFiles | None, sample: InputFiles | None, coding: Coding | None
-) -> tuple[InputFiles | None, InputFiles | None]:
-    """A table, an image or a sound takes its shape from a converted model's float model, or from the other file."""
+def _expecting_real_shapes(files: InputFiles, coding: Coding | None) -> InputFiles:
+    return files if coding is None or coding.shapes is None else files.expecting([coding.shapes])
 
-    def informed(files: InputFiles | None, other: InputFiles | None) -> InputFiles | None:
-        if files is None:
-            return None
-        if coding is not None and coding.shapes is not None:
-            files = files.expecting([coding.shapes])
-        if other is None or any(isinstance(array.form, Rows) for array in other.arrays):
-            return files
-        return files.expecting(other.possible_shapes())
 
-    return informed(inputs, sample), informed(sample, inputs)
+def _with_known_shapes(files: InputFiles | None, other: InputFiles | None, coding: Coding | None) -> InputFiles | None:
+    """A table, an image or a sound takes its shape from a converted model's float model, or from the `other` data."""
+    if files is None:
+        return None
+    files = _expecting_real_shapes(files, coding)
+    if other is None or any(isinstance(array.form, Rows) for array in other.arrays):
+        return files
+    return files.expecting(other.possible_shapes())
 
 
 @dataclass(frozen=True)
@@ -138,7 +136,7 @@ def explaining_shape(files: InputFiles | None) -> Iterator[None]:
 
 def _read_for(model: Model, files: InputFiles, coding: Coding | None, is_decoded: bool) -> ModelInputs:
     files = files.expecting([model.input_shapes])
-    sensor_integers.require_stated_range(model, files)
+    unstated_range.require_stated_range(model, files)
     return encoded_or_real.read_for(model, files, coding, is_decoded)
 
 
@@ -147,8 +145,7 @@ def with_data_at(
 ) -> ModelWithData:
     """For a caller in Python, whose model is open already. The path is read as that of --inputs is."""
     found = read_data(path, provided)
-    files, _ = _with_known_shapes(InputFiles(found.inputs, input_range), None, coding)
-    assert files is not None
+    files = _expecting_real_shapes(InputFiles(found.inputs, input_range), coding)
     data = _read_for(model, files, coding, is_decoded)
     require_one_input(model, data.count)
     return ModelWithData(model, data, has_inputs=True, coding=coding, found=[found])
@@ -167,7 +164,8 @@ def open_with_data(
         options = DataOptions(sample=source.folder.samples)
     inputs, found = options.read(input_paths, source.model)
     coding = find_coding(source.model)
-    inputs, sample = _with_known_shapes(inputs, options.files(options.sample, source.model), coding)
+    sample = _with_known_shapes(options.files(options.sample, source.model), inputs, coding)
+    inputs = _with_known_shapes(inputs, sample, coding)
     given = [files for files in (inputs, sample) if files is not None]
     shapes, belief = input_shapes.possible_shapes(options.input_shape, inputs, sample, coding)
     is_shaped_by_files = bool(given) and not options.input_shape and kind_of(source.model) != "export"
