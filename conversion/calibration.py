@@ -3,7 +3,7 @@
 import inspect
 import math
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from bittrue.files import InputError, place, values
+from bittrue.graph.encoding.ports import require_indices
 from bittrue.importer.batches import inputs_of
 
 Samples = tuple[Tensor, ...]  # for each input of the model, all that are kept
@@ -93,6 +94,17 @@ def require_variation(samples: Samples) -> None:
                 f"input {index}: every value of the calibration is {x.max():g}, so its scales would suit no real "
                 "input. Give 64 or more real inputs."
             )
+
+
+def with_indices(samples: Samples, index_counts: Sequence[Tensor | None]) -> Samples:
+    """The samples as the model takes them: as int64 for each input that has counts, as one of indices does."""
+    typed = []
+    for index, (x, counts) in enumerate(zip(samples, index_counts)):
+        if counts is not None:
+            with place(f"the calibration of input {index}"):
+                require_indices(x.numpy(), counts.flatten().tolist())
+        typed.append(x if counts is None else x.long())
+    return tuple(typed)
 
 
 def some(samples: Samples, count: int) -> Samples:

@@ -1,6 +1,8 @@
 """Running a conversion. The package's docstring lists the steps."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -22,7 +24,7 @@ from bittrue.conversion.max7800x.family import Max7800xFamily
 from bittrue.conversion.result import Conversion
 from bittrue.conversion.tflite_micro.family import TFLiteMicroFamily
 from bittrue.conversion.tflite_micro.scales import noise_within_input_ranges
-from bittrue.files import InputError, PathLike, UnsupportedError
+from bittrue.files import BittrueError, InputError, PathLike, UnsupportedError
 from bittrue.graph.target import Target
 from bittrue.importer.source import names_tflite
 from bittrue.targets.max7800x.devices import Device
@@ -93,12 +95,29 @@ def _read(model: nn.Module, batches: Any, family: TargetFamily, weights: WeightR
             "batches."
         )
 
-    graph, given = _trace(model, batches, family)
+    with _naming_refused_modules(model, family):
+        given = None if batches is None else calibration.gather(batches, model)
+    try:
+        graph, samples = _checked_graph(model, given, family)
+    except BittrueError:
+        # A sequence model has its fixed batch size in shapes and constants where no other size can be put for it.
+        if not (isinstance(model, OnnxModel) and model.fixed_batch and family.reading_rules.advice.takes_sequences):
+            raise
+        model.keep_fixed_batch()
+        graph, samples = _checked_graph(model, given, family)
+    return Job(graph, samples, is_calibrated=given is not None, qdq_file=qdq_file, weights=weights)
+
+
+def _checked_graph(model: nn.Module, given: Calibration | None, family: TargetFamily) -> tuple[FloatGraph, Samples]:
+    """The rewritten graph, and the inputs to measure on."""
+    only_batch = model.only_batch if isinstance(model, OnnxModel) else None
+    with _naming_refused_modules(model, family):
+        graph = _trace(model, _example(model, given), only_batch or _TRACED_INPUTS, family)
     if isinstance(model, OnnxModel):
         for text in model.source.notes:
             graph.note(model.file_name, text)
-    if qdq_file is not None:
-        qdq_notes.note_integer_ports(graph, qdq_file.network.integer_ports.values())
+    if isinstance(model, OnnxModel) and model.is_quantized:
+        qdq_notes.note_integer_ports(graph, model.network.integer_ports.values())
     family.rewrite(graph)
     if all(isinstance(node, Input | Glue | QdqPair) for node in graph.nodes):
         raise UnsupportedError(
@@ -107,30 +126,32 @@ def _read(model: nn.Module, batches: Any, family: TargetFamily, weights: WeightR
 
     samples = noise_within_input_ranges(graph) if given is None else given.samples
     calibration.require_variation(samples)
-    reading_check.check_reading(model, graph, samples)
+    typed = calibration.with_indices(samples, [node.index_counts for node in graph.inputs])
+    reading_check.check_reading(model, graph, typed, only_batch)
     if isinstance(model, OnnxModel):
         runtime_check.check_reading(model, samples)
     elif given is not None:  # unlike a file, a torch model does not declare the types of its inputs
-        reading_check.check_input_types(model, samples, given.dtypes)
-    return Job(graph, samples, is_calibrated=given is not None, qdq_file=qdq_file, weights=weights)
+        reading_check.check_input_types(model, typed, given.dtypes)
+    return graph, samples
 
 
-def _trace(model: nn.Module, batches: Any, family: TargetFamily) -> tuple[FloatGraph, Calibration | None]:
-    """Gather the calibration, and trace the model on a few of its inputs."""
-    rules = family.reading_rules
+@contextmanager
+def _naming_refused_modules(model: nn.Module, family: TargetFamily) -> Iterator[None]:
+    """A model that takes indices or states fails on batches of floats. Its modules then tell the real cause."""
+    advice = family.reading_rules.advice
     try:
-        given = None if batches is None else calibration.gather(batches, model)
-        example = _example(model, given)
-        if isinstance(model, OnnxModel) and model.is_quantized and not family.keeps_qdq_scales:
-            model.drop_scales(calibration.some(example, _INPUTS_THAT_SHOW_SATURATION))
-        graph = trace_reader.read(model, calibration.some(example, _TRACED_INPUTS), rules)
+        yield
     except InputError as error:
-        # A model that takes indices or states fails on batches of floats. Its modules then tell the real cause.
-        problems = refusals.by_class(model, rules.advice)
+        problems = refusals.by_class(model, advice)
         if problems:
-            raise refusals.refuse(model, rules.advice, problems) from error
+            raise refusals.refuse(model, advice, problems) from error
         raise
-    return graph, given
+
+
+def _trace(model: nn.Module, example: Samples, batch_size: int, family: TargetFamily) -> FloatGraph:
+    if isinstance(model, OnnxModel) and model.is_quantized and not family.keeps_qdq_scales:
+        model.drop_scales(calibration.some(example, _INPUTS_THAT_SHOW_SATURATION))
+    return trace_reader.read(model, calibration.some(example, batch_size), family.reading_rules)
 
 
 def _example(model: nn.Module, given: Calibration | None) -> Samples:

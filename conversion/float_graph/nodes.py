@@ -60,6 +60,7 @@ class Input(Affine):
     """An input of the model. A transposition and a normalization may be folded into it, which `encode` then does."""
 
     order: Shape = ()  # of the transposition's axes; empty if there is none
+    index_counts: Tensor | None = None  # for an input of indices: at each position, how many rows they may pick from
 
     def compute(self, *operands: Tensor) -> Tensor:
         batch = operands[0]

@@ -33,6 +33,12 @@ class Call:
         value = self.operands[index] if index < len(self.operands) else None
         return torch.from_numpy(np.array(value, np.float32)) if isinstance(value, np.ndarray) else value
 
+    def mask(self, index: int) -> Any:
+        """Like `tensor`, but a boolean constant stays boolean."""
+        value = self.operands[index] if index < len(self.operands) else None
+        is_boolean = isinstance(value, np.ndarray) and value.dtype == bool
+        return torch.from_numpy(value.copy()) if is_boolean else self.tensor(index)
+
     def tensor_or_number(self, index: int) -> Any:
         """A lone constant is a number, as it is in a model's own code."""
         value = self.operands[index]

@@ -20,7 +20,7 @@ from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 from torch import Tensor
 
-from bittrue.conversion.from_onnx import norms, operators, saturation
+from bittrue.conversion.from_onnx import norms, operators, saturation, sequences
 from bittrue.conversion.from_onnx.call import Call
 from bittrue.conversion.from_onnx.old_opsets import opset_of
 from bittrue.conversion.from_onnx.source_file import SourceFile
@@ -40,7 +40,7 @@ _MOST_UNSATURATED = 3e-3  # relative noise at the outputs, from the saturation t
 # Saturation is kept where it changes its tensor by more than this relative noise. Each is tried in turn, as keeping it
 # can cost a layer: the first keeps only activations, and the last keeps all that has any effect.
 _SATURATION_THRESHOLDS = (math.inf, 1e-2, 1e-3, 0.0)
-_LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+_LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "LSTM", "GRU", "RNN")
 _SUMS = (*_LAYERS, "Add", "Sub", "Mul", "Sum", "BatchNormalization")
 _TAILS = (  # operators that may be left to the host
     *("ArgMax", "Softmax", "LogSoftmax", "Sigmoid", "Tanh", "Exp", "Log", "ReduceL2"),
@@ -53,7 +53,8 @@ def _obstacle(node: onnx.NodeProto, varies: bool, advice: refusals.Advice) -> st
     kind = node.op_type
     if any(x.type == x.GRAPH for x in node.attribute):
         return "is control flow. Export the model by tracing it."
-    if node.domain in ("", "ai.onnx") and (not varies or kind in (*operators.OPERATORS, "Shape")):
+    is_known = kind in (*operators.OPERATORS, "Shape") or (advice.takes_sequences and kind in sequences.OPERATORS)
+    if node.domain in ("", "ai.onnx") and (not varies or is_known):
         return None
     return advice.about(kind)
 
@@ -112,13 +113,13 @@ class Operator(NamedModule):
             return self._constant(operands)
         if kind == "Shape":
             return [np.array(operands[0].shape[call.get("start") : call.get("end")], np.int64)]
-        computed = operators.OPERATORS[kind](call)
-        results = [computed] if isinstance(computed, Tensor | norms.Norm) else computed
+        computed = (operators.OPERATORS.get(kind) or sequences.OPERATORS[kind])(call)
+        results = [computed] if isinstance(computed, Tensor | np.ndarray | norms.Norm) else computed
         return [self._saturated(name, x) for name, x in zip(self.node.output, results)]
 
 
 class OnnxModel(NamedModule):
-    """Takes any batch size, also where the file has a fixed one."""
+    """Takes any batch size, also where the file has a fixed one, until `keep_fixed_batch` is called."""
 
     def __init__(self, source: SourceFile, advice: refusals.Advice) -> None:
         super().__init__(Path(source.path).name)
@@ -141,6 +142,7 @@ class OnnxModel(NamedModule):
         self.declared = [tuple(max(size.dim_value, 0) for size in x.type.tensor_type.shape.dim) for x in self.ports]
         self.input_types = [helper.tensor_dtype_to_np_dtype(x.type.tensor_type.elem_type) for x in self.ports]
         self.fixed_batch = (self.declared[0] or (0,))[0] or None
+        self.only_batch: int | None = None
         # A node is named as in the quantized file, since the float network has only an Identity for many of them.
         nodes = [
             pair for pair in zip(graph.node, self.network.rounded.graph.node) if pair[0].output[0] not in self.constants
@@ -153,6 +155,12 @@ class OnnxModel(NamedModule):
         positions = {node.output[0]: position for position, node in enumerate(graph.node, 1)}
         for step, (_, original) in zip(self.steps, nodes):
             self._modules[self._free_name(original, positions[original.output[0]])] = step
+
+    def keep_fixed_batch(self) -> None:
+        """From here on, take only the file's own batch size. Its constants may hold that size on any axis."""
+        self.only_batch = self.fixed_batch
+        for step in self.steps:
+            step.call = replace(step.call, fixed_batch=None)
 
     def _step(self, node: onnx.NodeProto, name: str) -> Operator:
         network = self.network
@@ -184,7 +192,7 @@ class OnnxModel(NamedModule):
         problems = {}
         for step in self.steps:
             kind = step.node.op_type
-            takes_integers = not integers.isdisjoint(step.node.input)
+            takes_integers = not integers.isdisjoint(step.node.input[:1] if kind == "Gather" else step.node.input)
             if kind == "ArgMax" or (takes_integers and kind not in ("Cast", "Shape")):
                 integers.update(step.node.output)
             cause = _obstacle(step.node, step.varies, advice)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from bittrue.conversion.from_onnx import functions, norms, resizing, windows
+from bittrue.conversion.from_onnx import functions, norms, resizing, sequences, windows
 from bittrue.conversion.from_onnx.call import Call, picked
 from bittrue.conversion.from_torch.annotations import attach_scales, attached_scales
 from bittrue.files import UnsupportedError
@@ -117,6 +117,8 @@ def _slice(call: Call) -> Tensor:
 
 
 def _gather(call: Call) -> Tensor:
+    if not isinstance(call.operands[0], Tensor):
+        return sequences.look_up(call)
     x, axis = call.x, call.get("axis", 0) % call.x.ndim
     indices = [index % x.shape[axis] for index in call.numbers(1)]
     return picked(x, axis, indices).reshape(*x.shape[:axis], *call.operands[1].shape, *x.shape[axis + 1 :])
@@ -168,6 +170,8 @@ def _batch_norm(call: Call) -> Tensor:
 
 
 def _cast(call: Call) -> Tensor:
+    if call.get("to") in (6, 7):  # int32 and int64, which only the indices of an embedding may have
+        return call.x.long()
     if call.get("to") not in (1, 10, 11, 16):  # ONNX's floating-point types
         raise UnsupportedError("it casts values to an integer type. Do that on the host, after the model.")
     return call.x.float() if call.x.dtype == torch.bool else call.x

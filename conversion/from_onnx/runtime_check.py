@@ -54,6 +54,8 @@ def _on_runtime(model: OnnxModel, file: onnx.ModelProto, batch: Samples) -> dict
 
 def _require_alike(model: OnnxModel, runtime: str, expected: dict[str, Tensor], found: dict[str, Tensor]) -> None:
     for name, values in expected.items():
+        if name not in model.results and values.shape == (1, *found[name].shape):
+            values = values[0]  # the predictor has put an axis ahead of a tensor that does not start with the batch
         if difference(values, found[name], _SIGMOID_ERROR) <= _MOST_MISREAD:
             continue
         remedy = "Convert the model from its source, and please report this."
@@ -66,7 +68,7 @@ def _require_alike(model: OnnxModel, runtime: str, expected: dict[str, Tensor], 
 
 def _check_translation(model: OnnxModel, original: Original, samples: Samples) -> None:
     file = model.source.proto
-    batch = _batch(file, samples, _CHECKED_INPUTS)
+    batch = _batch(file, samples, model.only_batch or _CHECKED_INPUTS)
     arrays = [x.numpy() for x in batch]
     if model.is_quantized:  # the original rounds its activations, and the model does not
         outputs = [port.name for port in file.graph.output]
@@ -82,7 +84,7 @@ def check_reading(model: OnnxModel, samples: Samples) -> None:
     """Refuse a file that is misread, or that its runtime cannot run."""
     if model.source.original is not None:
         _check_translation(model, model.source.original, samples)
-    batch = _batch(model.network.file, samples, _CHECKED_INPUTS)
+    batch = _batch(model.network.file, samples, model.only_batch or _CHECKED_INPUTS)
     expected = _on_runtime(model, model.network.file, batch)
     with model.without_saturation():
         _require_alike(model, "ONNX Runtime", expected, model.compute(batch, go_on_from=expected))
@@ -94,7 +96,7 @@ def check_rounding(model: OnnxModel, samples: Samples, ratios: Sequence[float]) 
     `ratios` are the conversion's signal-to-noise ratios, which are measured against the file without its rounding.
     Where one is good although the rounding changes that output, the conversion does not follow the file.
     """
-    batch = _batch(model.network.file, samples, _MEASURED_INPUTS)
+    batch = _batch(model.network.file, samples, model.only_batch or _MEASURED_INPUTS)
     rounded = _on_runtime(model, model.network.rounded, batch)
     unrounded = model.compute(batch)
     for result, ratio in zip(model.results, ratios):

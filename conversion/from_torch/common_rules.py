@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from bittrue.conversion.float_graph.nodes import Activation, Glue, Node, Sum, Weighted, is_nonnegative
-from bittrue.conversion.from_torch import arguments, spellings
+from bittrue.conversion.from_torch import arguments, refusals, spellings
 from bittrue.conversion.from_torch.node_builder import NodeBuilder, Refusal
 from bittrue.graph import ops
 from bittrue.layers.capture.tracing import Ref
@@ -35,7 +35,8 @@ def linear(builder: NodeBuilder) -> Node:
 def matmul(builder: NodeBuilder) -> Node:
     if len(builder.step.inputs) > 1:
         raise Refusal(
-            "multiplies two tensors that depend on the input, and a layer's weights are fixed. Use nn.Linear."
+            "multiplies two tensors that depend on the input, and a layer's weights are fixed. Use nn.Linear; "
+            f"{refusals.OR_TFLITE_MICRO}."
         )
     operand = builder.operand
     matrix = builder.parameter(1, "other")

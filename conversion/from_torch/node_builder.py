@@ -119,4 +119,5 @@ class NodeBuilder:
 
 
 # A rule reads one kind of call. It adds nodes and returns the one with the call's result, or raises `Refusal`.
-Rule = Callable[[NodeBuilder], Node]
+# For a call with several results that all convert, it returns a list.
+Rule = Callable[[NodeBuilder], Node | list[Node]]

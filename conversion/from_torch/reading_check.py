@@ -75,15 +75,24 @@ def _is_read_correctly(output: FloatOutput, found: Tensor, expected: Tensor, tai
     return False
 
 
-def check_reading(model: nn.Module, graph: FloatGraph, samples: Samples) -> None:
-    """Refuse a model whose outputs are not those of the graph that was read from it."""
-    batch = calibration.some(samples, _CHECKED_INPUTS)
+def check_reading(model: nn.Module, graph: FloatGraph, samples: Samples, only_batch: int | None = None) -> None:
+    """Refuse a model whose outputs are not those of the graph that was read from it.
+
+    `only_batch` is for a model that takes no other batch size.
+    """
+    size = only_batch or _CHECKED_INPUTS
+    inputs = calibration.some(samples, size * math.ceil(_CHECKED_INPUTS / size))
+    for batch in zip(*(x.split(size) for x in inputs)):
+        _check_batch(model, graph, batch)
+
+
+def _check_batch(model: nn.Module, graph: FloatGraph, batch: Samples) -> None:
     try:
         with _TailOperands() as tails:
             expected = tensors_in(model(*(x.clone() for x in batch)))
     except Exception as error:
         raise InputError(
-            f"{refusals.title(model)}.forward fails on a batch of {_CHECKED_INPUTS}: {brief(error)}\n"
+            f"{refusals.title(model)}.forward fails on a batch of {len(batch[0])}: {brief(error)}\n"
             "Make it take any batch size."
         ) from error
     found = graph.run(batch)

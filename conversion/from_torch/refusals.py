@@ -13,20 +13,32 @@ from bittrue.layers.base import label
 _NO_SUCH_ACTIVATION = (
     "is no activation of the chip's, which has ReLU and Abs. Use ReLU and train again, or put it last."
 )
+_OWN_STATISTICS = "normalizes by each input's own statistics. Use batch normalization, which is folded, and train again"
+OR_TFLITE_MICRO = "or convert it for a CPU, with --device tflite-micro"
 # Matched against the name of a function or of a module's class, in lower case and without underscores
-_SHARED_PATTERNS = {
-    r"lstm|gru|rnn": "is recurrent, and no state is kept. Use Conv1d layers with dilation, and train again.",
-    r"attention|transformer": "is attention, which multiplies activations together. Use convolutions, and train again.",
-    r"embedding": "looks values up in a table. Do that on the host, and give the model the vectors as its input.",
-    r"(layer|group|instance|rms|localresponse)norm": (
-        "normalizes by each input's own statistics. Use batch normalization, which is folded, and train again."
+_SEQUENCE_PATTERNS = {
+    r"lstm|gru|rnn": (
+        f"is recurrent, and no state is kept. Use Conv1d layers with dilation, and train again; {OR_TFLITE_MICRO}."
     ),
+    r"attention|transformer": (
+        f"is attention, which multiplies activations together. Use convolutions, and train again; {OR_TFLITE_MICRO}."
+    ),
+    r"embedding": (
+        f"looks values up in a table. Do that on the host, and give the model the vectors as its input; "
+        f"{OR_TFLITE_MICRO}."
+    ),
+    r"(layer|group|instance|rms|localresponse)norm": f"{_OWN_STATISTICS}; {OR_TFLITE_MICRO}.",
+    r"^(bmm|baddbmm|einsum)": (
+        f"multiplies activations together, and a layer's weights are fixed. Use nn.Linear; {OR_TFLITE_MICRO}."
+    ),
+}
+_SHARED_PATTERNS = {
     r"3d": "works in three dimensions, and only one or two are converted. Take the depth as channels.",
     r"interpolate|upsample|gridsample": "interpolates. Use mode='nearest', or ConvTranspose2d with stride 2.",
     r"dropout": "drops values in evaluation mode too. Pass training=self.training.",
     r"softmax|normalize": "is left to the host only at the very end. Make it the last step, or drop it.",
     r"sigmoid|tanh|[eu]lu|silu|glu|swish|mish|softplus|softsign|shrink": _NO_SUCH_ACTIVATION,
-    r"^(bmm|einsum|bilinear)": "multiplies activations together, and a layer's weights are fixed. Use nn.Linear.",
+    r"^bilinear": "multiplies activations together, and a layer's weights are fixed. Use nn.Linear.",
     r"throughaview|setitem": "writes into part of a tensor. Compute a new one, with torch.cat or with inplace=False.",
 }
 
@@ -38,11 +50,14 @@ class Advice:
     target_name: str  # as it stands in a sentence
     unknown_call: str  # completes "calls 'f', which ..."
     own_patterns: Mapping[str, str] = field(default_factory=dict)  # tried ahead of those that all targets share
+    # Whether recurrent layers, attention, normalizations and embeddings convert, with the batch on any axis
+    takes_sequences: bool = False
 
     def about(self, function: str) -> str:
         """The cause and the remedy, for a function or a class of modules that has no rule."""
         word = function.lower().replace("_", "").replace(" ", "")
-        for pattern, text in {**self.own_patterns, **_SHARED_PATTERNS}.items():
+        of_sequences = {} if self.takes_sequences else _SEQUENCE_PATTERNS
+        for pattern, text in {**self.own_patterns, **of_sequences, **_SHARED_PATTERNS}.items():
             if re.search(pattern, word):
                 return text
         return f"calls '{function}', which {self.unknown_call}. Do it on the host, before or after the model."
@@ -50,7 +65,9 @@ class Advice:
 
 def by_class(model: nn.Module, advice: Advice) -> dict[str, str]:
     """The modules that are refused whatever their input, for a model that cannot be run on a batch of floats."""
-    problems = {}
+    problems: dict[str, str] = {}
+    if advice.takes_sequences:
+        return problems
     for path, module in model.named_modules():
         for kind in (nn.RNNBase, nn.RNNCellBase, nn.MultiheadAttention, nn.Embedding, nn.EmbeddingBag):
             if isinstance(module, kind):

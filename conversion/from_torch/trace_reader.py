@@ -6,7 +6,7 @@ it adds. A call that is none of these is recorded as a problem, and reading goes
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,8 @@ from torch import Tensor, nn
 from bittrue.conversion.float_graph.graph import FloatGraph, FloatOutput
 from bittrue.conversion.float_graph.nodes import Affine, Glue, Input, Node, Refused, Weighted
 from bittrue.conversion.from_torch import joined_tails, refusals
+from bittrue.conversion.from_torch.batch_axis import MIXES_BATCH, BatchFirstTrace, with_batch_first
+from bittrue.conversion.from_torch.decomposing import Decomposing, Decomposition
 from bittrue.conversion.from_torch.host_tail import TAIL_FUNCTIONS, Tail
 from bittrue.conversion.from_torch.node_builder import (
     NodeBuilder,
@@ -23,13 +25,13 @@ from bittrue.conversion.from_torch.node_builder import (
     is_whole_layer,
     origin_of,
 )
+from bittrue.files import InputError
 from bittrue.graph.target import Target
 from bittrue.layers.capture import movement
 from bittrue.layers.capture.recorder import trace
 from bittrue.layers.capture.tracing import Ref, Step, Trace
 
 _MOVING_FUNCTIONS = {*movement.RESHAPES, "permute", "transpose", "t", "T", "getitem"}
-_MIXES_BATCH = "moves values along the batch axis. Keep that axis first, and treat each input alone."
 
 
 @dataclass(frozen=True)
@@ -40,11 +42,24 @@ class ReadingRules:
     by_function: Mapping[str, Rule]
     advice: refusals.Advice  # for functions without a rule
     better_on_host: Collection[str] = ()  # functions whose rule serves only if they cannot be left to the host
+    decompositions: Mapping[str, Decomposition] = field(default_factory=dict)  # of the calls that are traced in parts
 
 
 def read(model: nn.Module, example: Sequence[Tensor], rules: ReadingRules) -> FloatGraph:
-    """`example` is a batch of more than one input, so that the batch axis shows."""
-    reader = _TraceReader(trace(model, example), rules)
+    """`example` is a batch of more than one input, so that the batch axis shows, unless the model takes just one."""
+    decomposing = Decomposing(rules.decompositions)
+    try:
+        traced = trace(model, example, decomposing)
+    except InputError as error:  # a refused call may fail too, as on indices in float32
+        if decomposing.refusals:
+            problems = {f"'{name}'": text for name, text in decomposing.refusals.items()}
+            raise refusals.refuse(model, rules.advice, problems) from error
+        raise
+    batch_first = with_batch_first(traced) if rules.advice.takes_sequences else BatchFirstTrace(traced)
+    for step in batch_first.trace.steps:
+        if step.name in decomposing.refusals:
+            batch_first.refused[step] = decomposing.refusals[step.name]
+    reader = _TraceReader(batch_first, rules)
     reader.read_all()
     if reader.problems:
         raise refusals.refuse(model, rules.advice, reader.problems)
@@ -66,7 +81,9 @@ def _placeholder(tensor: Ref) -> Node:
 
 
 class _TraceReader:
-    def __init__(self, traced: Trace, rules: ReadingRules) -> None:
+    def __init__(self, batch_first: BatchFirstTrace, rules: ReadingRules) -> None:
+        traced = batch_first.trace
+        self._refused = batch_first.refused
         self._traced = traced
         self._rules = rules
         self._steps = traced.upstream(traced.outputs)
@@ -82,6 +99,11 @@ class _TraceReader:
         for escape in traced.escapes:
             cause = f"{escape.cause}, and a converted model takes one path for every input. Remove that."
             self.problems[origin_of(escape.step)] = cause
+        for index, axis in batch_first.misplaced_outputs.items():
+            self.problems[f"output {index}"] = (
+                f"has the inputs of a batch along its axis {axis}, or merged with another axis. Return it with the "
+                "batch alone on its first axis, as h_n.transpose(0, 1) has it, or do not return it."
+            )
 
     def read_all(self) -> None:
         for step in self._steps:
@@ -124,7 +146,7 @@ class _TraceReader:
         builder = NodeBuilder(self.graph, step, self._nodes, is_first_layer=self._encode_can_make(operand))
         if operand not in self._tails:
             self._require_node(operand)
-        if self._leave_to_host(step, builder.function):
+        if step not in self._refused and self._leave_to_host(step, builder.function):
             return
         for tensor in step.inputs:
             self._require_node(tensor)
@@ -185,6 +207,8 @@ class _TraceReader:
         step = builder.step
         function = builder.function
         rule = self._rules.by_function.get(function)
+        if step in self._refused:
+            raise Refusal(self._refused[step])
 
         has_lost_batch_axis = any(tensor.shape[:1] != (self._batch_size,) for tensor in step.inputs)
         if has_lost_batch_axis:  # the call that lost it has been reported
@@ -206,13 +230,14 @@ class _TraceReader:
             return results
 
         if rule is None:
-            raise Refusal(_MIXES_BATCH if function in _MOVING_FUNCTIONS else self._rules.advice.about(function))
+            raise Refusal(MIXES_BATCH if function in _MOVING_FUNCTIONS else self._rules.advice.about(function))
         result = rule(builder)
-        if step.outputs[0].shape != (self._batch_size, *result.shape):
-            raise Refusal(_MIXES_BATCH)
+        results = result if isinstance(result, list) else [result]
+        if step.outputs[0].shape != (self._batch_size, *results[0].shape):
+            raise Refusal(MIXES_BATCH)
         if "conv" in function or function == "linear":
             self._note_shared_weight(builder)
-        return [result]
+        return results
 
     def _note_shared_weight(self, builder: NodeBuilder) -> None:
         weight_id = id(builder.argument(1, "weight"))

@@ -18,6 +18,7 @@ from bittrue.conversion.tflite_micro.functions.merging import merge_functions
 from bittrue.conversion.tflite_micro.int16_forms import rewrite_for_int16
 from bittrue.conversion.tflite_micro.nodes import builtin_kind
 from bittrue.conversion.tflite_micro.rules import RULES
+from bittrue.conversion.tflite_micro.sequences import reading as sequences
 from bittrue.files import BittrueError, InputError
 from bittrue.targets.tflite_micro.target import MicroBuild
 
@@ -37,8 +38,9 @@ class TFLiteMicroFamily(TargetFamily):
         self.activation_bits = activation_bits
         self.build = build
         self.portable = portable
-        advice = Advice(target_name=build.name, unknown_call="bittrue does not write in int8", own_patterns=_ADVICE)
-        self.reading_rules = ReadingRules(build, RULES, advice, better_on_host=_BETTER_ON_HOST)
+        advice = Advice(build.name, "bittrue does not write in int8", own_patterns=_ADVICE, takes_sequences=True)
+        rules = sequences.with_sequence_rules(RULES)
+        self.reading_rules = ReadingRules(build, rules, advice, _BETTER_ON_HOST, sequences.DECOMPOSITIONS)
 
     def file_names(self, input_count: int, weights: WeightRequest) -> list[str]:
         return [folder.TFLITE_MODEL]
@@ -61,8 +63,10 @@ class TFLiteMicroFamily(TargetFamily):
             )
 
     def rewrite(self, graph: FloatGraph) -> None:
+        sequences.rewrite_ahead_of_fusing(graph)
         merge_functions(graph)
         Fuser(graph).run()
+        sequences.rewrite_after_fusing(graph)
         if self.activation_bits == 16:
             rewrite_for_int16(graph)
 

@@ -21,12 +21,14 @@ from bittrue.conversion.python_text import function_names, identifier
 from bittrue.conversion.rounding.refitting import refit
 from bittrue.conversion.tflite_micro import source_layers, weights
 from bittrue.conversion.tflite_micro.lowering.int8_builder import quantization_of
+from bittrue.conversion.tflite_micro.lowering.sharing import with_shared_weights
 from bittrue.conversion.tflite_micro.lowering.whole_graph import Port, lower
 from bittrue.conversion.tflite_micro.lowering.writer import Int8Writer
 from bittrue.conversion.tflite_micro.portable.rewriting import RewrittenNetwork, make_portable
 from bittrue.conversion.tflite_micro.refitting import Int8Network
 from bittrue.conversion.tflite_micro.result import Int8Conversion
 from bittrue.conversion.tflite_micro.scales import ActivationScales, saturation_after
+from bittrue.conversion.tflite_micro.sequences.formulas import choose_plans
 from bittrue.files import InputError, listing
 from bittrue.files.tflite.metadata import CONVERSION_ENTRY, DEVICE_ENTRY
 from bittrue.files.tflite.model import Network, metadata_entry
@@ -51,6 +53,7 @@ def quantize(job: Job, portable: bool, activation_bits: int) -> Int8Conversion:
     graph = job.graph
     probe = statistics.probe(graph, job.samples)
     scales = ActivationScales(graph, job.samples, job.is_calibrated, f"int{activation_bits}")
+    choose_plans(graph, probe, scales.dtype)
     weight_format = weights.WeightFormat(int(job.weights.bits), portable)
     parameters = weights.with_corrected_biases(graph, probe, weight_format) if job.is_calibrated else {}
     writer = Int8Writer(graph, scales, weight_format, parameters)
@@ -79,7 +82,7 @@ def quantize(job: Job, portable: bool, activation_bits: int) -> Int8Conversion:
     for layer_name, text in written.notes:
         graph.note(layer_name, text)
 
-    network = written.network
+    network = with_shared_weights(written.network)
     if job.qdq_file is not None:
         network = source_layers.with_source_record(writer, written, job.qdq_file.source.checksum)
     meter = NoiseMeter(functools.partial(_noise, writer, written, probe))
@@ -130,6 +133,10 @@ def _serialized(
 
 def _encoding(node: Input, port: Port) -> InputEncoding:
     """Ties round as in TFLite's QUANTIZE."""
+    if node.index_counts is not None:
+        counts = tuple(node.index_counts.flatten().tolist())
+        counts = counts[:1] if len(set(counts)) == 1 else counts
+        return InputEncoding(node.shape, None, dtype="int32", layout=transposing(port.order), counts=counts)
     scale, zero_point = quantization_of(port.tensor)
     dtype = port.tensor.dtype
     return InputEncoding(

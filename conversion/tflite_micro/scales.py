@@ -44,6 +44,24 @@ class Quantization(NamedTuple):
         return cls(scale, LOWEST - round(low / scale))
 
 
+# TFLite's kernels require these of their results.
+_FIXED_QUANTIZATIONS = {
+    "LOGISTIC": Quantization(1 / 256, -128),
+    "TANH": Quantization(1 / 128, 0),
+    "SOFTMAX": Quantization(1 / 256, -128),
+    "LOG_SOFTMAX": Quantization(1 / 16, 127),
+    "L2_NORMALIZATION": Quantization(1 / 128, 0),
+}
+_FIXED_INT16_QUANTIZATION = Quantization(2**-15, 0)  # in place of each of those
+
+
+def fixed_quantization(kind: str | None, dtype: str) -> Quantization | None:
+    """That of an operator's result, if its kernel leaves no choice."""
+    if kind not in _FIXED_QUANTIZATIONS:
+        return None
+    return _FIXED_INT16_QUANTIZATION if dtype == "int16" else _FIXED_QUANTIZATIONS[kind]
+
+
 def clamp_limits(node: Node) -> tuple[float, float]:
     """The limits of a node that clamps, or of a layer's fused activation. They are infinite where there are none."""
     if isinstance(node, QdqPair):

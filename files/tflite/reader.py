@@ -15,7 +15,7 @@ from bittrue.files.tflite import schema
 from bittrue.files.tflite.model import IDENTIFIER, Network, Operator, Tensor
 from bittrue.files.values import MAX_TENSOR_VALUES, Array
 
-_MOST_ENTRIES = 20_000  # tensors, or operators
+MOST_ENTRIES = 20_000  # tensors, or operators
 _MOST_AXES = 6
 _MOST_OPERANDS = 256
 _MOST_SCALES = 2**20
@@ -34,8 +34,8 @@ def _numbers(table: Any, field: str, most: int) -> Array:
 def _tables(table: Any, field: str) -> list[Any]:
     """A field that is a list of tables."""
     length = getattr(table, f"{field}Length")()
-    if length > _MOST_ENTRIES:
-        raise InputError(f"it has {length:,} {field.lower()}, past the limit of {_MOST_ENTRIES:,}.")
+    if length > MOST_ENTRIES:
+        raise InputError(f"it has {length:,} {field.lower()}, past the limit of {MOST_ENTRIES:,}.")
     return [getattr(table, field)(index) for index in range(length)]
 
 
@@ -139,8 +139,8 @@ def _subgraph(table: Any, model: Any, kinds: list[str], content: bytes) -> Netwo
 
 def _further_subgraphs(tables: list[Any], model: Any, kinds: list[str], content: bytes) -> tuple[Network, ...]:
     entries = sum(table.TensorsLength() + table.OperatorsLength() for table in tables)
-    if entries > _MOST_ENTRIES:
-        raise InputError(f"its further subgraphs have {entries:,} entries, past the limit of {_MOST_ENTRIES:,}.")
+    if entries > MOST_ENTRIES:
+        raise InputError(f"its further subgraphs have {entries:,} entries, past the limit of {MOST_ENTRIES:,}.")
     return tuple(_subgraph(table, model, kinds, content) for table in tables)
 
 

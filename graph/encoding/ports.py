@@ -1,6 +1,7 @@
 """The encoding of one input and the decoding of one output, and the arithmetic of both."""
 
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
@@ -27,6 +28,18 @@ def shape_after(steps: Sequence[Move | HostCall], shape: Shape) -> Shape:
     for step in steps:
         shape = step.result_shape(shape)
     return shape
+
+
+def require_indices(batch: Array, counts: Sequence[int]) -> None:
+    """Refuse what an embedding would. `counts` has the rows of its table, once or for each position of an input."""
+    rows = batch.reshape(len(batch), math.prod(batch.shape[1:]))
+    limits = np.broadcast_to(counts, rows.shape)
+    is_wrong = ~((rows >= 0) & (rows < limits) & (rows == np.round(rows)))
+    if is_wrong.any():
+        raise InputError(
+            f"the input holds {rows[is_wrong][0]:g}, and its embedding takes the whole numbers from 0 to "
+            f"{limits[is_wrong][0] - 1}. Give the indices as they are, and map unknown tokens to one of those."
+        )
 
 
 @dataclass(frozen=True)
@@ -66,6 +79,7 @@ class InputEncoding:
     dtype: str = "int8"  # of the model's input
     layout: tuple[Move, ...] = ()
     sensor: Sensor | None = None
+    counts: tuple[int, ...] = ()  # indices must be below these: one for all, or one for each position of `x`
 
     @functools.cached_property
     def encoded_shape(self) -> Shape:
@@ -94,6 +108,8 @@ class InputEncoding:
 
     def quantize(self, real: Array) -> Array:
         """A batch as the model's integers, still in the float model's layout."""
+        if self.counts:
+            require_indices(real, self.counts)
         if self.scale is None:
             return values.to_type(real, self.dtype)
         origin = along_channels(self.origin, len(self.shape), self.axis).astype(np.float32)

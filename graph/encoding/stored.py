@@ -21,7 +21,7 @@ SENSOR_TYPES = ("uint8", "int8", "int16", "uint16")
 Stored = dict[str, Any]
 
 _INPUT_TYPES = ("int8", "uint8", "int16", "int32", "int64", "bool", "float32")
-_INPUT_DEFAULTS: Stored = {"origin": 0.0, "zero_point": 0, "axis": 0, "layout": [], "sensor": None}
+_INPUT_DEFAULTS: Stored = {"origin": 0.0, "zero_point": 0, "axis": 0, "layout": [], "sensor": None, "counts": []}
 _OUTPUT_DEFAULTS: Stored = {"zero_point": 0, "layout": [], "host": [], "raw_scales": {}, "left_out": []}
 
 
@@ -61,6 +61,7 @@ def store_input(encoding: InputEncoding) -> Stored:
         "type": encoding.dtype,
         "layout": [store_step(move) for move in encoding.layout],
         "sensor": store_sensor(encoding.sensor),
+        "counts": list(encoding.counts),
     }
     return _without_defaults(entries, _INPUT_DEFAULTS)
 
@@ -172,8 +173,11 @@ def read_input(stored: Stored) -> InputEncoding:
         dtype=_one_of(stored["type"], _INPUT_TYPES),
         layout=tuple(map(_read_move, stored["layout"])),
         sensor=_read_sensor(stored["sensor"], shape[axis]),
+        counts=_integers(stored["counts"]),
     )
     _check_steps(encoding.layout, shape)
+    if len(encoding.counts) not in (0, 1, math.prod(shape)):
+        raise ValueError(f"there are {len(encoding.counts)} counts for an input of {shape}")
     if encoding.scale is not None and np.dtype(encoding.dtype).kind not in "iu":
         raise ValueError(f"an input of {encoding.dtype} has a scale")
     for move in encoding.layout:

@@ -12,7 +12,8 @@ from bittrue.files import InputError
 from bittrue.files.tflite.model import Tensor
 from bittrue.files.values import HIGHEST, LOWEST, Array, Shape
 from bittrue.graph import ops
-from bittrue.importer.tflite.layer_builder import LayerBuilder
+from bittrue.graph.ops.value import INT32_RANGE
+from bittrue.importer.tflite.layer_builder import LayerBuilder, constant_integers
 
 _SUM = ops.Elementwise("add", broadcasts=True)
 _PRODUCT = ops.Elementwise("mul", broadcasts=True)
@@ -75,6 +76,15 @@ def _gather(layer: LayerBuilder, x: Tensor, indices: Tensor, axis: int, batch_ax
         index = layer.add(ops.Clamp(0, size - 1), index)
         y = _select(layer, x, shape, index) if x.data is None else _look_up(layer, x, shape, index)
     return layer.reshape(y, (*x.shape[:axis], *indices.shape[batch_axes:], *x.shape[axis + 1 :]) or (1,))
+
+
+def limit_indices(is_lower_limit: bool, layer: LayerBuilder) -> str:
+    """A MAXIMUM or a MINIMUM of int32, with which a file keeps its indices in range."""
+    indices, limit = layer.operands(2)
+    (value,) = constant_integers(limit, 1)
+    lowest, highest = INT32_RANGE
+    clamp = ops.Clamp(value, highest, "int32") if is_lower_limit else ops.Clamp(lowest, value, "int32")
+    return layer.add(clamp, layer.read(indices))
 
 
 def gather(layer: LayerBuilder) -> str:

@@ -85,8 +85,10 @@ READERS: dict[str, dict[str, Reader]] = {
     "SUB": _row(partial(elementwise.sum_or_difference, "sub"), *_BOTH),
     "MUL": _row(int16.symmetric(elementwise.mul), *_BOTH),
     "PRELU": _row(elementwise.prelu, "int8", _WITH_INT16),
-    "MAXIMUM": _row(partial(elementwise.extremum, "max"), *_BOTH),
-    "MINIMUM": _row(partial(elementwise.extremum, "min"), *_BOTH),
+    "MAXIMUM": _row(partial(elementwise.extremum, "max"), *_BOTH)
+    | _row(partial(gathering.limit_indices, True), "int32"),
+    "MINIMUM": _row(partial(elementwise.extremum, "min"), *_BOTH)
+    | _row(partial(gathering.limit_indices, False), "int32"),
     "QUANTIZE": _row(elementwise.quantize, *_QUANTIZED) | _row(int16.requantize, *_REQUANTIZED),
     "DEQUANTIZE": _row(partial(elementwise.function, tables.dequantize), "int8 -> float32", "uint8 -> float32")
     | _row(int16.dequantize, "int16 -> float32"),

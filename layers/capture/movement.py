@@ -41,6 +41,7 @@ _PLAINLY_SHAPED = _PLAIN | {
     *("mul", "div", "truediv", "rsub", "floor", "round", "exp", "log", "mean", "sum", "topk"),
     *("sigmoid", "tanh", "softmax", "log_softmax", "hardtanh", "relu6", "interpolate", "normalize"),
     *("linear", "batch_norm", "conv1d", "conv2d", "conv_transpose2d"),
+    *("matmul", "masked_fill", "gelu", "recurrence", "unit_rows", "look_up"),
     *(f"{kind}_pool{axes}d" for kind in ("avg", "adaptive_avg") for axes in (1, 2)),
 }
 _SORTING = {"topk", "sort", "argsort", "kthvalue", "median", "nanmedian", "mode"}
@@ -101,11 +102,11 @@ def is_copy(step: Step) -> bool:
 
 def is_exact(step: Step) -> bool:
     """Whether every runtime must give the same numbers for it."""
-    nearest = step.name == "interpolate" and _only_moves(step)
+    nearest = step.name == "interpolate" and only_moves(step)
     return nearest or step.name in MOVES | COPIES | DROPOUTS or step.name.strip("_") in _EXACT or step.target is None
 
 
-def _only_moves(step: Step) -> bool:
+def only_moves(step: Step) -> bool:
     if not isinstance(step.argument(0, "input"), Ref) or (len(step.inputs) > 1 and not step.name.endswith("_as")):
         return False
     if step.name == "interpolate":
@@ -123,7 +124,7 @@ def moves(step: Step) -> list[list[ops.Op]] | None:
     """
     if is_copy(step):
         return [[]]
-    if not (_only_moves(step) and step.inputs[0].shape and _spares_batch_axis(step)):
+    if not (only_moves(step) and step.inputs[0].shape and _spares_batch_axis(step)):
         return None
     batch, *shape = step.inputs[0].shape
     size = math.prod(shape)

@@ -9,7 +9,7 @@ import sys
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
@@ -78,6 +78,7 @@ class _Recorder(TorchFunctionMode):
         self._sharing: dict[int, list[Ref]] = defaultdict(list)  # by storage
         self._writes: Counter[int] = Counter()  # by storage. A tensor's version misses those through `.data`
         self._sized: dict[int, Tensor] = {}  # constants that were made from the batch size
+        self._of_fixed_shape: set[Step] = set()
         self._running: list[tuple[str, nn.Module]] = [("", model)]
         self._paused = False
         self._drew = False
@@ -186,8 +187,12 @@ class _Recorder(TorchFunctionMode):
     def _require_fixed_shape(self, step: Step, of_results: bool = True) -> None:
         with self._unwatched():
             steps = [*self.trace.upstream(step.inputs), *([step] if of_results else [])]
-            culprit = next((x for x in steps if not movement.has_fixed_shape(x)), None)
-        if culprit is not None:
+            culprit = next(
+                (x for x in steps if x not in self._of_fixed_shape and not movement.has_fixed_shape(x)), None
+            )
+        if culprit is None:
+            self._of_fixed_shape.update(steps)
+        else:
             self._escape(culprit, "gives a shape that may depend on a tensor's values, and Python reads that shape")
 
     def _size(self, step: Step, answer: Any) -> Any:
@@ -269,11 +274,16 @@ def _run_layer(name: str, layer: ChipLayer, compute: Compute, operands: tuple[Te
 
 
 def observe(
-    model: nn.Module, inputs: Sequence[Tensor], stand_in: Interceptor, earlier: Observations | None = None
+    model: nn.Module,
+    inputs: Sequence[Tensor],
+    stand_in: Interceptor,
+    earlier: Observations | None = None,
+    mode: AbstractContextManager[Any] | None = None,
 ) -> tuple[Trace, Observations]:
     """Run the model once. `stand_in` supplies each chip layer's result, of which only the shape and the type matter.
 
     With what was observed `earlier`, at the next smaller batch size, kept state and uses of that size are escapes too.
+    A `mode` of torch's meets each call first, and what it calls in turn is recorded.
     """
     with torch.inference_mode(False), torch.no_grad(), ExitStack() as stack:
         recorder = _Recorder(model, inputs, earlier)
@@ -285,7 +295,7 @@ def observe(
         stack.enter_context(intercepted(model, functools.partial(recorder.layer_call, stand_in)))
         stack.enter_context(batch_size.len_followed(earlier.namespaces if earlier else ()))
         try:
-            with recorder, _Kernels(recorder):
+            with recorder, _Kernels(recorder), mode or nullcontext():
                 returned = model(*inputs)
         except BittrueError:
             raise
@@ -306,7 +316,7 @@ def observe(
     return recorder.trace, recorder.seen
 
 
-def trace(model: nn.Module, inputs: Sequence[Tensor]) -> Trace:
+def trace(model: nn.Module, inputs: Sequence[Tensor], mode: AbstractContextManager[Any] | None = None) -> Trace:
     """With the chip layers computed."""
     with torch.inference_mode(False):
-        return observe(model, [x.clone() for x in inputs], _run_layer)[0]
+        return observe(model, [x.clone() for x in inputs], _run_layer, mode=mode)[0]

@@ -78,6 +78,10 @@ def _signature(layer: Layer) -> Int64Array | None:
             return steps_after_products(op)
         case [ops.Reduce() as reduce, *_]:
             return _steps_after_sum(reduce, nodes)
+        case [ops.Elementwise(), ops.Reduce(), ops.Rescale() as rescale]:  # a product of two computed matrices
+            sums = nodes[1].value.range
+            if rescale.multiplier.bounds(sums) != INT32_RANGE and nodes[2].value.is_byte:
+                return thresholds_of(lambda values: interpreter.evaluate(rescale, values), sums)
         case [ops.Rescale(), ops.Rescale(), ops.Elementwise(), ops.Rescale()]:
             return _for_every_pair(nodes)
     return None

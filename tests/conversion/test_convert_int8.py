@@ -163,8 +163,8 @@ def test_a_dead_channel_keeps_its_bias(tmp_path):
 
 
 def test_one_error_lists_all_that_is_refused():
-    model = seq(same(), nn.RReLU(), nn.FractionalMaxPool2d(2, 4), nn.GroupNorm(2, 4), same())
-    with pytest.raises(bittrue.BittrueError, match="(?s)for tflite-micro.*RReLU.*LeakyReLU.*FractionalMax.*GroupNorm"):
+    model = seq(same(), nn.RReLU(), nn.FractionalMaxPool2d(2, 4), net(lambda m, x: x.cumsum(2)), same())
+    with pytest.raises(bittrue.BittrueError, match="(?s)for tflite-micro.*RReLU.*LeakyReLU.*FractionalMax.*cumsum"):
         bittrue.convert(model, [torch.randn(4, *IMAGE)], "tflite-micro")
 
 

@@ -64,12 +64,26 @@ def single_axis_moves(shape: Shape, order: Shape) -> Iterator[Shape]:
         current_order = [*in_place, axis, *overtaken, *behind]
 
 
+def merged_axes(shapes: list[Shape]) -> list[Shape]:
+    """Shapes of one rank, with neighbouring axes merged wherever they broadcast in the same way."""
+    merged: list[list[int]] = []
+    for sizes in zip(*shapes):
+        if max(sizes) == 1:
+            continue
+        if merged and [size == 1 for size in sizes] == [size == 1 for size in merged[-1]]:
+            merged[-1] = [outer * inner for outer, inner in zip(merged[-1], sizes)]
+        else:
+            merged.append(list(sizes))
+    return [tuple(sizes[index] for sizes in merged) or (1,) for index in range(len(shapes))]
+
+
 class Int8Builder(TFLiteBuilder):
     """It overrides the operators that only move values, to express those that tflite-micro lacks by those it has."""
 
     def __init__(self, dtype: str = "int8") -> None:
         super().__init__()
         self.dtype = dtype  # of the activations: "int8" or "int16"
+        self._bounds: dict[Shape, Tensor] = {}
 
     def op(self, kind: str, *inputs: Tensor, quantization: Quantization | None = None, **rest: Any) -> Tensor:
         """Add an operator. Its result is an activation with this quantization, or else is just like the first input."""
@@ -115,6 +129,18 @@ class Int8Builder(TFLiteBuilder):
             x = self.op("MINIMUM", x, self.quantized_constant(high, quantization))
         return x
 
+    def crop(self, x: Tensor, starts: Shape, shape: Shape) -> Tensor:
+        """With SLICE, which is several times as fast on a microcontroller as STRIDED_SLICE."""
+        if shape == x.shape:
+            return x
+        return self.op("SLICE", x, self._bound((0, *starts)), self._bound((-1, *shape)), shape=shape)
+
+    def _bound(self, values: Shape) -> Tensor:
+        """Slices share their bounds, since an unrolled layer has thousands."""
+        if values not in self._bounds:
+            self._bounds[values] = self.constant(values, np.int32)
+        return self._bounds[values]
+
     def _with_three_axes(self, x: Tensor, axis: int) -> Tensor:
         """Reshaped so that this axis is the second of three."""
         return self.reshape(x, (math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])))
@@ -141,8 +167,8 @@ class Int8Builder(TFLiteBuilder):
             joined = self.concatenate([self._with_three_axes(part, axis) for part in parts], axis=1)
             return self.reshape(joined, resized(parts[0].shape, axis, joined.shape[1]))
         while len(parts) > _MOST_CONCATENATED:
-            first_parts = super().concatenate(parts[:_MOST_CONCATENATED], axis)
-            parts = [first_parts, *parts[_MOST_CONCATENATED:]]
+            starts = range(0, len(parts), _MOST_CONCATENATED)
+            parts = [self.concatenate(parts[start : start + _MOST_CONCATENATED], axis) for start in starts]
         return super().concatenate(parts, axis)
 
     def gather(self, x: Tensor, axis: int, indices: ArrayLike) -> Tensor:

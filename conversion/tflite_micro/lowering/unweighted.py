@@ -13,28 +13,12 @@ from bittrue.conversion.tflite_micro.lowering.int8_builder import has_only_int8_
 from bittrue.conversion.tflite_micro.lowering.through_int8 import through_int8
 from bittrue.conversion.tflite_micro.lowering.writer import Int8Writer, height_and_width, in_order, laid_out
 from bittrue.conversion.tflite_micro.nodes import Builtin, builtin_kind
-from bittrue.conversion.tflite_micro.scales import Quantization
+from bittrue.conversion.tflite_micro.scales import Quantization, fixed_quantization
 from bittrue.exporter.tflite import layout
 from bittrue.exporter.tflite.layout import LaidOut, Positions
 from bittrue.files.tflite.model import Tensor
 from bittrue.files.values import Shape
 from bittrue.graph import ops
-
-# TFLite's kernels require these of their results.
-_FIXED_QUANTIZATIONS = {
-    "LOGISTIC": Quantization(1 / 256, -128),
-    "TANH": Quantization(1 / 128, 0),
-    "SOFTMAX": Quantization(1 / 256, -128),
-    "LOG_SOFTMAX": Quantization(1 / 16, 127),
-    "L2_NORMALIZATION": Quantization(1 / 128, 0),
-}
-_FIXED_INT16_QUANTIZATION = Quantization(2**-15, 0)  # in place of each of those
-
-
-def _fixed_quantization(writer: Int8Writer, kind: str) -> Quantization | None:
-    if kind in _FIXED_QUANTIZATIONS and writer.builder.dtype == "int16":
-        return _FIXED_INT16_QUANTIZATION
-    return _FIXED_QUANTIZATIONS.get(kind)
 
 
 def _with_axes_in(writer: Int8Writer, operand: LaidOut, order: Shape) -> Tensor:
@@ -89,7 +73,7 @@ def _pool(writer: Int8Writer, node: Builtin, operand: LaidOut) -> None:
 
 def _activation_function(writer: Int8Writer, node: Builtin, operand: LaidOut) -> None:
     """It treats each value alone, so any layout will do."""
-    quantization = _fixed_quantization(writer, node.kind) or writer.scales.choose(node)
+    quantization = fixed_quantization(node.kind, writer.builder.dtype) or writer.scales.choose(node)
     result = writer.builder.op(node.kind, operand.tensor, quantization=quantization, **node.options)
     writer.record_layer(node, node.kind, replace(operand, tensor=result))
 
@@ -157,7 +141,7 @@ def _along_last_axis(writer: Int8Writer, node: Builtin, operand: LaidOut) -> Non
     own_axis = node.options["axis"]
     other_axes = [axis for axis in layout.cheapest_order([operand]) if axis != own_axis]
     options = {"beta": 1.0} if node.kind == "SOFTMAX" else {}
-    quantization = _fixed_quantization(writer, node.kind)
+    quantization = fixed_quantization(node.kind, writer.builder.dtype)
     assert quantization is not None
     _add_in_order(writer, node, operand, (*other_axes, own_axis), quantization, **options)
 
@@ -209,7 +193,7 @@ def qdq_pair(writer: Int8Writer, node: QdqPair, operand: LaidOut) -> None:
     The pair's limits hold in either case.
     """
     result = operand.tensor
-    if builtin_kind(node.inputs[0]) not in _FIXED_QUANTIZATIONS:
+    if fixed_quantization(builtin_kind(node.inputs[0]), "int8") is None:
         result = writer.builder.requantize(result, writer.scales.of_pair(node))
     result = writer.builder.clamp_to_real(result, *node.limits)
     # The same object is kept if possible, since it remembers the orders that it has been moved to.

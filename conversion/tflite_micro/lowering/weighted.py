@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from bittrue.conversion.float_graph.channels import per_channel
 from bittrue.conversion.float_graph.nodes import Affine, Weighted
 from bittrue.conversion.from_torch.arguments import spans_of
 from bittrue.conversion.rounding.network import Parameters
@@ -101,8 +102,22 @@ def linear(writer: Int8Writer, node: Weighted, operand: LaidOut) -> None:
     writer.add_with_activation(node, "FULLY_CONNECTED", operands, node.shape, arrangement, keepNumDims=not is_vector)
 
 
+def _stored_by_channel(writer: Int8Writer, node: Affine, operand: LaidOut) -> LaidOut:
+    """If the node treats each channel of an image or each feature of a sequence alike, the operand with those last."""
+    stored_channels = operand.tensor.shape[-1] if operand.tensor.shape else 1
+    for axis, order in ((0, layout.channels_last(operand.value)), (-1, layout.graph_order(operand.value))):
+        if node.is_pointwise or per_channel(node.gain, axis) is None or per_channel(node.offset, axis) is None:
+            continue
+        is_in_order = operand.is_in_order(order)
+        if (axis == 0 and not is_in_order) or (is_in_order and stored_channels != node.shape[order[-1]]):
+            return in_order(operand.arranged(writer.builder, order, layout.permuted(node.shape, order)), node, order)
+        break
+    return operand
+
+
 def affine(writer: Int8Writer, node: Affine, operand: LaidOut) -> None:
     """A 1x1 depthwise convolution. Unlike MUL and ADD, it gives each gain a scale of its own, and rounds only once."""
+    operand = _stored_by_channel(writer, node, operand)
     stored_shape = operand.tensor.shape
     stored_sequence = np.argsort(operand.positions.ravel())
     gains_and_offsets = torch.stack([node.gain, node.offset]).reshape(2, -1)[:, stored_sequence]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from bittrue.conversion.float_graph.nodes import Activation, Affine, Glue, Input, Node, QdqPair, Sum, Weighted
 from bittrue.conversion.tflite_micro.functions.nodes import Function
-from bittrue.conversion.tflite_micro.lowering import lookahead, tables, unweighted, weighted
+from bittrue.conversion.tflite_micro.lowering import lookahead, sequences, tables, unweighted, weighted
 from bittrue.conversion.tflite_micro.lowering.writer import Int8Writer, in_order
 from bittrue.conversion.tflite_micro.nodes import Builtin, Clamp, Convolution
 from bittrue.exporter.tflite import layout
@@ -25,6 +25,7 @@ _RULES: dict[type[Node], Callable[..., None]] = {
     QdqPair: unweighted.qdq_pair,
     Glue: unweighted.glue,
     Function: tables.function,
+    **sequences.RULES,
 }
 
 
@@ -52,8 +53,11 @@ def lower(writer: Int8Writer) -> tuple[list[Port], list[Port]]:
 
 def _add_input(writer: Int8Writer, node: Input, name: str) -> Port:
     order = lookahead.wanted_order(writer.graph, node)
-    scale, zero_point = writer.scales.choose(node)
-    tensor = writer.builder.tensor(name, layout.permuted(node.shape, order), writer.builder.dtype, scale, zero_point)
+    shape = layout.permuted(node.shape, order)
+    if node.index_counts is None:
+        tensor = writer.builder.tensor(name, shape, writer.builder.dtype, *writer.scales.choose(node))
+    else:
+        tensor = writer.builder.tensor(name, shape, "int32")
     writer.results[node] = in_order(tensor, node, order)
     return Port(tensor, order)
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bittrue.conversion.tflite_micro.lowering.int8_builder import single_axis_moves
+from bittrue.conversion.tflite_micro.lowering.int8_builder import merged_axes, single_axis_moves
 from bittrue.conversion.tflite_micro.portable.replacement import Replacement
 from bittrue.files.tflite.model import Tensor
 from bittrue.files.values import Shape
@@ -154,22 +154,9 @@ def _mean(new: Replacement) -> Form | None:
     return Form(y, "it is a depthwise convolution, since Arduino and Edge Impulse round a MEAN otherwise")
 
 
-def _merged_axes(shapes: list[Shape]) -> list[Shape]:
-    """Shapes of one rank, with neighbouring axes merged wherever they broadcast in the same way."""
-    merged: list[list[int]] = []
-    for sizes in zip(*shapes):
-        if max(sizes) == 1:
-            continue
-        if merged and [size == 1 for size in sizes] == [size == 1 for size in merged[-1]]:
-            merged[-1] = [outer * inner for outer, inner in zip(merged[-1], sizes)]
-        else:
-            merged.append(list(sizes))
-    return [tuple(sizes[index] for sizes in merged) or (1,) for index in range(len(shapes))]
-
-
 def _value_by_value(new: Replacement) -> Form | None:
     rank = len(new.result.shape)
-    shapes = _merged_axes([(1,) * (rank - len(x.shape)) + x.shape for x in new.operands])
+    shapes = merged_axes([(1,) * (rank - len(x.shape)) + x.shape for x in new.operands])
     if len(shapes[0]) >= rank:
         return None
     operands = [

@@ -49,14 +49,6 @@ class Replacement(Int8Builder):
         y.batched = False
         return y
 
-    def crop(self, x: Tensor, starts: Shape, shape: Shape) -> Tensor:
-        """With SLICE, which is several times as fast on a microcontroller as STRIDED_SLICE."""
-        if shape == x.shape:
-            return x
-        begin = self.constant((0, *starts), np.int32)
-        size = self.constant((-1, *shape), np.int32)
-        return self.op("SLICE", x, begin, size, shape=shape)
-
     def ending_in(self, y: Tensor) -> list[Operator]:
         """The operators so far. `y` is the result of the last one, and becomes that of the replaced operator."""
         if y.shape != self.result.shape or not y.batched:
