@@ -62,14 +62,13 @@ def diff(
     """Tell where a network description and its model disagree, with the line and the fix."""
     import bittrue
     from bittrue.importer.model_folder import own_description
-    from bittrue.simulator.loading.sources import open_source
 
     source = model.source()
     description = description or own_description(source.folder)
     no_bias = source.no_bias  # these are layers of the description, so the model is opened without them
     weights = description_checkpoint or source.checkpoint
     if weights is None:
-        untrained = open_source(model.source(no_bias=()), *model.shapes(model.files(inputs)))
+        untrained = model.open_for_shape(inputs, no_bias=())
         result = bittrue.diff(untrained, None, description, no_bias=no_bias, trained=False)
     else:
         subject = model.open(inputs, no_bias=())

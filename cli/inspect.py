@@ -49,11 +49,9 @@ def inspect(model: ModelOptions, json: Json = None, html: reports.Html = None) -
     For a TFLite file it also estimates the arena. Needs no checkpoint.
     """
     import bittrue
-    from bittrue.simulator.loading.sources import open_source
 
-    source = model.source(enforce_limits=False)
-    opened = open_source(source, *model.shapes())
-    result = bittrue.inspect(opened, trained=source.checkpoint is not None or opened.file is not None)
+    opened = model.open_for_shape(enforce_limits=False)
+    result = bittrue.inspect(opened, trained=model.source().checkpoint is not None or opened.file is not None)
     show(result)
     out.write_json(json, result.to_json())
     if html is not None:

@@ -14,7 +14,8 @@ from bittrue.cli import output
 from bittrue.files import InputError
 
 if TYPE_CHECKING:
-    from bittrue.files.samples import Belief, InputFiles, Shapes
+    from bittrue.files.samples import Belief, Shapes
+    from bittrue.graph.model import Model
     from bittrue.importer.source import Source
     from bittrue.simulator.loading.model_with_data import DataOptions, ModelWithData
 
@@ -107,12 +108,15 @@ class ModelOptions:
 
         return DataOptions(self.sample or (), self.input_shape or (), self.input_range, self.layout)
 
-    def files(self, paths: list[Path] | None) -> "InputFiles | None":
-        return self.data_options().files(paths, self.source().model)
-
-    def shapes(self, inputs: "InputFiles | None" = None) -> "tuple[list[Shapes], Belief]":
+    def shapes(self) -> "tuple[list[Shapes], Belief]":
         """The shapes that the model's inputs may have."""
-        return self.data_options().possible_shapes(self.source().model, inputs)
+        return self.data_options().possible_shapes(self.source().model)
+
+    def open_for_shape(self, inputs: list[Path] | None = None, **changed: Any) -> "Model":
+        """For a command that runs nothing."""
+        from bittrue.simulator.loading.model_with_data import open_for_shape
+
+        return open_for_shape(self.source(**changed), inputs, self.data_options())
 
     def open(self, inputs: list[Path] | None = None, is_decoded: bool = False, **changed: Any) -> "ModelWithData":
         """`is_decoded` says that the command decodes a converted model's outputs if the data is real."""

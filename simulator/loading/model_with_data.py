@@ -134,6 +134,23 @@ def explaining_shape(files: InputFiles | None) -> Iterator[None]:
         raise
 
 
+def _open_shaped(
+    source: Source, inputs: InputFiles | None, sample: InputFiles | None, options: DataOptions, coding: Coding | None
+) -> Model:
+    shapes, belief = input_shapes.possible_shapes(options.input_shape, inputs, sample, coding)
+    is_shaped_by_files = not options.input_shape and kind_of(source.model) != "export"
+    with explaining_shape((sample or inputs) if is_shaped_by_files else None):
+        return open_source(source, shapes, belief)
+
+
+def open_for_shape(source: Source, input_paths: Sequence[Path] | None, options: DataOptions) -> Model:
+    """For a command that runs nothing. The data only gives the input's shape, and the model needs no weights."""
+    coding = find_coding(source.model)
+    inputs = options.files(input_paths, source.model)
+    sample = _with_known_shapes(options.files(options.sample, source.model), inputs, coding)
+    return _open_shaped(source, _with_known_shapes(inputs, sample, coding), sample, options, coding)
+
+
 def _read_for(model: Model, files: InputFiles, coding: Coding | None, is_decoded: bool) -> ModelInputs:
     files = files.expecting([model.input_shapes])
     unstated_range.require_stated_range(model, files)
@@ -167,10 +184,7 @@ def open_with_data(
     sample = _with_known_shapes(options.files(options.sample, source.model), inputs, coding)
     inputs = _with_known_shapes(inputs, sample, coding)
     given = [files for files in (inputs, sample) if files is not None]
-    shapes, belief = input_shapes.possible_shapes(options.input_shape, inputs, sample, coding)
-    is_shaped_by_files = bool(given) and not options.input_shape and kind_of(source.model) != "export"
-    with explaining_shape(given[-1] if is_shaped_by_files else None):
-        model = open_source(source, shapes, belief)
+    model = _open_shaped(source, inputs, sample, options, coding)
     coding = fitted_coding(coding, model)
 
     if not given:

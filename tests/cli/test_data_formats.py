@@ -73,6 +73,7 @@ def test_refusals(cli, digits):
     assert "--input-range uint8" in refusal("images")
     assert "add --input-shape" in refusal("set.csv:2..65")
     assert "set.csv:p0..p63" in refusal("set.csv", "--sample", "sample.npy")
+    assert "--input-shape" in cli("inspect", *DIGITS, "--sample", "set.csv:2..65", status=2).err
     assert "Add --labels" in refusal("set.npz:x")
     assert "--classes is for names" in refusal("set.npz", "--classes", "a,b")
     assert "mse needs numbers" in refusal("images", *PIXELS, "--metric", "mse")
