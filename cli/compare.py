@@ -29,6 +29,10 @@ if TYPE_CHECKING:
     from bittrue.targets.max7800x.firmware.folder import Folder
 
 
+_FLOAT = (
+    "Show where accuracy is lost against the float model: a trained checkpoint. For a TFLite or quantized ONNX model, "
+    "the float ONNX or TFLite file, or the weights for --float-model."
+)
 _AGAINST = (
     "An ONNX or TFLite file, a generated folder, or a board's serial log or dump for --inputs. If a board differs, say "
     "which other device gives its results. For a converted TFLite file, also its quantized ONNX source. "
@@ -58,8 +62,9 @@ def compare(
     partial: Annotated[bool, typer.Option("--partial", help="Accept a board's results for only some values.")] = False,
     scaled: reports.Scaled = None,
     reduce: Annotated[Path | None, typer.Option(metavar="DIR", help="Save the first layer that differs.")] = None,
-    float_checkpoint: Annotated[
-        Path | None, typer.Option("--float", metavar="FILE", help="A trained checkpoint: show where accuracy is lost.")
+    float_checkpoint: Annotated[Path | None, typer.Option("--float", metavar="FILE", help=_FLOAT)] = None,
+    float_model: Annotated[
+        str | None, typer.Option(metavar="PLAIN.py", help="The model that was converted. --arg goes to its factory.")
     ] = None,
     labels: Annotated[
         Path | None, typer.Option(metavar="DATA", help="With --float: also show the score that each layer loses.")
@@ -84,14 +89,20 @@ def compare(
     scores_layers = labels or classes or metric or ignore_label is not None or unfold != 1 or threshold is not None
     if scores_layers and not (labels and float_checkpoint):
         raise InputError("each layer's score needs both --float and --labels. For the model's, use bittrue evaluate.")
+    if float_model and not float_checkpoint:
+        raise InputError(f"--float-model {float_model}: needs its weights as --float FILE.")
     if reduce is not None:
         reduction.require_free(reduce, overwrite)
     counterpart = counterparts.identify(against, has_inputs=bool(inputs))
     options = _as_generated(model, counterpart.folder) if counterpart.folder else model
+    if float_model:  # --arg is then for its factory alone
+        options = replace(options, arg=None)
     subject = options.open(inputs, sequence=sequence_choice(sequence, reset))
     with open_scoring(metric or "top1", ignore_label, unfold, threshold) as scoring:
         answers = subject.labels(labels, classes) if labels else None
-        noise = sensitivity.measure(model, subject, float_checkpoint, answers, scoring) if float_checkpoint else None
+        noise = None
+        if float_checkpoint:
+            noise = sensitivity.measure(model, subject, float_checkpoint, float_model, answers, scoring)
     result = counterparts.compare(
         subject.model, counterpart, subject.given, subject.batches, partial, scaled, needs_layers=reduce is not None
     )

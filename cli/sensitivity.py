@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from xml.etree.ElementTree import Element
 
 from bittrue.cli import output as out
-from bittrue.cli.options import ModelOptions
+from bittrue.cli.options import ModelOptions, parse_arguments
 from bittrue.files import InputError
 
 if TYPE_CHECKING:
@@ -18,19 +18,29 @@ _TITLE = "Signal to quantization noise, worst first. 'Alone' is a layer's output
 
 
 def measure(
-    model: ModelOptions, opened: "ModelWithData", checkpoint: Path, labels: "Labels | None", scoring: "Scoring"
+    model: ModelOptions,
+    opened: "ModelWithData",
+    weights: Path,
+    float_model: str | None,
+    labels: "Labels | None",
+    scoring: "Scoring",
 ) -> "Sensitivity":
-    if not opened.model.target.has_simulate_mode:
-        raise InputError(
-            "compare --float shows each layer's noise only for a MAX7800x model. To score a float model beside this "
-            "one, use bittrue evaluate --float."
-        )
-    from bittrue.simulator.analysis.sensitivity import sensitivity_on_files  # these need torch
+    """`weights` is the value of --float, and `float_model` that of --float-model."""
+    from bittrue.conversion.named_float_model import named_float_module  # these need torch
+    from bittrue.simulator.analysis import int8_sensitivity, sensitivity
     from bittrue.simulator.loading.trained_module import load_trained
 
     inputs = opened.require_inputs()
-    trained = load_trained(model.source(), checkpoint, opened.model)
-    return sensitivity_on_files(trained, inputs, labels, scoring, opened.coding)
+    if not opened.model.target.has_simulate_mode:
+        with named_float_module(weights, float_model, parse_arguments(model.arg)) as module:
+            return int8_sensitivity.sensitivity_on_files(module, inputs, labels, scoring, opened.coding)
+    if float_model:
+        raise InputError(
+            "--float-model is for a TFLite or quantized ONNX model. For a MAX7800x, give only the trained checkpoint "
+            "of its own model file as --float."
+        )
+    trained = load_trained(model.source(), weights, opened.model)
+    return sensitivity.sensitivity_on_files(trained, inputs, labels, scoring, opened.coding)
 
 
 def show(result: "Sensitivity") -> None:

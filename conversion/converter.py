@@ -55,6 +55,12 @@ def family_of(target: Target, portable: bool = True, activation_bits: int = 8) -
     raise UnsupportedError(f"there is no conversion for {target.name}. Choose a MAX7800x or tflite-micro.")
 
 
+def open_file(path: PathLike, family: TargetFamily) -> OnnxModel:
+    """An ONNX or TFLite file as a torch module."""
+    source = open_tflite(path) if names_tflite(path) else open_onnx(path)
+    return OnnxModel(source, family.reading_rules.advice)
+
+
 def convert(
     model: nn.Module | PathLike,
     batches: Any,
@@ -69,8 +75,7 @@ def convert(
     # The caller's random state is restored: layers draw weights as they are built, and a data loader draws its order.
     with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False), torch.random.fork_rng([]):
         if isinstance(model, str | os.PathLike):
-            source = open_tflite(model) if names_tflite(model) else open_onnx(model)
-            module: nn.Module = OnnxModel(source, family.reading_rules.advice)
+            module: nn.Module = open_file(model, family)
         else:
             module = private_float_model(model)
         if isinstance(batches, str | os.PathLike):

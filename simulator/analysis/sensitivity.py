@@ -5,9 +5,11 @@ labels, the twin is also scored once for each layer, with only that layer comput
 signal to quantization noise.
 """
 
+import functools
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -29,11 +31,11 @@ from bittrue.precision.noise import decibels, energy
 from bittrue.simulator.analysis import scored_outputs
 from bittrue.simulator.analysis.metrics import Scoring, as_json, as_text
 from bittrue.simulator.analysis.model_inputs import ModelInputs
-from bittrue.simulator.analysis.scores import Metrics
+from bittrue.simulator.analysis.scores import Metrics, Score
 from bittrue.simulator.analysis.twin import FloatTwin, LayerCall, require_all_called
 
 HEADINGS = ("layer", "weights, dB", "output, dB", "alone, dB", "saturated", "unused range")
-_MOST_VALUES = 2**23  # that are held for one batch
+MOST_VALUES = 2**23  # that are held for one batch
 
 
 def _cell(value: float | None, number_format: str) -> str:
@@ -49,7 +51,7 @@ class LayerNoise:
     output_sqnr: float  # with all the noise of the layers before it
     isolated_sqnr: float  # when it is fed the float model's input
     saturated: float | None  # the share of its values at a limit; None for a wide layer
-    unused_range: float | None  # the share of -128..127 beyond its largest magnitude
+    unused_range: float | None  # the share of its type's range that its values leave unused
     lost: Metrics | None = None  # how much worse the float model scores when this layer alone is the chip's
 
 
@@ -150,7 +152,7 @@ class _NoiseByLayer:
         self._totals = {name: _NoiseTotals(call) for name, call in twin.calls.items()}
 
     def add(self, batch: Batch) -> None:
-        rows = self._twin.chip_model.rows_within(_MOST_VALUES, every_layer=True)
+        rows = self._twin.chip_model.rows_within(MOST_VALUES, every_layer=True)
         for part in values.split(batch, rows):
             self._add_part(part)
 
@@ -176,41 +178,57 @@ class _NoiseByLayer:
         return sorted(layers, key=lambda layer: layer.isolated_sqnr)
 
 
-class _ScoresByLayer:
-    """The float model's score, and its score with each layer alone computed as on the chip.
+class ScoresByLayer:
+    """The float model's score, and its score with each layer alone quantized, as `evaluate` would have them.
 
-    The outputs are scored as `evaluate` scores the quantized model's.
+    If no score was asked for, it is top-1 for as long as the labels are classes, and otherwise there is none.
     """
 
-    def __init__(self, twin: FloatTwin, scored: scored_outputs.ScoredOutputs) -> None:
-        self._twin = twin
-        self._scored = scored
-        self._float_score, *layer_scores = scored.scoring.new_scores(1 + len(twin.calls), scored.channel_axis)
-        self._layer_scores = dict(zip(twin.calls, layer_scores))
+    def __init__(
+        self, layers: Sequence[str], asked: Scoring | None, plan: Callable[[Scoring], scored_outputs.ScoredOutputs]
+    ) -> None:
+        self._is_asked = asked is not None
+        self._scores: dict[str | None, Score] = {}  # None stands for no layer
+        with self._unless_impossible():
+            self.scored = plan(asked or Scoring())
+            new_scores = self.scored.scoring.new_scores(1 + len(layers), self.scored.channel_axis)
+            self._scores = dict(zip([None, *layers], new_scores))
 
-    def _outputs(self, batch: Batch, quantized_call: str | None) -> Arrays:
-        parts = values.split(batch, self._twin.chip_model.rows_within(_MOST_VALUES))
-        outputs = join([Run(self._twin.outputs(part, quantized_call)) for part in parts]).outputs
-        return self._scored.as_scores(self._scored.decode(outputs))
+    @contextmanager
+    def _unless_impossible(self) -> Iterator[None]:
+        try:
+            yield
+        except InputError:
+            if self._is_asked:
+                raise
+            self._scores = {}
 
-    def add(self, batch: Batch, labels: Any) -> None:
-        if labels is None:
-            raise InputError("a batch has no labels, and the metric needs them. Give (inputs, labels) pairs.")
-        self._float_score.add(self._outputs(batch, None), labels)
-        for name, score in self._layer_scores.items():
-            score.add(self._outputs(batch, name), labels)
+    def takes(self, labels: Any) -> bool:
+        """Whether `add` will want outputs for a batch with these labels."""
+        return bool(self._scores) and labels is not None
 
-    def results(self) -> tuple[Metrics, dict[str, Metrics]]:
+    def add(self, decoded_outputs: Callable[[str | None], Arrays], labels: Any) -> None:
+        """`decoded_outputs` takes the name of the one layer that is to be quantized."""
+        with self._unless_impossible():
+            if labels is None:
+                raise InputError("a batch has no labels, and the metric needs them. Give (inputs, labels) pairs.")
+            for name, score in self._scores.items():
+                score.add(self.scored.as_scores(decoded_outputs(name)), labels)
+
+    def results(self) -> tuple[Metrics | None, dict[str, Metrics]]:
         """The float model's metrics, and how much worse they get by each layer."""
-        float_metrics = self._scored.reported(self._float_score.result())
-        sign = 1 if self._float_score.higher_is_better else -1
+        if not self._scores:
+            return None, {}
+        float_metrics = self.scored.reported(self._scores[None].result())
+        sign = 1 if self._scores[None].higher_is_better else -1
         losses = {}
-        for name, score in self._layer_scores.items():
-            metrics = score.result()
-            losses[name] = {
-                key: sign * float_value - sign * metrics.get(key, math.nan)
-                for key, float_value in float_metrics.items()
-            }
+        for name, score in self._scores.items():
+            if name is not None:
+                metrics = score.result()
+                losses[name] = {
+                    key: sign * float_value - sign * metrics.get(key, math.nan)
+                    for key, float_value in float_metrics.items()
+                }
         return float_metrics, losses
 
 
@@ -238,12 +256,11 @@ def sensitivity(
     twin = FloatTwin(float_model, capture(chip_model, input_shapes))
     noise = _NoiseByLayer(twin)
     model = replace(twin.chip_model, conversion=conversion_record.of_module(chip_model))
-    scores = None
-    try:
-        scores = _ScoresByLayer(twin, scored_outputs.plan(model, scoring or Scoring(), coding, not was_real))
-    except InputError:
-        if scoring is not None:
-            raise
+    scores = ScoresByLayer(list(twin.calls), scoring, lambda x: scored_outputs.plan(model, x, coding, not was_real))
+
+    def decoded_outputs(batch: Batch, quantized_call: str | None) -> Arrays:
+        parts = values.split(batch, twin.chip_model.rows_within(MOST_VALUES))
+        return scores.scored.decode(join([Run(twin.outputs(part, quantized_call)) for part in parts]).outputs)
 
     count = 0
     in_training_range = None  # decided by the first batch that is not all zeros
@@ -254,18 +271,12 @@ def sensitivity(
         batch = tuple(values.to_chip(array, "unit" if in_training_range else None) for array in arrays)
         noise.add(batch)
         count += len(batch[0])
-        try:
-            if scores is not None:
-                scores.add(batch, labels)
-        except InputError:
-            if scoring is not None:
-                raise
-            scores = None  # no score was asked for, and these labels are not classes
+        scores.add(functools.partial(decoded_outputs, batch), labels)
     if not count:
         raise InputError("there are no inputs to measure on. Give at least one batch.")
 
     noise.require_weighted_layers_called()
-    float_metrics, losses = (None, {}) if scores is None else scores.results()
+    float_metrics, losses = scores.results()
     return Sensitivity(noise.results(losses), count, float_metrics)
 
 
