@@ -21,6 +21,7 @@ from bittrue.layers.trainable.forward import ForwardPass, Signal
 from bittrue.precision.noise import decibels, energy
 
 _MOST_ROUNDS = 8
+_CLEARLY_CLOSER = 0.9
 _MOST_PERMUTED_AXES = 4
 _ROWS_THAT_SHOW_AN_ORDER = 8  # of a layer's weights
 _LEAST_WEIGHT_DECIBELS = 3  # weights that are further apart than this are not the same ones
@@ -98,21 +99,33 @@ def _distance(found: Tensor, expected: Tensor) -> float:
     return float((found - expected).square().sum()) / variation if variation else math.inf
 
 
-def _closest_matches(
-    layers: Sequence[Layer], results: Mapping[str, Tensor], candidates: Sequence[Partner], tensors: Mapping[int, Tensor]
+def _closest(
+    found: Tensor, candidates: Sequence[Partner], tensors: Mapping[int, Tensor]
+) -> tuple[float, Partner | None]:
+    distances = {
+        partner: _distance(found, partner.in_layer_layout(tensors[partner.number]))
+        for partner in candidates
+        if math.prod(partner.shape) == found.shape[1]
+    }
+    best = min(distances, key=distances.__getitem__, default=None)
+    return (math.inf if best is None else distances[best]), best
+
+
+def _settle_claims(
+    claims: Mapping[str, tuple[float, Partner | None]], before: Mapping[str, Partner]
 ) -> dict[str, Partner]:
-    closest: dict[int, tuple[float, str, Partner]] = {}  # for each tensor
-    for layer in layers:
-        found = real_rows(results[layer.name], layer.value)
-        distances = {
-            partner: _distance(found, partner.in_layer_layout(tensors[partner.number]))
-            for partner in candidates
-            if math.prod(partner.shape) == found.shape[1]
-        }
-        best = min(distances, key=distances.__getitem__, default=None)
-        if best is not None and distances[best] < (closest[best.number][0] if best.number in closest else 1):
-            closest[best.number] = distances[best], layer.name, best
-    return {name: partner for _, name, partner in closest.values()}
+    """A tensor goes to the layer that had it before, or else to the first, unless a later one is clearly closer.
+
+    Otherwise a layer that only requantizes would take the place of the one that has done the work.
+    """
+    owners: dict[int, tuple[float, str, Partner]] = {}
+    for name, (distance, partner) in claims.items():
+        if partner is None or distance >= 1:
+            continue
+        rank = -1.0 if before.get(name) == partner else distance
+        if partner.number not in owners or rank < _CLEARLY_CLOSER * owners[partner.number][0]:
+            owners[partner.number] = rank, name, partner
+    return {name: partner for _, name, partner in owners.values()}
 
 
 def pair(graph: Graph, batch: Batch, tensors: Mapping[int, Tensor]) -> dict[str, Partner]:
@@ -124,7 +137,9 @@ def pair(graph: Graph, batch: Batch, tensors: Mapping[int, Tensor]) -> dict[str,
     candidates = list(_candidates(tensors, len(batch[0])))
     pairs: dict[str, Partner] = {}
     for _ in range(_MOST_ROUNDS):
-        found = _closest_matches(layers, layer_results(graph, batch, pairs, tensors), candidates, tensors)
+        results = layer_results(graph, batch, pairs, tensors)
+        claims = {x.name: _closest(real_rows(results[x.name], x.value), candidates, tensors) for x in layers}
+        found = _settle_claims(claims, pairs)
         if found == pairs:
             break
         pairs = found

@@ -1,6 +1,5 @@
 """A model that is loaded, or named by its file, as a trainable module."""
 
-from pathlib import Path
 from typing import Any
 
 from bittrue.files import InputError, PathLike, UnsupportedError
@@ -34,9 +33,10 @@ def _of_loaded(model: Model) -> Trainable:
 
 
 def open_file(path: PathLike, example: Any, device: str | int | None, sequence: bool | None) -> Trainable:
-    if not Path(path).is_dir() and kind_of(path) != "export":
+    source = Source(path, None, device, sequence=sequence)
+    if kind_of(source.model) != "export":
         raise UnsupportedError(f"{path}: is no TFLite or quantized ONNX file. {_CHIP_REMEDY}")
-    return _of_loaded(open_with_example(Source(path, None, device, sequence=sequence), example))
+    return _of_loaded(open_with_example(source, example))
 
 
 def open_object(given: Any) -> Trainable:
