@@ -86,6 +86,11 @@ def gather(calibration: Any, model: nn.Module) -> Calibration:
     return Calibration(tuple(torch.stack(column) for column in zip(*kept)), dtypes)
 
 
+def is_placeholder(samples: Samples) -> bool:
+    """Whether each input has only one value, such as zero, so that it tells nothing but its shape."""
+    return all(bool(x.min() == x.max()) for x in samples)
+
+
 def require_variation(samples: Samples) -> None:
     """Refuse a placeholder, such as zeros: its scales would suit no real input."""
     for index, x in enumerate(samples):

@@ -18,8 +18,9 @@ from bittrue.conversion.from_onnx import qdq_notes, runtime_check
 from bittrue.conversion.from_onnx.module import OnnxModel
 from bittrue.conversion.from_onnx.opening import open_onnx
 from bittrue.conversion.from_tflite.opening import open_tflite
-from bittrue.conversion.from_torch import reading_check, refusals, trace_reader
-from bittrue.conversion.from_torch.private_model import private_float_model
+from bittrue.conversion.from_torch import exported, reading_check, refusals, trace_reader
+from bittrue.conversion.from_torch.private_model import private_model
+from bittrue.conversion.from_torch_ao.model import TorchQuantizedModel, is_quantized_by_torch
 from bittrue.conversion.max7800x.family import Max7800xFamily
 from bittrue.conversion.result import Conversion
 from bittrue.conversion.tflite_micro.family import TFLiteMicroFamily
@@ -77,7 +78,7 @@ def convert(
         if isinstance(model, str | os.PathLike):
             module: nn.Module = open_file(model, family)
         else:
-            module = private_float_model(model)
+            module = private_model(model)
         if isinstance(batches, str | os.PathLike):
             batches = CalibrationFiles([batches])
         if isinstance(batches, CalibrationFiles):
@@ -93,7 +94,9 @@ def convert(
 def _read(model: nn.Module, batches: Any, family: TargetFamily, weights: WeightRequest) -> Job:
     """Read the model as a float graph, rewrite that for the target, and check it against the model."""
     qdq_file = model if isinstance(model, OnnxModel) and model.is_quantized else None
-    has_own_scales = qdq_file is not None and family.keeps_qdq_scales
+    torch_model = TorchQuantizedModel(model) if is_quantized_by_torch(model) else None
+    quantized_model = qdq_file or torch_model
+    has_own_scales = quantized_model is not None and family.keeps_qdq_scales
     if batches is None and not has_own_scales:
         raise InputError(
             "there is no calibration. Add --calibration X.npy, 64 or more real inputs; in Python, an iterable of "
@@ -102,22 +105,31 @@ def _read(model: nn.Module, batches: Any, family: TargetFamily, weights: WeightR
 
     with _naming_refused_modules(model, family):
         given = None if batches is None else calibration.gather(batches, model)
+        example = _example(model, given)
+        if quantized_model is not None and not has_own_scales:
+            quantized_model.drop_scales(calibration.some(example, _INPUTS_THAT_SHOW_SATURATION))
+    if torch_model is not None and has_own_scales and calibration.is_placeholder(example):
+        given = None
     try:
-        graph, samples = _checked_graph(model, given, family)
+        graph, samples = _checked_graph(model, example, given, family)
     except BittrueError:
         # A sequence model has its fixed batch size in shapes and constants where no other size can be put for it.
         if not (isinstance(model, OnnxModel) and model.fixed_batch and family.reading_rules.advice.takes_sequences):
             raise
         model.keep_fixed_batch()
-        graph, samples = _checked_graph(model, given, family)
-    return Job(graph, samples, is_calibrated=given is not None, qdq_file=qdq_file, weights=weights)
+        graph, samples = _checked_graph(model, example, given, family)
+    if torch_model is not None:
+        torch_model.note_unused_quantizers(graph)
+    return Job(graph, samples, given is not None, qdq_file, weights, torch_model)
 
 
-def _checked_graph(model: nn.Module, given: Calibration | None, family: TargetFamily) -> tuple[FloatGraph, Samples]:
+def _checked_graph(
+    model: nn.Module, example: Samples, given: Calibration | None, family: TargetFamily
+) -> tuple[FloatGraph, Samples]:
     """The rewritten graph, and the inputs to measure on."""
     only_batch = model.only_batch if isinstance(model, OnnxModel) else None
     with _naming_refused_modules(model, family):
-        graph = _trace(model, _example(model, given), only_batch or _TRACED_INPUTS, family)
+        graph = trace_reader.read(model, calibration.some(example, only_batch or _TRACED_INPUTS), family.reading_rules)
     if isinstance(model, OnnxModel):
         for text in model.source.notes:
             graph.note(model.file_name, text)
@@ -153,15 +165,16 @@ def _naming_refused_modules(model: nn.Module, family: TargetFamily) -> Iterator[
         raise
 
 
-def _trace(model: nn.Module, example: Samples, batch_size: int, family: TargetFamily) -> FloatGraph:
-    if isinstance(model, OnnxModel) and model.is_quantized and not family.keeps_qdq_scales:
-        model.drop_scales(calibration.some(example, _INPUTS_THAT_SHOW_SATURATION))
-    return trace_reader.read(model, calibration.some(example, batch_size), family.reading_rules)
-
-
 def _example(model: nn.Module, given: Calibration | None) -> Samples:
-    """Inputs on which the model can run. Without a calibration, they have the shapes that its ONNX file declares."""
+    """Inputs on which the model can run. Without a calibration, they have the shapes that it was exported with."""
     if isinstance(model, OnnxModel):
         return model.example(None if given is None else given.samples)
-    assert given is not None
-    return given.samples
+    if given is not None:
+        return given.samples
+    shapes = exported.input_shapes(model)
+    if shapes is None:
+        raise InputError(
+            "there is no calibration, and the model does not tell the shape of its input. Add --calibration X.npy; in "
+            "Python, an iterable of batches. If the model has all its scales, one input of zeros will do."
+        )
+    return tuple(torch.zeros(1, *shape) for shape in shapes)

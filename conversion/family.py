@@ -10,6 +10,8 @@ from bittrue.conversion.float_graph.graph import FloatGraph
 from bittrue.conversion.float_graph.nodes import Weighted
 from bittrue.conversion.from_onnx.module import OnnxModel
 from bittrue.conversion.from_torch.trace_reader import ReadingRules
+from bittrue.conversion.from_torch_ao.model import TorchQuantizedModel
+from bittrue.conversion.reference import Reference
 from bittrue.conversion.result import Conversion
 from bittrue.files import PathLike
 from bittrue.graph.conversion_record import CalibrationKind
@@ -30,9 +32,20 @@ class Job:
 
     graph: FloatGraph
     samples: Samples  # the inputs to measure on
-    is_calibrated: bool  # False if the samples are only noise, which a QDQ file's own scales make sufficient
+    is_calibrated: bool  # False if the samples are only noise, which the model's own scales make sufficient
     qdq_file: OnnxModel | None  # the file that the graph was read from, if that is a QDQ file
     weights: WeightRequest
+    torch_model: TorchQuantizedModel | None = None  # the model that the graph was read from, if torch has quantized it
+
+    @property
+    def reference(self) -> Reference:
+        return self.torch_model or Reference()
+
+    @property
+    def came_quantized(self) -> set[str]:
+        """The origins of the layers whose weights the model has quantized itself."""
+        in_file = set() if self.qdq_file is None else self.qdq_file.layers_with_quantized_weights()
+        return self.graph.came_quantized | in_file
 
     @property
     def quantized_layers(self) -> set[Weighted]:
@@ -52,7 +65,7 @@ class TargetFamily(ABC):
 
     reading_rules: ReadingRules
     activation_bits = 8
-    keeps_qdq_scales: bool  # whether a QDQ file's scales are used, so that such a file needs no calibration
+    keeps_qdq_scales: bool  # whether a quantized model's scales are used, so that it needs no calibration
     remedy_for_growing_noise: str  # completes "Train the float model further, or ..."
 
     @abstractmethod

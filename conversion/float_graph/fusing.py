@@ -4,6 +4,7 @@ Either may pass through pooling and glue on its way, as long as the result stays
 affected. What cannot be fused stays a node of its own, unless a subclass of `Fuser` sees to it.
 """
 
+import torch
 from torch import Tensor
 
 from bittrue.conversion.float_graph.channels import per_channel
@@ -21,6 +22,8 @@ from bittrue.conversion.float_graph.nodes import (
 )
 from bittrue.files.values import Shape
 from bittrue.graph import ops
+
+_FLOAT32_ERROR = 1e-6  # relative, after a few operations
 
 
 def _is_by_channel(gain: Tensor, offset: Tensor) -> bool:
@@ -75,6 +78,15 @@ class Fuser:
             affine.gain = earlier.gain * affine.gain
             affine.is_batch_norm |= earlier.is_batch_norm
             graph.bypass(earlier)
+
+        # In training, torch divides a layer's result by the gains of its batch normalization, which then cancel.
+        # They are merged first, so that the given scales of the layer's weights stay the same to the last bit.
+        layer = affine.inputs[0]
+        if isinstance(layer, Weighted) and layer.origin in graph.came_quantized:
+            if type(graph.only_reader(affine)) is Affine:
+                return
+            if torch.allclose(affine.gain, torch.ones(()), rtol=_FLOAT32_ERROR, atol=0):
+                affine.gain = torch.ones_like(affine.gain)
 
         # Batch normalization centres the values, which the layer ahead of it gains from. Any other offset would only
         # use up that layer's range, so it goes into the next layer if it can.

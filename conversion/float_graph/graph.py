@@ -1,6 +1,6 @@
 """`FloatGraph`: the nodes in order, with the means to edit them and to run them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -24,6 +24,7 @@ class FloatGraph:
     target: Target
     outputs: list[FloatOutput] = field(default_factory=list)
     rewrites: list[str] = field(default_factory=list)  # lines that tell the user how the model was changed
+    came_quantized: set[str] = field(default_factory=set)  # the origins of the layers whose weights had given scales
     advice: list[str] = field(default_factory=list)  # changes to the model that would help, if the result does not fit
 
     def note(self, origin: str, text: str) -> None:
@@ -74,14 +75,21 @@ class FloatGraph:
     def drop_unused(self) -> None:
         self.nodes = self.needed_for([*self.inputs, *(output.node for output in self.outputs)])
 
-    def walk(self, batch: Sequence[Tensor]) -> Iterator[tuple[Node, list[Tensor], Tensor]]:
-        """Run the graph, and yield each node with its operands and its result. A result is freed after its last use."""
+    def walk(
+        self, batch: Sequence[Tensor], adjust: Callable[[Node, Tensor], Tensor] | None = None
+    ) -> Iterator[tuple[Node, list[Tensor], Tensor]]:
+        """Run the graph, and yield each node with its operands and its result. A result is freed after its last use.
+
+        What `adjust` makes of each node's result takes its place.
+        """
         last_reader = {source: node for node in self.nodes for source in node.inputs}
         given = dict(zip(self.inputs, batch))
         results: dict[Node, Tensor] = {}
         for node in self.nodes:
             operands = [given[node]] if isinstance(node, Input) else [results[source] for source in node.inputs]
             results[node] = node.compute(*operands)
+            if adjust is not None:
+                results[node] = adjust(node, results[node])
             yield node, operands, results[node]
             results = {kept: result for kept, result in results.items() if last_reader.get(kept, node) is not node}
 

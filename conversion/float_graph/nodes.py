@@ -71,7 +71,7 @@ class Input(Affine):
 
 @dataclass(eq=False, kw_only=True)
 class QdqPair(Node):
-    """A QuantizeLinear and its DequantizeLinear in an ONNX file. It has their scale, and clamps without rounding."""
+    """A QuantizeLinear with its DequantizeLinear, or a quantizer of torch's. It has their scale, and only clamps."""
 
     scale: float
     zero_point: int
@@ -121,7 +121,7 @@ class Weighted(Activation):
     # Conversion adds layers of its own beside the "trained" ones. A "copy" has weights of 0 and 1, and keeps its
     # input's scale and integers. A "gain" multiplies each channel by a factor, and has a scale of its own.
     role: Literal["trained", "copy", "gain"] = "trained"
-    weight_scales: Tensor | None = None  # one for each output channel, if a QDQ file gives them
+    weight_scales: Tensor | None = None  # one for each output channel, if the model came quantized
 
     @property
     def channel_axis(self) -> int:

@@ -32,14 +32,9 @@ from bittrue.importer.onnx.quantized.call import attributes_of
 from bittrue.importer.onnx.quantized.file_constants import title
 from bittrue.importer.onnx.quantized.float_network import QuantizedActivation, float_network
 from bittrue.importer.onnx.quantized.refusals import is_quantized
-from bittrue.precision.noise import relative_noise
 
 Activations = Mapping[str, QuantizedActivation]
 
-_MOST_UNSATURATED = 3e-3  # relative noise at the outputs, from the saturation that is left out
-# Saturation is kept where it changes its tensor by more than this relative noise. Each is tried in turn, as keeping it
-# can cost a layer: the first keeps only activations, and the last keeps all that has any effect.
-_SATURATION_THRESHOLDS = (math.inf, 1e-2, 1e-3, 0.0)
 _LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "LSTM", "GRU", "RNN")
 _SUMS = (*_LAYERS, "Add", "Sub", "Mul", "Sum", "BatchNormalization")
 _TAILS = (  # operators that may be left to the host
@@ -280,20 +275,15 @@ class OnnxModel(NamedModule):
 
     def drop_scales(self, batch: Sequence[Tensor]) -> None:
         """From here on, a quantized file is its float model, with the saturation that the batch shows it to rely on."""
-        for threshold in _SATURATION_THRESHOLDS:
+
+        def run(threshold: float | None) -> list[Tensor]:
             for step in self.steps:
                 step.saturation_threshold = threshold
-            saturated = self.compute(batch)
-            for step in self.steps:
-                step.saturation_threshold = None
-            kept = self.compute(batch)
-            noises = [
-                relative_noise(saturated[name], kept[name])
-                for name in self.checked_tensors()
-                if isinstance(kept[name], Tensor) and kept[name].is_floating_point()
-            ]
-            if max(noises, default=0.0) <= _MOST_UNSATURATED:
-                return
+            known = self.compute(batch)
+            checked = [known[name] for name in self.checked_tensors()]
+            return [values for values in checked if isinstance(values, Tensor) and values.is_floating_point()]
+
+        saturation.choose_limits(run)
 
     def example(self, batch: tuple[Tensor, ...] | None) -> tuple[Tensor, ...]:
         """The batch, if it has the file's shapes; or zeros of those."""

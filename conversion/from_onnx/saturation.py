@@ -1,6 +1,7 @@
-"""What a conversion makes of an activation that the file quantizes. Nothing is rounded here: it is only clipped."""
+"""What a conversion makes of an activation that the model quantizes. Nothing is rounded here: it is only clipped."""
 
 import math
+from collections.abc import Callable
 from typing import Literal
 
 from torch import Tensor
@@ -13,12 +14,28 @@ Limits = tuple[float, float]
 UNLIMITED: Limits = (-math.inf, math.inf)
 Maker = Literal["input", "layer", "other"]  # a layer takes in the arithmetic that follows it
 _HARMLESS = 1e-3  # relative noise from saturation, such as outliers cause
+_MOST_UNSATURATED = 3e-3  # relative noise at the outputs, from the saturation that is left out
+# Saturation is kept where it changes its tensor by more than this relative noise. Each is tried in turn, as keeping it
+# can cost a layer: the first keeps only activations, and the last keeps all that has any effect.
+_THRESHOLDS = (math.inf, 1e-2, 1e-3, 0.0)
 
 
 @wrap_torch_function(lambda x, *_: (x,))
 def quantized(x: Tensor, activation: QuantizedActivation) -> Tensor:
     """A call that a trace shows as one step."""
     return x.clamp(*activation.limits)
+
+
+def choose_limits(run: Callable[[float | None], list[Tensor]]) -> None:
+    """Have a model keep as little saturation as its outputs allow. `run` runs it, and returns those outputs.
+
+    Given a threshold, it saturates everywhere and chooses its `limits_to_keep`. Given None, it applies only those.
+    """
+    for threshold in _THRESHOLDS:
+        saturated = run(threshold)
+        kept = run(None)
+        if max(map(relative_noise, saturated, kept), default=0.0) <= _MOST_UNSATURATED:
+            return
 
 
 def limits_to_keep(x: Tensor, activation: QuantizedActivation, maker: Maker, most_noise: float) -> Limits:

@@ -45,7 +45,7 @@ def difference(expected: Tensor, found: Tensor, slack: float = 0.0) -> float:
     return relative_noise(expected[finite], expected.where(agrees, found)[finite])
 
 
-class _TailOperands(TorchFunctionMode):
+class TailOperands(TorchFunctionMode):
     """Keeps the operand of every call with which a host's tail can start."""
 
     def __init__(self) -> None:
@@ -88,7 +88,7 @@ def check_reading(model: nn.Module, graph: FloatGraph, samples: Samples, only_ba
 
 def _check_batch(model: nn.Module, graph: FloatGraph, batch: Samples) -> None:
     try:
-        with _TailOperands() as tails:
+        with TailOperands() as tails:
             expected = tensors_in(model(*(x.clone() for x in batch)))
     except Exception as error:
         raise InputError(
@@ -105,9 +105,9 @@ def _check_batch(model: nn.Module, graph: FloatGraph, batch: Samples) -> None:
             )
 
 
-def _outputs_and_tail_operands(model: nn.Module, batch: Sequence[Tensor]) -> list[Tensor]:
+def outputs_and_tail_operands(model: nn.Module, batch: Sequence[Tensor]) -> list[Tensor]:
     """Without indices, which a tie may tip. The tensors that they are taken from stand for them."""
-    with _TailOperands() as tails:
+    with TailOperands() as tails:
         outputs = tensors_in(model(*(x.clone() for x in batch)))
     return [y for y in (*outputs, *tails.operands) if y.is_floating_point()]
 
@@ -123,10 +123,10 @@ def check_input_types(model: nn.Module, samples: Samples, dtypes: Sequence[torch
     floats = calibration.some(samples, _CHECKED_INPUTS)
     typed = [x if dtype.is_floating_point else x.to(dtype) for x, dtype in zip(floats, dtypes)]
     try:
-        on_own_types = _outputs_and_tail_operands(model, typed)
+        on_own_types = outputs_and_tail_operands(model, typed)
     except Exception:
         return  # the model takes only floats, so the calibration can be meant in only one way
-    on_floats = _outputs_and_tail_operands(model, floats)
+    on_floats = outputs_and_tail_operands(model, floats)
     differences = (difference(expected, found) for expected, found in zip(on_own_types, on_floats))
     if len(on_own_types) != len(on_floats) or max(differences, default=0.0) > _MOST_MISREAD:
         raise UnsupportedError(

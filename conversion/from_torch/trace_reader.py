@@ -237,6 +237,8 @@ class _TraceReader:
             raise Refusal(MIXES_BATCH)
         if "conv" in function or function == "linear":
             self._note_shared_weight(builder)
+            if isinstance(builder.argument(1, "weight"), Tensor) and builder.weight_scales is not None:
+                self.graph.came_quantized.add(builder.origin)
         return results
 
     def _note_shared_weight(self, builder: NodeBuilder) -> None:

@@ -22,6 +22,7 @@ from bittrue.conversion.max7800x.scaling import budget, final_layers, tuning
 from bittrue.conversion.max7800x.scaling.ranges import Scaler
 from bittrue.conversion.max7800x.scaling.refitting import ChipNetwork
 from bittrue.conversion.noise_meter import Noise, NoiseMeter, checksum_of_weights
+from bittrue.conversion.reference import Reference
 from bittrue.conversion.rounding.refitting import refit
 from bittrue.files import PathLike, warn
 from bittrue.graph.encoding import Encoding, InputEncoding, OutputDecoding
@@ -65,7 +66,7 @@ def quantize(job: Job, device: Device) -> ChipConversion:
         encoding=encoding,
         units=tuple(_unit(output, scaler, assembled) for output in graph.outputs),
         rewrites=graph.rewrites,
-        meter=NoiseMeter(functools.partial(_noise, scaler, plan.ranges, assembled, probe)),
+        meter=NoiseMeter(functools.partial(_noise, scaler, plan.ranges, assembled, job.reference, probe)),
         calibration_example=tuple(x[:1] for x in probe),
         types={name: type(layer).__name__ for name, layer in assembled.layers.items()},
         policy=None if max_bytes is None else _as_policy(scaler, assembled),
@@ -165,8 +166,10 @@ def _decoding(output: FloatOutput, scaler: Scaler, ranges: Tensor, assembled: As
     return OutputDecoding(shape, scale, host=host_steps(output.host, shape), raw_scales=raw_scales)
 
 
-def _noise(scaler: Scaler, ranges: Tensor, assembled: Assembled, probe: Samples, result: ChipConversion) -> Noise:
-    """The signal-to-noise ratios that the chip layers themselves have against the float graph."""
+def _noise(
+    scaler: Scaler, ranges: Tensor, assembled: Assembled, reference: Reference, probe: Samples, result: ChipConversion
+) -> Noise:
+    """The signal-to-noise ratios that the chip layers themselves have against the reference."""
     on_chip: dict[Node, Tensor] = {}
 
     def keep(node: Node, _layer: nn.Module, _operands: Any, layer_result: Tensor) -> None:
@@ -182,8 +185,10 @@ def _noise(scaler: Scaler, ranges: Tensor, assembled: Assembled, probe: Samples,
 
     noise = {
         assembled.names[node]: decibels(relative_noise(exact, on_chip[node]))
-        for node, _, exact in scaler.graph.walk(probe)
+        for node, exact in reference.layer_results(scaler.graph, probe)
         if node in on_chip
     }
-    snr = [decibels(relative_noise(exact, found)) for exact, found in zip(scaler.graph.run(probe), outputs)]
+    snr = [
+        decibels(relative_noise(exact, found)) for exact, found in zip(reference.outputs(scaler.graph, probe), outputs)
+    ]
     return Noise(noise, snr)

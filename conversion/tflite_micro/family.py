@@ -1,7 +1,6 @@
 """The steps of a conversion that are particular to tflite-micro."""
 
 import copy
-import warnings
 from dataclasses import replace
 
 from bittrue.conversion import folder
@@ -19,7 +18,7 @@ from bittrue.conversion.tflite_micro.int16_forms import rewrite_for_int16
 from bittrue.conversion.tflite_micro.nodes import builtin_kind
 from bittrue.conversion.tflite_micro.rules import RULES
 from bittrue.conversion.tflite_micro.sequences import reading as sequences
-from bittrue.files import BittrueError, InputError
+from bittrue.files import BittrueError, InputError, muted
 from bittrue.targets.tflite_micro.target import MicroBuild
 
 _ADVICE = {
@@ -86,7 +85,7 @@ class TFLiteMicroFamily(TargetFamily):
             return None
         graph = copy.deepcopy(job.graph)
         try:
-            with warnings.catch_warnings(action="ignore"):  # they are about a file that the user does not get
+            with muted():  # any warning would be about a file that the user does not get
                 rewrite_for_int16(graph)
                 return quantizing.quantize(replace(job, graph=graph), portable=False, activation_bits=16).snr
         except BittrueError:

@@ -16,10 +16,13 @@ from bittrue.conversion.float_graph.graph import FloatGraph, FloatOutput
 from bittrue.conversion.float_graph.nodes import Input, Node
 from bittrue.conversion.folder import TFLITE_MODEL
 from bittrue.conversion.from_onnx import qdq_notes
+from bittrue.conversion.from_torch_ao import notes as torch_notes
 from bittrue.conversion.noise_meter import Noise, NoiseMeter
 from bittrue.conversion.python_text import function_names, identifier
+from bittrue.conversion.reference import Reference
 from bittrue.conversion.rounding.refitting import refit
 from bittrue.conversion.tflite_micro import source_layers, weights
+from bittrue.conversion.tflite_micro.lost_scales import note_lost_scales
 from bittrue.conversion.tflite_micro.lowering.int8_builder import quantization_of
 from bittrue.conversion.tflite_micro.lowering.sharing import with_shared_weights
 from bittrue.conversion.tflite_micro.lowering.whole_graph import Port, lower
@@ -66,11 +69,14 @@ def quantize(job: Job, portable: bool, activation_bits: int) -> Int8Conversion:
 
     if scales.from_samples and not job.is_calibrated:  # noise serves to measure, but not to choose a scale
         origins = listing(dict.fromkeys(node.origin for node in scales.from_samples), 4)
-        raise InputError(f"{origins}: the file gives its result no scale. Add --calibration X.npy, some real inputs.")
+        raise InputError(f"{origins}: the model gives its result no scale. Add --calibration X.npy, some real inputs.")
     if job.qdq_file is not None:
-        quantized_in_file = job.qdq_file.layers_with_quantized_weights()
-        qdq_notes.note_int8_weights(graph, writer.with_new_weight_scales, quantized_in_file)
+        qdq_notes.note_int8_weights(graph, writer.with_new_weight_scales, job.came_quantized)
         qdq_notes.note_new_scales(graph, scales.from_samples)
+    if job.torch_model is not None:
+        torch_notes.note_int8_weights(graph, writer.with_new_weight_scales)
+        torch_notes.note_new_scales(graph, scales.from_samples)
+    note_lost_scales(writer)
     for operator in writer.builder.operators:
         if operator.kind == "TRANSPOSE":
             node_name = operator.outputs[0].name.rpartition("/")[0]
@@ -85,7 +91,7 @@ def quantize(job: Job, portable: bool, activation_bits: int) -> Int8Conversion:
     network = with_shared_weights(written.network)
     if job.qdq_file is not None:
         network = source_layers.with_source_record(writer, written, job.qdq_file.source.checksum)
-    meter = NoiseMeter(functools.partial(_noise, writer, written, probe))
+    meter = NoiseMeter(functools.partial(_noise, writer, written, job.reference, probe))
     result = _serialized(network, graph, inputs, outputs, job.calibration_kind, meter)
     warn_of_uncertain_layers(result.model.integer_model())
     kinds = {layer.last_node: layer.kind for layer in writer.layers}
@@ -174,14 +180,16 @@ def _layer_names(writer: Int8Writer) -> dict[Node, str]:
     return {node: identifier(layers[node].node.name, taken_names) for node in writer.graph.nodes if node in layers}
 
 
-def _noise(writer: Int8Writer, written: RewrittenNetwork, probe: Samples, result: Int8Conversion) -> Noise:
+def _noise(
+    writer: Int8Writer, written: RewrittenNetwork, reference: Reference, probe: Samples, result: Int8Conversion
+) -> Noise:
     """The signal-to-noise ratios of the result's layers and outputs."""
     graph = writer.graph
     measured = zip(writer.layers, _layer_results(result, writer, written, probe))
     by_last_node = {layer.last_node: found for layer, found in measured}
     noise: dict[str, float] = {}
     names = _layer_names(writer)
-    for node, _, exact in graph.walk(probe):
+    for node, exact in reference.layer_results(graph, probe):
         if node not in by_last_node:
             continue
         found = by_last_node[node]
@@ -189,5 +197,5 @@ def _noise(writer: Int8Writer, written: RewrittenNetwork, probe: Samples, result
         limits = saturation_after(graph, node)
         noise[names[node]] = decibels(relative_noise(exact.clamp(*limits), found.clamp(*limits)))
     outputs = [y.cpu() for y in result.without_tails().predict(probe)]
-    snr = [decibels(relative_noise(exact, found)) for exact, found in zip(graph.run(probe), outputs)]
+    snr = [decibels(relative_noise(exact, found)) for exact, found in zip(reference.outputs(graph, probe), outputs)]
     return Noise(noise, snr)

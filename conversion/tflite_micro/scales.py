@@ -1,4 +1,4 @@
-"""The scale and zero point of each activation: those of a QDQ file where it has some, or else from the calibration."""
+"""The scale and zero point of each activation: a quantized model's own where it has some, or else from calibration."""
 
 import math
 from typing import NamedTuple
@@ -9,7 +9,7 @@ import torch
 from bittrue.conversion.calibration import Samples
 from bittrue.conversion.float_graph import statistics
 from bittrue.conversion.float_graph.graph import FloatGraph
-from bittrue.conversion.float_graph.nodes import Activation, Glue, Input, Node, QdqPair, glue_op
+from bittrue.conversion.float_graph.nodes import Activation, Glue, Input, Node, QdqPair, glue_op, is_nonnegative
 from bittrue.conversion.tflite_micro.nodes import Clamp, builtin_kind
 from bittrue.files import InputError
 from bittrue.files.values import LOWEST
@@ -17,6 +17,7 @@ from bittrue.graph import ops
 
 NO_LIMITS = (-math.inf, math.inf)
 _NOISE_INPUTS = 32
+_FEWEST_INPUTS_FOR_A_MEAN = 16  # with fewer, a calibration may be only an example of the input's shape
 _INT16_HEADROOM = 1.5  # for inputs that go past the calibration's range
 
 
@@ -105,6 +106,15 @@ def _qdq_pair_after(graph: FloatGraph, node: Node) -> QdqPair | None:
     return max(pairs, key=lambda pair: pair.scale)
 
 
+def limits_to_enforce(pair: QdqPair) -> tuple[float, float]:
+    """The pair's limits, or infinite ones where its operand cannot pass them anyway."""
+    low, high = pair.limits
+    source = _ahead_of_moves(pair.inputs[0])
+    if isinstance(source, QdqPair) and source.limits == pair.limits:
+        return NO_LIMITS
+    return (-math.inf if is_nonnegative(source) else low), high
+
+
 def saturation_after(graph: FloatGraph, node: Node) -> tuple[float, float]:
     """The limits to which a QDQ file saturates the node's result before anything computes with it."""
     pair = _qdq_pair_after(graph, node)
@@ -119,7 +129,7 @@ def noise_within_input_ranges(graph: FloatGraph) -> Samples:
         pair = _qdq_pair_after(graph, model_input)
         if pair is None:
             raise InputError(
-                f"{model_input.origin}: the file gives it no scale. Add --calibration X.npy, some real inputs."
+                f"{model_input.origin}: the model gives it no scale. Add --calibration X.npy, some real inputs."
             )
         low, high = pair.limits
         strengths = torch.linspace(0.1, 0.5, _NOISE_INPUTS).reshape(-1, *[1] * len(model_input.shape))
@@ -132,7 +142,7 @@ class ActivationScales:
     def __init__(self, graph: FloatGraph, samples: Samples, is_calibrated: bool, dtype: str = "int8") -> None:
         self.dtype = dtype  # of the tensors that the scales are for
         self._graph = graph
-        self._is_calibrated = is_calibrated
+        self._has_enough_inputs = is_calibrated and len(samples[0]) >= _FEWEST_INPUTS_FOR_A_MEAN
         self._observed = statistics.observe(graph, samples)
         self._input_samples = dict(zip(graph.inputs, samples))
         self.from_samples: list[Node] = []  # the nodes that were asked for, and that no QDQ file has a scale for
@@ -144,8 +154,17 @@ class ActivationScales:
         self.from_samples.append(node)
         return self._from_statistics(node)
 
+    def holds(self, pair: QdqPair) -> bool:
+        """Whether the type has all the pair's steps. A fake quantizer of torch's may have any number of them."""
+        zero_point = 0 if self.dtype == "int16" else pair.zero_point
+        lowest, highest = (round(limit / pair.scale) + zero_point for limit in pair.limits)
+        limits = np.iinfo(self.dtype)
+        return bool(limits.min <= lowest and highest <= limits.max)
+
     def of_pair(self, pair: QdqPair) -> Quantization:
         """int16 holds the pair's steps on both sides of zero, so it needs no zero point for them."""
+        if not self.holds(pair):
+            return Quantization.covering(*pair.limits, self.dtype)
         return Quantization(pair.scale, 0 if self.dtype == "int16" else pair.zero_point)
 
     def choose_for_operand(self, node: Node) -> Quantization:
@@ -159,7 +178,7 @@ class ActivationScales:
         A clamp stays within its operand's range. So does a mean, but a calibration tells a narrower one for that.
         """
         is_clamp = type(node) in (Activation, Clamp)
-        if not is_clamp and (builtin_kind(node) != "MEAN" or self._is_calibrated):
+        if not is_clamp and (builtin_kind(node) != "MEAN" or self._has_enough_inputs):
             return None
         source = _ahead_of_moves(node.inputs[0])
         return source if isinstance(source, QdqPair) else self._qdq_pair_that_bounds(source)

@@ -13,7 +13,7 @@ from bittrue.conversion.tflite_micro.lowering.int8_builder import has_only_int8_
 from bittrue.conversion.tflite_micro.lowering.through_int8 import through_int8
 from bittrue.conversion.tflite_micro.lowering.writer import Int8Writer, height_and_width, in_order, laid_out
 from bittrue.conversion.tflite_micro.nodes import Builtin, builtin_kind
-from bittrue.conversion.tflite_micro.scales import Quantization, fixed_quantization
+from bittrue.conversion.tflite_micro.scales import Quantization, fixed_quantization, limits_to_enforce
 from bittrue.exporter.tflite import layout
 from bittrue.exporter.tflite.layout import LaidOut, Positions
 from bittrue.files.tflite.model import Tensor
@@ -195,7 +195,7 @@ def qdq_pair(writer: Int8Writer, node: QdqPair, operand: LaidOut) -> None:
     result = operand.tensor
     if fixed_quantization(builtin_kind(node.inputs[0]), "int8") is None:
         result = writer.builder.requantize(result, writer.scales.of_pair(node))
-    result = writer.builder.clamp_to_real(result, *node.limits)
+    result = writer.builder.clamp_to_real(result, *limits_to_enforce(node))
     # The same object is kept if possible, since it remembers the orders that it has been moved to.
     writer.results[node] = operand if result is operand.tensor else replace(operand, tensor=result)
 

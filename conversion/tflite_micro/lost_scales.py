@@ -1,0 +1,26 @@
+"""Tells the user of each activation whose given scale the written file does not have."""
+
+from bittrue.conversion.float_graph.nodes import Node, QdqPair
+from bittrue.conversion.tflite_micro.lowering.writer import Int8Writer
+
+
+def _cause(writer: Int8Writer, pair: QdqPair) -> str:
+    if pair in writer.fused:
+        return "the activation after it is fused into the layer ahead of it"
+    if not writer.scales.holds(pair):
+        remedy = ". With --activation-bits 16 it may be" if writer.scales.dtype == "int8" else ""
+        return f"it has more steps than {writer.scales.dtype}{remedy}"
+    return "the kernel ahead of it fixes the steps of its result"
+
+
+def note_lost_scales(writer: Int8Writer) -> None:
+    """The writer has lowered its graph."""
+    graph = writer.graph
+    for pair in graph.nodes:
+        if not isinstance(pair, QdqPair):
+            continue
+        result: Node = pair
+        while result not in writer.results:  # it is fused, as are the clamps that follow it
+            result = next(node for node in graph.nodes if result in node.inputs)
+        if writer.results[result].tensor.scale != pair.scale:
+            graph.note(pair.origin, f"its scale is not kept, since {_cause(writer, pair)}")
