@@ -42,17 +42,12 @@ class Job:
         return self.torch_model or Reference()
 
     @property
-    def came_quantized(self) -> set[str]:
-        """The origins of the layers whose weights the model has quantized itself."""
-        in_file = set() if self.qdq_file is None else self.qdq_file.layers_with_quantized_weights()
-        return self.graph.came_quantized | in_file
-
-    @property
     def quantized_layers(self) -> set[Weighted]:
         """The layers whose weights came quantized, or with learned scales."""
         in_file = () if self.qdq_file is None else self.qdq_file.layers_with_quantized_weights()
         layers = [node for node in self.graph.nodes if isinstance(node, Weighted)]
-        return {layer for layer in layers if layer.weight_scales is not None or layer.origin in in_file}
+        origins = {*in_file, *self.graph.given_weight_scales}
+        return {layer for layer in layers if layer.weight_scales is not None or layer.origin in origins}
 
     @property
     def calibration_kind(self) -> CalibrationKind | None:
@@ -66,7 +61,6 @@ class TargetFamily(ABC):
     reading_rules: ReadingRules
     activation_bits = 8
     keeps_qdq_scales: bool  # whether a quantized model's scales are used, so that it needs no calibration
-    remedy_for_growing_noise: str  # completes "Train the float model further, or ..."
 
     @abstractmethod
     def file_names(self, input_count: int, weights: WeightRequest) -> list[str]:

@@ -82,7 +82,7 @@ class Fuser:
         # In training, torch divides a layer's result by the gains of its batch normalization, which then cancel.
         # They are merged first, so that the given scales of the layer's weights stay the same to the last bit.
         layer = affine.inputs[0]
-        if isinstance(layer, Weighted) and layer.origin in graph.came_quantized:
+        if isinstance(layer, Weighted) and layer.origin in graph.given_weight_scales:
             if type(graph.only_reader(affine)) is Affine:
                 return
             if torch.allclose(affine.gain, torch.ones(()), rtol=_FLOAT32_ERROR, atol=0):

@@ -24,7 +24,7 @@ class FloatGraph:
     target: Target
     outputs: list[FloatOutput] = field(default_factory=list)
     rewrites: list[str] = field(default_factory=list)  # lines that tell the user how the model was changed
-    came_quantized: set[str] = field(default_factory=set)  # the origins of the layers whose weights had given scales
+    given_weight_scales: dict[str, Tensor] = field(default_factory=dict)  # as they were read, by the layer's origin
     advice: list[str] = field(default_factory=list)  # changes to the model that would help, if the result does not fit
 
     def note(self, origin: str, text: str) -> None:

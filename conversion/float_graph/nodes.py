@@ -79,6 +79,11 @@ class QdqPair(Node):
     tensor: str  # that holds its bytes in the file
     order: Shape  # in which it has the axes of that tensor, as it may have been moved ahead of a transposition
 
+    @property
+    def step_count(self) -> int:
+        low, high = self.limits
+        return round((high - low) / self.scale) + 1
+
     def compute(self, *operands: Tensor) -> Tensor:
         return operands[0].clamp(*self.limits)
 

@@ -238,7 +238,7 @@ class _TraceReader:
         if "conv" in function or function == "linear":
             self._note_shared_weight(builder)
             if isinstance(builder.argument(1, "weight"), Tensor) and builder.weight_scales is not None:
-                self.graph.came_quantized.add(builder.origin)
+                self.graph.given_weight_scales[builder.origin] = builder.weight_scales
         return results
 
     def _note_shared_weight(self, builder: NodeBuilder) -> None:

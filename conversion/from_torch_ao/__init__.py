@@ -7,6 +7,7 @@ carry given scales. Nothing here imports torch.ao.quantization or torchao, whose
 - `prepared.py` reads them from fake quantizers and observers, and freezes those.
 - `kernels.py` has the float form of each of a converted model's quantized kernels.
 - `float_run.py` runs a model with all its quantization taken apart into those pieces.
+- `checkpoints.py` builds the quantized tensors in a converted model's state dict.
 - `notes.py` words what the user is told about scales that are not kept.
 - `model.py` holds the model twice: as it is read, and as it was given, which the noise is measured against.
 """

@@ -63,6 +63,11 @@ class TorchQuantizedModel(Reference):
         self._limits: dict[int, saturation.Limits] = {}  # for each of those, if the scales are dropped
         self._saturation_threshold: float | None = None  # while it is set, `_limits` are chosen from the values
 
+    @property
+    def has_activation_scales(self) -> bool:
+        """The module must have run."""
+        return bool(self._seen)
+
     def _note(self, name: str, text: str) -> None:
         self._notes[name, text] = None
 
@@ -137,7 +142,7 @@ class TorchQuantizedModel(Reference):
         candidates: dict[int, list[tuple[Tensor, Quantizer]]] = {}
         for values, quantizer in self._seen:
             ordered = values.flatten().sort().values  # a node may have its axes in another order
-            saturated = ordered.clamp(*quantizer.as_activation(follows_relu=False).limits)
+            saturated = quantizer.saturated(ordered)
             forms = (ordered, saturated, ordered.relu(), saturated.relu()) if quantizer.rounds else ()
             candidates.setdefault(len(ordered), []).extend((form, quantizer) for form in forms if form.any())
 

@@ -75,6 +75,8 @@ def _of_observer(observer: Any) -> Quantizer | None:
 def _of_fake_quantizer(module: Any) -> Quantizer | None:
     """None if the module does not compute what its attributes say, as a user's own class may not."""
     try:
+        if not module.fake_quant_enabled and not isinstance(module.scale, nn.Parameter):
+            return _of_observer(_observer_of(module))  # some kinds update their own scale only while they round
         channel_count = module.scale.numel()
         axis = max(getattr(module, "ch_axis", 0), 0)
         shape = (*[1] * axis, channel_count, _TRIED_STEPS)

@@ -53,13 +53,19 @@ class Quantizer:
         """The quantized type of a converted model's activation."""
         return torch.qint8 if self.low < 0 else torch.quint8
 
-    def rounded(self, values: Tensor) -> Tensor:
-        """The real values that the integers stand for, computed as torch's fake quantization does."""
+    def _shaped_for(self, values: Tensor) -> tuple[Tensor, Tensor]:
         by_channel = [1] * values.ndim
         if self.is_per_channel:
             by_channel[self.axis] = -1
-        scales = self.scales.reshape(by_channel)
-        zero_points = self.zero_points.reshape(by_channel)
+        return self.scales.reshape(by_channel), self.zero_points.reshape(by_channel)
+
+    def saturated(self, values: Tensor) -> Tensor:
+        scales, zero_points = self._shaped_for(values)
+        return values.clamp((self.low - zero_points) * scales, (self.high - zero_points) * scales)
+
+    def rounded(self, values: Tensor) -> Tensor:
+        """The real values that the integers stand for, computed as torch's fake quantization does."""
+        scales, zero_points = self._shaped_for(values)
         integers = (torch.round(values * (1 / scales)) + zero_points).clamp(self.low, self.high)
         return (integers - zero_points) * scales
 

@@ -16,8 +16,7 @@ from bittrue.targets.max7800x.devices import WIDTHS, Device
 
 
 class Max7800xFamily(TargetFamily):
-    keeps_qdq_scales = False  # the chip has no zero points, and scales only by powers of two
-    remedy_for_growing_noise = "fine-tune the result"
+    keeps_qdq_scales = False  # the chip has no zero points. `scaling/learned.py` keeps what it can after all
 
     def __init__(self, device: Device) -> None:
         self.device = device

@@ -18,7 +18,7 @@ from bittrue.conversion.from_onnx import qdq_notes
 from bittrue.conversion.max7800x.assembly import Assembled, assemble
 from bittrue.conversion.max7800x.result import ChipConversion
 from bittrue.conversion.max7800x.rewriting.glue_removal import glue_left_to_encode
-from bittrue.conversion.max7800x.scaling import budget, final_layers, tuning
+from bittrue.conversion.max7800x.scaling import budget, final_layers, learned, tuning
 from bittrue.conversion.max7800x.scaling.ranges import Scaler
 from bittrue.conversion.max7800x.scaling.refitting import ChipNetwork
 from bittrue.conversion.noise_meter import Noise, NoiseMeter, checksum_of_weights
@@ -51,7 +51,7 @@ def quantize(job: Job, device: Device) -> ChipConversion:
     for node in graph.nodes:
         if node in scaler.wide:
             graph.note(node.origin, "it ends the network, so its output is wide")
-    plan = tuning.best_plan(scaler, probe)
+    plan = _best_plan(job, scaler, probe)
     plan, probe = _with_refitted_weights(job, scaler, plan, quantiles, probe)
     assembled = assemble(scaler, plan, device, quantiles)
     _warn_unless_it_fits(assembled, device)
@@ -78,6 +78,19 @@ def quantize(job: Job, device: Device) -> ChipConversion:
     result.meter.read(result)
     # This comes last, since running the layers updates the shifts that they store.
     return replace(result, _checksum_as_converted=checksum_of_weights(result.model))
+
+
+def _best_plan(job: Job, scaler: Scaler, probe: Samples) -> tuning.Plan:
+    earlier_notes = len(job.graph.rewrites)
+    plan = tuning.best_plan(scaler, probe)
+    if job.torch_model is None:
+        return plan
+    with_learned_scales = learned.plan_with_learned_scales(scaler, job.torch_model, plan, probe)
+    if with_learned_scales is not None:
+        del job.graph.rewrites[earlier_notes:]  # which are about the other plan
+        plan = with_learned_scales
+    learned.note_lost_scales(scaler, job.torch_model, plan, probe)
+    return plan
 
 
 def _with_refitted_weights(

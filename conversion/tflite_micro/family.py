@@ -31,7 +31,6 @@ _BETTER_ON_HOST = TAIL_FUNCTIONS & function_rules.RULES.keys()
 
 class TFLiteMicroFamily(TargetFamily):
     keeps_qdq_scales = True
-    remedy_for_growing_noise = "convert a QAT model's QDQ file"
 
     def __init__(self, build: MicroBuild, portable: bool, activation_bits: int = 8) -> None:
         self.activation_bits = activation_bits

@@ -16,9 +16,10 @@ def _cause(writer: Int8Writer, pair: QdqPair) -> str:
 def note_lost_scales(writer: Int8Writer) -> None:
     """The writer has lowered its graph."""
     graph = writer.graph
-    for pair in graph.nodes:
-        if not isinstance(pair, QdqPair):
-            continue
+    pairs = [node for node in graph.nodes if isinstance(node, QdqPair)]
+    if writer.scales.dtype == "int16" and any(pair.step_count <= 256 for pair in pairs):
+        graph.note("activations", "the model's own 8-bit steps are kept, so only results that have none get finer ones")
+    for pair in pairs:
         result: Node = pair
         while result not in writer.results:  # it is fused, as are the clamps that follow it
             result = next(node for node in graph.nodes if result in node.inputs)

@@ -22,6 +22,7 @@ from bittrue.conversion.python_text import function_names, identifier
 from bittrue.conversion.reference import Reference
 from bittrue.conversion.rounding.refitting import refit
 from bittrue.conversion.tflite_micro import source_layers, weights
+from bittrue.conversion.tflite_micro.coarse_results import refine_accumulators
 from bittrue.conversion.tflite_micro.lost_scales import note_lost_scales
 from bittrue.conversion.tflite_micro.lowering.int8_builder import quantization_of
 from bittrue.conversion.tflite_micro.lowering.sharing import with_shared_weights
@@ -54,6 +55,8 @@ from bittrue.simulator.training.tflite_file import TFLiteWeights
 def quantize(job: Job, portable: bool, activation_bits: int) -> Int8Conversion:
     """`portable` asks for a file that every build of tflite-micro computes alike."""
     graph = job.graph
+    if job.torch_model is not None and job.weights.bits == 8:
+        refine_accumulators(graph)
     probe = statistics.probe(graph, job.samples)
     scales = ActivationScales(graph, job.samples, job.is_calibrated, f"int{activation_bits}")
     choose_plans(graph, probe, scales.dtype)
@@ -71,7 +74,8 @@ def quantize(job: Job, portable: bool, activation_bits: int) -> Int8Conversion:
         origins = listing(dict.fromkeys(node.origin for node in scales.from_samples), 4)
         raise InputError(f"{origins}: the model gives its result no scale. Add --calibration X.npy, some real inputs.")
     if job.qdq_file is not None:
-        qdq_notes.note_int8_weights(graph, writer.with_new_weight_scales, job.came_quantized)
+        quantized_in_file = job.qdq_file.layers_with_quantized_weights()
+        qdq_notes.note_int8_weights(graph, writer.with_new_weight_scales, quantized_in_file)
         qdq_notes.note_new_scales(graph, scales.from_samples)
     if job.torch_model is not None:
         torch_notes.note_int8_weights(graph, writer.with_new_weight_scales)

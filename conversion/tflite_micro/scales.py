@@ -97,7 +97,7 @@ def _sharing_chain(graph: FloatGraph, node: Node) -> list[Node]:
     return chain
 
 
-def _qdq_pair_after(graph: FloatGraph, node: Node) -> QdqPair | None:
+def qdq_pair_after(graph: FloatGraph, node: Node) -> QdqPair | None:
     """The pair that the node's values go through before anything computes with them. Of several, the coarsest."""
     readers = graph.readers(_sharing_chain(graph, node)[-1])
     pairs = [reader for reader in readers if isinstance(reader, QdqPair)]
@@ -117,7 +117,7 @@ def limits_to_enforce(pair: QdqPair) -> tuple[float, float]:
 
 def saturation_after(graph: FloatGraph, node: Node) -> tuple[float, float]:
     """The limits to which a QDQ file saturates the node's result before anything computes with it."""
-    pair = _qdq_pair_after(graph, node)
+    pair = qdq_pair_after(graph, node)
     return NO_LIMITS if pair is None else pair.limits
 
 
@@ -126,7 +126,7 @@ def noise_within_input_ranges(graph: FloatGraph) -> Samples:
     generator = torch.Generator().manual_seed(0)
     samples = []
     for model_input in graph.inputs:
-        pair = _qdq_pair_after(graph, model_input)
+        pair = qdq_pair_after(graph, model_input)
         if pair is None:
             raise InputError(
                 f"{model_input.origin}: the model gives it no scale. Add --calibration X.npy, some real inputs."
@@ -148,7 +148,7 @@ class ActivationScales:
         self.from_samples: list[Node] = []  # the nodes that were asked for, and that no QDQ file has a scale for
 
     def choose(self, node: Node) -> Quantization:
-        pair = _qdq_pair_after(self._graph, node) or self._qdq_pair_that_bounds(node)
+        pair = qdq_pair_after(self._graph, node) or self._qdq_pair_that_bounds(node)
         if pair is not None:
             return self.of_pair(pair)
         self.from_samples.append(node)

@@ -133,7 +133,7 @@ def _as_tensor(value: Any) -> Tensor | None:
     return None
 
 
-def _state_dict(content: Any) -> dict[str, Any]:
+def state_dict_in(content: Any) -> dict[str, Any]:
     if isinstance(content, unpickle.Record):
         raise InputError(f"holds a whole pickled {content.maker}, which is code. Save its state_dict() instead.")
     if isinstance(content, dict):
@@ -165,7 +165,7 @@ def as_checkpoint(content: Any, file: Path) -> Checkpoint:
     state: dict[str, Tensor] = {}
     stored_keys: dict[str, str] = {}
     with reading(file, _WHAT), place(file):
-        stored = _state_dict(content)
+        stored = state_dict_in(content)
         keys = _first_set(stored)
         has_only_old_names = not any(_CHIP_WEIGHT.fullmatch(key) for key in keys)
         for key in keys:

@@ -27,6 +27,7 @@ _STORAGES = {
     **{"Float": torch.float32, "Double": torch.float64, "Half": torch.float16, "BFloat16": torch.bfloat16},
     **{"Long": torch.int64, "Int": torch.int32, "Short": torch.int16, "Char": torch.int8},
     **{"Byte": torch.uint8, "Bool": torch.bool, "ComplexFloat": torch.complex64, "Untyped": torch.uint8},
+    **{"QInt8": torch.int8, "QUInt8": torch.uint8, "QInt32": torch.int32},  # their tensors stay records
 }
 # Calls of these only make data, so they are safe to write back for the next reader to run.
 _PLAIN_DATA = {
@@ -70,7 +71,7 @@ class Record:
         self.entries.append((key, value))
 
 
-def _tensor(storage: Tensor, offset: int, size: tuple[int, ...], stride: tuple[int, ...], *_: Any) -> Tensor:
+def tensor_in(storage: Tensor, offset: int, size: tuple[int, ...], stride: tuple[int, ...], *_: Any) -> Tensor:
     if not all(type(n) is int for n in size) or math.prod(size) > MAX_TENSOR_VALUES:
         raise InputError(f"a tensor of shape {size} is past the limit of {MAX_TENSOR_VALUES} values.")
     return Tensor.as_strided(storage, size, stride, offset)
@@ -78,13 +79,13 @@ def _tensor(storage: Tensor, offset: int, size: tuple[int, ...], stride: tuple[i
 
 _BUILDERS: dict[tuple[str, str], Callable[..., Any]] = {
     ("collections", "OrderedDict"): lambda pairs=(): OrderedDict(list.copy(pairs) if pairs else ()),
-    ("torch._utils", "_rebuild_tensor"): _tensor,
-    ("torch._utils", "_rebuild_tensor_v2"): _tensor,
+    ("torch._utils", "_rebuild_tensor"): tensor_in,
+    ("torch._utils", "_rebuild_tensor_v2"): tensor_in,
     ("torch._utils", "_rebuild_parameter"): lambda data, *_: data,
     ("torch._utils", "_rebuild_parameter_with_state"): lambda data, *_: data,
     # Tensors on devices that have no storage class, such as old versions of mps, are saved by way of the CPU.
     ("torch._utils", "_rebuild_device_tensor_from_cpu_tensor"): lambda data, *_: data,
-    ("torch._tensor", "_rebuild_from_type_v2"): lambda rebuild, _type, args, _state: Name.__call__(rebuild, *args),
+    ("torch.tensor_in", "_rebuild_from_type_v2"): lambda rebuild, _type, args, _state: Name.__call__(rebuild, *args),
 }
 
 

@@ -85,6 +85,14 @@ class Scaler:
         """The ranges of the layer's input channels, and those of its output channels."""
         return ranges[self.slots.of_input_channels[layer]], ranges[self.slots.of_channels[layer]]
 
+    def needed_range(self, cluster: Tensor) -> float:
+        """The least range that holds the values of all the cluster's slots."""
+        return float(self._needed_ranges[cluster].max()) or 1.0
+
+    def upper_bound(self, cluster: Tensor) -> float:
+        """The largest range at which saturation still stands in for each of the cluster's ceilings."""
+        return float(self._upper_bounds[cluster].min())
+
     def average_poolings(self, cluster: Tensor) -> list[Node]:
         averages = [node for node in self.graph.nodes if isinstance(node, Pooling) and node.op.kind == "avg"]
         return [node for node in averages if torch.isin(self.slots.of_values[node], cluster).any()]
@@ -93,8 +101,7 @@ class Scaler:
         """A range for each slot. A cluster's best ranges depend on its neighbours', so there are three passes."""
         ranges = torch.zeros(self.slots.count)
         for cluster in self.slots.clusters:
-            largest_needed = float(self._needed_ranges[cluster].max()) or 1.0
-            ranges[cluster] = self._upper_bounds[cluster].clamp(max=largest_needed)
+            ranges[cluster] = self._upper_bounds[cluster].clamp(max=self.needed_range(cluster))
         for cluster in self.slots.clusters:
             ranges[cluster] = self._equalized(cluster, ranges, equalization).minimum(self._upper_bounds[cluster])
         for cluster in self.slots.clusters:
@@ -152,7 +159,7 @@ class Scaler:
         values_per_channel = math.prod(node.shape) / node.shape[node.channel_axis] if node.shape else 1
         return statistics.headroom(self._input_count * values_per_channel)
 
-    def _producers(self, cluster: Tensor) -> list[Weighted]:
+    def producers(self, cluster: Tensor) -> list[Weighted]:
         is_member = self._membership(cluster)
         return [layer for layer in self.fitters if is_member[self.slots.of_channels[layer]].any()]
 
@@ -170,7 +177,7 @@ class Scaler:
             return torch.ones_like(needed)
         outputs = self.slots.of_channels
         inputs = self.slots.of_input_channels
-        producers = self._producers(cluster)
+        producers = self.producers(cluster)
         producing = self._largest_by_slot(
             (outputs[layer], _relative(self.fitters[layer].peaks_by_output(ranges[inputs[layer]])))
             for layer in producers
@@ -196,7 +203,7 @@ class Scaler:
 
     def _enlarge(self, cluster: Tensor, ranges: Tensor, smallest: Tensor) -> None:
         """Set the cluster's entries in `ranges` to the multiple of `smallest` that has the least estimated noise."""
-        layers = list(dict.fromkeys(self._producers(cluster) + self._readers(cluster)))
+        layers = list(dict.fromkeys(self.producers(cluster) + self._readers(cluster)))
         rounded = [
             node for node, slots in self.slots.of_channels.items() if slots[0] in cluster and node not in self.wide
         ]

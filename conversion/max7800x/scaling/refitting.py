@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from bittrue.conversion.float_graph.nodes import Node, Weighted
-from bittrue.conversion.max7800x.scaling import tuning, weights
+from bittrue.conversion.max7800x.scaling import learned, tuning, weights
 from bittrue.conversion.max7800x.scaling.ranges import Scaler
 from bittrue.conversion.max7800x.scaling.tuning import Plan
 from bittrue.conversion.max7800x.scaling.weights import ScaledWeights
@@ -29,15 +29,18 @@ class ChipNetwork(QuantizedNetwork):
     def __init__(
         self, scaler: Scaler, plan: Plan, quantiles: Mapping[Node, float], came_quantized: Collection[Weighted]
     ) -> None:
-        """`quantiles` are those that a policy sets. Layers that `came_quantized` are refitted only for fewer bits."""
+        """`quantiles` are those that a policy sets. Layers that `came_quantized` are refitted only for fewer bits,
+        and only if those do not hold their integers.
+        """
         self._scaler = scaler
         self._plan = plan
         self._quantiles = quantiles
         self.graph = scaler.graph
         self.parameters = {layer: _as_parameters(scaled) for layer, scaled in plan.layers.items()}
         self.refittable = []
+        kept = learned.layers_with_learned_integers(scaler, plan)
         for layer, scaled in plan.layers.items():
-            if layer.role == "trained" and (layer not in came_quantized or scaled.bits < 8):
+            if layer.role == "trained" and layer not in kept and (layer not in came_quantized or scaled.bits < 8):
                 self.refittable.append([layer])  # each call has its own copy of the weights
 
     def plan_with(self, parameters: Mapping[Weighted, Parameters]) -> Plan:

@@ -1,5 +1,6 @@
 """Trying equalizations, bias correction and narrower ranges on real inputs, and keeping what measures best."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -30,7 +31,7 @@ class Plan:
     noise: float = 0.0  # of the outputs, relative to their power, once it has been measured
 
 
-def _plan(scaler: Scaler, ranges: Tensor, equalization: str | None, corrects_biases: bool) -> Plan:
+def plan_for(scaler: Scaler, ranges: Tensor, equalization: str | None, corrects_biases: bool) -> Plan:
     layers = {layer: fitter.scaled(*scaler.ranges_around(layer, ranges)) for layer, fitter in scaler.fitters.items()}
     return Plan(ranges, layers, equalization, corrects_biases)
 
@@ -57,14 +58,17 @@ def unweighted_result(node: Node, operands: list[Tensor], ranges: Tensor) -> Ten
     return node.compute(*operands)
 
 
-def _measured(scaler: Scaler, plan: Plan, probe: Samples) -> Plan:
+def measured(scaler: Scaler, plan: Plan, probe: Samples, expected: Sequence[Tensor] = ()) -> Plan:
     """Run the plan beside the float graph, in the units of training. Returns it with its noise.
+
+    That is measured against the `expected` outputs, or if there are none against the float graph's.
 
     If the plan says so, its biases are corrected on the way. Each then makes up for the mean error of all that comes
     before it: rounded weights, and truncated averages.
     """
     layers = dict(plan.layers)
     output_nodes = {output.node for output in scaler.graph.outputs}
+    expected_by_node = dict(zip((output.node for output in scaler.graph.outputs), expected))
     on_chip: dict[Node, Tensor] = {}
     noise = 0.0
     for node, exact_operands, exact in scaler.graph.walk(probe):
@@ -87,18 +91,18 @@ def _measured(scaler: Scaler, plan: Plan, probe: Samples) -> Plan:
             result = unweighted_result(node, exact_operands if isinstance(node, Input) else operands, ranges)
         on_chip[node] = result
         if node in output_nodes:
-            noise += relative_noise(exact, result * ranges) / len(output_nodes)
+            noise += relative_noise(expected_by_node.get(node, exact), result * ranges) / len(output_nodes)
     return replace(plan, layers=layers, noise=noise)
 
 
 def simplest_plan(scaler: Scaler) -> Plan:
-    return _plan(scaler, scaler.ranges(EQUALIZATIONS[None]), equalization=None, corrects_biases=False)
+    return plan_for(scaler, scaler.ranges(EQUALIZATIONS[None]), equalization=None, corrects_biases=False)
 
 
 def noise_with_bits(scaler: Scaler, plan: Plan, probe: Samples, layer: Weighted, bits: int) -> float:
     """The plan's noise, if this one layer had so many bits."""
     scaled = scaler.fitter(layer, bits).scaled(*scaler.ranges_around(layer, plan.ranges))
-    return _measured(scaler, replace(plan, layers=plan.layers | {layer: scaled}, corrects_biases=True), probe).noise
+    return measured(scaler, replace(plan, layers=plan.layers | {layer: scaled}, corrects_biases=True), probe).noise
 
 
 def _narrowed_for_averages(scaler: Scaler, best: Plan, probe: Samples) -> Plan:
@@ -112,7 +116,7 @@ def _narrowed_for_averages(scaler: Scaler, best: Plan, probe: Samples) -> Plan:
         start = best.ranges
         for factor in _NARROWINGS:
             ranges = scaler.narrowed(start, cluster, factor)
-            trial = _measured(scaler, _plan(scaler, ranges, best.equalization, corrects_biases=True), probe)
+            trial = measured(scaler, plan_for(scaler, ranges, best.equalization, corrects_biases=True), probe)
             if trial.noise > _HOPELESS * best.noise:
                 break
             if trial.noise < best.noise:
@@ -131,9 +135,9 @@ def best_plan(scaler: Scaler, probe: Samples) -> Plan:
         ranges = scaler.ranges(equalization)
         if any(torch.allclose(ranges, earlier.ranges, rtol=1e-5, atol=0) for earlier in plans):
             continue
-        plan = _plan(scaler, ranges, name, corrects_biases=False)
-        plans.append(_measured(scaler, plan, probe))
-        plans.append(_measured(scaler, replace(plan, corrects_biases=True), probe))
+        plan = plan_for(scaler, ranges, name, corrects_biases=False)
+        plans.append(measured(scaler, plan, probe))
+        plans.append(measured(scaler, replace(plan, corrects_biases=True), probe))
     best = min(plans, key=lambda plan: plan.noise)  # the first among equals, which is the simplest
     if best.equalization:
         unequalized = min(plans[:2], key=lambda plan: plan.noise)
@@ -143,7 +147,7 @@ def best_plan(scaler: Scaler, probe: Samples) -> Plan:
     best = _narrowed_for_averages(scaler, best, probe)
     if not best.corrects_biases:
         return best
-    uncorrected = _measured(scaler, _plan(scaler, best.ranges, best.equalization, corrects_biases=False), probe)
+    uncorrected = measured(scaler, plan_for(scaler, best.ranges, best.equalization, corrects_biases=False), probe)
     if uncorrected.noise <= best.noise:
         return uncorrected
     scaler.graph.note("biases", f"corrected for the mean error, which gains {_gain_text(best, uncorrected)}")
