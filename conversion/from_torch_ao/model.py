@@ -44,6 +44,11 @@ def _real(tensor: Tensor) -> Tensor:
     return tensor.dequantize() if tensor.is_quantized else tensor
 
 
+def _as_model_inputs(graph: FloatGraph, samples: Samples) -> list[Tensor]:
+    """They are copies, since a model may work in place."""
+    return [x.clone() for x in calibration.with_indices(samples, [node.index_counts for node in graph.inputs])]
+
+
 class TorchQuantizedModel(Reference):
     def __init__(self, private_copy: nn.Module) -> None:
         """The copy becomes `module`, which is the one to trace. There, each quantizer is a `saturation.quantized`."""
@@ -138,7 +143,7 @@ class TorchQuantizedModel(Reference):
         A node may have taken in a ReLU or a saturation after its quantizer, which both commute with the rounding.
         """
         batch = calibration.some(samples, _COMPARED_INPUTS)
-        self.module(*(x.clone() for x in batch))
+        self.module(*_as_model_inputs(graph, batch))
         candidates: dict[int, list[tuple[Tensor, Quantizer]]] = {}
         for values, quantizer in self._seen:
             ordered = values.flatten().sort().values  # a node may have its axes in another order
@@ -166,7 +171,7 @@ class TorchQuantizedModel(Reference):
     def outputs(self, graph: FloatGraph, probe: Samples) -> list[Tensor]:
         """Those of the model itself. Where a tail is left to the host, they are the operand of its first call."""
         with self._failure_explained(), TailOperands() as tails:
-            returned = tensors_in(self._as_given(*(x.clone() for x in probe)))
+            returned = tensors_in(self._as_given(*_as_model_inputs(graph, probe)))
         if not any(output.host for output in graph.outputs):
             return list(map(_real, returned))
 

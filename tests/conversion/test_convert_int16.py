@@ -38,7 +38,7 @@ def checked(result, x, folder):
     assert encoded.dtype == torch.int16
     outputs = bittrue.Simulator(bittrue.load(path)).run(encoded)
     assert_same(outputs, on_micro(path.read_bytes(), [encoded.numpy()]))
-    assert_same([y.numpy() for y in result.predict(x)], result.decode(outputs))
+    assert_same([y.detach().numpy() for y in result.predict(x)], result.decode(outputs))
     return outputs, {operator.outputs[0].dtype for operator in read_network(path.read_bytes()).operators}
 
 

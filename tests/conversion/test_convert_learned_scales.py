@@ -31,7 +31,9 @@ from helpers.torch_quantization import (  # noqa: E402
     prepared_with_fx,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning:torch", "ignore:torch.quan")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::DeprecationWarning", "ignore::UserWarning:torch", "ignore:torch.quan", "ignore::FutureWarning"
+)
 
 
 @pytest.fixture
@@ -86,7 +88,10 @@ def state_of(model):
     return [value.clone() for value in model.buffers()], [module.training for module in model.modules()]
 
 
-@pytest.mark.parametrize("name", FORMS)
+QUICK_FORMS = ("reduced range", "learnable", "converted", "fx", "decomposed")
+
+
+@pytest.mark.parametrize("name", [x if x in QUICK_FORMS else pytest.param(x, marks=pytest.mark.slow) for x in FORMS])
 def test_each_form_needs_only_the_shape_of_its_input(name, x, tmp_path):
     model = FORMS[name](x)
     buffers, modes = state_of(model)
@@ -264,6 +269,7 @@ def fx():
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("factory", "form"), [("prepared", "reduced range"), ("converted", "converted"), ("fx", "fx")])
 def test_from_the_command_line(factory, form, x, cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -1,4 +1,4 @@
-"""A function of an int16 value as 256 straight segments, since GATHER has only int8 tables.
+"""A function of an int16 value as 256 straight segments, since GATHER_ND has only int8 tables.
 
 The operand, rounded to int8, selects a segment. The result is that segment's value at its centre, plus its slope times
 what the rounding left over. Values and slopes need 16 bits, so each is stored as two tables of bytes.
@@ -16,7 +16,7 @@ from bittrue.files.tflite.model import Tensor
 from bittrue.files.values import HIGHEST, LOWEST, Array
 
 NOTE = (
-    "it is 256 straight segments, whose values and slopes GATHER looks up. That takes 17 operators, since "
+    "it is 256 straight segments, whose values and slopes GATHER_ND looks up. That takes 18 operators, since "
     "tflite-micro has no table for int16"
 )
 _POINTS_PER_SEGMENT = 16
@@ -38,7 +38,7 @@ def _gathered(builder: Int8Builder, table: Array, indices: Tensor) -> Tensor:
     parts = []
     for values, scale in ((high_bytes, wide.scale * _BYTE), (table - high_bytes, wide.scale)):
         stored = builder.quantized_constant(values, Quantization(scale, zero_point=0), "int8")
-        part = builder.op("GATHER", stored, indices, shape=indices.shape, axis=0)
+        part = builder.op("GATHER_ND", stored, indices, shape=indices.shape[:-1])
         parts.append(builder.requantize(part, wide))
     return builder.op("ADD", *parts)
 

@@ -37,6 +37,7 @@ def _results(node: Function, inputs: Array) -> Array:
 def _indices(builder: Int8Builder, x: Tensor) -> Tensor:
     """Each stored integer's distance from the lowest one. They go through int16, since LiteRT has no shorter way."""
     scale, zero_point = quantization_of(x)
+    x = builder.reshape(x, (*x.shape, 1))  # GATHER_ND takes coordinates along the last axis
     shifted = TFLiteBuilder.op(builder, "QUANTIZE", x, dtype=np.int16, scale=scale, zero=zero_point - LOWEST)
     return TFLiteBuilder.op(builder, "CAST", shifted, dtype=np.int32)
 
@@ -50,9 +51,8 @@ def look_up(builder: Int8Builder, node: Function, x: Tensor, quantization: Quant
     scale, zero_point = quantization_of(x)
     inputs = (np.arange(LOWEST, HIGHEST + 1) - zero_point) * np.float64(scale)
     table = builder.quantized_constant(_results(node, inputs), quantization)
-    shape = x.shape if len(x.shape) <= _MOST_AXES else (math.prod(x.shape),)
-    coordinates = _indices(builder, builder.reshape(x, (*shape, 1)))
-    return builder.op("GATHER_ND", table, coordinates, shape=shape)
+    x = _with_few_axes(builder, x)
+    return builder.op("GATHER_ND", table, _indices(builder, x), shape=x.shape)
 
 
 def function(writer: Int8Writer, node: Function, operand: LaidOut) -> None:
@@ -60,8 +60,7 @@ def function(writer: Int8Writer, node: Function, operand: LaidOut) -> None:
         x = _with_few_axes(writer.builder, operand.tensor)
         result = interpolation.interpolate(writer, node, x, partial(_results, node), _indices)
         writer.graph.note(node.origin, interpolation.NOTE)
-        writer.record_layer(node, "GATHER", replace(operand, tensor=result))
-        return
-    result = look_up(writer.builder, node, operand.tensor, writer.scales.choose(node))
-    writer.graph.note(node.origin, _NOTE)
+    else:
+        result = look_up(writer.builder, node, operand.tensor, writer.scales.choose(node))
+        writer.graph.note(node.origin, _NOTE)
     writer.record_layer(node, "GATHER_ND", replace(operand, tensor=result))
