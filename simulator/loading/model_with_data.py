@@ -21,7 +21,7 @@ from bittrue.importer.data.class_names import read_classes
 from bittrue.importer.data.reader import Data, read_data, read_labels
 from bittrue.importer.source import Source, kind_of
 from bittrue.simulator import probes
-from bittrue.simulator.analysis import encoded_or_real, input_shapes, unstated_range
+from bittrue.simulator.analysis import encoded_or_real, input_shapes, unscaled_readings
 from bittrue.simulator.analysis.model_inputs import ModelInputs, Progress, without_progress
 from bittrue.simulator.loading.converted import find_coding, fitted_coding
 from bittrue.simulator.loading.firmware_sample import firmware_sample
@@ -153,8 +153,10 @@ def open_for_shape(source: Source, input_paths: Sequence[Path] | None, options: 
 
 def _read_for(model: Model, files: InputFiles, coding: Coding | None, is_decoded: bool) -> ModelInputs:
     files = files.expecting([model.input_shapes])
-    unstated_range.require_stated_range(model, files)
-    return encoded_or_real.read_for(model, files, coding, is_decoded)
+    unscaled_readings.require_stated_range(model, files)
+    inputs = encoded_or_real.read_for(model, files, coding, is_decoded)
+    unscaled_readings.require_within_range(inputs)
+    return inputs
 
 
 def with_data_at(

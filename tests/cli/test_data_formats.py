@@ -161,6 +161,14 @@ def test_a_file_of_a_float_model_gives_a_table_its_shape(cli, tmp_path, monkeypa
     assert found["x.npy"] == found["x.csv"]
 
 
+def test_sounds_are_not_taken_for_the_fractions_of_a_float_model(tmp_path):
+    save_by_class(tmp_path / "set", SOUND, CLASSES, "abc", save_sound, ".wav")
+    converted = bittrue.convert(sound_model().layers, [SOUND / 9000], "tflite-micro")
+    for input_range in (None, "real"):
+        with pytest.raises(bittrue.BittrueError, match="--sensor"):
+            bittrue.evaluate(converted, None, tmp_path / "set", input_range=input_range)
+
+
 def test_pixels_for_a_file_that_does_not_say_how_it_takes_them(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     dark = RNG.integers(0, 128, (1, 7, 6, 3), np.uint8)  # which would fit into int8
@@ -176,6 +184,8 @@ def test_pixels_for_a_file_that_does_not_say_how_it_takes_them(cli, tmp_path, mo
     for name in ("dark.png", "dark.npy"):
         assert "--input-range uint8" in cli("run", "int8.tflite", "--inputs", name, "-o", "out.npz", status=2).err
         assert np.array_equal(outputs(cli, "int8.tflite", "--inputs", name, *PIXELS), on_array("int8", dark - 128.0))
+    as_real = cli("run", "int8.tflite", "--inputs", "dark.png", "--input-range", "real", "-o", "out.npz", status=2)
+    assert "outside the range" in as_real.err
     assert np.array_equal(outputs(cli, "uint8.tflite", "--inputs", "dark.png"), on_array("uint8", dark))
     as_floats = ["float32.tflite", "--inputs", "dark.png"]
     assert "--input-range real" in cli("run", *as_floats, "-o", "out.npz", status=2).err
