@@ -1,6 +1,6 @@
 """`bittrue.convert`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import nn
@@ -22,6 +22,7 @@ def convert(
     policy: Mapping[str, Any] | PathLike | None = None,
     portable: bool = True,
     activation_bits: int = 8,
+    sensor: str | Sequence[str | None] | None = None,
 ) -> Conversion:
     """A float torch model, ONNX file or TFLite file, for a MAX7800x or for "tflite-micro". The model is left as it is.
 
@@ -31,7 +32,10 @@ def convert(
     On a MAX7800x, `max_weight_bytes` or a QAT `policy` gives each layer its own weight bits.
     For tflite-micro, the file is rewritten so that every build computes it alike, unless `portable` is false.
     There, `activation_bits` may be 16, for a network that 8 bits ruin.
+    `sensor` states how the float model's data is made from a sensor's integers x, as in "x/255", where the calibration
+    does not show it. A calibration of integers then holds x. "none" treats the input like any other. Several inputs
+    take a list.
     What the device cannot compute is refused, all in one error.
     """
     weights = WeightRequest(weight_bits, max_weight_bytes, policy)
-    return converter.convert(model, calibration, find_target(device), weights, portable, activation_bits)
+    return converter.convert(model, calibration, find_target(device), weights, portable, activation_bits, sensor)

@@ -17,6 +17,10 @@ if TYPE_CHECKING:
     from bittrue.graph.encoding import HostCall, InputEncoding, Move, Numbers, OutputDecoding
 
 _MOST_CHANNELS = 16  # whose scales are printed
+_SENSOR = (
+    "What the float model takes for a sensor's integer x, such as a pixel: x/255, int16:x/32768, or none. Default: "
+    "what the calibration shows. Repeat it for a model with several inputs."
+)
 
 
 def _numbers_text(numbers: "Numbers") -> str:
@@ -121,6 +125,7 @@ def convert(
         bool,
         typer.Option("--no-portable", help="Keep the layers that some builds of tflite-micro compute otherwise."),
     ] = False,
+    sensor: Annotated[list[str] | None, typer.Option(metavar="x/255", help=_SENSOR)] = None,
     arg: Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="An argument for the factory.")] = None,
     json: Json = None,
 ) -> None:
@@ -139,6 +144,7 @@ def convert(
         weights=WeightRequest(weight_bits, max_weight_bytes, policy),
         portable=not no_portable,
         activation_bits=activation_bits,
+        sensor=sensor or [],
         overwrite=overwrite,
     )
     _show_conversion(result)

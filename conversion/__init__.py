@@ -8,7 +8,8 @@
 3. Trace one forward pass, and turn each torch call into nodes of the float graph (`from_torch/`). The float graph
    (`float_graph/`) still computes in float32, but only with operations that the target has.
 4. Rewrite the graph for the target: fold batch normalization, fuse activations, and so on.
-5. Check that the graph still computes what the model does. For an ONNX file, ONNX Runtime is asked too.
+5. Check that the graph still computes what the model does. For an ONNX file, ONNX Runtime is asked too. Where an
+   input's data is made from a sensor's integers, rewrite the graph once more so that it takes those (`sensor/`).
 6. Choose scales from the calibration, and build the integer model.
 7. Measure the integer model (`reference.py` says against what), and return a `Conversion` (`result.py`). It has the
    model, the encodings of its inputs and outputs (`encoding.py`), and a method that writes its folder (`folder.py`).

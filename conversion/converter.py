@@ -1,7 +1,7 @@
 """Running a conversion. The package's docstring lists the steps."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -23,6 +23,7 @@ from bittrue.conversion.from_torch.private_model import private_model
 from bittrue.conversion.from_torch_ao.model import TorchQuantizedModel, is_quantized_by_torch
 from bittrue.conversion.max7800x.family import Max7800xFamily
 from bittrue.conversion.result import Conversion
+from bittrue.conversion.sensor import finding, formulas, keeping
 from bittrue.conversion.tflite_micro.family import TFLiteMicroFamily
 from bittrue.conversion.tflite_micro.scales import noise_within_input_ranges
 from bittrue.files import BittrueError, InputError, PathLike, UnsupportedError
@@ -69,10 +70,12 @@ def convert(
     weights: WeightRequest,
     portable: bool = True,
     activation_bits: int = 8,
+    sensor: str | Sequence[str | None] | None = None,
 ) -> Conversion:
     """Convert a torch model, or an ONNX or TFLite file. `batches` is the calibration, as `bittrue.convert` takes it."""
     family = family_of(target, portable, activation_bits)
     family.check_request(weights)
+    sensor_requests = formulas.parse_requests(sensor)
     # The caller's random state is restored: layers draw weights as they are built, and a data loader draws its order.
     with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False), torch.random.fork_rng([]):
         if isinstance(model, str | os.PathLike):
@@ -83,7 +86,7 @@ def convert(
             batches = CalibrationFiles([batches])
         if isinstance(batches, CalibrationFiles):
             batches = batches.batches(module)
-        job = _read(module, batches, family, weights)
+        job = _read(module, batches, family, weights, sensor_requests)
         result = family.quantize(job)
         if job.qdq_file is not None:
             runtime_check.check_rounding(job.qdq_file, job.samples, result.snr)
@@ -91,7 +94,13 @@ def convert(
         return result
 
 
-def _read(model: nn.Module, batches: Any, family: TargetFamily, weights: WeightRequest) -> Job:
+def _read(
+    model: nn.Module,
+    batches: Any,
+    family: TargetFamily,
+    weights: WeightRequest,
+    sensor_requests: Sequence[formulas.Request],
+) -> Job:
     """Read the model as a float graph, rewrite that for the target, and check it against the model."""
     qdq_file = model if isinstance(model, OnnxModel) and model.is_quantized else None
     torch_model = TorchQuantizedModel(model) if is_quantized_by_torch(model) else None
@@ -105,6 +114,8 @@ def _read(model: nn.Module, batches: Any, family: TargetFamily, weights: WeightR
 
     with _naming_refused_modules(model, family):
         given = None if batches is None else calibration.gather(batches, model)
+    given, sensors = finding.find_sensors(given, sensor_requests)
+    with _naming_refused_modules(model, family):
         example = _example(model, given)
         if quantized_model is not None and not has_own_scales:
             quantized_model.drop_scales(calibration.some(example, _INPUTS_THAT_SHOW_SATURATION))
@@ -120,6 +131,8 @@ def _read(model: nn.Module, batches: Any, family: TargetFamily, weights: WeightR
         graph, samples = _checked_graph(model, example, given, family)
     if torch_model is not None:
         torch_model.note_unused_quantizers(graph)
+    with_sensors = [(node, found) for node, found in zip(graph.inputs, sensors) if found and node.index_counts is None]
+    keeping.keep_integers(graph, [family.integer_keeper(graph, node, found) for node, found in with_sensors], samples)
     return Job(graph, samples, given is not None, qdq_file, weights, torch_model)
 
 

@@ -11,7 +11,7 @@ from torch.nn import functional
 from bittrue.conversion.float_graph.channels import channel_rows
 from bittrue.conversion.from_torch.host_tail import PartCall
 from bittrue.files import UnsupportedError
-from bittrue.files.values import Shape
+from bittrue.files.values import Array, Shape
 from bittrue.graph.encoding import HostCall, Move, Numbers, OutputDecoding, Pad, Pick, Reshape, Transpose
 from bittrue.graph.encoding.host_calls import DEFINITIONS
 from bittrue.layers.capture.graph_module import Call
@@ -20,10 +20,15 @@ from bittrue.layers.capture.graph_module import Call
 _OPTION_NAMES = {"dim": "axis", "keepdims": "keepdim"}
 
 
-def one_or_per_channel(values: Tensor, axis: int = 0) -> Numbers:
+def as_numbers(per_channel: Array) -> Numbers:
+    """One number if all channels have the same."""
+    numbers: list[float] = (np.atleast_1d(per_channel) + 0.0).tolist()  # adding zero makes a negative zero positive
+    return numbers[0] if len(set(numbers)) == 1 else numbers
+
+
+def one_or_per_channel(values: Tensor) -> Numbers:
     """`values` has a tensor's shape, and is the same throughout each channel."""
-    per_channel = (channel_rows(values, axis)[:, 0] + 0.0).tolist()  # adding zero makes negative zeros positive
-    return per_channel[0] if len(set(per_channel)) == 1 else per_channel
+    return as_numbers(channel_rows(values, 0)[:, 0].numpy())
 
 
 def _axis_of(dim: Any, name: str, rank: int) -> int:

@@ -7,12 +7,14 @@ from typing import Any
 
 from bittrue.conversion.calibration import Samples
 from bittrue.conversion.float_graph.graph import FloatGraph
-from bittrue.conversion.float_graph.nodes import Weighted
+from bittrue.conversion.float_graph.nodes import Input, Weighted
 from bittrue.conversion.from_onnx.module import OnnxModel
 from bittrue.conversion.from_torch.trace_reader import ReadingRules
 from bittrue.conversion.from_torch_ao.model import TorchQuantizedModel
 from bittrue.conversion.reference import Reference
 from bittrue.conversion.result import Conversion
+from bittrue.conversion.sensor.finding import FoundSensor
+from bittrue.conversion.sensor.keeping import IntegerKeeper
 from bittrue.files import PathLike
 from bittrue.graph.conversion_record import CalibrationKind
 
@@ -73,6 +75,10 @@ class TargetFamily(ABC):
     @abstractmethod
     def rewrite(self, graph: FloatGraph) -> None:
         """Change the graph in place, until all its nodes are ones that `quantize` takes."""
+
+    @abstractmethod
+    def integer_keeper(self, graph: FloatGraph, node: Input, sensor: FoundSensor) -> IntegerKeeper:
+        """What rewrites the graph so that this input's integers are its sensor's."""
 
     @abstractmethod
     def quantize(self, job: Job) -> Conversion:

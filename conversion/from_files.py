@@ -14,8 +14,10 @@ from bittrue.conversion.family import WeightRequest
 from bittrue.conversion.folder import FOLDER
 from bittrue.conversion.from_torch.loading import float_model
 from bittrue.conversion.result import Conversion, WrittenFolder
-from bittrue.files import InputError, PathLike
+from bittrue.files import InputError, PathLike, values
 from bittrue.files.outputs import Overwrite
+from bittrue.files.values import Array
+from bittrue.graph.encoding import InputEncoding
 from bittrue.graph.target import Target
 from bittrue.importer.source import names_tflite, split_source
 from bittrue.simulator.loading.provided_modules import provided
@@ -35,6 +37,7 @@ def convert_files(
     weights: WeightRequest,
     portable: bool,
     activation_bits: int,
+    sensor: Sequence[str],
     overwrite: Overwrite,
 ) -> tuple[Conversion, WrittenFolder]:
     """Convert `FLOAT.onnx`, `FLOAT.tflite`, or `PLAIN.py[:factory]` with its checkpoint, and write the folder `output`.
@@ -51,10 +54,19 @@ def convert_files(
     with _opened(model, checkpoint, factory_args, target) as opened:
         if calibration and isinstance(opened, nn.Module):
             _require_one_file_for_each_input(opened, input_count, calibration[0])
-        result = converter.convert(opened, given, target, weights, portable, activation_bits)
+        result = converter.convert(opened, given, target, weights, portable, activation_bits, sensor)
 
     example = () if given is None else given.first_batch(result.encoding.shapes)
+    if sensor:
+        example = tuple(map(_as_float_data, result.inputs, example))
     return result, result.write(output, example, overwrite)
+
+
+def _as_float_data(encoding: InputEncoding, batch: Array) -> Array:
+    """The calibration of a stated sensor may hold its readings in any type, as a table does."""
+    if encoding.sensor is None or not values.fits_type(batch, encoding.sensor.dtype):
+        return batch
+    return encoding.real(batch)
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from bittrue.files.values import Shape
 from bittrue.graph import ops
+from bittrue.graph.encoding import Sensor
 from bittrue.layers.arithmetic import kernels
 from bittrue.layers.capture.graph_module import Call, glue_call
 
@@ -60,6 +61,8 @@ class Input(Affine):
     """An input of the model. A transposition and a normalization may be folded into it, which `encode` then does."""
 
     order: Shape = ()  # of the transposition's axes; empty if there is none
+    sensor: Sensor | None = None  # whose integers the float model's data is made from
+    sensor_axis: int = 0  # of its channels, ahead of the transposition
     index_counts: Tensor | None = None  # for an input of indices: at each position, how many rows they may pick from
 
     def compute(self, *operands: Tensor) -> Tensor:

@@ -3,12 +3,16 @@
 from bittrue.conversion import folder
 from bittrue.conversion.family import Job, TargetFamily, WeightRequest
 from bittrue.conversion.float_graph.graph import FloatGraph
+from bittrue.conversion.float_graph.nodes import Input
 from bittrue.conversion.from_torch.refusals import Advice
 from bittrue.conversion.from_torch.trace_reader import ReadingRules
 from bittrue.conversion.max7800x import quantizing
 from bittrue.conversion.max7800x.rewriting import fusing, glue_removal
+from bittrue.conversion.max7800x.rewriting.sensor_integers import ChipIntegerKeeper
 from bittrue.conversion.max7800x.rules.table import RULES
 from bittrue.conversion.result import Conversion
+from bittrue.conversion.sensor.finding import FoundSensor
+from bittrue.conversion.sensor.keeping import IntegerKeeper
 from bittrue.files import InputError, UnsupportedError, in_words
 from bittrue.importer import weight_budget
 from bittrue.layers.weighted import QuantizationAwareModule
@@ -48,6 +52,9 @@ class Max7800xFamily(TargetFamily):
         fusing.fold_transpositions_into_inputs(graph)
         fusing.ChipFuser(graph).run()
         glue_removal.remove_glue(graph, self.device)
+
+    def integer_keeper(self, graph: FloatGraph, node: Input, sensor: FoundSensor) -> IntegerKeeper:
+        return ChipIntegerKeeper(graph, node, sensor)
 
     def quantize(self, job: Job) -> Conversion:
         return quantizing.quantize(job, self.device)

@@ -24,6 +24,7 @@ from bittrue.conversion.max7800x.scaling.refitting import ChipNetwork
 from bittrue.conversion.noise_meter import Noise, NoiseMeter, checksum_of_weights
 from bittrue.conversion.reference import Reference
 from bittrue.conversion.rounding.refitting import refit
+from bittrue.conversion.sensor.keeping import SensorInput, with_sensor
 from bittrue.files import PathLike, warn
 from bittrue.graph.encoding import Encoding, InputEncoding, OutputDecoding
 from bittrue.graph.encoding.layout import move_of, transposing
@@ -57,7 +58,7 @@ def quantize(job: Job, device: Device) -> ChipConversion:
     _warn_unless_it_fits(assembled, device)
 
     encoding = Encoding(
-        inputs=tuple(_encoding(node, scaler, plan.ranges) for node in graph.inputs),
+        inputs=tuple(with_sensor(_encoding(node, scaler, plan.ranges), node) for node in graph.inputs),
         outputs=tuple(_decoding(output, scaler, plan.ranges, assembled) for output in graph.outputs),
     )
     result = ChipConversion(
@@ -152,6 +153,9 @@ def _warn_unless_it_fits(assembled: Assembled, device: Device) -> None:
 
 def _encoding(node: Input, scaler: Scaler, ranges: Tensor) -> InputEncoding:
     """It includes the normalization, the transposition and the glue that were folded into the input."""
+    if isinstance(node, SensorInput):
+        assert bool((ranges[scaler.slots.of_values[node]] == 128 * node.step).all())
+        return node.encoding
     scale = one_or_per_channel(ranges[scaler.slots.of_values[node]] / 128 / node.gain)
     origin = one_or_per_channel(-node.offset / node.gain)
     layout = tuple(move_of(glue.op) for glue in glue_left_to_encode(scaler.graph, node))

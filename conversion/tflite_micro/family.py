@@ -7,16 +7,20 @@ from bittrue.conversion import folder
 from bittrue.conversion.family import Job, TargetFamily, WeightRequest
 from bittrue.conversion.float_graph.fusing import Fuser
 from bittrue.conversion.float_graph.graph import FloatGraph
+from bittrue.conversion.float_graph.nodes import Input
 from bittrue.conversion.from_torch.host_tail import TAIL_FUNCTIONS
 from bittrue.conversion.from_torch.refusals import Advice
 from bittrue.conversion.from_torch.trace_reader import ReadingRules
 from bittrue.conversion.result import POOR_DECIBELS, Conversion
+from bittrue.conversion.sensor.finding import FoundSensor
+from bittrue.conversion.sensor.keeping import IntegerKeeper
 from bittrue.conversion.tflite_micro import quantizing
 from bittrue.conversion.tflite_micro.functions import rules as function_rules
 from bittrue.conversion.tflite_micro.functions.merging import merge_functions
 from bittrue.conversion.tflite_micro.int16_forms import rewrite_for_int16
 from bittrue.conversion.tflite_micro.nodes import builtin_kind
 from bittrue.conversion.tflite_micro.rules import RULES
+from bittrue.conversion.tflite_micro.sensor_integers import Int8IntegerKeeper
 from bittrue.conversion.tflite_micro.sequences import reading as sequences
 from bittrue.files import BittrueError, InputError, muted
 from bittrue.targets.tflite_micro.target import MicroBuild
@@ -67,6 +71,9 @@ class TFLiteMicroFamily(TargetFamily):
         sequences.rewrite_after_fusing(graph)
         if self.activation_bits == 16:
             rewrite_for_int16(graph)
+
+    def integer_keeper(self, graph: FloatGraph, node: Input, sensor: FoundSensor) -> IntegerKeeper:
+        return Int8IntegerKeeper(graph, node, sensor, self.activation_bits)
 
     def quantize(self, job: Job) -> Conversion:
         return quantizing.quantize(job, self.portable, self.activation_bits)

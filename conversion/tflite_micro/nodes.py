@@ -67,6 +67,16 @@ class Clamp(Node):
         return operands[0].clamp(self.low, self.high)
 
 
+@dataclass(eq=False, kw_only=True)
+class ConstantChannel(Node):
+    """Its operand with one more channel, which has this value throughout."""
+
+    value: float
+
+    def compute(self, *operands: Tensor) -> Tensor:
+        return _padded(operands[0], ((0, 1), *[(0, 0)] * (len(self.shape) - 1)), self.value)
+
+
 def _max_pool(batch: Tensor, window: Shape, stride: Shape, widths: Widths) -> Tensor:
     pool = functional.max_pool1d if len(window) == 1 else functional.max_pool2d
     return pool(_padded(batch, widths, value=-torch.inf), window, stride)

@@ -21,6 +21,7 @@ from bittrue.conversion.noise_meter import Noise, NoiseMeter
 from bittrue.conversion.python_text import function_names, identifier
 from bittrue.conversion.reference import Reference
 from bittrue.conversion.rounding.refitting import refit
+from bittrue.conversion.sensor.keeping import SensorInput, with_sensor
 from bittrue.conversion.tflite_micro import source_layers, weights
 from bittrue.conversion.tflite_micro.coarse_results import refine_accumulators
 from bittrue.conversion.tflite_micro.lost_scales import note_lost_scales
@@ -125,7 +126,8 @@ def _serialized(
     # The network's own ports have the final scales, since a portable form may have moved one.
     inputs = [port._replace(tensor=tensor) for port, tensor in zip(inputs, network.inputs)]
     outputs = [port._replace(tensor=tensor) for port, tensor in zip(outputs, network.outputs)]
-    encoding = Encoding(tuple(map(_encoding, graph.inputs, inputs)), tuple(map(_decoding, graph.outputs, outputs)))
+    encodings = [with_sensor(_encoding(node, port), node) for node, port in zip(graph.inputs, inputs)]
+    encoding = Encoding(tuple(encodings), tuple(map(_decoding, graph.outputs, outputs)))
     metadata = network.metadata | {ENCODING_ENTRY: metadata_entry(encoding.to_text().encode())}
     content = write_network(replace(network, metadata=metadata))
     model = standard_model(content, TFLITE_MODEL)
@@ -148,9 +150,14 @@ def _encoding(node: Input, port: Port) -> InputEncoding:
         counts = counts[:1] if len(set(counts)) == 1 else counts
         return InputEncoding(node.shape, None, dtype="int32", layout=transposing(port.order), counts=counts)
     scale, zero_point = quantization_of(port.tensor)
+    layout = transposing(port.order)
     dtype = port.tensor.dtype
-    return InputEncoding(
-        node.shape, scale, zero_point=zero_point, ties="away", dtype=dtype, layout=transposing(port.order)
+    encoding = InputEncoding(node.shape, scale, zero_point=zero_point, ties="away", dtype=dtype, layout=layout)
+    if not isinstance(node, SensorInput):
+        return encoding
+    kept = node.encoding
+    return replace(
+        encoding, scale=kept.scale if isinstance(kept.scale, list) else scale, origin=kept.origin, axis=kept.axis
     )
 
 

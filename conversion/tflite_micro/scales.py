@@ -10,6 +10,7 @@ from bittrue.conversion.calibration import Samples
 from bittrue.conversion.float_graph import statistics
 from bittrue.conversion.float_graph.graph import FloatGraph
 from bittrue.conversion.float_graph.nodes import Activation, Glue, Input, Node, QdqPair, glue_op, is_nonnegative
+from bittrue.conversion.sensor.keeping import SensorInput
 from bittrue.conversion.tflite_micro.nodes import Clamp, builtin_kind
 from bittrue.files import InputError
 from bittrue.files.values import LOWEST
@@ -148,6 +149,8 @@ class ActivationScales:
         self.from_samples: list[Node] = []  # the nodes that were asked for, and that no QDQ file has a scale for
 
     def choose(self, node: Node) -> Quantization:
+        if isinstance(node, SensorInput):
+            return Quantization(node.step, 0 if self.dtype == "int16" else node.encoding.zero_point)
         pair = qdq_pair_after(self._graph, node) or self._qdq_pair_that_bounds(node)
         if pair is not None:
             return self.of_pair(pair)

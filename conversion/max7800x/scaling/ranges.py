@@ -20,6 +20,7 @@ from bittrue.conversion.max7800x.diagonal import diagonal_layer
 from bittrue.conversion.max7800x.scaling import final_layers, weights
 from bittrue.conversion.max7800x.scaling.shared_scales import assign_slots
 from bittrue.conversion.max7800x.scaling.weights import WeightFitter
+from bittrue.conversion.sensor.keeping import SensorInput
 from bittrue.layers.arithmetic.training_mode import TOP
 
 # An equalization gives the relative ranges of a cluster's slots. For each slot it gets the largest value, the largest
@@ -48,7 +49,8 @@ class Scaler:
         self.observed = statistics.observe(graph, samples)
         self._input_count = len(samples[0])
         self._lossless_steps = {
-            node: statistics.lossless_step(node, inputs) for node, inputs in zip(graph.inputs, samples)
+            node: node.step if isinstance(node, SensorInput) else statistics.lossless_step(node, inputs)
+            for node, inputs in zip(graph.inputs, samples)
         }
 
         self._assign_slots()
@@ -96,6 +98,11 @@ class Scaler:
     def average_poolings(self, cluster: Tensor) -> list[Node]:
         averages = [node for node in self.graph.nodes if isinstance(node, Pooling) and node.op.kind == "avg"]
         return [node for node in averages if torch.isin(self.slots.of_values[node], cluster).any()]
+
+    def holds_sensor_integers(self, cluster: Tensor) -> bool:
+        """Whether the cluster's range is that of a sensor, which nothing may change."""
+        kept = [node for node in self.graph.inputs if isinstance(node, SensorInput)]
+        return any(self.slots.of_channels[node][0] in cluster for node in kept)
 
     def ranges(self, equalization: Equalization) -> Tensor:
         """A range for each slot. A cluster's best ranges depend on its neighbours', so there are three passes."""

@@ -101,6 +101,8 @@ def assign_slots(graph: FloatGraph, observed: Mapping[Node, Observed]) -> Slots:
             channel_slots = count + torch.arange(node.shape[node.channel_axis])
             of_channels[node] = channel_slots
             count += len(channel_slots)
+        elif isinstance(node, Weighted) and len(node.weight) > len(channel_slots):  # a copy with a constant channel
+            channel_slots = torch.cat([channel_slots, channel_slots[:1]])
         if isinstance(node, Input) and not _has_unlike_channels(observed[node]):
             sets.merge(channel_slots.tolist())
         of_values[node] = _for_all_values(channel_slots, node)

@@ -55,6 +55,8 @@ def unweighted_result(node: Node, operands: list[Tensor], ranges: Tensor) -> Ten
         return kernels.round_mean(node.op, node.compute(operands[0] * 128)) / 128
     if isinstance(node, Sum):
         return node.compute(*operands).clamp(-1, TOP)
+    if isinstance(node, Weighted) and node.bias is not None:  # a copy with a constant channel
+        return node.accumulate(operands[0], node.weight, node.bias.sign())
     return node.compute(*operands)
 
 
@@ -111,7 +113,7 @@ def _narrowed_for_averages(scaler: Scaler, best: Plan, probe: Samples) -> Plan:
     So ahead of it, a narrower range than the values need may lower the noise.
     """
     for cluster in scaler.slots.clusters:
-        if not scaler.average_poolings(cluster):
+        if not scaler.average_poolings(cluster) or scaler.holds_sensor_integers(cluster):
             continue
         start = best.ranges
         for factor in _NARROWINGS:

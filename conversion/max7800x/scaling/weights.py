@@ -94,8 +94,13 @@ class WeightFitter:
 
 
 def of_copy(layer: Weighted, bits: int) -> ScaledWeights:
-    """The quantizer would stretch a weight of exactly 1 until it saturates. One a little larger is rounded to 1."""
-    return ScaledWeights(layer.weight * (1 + 0.4 * 2.0 ** (2 - bits)), bias=None, exponent=-1, bits=bits)
+    """The quantizer would stretch a weight of exactly 1 until it saturates. One a little larger is rounded to 1.
+
+    A copy's bias is 0, but for a constant channel, where it stands for the lowest integer.
+    """
+    almost_one = 1 + 0.4 * 2.0 ** (2 - bits)
+    bias = None if layer.bias is None else layer.bias.sign() * almost_one
+    return ScaledWeights(layer.weight * almost_one, bias, exponent=-1, bits=bits)
 
 
 def for_training(scaled: ScaledWeights, bits: int) -> tuple[Tensor, Tensor | None, float]:

@@ -6,7 +6,7 @@ import numpy as np
 
 from bittrue.conversion.float_graph.graph import FloatGraph
 from bittrue.conversion.float_graph.nodes import Node, Weighted, glue_op
-from bittrue.conversion.tflite_micro.nodes import Convolution, builtin_kind
+from bittrue.conversion.tflite_micro.nodes import ConstantChannel, Convolution, builtin_kind
 from bittrue.exporter.tflite.layout import channels_last, graph_order
 from bittrue.files.values import Array, Shape
 from bittrue.graph import ops
@@ -24,7 +24,7 @@ def wanted_sequence(graph: FloatGraph, node: Node) -> Array | None:
         reader = next(iter(graph.readers(node)), None)
         if not isinstance(reader, Node):
             return None
-        if isinstance(reader, Convolution) or builtin_kind(reader) in _IMAGE_BUILTINS:
+        if isinstance(reader, Convolution | ConstantChannel) or builtin_kind(reader) in _IMAGE_BUILTINS:
             return indices.transpose(channels_last(ops.Value(indices.shape))).ravel()
         op = glue_op(reader)
         if isinstance(op, ops.Transpose):

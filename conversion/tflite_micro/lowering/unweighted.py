@@ -12,7 +12,7 @@ from bittrue.conversion.float_graph.nodes import Glue, Node, QdqPair, Sum
 from bittrue.conversion.tflite_micro.lowering.int8_builder import has_only_int8_kernel, quantization_of
 from bittrue.conversion.tflite_micro.lowering.through_int8 import through_int8
 from bittrue.conversion.tflite_micro.lowering.writer import Int8Writer, height_and_width, in_order, laid_out
-from bittrue.conversion.tflite_micro.nodes import Builtin, builtin_kind
+from bittrue.conversion.tflite_micro.nodes import Builtin, ConstantChannel, builtin_kind
 from bittrue.conversion.tflite_micro.scales import Quantization, fixed_quantization, limits_to_enforce
 from bittrue.exporter.tflite import layout
 from bittrue.exporter.tflite.layout import LaidOut, Positions
@@ -198,6 +198,16 @@ def qdq_pair(writer: Int8Writer, node: QdqPair, operand: LaidOut) -> None:
     result = writer.builder.clamp_to_real(result, *limits_to_enforce(node))
     # The same object is kept if possible, since it remembers the orders that it has been moved to.
     writer.results[node] = operand if result is operand.tensor else replace(operand, tensor=result)
+
+
+def constant_channel(writer: Int8Writer, node: ConstantChannel, operand: LaidOut) -> None:
+    builder = writer.builder
+    image = layout.image_of(builder, operand)
+    height, width, channels = image.shape
+    paddings = builder.constant(((0, 0), (0, 0), (0, 0), (0, 1)), np.int32)
+    value = builder.quantized_constant(node.value, quantization_of(image))
+    widened = builder.op("PADV2", image, paddings, value, shape=(height, width, channels + 1))
+    writer.results[node] = in_order(widened, node, layout.channels_last(operand.value))
 
 
 def glue(writer: Int8Writer, node: Glue, *operands: LaidOut) -> None:

@@ -7,7 +7,7 @@ from bittrue.conversion.float_graph.nodes import Activation, Affine, Glue, Input
 from bittrue.conversion.tflite_micro.functions.nodes import Function
 from bittrue.conversion.tflite_micro.lowering import lookahead, sequences, tables, unweighted, weighted
 from bittrue.conversion.tflite_micro.lowering.writer import Int8Writer, in_order
-from bittrue.conversion.tflite_micro.nodes import Builtin, Clamp, Convolution
+from bittrue.conversion.tflite_micro.nodes import Builtin, Clamp, ConstantChannel, Convolution
 from bittrue.exporter.tflite import layout
 from bittrue.files import place
 from bittrue.files.tflite.model import Tensor
@@ -23,6 +23,7 @@ _RULES: dict[type[Node], Callable[..., None]] = {
     Activation: unweighted.clamp,
     Clamp: unweighted.clamp,
     QdqPair: unweighted.qdq_pair,
+    ConstantChannel: unweighted.constant_channel,
     Glue: unweighted.glue,
     Function: tables.function,
     **sequences.RULES,
