@@ -60,7 +60,7 @@ test-runtimes: $(INSTALLED)
 
 test-generator: $(INSTALLED)
 	test -n "$$BITTRUE_GENERATOR" || { echo "Set BITTRUE_GENERATOR to the folder of ai8x-synthesis."; exit 2; }
-	$(BIN)/pytest --quiet --numprocesses auto tests/targets tests/exporter/description tests/conversion
+	$(BIN)/pytest --quiet --numprocesses auto tests/targets tests/exporter/description tests/exporter/firmware tests/conversion
 
 bench: $(INSTALLED)
 	$(BIN)/python benchmarks/simulation.py

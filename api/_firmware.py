@@ -12,7 +12,7 @@ from bittrue.importer.source import Source, split_source
 from bittrue.simulator.firmware import writing
 from bittrue.simulator.firmware.writing import FirmwareResult
 from bittrue.simulator.loading.file_or_object import LoadArguments
-from bittrue.simulator.loading.objects import AnyModel, as_model
+from bittrue.simulator.loading.objects import AnyModel, as_model, without_conversion
 from bittrue.simulator.loading.sources import open_with_example, require_weights
 
 
@@ -33,17 +33,17 @@ def firmware(
 ) -> FirmwareResult:
     """Write the C code around the network for a board: encoding, running, decoding, and with `golden` a self-test.
 
-    `model` is a module, a loaded model, or a file or converted folder with the arguments of `bittrue.load`. `example`
-    is a batch, which only a chip model that was not converted needs, for its shape. `description` is the network.yaml
-    that a chip's cnn.c is generated from. Every file, symbol and macro starts with `name`. Only files that this
-    function wrote and nobody has changed are replaced, unless `force` is set.
+    `model` is a module, a loaded model, a conversion, or a file or folder with the arguments of `bittrue.load`.
+    `example` is a batch, which only a chip model that was not converted needs, for its shape. `description` is the
+    network.yaml that a chip's cnn.c is generated from. Every file, symbol and macro starts with `name`. Only files that
+    this function wrote and nobody has changed are replaced, unless `force` is set.
     """
     description_path = None if description is None else Path(description)
     golden_path = None if golden is None else Path(golden)
     if not isinstance(model, str | os.PathLike):
         LoadArguments(checkpoint, device, args, avg_pool_rounding, no_bias).require_none()
         request = writing.claim(Path(folder), name, golden_path, Overwrite(force))
-        return writing.write(as_model(model, example), None, description_path, request)
+        return writing.write(as_model(without_conversion(model), example), None, description_path, request)
 
     model_file, _ = split_source(model)
     request = writing.claim(Path(folder), name, golden_path, Overwrite(force).protecting(model_file))

@@ -1,6 +1,5 @@
 """`bittrue firmware`."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -31,7 +30,7 @@ def firmware(
 
     request = writing.claim(output, name, golden, overwrite)
     source, description = writing.with_description(model.source(), description)
-    subject = replace(model, model=str(source.model), checkpoint=source.checkpoint).open(checks_placement=False)
+    subject = model.open(model=source.model, checks_placement=False)
     result = writing.write(subject.model, source, description, request)
     out.say(f"Wrote {', '.join(path.name for path in result.files)} in {result.folder}, for {result.device}.")
     for note in result.notes:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from bittrue.exporter.firmware.loops import for_each_row
-from bittrue.exporter.firmware.selection import Copies, Selection, Source
+from bittrue.exporter.firmware.selection import Copies, Selection
 from bittrue.files.values import Array
 
 # Gives the C expression of a value, from its source and the C expressions of its position and, if asked for, channel.
@@ -23,7 +23,7 @@ def _constant_statements(selection: Selection, target: str, offset: int, literal
 
 
 def _copy_statements(copies: Copies, target: str, offset: int, read: Read, channels: Array | None) -> str:
-    source: Source = copies.source
+    source = copies.source
     columns = [copies.destinations + offset, copies.positions]
     if channels is not None:
         columns.append(channels[copies.positions])

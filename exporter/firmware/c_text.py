@@ -65,7 +65,10 @@ def c_type(dtype: object) -> str:
 
 def float_literal(number: float) -> str:
     """The fewest digits that give the same float32 again."""
-    return f"{np.float32(number)!s}f"
+    value = np.float32(number)
+    if value == 0 or 1e-4 <= abs(value) < 1e12:
+        return f"{np.format_float_positional(value, trim='0')}f"
+    return f"{np.format_float_scientific(value, trim='0')}f"
 
 
 def plus(number: int) -> str:

@@ -101,7 +101,7 @@ class Entry:
         return "readings" if self.takes_readings else "x"
 
 
-def channel_of_each_value(encoding: InputEncoding) -> Array:
+def _channel_of_each_value(encoding: InputEncoding) -> Array:
     """In the shape of the float model's input."""
     if not encoding.shape:
         return np.zeros((), np.int64)
@@ -166,7 +166,7 @@ def _float_entry(encoding: InputEncoding, number: str) -> tuple[Entry, str]:
     return entry, paragraphs(["\n".join(constants), quantize])
 
 
-def levels_of_readings(encoding: InputEncoding) -> tuple[Array, Array]:
+def _levels_of_readings(encoding: InputEncoding) -> tuple[Array, Array]:
     """Every reading of the sensor, and the network's integer for it: a row for each channel, or one for all."""
     assert encoding.sensor is not None
     limits = np.iinfo(encoding.sensor.dtype)
@@ -190,7 +190,7 @@ def _reading_conversion(encoding: InputEncoding, number: str) -> tuple[str, bool
     if encoding.sensor_shift is not None:
         return f"({c_type(encoding.dtype)})({{value}}{plus(encoding.sensor_shift)})", False, ""
 
-    readings, levels = levels_of_readings(encoding)
+    readings, levels = _levels_of_readings(encoding)
     is_per_channel = len(levels) > 1
     rows = slice(None) if is_per_channel else 0
     if len(readings) <= 256:
@@ -255,7 +255,7 @@ class Encoder:
     def _body(self, entry: Entry) -> str:
         shape = self.encoding.shape
         positions = np.arange(math.prod(shape)).reshape(shape)
-        channels = channel_of_each_value(self.encoding)
+        channels = _channel_of_each_value(self.encoding)
         if entry.is_interleaved:
             positions = np.moveaxis(positions.reshape(*shape[1:], shape[0]), -1, 0)
             channels = np.moveaxis(channels, 0, -1)

@@ -2,15 +2,18 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from bittrue.exporter.firmware.assignments import assignments
 from bittrue.exporter.firmware.c_text import fill, indented
+from bittrue.exporter.firmware.loops import for_each_row
 from bittrue.exporter.firmware.selection import Selection
 from bittrue.files import UnsupportedError
 from bittrue.files.values import Shape
 from bittrue.graph.encoding import HostCall, Move, Reshape
+from bittrue.graph.encoding.host_calls import slices_of
 
 Step = HostCall | Move
 
@@ -139,10 +142,26 @@ def _for_each_line(call: HostCall, shape: Shape, operand: str, target: str) -> s
     return f"for (int i = 0; i < {outer * inner}; i++) {{\n{indented(lines)}\n}}"
 
 
+def _on_a_part(call: HostCall, shape: Shape, operand: str) -> str:
+    """The part is copied out, put through the call, and copied back."""
+    positions = np.arange(math.prod(shape)).reshape(shape)[slices_of(call.part)]
+    columns = [np.arange(positions.size), positions.ravel()]
+    statements = [
+        f"static float $net_part[{positions.size}];",
+        for_each_row(columns, f"$net_part[{{0}}] = {operand}[{{1}}];".format),
+        _statements(replace(call, part=()), positions.shape, "$net_part", "$net_part"),
+        for_each_row(columns, f"{operand}[{{1}}] = $net_part[{{0}}];".format),
+    ]
+    block = "\n".join(statements)
+    return f"{{\n{indented(block)}\n}}"
+
+
 def _statements(step: Step, shape: Shape, operand: str, target: str) -> str:
     if not isinstance(step, HostCall):
         selection = Selection.whole(shape).moved([step])
         return assignments(selection, target, lambda _, position: f"{operand}[{position}]")
+    if step.part:
+        return _on_a_part(step, shape, operand)
     if step.name in _ALONG_AN_AXIS:
         return _for_each_line(step, shape, operand, target)
     if _variant(step) not in _EXPRESSIONS:

@@ -294,8 +294,8 @@ def _require_whole_input(network: Network) -> None:
         )
 
 
-def runtime(network: Network, generator_options: list[str]) -> Runtime:
-    """The placement must be right."""
+def runtime(network: Network, description: str, generator_options: list[str]) -> Runtime:
+    """The placement must be right. `description` says in plain text which one it is."""
     _require_whole_input(network)
     declarations, definitions, starts = _loading(network)
     is_unloaded_rightly = not unloads_wrongly(network) and "unload" not in network.description.written
@@ -305,7 +305,6 @@ def runtime(network: Network, generator_options: list[str]) -> Runtime:
         origin = "what $net_unload wrote. Do not use cnn_unload, which returns these outputs wrongly or otherwise"
         notes.append("Read the outputs with $net_unload or $net_run: cnn_unload returns them wrongly or otherwise.")
 
-    description = as_plain_text(network.description.path.name)
     options = f", with {' '.join(generator_options)}" if generator_options else ""
     set_up = (
         f"In $net_run.c, which needs the cnn.c that the vendor's generator writes from {description}{options}. "

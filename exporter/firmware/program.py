@@ -33,6 +33,7 @@ class Runtime:
     files: dict[str, str]  # the others, by their names
     output_origin: str  # completes the sentence "`output` is ..."
     notes: tuple[str, ...] = ()  # for the user
+    model_file: bytes = b""  # what the array `$net_model` holds, if there is one
 
 
 @dataclass(frozen=True)

@@ -46,9 +46,9 @@ static uint32_t $net_crc32(const void *data, size_t size)
     return ~crc;
 }
 
-static int $net_complain(const char *function)
+static int $net_complain(const char *place)
 {
-    $NET_PRINTF("Data mismatch in %s\\n", function);
+    $NET_PRINTF("Data mismatch in %s\\n", place);
     return 1;
 }
 
@@ -81,7 +81,7 @@ static int $net_test_decoding(int vector)
 int $net_selftest(void)
 {
     int complaints = 0;
-    for (int vector = 0; vector < $NET_TEST_VECTORS; vector++) {
+${model_check}    for (int vector = 0; vector < $NET_TEST_VECTORS; vector++) {
         if (${init_condition}$net_init() != $NET_OK) {
             $NET_PRINTF("$net_init failed\\n*** FAIL ***\\n");
             return $NET_FAILED;
@@ -97,6 +97,12 @@ int $net_selftest(void)
     $NET_PRINTF("%s\\n", complaints ? "*** FAIL ***" : "*** PASS ***");
     return complaints ? $NET_FAILED : $NET_OK;
 }
+"""
+
+_MODEL_CHECK = """\
+/* A weight that is off by one step need not show in any output. */
+if ($net_crc32($net_model, sizeof $net_model) != ${crc})
+    complaints += $net_complain("$net_model");
 """
 
 _ENCODING = """\
@@ -237,7 +243,7 @@ class _Writer:
             "member": f" int32_t values[{expected.shape[1]}];",
         }
 
-    def write(self, encoders: list[Encoder]) -> SelfTest:
+    def write(self, encoders: list[Encoder], model_file: bytes) -> SelfTest:
         vectors = self._vectors
         encodings, arguments = zip(*map(self._input, encoders, vectors.inputs))
         fields = self._outputs()
@@ -256,6 +262,7 @@ class _Writer:
             before_outputs=fields["before_outputs"],
             outputs=indented(fields["outputs"]),
             decode="$net_dequantize" if decode.has_host_calls(self._program) else "$net_decode",
+            model_check=indented(fill(_MODEL_CHECK, crc=f"{zlib.crc32(model_file):#x}u")) if model_file else "",
             init_condition="" if vectors.starts_afresh else "vector == 0 && ",
             inputs=", ".join(arguments),
         )
@@ -263,5 +270,6 @@ class _Writer:
         return self._result
 
 
-def self_test(program: Program, encoders: list[Encoder], vectors: Vectors) -> SelfTest:
-    return _Writer(program, vectors).write(encoders)
+def self_test(program: Program, encoders: list[Encoder], vectors: Vectors, model_file: bytes) -> SelfTest:
+    """`model_file` is empty unless the program has the array `net_model`."""
+    return _Writer(program, vectors).write(encoders, model_file)

@@ -61,7 +61,7 @@ def write(program: Program, runtime: Runtime, vectors: selftest.Vectors | None, 
     further_files = dict(runtime.files)
     notes = list(runtime.notes)
     if vectors is not None:
-        test = selftest.self_test(program, encoders, vectors)
+        test = selftest.self_test(program, encoders, vectors, runtime.model_file)
         declarations.append(selftest.DECLARATION)
         further_files["$net_selftest.c"] = test.text
         notes += _notes_on(test, len(vectors.inputs[0]))

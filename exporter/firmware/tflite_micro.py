@@ -125,7 +125,7 @@ def _arena_macro(network: Network) -> tuple[str, str]:
     """Its definition, and a note on it for the user."""
     allowance = allowance_bytes(network)
     by_core = measured_bytes(network)
-    remark = "$net_arena_used_bytes tells what a build needs. To save RAM, define $NET_ARENA_BYTES as little more."
+    remark = "$net_arena_used_bytes tells what a build needs. To save RAM, define $NET_ARENA_BYTES a little higher."
     lines = ["#ifndef $NET_ARENA_BYTES"]
     general = f"#define $NET_ARENA_BYTES {allowance} /* a generous allowance, for any kernels and for 64-bit hosts */"
     if not by_core:
@@ -190,4 +190,4 @@ def runtime(program: Program, content: bytes, network: Network, build: MicroBuil
         "$net_run.cpp": _run_file(program, network, build),
     }
     origin = "a $net_output_t" if len(network.outputs) > 1 else "a $net_output_t, or the output tensor's data"
-    return Runtime(paragraphs(declarations), "", files, origin, notes=(arena_note,))
+    return Runtime(paragraphs(declarations), "", files, origin, notes=(arena_note,), model_file=content)

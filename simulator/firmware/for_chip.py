@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from bittrue.exporter.firmware import max7800x
+from bittrue.exporter.firmware.c_text import as_plain_text
 from bittrue.exporter.firmware.program import ModelOutput, Program
 from bittrue.exporter.firmware.selection import Selection
 from bittrue.files import InputError, MismatchError, PathLike, UnsupportedError, muted
@@ -38,10 +39,6 @@ from bittrue.targets.max7800x.placement.steps import Network, Step
 
 _TRAINING_UNIT = 1 / 128  # what one of the chip's 8-bit steps is worth while a model trains
 _PIXELS = Sensor("uint8", scale=_TRAINING_UNIT, offset=-1.0)  # as --input-range uint8 reads them
-_PLANNED = (
-    "The addresses are those of the network.yaml that bittrue describe writes for this model, and suit no other. "
-    "If you generate cnn.c from a description of your own, name that in --description."
-)
 
 
 @dataclass(frozen=True)
@@ -166,7 +163,6 @@ def job_for(model: Model, file: DescriptionFile | None, subject: str) -> Job:
     """Without a `file`, a model that is no description gets the one that `describe` would write."""
     if device_of(model).capacity is None:
         raise UnsupportedError(f"the memory of the {model.target.name} is not known. Use a MAX78000 or MAX78002.")
-    notes = []
     matching = None
     if isinstance(model, Described):
         if file is not None:
@@ -178,7 +174,6 @@ def job_for(model: Model, file: DescriptionFile | None, subject: str) -> Job:
     else:
         with muted():
             matching, described = _matched(model, *_planned(model))
-        notes.append(_PLANNED)
     fault = first_fault(described)
     if fault:
         raise MismatchError(fault)
@@ -205,5 +200,14 @@ def job_for(model: Model, file: DescriptionFile | None, subject: str) -> Job:
             "model, and convert it again."
         )
     program = Program(subject, encoding, max7800x.device_outputs(network), tuple(outputs), has_own_order=True)
-    runtime = max7800x.runtime(network, placement.options)
-    return Job(model, program, runtime, (*notes, *cautions.not_checked(network)), other_form)
+    notes = list(cautions.not_checked(network))
+    origin = as_plain_text(described.description.path.name)
+    if matching is not None and file is None:
+        writer = "describe" if model.conversion is None else "convert"
+        origin = f"the network.yaml that bittrue {writer} writes for this model"
+        notes.append(
+            f"The addresses are those of {origin}, and suit no other. If you generate cnn.c from a description of "
+            "your own, name that in --description."
+        )
+    runtime = max7800x.runtime(network, origin, placement.options)
+    return Job(model, program, runtime, tuple(notes), other_form)

@@ -9,6 +9,7 @@ from bittrue.files.tflite.reader import read_network
 from bittrue.files.values import without_batch_axis
 from bittrue.graph.encoding import Encoding, OutputDecoding
 from bittrue.graph.model import Model
+from bittrue.simulator.builds.hazards import hazards_of
 from bittrue.simulator.firmware.job import Job, encoding_of_conversion
 from bittrue.targets.tflite_micro.target import MicroBuild
 
@@ -37,4 +38,9 @@ def job_for(model: Model, content: bytes, build: MicroBuild, subject: str) -> Jo
             f"The file ends in float operators ({listing(dict.fromkeys(model.tail.calls))}). tflite-micro computes "
             "those, and their last bits may differ from bittrue's."
         )
+    defects = [hazard for hazard in hazards_of(model) or () if not hazard.is_simulated]
+    if defects:
+        libraries = listing(dict.fromkeys(place for hazard in defects for place in hazard.where))
+        layers = listing(dict.fromkeys(hazard.layer for hazard in defects))
+        notes.append(f"Some kernels ({libraries}) stop on {layers} or get that wrong. bittrue inspect gives remedies.")
     return Job(model, program, runtime, tuple(notes))

@@ -13,6 +13,7 @@ from bittrue.simulator.golden.finding import MANIFEST, holds_a_set
 from bittrue.simulator.golden.header import chip_outputs
 from bittrue.simulator.golden.model_check import check_model
 from bittrue.simulator.golden.store import GoldenSet
+from bittrue.targets.max7800x.described import Described
 
 
 def read_set(folder: Path) -> GoldenSet:
@@ -61,10 +62,10 @@ def vectors_of(golden: GoldenSet, job: Job) -> Vectors:
         return Vectors(golden.inputs, chip_outputs(golden), _dequantized(job, golden.expected.outputs), starts_afresh)
 
     if job.other_form is None or _difference(golden, job.other_form.model) is not None:
-        raise InputError(
-            f"{golden.folder}: is not a set of this model: {difference}. Record one with bittrue golden record. If the "
-            "model was meant to change, run bittrue golden update."
-        )
+        remedy = "Record one with bittrue golden record. If the model was meant to change, run bittrue golden update."
+        if isinstance(job.model, Described) and "firmware" not in golden.manifest:
+            remedy += " For a set of the model file, name that as MODEL, and the description in --description."
+        raise InputError(f"{golden.folder}: is not a set of this model: {difference}. {remedy}")
     graph = job.model.graph
     (rows,) = golden.inputs
     inputs = (rows.reshape(len(rows), *job.model.input_shapes[0]),)

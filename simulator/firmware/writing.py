@@ -30,11 +30,16 @@ class FirmwareResult:
     device: str
     name: str
     files: list[Path]
-    exact: bool  # False if `net_decode` may differ from Python in a last bit, or stops early. The notes say which
+    caveats: list[str]  # where `net_decode` may differ from Python in a last bit, or stops early
     notes: list[str]
 
+    @property
+    def exact(self) -> bool:
+        return not self.caveats
+
     def to_json(self) -> dict[str, Any]:
-        return {**vars(self), "folder": str(self.folder), "files": [str(path) for path in self.files]}
+        files = [str(path) for path in self.files]
+        return {**vars(self), "folder": str(self.folder), "files": files, "exact": self.exact}
 
 
 @dataclass(frozen=True)
@@ -113,6 +118,6 @@ def write(model: Model, source: Source | None, description: Path | None, request
         device=model.target.name,
         name=request.name,
         files=[request.folder / name for name in contents],
-        exact=not written.caveats,
+        caveats=written.caveats,
         notes=[*job.notes, *written.notes],
     )

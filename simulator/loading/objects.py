@@ -101,6 +101,12 @@ def _is_conversion(model: Any) -> bool:
     return not callable(model) and all(hasattr(model, name) for name in ("model", "encoding", "encode", "decode"))
 
 
+def without_conversion(model: Any) -> AnyModel:
+    """The integer model of a result of `bittrue.convert`. Anything else is returned as it is."""
+    unwrapped: AnyModel = model.model if _is_conversion(model) else model
+    return unwrapped
+
+
 def range_by_first_batch(model: Any, batches: Iterable[Any]) -> tuple[str | None, Iterable[Any]]:
     """The input range for labelled batches that come without one, if their type tells it, and the same batches.
 

@@ -66,7 +66,8 @@ def _function(text, name):
 
 def vendor_source(firmware):
     """The generator's `load_input` and `cnn_unload` as they are, except that their addresses lead to the mock."""
-    main, cnn = (firmware / "main.c").read_text(), (firmware / "cnn.c").read_text()
+    main = "".join(path.read_text() for path in firmware.glob("main*.c"))
+    cnn = (firmware / "cnn.c").read_text()
     arrays = re.findall(r"^static const uint32_t input_\d+\[\] = .*$", main, re.MULTILINE)
     functions = [_function(cnn, "memcpy32"), _function(main, "load_input"), _function(cnn, "cnn_unload")]
     text = "\n".join([f'#include "{firmware / "sampledata.h"}"', "#define CNN_OK 1", *arrays, *functions])

@@ -42,7 +42,7 @@ def _lasting_bytes(operator: Operator) -> int:
             size += _SOFTMAX_TABLES
         case "ASSIGN_VARIABLE":
             size += sum(estimate.tensor_bytes(tensor) for tensor in operator.inputs[1:] if tensor is not None)
-        case "FULLY_CONNECTED" | "SVDF":  # a sum for each row of weights
+        case "SVDF":  # a sum for each row of weights
             size += _INT64 * sum(tensor.shape[0] for tensor in operator.inputs[1:2] if tensor is not None)
         case "UNIDIRECTIONAL_SEQUENCE_LSTM":
             size += _LSTM_DATA + _LSTM_SUMS * round_up(_INT64 * operator.outputs[0].shape[-1])

@@ -127,6 +127,8 @@ HOST_STEPS = [
     (call("div", other=0.7, rounding_mode="trunc"),),
     (call("clamp", max=0.1),),
     (call("clamp", min=0.1),),
+    (HostCall("softmax", {"axis": 1}, part=((0, 3), (1, 4), (2, 4))),),
+    (HostCall("neg", part=((1, 2), (0, 4), (0, 5))), HostCall("softsign", part=((0, 3), (0, 4), (4, 5)))),
     (call("mul", other=0.1), call("add", other=0.3, alpha=3), call("rsub", other=1, alpha=0.7)),
     (call("neg"), Transpose((2, 0, 1)), call("argmax", axis=0, keepdim=True), call("mul", other=2)),
 ]
@@ -175,8 +177,7 @@ def test_loops_visit_any_rows_once():
 def converted(model, shape, device, folder):
     x = torch.randn(8, *shape) + 0.3
     result = bittrue.convert(lively(model), [x], device)
-    result.save(folder / "converted", x)
-    bittrue.firmware(result.model, folder)
+    bittrue.firmware(result, folder)
     return result, x.numpy()
 
 
