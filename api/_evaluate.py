@@ -39,7 +39,7 @@ def evaluate(
     `metric` is "top1", "iou" or "mse", of the first output, or an object with torchmetrics' `update` and `compute`,
     or its class. What has the label `ignore_label` is left out. `unfold` undoes `ai8x.fold` on the first output.
     `float_model` is scored beside it: the trained module, or what a conversion or a quantized ONNX file was made from,
-    as a module or as the path of an ONNX file.
+    as a module or as the path of an ONNX or TFLite file.
 
     One output, or one channel, is class 1 where it exceeds `threshold`: by default 0.5 after a sigmoid. For any other
     it must be given, such as 0 for a logit. A standard int8 model's output is compared as a real number.

@@ -20,7 +20,7 @@ _WIDEST_MATRIX = 24
 _LABELS = "The right answer for each input: numbers, names or one-hot. Default: those of the inputs' folder or dataset."
 _FLOAT = (
     "Also score the float model: a trained checkpoint. For a converted model or a quantized ONNX file, the float ONNX "
-    "file or its weights."
+    "or TFLite file, or the weights."
 )
 
 

@@ -1,6 +1,6 @@
 """Opens the float model that `--float` names, to be scored beside the quantized one or compared with it.
 
-For a converted model on real data, or a quantized ONNX file, that is the ONNX file or the torch model that it came
+For a converted model on real data, or a quantized ONNX file, that is the file or the torch model that it came
 from. For any other, it is the same model file with its trained checkpoint.
 """
 
@@ -32,18 +32,18 @@ def named_float_model(
     `weights` is the value of --float. `model_file` is that of --float-model, whose factory gets the `arguments`.
     """
     is_real = inputs.coding is not None or inputs.model.target.has_ports_of_float_model
-    is_onnx = weights is not None and weights.suffix.lower() == ".onnx"
-    if model_file and (weights is None or is_onnx):
+    is_whole_model = weights is not None and (weights.suffix.lower() == ".onnx" or names_tflite(weights))
+    if model_file and (weights is None or is_whole_model):
         raise InputError(
-            f"--float-model {model_file}: needs its weights as --float FILE. An ONNX file needs only --float."
+            f"--float-model {model_file}: needs its weights as --float FILE. An ONNX or TFLite file needs only --float."
         )
-    if (model_file or is_onnx) and not is_real:
+    if (model_file or is_whole_model) and not is_real:
         raise InputError(
             f"{model_file or weights}: can be scored only beside a model that bittrue convert wrote, on float inputs. "
             "Give those, with --input-range real, or as --float the trained checkpoint of the chip's model."
         )
 
-    if weights is None or is_onnx:
+    if weights is None or is_whole_model:
         yield weights
     elif model_file:
         from bittrue.conversion.from_torch.loading import float_model  # which needs torch

@@ -141,9 +141,8 @@ def _pad(call: Call) -> Tensor:
     axes = [axis % x.ndim for axis in call.numbers(3, default=range(x.ndim))]
     widths = dict(zip(axes, zip(pads[: len(axes)], pads[len(axes) :])))
     if mode == "constant":
-        return windows.padded(
-            x, [widths.get(axis, (0, 0)) for axis in range(x.ndim)], mode, *call.numbers(2, default=[0])
-        )
+        (value,) = call.numbers(2, default=[0])
+        return windows.padded(x, tuple(widths.get(axis, (0, 0)) for axis in range(x.ndim)), mode, value)
     for axis in (axis for axis, width in widths.items() if any(width)):
         x = picked(x, axis, np.pad(np.arange(x.shape[axis]), widths[axis], mode))
     return x

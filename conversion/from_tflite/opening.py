@@ -10,7 +10,6 @@ from onnx import helper
 
 from bittrue.conversion.from_onnx.source_file import Original, SourceFile
 from bittrue.conversion.from_tflite import dilations, forms
-from bittrue.conversion.from_tflite.litert_run import LiteRTRun
 from bittrue.files import InputError, PathLike, UnsupportedError, onnx_metadata, place, reading
 from bittrue.files.tflite.model import Network, Operator, Tensor
 from bittrue.files.tflite.reader import read_network
@@ -20,6 +19,7 @@ from bittrue.graph import in_onnx
 from bittrue.importer.source import tflite_content
 from bittrue.importer.tflite import naming
 from bittrue.importer.tflite.float_forms import OnnxWriter
+from bittrue.simulator.engines.litert.float_file import FloatTFLiteFile
 from bittrue.targets.tflite_micro.arithmetic import ACTIVATION_LIMITS
 
 _QUANTIZED = ("int4", "int8", "uint8", "int16")
@@ -87,12 +87,12 @@ def _dequantize_in_place(weights: Tensor) -> None:
     weights.set_quantization([])
 
 
-def _settle_shapes_and_constants(network: Network, litert: LiteRTRun) -> None:
+def _settle_shapes_and_constants(network: Network, litert: FloatTFLiteFile) -> None:
     """Give each result its true shape, and those that do not depend on the inputs their values, in place."""
     varying = {tensor for operator in _varying_operators(network).values() for tensor in operator.outputs}
     results = [tensor for operator in network.operators for tensor in operator.outputs]
     inputs = [np.zeros(tensor.shape, tensor.dtype) for tensor in network.inputs]
-    for tensor, values in zip(results, litert.once(inputs, results)):
+    for tensor, values in zip(results, litert.run_once(inputs, results)):
         tensor.shape = values.shape
         if tensor not in varying:
             tensor.data = Tensor.constant(tensor.name, values).data
@@ -146,10 +146,10 @@ def _translated(network: Network) -> tuple[onnx.ModelProto, dict[str, Tensor]]:
 
 
 def _run_original(
-    litert: LiteRTRun, tensors: Mapping[str, Tensor], names: Sequence[str], batch: Sequence[Array]
+    litert: FloatTFLiteFile, tensors: Mapping[str, Tensor], names: Sequence[str], batch: Sequence[Array]
 ) -> dict[str, Array]:
     own_names = [name for name in names if name in tensors]
-    return dict(zip(own_names, litert.on_batch(batch, [tensors[name] for name in own_names])))
+    return dict(zip(own_names, litert.run(batch, [tensors[name] for name in own_names])))
 
 
 def open_tflite(path: PathLike) -> SourceFile:
@@ -167,7 +167,7 @@ def open_tflite(path: PathLike) -> SourceFile:
         if any(operator.kind == _LSTM for operator in network.operators):
             notes.append(_STATE_NOTE)
 
-    litert = LiteRTRun(content, network, path)
+    litert = FloatTFLiteFile(content, network, path)
     with reading(path, "a TFLite model"):
         _settle_shapes_and_constants(network, litert)
         with place(path):

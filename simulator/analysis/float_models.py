@@ -1,7 +1,7 @@
 """The float model that is scored beside the quantized one, as a function of the same data.
 
-It is one of three things: the ONNX file or the torch module that was converted or quantized, or a module of chip
-layers with its trained weights.
+It is one of three things: the ONNX or TFLite file or the torch module that was converted or quantized, or a module of
+chip layers with its trained weights.
 """
 
 import os
@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from bittrue.files import InputError, PathLike, brief, listing, values
+from bittrue.files import InputError, PathLike, brief, listing, reading, values
 from bittrue.files.values import Array, Arrays, Batch
 from bittrue.graph.model import Model
 from bittrue.graph.port_quantization import PortQuantization, Quantization
+from bittrue.importer.source import names_tflite, tflite_content
 
 if TYPE_CHECKING:
     import onnx
@@ -77,6 +78,17 @@ def _joined(parts: tuple[Array, ...], rows: int) -> Array:
 def onnx_predictor(file: "onnx.ModelProto", path: PathLike, optimize: bool = True) -> Predictor:
     """`path` is only for messages."""
     return _OnnxPredictor(file, path, optimize)
+
+
+def _tflite_predictor(path: PathLike) -> Predictor:
+    from bittrue.files.tflite.reader import read_network
+    from bittrue.simulator.engines.litert.float_file import FloatTFLiteFile
+
+    content = tflite_content(path)
+    with reading(path, "a TFLite model"):
+        network = read_network(content)
+    file = FloatTFLiteFile(content, network, path)
+    return lambda inputs: file.run(inputs, network.outputs)
 
 
 def _module_predictor(module: Any) -> Predictor:
@@ -149,6 +161,8 @@ def open_float_model(float_model: Any, model: Model, on_real_data: bool) -> Pred
 def _plain_predictor(float_model: Any) -> Predictor:
     if not isinstance(float_model, str | os.PathLike):
         return _module_predictor(float_model)
+    if names_tflite(float_model):
+        return _tflite_predictor(float_model)
     from bittrue.files.onnx_reading import read_onnx
 
     return onnx_predictor(read_onnx(float_model), float_model)

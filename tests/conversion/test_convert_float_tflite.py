@@ -1,5 +1,7 @@
 """Converting float TFLite files, against LiteRT on the file itself."""
 
+import json
+
 import numpy as np
 import pytest
 
@@ -30,6 +32,7 @@ def mobile_block(file):
     squeezed = file.op("MEAN", x, [1, 2], shape=[6])
     x = file.op("MUL", x, file.reshape(file.op("LOGISTIC", file.dense(squeezed, 6)), 1, 1, 1, 6))
     x = file.op("PRELU", file.op("GELU", file.conv(x, 4, dilation=2)), file.floats(4, 5, 4))
+    x = file.pool("AVERAGE", x, 2, 1, "SAME")
     x = file.op("GELU", file.pool("AVERAGE", x, 3, 2, "SAME"), approximate=True)
     return [file.dense(file.op("REDUCE_MAX", x, [1, 2], shape=[4]), 3)]
 
@@ -127,6 +130,16 @@ def test_the_command_takes_a_c_array(cli, tmp_path):
     result = bittrue.convert(CASE / "net.tflite", [np.load(CASE / "x.npy")], "tflite-micro")
     assert result.save(tmp_path / "again")[0].read_bytes() == (tmp_path / "out" / "model.tflite").read_bytes()
     assert decibels(np.load(CASE / "expected.npy"), result.predict(np.load(CASE / "x.npy"))[0].detach().numpy()) > 30
+
+
+def test_the_float_file_is_scored_beside_the_result(cli, tmp_path):
+    np.save(tmp_path / "labels.npy", np.load(CASE / "expected.npy").argmax(-1))
+    bittrue.convert(CASE / "net.tflite", [np.load(CASE / "x.npy")], "tflite-micro").save(tmp_path / "out")
+    data = "--inputs", CASE / "x.npy", "--labels", tmp_path / "labels.npy"
+    command = "evaluate", tmp_path / "out" / "model.tflite", *data
+    cli(*command, "--float", CASE / "net.tflite", "--json", tmp_path / "scores.json")
+    assert json.loads((tmp_path / "scores.json").read_text())["float_metrics"]["top1"] == 1
+    assert "Give the float file" in cli(*command, "--float", tmp_path / "out" / "model.tflite", status=2).err
 
 
 def test_a_misreading_is_caught_ahead_of_a_softmax(monkeypatch, tmp_path):
