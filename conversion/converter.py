@@ -124,8 +124,9 @@ def _read(
     try:
         graph, samples = _checked_graph(model, example, given, family)
     except BittrueError:
-        # A sequence model has its fixed batch size in shapes and constants where no other size can be put for it.
-        if not (isinstance(model, OnnxModel) and model.fixed_batch and family.reading_rules.advice.takes_sequences):
+        # A file that moves its batch axis, or merges it with others, has its fixed batch size in shapes and constants
+        # where no other size can be put for it. To see which saturation a file relies on takes a larger batch.
+        if not (isinstance(model, OnnxModel) and model.fixed_batch) or (model.is_quantized and not has_own_scales):
             raise
         model.keep_fixed_batch()
         graph, samples = _checked_graph(model, example, given, family)

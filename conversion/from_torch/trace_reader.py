@@ -55,7 +55,7 @@ def read(model: nn.Module, example: Sequence[Tensor], rules: ReadingRules) -> Fl
             problems = {f"'{name}'": text for name, text in decomposing.refusals.items()}
             raise refusals.refuse(model, rules.advice, problems) from error
         raise
-    batch_first = with_batch_first(traced) if rules.advice.takes_sequences else BatchFirstTrace(traced)
+    batch_first = with_batch_first(traced)
     for step in batch_first.trace.steps:
         if step.name in decomposing.refusals:
             batch_first.refused[step] = decomposing.refusals[step.name]

@@ -105,7 +105,7 @@ def test_what_the_version_converter_gets_wrong_is_caught(monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize("device", ["tflite-micro", "MAX78000"])
-@pytest.mark.parametrize("case", ["opset-9"])
+@pytest.mark.parametrize("case", ["opset-9", "fixed-batch-shuffle"])
 def test_the_cases(case, device):
     assert_converts(CASES / case / "float.onnx", device, np.load(CASES / case / "x.npy"))
 
