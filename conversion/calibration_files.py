@@ -79,7 +79,7 @@ class CalibrationFiles:
             return tuple(array.shape[1:] for array in arrays)
         if not isinstance(model, OnnxModel):
             return _shapes_for_module(model, arrays)
-        declared = [shape[1:] for shape in model.declared]
+        declared = [port.shape[1:] for port in model.ports]
         declared += [()] * len(arrays)  # the conversion reports a wrong number of files
         return tuple(_shape_for_port(array, port) for array, port in zip(arrays, declared))
 

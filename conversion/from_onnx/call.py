@@ -12,19 +12,25 @@ from bittrue.conversion.from_torch.annotations import attach_scales
 from bittrue.files import UnsupportedError
 from bittrue.files.values import Array
 
+NO_LIMIT = 1e38  # exporters write float32's largest value for a limit that is left out
+
 
 @dataclass(frozen=True)
 class Call:
     operands: Sequence[Any]  # None for one that is left out
     attributes: dict[str, Any]
     opset: int
-    results: int
+    results: int  # how many the node has
     fixed_batch: int | None  # that the file was exported with
     weight_steps: Array | None = None  # the scale of each value of its second operand, if the file quantizes that
 
     @property
     def x(self) -> Tensor:
         return self.tensor(0)
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [self.tensor(index) for index in range(len(self.operands))]
 
     def get(self, name: str, default: Any = None) -> Any:
         return self.attributes.get(name, default)

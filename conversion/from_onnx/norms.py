@@ -8,10 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from bittrue.conversion.from_onnx.call import Call
+from bittrue.conversion.from_onnx.call import NO_LIMIT, Call
 from bittrue.files.values import Shape
-
-_NO_LIMIT = 1e38
 
 
 @dataclass(frozen=True)
@@ -51,6 +49,6 @@ def as_part_of_normalize(kind: str, call: Call) -> Tensor | Norm | None:
         return None
     if kind == "Expand" and tuple(call.numbers(1)[1:]) == first.x.shape[1:]:
         return replace(first, expanded_to=tuple(first.x.shape))
-    if kind == "Clip" and call.numbers(2, default=[math.inf])[0] > _NO_LIMIT:
+    if kind == "Clip" and call.numbers(2, default=[math.inf])[0] > NO_LIMIT:
         return replace(first, least=max(first.least, *call.numbers(1, default=[0.0])))
     return None

@@ -147,7 +147,7 @@ def look_up(call: Call) -> Tensor:
 OPERATORS: dict[str, Callable[[Call], Any]] = {
     **{kind: lambda call, kind=kind: _recurrent(call, kind) for kind in _GATE_ORDERS},  # type: ignore[misc]
     "Attention": _attention,
-    "Einsum": lambda call: torch.einsum(call.get("equation"), *map(call.tensor, range(len(call.operands)))),
+    "Einsum": lambda call: torch.einsum(call.get("equation"), *call.tensors),
     "GroupNormalization": lambda call: _group_norm(call, call.get("num_groups")),
     "InstanceNormalization": lambda call: _group_norm(call, call.x.shape[1]),
     # Exporters guard against a row that a mask hides whole. A model in which that happens is refused.

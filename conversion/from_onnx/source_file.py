@@ -10,12 +10,21 @@ from bittrue.files.values import Array
 
 
 @dataclass(frozen=True)
+class Omission:
+    """Something that the file does and its translation does not. The file is refused where that matters."""
+
+    what: str  # completes "'y' depends on ..."
+    remedy: str
+
+
+@dataclass(frozen=True)
 class Original:
     """The file itself, where the graph is only a translation of it. The translation is checked against this."""
 
     runtime: str  # that runs it, as messages name that
     # It takes names of the graph's tensors and a batch, and gives those of the tensors that the file has too.
     run: Callable[[Sequence[str], Sequence[Array]], dict[str, Array]]
+    omission: Omission | None = None
 
 
 @dataclass(frozen=True)

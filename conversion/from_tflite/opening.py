@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from bittrue.conversion.from_onnx.source_file import Original, SourceFile
+from bittrue.conversion.from_onnx.source_file import Omission, Original, SourceFile
 from bittrue.conversion.from_tflite import dilations, forms
 from bittrue.files import InputError, PathLike, UnsupportedError, onnx_metadata, place, reading
 from bittrue.files.tflite.model import Network, Operator, Tensor
@@ -30,6 +30,11 @@ _MOVES = ("Transpose", "Reshape", "Squeeze")  # the nodes that stand around the 
 
 _HYBRID_NOTE = "its weights are quantized already, and the model is taken as the float one with those very weights"
 _STATE_NOTE = "each inference starts its LSTM from zeros, as the file does only after its variables are reset"
+_CLIP_NOTE = "its LSTM's clipping of the cell state is left out, as it hardly changes the outputs that were checked"
+_CLIP = Omission(
+    "its LSTM's clipping of the cell state, which is not converted",
+    "TensorFlow's converter adds that to a Keras LSTM. Export the Keras model to ONNX, and convert that.",
+)
 _CAUSES = {
     "WHILE": "it is a loop. Give a Keras recurrent layer unroll=True, and convert it to TFLite again.",
     "VAR_HANDLE": "it keeps a state. Convert the model without streaming, or make the state an input and an output.",
@@ -85,6 +90,14 @@ def _dequantize_in_place(weights: Tensor) -> None:
     weights.data = Tensor.constant(weights.name, real.astype(np.float32)).data
     weights.dtype = "float32"
     weights.set_quantization([])
+
+
+def _may_clip_cell_state(operator: Operator) -> bool:
+    """The state grows by less than 1 in each step."""
+    if operator.kind != _LSTM:
+        return False
+    steps = operator.outputs[0].shape[0 if operator.options.get("timeMajor") else 1]
+    return 0 < operator.options.get("cellClip", 0) < steps
 
 
 def _settle_shapes_and_constants(network: Network, litert: FloatTFLiteFile) -> None:
@@ -164,13 +177,16 @@ def open_tflite(path: PathLike) -> SourceFile:
                 _dequantize_in_place(weights)
             content = write_network(replace(network, metadata={}))
             notes.append(_HYBRID_NOTE)
-        if any(operator.kind == _LSTM for operator in network.operators):
-            notes.append(_STATE_NOTE)
+    if any(operator.kind == _LSTM for operator in network.operators):
+        notes.append(_STATE_NOTE)
+    omission = _CLIP if any(map(_may_clip_cell_state, network.operators)) else None
+    if omission:
+        notes.append(_CLIP_NOTE)
 
     litert = FloatTFLiteFile(content, network, path)
     with reading(path, "a TFLite model"):
         _settle_shapes_and_constants(network, litert)
         with place(path):
             graph, tensors = _translated(network)
-    original = Original("LiteRT", functools.partial(_run_original, litert, tensors))
+    original = Original("LiteRT", functools.partial(_run_original, litert, tensors), omission)
     return SourceFile(path, graph, in_onnx.checksum(graph), original, notes)

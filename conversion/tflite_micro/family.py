@@ -16,6 +16,7 @@ from bittrue.conversion.sensor.finding import FoundSensor
 from bittrue.conversion.sensor.keeping import IntegerKeeper
 from bittrue.conversion.tflite_micro import quantizing
 from bittrue.conversion.tflite_micro.functions import rules as function_rules
+from bittrue.conversion.tflite_micro.functions.decompositions import DECOMPOSITIONS
 from bittrue.conversion.tflite_micro.functions.merging import merge_functions
 from bittrue.conversion.tflite_micro.int16_forms import rewrite_for_int16
 from bittrue.conversion.tflite_micro.nodes import builtin_kind
@@ -42,7 +43,9 @@ class TFLiteMicroFamily(TargetFamily):
         self.portable = portable
         advice = Advice(build.name, "bittrue does not write in int8", own_patterns=_ADVICE, takes_sequences=True)
         rules = sequences.with_sequence_rules(RULES)
-        self.reading_rules = ReadingRules(build, rules, advice, _BETTER_ON_HOST, sequences.DECOMPOSITIONS)
+        self.reading_rules = ReadingRules(
+            build, rules, advice, _BETTER_ON_HOST, DECOMPOSITIONS | sequences.DECOMPOSITIONS
+        )
 
     def file_names(self, input_count: int, weights: WeightRequest) -> list[str]:
         return [folder.TFLITE_MODEL]

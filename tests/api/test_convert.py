@@ -278,7 +278,7 @@ def test_models_written_for_torch_quantization(stage):
 def test_one_error_lists_all_that_is_refused():
     def forward(m, x):
         x = m.rnn(m.gate(m.big(m.first(x))).flatten(2))[0]
-        x = m.drop(m.attend(x, x, x)[0].transpose(0, 1)).transpose(0, 1)
+        x = m.drop(m.attend(x, x, x)[0].flip(0))
         return m.fine(F.gelu(x))
 
     model = Net(
@@ -296,7 +296,7 @@ def test_one_error_lists_all_that_is_refused():
     lines = dict(line.strip().split(": ", 1) for line in str(caught.value).splitlines()[1:])
     assert set(lines) == {
         *("big (nn.Conv2d)", "gate (nn.Sigmoid)", "rnn (nn.LSTM)", "attend (nn.MultiheadAttention)"),
-        *("'transpose' in Net.forward", "'gelu' in Net.forward"),
+        *("'flip' in Net.forward", "'gelu' in Net.forward"),
     }
     assert all(". " in text for text in lines.values())  # a cause, and a suggestion
 

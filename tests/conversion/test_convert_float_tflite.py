@@ -122,6 +122,27 @@ def test_a_classifier_is_described_for_the_chip(tmp_path):
     assert (tmp_path / "out" / "network.yaml").exists()
 
 
+def lstm_file(path, cell_clip):
+    file = FloatFile((12, 3))
+    states = [file.tensor((1, 6)) for _ in range(2)]
+    for state in states:
+        state.is_variable = True
+    weights = [file.floats(6, features, spread=0.6) for features in (3, 6) for _ in range(4)]
+    biases = [file.floats(6) for _ in range(4)]
+    operands = [file.input, *weights, None, None, None, *biases, None, None, *states, None, None, None, None]
+    steps = file.op(
+        "UNIDIRECTIONAL_SEQUENCE_LSTM", *operands, shape=(12, 6), fusedActivationFunction=4, cellClip=cell_clip
+    )
+    last = file.op("STRIDED_SLICE", steps, [0, -1], [0, 0], [1, 1], shape=[6], beginMask=1, endMask=1, shrinkAxisMask=2)
+    return file.save(path, file.dense(last, 4))
+
+
+def test_an_lstm_converts_unless_its_clipping_matters(tmp_path):
+    converted(lstm_file(tmp_path / "keras.tflite", cell_clip=10.0), "tflite-micro", shape=(12, 3))
+    with pytest.raises(bittrue.BittrueError, match="depends on its LSTM's clipping"):
+        converted(lstm_file(tmp_path / "clipped.tflite", cell_clip=0.3), "tflite-micro", shape=(12, 3))
+
+
 def test_the_command_takes_a_c_array(cli, tmp_path):
     entries = ", ".join(map(str, (CASE / "net.tflite").read_bytes()))
     (tmp_path / "net.cc").write_text(f"const unsigned char net[] = {{{entries}}};")

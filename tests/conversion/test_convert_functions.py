@@ -77,11 +77,16 @@ OF_SEVERAL = {
     "padding that does not count": nn.AvgPool2d(3, 2, 1, count_include_pad=False),
     "padding that counts in part": nn.AvgPool2d(4, 3, 1, ceil_mode=True),
     "uneven bicubic resizing": nn.Upsample(scale_factor=1.5, mode="bicubic"),
+    "power average": nn.LPPool2d(2, 2),
+    "log of a sum of exponentials": lambda y: y.logsumexp(3, keepdim=True),
+    "cosine similarity": lambda y: y + F.cosine_similarity(y, y.flip(2) + 1)[:, None],
     "uneven mean": nn.AdaptiveAvgPool2d((4, 7)),
     "uneven mean that enlarges": nn.AdaptiveAvgPool2d((11, None)),
     "uneven maximum": nn.AdaptiveMaxPool2d((4, 7)),
 }
 EVERY = OF_ONE_VALUE | OF_SEVERAL
+# The exporters have no form for the uneven ones, or one with a quotient of small values.
+ONLY_FROM_TORCH = {"cosine similarity", *(name for name in EVERY if "uneven" in name)}
 ONE_TABLE = ["CONV_2D", "RESHAPE", "QUANTIZE", "CAST", "GATHER_ND", "CONV_2D"]
 
 
@@ -115,7 +120,7 @@ def test_from_torch(name, tmp_path):
 def test_from_onnx(group, dynamo, tmp_path):
     """One file has all the functions of a group, since exporting is slow."""
     cases = OF_ONE_VALUE if group == "one value" else OF_SEVERAL
-    functions = [function for name, function in cases.items() if "uneven" not in name]
+    functions = [function for name, function in cases.items() if name not in ONLY_FROM_TORCH]
     branches = nn.ModuleList(map(between_layers, functions))
     model = net(lambda m, x: tuple(branch(x) for branch in m.a), branches)
     path = onnx_file(model, torch.randn(2, *IMAGE), tmp_path / "net.onnx", dynamo)

@@ -1,0 +1,85 @@
+"""The inputs that an ONNX file declares, and whether a calibration suits them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+import torch
+from onnx import helper
+from torch import Tensor
+
+from bittrue.files import InputError
+from bittrue.files.values import Shape, check_size
+from bittrue.importer.onnx.quantized.float_network import QuantizedActivation
+
+
+@dataclass(frozen=True)
+class Port:
+    name: str
+    shape: Shape  # with the batch axis. A size that is left open is 0, and the shape is empty if even the rank is
+    dtype: np.dtype
+
+    @property
+    def takes_integers(self) -> bool:
+        return self.dtype.kind in "iu"
+
+    def takes_shape(self, shape: Sequence[int]) -> bool:
+        """Whatever the batch size is."""
+        if not self.shape:
+            return True
+        has_sizes = all(declared in (0, size) for declared, size in zip(self.shape[1:], shape[1:]))
+        return len(shape) == len(self.shape) and has_sizes
+
+
+def input_ports(graph: onnx.GraphProto) -> list[Port]:
+    """An input that has an initializer is a constant."""
+    constants = {tensor.name for tensor in graph.initializer}
+    ports = []
+    for declared in graph.input:
+        if declared.name in constants:
+            continue
+        tensor_type = declared.type.tensor_type
+        shape = tuple(max(size.dim_value, 0) for size in tensor_type.shape.dim)
+        ports.append(Port(declared.name, shape, helper.tensor_dtype_to_np_dtype(tensor_type.elem_type)))
+    return ports
+
+
+def zeros_for(ports: Sequence[Port], file_name: str) -> tuple[Tensor, ...]:
+    """A batch of one input, for a conversion without a calibration."""
+    if not all(port.shape and all(port.shape[1:]) for port in ports):
+        raise InputError(f"{file_name}: leaves its input's size open. Add --calibration X.npy to fix it.")
+    for port in ports:
+        check_size(port.shape[1:])
+    return tuple(torch.zeros(1, *port.shape[1:]) for port in ports)
+
+
+def _holds(dtype: np.dtype, x: Tensor) -> bool:
+    """Whether an integer or boolean type has all these values."""
+    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return torch.equal(x, x.round().clamp(float(low), float(high)))
+
+
+def require_suitable(
+    ports: Sequence[Port], batch: Sequence[Tensor], file_name: str, quantized_ports: Mapping[str, QuantizedActivation]
+) -> None:
+    """`quantized_ports` has those that the original file takes as bytes, and that stand for real values here."""
+    for port, x in zip(ports, batch):
+        if not port.takes_shape(x.shape):
+            raise InputError(
+                f"the calibration has inputs of shape {tuple(x.shape[1:])}, and '{port.name}' of {file_name} takes "
+                f"{tuple(size or 'any' for size in port.shape[1:])}. Give them so, with the channels where it has them."
+            )
+    for port, x in zip(ports, batch):
+        quantized = quantized_ports.get(port.name)
+        if quantized is not None and not quantized.is_identity and _holds(np.dtype(quantized.dtype), x):
+            raise InputError(
+                f"'{quantized.tensor}' of {file_name} takes quantized {quantized.dtype}, and the calibration "
+                "holds only whole numbers of that range, which can be those integers or the real values that they "
+                f"stand for. Give the real values, {quantized.formula}."
+            )
+        if port.dtype.kind in "biu" and not _holds(port.dtype, x):
+            raise InputError(
+                f"'{port.name}' of {file_name} takes {port.dtype}, which does not hold the calibration's values, "
+                f"from {x.min():g} to {x.max():g}. Give the integers that the file takes, without scaling them."
+            )
