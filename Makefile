@@ -9,7 +9,7 @@ STRICT = -Wall -Wextra -Werror -ffp-contract=off -I"$$($(BIN)/python -c 'import 
 # A copy of the sources in the folder $(1), laid out as the installed package is.
 laid_out = rm -rf $(1) && mkdir -p $(1) && cp -Rp api $(1)/bittrue && cp -Rp $(SOURCES) $(1)/bittrue
 
-.PHONY: install demo test test-slow test-sanitized test-long test-oldest test-arm test-runtimes test-generator bench lint types
+.PHONY: install demo test test-slow test-sanitized test-long test-oldest test-arm test-runtimes test-generator bench wheels lint types
 
 install: $(INSTALLED)
 
@@ -72,6 +72,20 @@ bench: $(INSTALLED)
 	$(BIN)/python benchmarks/streaming.py
 	$(BIN)/python benchmarks/training.py
 	$(BIN)/python benchmarks/number_formats.py
+
+# The first run installs Wine and a Python for Windows under ~/.cache, with apt-get, micromamba and pip.
+WINDOWS_PYTHON_HOME ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/windows-python
+export WINDOWS_PYTHON_HOME
+WHEEL_PLATFORMS := manylinux2014_x86_64 manylinux2014_aarch64 win_amd64
+
+wheels: $(addprefix wheel-,$(WHEEL_PLATFORMS))
+
+# Each wheel is built from a fresh source distribution, so that it holds nothing of another's build.
+wheel-%: $(INSTALLED)
+	$(if $(filter win%,$*),tools/windows-python --version)
+	rm -rf build/wheel-$* dist/bittrue-*-$*.whl
+	BITTRUE_WHEEL_FOR=$* BITTRUE_WINDOWS_PYTHON=$(WINDOWS_PYTHON_HOME)/python $(BIN)/python -m build --outdir build/wheel-$*
+	mkdir -p dist && mv build/wheel-$*/*.whl dist/
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

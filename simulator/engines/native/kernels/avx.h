@@ -6,6 +6,7 @@
 #define LOOKS_UP 1
 
 #include "vectors.h"
+#include "x86_features.h"
 
 #include <immintrin.h>
 
@@ -62,5 +63,3 @@ INLINE Bytes looked_up(const uint8_t *table, Bytes indices) {
     }
     return (Bytes)found[0];
 }
-
-static bool has_avx2_and_fma(void) { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }

@@ -8,6 +8,7 @@
 #define TILE_ROWS(vectors) ((vectors) == 4 ? 6 : (vectors) == 3 ? 8 : (vectors) == 2 ? 10 : 12)
 
 #include "vectors.h"
+#include "x86_features.h"
 
 #include <immintrin.h>
 
@@ -55,11 +56,6 @@ INLINE Reals fused_multiply_add(Reals a, Reals b, Reals c) {
 
 #include "kernels.h"
 
-static bool is_supported(void) {
-    return __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
-           __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq");
-}
-
-const Path avx512_vnni_path = {"avx512-vnni", is_supported, LANES, TILE_VECTORS, 0, ADDS_PAIRS, kernels};
+const Path avx512_vnni_path = {"avx512-vnni", has_avx512_vnni, LANES, TILE_VECTORS, 0, ADDS_PAIRS, kernels};
 
 #endif

@@ -9,8 +9,6 @@
 
 #include "avx.h"
 
-#include <cpuid.h>
-
 /* With the intrinsic, GCC copies each sum to another register and back. */
 INLINE Words dot(Words sums, Words bytes, Words weights) {
     __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(bytes), "x"(weights));
@@ -19,11 +17,6 @@ INLINE Words dot(Words sums, Words bytes, Words weights) {
 
 #include "kernels.h"
 
-static bool is_supported(void) {
-    unsigned eax, ebx, ecx, edx;
-    return has_avx2_and_fma() && __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && eax >> 4 & 1;
-}
-
-const Path avx_vnni_path = {"avx-vnni", is_supported, LANES, TILE_VECTORS, 0, ADDS_PAIRS, kernels};
+const Path avx_vnni_path = {"avx-vnni", has_avx_vnni, LANES, TILE_VECTORS, 0, ADDS_PAIRS, kernels};
 
 #endif

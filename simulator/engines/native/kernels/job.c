@@ -16,7 +16,7 @@ typedef struct {
 static size_t least(size_t a, size_t b) { return a < b ? a : b; }
 
 static void watch(Job *job, size_t cycles) {
-    if (!pthread_equal(pthread_self(), job->calling_thread) || (job->unwatched += cycles) < BETWEEN_WATCHES)
+    if (current_thread() != job->calling_thread || (job->unwatched += cycles) < BETWEEN_WATCHES)
         return;
     job->unwatched = 0;
     if (job->status != INTERRUPTED && job->is_interrupted(job->caller))
@@ -80,6 +80,6 @@ static void run_groups(void *context, int arena) {
 }
 
 void run_job(Job *job) {
-    job->calling_thread = pthread_self();
+    job->calling_thread = current_thread();
     spread(run_groups, watch_job, job, job->arena_count);
 }

@@ -3,7 +3,6 @@
 
 #include "step.h"
 
-#include <pthread.h>
 #include <stdatomic.h>
 
 typedef enum { RUNNING, BAD_INPUT, INTERRUPTED } Status;
@@ -23,7 +22,7 @@ typedef struct Job {
     bool (*is_interrupted)(void *caller); /* is asked some tens of times a second, on the calling thread */
     void *caller;
 
-    pthread_t calling_thread;
+    uintptr_t calling_thread;
     size_t unwatched; /* cycles since that was asked */
     atomic_size_t next_input;
     _Atomic Status status;

@@ -5,6 +5,10 @@
 #include "job.h"
 #include "threads.h"
 
+#ifdef __x86_64__
+#include "x86_features.h"
+#endif
+
 #include <string.h>
 
 /* Fastest first. */
@@ -28,7 +32,7 @@ static bool is_usable[PATH_COUNT]; /* asking the CPU is slow in a virtual machin
  * multiplication too, and AMD's first Zen has only one narrow multiplier. No result depends on this. */
 static int shortest_run(void) {
 #if defined(__x86_64__)
-    if (__builtin_cpu_is("znver1"))
+    if (is_first_zen())
         return 2;
 #endif
     return 3;
@@ -57,10 +61,16 @@ static bool is_interrupted(void *caller) {
     return has_raised;
 }
 
+static Port port_of(const Py_buffer *array) {
+    const char type = array->format[strlen(array->format) - 1];
+    const bool is_int32 = type == 'l' && array->itemsize == 4; /* on Windows, NumPy's int32 is a long */
+    return (Port){array->buf, is_int32 ? 'i' : type, array->itemsize};
+}
+
 /* The arrays are the steps, the constants, the arenas, and then the ports. */
 static PyObject *run_on(Job *job, const Py_buffer *arrays, Port *ports, Py_ssize_t count) {
     for (Py_ssize_t index = 3; index < count; index++)
-        ports[index - 3] = (Port){arrays[index].buf, strchr(arrays[index].format, 0)[-1], arrays[index].itemsize};
+        ports[index - 3] = port_of(&arrays[index]);
     job->steps = arrays[0].buf, job->step_count = arrays[0].len / sizeof(Step);
     job->constants = arrays[1].buf;
     job->arenas = arrays[2].buf, job->arena_size = arrays[2].shape[1];

@@ -1,11 +1,8 @@
 #include "threads.h"
 
-#include <pthread.h>
-#include <sched.h>
-#include <signal.h>
+#include "system.h"
+
 #include <stdatomic.h>
-#include <stdbool.h>
-#include <time.h>
 
 /* A helper stays awake from one layer to the next, and soon leaves its core to whatever else the program does. */
 enum { AWAKE_NANOSECONDS = 100000, SPINS = 64 };
@@ -13,8 +10,8 @@ enum { AWAKE_NANOSECONDS = 100000, SPINS = 64 };
 typedef struct {
     _Alignas(128) atomic_bool is_offered; /* its part, which whoever clears this must run */
     atomic_bool is_asleep;
-    pthread_mutex_t lock;
-    pthread_cond_t wake;
+    Monitor monitor;
+    ThreadStart start;
 } Helper;
 
 static struct {
@@ -34,12 +31,6 @@ static void relax(void) {
 #endif
 }
 
-static long long nanoseconds(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return now.tv_sec * 1000000000LL + now.tv_nsec;
-}
-
 static void run_if_offered(int part) {
     if (atomic_exchange(&pool.helpers[part].is_offered, false)) {
         pool.task(pool.context, part);
@@ -48,51 +39,46 @@ static void run_if_offered(int part) {
 }
 
 static void await_offer(Helper *helper) {
-    for (const long long start = nanoseconds(); nanoseconds() - start < AWAKE_NANOSECONDS;) {
+    const int64_t start = monotonic_nanoseconds();
+    while (monotonic_nanoseconds() - start < AWAKE_NANOSECONDS) {
         for (int spin = 0; spin < SPINS; spin++, relax()) {
             if (atomic_load(&helper->is_offered))
                 return;
         }
     }
-    pthread_mutex_lock(&helper->lock);
+    monitor_lock(&helper->monitor);
     atomic_store(&helper->is_asleep, true);
     if (!atomic_load(&helper->is_offered))
-        pthread_cond_wait(&helper->wake, &helper->lock);
+        monitor_wait(&helper->monitor);
     atomic_store(&helper->is_asleep, false);
-    pthread_mutex_unlock(&helper->lock);
+    monitor_unlock(&helper->monitor);
 }
 
-static void *serve(void *argument) {
+static void serve(void *argument) {
     for (Helper *helper = argument;;) {
         await_offer(helper);
         run_if_offered((int)(helper - pool.helpers));
     }
-    return NULL;
 }
 
 static void offer(Helper *helper) {
     atomic_store(&helper->is_offered, true);
     if (atomic_exchange(&helper->is_asleep, false)) {
-        pthread_mutex_lock(&helper->lock);
-        pthread_cond_signal(&helper->wake);
-        pthread_mutex_unlock(&helper->lock);
+        monitor_lock(&helper->monitor);
+        monitor_signal(&helper->monitor);
+        monitor_unlock(&helper->monitor);
     }
 }
 
 /* If the system grants no more threads, the caller does their parts. */
 static void hire(int count) {
-    sigset_t every, before;
-    sigfillset(&every);
-    pthread_sigmask(SIG_SETMASK, &every, &before); /* helpers inherit this, and leave signals to Python's threads */
-    for (pthread_t thread; pool.hired < count; pool.hired++) {
+    for (; pool.hired < count; pool.hired++) {
         Helper *helper = &pool.helpers[pool.hired + 1];
-        pthread_mutex_init(&helper->lock, NULL);
-        pthread_cond_init(&helper->wake, NULL);
-        if (pthread_create(&thread, NULL, serve, helper))
+        monitor_init(&helper->monitor);
+        helper->start = (ThreadStart){serve, helper};
+        if (!start_thread(&helper->start))
             break;
-        pthread_detach(thread);
     }
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
 }
 
 /* A forked process has none of the threads. */
@@ -103,7 +89,7 @@ static void forget_helpers(void) {
     pool.is_taken = false;
 }
 
-__attribute__((constructor)) static void watch_for_forks(void) { pthread_atfork(NULL, NULL, forget_helpers); }
+__attribute__((constructor)) static void watch_for_forks(void) { call_after_fork(forget_helpers); }
 
 void spread(Task *task, void (*idle)(void *), void *context, int parts) {
     if (parts == 1 || atomic_exchange(&pool.is_taken, true)) {
@@ -121,8 +107,10 @@ void spread(Task *task, void (*idle)(void *), void *context, int parts) {
     for (int part = 1; part < parts; part++)
         run_if_offered(part);
     for (unsigned spin = 1; atomic_load(&pool.unfinished); spin++, relax()) {
-        if (spin % (4 * SPINS) == 0)
-            sched_yield(), idle(context);
+        if (spin % (4 * SPINS) == 0) {
+            yield_thread();
+            idle(context);
+        }
     }
     atomic_store(&pool.is_taken, false);
 }
