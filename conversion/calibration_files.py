@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from bittrue.conversion.from_onnx.module import OnnxModel
-from bittrue.files import InputError, PathLike, brief
-from bittrue.files.forms import Sounds
+from bittrue.files import InputError, PathLike, brief, warn
+from bittrue.files.forms import Recording, Sounds
 from bittrue.files.samples import InputFiles, Shapes, parse_shape
 from bittrue.files.stored import StoredArray
 from bittrue.files.values import Batch, Shape
@@ -82,6 +82,15 @@ class CalibrationFiles:
         declared = [port.shape[1:] for port in model.ports]
         declared += [()] * len(arrays)  # the conversion reports a wrong number of files
         return tuple(_shape_for_port(array, port) for array, port in zip(arrays, declared))
+
+    def warn_if_unscaled(self) -> None:
+        """For a conversion that states no sensor."""
+        for array in self.files.arrays:
+            if isinstance(array.form, Recording) and array.dtype.kind != "f":
+                warn(
+                    f"{array}: the float model is given the stored {array.dtype.name} as they are. If it was trained "
+                    "on them scaled, say how, as with --sensor x/255. To confirm that it was not, add --sensor x."
+                )
 
     def batches(self, model: nn.Module) -> Iterator[Batch]:
         return self.files.raw_batches(self._shapes(model))

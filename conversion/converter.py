@@ -85,6 +85,8 @@ def convert(
         if isinstance(batches, str | os.PathLike):
             batches = CalibrationFiles([batches])
         if isinstance(batches, CalibrationFiles):
+            if not sensor_requests:
+                batches.warn_if_unscaled()
             batches = batches.batches(module)
         job = _read(module, batches, family, weights, sensor_requests)
         result = family.quantize(job)

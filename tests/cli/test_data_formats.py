@@ -140,10 +140,11 @@ def sound_model():
 def test_a_folder_from_conversion_to_score(build, x, save, suffix, device, tmp_path):
     save_by_class(tmp_path / "set", x, CLASSES, "abc", save, suffix)
     model = build()
-    of_folder = bittrue.convert(model, tmp_path / "set", device)
+    with pytest.warns(bittrue.BittrueWarning, match="--sensor x"):
+        of_folder = bittrue.convert(model, tmp_path / "set", device)
     of_array = bittrue.convert(model, [x], device)
     assert of_folder.to_json() == of_array.to_json()
-    found = bittrue.evaluate(of_folder, None, tmp_path / "set", input_range="real")
+    found = bittrue.evaluate(of_folder, None, tmp_path / "set")
     assert np.array_equal(found.confusion, bittrue.evaluate(of_array, None, [(x, CLASSES)]).confusion)
 
 
