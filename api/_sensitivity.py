@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -17,14 +18,14 @@ from bittrue.layers.modes import unwrap
 from bittrue.simulator.analysis import int8_sensitivity
 from bittrue.simulator.analysis import sensitivity as noise
 from bittrue.simulator.loading.converted import coding_of_loaded
+from bittrue.simulator.loading.file_or_object import loaded
 from bittrue.simulator.loading.scoring import open_scoring
-from bittrue.simulator.loading.sources import open_with_example
+from bittrue.simulator.loading.sources import load_for_python
+from bittrue.simulator.loading.trained_module import load_trained
 
 
 def _standard_model(given: Any) -> Model | None:
-    """The TFLite or quantized ONNX model that this is, holds or names."""
-    if isinstance(given, str | os.PathLike):
-        given = open_with_example(Source(given, None), None)
+    """The TFLite or quantized ONNX model that this is or holds."""
     model = settled(given.model if isinstance(given, Conversion) else given)
     return model if isinstance(model, Model) and not model.target.has_simulate_mode else None
 
@@ -47,12 +48,23 @@ def sensitivity(
     `chip_model` may also be a TFLite or quantized ONNX model: loaded, trainable, or what `convert` returns.
     `float_model` is then the module, or the path of the float file, that it was made from, and takes the inputs.
 
+    It may be a converted folder too. If that is for a MAX7800x, `float_model` is the path of its float weights, such as
+    its `qat.pth.tar`, and the inputs are the converted model's real data.
+
     With labels, each layer also has `lost`: how much worse the float model scores when that layer alone is the
     chip's. The keywords are those of `evaluate`. Without any, labels that are no classes are passed over.
     """
+    source = Source(chip_model, checkpoint=None) if isinstance(chip_model, str | os.PathLike) else None
+    chip_model = loaded(chip_model)
     model = _standard_model(chip_model)
+    chip_coding = None
     if model is not None:
         float_model = as_float_module(float_model)
+    elif source is not None and source.folder is not None:
+        if isinstance(float_model, str | os.PathLike):
+            float_model = load_trained(source, Path(float_model), chip_model)
+        chip_coding = coding_of_loaded(chip_model)
+        chip_model = load_for_python(source, example=None)
     else:
         require_module(chip_model, "sensitivity")
     require_module(float_model, "sensitivity")
@@ -61,6 +73,9 @@ def sensitivity(
     with open_scoring("top1" if metric is None else metric, ignore_label, unfold, threshold) as scoring:
         pairs = labelled_in(batches, unwrap(float_model), paired=is_asked)
         asked = scoring if is_asked else None
+        if chip_coding is not None:
+            encoded = ((list(chip_coding.encoded(chip_coding.floats(tuple(x)))), labels) for x, labels in pairs)
+            return noise.sensitivity(float_model, chip_model, encoded, asked, chip_coding, was_real=True)
         if model is None:
             return noise.sensitivity(float_model, chip_model, pairs, asked)
         coding = coding_of_loaded(model)

@@ -1,6 +1,7 @@
-"""Between torch's calls and the steps of an encoding, which need no torch."""
+"""Between a conversion's tensors and calls, which are torch's, and its encoding, which needs no torch."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,11 +14,8 @@ from bittrue.conversion.from_torch.host_tail import PartCall
 from bittrue.files import UnsupportedError
 from bittrue.files.values import Array, Shape
 from bittrue.graph.encoding import HostCall, Move, Numbers, OutputDecoding, Pad, Pick, Reshape, Transpose
-from bittrue.graph.encoding.host_calls import DEFINITIONS
+from bittrue.layers.capture.encoding_steps import step_of
 from bittrue.layers.capture.graph_module import Call
-
-# The other names under which torch takes an option
-_OPTION_NAMES = {"dim": "axis", "keepdims": "keepdim"}
 
 
 def as_numbers(per_channel: Array) -> Numbers:
@@ -31,58 +29,16 @@ def one_or_per_channel(values: Tensor) -> Numbers:
     return as_numbers(channel_rows(values, 0)[:, 0].numpy())
 
 
-def _axis_of(dim: Any, name: str, rank: int) -> int:
-    """torch's `dim` for a batch of tensors of this rank, as an axis that leaves out the batch's."""
-    if isinstance(dim, list | tuple) and len(dim) == 1:
-        dim = dim[0]
-    if dim is None and name != "argmax":
-        dim = 0 if rank in (0, 2) else 1  # what torch chooses for a softmax
-    if not isinstance(dim, int) or dim % (rank + 1) == 0:
-        raise UnsupportedError(
-            f"the model's last {name} works along the batch axis, or along several axes. Give it one other as its dim."
-        )
-    return dim % (rank + 1) - 1
-
-
-def _host_call(call: Call, name: str, shape: Shape) -> HostCall:
-    defaults = dict(DEFINITIONS[name].defaults)
-    if name == "normalize":
-        defaults["axis"] = 1  # as torch counts
-    positional = dict(zip(defaults, call.args))  # any further argument is `inplace`
-    named = {_OPTION_NAMES.get(key, key): value for key, value in call.kwargs.items()}
-    options = defaults | positional | named
-    if set(options) != set(defaults):
-        unknown = next(key for key in options if key not in defaults)
-        raise UnsupportedError(f"the model's last {name} has the option {unknown}, which decode lacks. Leave it out.")
-    if "axis" in options:
-        options["axis"] = _axis_of(options["axis"], name, len(shape))
-    if isinstance(call, PartCall) and call.part != tuple((0, size) for size in shape):
-        return HostCall(name, options, call.part)
-    return HostCall(name, options)
-
-
-def _host_step(call: Call, shape: Shape) -> HostCall | Move:
-    name = call.function.partition(".")[2]
-    match name:
-        case "flatten":
-            return Reshape((int(np.prod(shape)),))
-        case "reshape":
-            return Reshape(tuple(call.args[0][1:]))
-        case "permute":
-            return Transpose(tuple(axis - 1 for axis in call.args[0][1:]))
-        case "getitem":
-            _, *whole_axes, index = call.args[0]
-            axis = len(whole_axes)
-            return Pick.of_positions(axis, np.arange(shape[axis])[index].tolist())
-    return _host_call(call, name, shape)
-
-
 def host_steps(calls: Sequence[Call], shape: Shape) -> tuple[HostCall | Move, ...]:
     """A model's tail as data. `shape` is that of the tensor that it starts from."""
     steps = []
     for call in calls:
-        steps.append(_host_step(call, shape))
-        shape = steps[-1].result_shape(shape)
+        step = step_of(call, shape)
+        whole = tuple((0, size) for size in shape)
+        if isinstance(call, PartCall) and isinstance(step, HostCall) and call.part != whole:
+            step = replace(step, part=call.part)
+        steps.append(step)
+        shape = step.result_shape(shape)
     return tuple(steps)
 
 

@@ -24,9 +24,11 @@ _METHOD_NAMES = {"float", "clamp", "to", "reshape"}
 _OPERATORS = {ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv}
 
 
-def _evaluate(node: ast.expr | None, variables: dict[str, Any]) -> Any:
+def evaluate(node: ast.expr | None, variables: dict[str, Any]) -> Any:
+    """The value of an expression in one of the forms that were written. Any other raises."""
+
     def value(part: ast.expr | None) -> Any:
-        return _evaluate(part, variables)
+        return evaluate(part, variables)
 
     match node:
         case None:
@@ -64,13 +66,13 @@ def _execute(function: ast.FunctionDef, argument: Any) -> Any:
             case ast.Expr(value=ast.Constant()):
                 pass  # the docstring
             case ast.Assign(targets=[ast.Name(id=name)], value=value):
-                variables[name] = _evaluate(value, variables)
+                variables[name] = evaluate(value, variables)
             case ast.If(test=ast.Compare(ops=[ast.NotEq()], comparators=[expected]), body=[ast.Raise()]):
                 shape = ast.literal_eval(expected)
                 if tuple(argument.shape[1:]) != shape:
                     raise ValueError(f"the input is no batch of {shape}")
             case ast.Return(value=value):
-                return _evaluate(value, variables)
+                return evaluate(value, variables)
             case _:
                 raise ValueError(f"line {statement.lineno} was not written by bittrue convert")
     raise ValueError("it returns nothing")

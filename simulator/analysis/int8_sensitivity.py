@@ -5,6 +5,7 @@ of `sensitivity.py`, in real numbers.
 """
 
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ from bittrue.files.labels import Labels
 from bittrue.files.values import Array, Arrays, Batch
 from bittrue.graph import ops
 from bittrue.graph.coding import Coding
+from bittrue.graph.encoding.ports import InputEncoding, along_channels
 from bittrue.graph.model import Model, Run, join
 from bittrue.precision.noise import decibels, energy
 from bittrue.simulator.analysis import pairing, scored_outputs
@@ -184,17 +186,13 @@ class InputReader:
         return Inputs(tuple(_channels_first(real) if self._has_channels_first else real), encoded)
 
     def from_encoded(self, encoded: Batch) -> Inputs:
-        real = [
-            _as_float_model_takes_it(pairing.real_rows(torch.tensor(x), port).reshape(x.shape).numpy(), port)
-            for x, port in zip(encoded, self._ports)
-        ]
-        if self._coding is not None and self._coding.encoding is not None:
-            for index, encoding in enumerate(self._coding.encoding.inputs):
-                positions = np.arange(real[index][0].size).reshape(1, *encoding.shape)
-                for move in encoding.layout:
-                    positions = move(positions)
-                rows = real[index].reshape(len(real[index]), -1)
-                real[index] = rows[:, positions.ravel().argsort()].reshape(-1, *encoding.shape)
+        encoding = None if self._coding is None else self._coding.encoding
+        if encoding is None:
+            rows = (pairing.real_rows(torch.tensor(x), port) for x, port in zip(encoded, self._ports))
+            real = [row.reshape(x.shape).numpy() for row, x in zip(rows, encoded)]
+        else:
+            real = list(map(_before_encoding, encoding.inputs, encoded))
+        real = list(map(_as_float_model_takes_it, real, self._ports))
         return Inputs(tuple(_channels_first(real) if self._has_channels_first else real), encoded)
 
     def from_either(self, arrays: Arrays) -> Inputs:
@@ -207,6 +205,19 @@ class InputReader:
         if is_encoded:
             return self.from_encoded(values.as_batch(tuple(arrays), model.input_shapes, model.input_types))
         return self.from_real(arrays)
+
+
+def _before_encoding(encoding: InputEncoding, encoded: Array) -> Array:
+    """The real data that these integers stand for. The port's own scale may not tell that, if a sensor's are kept."""
+    positions = np.arange(math.prod(encoding.shape)).reshape(1, *encoding.shape)
+    for move in encoding.layout:  # in a TFLite file, it only reorders
+        positions = move(positions)
+    integers = encoded.reshape(len(encoded), -1)[:, positions.ravel().argsort()].reshape(-1, *encoding.shape)
+    if encoding.scale is None:
+        return integers.astype(np.float32)
+    scale = along_channels(encoding.scale, len(encoding.shape), encoding.axis)
+    origin = along_channels(encoding.origin, len(encoding.shape), encoding.axis)
+    return ((integers.astype(np.float64) - encoding.zero_point) * scale + origin).astype(np.float32)
 
 
 def _as_float_model_takes_it(real: Array, port: ops.Value) -> Array:
@@ -232,7 +243,7 @@ def sensitivity_on_files(
     """Of the model that `inputs` are read for, which has the `coding`. Without `labels`, nothing is scored."""
     reader = InputReader(float_model, inputs.model, coding)
     if inputs.coding is not None or inputs.files.input_range == "real":
-        batches = (reader.from_real(list(batch)) for batch in inputs.files.raw_batches(inputs.shapes))
+        batches = (reader.from_real(list(batch)) for batch in inputs.real_batches())
     else:
         batches = (reader.from_encoded(batch) for batch in inputs.batches())
     if labels is None:

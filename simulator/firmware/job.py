@@ -30,7 +30,7 @@ def encoding_of_conversion(model: Model) -> Encoding:
     """Refuses a converted model whose `encode` or `decode` is known only as Python code."""
     if model.encoding is None:
         raise UnsupportedError(
-            "the model's encode is Python code that was edited or that an earlier release wrote, or it is for inputs "
+            "the model's encode is Python code that was edited, or it is for inputs "
             "of another shape, so C cannot follow it. Convert the float model again. To change an encoding, edit only "
             "the numbers in ENCODING."
         )

@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from bittrue.files import InputError, c_arrays, listing, samples, values
+from bittrue.files import InputError, c_arrays, listing, muted, samples, values
 from bittrue.files.arrays import stored_arrays
 from bittrue.files.values import Shape
+from bittrue.graph.conversion_record import ConversionRecord
 from bittrue.graph.model import Model, require_runnable
 from bittrue.graph.ops import FloatAverage, Pool
 from bittrue.importer import conversion_record
@@ -20,7 +21,7 @@ from bittrue.simulator.builds.hazards import warn_of_uncertain_layers
 from bittrue.simulator.engines.quantized_onnx_file import QuantizedOnnxFile
 from bittrue.simulator.loading.converted import find_coding
 from bittrue.simulator.loading.integer_files import open_model
-from bittrue.simulator.loading.objects import AnyModel, keep_shapes_with
+from bittrue.simulator.loading.objects import AnyModel, as_model, keep_shapes_with
 from bittrue.simulator.loading.provided_modules import provided
 from bittrue.targets.finding import find_target
 from bittrue.targets.max7800x.described import Described
@@ -144,6 +145,16 @@ def _with_sequence(model: Model, source: Source) -> Model:
     return model
 
 
+def _with_written_out_encoding(record: ConversionRecord, source: Source, model: Model) -> ConversionRecord:
+    """A model file of an earlier release has its encoding only as statements, which leave the shapes to the model."""
+    if record.encoding is not None or kind_of(source.model) != "code":
+        return record
+    from bittrue.importer.model_file.written_out_encoding import read_encoding
+
+    path, _ = split_source(source.model)
+    return replace(record, encoding=read_encoding(path.read_bytes(), model))
+
+
 def open_source(source: Source, candidates: CandidateShapes, belief: samples.Belief = "likely") -> Model:
     """The model of any kind of file. `belief` says how sure the candidates are.
 
@@ -159,7 +170,7 @@ def open_source(source: Source, candidates: CandidateShapes, belief: samples.Bel
     model = _import_model(source, candidates, belief)
     conversion = conversion_record.read_record(source.model)
     if conversion is not None:
-        model = replace(model, conversion=conversion)
+        model = replace(model, conversion=_with_written_out_encoding(conversion, source, model))
     if source.enforce_limits and model.has_graph and kind != "code":  # the capture of code has checked its sizes
         require_runnable(model.input_shapes, (node.value.shape for node in model.graph.nodes))
         if isinstance(model, Described) and source.checks_placement:
@@ -204,6 +215,13 @@ def _keep_conversion_with(module: "nn.Module") -> None:
         functions.keep_with(module)
 
 
+def _keep_written_out_encoding_with(module: "nn.Module", source: Source) -> None:
+    record = conversion_record.of_module(module)
+    if record is not None and record.encoding is None:
+        with muted():  # loading the module has given the warnings
+            conversion_record.attach(module, _with_written_out_encoding(record, source, as_model(module, None)))
+
+
 def load_for_python(source: Source, example: Any) -> AnyModel:
     """What `bittrue.load` returns: a torch module of chip layers where there can be one, and otherwise a `Model`."""
     require_weights(source)
@@ -213,6 +231,7 @@ def load_for_python(source: Source, example: Any) -> AnyModel:
         _keep_conversion_with(module)
         if source.folder is not None:
             keep_shapes_with(module, shapes)
+            _keep_written_out_encoding_with(module, source)
         return module
     model = open_with_example(source, example)
     if kind == "export" or source.sequence:

@@ -97,6 +97,7 @@ def test_every_function_takes_the_folder(device, conversions):
     assert bittrue.golden.check("set", model="net")
     if device != "tflite-micro":
         assert bittrue.diff("net")
+        assert bittrue.sensitivity("net/qat.pth.tar", "net", [X]).layers[0].output_sqnr > 25
         bittrue.describe("net", X, "described")
         assert np.array_equal(np.load("described/sample.npy"), np.load("net/sample.npy"))
 
@@ -197,3 +198,30 @@ def test_the_folders_of_an_earlier_release_are_models(target, cli):
     for model in ("net", bittrue.load("net")):
         assert bittrue.evaluate(model, None, [(x, decoded.argmax(1))]).top1 == 1
         assert bittrue.compare(model, x, "net.onnx")
+    encoding = bittrue.load("net").encoding
+    assert np.array_equal(encoding.encode(x), np.load(stored / f"{target}-encoded.npy"))
+    assert np.allclose(encoding.decode(bittrue.Simulator("net").run(encoding.encode(x)))[0], decoded, 1e-6, 0)
+    assert error_of(cli, "net.onnx") < 1e-12
+
+
+WRITTEN_OUT = """
+def encode(x):
+    if tuple(torch.as_tensor(x).shape[1:]) != (5, 9, 3):
+        raise ValueError("x is no batch of (5, 9, 3)")
+    x = torch.round((torch.as_tensor(x).float() - torch.tensor([0.5, 0.0, -1.0]).reshape((-1,))) / torch.tensor(0.02)).clamp(-128, 127).to(torch.int8)
+    x = torch.permute(x, (0, 3, 1, 2))
+    x = F.pad(x, (0, 0, 1, 0))
+    x = x[:, :, :, [0, 2, 4, 1, 3, 8]]
+    return x
+"""  # noqa: E501
+
+
+def test_a_layout_that_an_earlier_release_wrote_out_is_read_as_data():
+    shutil.copytree(DATA / "release-d5b9320" / "converted" / "max78000", "net")
+    text = Path("net/model.py").read_text()
+    Path("net/model.py").write_text(text.replace("def encode", "def unused") + WRITTEN_OUT)
+    x = np.random.default_rng(0).normal(size=(4, 5, 9, 3))
+    assert np.array_equal(bittrue.load("net").encoding.encode(x), runpy.run_path("net/model.py")["encode"](x))
+    for edited in (WRITTEN_OUT.replace("round", "floor"), WRITTEN_OUT.replace("127", "100"), "encode = abs"):
+        Path("net/model.py").write_text(text.replace("def encode", "def unused") + edited)
+        assert bittrue.load("net").encoding is None

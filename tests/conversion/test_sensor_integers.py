@@ -209,3 +209,27 @@ def test_from_a_folder_of_images_to_a_score(device, cli):
     cli(*convert, "real.npy")
     for data in (["images"], ["images", "--input-range", "uint8"], ["pixels.npy"]):
         assert "--input-range real" in cli("run", "net", "--inputs", *data, "-o", "out.npz", status=2).err
+
+
+def test_the_noise_by_layer_is_the_same_from_encoded_data():
+    real = PREPARED[NORMALIZED](PIXELS).astype(np.float32)
+    model = nn.Sequential(nn.Conv2d(3, 4, 3, padding=1))
+    result = bittrue.convert(model, [real], "tflite-micro")
+    from_real, from_encoded = (bittrue.sensitivity(model, result, [x]).layers[0] for x in (real, result.encode(real)))
+    assert from_real.output_sqnr == pytest.approx(from_encoded.output_sqnr, abs=0.1)
+    assert from_real.output_sqnr > 30
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_learned_scale_comes_first():
+    real = torch.tensor(PREPARED[SIGNED](PIXELS)).float()
+    quantizer = torch.ao.quantization.FakeQuantize()
+    quantizer.disable_observer()
+    quantizer.scale.fill_(0.02)
+    quantizer.zero_point.fill_(131)
+    model = nn.Sequential(quantizer, nn.Conv2d(3, 4, 1))
+    result = bittrue.convert(model, [real], "tflite-micro")
+    (encoding,) = result.inputs
+    assert (encoding.scale, encoding.zero_point) == (pytest.approx(0.02), 3)
+    assert any("a scale of its own" in line for line in result.rewrites)
+    assert torch.equal(result.encode(PIXELS), result.encode(encoding.real(PIXELS)))
