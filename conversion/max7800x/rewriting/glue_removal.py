@@ -46,8 +46,9 @@ def remove_glue(graph: FloatGraph, device: Device) -> None:
 
 def _subsamples_one_axis(node: Glue) -> bool:
     op = node.op
-    is_slice_of_image = isinstance(op, ops.Take) and len(node.shape) == 3 and op.axis > 0
-    return is_slice_of_image and op.as_slice is not None and op.as_slice.step > 1
+    if not isinstance(op, ops.Take) or len(node.shape) != 3 or op.axis == 0:
+        return False
+    return op.as_slice is not None and op.as_slice.step > 1
 
 
 def _moves_after(graph: FloatGraph, node: Node) -> list[Glue]:
