@@ -200,6 +200,10 @@ def numbered(shape: Shape) -> Array:
     return np.arange(math.prod(shape)).reshape(shape)
 
 
-def is_a_plain_sum(weights: Array) -> bool:
-    """Weights that are all 1 make a sum or a mean, such as the portable form of MEAN. There is nothing to learn."""
-    return bool((weights == 1).all())
+def is_a_plain_sum(weights: Array, outputs: int) -> bool:
+    """Equal weights make a sum or a mean, such as the portable form of MEAN or that within a normalization.
+
+    There is nothing to learn. A single factor for each channel is a gain, though, and may well start from equal values.
+    """
+    has_several_terms = weights.size > outputs
+    return bool(weights.any() and (weights == (weights.flat[0] if has_several_terms else 1)).all())

@@ -21,6 +21,7 @@ from bittrue.layers.trainable.forward import ForwardPass, Signal
 from bittrue.precision.noise import decibels, energy
 
 _MOST_ROUNDS = 8
+_LARGEST_DISTANCE = 0.75  # between a layer and its partner. A layer that gives only zeros has about 1
 _CLEARLY_CLOSER = 0.9
 _MOST_PERMUTED_AXES = 4
 _ROWS_THAT_SHOW_AN_ORDER = 8  # of a layer's weights
@@ -81,7 +82,7 @@ def _candidates(tensors: Mapping[int, Tensor], rows: int) -> Iterator[Partner]:
     """A tensor that only rearranges an earlier one is left out."""
     seen = set()
     for number, x in tensors.items():
-        if x.shape[:1] != (rows,) or not x.numel() or not x.isfinite().all():
+        if x.shape[:1] != (rows,) or not (x.numel() and x.is_floating_point() and x.isfinite().all()):
             continue
         content = x.flatten().sort().values.numpy().tobytes()
         if hash(content) in seen:
@@ -120,7 +121,7 @@ def _settle_claims(
     """
     owners: dict[int, tuple[float, str, Partner]] = {}
     for name, (distance, partner) in claims.items():
-        if partner is None or distance >= 1:
+        if partner is None or distance > _LARGEST_DISTANCE:
             continue
         rank = -1.0 if before.get(name) == partner else distance
         if partner.number not in owners or rank < _CLEARLY_CLOSER * owners[partner.number][0]:

@@ -147,7 +147,7 @@ class ConstantFinder:
             indices = self._read.layers[layer.name].nodes
             kinds = {i: qoperators.FLOAT_KINDS.get(self._nodes[i].op_type, self._nodes[i].op_type) for i in indices}
             products = [index for index, kind in kinds.items() if kind in _WITH_WEIGHTS]
-            if len(weighted) == len(products) == 1 and not is_a_plain_sum(weighted[0].weight):
+            if len(weighted) == len(products) == 1 and not is_a_plain_sum(weighted[0].weight, len(weighted[0].weight)):
                 reading = self._reading(layer.name, weighted[0], products[0])
                 if reading is not None:
                     yield reading

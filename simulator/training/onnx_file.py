@@ -16,6 +16,7 @@ from bittrue.importer.onnx.quantized.reading import read_quantized
 from bittrue.layers.trainable.stored import Rounded, Stored, WeightFile
 from bittrue.simulator.engines.quantized_onnx_file import QuantizedOnnxFile
 from bittrue.simulator.loading.integer_files import quantized_onnx_model
+from bittrue.simulator.training.new_hazards import warn_of_new_hazards
 from bittrue.simulator.training.onnx_constants import ConstantFinder, Operand, Place
 
 
@@ -131,8 +132,9 @@ class OnnxWeights(WeightFile):
     def content_for(self, path: Path, changed: Mapping[Stored, Rounded]) -> bytes:
         if path.suffix.lower() != ".onnx":
             raise InputError(f"{path}: the model is saved as the quantized ONNX file that it is. Name a .onnx file.")
-        file = self._runner.model
-        if changed:
-            file = self._file(changed)
-            read_quantized(file, path, [self.original.input_shapes])  # which refuses sums that can overflow
-        return bytes(file.SerializeToString())
+        if not changed:
+            return bytes(self._runner.model.SerializeToString())
+        model = self.model(changed)
+        warn_of_new_hazards(self.original, model)
+        assert isinstance(model.file, QuantizedOnnxFile)
+        return bytes(model.file.model.SerializeToString())

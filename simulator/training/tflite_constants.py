@@ -124,7 +124,7 @@ def _layouts(network: Network, graph: Graph) -> Iterator[tuple[str, _Layout]]:
 
     def is_learned(layout: _Layout) -> bool:
         is_stored = all(tensor.data is not None for tensor in tensors_of(layout))
-        return is_stored and not all(is_a_plain_sum(operand.tensor.values) for operand in layout[0])
+        return is_stored and not all(is_a_plain_sum(x.tensor.values, x.tensor.shape[x.channel_axis]) for x in layout[0])
 
     found = {name: layout for name, layout in found.items() if is_learned(layout)}
     readings = Counter(tensor for operator in network.operators for tensor in operator.inputs)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from bittrue.files import BittrueError, InputError, PathLike, c_arrays, listing, warn
+from bittrue.files import BittrueError, InputError, PathLike, c_arrays
 from bittrue.files.tflite import patching
 from bittrue.files.tflite.model import Tensor
 from bittrue.files.tflite.reader import read_network
@@ -16,9 +16,9 @@ from bittrue.importer.source import split_source, tflite_content
 from bittrue.importer.tflite import float_tail
 from bittrue.importer.tflite.reading import to_graph
 from bittrue.layers.trainable.stored import Rounded, Stored, WeightFile
-from bittrue.simulator.builds.hazards import hazards_of
 from bittrue.simulator.engines.litert.standard_file import StandardFile
 from bittrue.simulator.loading.integer_files import standard_model
+from bittrue.simulator.training.new_hazards import warn_of_new_hazards
 from bittrue.simulator.training.tflite_constants import trained_constants
 from bittrue.targets.tflite_micro.target import MicroBuild
 
@@ -85,12 +85,6 @@ class TFLiteWeights(WeightFile):
         assert model is not None
         return replace(model, conversion=original.conversion, sequence=original.sequence)
 
-    def _warn_of_new_hazards(self, model: Model) -> None:
-        known = {(hazard.layer, hazard.cause) for hazard in hazards_of(self.original) or ()}
-        for hazard in hazards_of(model) or ():
-            if (hazard.layer, hazard.cause) not in known:
-                warn(f"{hazard.layer}: training has given it a hazard. On {listing(hazard.where)}, {hazard.cause}.")
-
     def content_for(self, path: Path, changed: Mapping[Stored, Rounded]) -> bytes:
         suffix = path.suffix.lower()
         if suffix not in (".tflite", *c_arrays.SUFFIXES):
@@ -101,7 +95,7 @@ class TFLiteWeights(WeightFile):
         content = self._content
         if changed:
             model = self.model(changed)
-            self._warn_of_new_hazards(model)
+            warn_of_new_hazards(self.original, model)
             assert isinstance(model.file, StandardFile)
             content = model.file.content
         if suffix == ".tflite":

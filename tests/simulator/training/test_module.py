@@ -96,6 +96,16 @@ def test_the_inputs_get_gradients_and_frozen_parameters_none(case):
     assert all(parameter.grad is None for parameter in module.parameters())
 
 
+def test_nothing_is_made_on_the_default_device():
+    """On a GPU, such a tensor would meet others from the module's device."""
+    module = bittrue.trainable(quantized_exports.FOLDER / "mbv2.qdq_u8u8.onnx")
+    (x,), (expected,) = quantized_exports.answers("mbv2.qdq_u8u8")
+    with torch.device("meta"):
+        (y,) = module(x[:2])
+        y.sum().backward()
+    assert_same(arrays([y]), [expected[:2]])
+
+
 def test_inputs_are_checked_as_the_simulator_checks_them():
     result, x = converted("tflite-micro")
     with pytest.raises(bittrue.BittrueError, match="no int8"):
