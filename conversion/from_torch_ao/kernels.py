@@ -46,10 +46,11 @@ def _linear(x: Tensor, packed: Any, scale: Any, zero_point: Any) -> Unrounded:
 def _convolution(x: Tensor, packed: Any, scale: Any, zero_point: Any) -> Unrounded:
     axes = x.ndim - 2
     weight, bias = _unpacked(packed)
-    geometry = [tuple(per_axis[-axes:]) for per_axis in (packed.stride(), packed.padding(), packed.dilation())]
-    if axes == 1:
-        return Unrounded(functional.conv1d(x, _as_1d(weight), bias, *geometry, packed.groups()), scale, zero_point)
-    return Unrounded(functional.conv2d(x, weight, bias, *geometry, packed.groups()), scale, zero_point)
+    settings = (packed.stride(), packed.padding(), packed.dilation())
+    stride, padding, dilation = (tuple(per_axis[-axes:]) for per_axis in settings)
+    convolve = functional.conv1d if axes == 1 else functional.conv2d
+    weight = _as_1d(weight) if axes == 1 else weight
+    return Unrounded(convolve(x, weight, bias, stride, padding, dilation, packed.groups()), scale, zero_point)
 
 
 def _transposed_convolution(x: Tensor, packed: Any, scale: Any, zero_point: Any) -> Unrounded:

@@ -111,7 +111,7 @@ class StandIn(NamedModule):
         return stand_in_call(x, self)
 
 
-@wrap_torch_function(lambda x, _: (x,))
+@wrap_torch_function(lambda x, stand_in: (x,))
 def stand_in_call(x: Tensor, stand_in: StandIn) -> Tensor:
     """One call, which `FloatRun` takes over."""
     result: Tensor = stand_in.original(x)
