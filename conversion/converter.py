@@ -135,7 +135,9 @@ def _read(
     if torch_model is not None:
         torch_model.note_unused_quantizers(graph)
     with_sensors = [(node, found) for node, found in zip(graph.inputs, sensors) if found and node.index_counts is None]
-    keeping.keep_integers(graph, [family.integer_keeper(graph, node, found) for node, found in with_sensors], samples)
+    keepers = [family.integer_keeper(graph, node, found) for node, found in with_sensors]
+    with_own_scale = torch_model.inputs_without_zero_point(graph, samples) if torch_model and keepers else []
+    keeping.keep_integers(graph, keepers, samples, with_own_scale)
     return Job(graph, samples, given is not None, qdq_file, weights, torch_model)
 
 

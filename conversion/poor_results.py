@@ -6,7 +6,6 @@ from bittrue.conversion.family import Job, TargetFamily
 from bittrue.conversion.float_graph import statistics
 from bittrue.conversion.result import POOR_DECIBELS, Conversion
 from bittrue.files import warn
-from bittrue.precision.noise import decibels, relative_noise
 
 _SUDDEN_DROP = 15  # dB from one layer to the next
 _WORTHWHILE_GAIN = 3  # dB
@@ -18,23 +17,13 @@ def warn_if_poor(result: Conversion, job: Job, family: TargetFamily) -> None:
     if not poor:
         return
     figures = ", and ".join(f"output {index} is only within {ratio:.0f} dB" for index, ratio in poor.items())
-    if _depends_on_own_rounding(job, list(poor)):
-        warn(
-            f"{figures} of the quantized model's: that depends on just how the model rounds its activations, which "
-            "the device does not copy. Check the accuracy. Fine-tune the result, whose forward pass is the device's."
-        )
-        return
+    if job.torch_model is not None:
+        probe = statistics.probe(job.graph, job.samples)
+        if cause := job.torch_model.cause_of_poor_outputs(job.graph, probe, list(poor)):
+            warn(f"{figures} of the quantized model's: {cause}")
+            return
     cause = family.cause_of_poor_outputs(result, job.graph, list(poor)) or _cause_in_the_layers(result, family)
     warn(f"{figures} of the float model's: {cause}{_offer_of_more_bits(job, family, list(poor))}")
-
-
-def _depends_on_own_rounding(job: Job, poor_outputs: list[int]) -> bool:
-    """Whether a quantized torch model's outputs would be poor already if it did not round its activations."""
-    if job.torch_model is None:
-        return False
-    probe = statistics.probe(job.graph, job.samples)
-    noises = list(map(relative_noise, job.reference.outputs(job.graph, probe), job.graph.run(probe)))
-    return all(decibels(noises[index]) < POOR_DECIBELS + _WORTHWHILE_GAIN for index in poor_outputs)
 
 
 def _offer_of_more_bits(job: Job, family: TargetFamily, poor_outputs: list[int]) -> str:

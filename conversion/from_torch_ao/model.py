@@ -18,19 +18,25 @@ from bittrue.conversion.from_torch_ao import prepared
 from bittrue.conversion.from_torch_ao.float_run import Activation, FloatRun
 from bittrue.conversion.from_torch_ao.quantizer import Quantizer
 from bittrue.conversion.reference import Reference
-from bittrue.files import BittrueError, InputError, brief
+from bittrue.files import BittrueError, InputError, brief, listing
 from bittrue.importer.onnx.quantized.float_network import QuantizedActivation
-from bittrue.layers.base import label
 from bittrue.layers.capture import deploy
 from bittrue.layers.capture.tracing import tensors_in
+from bittrue.precision.noise import relative_noise
 
 _COMPARED_INPUTS = 3
+_POOR_NOISE = 10**-1.8  # 18 dB, which leaves no room for the noise of a conversion
 _SAME_VALUES = 1e-8  # relative noise between two float32 computations of one tensor
+
+
+def _calls_fake_quantization(module: nn.Module) -> bool:
+    code = getattr(type(module).forward, "__code__", None)
+    return code is not None and any(name.startswith("fake_quantize_per_") for name in code.co_names)
 
 
 def is_quantized_by_torch(model: nn.Module) -> bool:
     for module in model.modules():
-        if prepared.is_fake_quantizer(module) or prepared.is_observer(module):
+        if prepared.is_fake_quantizer(module) or prepared.is_observer(module) or _calls_fake_quantization(module):
             return True
         classes = [kind for kind in type(module).__mro__ if not kind.__name__.endswith("FloatFunctional")]
         if any(kind.__module__.startswith("torch.ao.nn.") and ".quantized." in kind.__module__ for kind in classes):
@@ -53,6 +59,7 @@ class TorchQuantizedModel(Reference):
     def __init__(self, private_copy: nn.Module) -> None:
         """The copy becomes `module`, which is the one to trace. There, each quantizer is a `saturation.quantized`."""
         self._notes: dict[tuple[str, str], None] = {}  # each is a quantizer's name and a sentence, in their order
+        self._without_data: list[str] = []
         prepared.replace_all(private_copy, self._frozen)
         self._as_given = deploy.copy_of(private_copy)
         prepared.replace_all(self._as_given, lambda _, part: nn.Identity() if prepared.is_observer(part) else part)
@@ -78,12 +85,14 @@ class TorchQuantizedModel(Reference):
 
     def note_unused_quantizers(self, graph: FloatGraph) -> None:
         """The module must have run."""
+        if self._without_data:
+            graph.note(listing(self._without_data, 4), "without a scale, as no data has been seen there, and left out")
         for name, text in self._notes:
             graph.note(name, text)
 
     def _frozen(self, name: str, module: nn.Module) -> nn.Module:
         if prepared.has_seen_no_data(module):
-            self._note(label(name), "it has seen no data, so it has no scale, and is left out")
+            self._without_data.append(name)
             return nn.Identity()
         prepared.freeze(module)
         return module
@@ -160,6 +169,36 @@ class TorchQuantizedModel(Reference):
                     break
         return found
 
+    def inputs_without_zero_point(self, graph: FloatGraph, samples: Samples) -> list[Node]:
+        """The inputs whose own scale any target can hold."""
+        quantizers = self.quantizers_in(graph, samples)
+        return [x for x in graph.inputs if x in quantizers and quantizers[x].needs_no_zero_point(is_nonnegative=False)]
+
+    def cause_of_poor_outputs(self, graph: FloatGraph, probe: Samples, poor_outputs: list[int]) -> str | None:
+        """The cause and a remedy, if these outputs would be poor even without any noise from the conversion."""
+        own = self.outputs(graph, probe)
+
+        def are_poor(outputs: Sequence[Tensor]) -> bool:
+            return all(relative_noise(own[index], outputs[index]) > _POOR_NOISE for index in poor_outputs)
+
+        if not are_poor(graph.run(probe)):
+            return None
+        if are_poor(self._rounded_outputs(graph, probe)):
+            return (
+                "the model's quantized kernels or fake quantizers do not compute what float layers with its scales do, "
+                "and the conversion follows those. Check the model's own accuracy. Convert the prepared or float model."
+            )
+        return (
+            "that depends on just how the model rounds its activations, which the device does not copy. Check the "
+            "accuracy. Fine-tune the result, whose forward pass is the device's."
+        )
+
+    def _rounded_outputs(self, graph: FloatGraph, probe: Samples) -> list[Tensor]:
+        """The graph's outputs, if it rounds where the model does."""
+        wanted = {output.node for output in graph.outputs}
+        results = {node: result for node, result in self.layer_results(graph, probe) if node in wanted}
+        return [results[output.node] for output in graph.outputs]
+
     def layer_results(self, graph: FloatGraph, probe: Samples) -> Iterator[tuple[Node, Tensor]]:
         quantizers = self.quantizers_in(graph, probe)
 
@@ -175,11 +214,8 @@ class TorchQuantizedModel(Reference):
         if not any(output.host for output in graph.outputs):
             return list(map(_real, returned))
 
-        wanted = {output.node for output in graph.outputs}
-        in_graph = {node: result for node, result in self.layer_results(graph, probe) if node in wanted}
         outputs = []
-        for output, own in zip(graph.outputs, returned):
-            expected = in_graph[output.node]
+        for output, own, expected in zip(graph.outputs, returned, self._rounded_outputs(graph, probe)):
             operands = [_real(x) for x in tails.operands if x.shape == expected.shape] if output.host else [_real(own)]
             # Where tails are joined, the model never has their operands in one tensor.
             outputs.append(min(operands, key=lambda x: difference(expected, x), default=expected))

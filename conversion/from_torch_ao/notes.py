@@ -18,4 +18,4 @@ def note_int8_weights(graph: FloatGraph, rounded: Iterable[Node]) -> None:
 
 def note_new_scales(graph: FloatGraph, calibrated: Iterable[Node]) -> None:
     for node in calibrated:
-        graph.note(node.origin, "the model has no scale for its result, so that is from the calibration")
+        graph.note(node.origin, "the model has no scale for a tensor of it, which gets one from the calibration")

@@ -53,6 +53,12 @@ class Quantizer:
         """The quantized type of a converted model's activation."""
         return torch.qint8 if self.low < 0 else torch.quint8
 
+    def needs_no_zero_point(self, is_nonnegative: bool) -> bool:
+        """Whether int8 without a zero point has its steps, and saturates within a step of its limits."""
+        zero_point = int(self.zero_points)
+        has_same_floor = is_nonnegative or self.low - zero_point in (LOWEST, LOWEST + 1)
+        return has_same_floor and self.high - zero_point == HIGHEST
+
     def _shaped_for(self, values: Tensor) -> tuple[Tensor, Tensor]:
         by_channel = [1] * values.ndim
         if self.is_per_channel:

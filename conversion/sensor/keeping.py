@@ -10,7 +10,7 @@ correction becomes a layer of its own.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -284,7 +284,7 @@ def has_learned_scale(graph: FloatGraph, node: Node) -> bool:
     return is_quantized or any(has_learned_scale(graph, reader) for reader in ahead_of_layers)
 
 
-def _keep(keeper: IntegerKeeper) -> bool:
+def _keep(keeper: IntegerKeeper, has_own_scale: bool) -> bool:
     """Returns whether the graph still computes exactly what it did."""
     graph = keeper.graph
     found = keeper.found
@@ -300,7 +300,8 @@ def _keep(keeper: IntegerKeeper) -> bool:
     if not is_byte or not found.fills_byte:
         graph.note(keeper.node.origin, line)
         return True
-    obstacle = "the model has a scale of its own" if has_learned_scale(graph, keeper.node) else keeper.obstacle()
+    has_own_scale = has_own_scale or has_learned_scale(graph, keeper.node)
+    obstacle = "the model has a scale of its own" if has_own_scale else keeper.obstacle()
     if obstacle is not None:
         graph.note(keeper.node.origin, f"{line}. The sensor's integers are not kept, since {obstacle}")
         return True
@@ -309,13 +310,18 @@ def _keep(keeper: IntegerKeeper) -> bool:
     return keeper.is_exact
 
 
-def keep_integers(graph: FloatGraph, keepers: Sequence[IntegerKeeper], samples: Samples) -> None:
-    """Run each keeper, and check that the graph's outputs are still the same."""
+def keep_integers(
+    graph: FloatGraph, keepers: Sequence[IntegerKeeper], samples: Samples, with_own_scale: Collection[Node] = ()
+) -> None:
+    """Run each keeper, and check that the graph's outputs are still the same.
+
+    `with_own_scale` are inputs that are to keep a scale of the model's, though the graph does not show it.
+    """
     if not keepers:
         return
     batch = calibration.some(samples, _CHECKED_INPUTS)
     expected = graph.run(batch)
-    are_exact = [_keep(keeper) for keeper in keepers]
+    are_exact = [_keep(keeper, keeper.node in with_own_scale) for keeper in keepers]
     if not all(are_exact):
         return
     for before, after in zip(expected, graph.run(batch)):

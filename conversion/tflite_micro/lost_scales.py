@@ -6,11 +6,11 @@ from bittrue.conversion.tflite_micro.lowering.writer import Int8Writer
 
 def _cause(writer: Int8Writer, pair: QdqPair) -> str:
     if pair in writer.fused:
-        return "the activation after it is fused into the layer ahead of it"
+        return "the activation after it is fused into it, and has another"
     if not writer.scales.holds(pair):
-        remedy = ". With --activation-bits 16 it may be" if writer.scales.dtype == "int8" else ""
-        return f"it has more steps than {writer.scales.dtype}{remedy}"
-    return "the kernel ahead of it fixes the steps of its result"
+        remedy = ". With --activation-bits 16 it may be kept" if writer.scales.dtype == "int8" else ""
+        return f"that has more steps than {writer.scales.dtype}{remedy}"
+    return "its kernel fixes that"
 
 
 def note_lost_scales(writer: Int8Writer) -> None:
@@ -24,4 +24,4 @@ def note_lost_scales(writer: Int8Writer) -> None:
         while result not in writer.results:  # it is fused, as are the clamps that follow it
             result = next(node for node in graph.nodes if result in node.inputs)
         if writer.results[result].tensor.scale != pair.scale:
-            graph.note(pair.origin, f"its scale is not kept, since {_cause(writer, pair)}")
+            graph.note(pair.inputs[0].origin, f"the scale of its result is not kept, since {_cause(writer, pair)}")

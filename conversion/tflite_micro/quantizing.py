@@ -78,7 +78,7 @@ def quantize(job: Job, portable: bool, activation_bits: int) -> Int8Conversion:
         quantized_in_file = job.qdq_file.layers_with_quantized_weights()
         qdq_notes.note_int8_weights(graph, writer.with_new_weight_scales, quantized_in_file)
         qdq_notes.note_new_scales(graph, scales.from_samples)
-    if job.torch_model is not None:
+    if job.torch_model is not None and (job.torch_model.has_activation_scales or graph.given_weight_scales):
         torch_notes.note_int8_weights(graph, writer.with_new_weight_scales)
         torch_notes.note_new_scales(graph, scales.from_samples)
     note_lost_scales(writer)

@@ -27,7 +27,7 @@ _LARGEST_INT16 = 2**15 - 1
 _LARGEST_UINT16 = 2**16 - 1
 _MOST_PARTS = 10  # of a CONCATENATION
 _HELIUM_CHANNEL_BLOCK = 124  # how many channels its depthwise kernel takes at once
-_NO_INT16_IN_OLDER_COPIES = ("MAXIMUM", "MINIMUM", "PRELU", "TRANSPOSE")
+_NO_INT16_IN_OLDER_COPIES = ("MAXIMUM", "MINIMUM", "PRELU", "RELU", "TRANSPOSE")
 NO_INT16_CAUSE = "the kernel takes no int16, and stops"
 _COPY_WITHOUT_SHAPES = ("RESHAPE", "SQUEEZE", "PACK", "SPLIT", "SPLIT_V")  # so they take any number of axes
 

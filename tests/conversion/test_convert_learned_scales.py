@@ -161,7 +161,7 @@ def test_a_model_that_only_observes_keeps_its_scales_and_is_measured_in_float(ki
     assert result.snr[0] == pytest.approx(closeness(model, result, x * 0.5), abs=0.01)
 
 
-def test_the_chip_keeps_powers_of_two(x):
+def with_powers_of_two(x):
     activation = tq.FakeQuantize.with_args(
         quant_min=-128, quant_max=127, dtype=torch.qint8, qscheme=torch.per_tensor_symmetric
     )
@@ -169,9 +169,25 @@ def test_the_chip_keeps_powers_of_two(x):
     for module in model.modules():
         if isinstance(module, tq.FakeQuantize):
             module.scale.copy_(2 ** module.scale.log2().ceil())
+    return model
+
+
+def test_the_chip_keeps_powers_of_two(x):
+    model = with_powers_of_two(x)
     result = bittrue.convert(model, [x])
     assert not any("not kept" in line for line in result.rewrites)
     assert result.inputs[0].scale == float(model.quant.activation_post_process.scale)
+
+
+@pytest.mark.parametrize("device", ["MAX78000", "tflite-micro"])
+def test_a_learned_scale_comes_before_a_sensors_integers(device):
+    x = torch.randint(0, 256, (32, *SHAPE)) / 255 - 0.4
+    model = with_powers_of_two(x)
+    result = bittrue.convert(model, [x], device)
+    assert result.inputs[0].scale == float(model.quant.activation_post_process.scale)
+    assert any("since the model has a scale of its own" in line for line in result.rewrites)
+    with_zero_point = prepared(chain(), fake_quantizers(per_channel=False), x)
+    assert closeness(with_zero_point, bittrue.convert(with_zero_point, [x], device), x) > 30
 
 
 def test_the_chip_keeps_weights_of_four_bits(x):
@@ -231,6 +247,20 @@ def test_a_fake_quantizer_of_ones_own_is_named_and_measured(x):
     result = bittrue.convert(model, [x], "tflite-micro")
     assert "quant.activation_post_process: its scale is not kept" in result.rewrites[0]
     assert result.snr[0] == pytest.approx(closeness(model, result, x), abs=0.01)
+
+
+class WithOwnCalls(nn.Conv2d):
+    def forward(self, x):
+        x = torch.fake_quantize_per_tensor_affine(x, 1 / 32, 3, -128, 127)
+        weight = torch.fake_quantize_per_tensor_affine(self.weight, 1 / 64, 0, -8, 7)
+        return torch.fake_quantize_per_tensor_affine(F.conv2d(x, weight), 1 / 50, 100, 0, 255)
+
+
+def test_a_modules_own_calls(x):
+    model = WithOwnCalls(3, 4, 3)
+    result = bittrue.convert(model, [x * 0], "tflite-micro")
+    assert (result.inputs[0].scale, result.inputs[0].zero_point, result.outputs[0].zero_point) == (1 / 32, 3, -28)
+    assert closeness(model, result, x) > 45
 
 
 def test_what_is_refused(x):

@@ -19,7 +19,6 @@ from bittrue.conversion.max7800x.scaling import tuning, weights
 from bittrue.conversion.max7800x.scaling.ranges import EQUALIZATIONS, Scaler
 from bittrue.conversion.max7800x.scaling.tuning import Plan
 from bittrue.files import listing
-from bittrue.files.values import HIGHEST
 
 _ROUNDING_ERROR = 1e-4  # relative, of float32 values that are meant to be equal
 _MOST_LISTED = 6
@@ -32,9 +31,7 @@ def _is_close(values: Tensor, others: Tensor | float) -> bool:
 
 def _activation_range(node: Node, quantizer: Quantizer) -> float | None:
     """The range at which the chip has the quantizer's steps. None unless it then saturates at the same limits too."""
-    zero_point = int(quantizer.zero_points)
-    has_same_floor = quantizer.low - zero_point in (-128, -127) or is_nonnegative(node)
-    return 128 * float(quantizer.scales) if has_same_floor and quantizer.high - zero_point == HIGHEST else None
+    return 128 * float(quantizer.scales) if quantizer.needs_no_zero_point(is_nonnegative(node)) else None
 
 
 def _weight_step(scaler: Scaler, layer: Weighted) -> float | None:
@@ -62,6 +59,8 @@ def _range_for_weights(scaler: Scaler, cluster: Tensor, ranges: Tensor) -> float
 def _ranges(scaler: Scaler, quantizers: Mapping[Node, Quantizer], prefers_weights: bool) -> Tensor:
     ranges = scaler.ranges(EQUALIZATIONS[None])
     for cluster in scaler.slots.clusters:
+        if scaler.holds_sensor_integers(cluster):
+            continue
         members = [node for node in quantizers if torch.isin(scaler.slots.of_values[node], cluster).any()]
         wanted = {_activation_range(node, quantizers[node]) for node in members}
         for_activations = wanted.pop() if len(wanted) == 1 else None

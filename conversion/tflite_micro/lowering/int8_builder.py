@@ -116,13 +116,20 @@ class Int8Builder(TFLiteBuilder):
         is_there = x.dtype == self.dtype and quantization_of(x) == quantization
         return x if is_there else self.op("QUANTIZE", x, quantization=quantization)
 
+    def relu(self, x: Tensor, quantization: Quantization) -> Tensor:
+        """Older builds have no RELU for int16, so there it is the fused activation of an ADD of zero."""
+        if x.dtype != "int16":
+            return self.op("RELU", x, quantization=quantization)
+        x = self.requantize(x, quantization)
+        return self.op("ADD", x, self.quantized_constant(0.0, quantization), fusedActivationFunction="RELU")
+
     def clamp_to_real(self, x: Tensor, low: float, high: float) -> Tensor:
         """Clamp to real limits. A limit at or beyond the end of the type needs no operator."""
         limits = np.iinfo(x.dtype)
         quantization = quantization_of(x)
         scale, zero_point = quantization
         if low == 0 and x.dtype == "int16":  # older builds have no MAXIMUM for int16
-            x = self.op("RELU", x)
+            x = self.relu(x, quantization)
         elif low / scale + zero_point > limits.min + 0.5:
             x = self.op("MAXIMUM", x, self.quantized_constant(low, quantization))
         if high / scale + zero_point < limits.max - 0.5:

@@ -70,6 +70,8 @@ class _InFile(Arithmetic):
         return self._op(kind, name, self._tensor(left), self._tensor(right), shape=shape)
 
     def function(self, kind: str, name: str, x: Tensor) -> Tensor:
+        if kind == "RELU":
+            return self._builder.relu(x, self._quantizations[name])
         return self._op(kind, name, x)
 
     def linear(self, name: str, x: Value, weight: torch.Tensor, bias: torch.Tensor) -> Value:

@@ -182,7 +182,11 @@ def clamp(writer: Int8Writer, node: Node, operand: LaidOut) -> None:
     last_node, low, high = writer.fuse_clamps(node)
     is_relu = low == 0
     kind = "RELU" if is_relu else "QUANTIZE"
-    result = writer.builder.op(kind, operand.tensor, quantization=writer.scales.choose(last_node))
+    quantization = writer.scales.choose(last_node)
+    if is_relu:
+        result = writer.builder.relu(operand.tensor, quantization)
+    else:
+        result = writer.builder.op(kind, operand.tensor, quantization=quantization)
     result = writer.builder.clamp_to_real(result, -math.inf if is_relu else low, high)
     writer.record_layer(node, kind, replace(operand, tensor=result), last_node)
 
