@@ -52,6 +52,11 @@ from bittrue.simulator.engines.registry import open_engine
 from bittrue.simulator.loading.integer_files import standard_model
 from bittrue.simulator.training.tflite_file import TFLiteWeights
 
+_NOTED_OPERATORS = {
+    "TRANSPOSE": "it needs its values in another order, which costs a TRANSPOSE",
+    "GATHER": "it takes GATHER, which every build has but an Edge Impulse SDK with TF_LITE_STATIC_MEMORY",
+}
+
 
 def quantize(job: Job, portable: bool, activation_bits: int) -> Int8Conversion:
     """`portable` asks for a file that every build of tflite-micro computes alike."""
@@ -83,9 +88,9 @@ def quantize(job: Job, portable: bool, activation_bits: int) -> Int8Conversion:
         torch_notes.note_new_scales(graph, scales.from_samples)
     note_lost_scales(writer)
     for operator in writer.builder.operators:
-        if operator.kind == "TRANSPOSE":
+        if operator.kind in _NOTED_OPERATORS:
             node_name = operator.outputs[0].name.rpartition("/")[0]
-            graph.note(node_name, "it needs its values in another order, which costs a TRANSPOSE")
+            graph.note(node_name, _NOTED_OPERATORS[operator.kind])
 
     metadata = _metadata(graph, inputs, outputs, job.calibration_kind)
     network = writer.builder.finish([port.tensor for port in inputs], [port.tensor for port in outputs], metadata)

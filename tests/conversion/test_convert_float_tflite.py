@@ -99,6 +99,7 @@ def converted(path, device, shape=IMAGE, least_decibels=27):
     return result
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("build", [mobile_block, decoder, moves, dilated, dilated_sequence])
 def test_each_kind_of_operator(build, tmp_path):
     file = FloatFile(IMAGE)

@@ -1,6 +1,7 @@
 """Functions of one value, arithmetic on activations and uneven pooling, for tflite-micro from torch and from ONNX."""
 
 import math
+import pickle
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from bittrue.files.tflite.reader import read_network
 from bittrue.simulator.builds.hazards import hazards_of
 
 from helpers.common import assert_same, needs_dynamo
-from helpers.conversion import IMAGE, conv, loud, net, onnx_file, same, worst_decibels
+from helpers.conversion import IMAGE, conv, loud, net, onnx_file, same, seq, worst_decibels
 from helpers.int8_files import on_micro
 
 LIMITS = torch.tensor([0.5, 1, 2, 1]).view(4, 1, 1)
@@ -127,3 +128,40 @@ def test_from_onnx(group, dynamo, tmp_path):
     kinds = converted_operators(model, path, tmp_path)
     if group == "one value":
         assert kinds == ONE_TABLE * len(functions)
+
+
+def test_a_table_holds_the_nearest_step_for_every_input():
+    """The inputs are all multiples of 1/16 in int8, so they are encoded without loss."""
+    x = torch.arange(-128, 128).reshape(-1, 1) / 16
+    result = bittrue.convert(nn.GELU(), [x], "tflite-micro")
+    expected = torch.tensor([[value / 2 * (1 + math.erf(value / math.sqrt(2)))] for value in x.ravel().tolist()])
+    assert (result.predict(x)[0] - expected).abs().max() <= result.outputs[0].scale * 0.5001
+
+
+def test_a_value_outside_the_domain_gets_the_nearest_result():
+    x = torch.linspace(0.01, 4, 64).reshape(-1, 1)
+    result = bittrue.convert(net(lambda m, x: (x - 0.005).sqrt()), [x], "tflite-micro")
+    assert 0 <= result.predict(torch.zeros(1, 1))[0] < 0.2
+
+
+def test_a_function_at_the_end_stays_with_the_host():
+    result = bittrue.convert(seq(same(), nn.GELU()), [torch.randn(8, *IMAGE)], "tflite-micro")
+    assert list(result.types.values()) == ["CONV_2D"]
+    assert any("left to the host" in line for line in result.rewrites)
+
+
+def test_a_long_vector_is_normalized_in_finer_steps():
+    model = net(lambda m, x: m.b(F.normalize(m.a(x))), nn.Linear(16, 512), nn.Linear(512, 8, bias=False))
+    assert bittrue.convert(model, [torch.randn(64, 16)], "tflite-micro").snr[0] > 31
+
+
+def test_a_choice_between_unrelated_tensors_is_refused():
+    model = between_layers(lambda y: torch.where(y > y.flip(1), y, 0.0))
+    with pytest.raises(bittrue.BittrueError, match="'gt'.*not functions of one tensor"):
+        bittrue.convert(model, [torch.randn(8, *IMAGE)], "tflite-micro")
+
+
+def test_a_result_with_tables_can_be_pickled():
+    model = between_layers(lambda y: F.elu(y) ** 3 / (y.std(1, keepdim=True) + 1).exp())
+    result = bittrue.convert(model, [torch.randn(8, *IMAGE)], "tflite-micro")
+    assert pickle.loads(pickle.dumps(result)).snr == result.snr

@@ -40,21 +40,23 @@ def _needs_table(formula: Sequence[Node]) -> bool:
     return len(operators) > _MOST_OPERATORS_KEPT or any(isinstance(node, Function) for node in formula)
 
 
-def _for_any_shape(node: Node) -> Node:
+def _detached(node: Node) -> Node:
+    """A copy that is no part of the graph, and takes operands of any shape."""
     if isinstance(node, Affine):
-        return replace(node, gain=node.gain.flatten()[0], offset=node.offset.flatten()[0])
-    return replace(node)
+        return replace(node, inputs=[], gain=node.gain.flatten()[0].clone(), offset=node.offset.flatten()[0].clone())
+    return replace(node, inputs=[])
 
 
 def _composed(variable: Node, formula: Sequence[Node]) -> Callable[[Tensor], Tensor]:
-    """The formula's last result as a function of the variable. It keeps copies, which later rewrites do not reach."""
-    copies = {node: _for_any_shape(node) for node in formula}
+    """The formula's last result as a function of the variable."""
+    positions = {node: position for position, node in enumerate((variable, *formula))}
+    steps = [(_detached(node), [positions[operand] for operand in node.inputs]) for node in formula]
 
     def evaluate(values: Tensor) -> Tensor:
-        results = {variable: values}
-        for node, copy in copies.items():
-            results[node] = copy.compute(*(results[operand] for operand in copy.inputs))
-        return results[formula[-1]]
+        results = [values]
+        for node, operands in steps:
+            results.append(node.compute(*(results[position] for position in operands)))
+        return results[-1]
 
     return evaluate
 

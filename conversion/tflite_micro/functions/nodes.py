@@ -2,7 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
+import cloudpickle
 from torch import Tensor
 
 from bittrue.conversion.float_graph.nodes import Node
@@ -24,3 +26,11 @@ class Function(Node):
 
     def compute(self, *operands: Tensor) -> Tensor:
         return self.evaluate(*operands)
+
+    # A conversion's result can be pickled, and keeps its float graph. `evaluate` is mostly a closure.
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"evaluate": cloudpickle.dumps(self.evaluate)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, evaluate=cloudpickle.loads(state["evaluate"]))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -26,6 +27,7 @@ _MATHEMATICS = (
 )
 _CHOICES = ("gt", "ge", "lt", "le", "greater", "greater_equal", "less", "less_equal", "where", "masked_fill")
 _NEGLIGIBLE_LENGTH = 1e-6  # an `eps` up to this only guards against a division by zero
+_LONGEST_NORMALIZED = 128  # past this, the fixed steps of L2_NORMALIZATION leave its results less than 32 dB
 
 
 def function_of(builder: NodeBuilder, operand: Node, evaluate: Callable[[Tensor], Tensor]) -> Node:
@@ -50,15 +52,27 @@ def pointwise(builder: NodeBuilder) -> Node:
     if any(tensor.shape != step.outputs[0].shape for tensor in step.inputs):
         raise Refusal("broadcasts a tensor. Write it with products, sums, maximum and minimum.")
 
+    # The function keeps nothing of the trace or of the model.
+    stand_ins = {tensor: replace(tensor, step=None) for tensor in step.inputs}
+    parameters = [stand_ins[tensor] for tensor in step.inputs]
+    target = step.target
+
+    def detached(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return leaf.detach().clone().reshape(())
+        return stand_ins[leaf] if isinstance(leaf, Ref) else leaf
+
+    args, kwargs = map_leaves(detached, (step.args, step.kwargs))
+
     def evaluate(*operands: Tensor) -> Tensor:
-        values = dict(zip(step.inputs, operands))
+        values = dict(zip(parameters, operands))
 
         def argument(leaf: Any) -> Any:
-            if isinstance(leaf, Ref):  # a copy, since the call may work in place
-                return values[leaf].bool() if leaf.dtype == torch.bool else values[leaf].clone()
-            return leaf.detach().reshape(()) if isinstance(leaf, Tensor) else leaf
+            if not isinstance(leaf, Ref):
+                return leaf
+            return values[leaf].bool() if leaf.dtype == torch.bool else values[leaf].clone()  # it may work in place
 
-        result = step.target(*map_leaves(argument, step.args), **map_leaves(argument, step.kwargs))
+        result = target(*map_leaves(argument, args), **map_leaves(argument, kwargs))
         return result.to(operands[0].dtype)
 
     operands = [builder.nodes[tensor] for tensor in step.inputs]
@@ -120,7 +134,8 @@ def _normalize(builder: NodeBuilder) -> Node:
     exponent = builder.argument(1, "p", 2)
     axes = arguments.axes_without_batch(builder, builder.argument(2, "dim", 1))
     least = builder.argument(3, "eps", 1e-12)
-    if exponent == 2 and len(axes) == 1 and least <= _NEGLIGIBLE_LENGTH:
+    is_short = len(axes) == 1 and builder.operand.shape[min(axes)] <= _LONGEST_NORMALIZED
+    if exponent == 2 and is_short and least <= _NEGLIGIBLE_LENGTH:
         return add_builtin(builder, "L2_NORMALIZATION", axis=min(axes), least=least)
     length = _length(builder, axes, exponent)
     return product(builder, builder.operand, function_of(builder, length, lambda values: 1 / values.clamp(min=least)))
