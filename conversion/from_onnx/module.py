@@ -59,8 +59,7 @@ class OnnxModel(NamedModule):
         self.constants |= {name: constant.values for name, constant in self.network.constants.items()}
         self.ports = ports.input_ports(graph)
         self.results = [y.name for y in graph.output]
-        first_shape = self.ports[0].shape
-        self.fixed_batch = first_shape[0] if first_shape and first_shape[0] else None
+        self.fixed_batch = ports.fixed_batch_of(graph)
         self.only_batch: int | None = None  # set by `keep_fixed_batch`
 
         # A node is named as in the quantized file, since the float network has only an Identity for many of them.

@@ -45,7 +45,7 @@ def _as_arithmetic(graph: onnx.GraphProto, node: onnx.NodeProto) -> list[onnx.No
 
 
 def _replace_experimental_nodes(graph: onnx.GraphProto) -> None:
-    nodes = []
+    nodes: list[onnx.NodeProto] = []
     for node in graph.node:
         nodes += _as_arithmetic(graph, node) if node.op_type in ("ImageScaler", "Affine") else [node]
     del graph.node[:]

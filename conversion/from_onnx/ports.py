@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx
 import torch
-from onnx import helper
+from onnx import helper, numpy_helper
 from torch import Tensor
 
 from bittrue.files import InputError
@@ -43,6 +43,30 @@ def input_ports(graph: onnx.GraphProto) -> list[Port]:
         shape = tuple(max(size.dim_value, 0) for size in tensor_type.shape.dim)
         ports.append(Port(declared.name, shape, helper.tensor_dtype_to_np_dtype(tensor_type.elem_type)))
     return ports
+
+
+def _flattens_to_one_row(graph: onnx.GraphProto) -> bool:
+    """Whether a Reshape makes a matrix of one row of a tensor that depends on the inputs."""
+    stored = {tensor.name: tensor for tensor in graph.initializer}
+    varying = {port.name for port in input_ports(graph)}
+    for node in graph.node:
+        if node.op_type == "Constant":
+            stored[node.output[0]] = node.attribute[0].t
+        if node.op_type == "Shape" or varying.isdisjoint(node.input):
+            continue
+        varying.update(node.output)
+        shape = stored.get(node.input[1]) if node.op_type == "Reshape" else None
+        if shape is not None and list(shape.dims) == [2] and numpy_helper.to_array(shape)[0] == 1:
+            return True
+    return False
+
+
+def fixed_batch_of(graph: onnx.GraphProto) -> int | None:
+    """None if the file takes any batch size. Some declare an open one, and yet flatten to one row."""
+    shape = input_ports(graph)[0].shape
+    if shape and shape[0]:
+        return shape[0]
+    return 1 if _flattens_to_one_row(graph) else None
 
 
 def zeros_for(ports: Sequence[Port], file_name: str) -> tuple[Tensor, ...]:

@@ -91,8 +91,9 @@ def test_an_old_file(name, tmp_path):
     assert_converts(saved(tmp_path / "old.onnx", *FILES[name]), "tflite-micro", inputs())
 
 
-def test_an_old_classifier_for_the_chip(tmp_path):
-    assert_converts(saved(tmp_path / "old.onnx", 7, CLASSIFIER), "MAX78000", inputs())
+@pytest.mark.parametrize(("batch", "device"), [(1, "MAX78000"), ("N", "MAX78000"), ("N", "tflite-micro")])
+def test_a_classifier_that_flattens_to_one_row(batch, device, tmp_path):
+    assert_converts(saved(tmp_path / "old.onnx", 7, CLASSIFIER, batch), device, inputs())
 
 
 def test_what_the_version_converter_gets_wrong_is_caught(monkeypatch, tmp_path):

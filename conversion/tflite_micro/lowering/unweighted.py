@@ -131,8 +131,8 @@ def _maximum_over_axes(writer: Int8Writer, node: Builtin, operand: LaidOut) -> N
             outer *= size
             continue
         image = builder.reshape(result, (outer, size, inner))
-        window = {"filterHeight": 1, "filterWidth": size, "strideH": 1, "strideW": 1, "padding": "VALID"}
-        result = builder.op("MAX_POOL_2D", image, shape=(outer, 1, inner), **window)
+        window: dict[str, Any] = {"filterHeight": 1, "filterWidth": size, "strideH": 1, "strideW": 1}
+        result = builder.op("MAX_POOL_2D", image, shape=(outer, 1, inner), padding="VALID", **window)
     writer.record_layer(node, "MAX_POOL_2D", in_order(result, node, order))
 
 
