@@ -29,8 +29,9 @@ class FoundSensor:
     fills_byte: bool = True  # whether the calibration uses so much of a byte that keeping its integers loses nothing
     is_recorded: bool = True  # False if the float model's own data could have the sensor's type, and so pass for that
 
-    def __str__(self) -> str:
-        """As --sensor takes it."""
+    @property
+    def formula(self) -> str:
+        """As --sensor takes it, but for the type."""
 
         def text(numbers: Numbers) -> str:
             return f"[{', '.join(map(text, numbers))}]" if isinstance(numbers, list) else f"{numbers:.6g}"
@@ -38,7 +39,7 @@ class FoundSensor:
         sensor = self.sensor
         scaled = "x" if sensor.scale == 1 else f"x * {text(sensor.scale)}"
         formula = scaled if sensor.offset == 0 else f"{scaled} + {text(sensor.offset)}"
-        return f"{sensor.dtype}:{formula.replace('+ -', '- ')}"
+        return formula.replace("+ -", "- ")
 
 
 def _grid_of(samples: Array) -> tuple[float, float] | None:
@@ -111,7 +112,7 @@ def _require_data_of(found: FoundSensor, formula: Formula, real: Array) -> None:
     shown = _shown_by(real)
     remedy = "Correct the formula, or the calibration."
     if shown is not None:
-        remedy = f"The calibration itself shows '{shown}'. State that, or leave --sensor out."
+        remedy = f"The calibration itself shows '{shown.formula}'. State that, or leave --sensor out."
 
     is_on_grid = np.abs(readings - np.rint(readings)).max() <= _OFF_GRID * (limits.max - limits.min) / _STEPS
     if lowest < limits.min - 0.5 or highest > limits.max + 0.5:

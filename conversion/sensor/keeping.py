@@ -292,9 +292,9 @@ def _keep(keeper: IntegerKeeper, has_own_scale: bool) -> bool:
         keeper.node.sensor = found.sensor
         keeper.node.sensor_axis = found.axis
     source = "as stated" if found.is_stated else "as the calibration shows"
-    line = f"the float model takes {found}, {source}"
+    line = f"for a sensor's {found.sensor.dtype} x, the float model takes {found.formula}, {source}"
     if found.sensor.is_identity and not found.is_stated:
-        line += " (if it takes them scaled, state that with --sensor)"
+        line += " (if it takes x scaled, state that with --sensor)"
 
     is_byte = np.dtype(found.sensor.dtype).itemsize == 1
     if not is_byte or not found.fills_byte:

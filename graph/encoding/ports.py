@@ -144,12 +144,20 @@ class InputEncoding:
         return self.real(batch) if is_of_sensor else batch
 
     def require_no_pixels(self, batch: Array) -> None:
-        """Refuse bytes that would saturate an input for small fractions, if no sensor says what they stand for."""
-        if batch.dtype != np.uint8 or self.sensor is not None or self.scale is None or not batch.size:
+        """Refuse integers that look like a sensor's, where they would be taken as the float model's own numbers."""
+        if batch.dtype.kind not in "iu" or self.scale is None or not batch.size:
+            return
+        if self.sensor is not None:
+            is_clear = self.sensor.is_identity or batch.dtype.name == self.sensor.dtype
+            if not is_clear and values.fits_type(batch, self.sensor.dtype):
+                raise InputError(
+                    f"the input holds {batch.dtype.name}, which can be the sensor's integers or the float model's own "
+                    f"numbers. Give the first as {self.sensor.dtype}, and the second as floats."
+                )
             return
         highest_step = np.iinfo(self.dtype).max - self.zero_point
         highest = float(np.max(np.array(self.origin) + highest_step * np.abs(self.scale)))
-        if highest < _NARROW_RANGE and batch.max() > 2 * max(highest, 1):
+        if batch.dtype == np.uint8 and highest < _NARROW_RANGE and batch.max() > 2 * max(highest, 1):
             raise InputError(
                 f"the input holds uint8 up to {batch.max()}, and the model's input saturates at {highest:.3g}. If they "
                 "are pixels, give the floats that the float model takes, or convert it again with sensor=, such as "

@@ -69,10 +69,9 @@ def possible_shapes(
     if files is None or coding is None:
         return as_stored, belief
     if coding.encoding is not None:  # the model is opened with the shapes that this states
-        cannot_be_encoded = files.input_range is None and (files.are_recordings or not files.fits_type("int16"))
-        is_real = files.input_range in ("real", "sensor", "uint8") or cannot_be_encoded
-        is_in_own_layout = files.input_range == "real" and files.fit(coding.encoding.encoded_shapes)
-        if is_real and not named and not is_in_own_layout:
+        are_signed_integers = all(array.dtype.kind == "i" and array.form is None for array in files.arrays)
+        may_have_other_size = files.input_range in ("chip", "unit") or (not files.input_range and are_signed_integers)
+        if not (named or may_have_other_size or files.fit(coding.encoding.encoded_shapes)):
             files.count(coding.encoding.shapes)  # raises for any other shape, with a hint at the layout
         return as_stored, belief
     if files.input_range not in (None, "real"):

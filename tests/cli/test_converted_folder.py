@@ -225,3 +225,12 @@ def test_a_layout_that_an_earlier_release_wrote_out_is_read_as_data():
     for edited in (WRITTEN_OUT.replace("round", "floor"), WRITTEN_OUT.replace("127", "100"), "encode = abs"):
         Path("net/model.py").write_text(text.replace("def encode", "def unused") + edited)
         assert bittrue.load("net").encoding is None
+
+
+def test_the_pytest_fixture_takes_the_folder(conversions, request, monkeypatch):
+    saved(conversions["tflite-micro"])
+    check = request.getfixturevalue("bittrue_golden")
+    with monkeypatch.context() as updating:
+        updating.setattr(request.config.option, "bittrue_golden_update", True)
+        check("net", X[:1], Path("set").resolve(), vectors=1)
+    check("net", folder=Path("set").resolve())

@@ -193,8 +193,14 @@ def test_from_a_folder_of_images_to_a_score(device, cli):
     assert np.array_equal(output_of(cli, "--inputs", "images", "--input-range", "uint8"), expected)
     refusal = cli("run", "net", "--inputs", "numbers.npy", "-o", "out.npz", status=2).err
     assert all(f"--input-range {name}" in refusal for name in ("sensor", "real", "chip"))
+    np.save("one.npy", dark[0].astype(np.int64))
+    assert "--input-range sensor" in cli("run", "net", "--inputs", "one.npy", "-o", "out.npz", status=2).err
+    np.save("hwc.npy", np.moveaxis(dark, 1, -1))
+    assert "--layout hwc" in cli("run", "net", "--inputs", "hwc.npy", "-o", "out.npz", status=2).err
     with pytest.raises(bittrue.BittrueError, match="uint8"):
         simulator.run(in_own_layout(dark, device))
+    with pytest.raises(bittrue.BittrueError, match="Give the first as uint8"):
+        simulator.encoding.encode(dark.astype(int))
 
     top1 = (expected.argmax(1) == labels).mean()
     cli("evaluate", "net", "--inputs", "images", "--float", "plain.pt", "--float-model", "plain.py", "--json", "s.json")
