@@ -47,8 +47,9 @@ def quantize(job: Job, device: Device) -> ChipConversion:
     probe = statistics.probe(graph, job.samples)
 
     quantiles = {} if policy is None else _apply_policy(policy, scaler, device)
-    if max_bytes is not None:
-        scaler.use_bits(budget.bits_within_budget(scaler, probe, max_bytes))
+    widths = {} if max_bytes is None else budget.widths_within_budget(scaler, probe, max_bytes)
+    if widths:
+        scaler.use_bits({layer: width.bits for layer, width in widths.items()})
     for node in graph.nodes:
         if node in scaler.wide:
             graph.note(node.origin, "it ends the network, so its output is wide")
@@ -76,7 +77,7 @@ def quantize(job: Job, device: Device) -> ChipConversion:
         _constructors=assembled.constructors,
         _policy_file=None if policy is None or isinstance(policy, Mapping) else Path(policy).absolute(),
     )
-    result.meter.read(result)
+    budget.warn_if_ruinous(widths, result.meter.read(result).outputs)
     # This comes last, since running the layers updates the shifts that they store.
     return replace(result, _checksum_as_converted=checksum_of_weights(result.model))
 

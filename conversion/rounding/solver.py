@@ -27,7 +27,7 @@ from bittrue.files.values import Array
 _MOST_COLUMNS = 640  # that are solved together. The time grows with their cube, so a wider layer is solved in parts
 _COLUMNS_PER_UPDATE = 32
 _FURTHER_SWEEPS = 2
-_MOST_REMAINDER = 0.45  # in steps. It keeps a weight away from a tie, and near its value if that saturates
+_MOST_REMAINDER = 0.49  # in steps. It keeps a weight away from a tie, and near its value if that saturates
 
 
 class _Rounding:
