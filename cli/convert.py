@@ -117,7 +117,7 @@ def convert(
     device: Annotated[
         str, typer.Option(metavar="NAME", help="MAX78000, MAX78002, tflite-micro, or another of its builds.")
     ] = "MAX78000",
-    weight_bits: Annotated[int, typer.Option(metavar="N", help="1, 2, 4 or 8.")] = 8,
+    weight_bits: Annotated[int, typer.Option(metavar="N", help="1, 2, 4 or 8; for tflite-micro, 4 or 8.")] = 8,
     max_weight_bytes: Annotated[int | None, typer.Option(metavar="N", help="Choose each layer's bits to fit.")] = None,
     policy: Annotated[Path | None, typer.Option(metavar="FILE", help="A QAT policy with each layer's bits.")] = None,
     activation_bits: Annotated[int, typer.Option(metavar="N", help="8, or 16 for tflite-micro.")] = 8,

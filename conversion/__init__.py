@@ -10,7 +10,7 @@
 4. Rewrite the graph for the target: fold batch normalization, fuse activations, and so on.
 5. Check that the graph still computes what the model does. For an ONNX file, ONNX Runtime is asked too. Where an
    input's data is made from a sensor's integers, rewrite the graph once more so that it takes those (`sensor/`).
-6. Choose scales from the calibration, and build the integer model.
+6. Choose scales from the calibration, refit and round the weights (`rounding/`), and build the integer model.
 7. Measure the integer model (`reference.py` says against what), and return a `Conversion` (`result.py`). It has the
    model, the encodings of its inputs and outputs (`encoding.py`), and a method that writes its folder (`folder.py`).
 

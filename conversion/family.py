@@ -85,7 +85,7 @@ class TargetFamily(ABC):
         """Choose the scales, build the integer model, and measure its noise."""
 
     @abstractmethod
-    def cause_of_poor_outputs(self, result: Conversion, graph: FloatGraph, poor_outputs: list[int]) -> str | None:
+    def cause_of_poor_outputs(self, result: Conversion, job: Job, poor_outputs: list[int]) -> str | None:
         """A cause and remedy for these outputs' noise, if there is one that only this family has."""
 
     def snr_with_more_bits(self, job: Job) -> list[float] | None:

@@ -22,7 +22,7 @@ def warn_if_poor(result: Conversion, job: Job, family: TargetFamily) -> None:
         if cause := job.torch_model.cause_of_poor_outputs(job.graph, probe, list(poor)):
             warn(f"{figures} of the quantized model's: {cause}")
             return
-    cause = family.cause_of_poor_outputs(result, job.graph, list(poor)) or _cause_in_the_layers(result, family)
+    cause = family.cause_of_poor_outputs(result, job, list(poor)) or _cause_in_the_layers(result, family)
     warn(f"{figures} of the float model's: {cause}{_offer_of_more_bits(job, family, list(poor))}")
 
 

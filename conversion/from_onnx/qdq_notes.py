@@ -1,6 +1,6 @@
 """The lines of `rewrites` that say where a conversion does not keep a QDQ file's own numbers."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 
 from bittrue.conversion.float_graph.graph import FloatGraph
 from bittrue.conversion.float_graph.nodes import Node, Weighted
@@ -23,13 +23,14 @@ def note_chip_weights(graph: FloatGraph, quantized_in_file: Collection[str]) -> 
             graph.note(node.origin, "the file leaves its weights in float, and they are quantized")
 
 
-def note_int8_weights(graph: FloatGraph, rounded: Iterable[Node], quantized_in_file: Collection[str]) -> None:
-    """`rounded` are the layers whose weights got new scales."""
-    for node in rounded:
+def note_int8_weights(graph: FloatGraph, rounded: Mapping[Node, int], quantized_in_file: Collection[str]) -> None:
+    """`rounded` has the bits of the layers whose weights got new scales."""
+    for node, bits in rounded.items():
         if node.origin in quantized_in_file:
-            graph.note(node.origin, "its weights are rounded again, as int8 kernels cannot take the file's integers")
+            cause = f"int{bits} kernels cannot take the file's integers"
+            graph.note(node.origin, f"its weights are rounded again, as {cause}")
         else:
-            graph.note(node.origin, "the file leaves its weights in float, and they are quantized to int8")
+            graph.note(node.origin, f"the file leaves its weights in float, and they are quantized to int{bits}")
 
 
 def note_new_scales(graph: FloatGraph, calibrated: Iterable[Node]) -> None:

@@ -59,7 +59,7 @@ class Max7800xFamily(TargetFamily):
     def quantize(self, job: Job) -> Conversion:
         return quantizing.quantize(job, self.device)
 
-    def cause_of_poor_outputs(self, result: Conversion, graph: FloatGraph, poor_outputs: list[int]) -> str | None:
+    def cause_of_poor_outputs(self, result: Conversion, job: Job, poor_outputs: list[int]) -> str | None:
         layers = [layer for layer in result.model.children() if isinstance(layer, QuantizationAwareModule)]
         fewest_bits = min((layer.bits for layer in layers if layer.op is not None), default=8)
         if fewest_bits == 8:

@@ -81,12 +81,17 @@ class TFLiteMicroFamily(TargetFamily):
     def quantize(self, job: Job) -> Conversion:
         return quantizing.quantize(job, self.portable, self.activation_bits)
 
-    def cause_of_poor_outputs(self, result: Conversion, graph: FloatGraph, poor_outputs: list[int]) -> str | None:
-        last_kinds = [builtin_kind(graph.outputs[index].node) for index in poor_outputs]
+    def cause_of_poor_outputs(self, result: Conversion, job: Job, poor_outputs: list[int]) -> str | None:
+        last_kinds = [builtin_kind(job.graph.outputs[index].node) for index in poor_outputs]
         all_end_in_softmax = all(kind in ("SOFTMAX", "LOG_SOFTMAX") for kind in last_kinds)
         poor_layer_count = sum(ratio < POOR_DECIBELS for ratio in result.noise.values())
         if all_end_in_softmax and poor_layer_count <= len(poor_outputs):
             return "its kernel fixes the steps of a softmax. Leave it out of the model, and apply it on the host."
+        if job.weights.bits == 4:
+            return (
+                "4-bit weights are too coarse without training. Leave out --weight-bits, or fine-tune the result, as "
+                "docs/conversion.md shows."
+            )
         return None
 
     def snr_with_more_bits(self, job: Job) -> list[float] | None:

@@ -24,6 +24,7 @@ from bittrue.conversion.rounding.refitting import refit
 from bittrue.conversion.sensor.keeping import SensorInput, with_sensor
 from bittrue.conversion.tflite_micro import source_layers, weights
 from bittrue.conversion.tflite_micro.coarse_results import refine_accumulators
+from bittrue.conversion.tflite_micro.four_bits import note_bits
 from bittrue.conversion.tflite_micro.lost_scales import note_lost_scales
 from bittrue.conversion.tflite_micro.lowering.int8_builder import quantization_of
 from bittrue.conversion.tflite_micro.lowering.sharing import with_shared_weights
@@ -81,12 +82,14 @@ def quantize(job: Job, portable: bool, activation_bits: int) -> Int8Conversion:
         raise InputError(f"{origins}: the model gives its result no scale. Add --calibration X.npy, some real inputs.")
     if job.qdq_file is not None:
         quantized_in_file = job.qdq_file.layers_with_quantized_weights()
-        qdq_notes.note_int8_weights(graph, writer.with_new_weight_scales, quantized_in_file)
+        rounded = {node: weight_format.bits_of(node) for node in writer.with_new_weight_scales}
+        qdq_notes.note_int8_weights(graph, rounded, quantized_in_file)
         qdq_notes.note_new_scales(graph, scales.from_samples)
     if job.torch_model is not None and (job.torch_model.has_activation_scales or graph.given_weight_scales):
         torch_notes.note_int8_weights(graph, writer.with_new_weight_scales)
         torch_notes.note_new_scales(graph, scales.from_samples)
     note_lost_scales(writer)
+    note_bits(writer)
     for operator in writer.builder.operators:
         if operator.kind in _NOTED_OPERATORS:
             node_name = operator.outputs[0].name.rpartition("/")[0]

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 from bittrue.files.tflite.model import Operator
 
-_TYPES = frozenset({"int8", "uint8", "float32"})
+_TYPES = frozenset({"int4", "int8", "uint8", "float32"})
 _BIAS_AND_INDEX_TYPES = frozenset({"int32", "int64"})
 _WITH_ONE_IMAGE = frozenset({"CONV_2D", "DEPTHWISE_CONV_2D", "MAX_POOL_2D", "AVERAGE_POOL_2D"})
 _OPERATORS = _WITH_ONE_IMAGE | {

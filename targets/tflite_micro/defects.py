@@ -29,6 +29,7 @@ _MOST_PARTS = 10  # of a CONCATENATION
 _HELIUM_CHANNEL_BLOCK = 124  # how many channels its depthwise kernel takes at once
 _NO_INT16_IN_OLDER_COPIES = ("MAXIMUM", "MINIMUM", "PRELU", "RELU", "TRANSPOSE")
 NO_INT16_CAUSE = "the kernel takes no int16, and stops"
+MISCOMPILED_CAUSE = "GCC 12 compiles the depthwise kernel for 4-bit weights so that every other channel is wrong"
 _COPY_WITHOUT_SHAPES = ("RESHAPE", "SQUEEZE", "PACK", "SPLIT", "SPLIT_V")  # so they take any number of axes
 
 
@@ -52,6 +53,11 @@ def _pair(operator: Operator, pattern: str) -> tuple[int, int]:
 
 def _lacks_bias(operator: Operator) -> bool:
     return len(operator.inputs) < 3 or operator.inputs[2] is None
+
+
+def _has_4_bits(operator: Operator) -> bool:
+    """For such weights CMSIS-NN has kernels of their own. Other builds unpack them, and use the kernels for 8 bits."""
+    return _operand(operator, 1).dtype == "int4"
 
 
 def _needs_bias(where: tuple[str, ...]) -> Defect:
@@ -89,6 +95,16 @@ def _helium_row_is_right(width: int, taps: int, stride: int, outputs: int) -> bo
     return pads_enough and (right - 1) % stride == 0
 
 
+def _helium_4_bit_row_is_right(width: int, taps: int, stride: int, outputs: int, channels: int) -> bool:
+    """This kernel skips the weights that lie in the padding, in whole bytes, and on one side of a window only."""
+    overhang = (outputs - 1) * stride + taps - width
+    if overhang <= 0:
+        return overhang == 0
+    left = overhang // 2
+    windows_in_padding = math.ceil(left / stride) + math.ceil((overhang - left) / stride)
+    return windows_in_padding <= outputs and channels % 2 == 0
+
+
 def _is_dilated(operator: Operator) -> bool:
     return _pair(operator, "dilation{}Factor") != (1, 1)
 
@@ -108,11 +124,16 @@ def _stride_suits_row_kernel(operator: Operator) -> bool:
 
 
 def _one_row_on_helium(operator: Operator) -> Iterator[Defect]:
-    width = _operand(operator, 0).shape[2]
+    _, _, width, channels = _operand(operator, 0).shape
     taps = _operand(operator, 1).shape[2]
     _, stride = _pair(operator, "stride{}")
     takes_row_kernel = _is_one_row(operator) and _stride_suits_row_kernel(operator)
-    if takes_row_kernel and not _helium_row_is_right(width, taps, stride, outputs=operator.outputs[0].shape[2]):
+    outputs = operator.outputs[0].shape[2]
+    if _has_4_bits(operator):
+        is_right = _helium_4_bit_row_is_right(width, taps, stride, outputs, channels)
+    else:
+        is_right = _helium_row_is_right(width, taps, stride, outputs)
+    if takes_row_kernel and not is_right:
         yield Defect(
             HELIUM,
             f"a convolution of one row, of width {width} with kernel {taps} and stride {stride}, stops or gets its "
@@ -125,8 +146,9 @@ def _conv_2d(operator: Operator) -> Iterator[Defect]:
     has_groups = _operand(operator, 0).shape[3] != _operand(operator, 1).shape[3]
     if has_groups:
         on_esp = () if _is_dilated(operator) else ESP_NN  # which leaves a dilated one to the reference kernel
+        libraries = CMSIS_NN if _has_4_bits(operator) else on_esp
         yield Defect(
-            (*on_esp, *OLDER_COPIES),
+            (*libraries, *OLDER_COPIES),
             "the kernel does not know groups, so it stops or gives nonsense",
             "Split the channels, and give each group a convolution of its own.",
         )
@@ -152,10 +174,39 @@ def _one_channel_on_helium(operator: Operator) -> Iterator[Defect]:
         )
 
 
+def _takes_general_depthwise_kernel(operator: Operator) -> bool:
+    """CMSIS-NN's faster one has neither dilation nor a depth multiplier."""
+    return _is_dilated(operator) or _operand(operator, 0).shape[-1] != operator.outputs[0].shape[-1]
+
+
+def misreads_4_bit_weights(operator: Operator) -> bool:
+    """Whether CMSIS-NN loses track of the halves of bytes in this depthwise convolution."""
+    has_odd_channels = _operand(operator, 0).shape[-1] % 2 == 1
+    return _has_4_bits(operator) and has_odd_channels and _takes_general_depthwise_kernel(operator)
+
+
+def _depthwise_with_4_bits(operator: Operator) -> Iterator[Defect]:
+    if misreads_4_bit_weights(operator):
+        yield Defect(
+            CMSIS_NN,
+            "the kernel misreads 4-bit weights for an odd number of channels, with dilation or a depth multiplier",
+            "Store its weights with 8 bits.",
+        )
+    elif not _takes_general_depthwise_kernel(operator) and operator.outputs[0].shape[3] > 1:
+        yield Defect(
+            HELIUM,
+            MISCOMPILED_CAUSE,
+            "Declare lower_nibble_mask volatile in CMSIS-NN's two files that have it, or use 8-bit weights. With "
+            "another compiler, check a golden set on the board.",
+        )
+
+
 def _depthwise_conv_2d(operator: Operator) -> Iterator[Defect]:
     _, rows, columns, channels = _operand(operator, 0).shape
     result_channels = operator.outputs[0].shape[3]
-    if channels == 1 and result_channels > 1:
+    if _has_4_bits(operator):
+        yield from _depthwise_with_4_bits(operator)
+    elif channels == 1 and result_channels > 1:
         yield from _one_channel_on_helium(operator)
     if _lacks_bias(operator):
         # A bias that is listed as left out fails an assertion in the code that all builds share.
@@ -337,7 +388,7 @@ def defects_of(operator: Operator) -> list[Defect]:
 
 def _runs_as_pointwise_convolution(operator: Operator) -> bool:
     """Whether it is a FULLY_CONNECTED that CMSIS-NN computes so, with its multiplier repeated in a scratch buffer."""
-    if operator.kind != "FULLY_CONNECTED":
+    if operator.kind != "FULLY_CONNECTED" or _has_4_bits(operator):
         return False
     weights = _operand(operator, 1)
     return len(weights.scales) == 1 and len(operator.outputs[0].shape) > 2 and weights.shape[1] % 4 == 0
@@ -346,7 +397,7 @@ def _runs_as_pointwise_convolution(operator: Operator) -> bool:
 def _certain_scratch_buffers(operator: Operator) -> int:
     """How many the operator asks for in any build with CMSIS-NN. It may ask for more."""
     if operator.kind == "CONV_2D":
-        return int(_operand(operator, 1).shape[1:3] != (1, 1))
+        return int(_operand(operator, 1).shape[1:3] != (1, 1) and not _has_4_bits(operator))
     return {"TRANSPOSE_CONV": 2, "MEAN": 1}.get(operator.kind, int(_runs_as_pointwise_convolution(operator)))
 
 

@@ -157,7 +157,7 @@ def test_only_a_qdq_file_needs_no_calibration(cli, demo):
     assert "--calibration" in cli("convert", file, "-o", "chip", status=2).err
     assert "without -c" in cli("convert", file, "-c", "trained.pth.tar", "-o", "chip", status=2).err
     assert (
-        "have 8 bits" in cli("convert", file, "--device", "tflite-micro", "--weight-bits", 4, "-o", "out", status=2).err
+        "4 or 8 bits" in cli("convert", file, "--device", "tflite-micro", "--weight-bits", 2, "-o", "out", status=2).err
     )
     Path("out/model.tflite").write_bytes(b"mine")
     assert "would be overwritten" in cli("convert", file, "--device", "tflite-micro", "-o", "out", status=2).err

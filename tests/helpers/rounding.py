@@ -38,3 +38,11 @@ def trained_depthwise(seed=0, epochs=4):
             optimizer.step()
             schedule.step()
     return model.eval(), x, y
+
+
+def smooth_inputs(count, shape):
+    """Their values are correlated, as those of real data are. On white noise, the nearest integers are the best."""
+    noise = torch.randn(count, *shape)
+    for axis in range(1, noise.ndim):
+        noise = noise.cumsum(axis)
+    return noise / noise.abs().max()

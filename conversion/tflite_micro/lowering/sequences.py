@@ -206,6 +206,7 @@ def lookup(writer: Int8Writer, node: Lookup, indices: LaidOut) -> None:
     with _with_type(builder, "int8"):
         rows = builder.op("GATHER", _constant(builder, node.table), clamped, shape=(*clamped.shape, width), axis=0)
     positions = indices.positions[..., None] * width + np.arange(width, dtype=np.int32)
+    writer.with_weights.append(node)
     writer.record_layer(node, "GATHER", laid_out(_widened(builder, rows), node, positions))
 
 

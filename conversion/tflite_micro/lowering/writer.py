@@ -82,6 +82,7 @@ class Int8Writer:
         self.results: dict[Node, LaidOut] = {}
         self.fused: set[Node] = set()  # the clamps that an earlier node's operator has taken over
         self.layers: list[WrittenLayer] = []
+        self.with_weights: list[Node] = []  # the nodes that were written with weights of any kind
         self.with_new_weight_scales: list[Node] = []  # the layers whose weights' scales are not from a QDQ file
         self.weight_format = weight_format
         self._parameters = parameters
@@ -172,6 +173,7 @@ class Int8Writer:
         weight = parameters.weight
         bias = parameters.bias
         assert bias is not None
+        self.with_weights.append(node)
         input_scale = quantization_of(operand).scale
         given_scales = node.weight_scales if isinstance(node, Weighted) else None
         scales = weights.scales_with_room_for_bias(

@@ -15,6 +15,7 @@ from bittrue.conversion.tflite_micro.portable.replacement import Replacement
 from bittrue.files.tflite.model import Tensor
 from bittrue.files.values import Shape
 from bittrue.graph.ops import same_padding
+from bittrue.targets.tflite_micro.defects import misreads_4_bit_weights
 
 _LARGEST_POSITION = 2**15 - 1  # CMSIS-NN's depthwise kernel counts rows and columns in int16
 _LONGEST_KERNEL = 2**16 - 1
@@ -76,13 +77,23 @@ def _group_by_group(new: Replacement) -> Form:
         shape = (*result_size, outputs_per_group)
         parts.append(new.compute("CONV_2D", own_input, *parameters, shape=shape, **new.options))
     y = new.concatenate(parts, axis=2)
-    return Form(y, f"it is {groups} convolutions, since ESP-NN, Arduino and Edge Impulse do not know groups")
+    library = "CMSIS-NN's kernels for 4 bits" if weights.dtype == "int4" else "ESP-NN"
+    return Form(y, f"it is {groups} convolutions, since {library}, Arduino and Edge Impulse do not know groups")
 
 
 def _conv_2d(new: Replacement) -> Form | None:
     x, weights, _ = new.operands
     has_groups = x.shape[2] != weights.shape[3]
     return _group_by_group(new) if has_groups else _one_row(new)
+
+
+def _depthwise_conv_2d(new: Replacement) -> Form | None:
+    if not misreads_4_bit_weights(new.replaced):
+        return _one_row(new)
+    x, weights, bias = new.operands
+    unpacked = new.unpacked(weights, weights.values)
+    y = new.compute(new.kind, x, unpacked, bias, shape=new.result.shape, **new.options)
+    return Form(y, "its 4-bit weights are stored with 8 bits, since CMSIS-NN misreads them in this layer")
 
 
 def _transpose_conv(new: Replacement) -> Form | None:
@@ -195,7 +206,7 @@ def _transpose(new: Replacement) -> Form | None:
 FORMS: dict[str, Callable[[Replacement], Form | None]] = {
     "FULLY_CONNECTED": _fully_connected,
     "CONV_2D": _conv_2d,
-    "DEPTHWISE_CONV_2D": _one_row,
+    "DEPTHWISE_CONV_2D": _depthwise_conv_2d,
     "TRANSPOSE_CONV": _transpose_conv,
     "MEAN": _mean,
     "SOFTMAX": _softmax,

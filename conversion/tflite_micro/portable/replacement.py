@@ -14,20 +14,20 @@ class Replacement(Int8Builder):
     def __init__(self, replaced: Operator) -> None:
         (self.result,) = replaced.outputs
         super().__init__(self.result.dtype)
-        self._replaced = replaced
+        self.replaced = replaced
         self.scope = f"{self.result.name}.portable"
 
     @property
     def operands(self) -> list[Tensor]:
-        return [tensor for tensor in self._replaced.inputs if tensor is not None]
+        return [tensor for tensor in self.replaced.inputs if tensor is not None]
 
     @property
     def kind(self) -> str:
-        return self._replaced.kind
+        return self.replaced.kind
 
     @property
     def options(self) -> dict[str, Any]:
-        return dict(self._replaced.options)
+        return dict(self.replaced.options)
 
     def compute(self, kind: str, *inputs: Tensor, shape: Shape, **options: Any) -> Tensor:
         """Add an operator whose result has the scale and the zero point of the replaced operator's."""
@@ -35,9 +35,14 @@ class Replacement(Int8Builder):
 
     def with_values(self, constant: Tensor, values: Array, channels: slice = slice(None)) -> Tensor:
         """Another constant with the same scales, or with those of these channels."""
-        tensor = self.constant(values, constant.values.dtype, role=constant.name.rpartition(".")[2])
+        tensor = self.unpacked(constant, values, channels)
         if constant.dtype == "int4":
             tensor.pack_as_int4()
+        return tensor
+
+    def unpacked(self, constant: Tensor, values: Array, channels: slice = slice(None)) -> Tensor:
+        """Like `with_values`, but int4 becomes int8."""
+        tensor = self.constant(values, constant.values.dtype, role=constant.name.rpartition(".")[2])
         scales = constant.scales[channels] if len(constant.scales) > 1 else constant.scales
         tensor.set_quantization(scales, constant.zero_point, constant.quantized_axis)
         return tensor

@@ -14,7 +14,7 @@ from bittrue.files.tflite.writer import write_network
 from bittrue.importer.tflite.naming import layer_names
 from bittrue.simulator.builds.hazard import PRECISION_CAUSE, Hazard
 from bittrue.simulator.builds.hazards import hazards_in
-from bittrue.targets.tflite_micro.defects import NO_INT16_CAUSE
+from bittrue.targets.tflite_micro.defects import MISCOMPILED_CAUSE, NO_INT16_CAUSE
 from bittrue.targets.tflite_micro.target import TFLITE_MICRO
 
 _MOST_ROUNDS = 64  # moving a scale helps about every other time, and can upset the next operator
@@ -96,8 +96,10 @@ class _Rewriter:
         if operator.outputs[0].dtype == "int16":
             # No form brings a missing kernel. Nor does moving a scale help: some product always lies near a tie.
             hazards = [hazard for hazard in hazards if hazard.cause not in (NO_INT16_CAUSE, PRECISION_CAUSE)]
-            if not hazards:
-                return None
+        # Nor is a compiler's fault worth twice the bytes for every depthwise layer.
+        hazards = [hazard for hazard in hazards if hazard.cause != MISCOMPILED_CAUSE]
+        if not hazards:
+            return None
         if all(hazard.is_of_precision for hazard in hazards):
             move_a_scale(self.network, operator)
             self._note(operator, _MOVED_SCALE)
