@@ -23,7 +23,7 @@ CASES = {
     "depthwise": (lambda: conv(4, 4, 3, groups=4), (4, 6, 6), "4", "On cmsis-nn-helium, GCC 12"),
     "multiplier": (lambda: conv(3, 6, 3, groups=3), (3, 6, 6), "8", "stored with 8 bits"),
     "groups": (lambda: conv(6, 6, 3, groups=2), (6, 6, 6), "4 4", "CMSIS-NN's kernels for 4 bits"),
-    "one row": (lambda: nn.Conv1d(3, 4, 7, 4, 2), (3, 17), "4", "whole windows"),
+    "one row": (lambda: nn.Conv1d(3, 4, 5, 4, 2), (3, 17), "4", "whole windows"),
     "transposed": (lambda: seq(conv(4, 4, 1), nn.ConvTranspose2d(4, 2, 2, 2)), (4, 3, 3), "4 8", "has no kernel for 4"),
     "recurrent": (lambda: net(lambda m, x: m.a(x)[0], nn.RNN(6, 4, batch_first=True)), (2, 6), "4 8", "stay at 8 bits"),
 }

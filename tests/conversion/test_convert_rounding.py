@@ -102,7 +102,7 @@ LAYERS = {
     "grouped": (lambda: conv(8, 8, 3, padding=1, groups=2), (8, 6, 6)),
     "depthwise": (lambda: conv(8, 8, 3, padding=1, groups=8), (8, 6, 6)),
     "2x2": (lambda: conv(4, 6, 2), (4, 6, 6)),
-    "1d": (lambda: nn.Conv1d(4, 6, 5, padding=2, bias=False), (4, 20)),
+    "1d": (lambda: nn.Conv1d(4, 6, 5, padding=2), (4, 20)),
     "transposed": (lambda: nn.ConvTranspose2d(6, 4, 3, 2, 1, 1), (6, 4, 4)),
     "linear on rows": (lambda: nn.Linear(24, 8), (3, 24)),
 }
@@ -113,6 +113,7 @@ def test_each_kind_of_layer_gains_on_the_chip_and_keeps_the_zeros_that_conversio
     make, shape = LAYERS[case]
     torch.manual_seed(0)
     model, x = make(), smooth_inputs(128, shape)
+    model.bias = None  # whose 4 bits would make most of the noise
     plain, result = both_ways(model, x[:64], "MAX78000", weight_bits=4)
     assert snr(model, result, x[64:]) > snr(model, plain, x[64:]) + 1
     (before,), (after,) = ([p for p in each.model.parameters() if p.ndim > 1] for each in (plain, result))

@@ -20,15 +20,16 @@ def nearest_integers():
 
 
 @functools.cache
-def trained_depthwise(seed=0, epochs=4):
+def trained_depthwise(seed=0, epochs=3):
     """The network, with inputs and labels. It was not trained on the first `HELD_OUT`."""
     data = load_digits()
     with torch.random.fork_rng([]), torch.enable_grad():
         torch.manual_seed(seed)
         order = torch.randperm(len(data.target))
         x, y = torch.tensor(data.images[:, None] / 8 - 1).float()[order], torch.tensor(data.target)[order]
-        blocks = separable(16, 32, 2, 1), separable(32, 32, 1, 1), separable(32, 64, 1, 1)
-        model = seq(block(1, 16), *blocks, *head(64, 10))
+        x = functional.interpolate(x, (16, 16), mode="bilinear")
+        blocks = separable(16, 32, 2, 1), separable(32, 32, 1, 1), separable(32, 32, 1, 1)
+        model = seq(block(1, 16, 5, 2), *blocks, *head(32, 10))
         batches = [rows for _ in range(epochs) for rows in (HELD_OUT + torch.randperm(len(x) - HELD_OUT)).split(32)]
         optimizer = torch.optim.AdamW(model.parameters())
         schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1e-2, len(batches))
