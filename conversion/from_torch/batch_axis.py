@@ -25,10 +25,10 @@ from bittrue.layers.capture.tracing import Ref, Step, Trace, leaves, map_leaves,
 
 MIXES_BATCH = "moves values along the batch axis. Keep that axis first, and treat each input alone."
 _ACROSS_BATCH = (
-    "works across the inputs of a batch. The model's inputs must have their batch axis first: use batch_first=True, or "
-    "transpose them in forward."
+    "works across the inputs of a batch, which the model takes along its first axis. Use batch_first=True or a "
+    "transposition ahead of it, and check that no reshape mixes the inputs."
 )
-_NEEDS_BATCH_FIRST = "needs the batch alone on its first axis. Reshape or transpose its input so."
+_NEEDS_BATCH_FIRST = "needs the batch alone on its first axis. Transpose its input so, or call it on each time step and stack the results."
 _JOINS = ("cat", "concat", "concatenate", "stack")
 _ALONG_AXES = (
     *_JOINS,
@@ -143,7 +143,8 @@ class _Rewriter:
         if dims:
             first_axis = -max(len(tensor.shape) for tensor in (*step.inputs, result))
             return first_axis not in dims
-        return result.shape[:1] == (self._batch,)
+        has_one_rank = all(len(tensor.shape) == len(result.shape) for tensor in step.inputs)
+        return has_one_rank and result.shape[:1] == (self._batch,)
 
     # Where the batch is
 

@@ -55,6 +55,7 @@ def read(model: nn.Module, example: Sequence[Tensor], rules: ReadingRules) -> Fl
             problems = {f"'{name}'": text for name, text in decomposing.refusals.items()}
             raise refusals.refuse(model, rules.advice, problems) from error
         raise
+    traced.escapes = [escape for escape in traced.escapes if escape.step.name not in decomposing.refusals]
     batch_first = with_batch_first(traced)
     for step in batch_first.trace.steps:
         if step.name in decomposing.refusals:

@@ -204,6 +204,7 @@ NORMALIZATIONS = {
     "layer norm": lambda: nn.Sequential(widen(), varied(nn.LayerNorm(WIDTH)), head()),
     "layer norm of two axes": lambda: nn.Sequential(widen(), varied(nn.LayerNorm((TIME, WIDTH)))),
     "rms norm": lambda: nn.Sequential(widen(), varied(nn.RMSNorm(WIDTH))),
+    "centred already": lambda: nn.Sequential(widen(), nn.LayerNorm(WIDTH), nn.LayerNorm(WIDTH)),
     "large eps": lambda: nn.Sequential(widen(), nn.LayerNorm(WIDTH, eps=0.5)),
     "layer norm by hand": lambda: net(norm_by_hand, widen(), gain=(WIDTH,)),
     "rms norm by hand": lambda: net(rms_by_hand, widen(), gain=(WIDTH,)),

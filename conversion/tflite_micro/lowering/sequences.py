@@ -90,7 +90,12 @@ class _InFile(Arithmetic):
         if key not in self._parameters:
             parameters = Parameters(weight.reshape(-1, *kernel_shape), bias, weights.finest_scales(weight, bits=8))
             self._parameters[key] = self._writer.weight_and_bias(self._node, x, parameters)
-        return self._op("CONV_2D", name, x, *self._parameters[key], shape=(*pixels, len(weight)), **_WHOLE_WINDOWS)
+        kernel, offsets = self._parameters[key]
+        # The mean of rows that are centred already is next to nothing, and the kernel's multiplier has a limit.
+        finest = Quantization(float(np.float32(quantization_of(x).scale * kernel.scales.max())), zero_point=0)
+        quantization = max(self._quantizations[name], finest, key=lambda each: each.scale)
+        shape = (*pixels, len(weight))
+        return self._builder.op("CONV_2D", x, kernel, offsets, shape=shape, quantization=quantization, **_WHOLE_WINDOWS)
 
     def cast(self, name: str, x: Tensor) -> Tensor:
         return self._builder.requantize(x, self._quantizations[name])

@@ -19,12 +19,12 @@ from bittrue.conversion.from_torch.decomposing import Decomposition
 from bittrue.conversion.from_torch.node_builder import NodeBuilder, Refusal
 from bittrue.conversion.tflite_micro.nodes import Builtin, builtin_kind
 from bittrue.conversion.tflite_micro.sequences.chains import Chain
+from bittrue.conversion.tflite_micro.sequences.constants import HIDING_OFFSET
 from bittrue.conversion.tflite_micro.sequences.formulas import Arithmetic, Composite, Recipe, Value
 from bittrue.files import UnsupportedError
 from bittrue.graph import ops
 from bittrue.layers.capture.tracing import Ref
 
-_HIDING_OFFSET = -1e3  # a score to which this is added, or less, counts as masked
 _BUILDS = (
     "it takes BATCH_MATMUL, which the Arduino library lacks. Its results are known only for the device tflite-micro "
     "with the reference kernels"
@@ -298,7 +298,7 @@ def _without_repeats(values: Tensor) -> Tensor:
 
 def _take_in_constants(graph: FloatGraph, softmax: Builtin) -> None:
     chain, gain, offset = _arithmetic_ahead_of(softmax)
-    hidden = offset <= _HIDING_OFFSET
+    hidden = offset <= HIDING_OFFSET
     axis = softmax.options["axis"]
     if not hidden.any() and not _feeds_product(graph, softmax):
         return

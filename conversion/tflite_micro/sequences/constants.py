@@ -18,6 +18,7 @@ from bittrue.conversion.from_torch.node_builder import NodeBuilder, Refusal, Rul
 from bittrue.graph import ops
 from bittrue.layers.capture.tracing import Ref
 
+HIDING_OFFSET = -1e3  # a score that is this or less, or has it added, counts as masked
 _COMPUTED_MASK = (
     "has a mask that depends on the input, such as one for padding, and only fixed masks convert. Pad every input to "
     "one length, and train without that mask."
@@ -95,7 +96,10 @@ def read_choice(other_uses: Rule, builder: NodeBuilder) -> Any:
         mask = builder.argument(0, "condition")
         where_set, elsewhere = builder.argument(1, "input"), builder.argument(2, "other")
     constant = where_set if isinstance(elsewhere, Ref) else elsewhere
-    if isinstance(mask, Ref) and not isinstance(constant, Ref) and bool((torch.as_tensor(constant) <= -1e3).any()):
+    hides = any(
+        bool((torch.as_tensor(x) <= HIDING_OFFSET).any()) for x in (where_set, elsewhere) if not isinstance(x, Ref)
+    )
+    if isinstance(mask, Ref) and hides:
         raise Refusal(_COMPUTED_MASK)
     if isinstance(mask, Ref) or isinstance(constant, Ref):
         return other_uses(builder)

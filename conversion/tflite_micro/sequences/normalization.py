@@ -92,6 +92,8 @@ def read_unit_rows(builder: NodeBuilder) -> Node:
     if not operand.shape:
         raise Refusal("normalizes across the inputs of a batch. Leave the batch axis out of its shape.")
     length = operand.shape[-1]
+    if length == 1 and centres:
+        raise Refusal("normalizes each value by itself, which always gives zero. Normalize over several values.")
     if length > _LONGEST_ROW:
         raise Refusal(
             f"normalizes {length:,} values together, and the kernels' sums can overflow past {_LONGEST_ROW:,}. "

@@ -10,7 +10,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple, NoReturn, get_args
 
 import torch
 from torch import Tensor
@@ -201,10 +201,16 @@ def _one_direction(
     return outputs, [outputs[:, 0 if is_reversed else -1], *(part[:, 0] for part in cell_state)]
 
 
+def _refuse_packing(*_: Any) -> NoReturn:
+    raise Refusal(
+        "works on sequences of several lengths, and a converted model has one. Use the padded batch as it is."
+    )
+
+
 def _layers(kind: Kind, x: Tensor, first_state: Any, parameters: Any, has_biases: Any, *options: Any) -> Any:
     """`torch.lstm` and its kin."""
     if not isinstance(has_biases, bool):
-        raise Refusal("takes a PackedSequence, and a converted model has one length. Give it the padded batch.")
+        _refuse_packing()
     layer_count, dropout, is_training, is_bidirectional, is_batch_first = options
     if dropout and is_training and layer_count > 1:
         raise Refusal("drops values in evaluation mode too. Pass train=False.")
@@ -237,6 +243,7 @@ def _one_step(kind: Kind, x: Tensor, state: Any, w_ih: Tensor, w_hh: Tensor, b_i
 DECOMPOSITIONS: dict[str, Decomposition] = {
     **{kind.lower(): partial(_layers, kind) for kind in get_args(Kind)},
     **{f"{kind.lower()}_cell": partial(_one_step, kind) for kind in get_args(Kind)},
+    "_pack_padded_sequence": _refuse_packing,
 }
 
 
