@@ -39,9 +39,9 @@ class Coding:
         The results are copies, since torch warns of a file's read-only arrays.
         """
         arrays = values.as_shaped(inputs, self.shapes or [x.shape[1:] for x in values.as_arrays(inputs)])
-        if self.encoding is not None:
-            arrays = [encoding.as_real(x) for encoding, x in zip(self.encoding.inputs, arrays)]
-        return [values.to_type(x, "float32").copy() for x in arrays]
+        if self.encoding is None:
+            return [values.to_type(x, "float32").copy() for x in arrays]
+        return [encoding.as_float_model_takes(x) for encoding, x in zip(self.encoding.inputs, arrays)]
 
     def encoded(self, floats: Arrays) -> tuple[Any, ...]:
         return tuple(values.as_arrays(self.encode(floats[0] if len(floats) == 1 else tuple(floats))))

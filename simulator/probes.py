@@ -91,7 +91,9 @@ def _last_index(graph: Graph, name: str) -> int | None:
     for layer in graph.layers:
         clamps = [node for node in layer.body if isinstance(node.op, ops.Clamp)]
         has_computed_indices = layer.kind in ("GATHER", "GATHER_ND", "EMBEDDING_LOOKUP") and clamps
-        if has_computed_indices and any(name in node.inputs for node in graph.needed_for([clamps[0].name])):
+        ahead = graph.needed_for([clamps[0].name]) if has_computed_indices else []
+        follows_lookup = any(isinstance(node.op, ops.Table) for node in ahead)  # so its indices are not the input's
+        if not follows_lookup and any(name in node.inputs for node in ahead):
             limits.append(clamps[0].value.high)
     return min(limits, default=None)
 

@@ -359,12 +359,15 @@ class _Rewriter:
         return by_input[:, 0].reshape(self._for_one_input(shape, self._place_in(shape, run))), run
 
     def _require_any_batch_size(self, step: Step) -> None:
-        """`x[:, :16]` and `x.split(16, 1)` keep a small batch on that axis whole, and not a large one."""
+        """`x[:, :16]`, `x.split(16, 1)` and `x.roll(2, 1)` keep a batch of two as it is, and not a large one."""
+        operand = step.inputs[0]
+        axis = self._place(operand).axis
+        if step.name == "roll" and {None, axis, axis + len(operand.shape)} & set(leaves(step.argument(2, "dims"))):
+            raise Refusal(MIXES_BATCH)
         if step.name not in ("__getitem__", "split"):
             return
-        operand = step.inputs[0]
         shape = list(operand.shape)
-        shape[self._place(operand).axis] *= _LARGE_BATCH
+        shape[axis] *= _LARGE_BATCH
         try:
             first = _results_on(step, torch.empty(shape, device="meta"))[0]
         except (RuntimeError, IndexError) as error:

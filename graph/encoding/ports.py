@@ -143,6 +143,13 @@ class InputEncoding:
         is_of_sensor = self.sensor is not None and batch.dtype.name == self.sensor.dtype
         return self.real(batch) if is_of_sensor else batch
 
+    def as_float_model_takes(self, batch: Array) -> Array:
+        """A checked copy of `as_real`, in float32. Indices are int64."""
+        if self.counts:
+            require_indices(batch, self.counts)
+            return batch.astype(np.int64)
+        return values.to_type(self.as_real(batch), "float32").copy()
+
     def require_no_pixels(self, batch: Array) -> None:
         """Refuse integers that look like a sensor's, where they would be taken as the float model's own numbers."""
         if batch.dtype.kind not in "iu" or self.scale is None or not batch.size:

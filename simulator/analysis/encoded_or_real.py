@@ -6,6 +6,7 @@
 - For a converted model, int8 is encoded, unless the float model's own data could be stored as int8. The conversion
   recorded that from its calibration, so the values of the data have no part in the decision. The same goes for int16,
   if the model takes that.
+- The indices of an embedding are the same in both readings, so only the model's other inputs decide.
 - Other whole numbers can be either. They are refused, unless both readings give the model the same input.
 
 Where no record exists, the input's scale can still rule the real reading out: see `is_mostly_clipped`.
@@ -15,7 +16,7 @@ Where no record exists, the input's scale can still rule the real reading out: s
 
 import functools
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import NoReturn
 
 import numpy as np
@@ -58,6 +59,12 @@ def read_for(model: Model, files: InputFiles, coding: Coding | None, is_decoded:
         return as_encoded
     if files.input_range is None and all(_is_written_sample(array) for array in files.arrays):
         return as_encoded
+    if files.input_range is None and takes_indices(model) and not files.has_fractions:
+        is_real = are_real_beside_indices(model, [array.dtype for array in files.arrays])
+        if is_real and coding is not None:
+            return _as_real(model, files, coding) or _refuse_shape(model, files, coding)
+        if not is_real:
+            return as_encoded
     if coding is None:
         _require_no_need_of_encode(as_encoded)
         return as_encoded
@@ -109,6 +116,26 @@ def _is_written_sample(array: StoredArray) -> bool:
 def encoded_type(model: Model) -> str:
     """The type that a converted model's `encode` returns."""
     return "int16" if model.input_types and "int16" in model.input_types else "int8"
+
+
+def takes_indices(model: Model) -> bool:
+    """For a converted model, whose only int32 inputs are those of embeddings."""
+    return "int32" in (model.input_types or ())
+
+
+def are_real_beside_indices(model: Model, dtypes: Sequence[np.dtype]) -> bool:
+    """Whether inputs of these types are real. Indices alone count as that, so that `encode` checks their range."""
+    assert model.conversion is not None and model.input_types is not None
+    others = [dtype for dtype, taken in zip(dtypes, model.input_types) if taken != "int32"]
+    if all(dtype.kind == "f" for dtype in others):
+        return True
+    own_type = encoded_type(model)
+    if all(dtype == own_type for dtype in others) and type_rules_out_real_data(own_type, model.conversion.calibration):
+        return False
+    raise InputError(
+        "the inputs beside the indices hold integers, which can be encoded already or be the float model's data. Pass "
+        "--input-range chip if they are what encode gives, or --input-range real (input_range= in Python)."
+    )
 
 
 def type_rules_out_real_data(dtype: str, calibration: CalibrationKind | None) -> bool:

@@ -16,9 +16,11 @@ from bittrue.graph.conversion_record import CalibrationKind
 from bittrue.graph.encoding import Encoding
 from bittrue.graph.model import Model
 from bittrue.simulator.analysis.encoded_or_real import (
+    are_real_beside_indices,
     encoded_type,
     is_mostly_clipped,
     quantize_one_input,
+    takes_indices,
     type_rules_out_real_data,
 )
 from bittrue.simulator.analysis.model_inputs import quantize_input
@@ -104,6 +106,9 @@ def as_encoded(model: Model, coding: Coding | None, is_decoded: bool, inputs: Ar
     """The batch itself, unless it may be real. `is_decoded` says that real data would also have its outputs decoded."""
     if model.conversion is None:
         may_be_real = _may_be_real_for_file(model, inputs)
+    elif takes_indices(model):
+        has_others = set(model.input_types or ()) != {"int32"}
+        may_be_real = are_real_beside_indices(model, [array.dtype for array in inputs]) and has_others
     else:
         require_encoded(inputs, encoded_type(model))
         may_be_real = _may_be_real_for_conversion(model, coding, is_decoded, inputs)

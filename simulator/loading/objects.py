@@ -13,7 +13,7 @@ from bittrue.graph.encoding import Encoding
 from bittrue.graph.model import HoldsModel, Model, settled
 from bittrue.importer import conversion_record
 from bittrue.simulator.analysis import python_batches
-from bittrue.simulator.analysis.encoded_or_real import encoded_type
+from bittrue.simulator.analysis.encoded_or_real import encoded_type, takes_indices
 from bittrue.simulator.loading.converted import coding_of_loaded
 
 if TYPE_CHECKING:
@@ -129,7 +129,8 @@ def range_by_first_batch(model: Any, batches: Iterable[Any]) -> tuple[str | None
     inputs = values.as_arrays(tuple(given) if isinstance(given, list) and has_several_inputs else given)
     if encoding is None:
         return ("real" if any(map(python_batches.has_fractions, inputs)) else None), batches
-    if not (is_conversion or python_batches.is_plainly_real(encoding, inputs)):
+    takes_only_indices = all(port.counts for port in encoding.inputs)
+    if not (is_conversion or takes_only_indices or python_batches.is_plainly_real(encoding, inputs)):
         return None, batches
     for port, array in zip(encoding.inputs, inputs):
         port.require_no_pixels(array)
@@ -156,7 +157,7 @@ def as_scored_model(model: Any, example: Any, input_range: str | None) -> Scored
     model = settled(model)
     coding = coding_of_loaded(model)
     if not is_real:
-        if coding is not None and example is not None:
+        if coding is not None and example is not None and not (isinstance(model, Model) and takes_indices(model)):
             dtype = encoded_type(model) if isinstance(model, Model) else "int8"
             encoded_example = _encoded_if_real(model, example)
             python_batches.require_encoded(values.as_arrays(encoded_example), dtype)
