@@ -1,4 +1,6 @@
-"""How well plain models convert: python benchmarks/conversion.py [--seeds N] [--json FILE] [--survey-only] [--normal]
+"""How well plain models convert.
+
+python benchmarks/conversion.py [--device NAME] [--seeds N] [--json FILE] [--survey-only] [--normal]
 
 The survey takes every float model of PyTorch's own quantization tests. Importing those changes global flags, so
 tests run this file as a process of its own.
@@ -19,7 +21,7 @@ import torch
 from torch import nn
 
 import bittrue
-from bittrue.files.errors import UnsupportedError
+from bittrue.files.errors import BittrueError
 
 CALIBRATION, HELD_OUT = 64, 256
 # The shapes of one input, for the models that offer no example. The rest take 5 features.
@@ -56,11 +58,13 @@ ARGUMENTS = {
     "top_out_in": 2,
     "top_out_out": 2,
 }
+# These take only indices, into a table of ten rows.
+OF_INDICES = ("EmbeddingModule", "ManualEmbeddingBagLinear", "DeFusedEmbeddingBagLinear")
 CELLS = {"RNNDynamicModel": "LSTM", "RNNCellDynamicModel": "GRUCell"}
 
 
 def signal_to_noise(model: nn.Module, result: Any, inputs: tuple[torch.Tensor, ...]) -> float:
-    """Of the chip's decoded output against the float model's, in dB."""
+    """Of the device's decoded output against the float model's, in dB."""
     encoded = result.encode(inputs)
     (found,) = result.decode(bittrue.Simulator(result.model, encoded, "numpy").run(encoded))
     with torch.no_grad():
@@ -69,9 +73,14 @@ def signal_to_noise(model: nn.Module, result: Any, inputs: tuple[torch.Tensor, .
     return math.inf if not noise else 10 * math.log10(signal / noise) if signal else -math.inf
 
 
-def survey_one(kind: type[nn.Module], seeds: int, draw: Callable[..., torch.Tensor]) -> dict[str, Any]:
+def indices(*shape: int) -> torch.Tensor:
+    return torch.randint(10, shape)
+
+
+def survey_one(kind: type[nn.Module], device: str, seeds: int, draw: Callable[..., torch.Tensor]) -> dict[str, Any]:
     arguments = {**ARGUMENTS, "mod_type": CELLS.get(kind.__name__)}
     needed = [name for name, p in inspect.signature(kind).parameters.items() if p.default is p.empty]
+    draw = indices if kind.__name__ in OF_INDICES else draw
     ratios = []
     for seed in range(seeds):
         torch.manual_seed(seed)
@@ -80,17 +89,17 @@ def survey_one(kind: type[nn.Module], seeds: int, draw: Callable[..., torch.Tens
         shapes = [x.shape[1:] for x in model.get_example_inputs()] if has_example else SHAPES.get(kind.__name__, [(5,)])
         calibration, unseen = (tuple(draw(n, *shape) for shape in shapes) for n in (CALIBRATION, HELD_OUT))
         try:
-            ratios.append(signal_to_noise(model, bittrue.convert(model, [calibration]), unseen))
-        except UnsupportedError as error:
+            ratios.append(signal_to_noise(model, bittrue.convert(model, [calibration], device), unseen))
+        except BittrueError as error:
             return {"refused": str(error)}
     return {"snr_db": statistics.median(ratios)}
 
 
-def survey(seeds: int, draw: Callable[..., torch.Tensor]) -> dict[str, dict[str, Any]]:
+def survey(device: str, seeds: int, draw: Callable[..., torch.Tensor]) -> dict[str, dict[str, Any]]:
     from torch.testing._internal import common_quantization as zoo
 
     kinds = [x for x in vars(zoo).values() if isinstance(x, type) and issubclass(x, nn.Module)]
-    return {kind.__name__: survey_one(kind, seeds, draw) for kind in kinds if kind.__module__ == zoo.__name__}
+    return {kind.__name__: survey_one(kind, device, seeds, draw) for kind in kinds if kind.__module__ == zoo.__name__}
 
 
 class Digits(nn.Module):
@@ -108,7 +117,7 @@ class Digits(nn.Module):
         return self.head(self.down(torch.relu(x + self.block(x))))
 
 
-def digits(seeds: int) -> None:
+def digits(device: str, seeds: int) -> None:
     from sklearn.datasets import load_digits
 
     data = load_digits()
@@ -139,13 +148,14 @@ def digits(seeds: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="MAX78000")
     parser.add_argument("--seeds", type=int, default=9)
     parser.add_argument("--json", type=Path)
     parser.add_argument("--survey-only", action="store_true")
     parser.add_argument("--normal", action="store_true", help="normal inputs, in place of uniform ones in 0..1")
     options = parser.parse_args()
     warnings.simplefilter("ignore")  # torch's, that its quantization is deprecated
-    results = survey(options.seeds, torch.randn if options.normal else torch.rand)
+    results = survey(options.device, options.seeds, torch.randn if options.normal else torch.rand)
     ratios = {name: found["snr_db"] for name, found in results.items() if "snr_db" in found}
     for name, found in results.items():
         print(f"{name:36}", f"{ratios[name]:.1f} dB" if name in ratios else found["refused"].splitlines()[-1][:100])
@@ -157,7 +167,7 @@ def main() -> None:
     if options.json:
         options.json.write_text(json.dumps(results))
     if not options.survey_only:
-        digits(options.seeds)
+        digits(options.device, options.seeds)
 
 
 if __name__ == "__main__":

@@ -85,9 +85,7 @@ def main() -> None:
     parser.add_argument("--bits", type=int, default=8, choices=(8, 16), help="of the activations")
     options = parser.parse_args()
     data = digits(options.length)
-    print(
-        "| model | float, % | converted, % | signal to noise, dB | layers with int16 inside | parameters | file, bytes |"
-    )
+    print("| model | float, % | converted, % | signal to noise, dB | int16 layers | parameters | file, bytes |")
     print("|---|--:|--:|--:|--:|--:|--:|")
     for name in MODELS:
         model = trained(name, data)

@@ -28,7 +28,9 @@ _ACROSS_BATCH = (
     "works across the inputs of a batch, which the model takes along its first axis. Use batch_first=True or a "
     "transposition ahead of it, and check that no reshape mixes the inputs."
 )
-_NEEDS_BATCH_FIRST = "needs the batch alone on its first axis. Transpose its input so, or call it on each time step and stack the results."
+_NEEDS_BATCH_FIRST = (
+    "needs the batch alone on its first axis. Transpose its input so, or call it on each step and stack the results."
+)
 _JOINS = ("cat", "concat", "concatenate", "stack")
 _ALONG_AXES = (
     *_JOINS,

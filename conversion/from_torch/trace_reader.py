@@ -63,6 +63,9 @@ def read(model: nn.Module, example: Sequence[Tensor], rules: ReadingRules) -> Fl
     reader = _TraceReader(batch_first, rules)
     reader.read_all()
     if reader.problems:
+        # A layer that is refused whole may first have moved the batch axis, which is not the cause.
+        whole_layers = refusals.by_class(model, rules.advice)
+        reader.problems |= {origin: text for origin, text in whole_layers.items() if origin in reader.problems}
         raise refusals.refuse(model, rules.advice, reader.problems)
     return reader.graph
 

@@ -64,7 +64,7 @@ _REQUANTIZED = ("int16", "int16 -> int8", "int16 -> int32", "int32 -> int8", "in
 _WIDENED = [f"{operand} -> {result}" for operand in ("bool", *_BOTH) for result in ("int32", "float32")]
 
 READERS: dict[str, dict[str, Reader]] = {
-    "RESHAPE": _row(movement.reshape, *_MOVED, "uint8"),
+    "RESHAPE": _row(movement.reshape, *_MOVED, "uint8", "int32"),
     "SQUEEZE": _row(movement.reshape, *_MOVED, "uint8"),
     "EXPAND_DIMS": _row(movement.reshape, *_MOVED),
     "TRANSPOSE": _row(movement.transpose, *_MOVED),

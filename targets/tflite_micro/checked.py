@@ -20,6 +20,7 @@ _OPERATORS = _WITH_ONE_IMAGE | {
 }
 # The steps in which `convert` looks values up in a table, each with the types of its first operand and of its result
 _TABLE_STEPS = {("QUANTIZE", "int8", "int16"), ("CAST", "int16", "int32"), ("GATHER_ND", "int8", "int8")}
+_TABLE_STEPS |= {(kind, "int32", "int32") for kind in ("RESHAPE", "MAXIMUM", "MINIMUM")}  # on an embedding's indices
 
 
 def _unchecked_form(operator: Operator) -> str | None:

@@ -58,6 +58,7 @@ class MicroBuild(Target):
     first_scale_only: frozenset[str] = frozenset()  # the kernels that take channel 0's weight scale for all channels
     ignored_options: frozenset[tuple[str, str]] = frozenset()  # each is an operator's kind, and the option's name
     mean_kernel: MeanKernel = MeanKernel.ONE_MULTIPLIER
+    missing_operators: frozenset[str] = frozenset()  # of those that `convert` writes
     # For generated C++: where its headers are, and what its AllocateTensors takes.
     header_folder: str = "tensorflow/lite"
     allocation_arguments: str = ""
@@ -103,12 +104,14 @@ ARDUINO = MicroBuild(
         {("RESIZE_NEAREST_NEIGHBOR", "halfPixelCenters"), ("TRANSPOSE_CONV", "fusedActivationFunction")}
     ),
     mean_kernel=MeanKernel.FLOAT,
+    missing_operators=frozenset({"BATCH_MATMUL"}),
 )
 EDGE_IMPULSE = replace(
     ARDUINO,
     name="edge-impulse",
     float32_multipliers=ARDUINO.float32_multipliers - {"SUB", "RELU"},
     mean_kernel=MeanKernel.FLOAT_UNLESS_IMAGE,
+    missing_operators=frozenset(),
     header_folder="edge-impulse-sdk/tensorflow/lite",
     allocation_arguments="true",
 )

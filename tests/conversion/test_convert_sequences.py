@@ -247,6 +247,13 @@ def test_16_bit_activations(name, tmp_path):
     assert signal_to_noise(model, result, torch.randn(16, *SEQUENCE), tmp_path) > 40
 
 
+def test_a_build_without_matrix_products_is_refused():
+    model, x = CASES["fused"][0](), torch.randn(8, *SEQUENCE)
+    with pytest.raises(bittrue.BittrueError, match="BATCH_MATMUL, which the device arduino lacks"):
+        bittrue.convert(model, [x], "arduino")
+    assert any("every build but arduino" in line for line in bittrue.convert(model, [x], "tflite-micro").rewrites)
+
+
 def test_a_mask_hides_the_future_far_outside_the_calibration():
     def forward(m, x):
         y = m.a(x)

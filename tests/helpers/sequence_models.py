@@ -8,7 +8,7 @@ from torch import nn
 
 from helpers.common import Net
 
-TIME, FEATURES, WIDTH = 6, 5, 8
+TIME, FEATURES, WIDTH = 4, 5, 8
 SEQUENCE = (TIME, FEATURES)
 IMAGE = (4, 6, 7)
 CAUSAL = torch.ones(TIME, TIME, dtype=torch.bool).triu(1)

@@ -88,6 +88,8 @@ class Int8Builder(TFLiteBuilder):
     def op(self, kind: str, *inputs: Tensor, quantization: Quantization | None = None, **rest: Any) -> Tensor:
         """Add an operator. Its result is an activation with this quantization, or else is just like the first input."""
         dtype = self.dtype if quantization else inputs[0].dtype
+        if dtype == "int32":  # indices, which have no scale
+            return super().op(kind, *inputs, **rest)
         if dtype == "int16" and has_only_int8_kernel(kind):
             raise UnsupportedError(f"it needs {kind}, which has no kernel for int16. Leave out --activation-bits.")
         if dtype == "int16" and kind in ("ADD", "SUB"):

@@ -16,14 +16,21 @@ from bittrue.conversion.tflite_micro.scales import Quantization
 from bittrue.conversion.tflite_micro.sequences.attention import MatrixProduct
 from bittrue.conversion.tflite_micro.sequences.constants import Offset
 from bittrue.conversion.tflite_micro.sequences.embedding import Lookup
-from bittrue.conversion.tflite_micro.sequences.formulas import Arithmetic, Composite, Plan, Value, masked_name
+from bittrue.conversion.tflite_micro.sequences.formulas import (
+    ONLY_REFERENCE_KERNELS,
+    Arithmetic,
+    Composite,
+    Plan,
+    Value,
+    masked_name,
+)
 from bittrue.exporter.tflite import layout
-from bittrue.exporter.tflite.builder import TFLiteBuilder
 from bittrue.exporter.tflite.layout import LaidOut
-from bittrue.files import UnsupportedError
+from bittrue.files import UnsupportedError, listing
 from bittrue.files.tflite.model import Tensor
 from bittrue.files.tflite.reader import MOST_ENTRIES
 from bittrue.files.values import Shape
+from bittrue.targets.tflite_micro.target import BUILDS
 
 _WHOLE_WINDOWS = {"padding": "VALID", "strideH": 1, "strideW": 1, "dilationHFactor": 1, "dilationWFactor": 1}
 _MOST_STACK_AXES = 2  # of BATCH_MATMUL, beside the batch's
@@ -32,6 +39,18 @@ _MOST_STACK_AXES = 2  # of BATCH_MATMUL, beside the batch's
 def _constant(builder: Int8Builder, values: torch.Tensor) -> Tensor:
     quantization = Quantization.covering(float(values.min()), float(values.max()), builder.dtype)
     return builder.quantized_constant(values.numpy(), quantization)
+
+
+def _note_builds(writer: Int8Writer, node: Node, kind: str) -> None:
+    """For an operator that has no portable form, say which builds run it."""
+    lacking = [build.name for build in BUILDS.values() if kind in build.missing_operators]
+    if writer.graph.target.name in lacking:
+        raise UnsupportedError(
+            f"it needs {kind}, which the device {writer.graph.target.name} lacks. Build with a newer copy of "
+            "tflite-micro, and convert with --device tflite-micro."
+        )
+    which_builds = f"every build but {listing(lacking)} has" if lacking else "every build has"
+    writer.graph.note(node.origin, f"it takes {kind}, which {which_builds}. {ONLY_REFERENCE_KERNELS}")
 
 
 def _with_three_axes(shape: Shape) -> Shape:
@@ -72,6 +91,8 @@ class _InFile(Arithmetic):
     def function(self, kind: str, name: str, x: Tensor) -> Tensor:
         if kind == "RELU":
             return self._builder.relu(x, self._quantizations[name])
+        if kind == "RSQRT":
+            _note_builds(self._writer, self._node, kind)
         return self._op(kind, name, x)
 
     def linear(self, name: str, x: Value, weight: torch.Tensor, bias: torch.Tensor) -> Value:
@@ -174,6 +195,7 @@ def _merged_stacks(shapes: Sequence[Shape]) -> list[Shape]:
 def matrix_product(writer: Int8Writer, node: MatrixProduct, *computed: LaidOut) -> None:
     """Both operands get the terms of each sum on their last axis. The kernel would copy one that has them elsewhere."""
     builder = writer.builder
+    _note_builds(writer, node, "BATCH_MATMUL")
     operands = node.operands(computed)
     rank = len(node.shape)
     own_order = tuple(range(rank))
@@ -202,17 +224,19 @@ def offset(writer: Int8Writer, node: Offset, operand: LaidOut) -> None:
 
 
 def lookup(writer: Int8Writer, node: Lookup, indices: LaidOut) -> None:
-    """GATHER stops at an index that is out of range, or reads past its table. So the indices are clamped first."""
+    """GATHER_ND stops at an index out of range, so the indices are clamped first. Not all builds have GATHER."""
     builder = writer.builder
+    count = math.prod(indices.value.shape)
+    width = node.table.shape[1]
     clamped = indices.tensor
     for kind, limit in (("MAXIMUM", 0), ("MINIMUM", len(node.table) - 1)):
-        clamped = TFLiteBuilder.op(builder, kind, clamped, builder.constant([limit], np.int32))
-    width = node.table.shape[1]
+        clamped = builder.op(kind, builder.reshape(clamped, (count, 1)), builder.constant([limit], np.int32))
     with _with_type(builder, "int8"):
-        rows = builder.op("GATHER", _constant(builder, node.table), clamped, shape=(*clamped.shape, width), axis=0)
+        rows = builder.op("GATHER_ND", _constant(builder, node.table), clamped, shape=(count, width))
+    writer.graph.note(node.origin, "its indices are an int32 input, which the file clamps to the rows of the table")
     positions = indices.positions[..., None] * width + np.arange(width, dtype=np.int32)
     writer.with_weights.append(node)
-    writer.record_layer(node, "GATHER", laid_out(_widened(builder, rows), node, positions))
+    writer.record_layer(node, "GATHER_ND", laid_out(_widened(builder, rows), node, positions))
 
 
 RULES: dict[type[Node], Callable[..., None]] = {

@@ -25,11 +25,6 @@ from bittrue.files import UnsupportedError
 from bittrue.graph import ops
 from bittrue.layers.capture.tracing import Ref
 
-_BUILDS = (
-    "it takes BATCH_MATMUL, which the Arduino library lacks. Its results are known only for the device tflite-micro "
-    "with the reference kernels"
-)
-
 
 @dataclass(eq=False, kw_only=True)
 class MatrixProduct(Node):
@@ -221,7 +216,6 @@ def read_matmul(builder: NodeBuilder) -> Node:
         return _with_last_axes_swapped(builder, product)
 
     padded = tuple(None if x is None else x.reshape((1,) * (rank - 1 - x.ndim) + x.shape).clone() for x in constants)
-    builder.note(_BUILDS)
     return builder.add(MatrixProduct, nodes, builder.result_shape, constants=padded)
 
 

@@ -20,10 +20,6 @@ from bittrue.layers.capture.tracing import Ref
 
 _INDEX_TYPES = (torch.int32, torch.int64)
 _MOST_ROWS = 2**24  # float32 holds every index up to this
-_BUILDS = (
-    "its indices are an int32 input, which the file clamps to the table ahead of a GATHER. Every build has those "
-    "operators, but their results are known only for the device tflite-micro with the reference kernels"
-)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -132,7 +128,6 @@ def read_look_up(builder: NodeBuilder) -> Node:
     counts = torch.full(source.shape, _MOST_ROWS) if source.index_counts is None else source.index_counts
     source.index_counts = torch.where(is_used, counts.clamp(max=len(table)), counts)
 
-    builder.note(_BUILDS)
     width = table.shape[1]
     rows = builder.add(Lookup, [source], (*source.shape, width), table=table.detach().float().clone())
     for move in moves:

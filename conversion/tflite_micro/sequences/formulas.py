@@ -32,10 +32,8 @@ _ENOUGH_DECIBELS = 30  # of a layer's own noise in int8. Below that, int16 is tr
 _DECIBELS_FOR_LATER_FORMULA = 1
 _DECIBELS_FOR_INT16 = 3
 _INT16_HEADROOM = 2
-_INT16_NOTE = (
-    f"it is computed in int16 inside, since int8 leaves it less than {_ENOUGH_DECIBELS} dB. The results of those "
-    "operators are known only for the device tflite-micro with the reference kernels"
-)
+ONLY_REFERENCE_KERNELS = "Its results are known only for the device tflite-micro with the reference kernels"
+_INT16_NOTE = f"it has int16 inside, since int8 leaves it less than {_ENOUGH_DECIBELS} dB. {ONLY_REFERENCE_KERNELS}"
 _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "LOGISTIC": torch.sigmoid,
     "TANH": torch.tanh,

@@ -25,10 +25,6 @@ from bittrue.files.values import Shape
 
 _LONGEST_ROW = 2**15 - 1  # past it, the kernels' sums of squares can overflow
 _TRIED_VARIANCES = (0.0, 1e-9, 1e-6, 1e-3, 0.3, 1e3, 1e6, 1.0)
-_BUILDS = (
-    "it takes L2_NORMALIZATION or RSQRT. Every build has those, but their results are known only for the device "
-    "tflite-micro with the reference kernels"
-)
 
 
 @dataclass(frozen=True)
@@ -99,7 +95,6 @@ def read_unit_rows(builder: NodeBuilder) -> Node:
             f"normalizes {length:,} values together, and the kernels' sums can overflow past {_LONGEST_ROW:,}. "
             "Use more groups or batch normalization, and train again."
         )
-    builder.note(_BUILDS)
     return builder.add(Composite, [operand], operand.shape, recipe=_UnitRows(length, eps, centres).recipe())
 
 
@@ -213,7 +208,7 @@ def _replace_written_out(graph: FloatGraph, product: Node, dividend: Node, facto
     new.transpose(transposes.inverse(order))
     new.add(Affine, gain=gains * gain * math.sqrt(length), offset=torch.zeros(product.shape))
     new.replace(graph, product)
-    graph.note(product.origin, f"it ends a normalization, and {_BUILDS}")
+    graph.note(product.origin, "it ends a normalization, which is written as one layer")
     return True
 
 
