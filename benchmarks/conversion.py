@@ -117,7 +117,7 @@ class Digits(nn.Module):
         return self.head(self.down(torch.relu(x + self.block(x))))
 
 
-def digits(device: str, seeds: int) -> None:
+def digits(seeds: int) -> None:
     from sklearn.datasets import load_digits
 
     data = load_digits()
@@ -148,7 +148,7 @@ def digits(device: str, seeds: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="MAX78000")
+    parser.add_argument("--device", default="MAX78000", help="of the survey")
     parser.add_argument("--seeds", type=int, default=9)
     parser.add_argument("--json", type=Path)
     parser.add_argument("--survey-only", action="store_true")
@@ -167,7 +167,7 @@ def main() -> None:
     if options.json:
         options.json.write_text(json.dumps(results))
     if not options.survey_only:
-        digits(options.device, options.seeds)
+        digits(options.seeds)
 
 
 if __name__ == "__main__":

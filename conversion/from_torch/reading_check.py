@@ -101,7 +101,8 @@ def _check_batch(model: nn.Module, graph: FloatGraph, batch: Samples) -> None:
         if not (has_same_outputs and _is_read_correctly(output, found[index], expected[index], tails.operands)):
             raise UnsupportedError(
                 f"{refusals.title(model)}: output {index} is not what the calls seen in forward compute. Does it keep "
-                "state, draw random numbers, or depend on the batch size? Make it a function of each input alone."
+                "state, draw random numbers, depend on the batch size, or amplify float32's rounding, as a "
+                "normalization of equal values does? Make it a function of each input alone."
             )
 
 
