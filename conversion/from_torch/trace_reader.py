@@ -248,7 +248,7 @@ class _TraceReader:
     def _note_shared_weight(self, builder: NodeBuilder) -> None:
         weight_id = id(builder.argument(1, "weight"))
         if weight_id in self._ids_of_used_weights:
-            builder.note("it is shared, and each call gets a copy of the weights at its own scale")
+            builder.note("it is shared, and each call becomes a layer with scales of its own")
         self._ids_of_used_weights.add(weight_id)
 
     def _read_output(self, index: int, tensor: Ref | None) -> None:
