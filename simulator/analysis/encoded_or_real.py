@@ -166,8 +166,7 @@ def _read_whole_numbers(as_encoded: ModelInputs, as_real: ModelInputs, is_decode
     has_chip_shape = as_encoded.shapes in files.possible_shapes()
     dtype = encoded_type(as_encoded.model)
     fits_type = files.fits_type(dtype)
-    if any(array.dtype != dtype for array in files.arrays) or not _is_encoded_by_record(as_encoded):
-        sensor_readings.require_no_possible_readings(as_encoded.model, files)
+    sensor_readings.require_no_possible_readings(as_encoded.model, files)
     if not (has_chip_shape and fits_type):
         if any(array.dtype.kind == "f" for array in files.arrays):
             return as_real

@@ -77,6 +77,11 @@ def _may_be_real_for_conversion(model: Model, coding: Coding | None, is_decoded:
     assert model.conversion is not None
     calibration = model.conversion.calibration
     dtype = encoded_type(model)
+    ports = () if coding is None or coding.encoding is None else coding.encoding.inputs
+    if coding is not None and any(port.sensor is not None and port.sensor.dtype == dtype for port in ports):
+        is_of_sensor = any(array.dtype == dtype for array in inputs)
+        if is_of_sensor and _has_other_real_reading(model, coding, is_decoded, inputs):
+            return True
     if all(array.dtype == dtype for array in inputs) and type_rules_out_real_data(dtype, calibration):
         return False
     if any(array.dtype == np.uint8 for array in inputs):  # such as a dark image

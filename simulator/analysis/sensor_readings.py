@@ -70,11 +70,14 @@ def hold_readings(model: Model, files: InputFiles) -> bool:
 def require_no_possible_readings(model: Model, files: InputFiles) -> None:
     """For whole numbers that come without `--input-range`, in a type that does not tell what they are."""
     for index, (array, encoding) in enumerate(zip(files.arrays, _encodings(model, files))):
-        sensor = None if encoding is None else encoding.sensor
-        if sensor is not None and not sensor.is_identity and files.only(index).fits_type(sensor.dtype):
+        if encoding is None or encoding.sensor is None or encoding.sensor.is_identity:
+            continue
+        sensor = encoding.sensor
+        has_only_the_models_type = array.dtype.name == encoding.dtype != sensor.dtype
+        if not has_only_the_models_type and files.only(index).fits_type(sensor.dtype):
             raise InputError(
                 f"{array}: holds whole numbers of type {array.dtype.name}, which can be the sensor's {sensor.dtype}, "
-                "such as pixels, or something else, and the results would differ. Pass --input-range sensor if they "
+                "or something else, and the results would differ. Pass --input-range sensor if they "
                 "are the sensor's, --input-range real if the float model takes these very numbers, or --input-range "
                 "chip if they are what encode gives."
             )

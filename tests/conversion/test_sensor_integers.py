@@ -165,6 +165,20 @@ def test_a_microphone_is_recorded_though_its_integers_are_too_wide_to_keep():
         assert torch.equal(result.encode(sound), result.encode(sound / 32768))
 
 
+def test_integers_of_both_the_sensors_and_the_models_type_are_refused(cli):
+    sound = np.random.default_rng(0).integers(-900, 900, (24, 32)).astype(np.int16)
+    result = bittrue.convert(nn.Linear(32, 2), [sound], "tflite-micro", activation_bits=16, sensor="x/1000")
+    result.save("net")
+    np.save("sound.npy", sound)
+    assert "--input-range sensor" in cli("run", "net", "--inputs", "sound.npy", "-o", "out.npz", status=2).err
+    (expected,) = bittrue.Simulator("net").run(result.encode(sound / 1000))
+    assert np.array_equal(output_of(cli, "--inputs", "sound.npy", "--input-range", "sensor"), expected)
+    batches = [(sound, expected.argmax(1))]
+    with pytest.raises(bittrue.BittrueError, match="input_range='real'"):
+        bittrue.evaluate("net", None, batches)
+    assert bittrue.evaluate("net", None, batches, input_range="real").top1 == 1
+
+
 def output_of(cli, *words):
     cli("run", "net", *words, "-o", "out.npz")
     return np.load("out.npz")["output0"]
