@@ -202,8 +202,8 @@ def decoding_part(program: Program, output_origin: str) -> Part:
     """`output_origin` completes the sentence "`output` is ..."."""
     decodings = program.encoding.outputs
     macros = _size_macros("Y", [decoding.decoded_shape for decoding in decodings], "the float model's output")
-    sentences = [f"From the device's output to the float model's. output is {output_origin}.", *caveats(program)]
-    declaration = f"{comment(' '.join(sentences))}\nvoid $net_decode(const void *output, float *y);"
+    remarks = [f"From the device's output to the float model's. output is {output_origin}.", *caveats(program)]
+    declaration = "\n".join([*map(comment, remarks), "void $net_decode(const void *output, float *y);"])
     parts = [Part(paragraphs([_output_type(program), macros, declaration]), _CLAMP if _needs_clamp(program) else "")]
 
     shapes = [decoding.without_host().decoded_shape for decoding in decodings]

@@ -162,6 +162,8 @@ def _float_entry(encoding: InputEncoding, number: str) -> tuple[Entry, str]:
         f"Ties round {_TIES_IN_WORDS[encoding.ties]}, and values beyond the range saturate, as do infinities. "
         f"NaN becomes {encoding.zero_point}."
     )
+    if encoding.counts:
+        remark += " The values are indices, and nothing here checks that their embedding has such a row."
     entry = Entry(name, "float32", _call(f"$net_quantize{number}", is_per_channel), is_per_channel, remark)
     return entry, paragraphs(["\n".join(constants), quantize])
 

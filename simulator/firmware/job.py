@@ -30,9 +30,8 @@ def encoding_of_conversion(model: Model) -> Encoding:
     """Refuses a converted model whose `encode` or `decode` is known only as Python code."""
     if model.encoding is None:
         raise UnsupportedError(
-            "the model's encode is Python code that was edited, or it is for inputs "
-            "of another shape, so C cannot follow it. Convert the float model again. To change an encoding, edit only "
-            "the numbers in ENCODING."
+            "the model's encode is Python code that was edited, or is for inputs of another shape, so C cannot follow "
+            "it. Undo the edit, or convert the float model again. To change an encoding, edit only ENCODING."
         )
     if not model.encoding.outputs:
         raise UnsupportedError(

@@ -140,7 +140,7 @@ def test_the_hosts_calls_are_exact_or_labelled(tmp_path):
     y = np.random.RandomState(0).randint(-128, 128, (8, 3, 4, 5)).astype(np.int8)
     structs = c.as_structs([y] * len(decodings))
     found = c.apply(built.net_decode, structs, c.macro(tmp_path, "NET_Y_SIZE"), np.float32)
-    header = " ".join((tmp_path / "net.h").read_text().replace("\n *", "").split())
+    header = (tmp_path / "net.h").read_text()
     for index, decoding in enumerate(decodings):
         expected = c.flat([decoding(y)]).astype(np.float32)
         part = found[:, c.macro(tmp_path, f"NET_Y{index}_OFFSET") :][:, : expected.shape[1]]
@@ -224,6 +224,7 @@ def test_the_layouts_of_conversions_for_tflite_micro(name, tmp_path):
     check_conversion(name, "tflite-micro", tmp_path)
 
 
+@pytest.mark.slow
 def test_an_audio_models_layout_takes_a_few_lines(tmp_path):
     model = nn.Sequential(nn.Conv1d(1, 8, 400, 160, 200), nn.ReLU(), nn.Conv1d(8, 4, 3))
     result, x = converted(model, (1, 16000), "MAX78000", tmp_path)

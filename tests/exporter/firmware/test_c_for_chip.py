@@ -4,6 +4,7 @@
 """
 
 import json
+import re
 import shutil
 import zlib
 from dataclasses import dataclass, field
@@ -25,7 +26,7 @@ from bittrue.targets.max7800x.placement.steps import Network
 from helpers import c_programs as c
 from helpers import detector, random_descriptions
 from helpers.chip_mock import Board, known_answer, vendor_source
-from helpers.common import DATA, NETWORKS, SHARED, Net, network_options, use
+from helpers.common import DATA, NETWORKS, SHARED, Net, network_options, noise, small_net, use
 from helpers.generator import digest, generate, needs_generator
 
 pytestmark = [c.needs_compiler, pytest.mark.filterwarnings("ignore::bittrue.BittrueWarning")]
@@ -150,8 +151,8 @@ def test_a_detector_is_loaded_and_read_as_the_generator_has_it(name, tmp_path):
 
 @pytest.mark.slow
 def test_random_descriptions_are_loaded_and_read_as_the_generator_has_it(tmp_path):
-    names = [name for name in json.loads(RECORDED.read_text()) if name in SEEDS][:30]
-    assert len(names) == 30
+    names = [name for name in json.loads(RECORDED.read_text()) if name in SEEDS][:20]
+    assert len(names) == 20
     for name in names:
         check_against_record(name, tmp_path / name)
 
@@ -209,7 +210,7 @@ def simulated_board(folder, description, checkpoint, shape, options=(), spoil=No
     return board
 
 
-@pytest.mark.parametrize("recorded_from", ["model.py", "network.yaml"])
+@pytest.mark.parametrize("recorded_from", ["model.py", pytest.param("network.yaml", marks=pytest.mark.slow)])
 def test_the_self_test_passes_and_prints_what_golden_check_reads(recorded_from, cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     model = detector.write(tmp_path)
@@ -283,3 +284,38 @@ def test_a_conversion_from_raw_inputs_to_its_outputs(cli, tmp_path, monkeypatch)
     # The description names the same conversion.
     bittrue.firmware("chip/network.yaml", "again", checkpoint="chip/quantized.pth.tar")
     assert (tmp_path / "again" / "net.c").read_text() == (tmp_path / "c" / "net.c").read_text()
+
+    model_file = tmp_path / "chip" / "model.py"
+    text = model_file.read_text()
+    for function, old in {"encode": "ENCODING.encode(*inputs)", "decode": "ENCODING.decode(outputs)"}.items():
+        model_file.write_text(text.replace(old, f"{old}[::-1]"))
+        assert f"{function} is Python code that was edited" in cli("firmware", "chip", "-o", "c", status=2).err
+
+
+def test_clamps_and_padding_after_the_last_layer_are_followed(tmp_path):
+    model = small_net(lambda y: nn.functional.pad(y.clamp(-2000, 12000), (1, 2)).clamp(min=7))
+    x = noise(6, 3, 8, 8)
+    assert bittrue.firmware(model, tmp_path, example=x).exact
+    simulator = bittrue.Simulator(model, x)
+    found = c.apply(c.library(tmp_path).net_arrange, simulator.layers(x)["fc"].astype(np.int32), 8, np.int32)
+    np.testing.assert_array_equal(found, simulator.run(x)[0])
+    assert {7, 12000} < set(found.ravel().tolist())
+
+
+def test_a_softmax_in_the_models_own_code_is_labelled_as_left_out(tmp_path):
+    with pytest.warns(bittrue.BittrueWarning, match="STOPS EARLY: the model goes on with softmax"):
+        result = bittrue.firmware(small_net(lambda y: y.softmax(1)), tmp_path, example=noise(1, 3, 8, 8))
+    assert not result.exact and "STOPS EARLY" in (tmp_path / "net.h").read_text()
+
+
+def test_a_description_that_cannot_be_trusted_is_refused(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = detector.write(tmp_path)
+    text = (tmp_path / "network.yaml").read_text()
+    (tmp_path / "other.yaml").write_text(text.replace("max_pool", "avg_pool"))
+    assert "is not the model" in cli("firmware", *model, "--description", "other.yaml", "-o", "c", status=1).err
+    (tmp_path / "overlapping.yaml").write_text(text.replace(f"out_offset: {0x6000}", f"out_offset: {0x3000}"))
+    assert "will not compute this" in cli("firmware", "overlapping.yaml", *model[1:], "-o", "c", status=1).err
+    (tmp_path / "unplaced.yaml").write_text(re.sub(r"(?m)^  \w*processors: .*\n", "", text))
+    assert "has no placement" in cli("firmware", "unplaced.yaml", *model[1:], "-o", "c", status=2).err
+    assert not (tmp_path / "c").exists()

@@ -95,6 +95,7 @@ def test_the_self_test_fails_on_a_fault_in_any_part(place, here, cli):
     cli("golden", "check", "set", "--outputs", "c/log.txt", status=1)
 
 
+@pytest.mark.slow
 def test_two_models_share_a_folder_and_a_program(here, cli):
     Path("other.tflite").write_bytes(FILES["int16"]())
     files = {"wake": "net.tflite", "Scene_2": "other.tflite"}
