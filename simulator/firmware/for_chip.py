@@ -211,3 +211,18 @@ def job_for(model: Model, file: DescriptionFile | None, subject: str) -> Job:
         )
     runtime = max7800x.runtime(network, origin, placement.options)
     return Job(model, program, runtime, tuple(notes), other_form)
+
+
+def job_with_likely_description(model: Model, file: DescriptionFile, subject: str) -> Job:
+    """For a description that was found beside the model, and not named. It serves only if it is the model's."""
+    try:
+        job = job_for(model, file, subject)
+    except (InputError, MismatchError):
+        job = job_for(model, None, subject)
+        note = f"{file.path} is not used, since it is no placed description of this model. bittrue diff says why."
+    else:
+        note = (
+            f"The addresses are those of {file.path}, which is this model's. If you generate cnn.c from another "
+            "description, name that in --description."
+        )
+    return replace(job, notes=(note, *job.notes))

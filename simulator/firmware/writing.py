@@ -13,15 +13,13 @@ from bittrue.files.output_folders import FolderKind
 from bittrue.files.outputs import Overwrite
 from bittrue.graph.model import Model
 from bittrue.importer.conversion_record import was_written_by_convert
+from bittrue.importer.model_folder import DESCRIPTION, MODEL
 from bittrue.importer.source import Source, kind_of, split_source
 from bittrue.simulator.engines.litert.standard_file import StandardFile
 from bittrue.simulator.firmware import for_file, vectors
 from bittrue.simulator.firmware.job import Job
 from bittrue.simulator.golden.store import GoldenSet
 from bittrue.targets.tflite_micro.target import MicroBuild
-
-_CONVERTED_MODEL = "model.py"
-_CONVERTED_DESCRIPTION = "network.yaml"
 
 
 @dataclass(frozen=True)
@@ -66,15 +64,22 @@ def claim(folder: Path, name: str, golden: Path | None, overwrite: Overwrite) ->
     return Request(folder, name, None if golden is None else vectors.read_set(golden), overwrite)
 
 
+def _description_beside(source: Source | None) -> Path | None:
+    """The network.yaml in the folder of a model file."""
+    if source is None or kind_of(source.model) != "code":
+        return None
+    path = split_source(source.model)[0].with_name(DESCRIPTION)
+    return path if path.is_file() else None
+
+
 def with_description(source: Source, description: Path | None) -> tuple[Source, Path | None]:
     """A conversion for a chip has both a model file and a description. Whichever is named, both are used."""
     path, _ = split_source(source.model)
     if description is not None or kind_of(source.model) == "export" or not was_written_by_convert(path):
         return source, description
     if kind_of(source.model) == "code":
-        beside = path.with_name(_CONVERTED_DESCRIPTION)
-        return source, beside if beside.is_file() else None
-    model_file = path.with_name(_CONVERTED_MODEL)
+        return source, _description_beside(source)
+    model_file = path.with_name(MODEL)
     if source.no_bias or not was_written_by_convert(model_file):
         return source, None
     return replace(source, model=model_file), path
@@ -87,8 +92,12 @@ def _job_for(model: Model, source: Source | None, description: Path | None) -> J
         from bittrue.simulator.firmware import for_chip  # this needs torch
 
         checkpoint = None if source is None else source.checkpoint
-        file = None if description is None else for_chip.DescriptionFile(description, checkpoint)
-        return for_chip.job_for(model, file, subject)
+        if description is not None:
+            return for_chip.job_for(model, for_chip.DescriptionFile(description, checkpoint), subject)
+        beside = _description_beside(source)
+        if beside is None:
+            return for_chip.job_for(model, None, subject)
+        return for_chip.job_with_likely_description(model, for_chip.DescriptionFile(beside, checkpoint), subject)
     if description is not None:
         raise InputError("--description (description=) is for a MAX7800x model. Leave it out.")
     if not isinstance(model.target, MicroBuild):

@@ -308,6 +308,16 @@ def test_a_softmax_in_the_models_own_code_is_labelled_as_left_out(tmp_path):
     assert not result.exact and "STOPS EARLY" in (tmp_path / "net.h").read_text()
 
 
+def test_a_description_beside_the_model_is_used_if_it_is_the_models(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = detector.write(tmp_path, "inside an instance")
+    assert "network.yaml, which is this model's" in cli("firmware", *model, "-o", "c").out
+    assert "{0x50400040, 0x50408040}" in (tmp_path / "c" / "net.c").read_text()
+    (tmp_path / "network.yaml").write_text((tmp_path / "network.yaml").read_text().replace("max_pool", "avg_pool"))
+    printed = cli("firmware", *model, "-o", "c").out
+    assert "network.yaml is not used" in printed and "that bittrue describe writes" in printed
+
+
 def test_a_description_that_cannot_be_trusted_is_refused(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     model = detector.write(tmp_path)
