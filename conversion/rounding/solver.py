@@ -27,6 +27,7 @@ from bittrue.files.values import Array
 _MOST_COLUMNS = 640  # that are solved together. The time grows with their cube, so a wider layer is solved in parts
 _COLUMNS_PER_UPDATE = 32
 _FURTHER_SWEEPS = 2
+_MOST_PARTS_TO_SWEEP_AGAIN = 4  # in a wider layer, later parts make up for enough
 _MOST_REMAINDER = 0.49  # in steps. It keeps a weight away from a tie, and near its value if that saturates
 
 
@@ -127,6 +128,8 @@ class LayerFit:
     def solve(self, relative_damping: float) -> Parameters:
         """The damping is given as a share of the mean energy of a column."""
         damping = relative_damping * self._mean_energy
+        sweeps_again = self._grid.is_coarse and len(self._parts) <= _MOST_PARTS_TO_SWEEP_AGAIN
+        further_sweeps = _FURTHER_SWEEPS if sweeps_again else 0
         residuals = self._residuals
         losses = torch.zeros_like(self._steps)  # up to a constant for each output channel
         integers = torch.zeros_like(self._weights)
@@ -140,7 +143,7 @@ class LayerFit:
             best = weights + torch.cholesky_solve(correlations, factor).repeat(1, 1, repeats)
             rounding = _Rounding(best / self._steps, self._is_free[:, part.columns], self._grid)
             rounding.sweep(factor.mT)
-            for _ in range(_FURTHER_SWEEPS if self._grid.is_coarse else 0):
+            for _ in range(further_sweeps):
                 rounding.sweep(moments)
             integers[:, part.columns] = torch.from_numpy(rounding.integers)
             unrounded[:, part.columns] = torch.from_numpy(rounding.unrounded)

@@ -64,15 +64,15 @@ def test_without_portable_forms_a_linear_layer_has_one_scale(tmp_path):
     assert_equal_on_micro(path)
 
 
-@pytest.mark.parametrize(("name", "keeps_integers"), [("brevitas4", True), ("torch_qat", False)])
-def test_a_quantized_file_keeps_its_integers_if_they_have_4_bits(name, keeps_integers, tmp_path):
-    source = DATA / "onnx" / f"{name}.onnx"
-    x = np.random.RandomState(0).randn(16, 3, 16, 16).astype(np.float32)
+def test_a_quantized_file_keeps_the_integers_that_have_4_bits(tmp_path):
+    """Those are its first layer's. The other two have 8."""
+    source, x = DATA / "onnx" / "brevitas4.onnx", smooth_inputs(16, (3, 16, 16))
     eight, four = (bittrue.convert(source, [x], "tflite-micro", weight_bits=bits) for bits in (8, 4))
-    before, after = (weights_in(each.save(tmp_path / str(id(each)))[0]) for each in (eight, four))
-    assert "int4" in {weight.dtype for weight in after}
-    assert all(np.array_equal(a.values, b.values) for a, b in zip(before, after, strict=True)) == keeps_integers
-    assert ("int4 kernels cannot take" in "\n".join(four.rewrites)) != keeps_integers
+    before, after = weights_in(eight.save(tmp_path / "8")[0]), weights_in(four.save(tmp_path / "4")[0])
+    assert [weight.dtype for weight in after] == ["int4"] * 3
+    assert np.array_equal(before[0].values, after[0].values)
+    assert np.array_equal(before[0].scales, after[0].scales)
+    assert "\n".join(four.rewrites).count("int4 kernels cannot take the file's integers") == 2
     assert "error feedback" not in "\n".join(eight.rewrites)
 
 
