@@ -12,8 +12,8 @@ from bittrue.conversion import converter
 from bittrue.conversion.calibration_files import CalibrationFiles
 from bittrue.conversion.family import WeightRequest
 from bittrue.conversion.folder import FOLDER
-from bittrue.conversion.from_torch.loading import float_model
 from bittrue.conversion.result import Conversion, WrittenFolder
+from bittrue.conversion.torch_model_file import float_model
 from bittrue.files import InputError, PathLike, values
 from bittrue.files.outputs import Overwrite
 from bittrue.files.values import Array

@@ -46,7 +46,7 @@ def named_float_model(
     if weights is None or is_whole_model:
         yield weights
     elif model_file:
-        from bittrue.conversion.from_torch.loading import float_model  # which needs torch
+        from bittrue.conversion.torch_model_file import float_model  # which needs torch
 
         target = inputs.model.target
         device = target if isinstance(target, Device) else MAX78000  # for any ai8x layers in the file
@@ -82,7 +82,7 @@ def named_float_module(weights: Path, model_file: str | None, arguments: Mapping
     if is_whole_model:
         yield as_float_module(weights)
     elif model_file:
-        from bittrue.conversion.from_torch.loading import float_model  # which needs torch
+        from bittrue.conversion.torch_model_file import float_model  # which needs torch
 
         with float_model(model_file, weights, arguments, provided(), MAX78000) as module:
             yield as_float_module(module)
