@@ -97,7 +97,8 @@ def _warnings_as_lines() -> Iterator[None]:
 def run_command(arguments: Sequence[str] | None = None) -> int:
     try:
         with _warnings_as_lines():
-            app(arguments, prog_name="bittrue")
+            # On Windows, typer would take `x[1].npy` for a pattern, and open `x1.npy`.
+            app(arguments, prog_name="bittrue", windows_expand_args=False)
     except SystemExit as end:
         return end.code if isinstance(end.code, int) else 2
     except Exception as error:

@@ -1,6 +1,5 @@
 """`bittrue convert`: convert a float model, and print each layer's noise and the formulas for inputs and outputs."""
 
-import shlex
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -9,7 +8,7 @@ import typer
 
 from bittrue.cli import output as out
 from bittrue.cli.options import DATA_HELP, Json, parse_arguments
-from bittrue.files import warn
+from bittrue.files import shell, warn
 from bittrue.files.outputs import Overwrite
 
 if TYPE_CHECKING:
@@ -94,7 +93,7 @@ def _show_folder(result: "Conversion", output: Path, written: "WrittenFolder") -
         out.say(f"The bits that were chosen are in {output / 'policy.yaml'}, as a policy to train on with.")
     if written.command:
         out.say(f"In the generator's folder, run: {written.command}")
-    out.say(f"Wrote {output}, for {result.device_in_words}. Other commands take it as: {shlex.quote(str(output))}")
+    out.say(f"Wrote {output}, for {result.device_in_words}. Other commands take it as: {shell.quoted(output)}")
 
 
 def convert(

@@ -21,6 +21,7 @@ from bittrue.files.stored import StoredArray
 from bittrue.files.values import Array, Shape
 
 _WHAT = "a NumPy array file"
+_UNIX = 3  # as the zip format numbers it
 
 
 @contextmanager
@@ -146,6 +147,7 @@ def write_npz(
         archive.comment = comment
         for name, spool in spools.items():
             entry = zipfile.ZipInfo(name + ".npy")  # dated 1980, whenever it is written
+            entry.create_system = _UNIX  # the default is the system that writes it
             entry.compress_type = zipfile.ZIP_DEFLATED if compress else zipfile.ZIP_STORED
             with archive.open(entry, "w", force_zip64=True) as member:
                 header = {"descr": npy.dtype_to_descr(dtypes[name]), "fortran_order": False, "shape": shapes[name]}

@@ -29,6 +29,13 @@ def tensor_file(vector: int, side: str, index: int) -> str:
     return f"test_data_set_{vector}/{side}_{index}.pb"
 
 
+def _serialized(tensor: onnx.TensorProto) -> bytes:
+    """With a zero byte in it. Without one, Git may take the file for text, and convert its bytes 10 to CRLF."""
+    if b"\0" not in tensor.SerializeToString():
+        tensor.data_location = onnx.TensorProto.DEFAULT  # which changes nothing, and is stored as a zero
+    return tensor.SerializeToString()
+
+
 def _vector_files(
     vector: int, side: str, ports: Sequence[onnx.ValueInfoProto], batches: Sequence[Array]
 ) -> dict[str, bytes]:
@@ -38,7 +45,7 @@ def _vector_files(
         dtype = onnx.helper.tensor_dtype_to_np_dtype(port.type.tensor_type.elem_type)
         values = batch[vector : vector + 1] + 0  # adding 0 turns -0.0 into 0.0
         tensor = numpy_helper.from_array(values.astype(dtype), port.name)
-        files[tensor_file(vector, side, index)] = tensor.SerializeToString()
+        files[tensor_file(vector, side, index)] = _serialized(tensor)
     return files
 
 
@@ -56,7 +63,7 @@ def as_one_vector(model: onnx.ModelProto, inputs: Sequence[Array], outputs: Sequ
     files = {MODEL: model.SerializeToString(deterministic=True), TOLERANCES: _ZERO_TOLERANCES}
     for side, ports, arrays in (("input", model.graph.input, inputs), ("output", model.graph.output, outputs)):
         for index, (port, array) in enumerate(zip(ports, arrays, strict=True)):
-            files[tensor_file(0, side, index)] = numpy_helper.from_array(array, port.name).SerializeToString()
+            files[tensor_file(0, side, index)] = _serialized(numpy_helper.from_array(array, port.name))
     return files
 
 

@@ -6,13 +6,14 @@
 """
 
 import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from bittrue.files.errors import InputError
-from bittrue.files.paths import PathLike
+from bittrue.files.paths import PathLike, require_legal_name
 
 FORCE = "--force (force=True in Python)"
 
@@ -31,17 +32,24 @@ class Kind:
             return False
 
 
+def _comparable(path: Path) -> str:
+    """For a file that does not exist yet. The usual file systems of Windows and macOS ignore letter case."""
+    real_path = os.path.realpath(path)
+    return real_path.lower() if sys.platform in ("win32", "darwin") else real_path
+
+
 def is_same_file(first: Path, second: Path) -> bool:
     """Also through links, in another letter case where the file system ignores that, and before either exists."""
     try:
         return first.samefile(second)
     except OSError:
-        return os.path.realpath(first) == os.path.realpath(second)
+        return _comparable(first) == _comparable(second)
 
 
 @contextmanager
 def examining(path: Path) -> Iterator[None]:
     """Around the checks of an output's place. Missing folders are no obstacle: they are made when it is written."""
+    require_legal_name(path)
     try:
         for parent in path.parents:
             if parent.is_file():

@@ -2,11 +2,14 @@
 
 import glob
 import os
+import re
 import secrets
 import shutil
+import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import BinaryIO
 
 from bittrue.files.errors import BittrueError, InputError, brief
@@ -21,6 +24,10 @@ MAX_TEXT_BYTES = 8 * MIB
 _COMMITTED = ".bittrue-committed"
 _WHOLE = "whole"  # this copy stays complete, for readers
 _MOVING = "moving"  # the files of this copy are moved into place, one by one
+
+WINDOWS_DEVICES = r"con|prn|aux|nul|com\d|lpt\d"
+_ILLEGAL_ON_WINDOWS = re.compile(rf'({WINDOWS_DEVICES}) *(\..*)?|.*[<>:"|?*].*|.*[. ]', re.IGNORECASE)
+_RENAME_PAUSES = (0.01, 0.05, 0.2, 0.5, 1.0)  # in seconds
 
 
 def whole_copy(folder: Path) -> Path:
@@ -78,6 +85,34 @@ def inside(folder: Path, relative: str, what: str) -> Path:
     return target
 
 
+def require_legal_name(path: PathLike) -> None:
+    """Windows would refuse such a name, or write to a device, to a hidden stream or under another name."""
+    if sys.platform == "win32":
+        parsed = PureWindowsPath(path)
+        for name in parsed.parts[1:] if parsed.anchor else parsed.parts:
+            if name != ".." and _ILLEGAL_ON_WINDOWS.fullmatch(name):
+                raise InputError(
+                    f"{path}: cannot be written, because Windows does not allow the name '{name}'. Choose one that is "
+                    'no device such as aux or nul, has none of <>:"|?* and does not end in a dot or a space.'
+                )
+
+
+def _rename(source: Path, target: Path) -> None:
+    """Windows refuses while any process has a file open, as a virus scanner briefly has each new one."""
+    for pause in _RENAME_PAUSES if sys.platform == "win32" else ():
+        with suppress(PermissionError):
+            source.replace(target)
+            return
+        time.sleep(pause)
+    source.replace(target)
+
+
+def _cause(error: OSError) -> str:
+    cause = error.strerror or str(error)
+    may_be_in_use = sys.platform == "win32" and isinstance(error, PermissionError)
+    return f"{cause}; close any program that has it open" if may_be_in_use else cause
+
+
 def _partial(path: Path) -> Path:
     """A new temporary name beside `path`, to write to before renaming."""
     return path.with_name(f".{path.name[:100]}.{secrets.token_hex(4)}.partial")
@@ -98,14 +133,13 @@ def remove_partials(path: Path) -> None:
 
 @contextmanager
 def _writing(path: PathLike) -> Iterator[Path]:
+    require_legal_name(path)
     try:
         target = Path(path).resolve()
         target.parent.mkdir(parents=True, exist_ok=True)
         yield target
     except OSError as error:
-        raise InputError(
-            f"{path}: cannot be written ({error.strerror or error}). Nothing there was changed."
-        ) from error
+        raise InputError(f"{path}: cannot be written ({_cause(error)}). Nothing there was changed.") from error
 
 
 @contextmanager
@@ -126,7 +160,7 @@ def atomic_file(path: PathLike) -> Iterator[BinaryIO]:
         try:
             with _durable(partial) as stream:
                 yield stream
-            partial.replace(target)
+            _rename(partial, target)
         finally:
             partial.unlink(missing_ok=True)
 
@@ -165,9 +199,9 @@ def _install(folder: Path, drop: tuple[str, ...]) -> None:
             if source.is_dir():
                 place.mkdir(exist_ok=True)
             else:
-                source.replace(place)
+                _rename(source, place)
     if os.path.lexists(committed):
-        committed.replace(_partial(committed))  # so that no reader meets half of it
+        _rename(committed, _partial(committed))  # so that no reader meets half of it
     remove_partials(committed)
 
 
@@ -179,7 +213,7 @@ def _commit(folder: Path, files: dict[str, bytes]) -> None:
                 path.parent.mkdir(parents=True, exist_ok=True)
                 with _durable(path) as stream:
                     stream.write(content)
-        staging.replace(folder / _COMMITTED)
+        _rename(staging, folder / _COMMITTED)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
 

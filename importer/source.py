@@ -59,7 +59,8 @@ def folder_named_by(model: PathLike) -> ModelFolder | None:
 def split_source(source: PathLike) -> tuple[Path, str | None]:
     """`model.py:name` as the file and the name of its factory. A C source has the name of its array there."""
     file, _, name = str(source).rpartition(":")
-    if file and name.isidentifier() and not Path(source).exists():
+    is_drive = Path(source).drive == f"{file}:"  # as in D:converted
+    if file and not is_drive and name.isidentifier() and not Path(source).exists():
         return Path(file), name
     return Path(source), None
 

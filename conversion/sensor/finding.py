@@ -9,7 +9,7 @@ import torch
 from bittrue.conversion.calibration import Calibration
 from bittrue.conversion.encoding import as_numbers
 from bittrue.conversion.sensor.formulas import Formula, Request
-from bittrue.files import InputError, listing, place, values
+from bittrue.files import InputError, listing, place, shell, values
 from bittrue.files.values import Array, Shape
 from bittrue.graph.encoding import Numbers, Sensor
 from bittrue.graph.encoding.ports import along_channels
@@ -112,7 +112,7 @@ def _require_data_of(found: FoundSensor, formula: Formula, real: Array) -> None:
     shown = _shown_by(real)
     remedy = "Correct the formula, or the calibration."
     if shown is not None:
-        remedy = f"The calibration itself shows '{shown.formula}'. State that, or leave --sensor out."
+        remedy = f"The calibration itself shows {shell.quoted(shown.formula)}. State that, or leave --sensor out."
 
     is_on_grid = np.abs(readings - np.rint(readings)).max() <= _OFF_GRID * (limits.max - limits.min) / _STEPS
     if lowest < limits.min - 0.5 or highest > limits.max + 0.5:

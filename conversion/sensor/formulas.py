@@ -13,7 +13,7 @@ from bittrue.graph.encoding.stored import SENSOR_TYPES
 
 _READING_NAMES = ("x", "pixel", "sample")
 _NO_SENSOR = "none"
-_EXAMPLES = "x/255, x/127.5-1, (x/255-[0.485,0.456,0.406])/[0.229,0.224,0.225] or int16:x/32768"
+_EXAMPLES = 'x/255, x/127.5-1, "(x/255-[0.485,0.456,0.406])/[0.229,0.224,0.225]" or int16:x/32768'
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import re
 
 from bittrue.files import InputError
+from bittrue.files.paths import WINDOWS_DEVICES
 
 DEFAULT_NAME = "net"
 
@@ -14,7 +15,6 @@ _TAKEN = """
     tgmath threads time uchar unistd wchar wctype
     cnn main mxc sampledata sampleoutput softmax weights
 """
-_WINDOWS_DEVICES = r"con|prn|aux|nul|com\d|lpt\d"
 
 
 def require_name(name: object) -> str:
@@ -25,7 +25,7 @@ def require_name(name: object) -> str:
             f"--name {name!r}: cannot start a C identifier. Give up to {_MOST_CHARACTERS} ASCII letters and digits, "
             "with a letter first and single underscores between them, as in --name wake_word."
         )
-    if name.lower() in _TAKEN.split() or re.fullmatch(_WINDOWS_DEVICES, name.lower()):
+    if name.lower() in _TAKEN.split() or re.fullmatch(WINDOWS_DEVICES, name.lower()):
         raise InputError(
             f"--name {name}: is taken by the C library, the vendor's generator or the file system. "
             f"Give another, such as --name {name}_net."

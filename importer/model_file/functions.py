@@ -1,5 +1,6 @@
 """What users' Python files hold beside models: a conversion's `encode` and `decode`, and metrics."""
 
+import codecs
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -19,7 +20,8 @@ _MODULE_ATTRIBUTE = "_conversion_functions"
 
 def of_conversion(path: Path, provided: Mapping[str, ModuleType]) -> tuple[Function, Function] | None:
     """`encode` and `decode`, if `convert` wrote the file: an autoencoder's may have the same names."""
-    if not existing(path, "model file", MAX_TEXT_BYTES).read_bytes().startswith(CONVERTED_HEADER.encode()):
+    content = existing(path, "model file", MAX_TEXT_BYTES).read_bytes()
+    if not content.removeprefix(codecs.BOM_UTF8).startswith(CONVERTED_HEADER.encode()):  # some editors add that mark
         return None
     with factories.imported(path, provided) as module:
         return _with_clear_errors(vars(module), path)

@@ -6,7 +6,6 @@ read back with the new checkpoint and compared with the model, so a description 
 
 import io
 import re
-import shlex
 import zlib
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -18,7 +17,7 @@ import torch
 from bittrue.exporter.description.errors import NoFitError
 from bittrue.exporter.description.naming import safe_name
 from bittrue.exporter.description.planner import Planned
-from bittrue.files import MismatchError, muted
+from bittrue.files import MismatchError, muted, shell
 from bittrue.files.output_folders import FolderKind
 from bittrue.files.outputs import Overwrite
 from bittrue.files.seals import with_unix_line_endings
@@ -128,11 +127,11 @@ def proven_text(
 
 def command(folder: Path, device: str, options: list[str], sample: str = SAMPLE) -> str:
     """The command line that has the vendor's generator build the folder's files."""
-    words = ["python", "ai8xize.py", "--device", device, "--test-dir", str(folder), "--prefix", "firmware"]
-    words += ["--config-file", str(folder / DESCRIPTION)]
-    words += ["--checkpoint-file", str(folder / CHECKPOINT)]
-    words += ["--sample-input", str(folder / sample)]
-    return shlex.join([*words, "--no-version-check", *options])
+    words: list[shell.Word] = ["python", "ai8xize.py", "--device", device, "--test-dir", folder, "--prefix", "firmware"]
+    words += ["--config-file", folder / DESCRIPTION]
+    words += ["--checkpoint-file", folder / CHECKPOINT]
+    words += ["--sample-input", folder / sample]
+    return shell.command_line([*words, "--no-version-check", *options])
 
 
 def sample_bytes(sample: Array) -> bytes:

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from bittrue.files import InputError, warn
+from bittrue.files import InputError, shell, warn
 from bittrue.files.paths import MAX_FILE_BYTES, PathLike, whole_copy
 
 MANIFEST = "golden.json"
@@ -155,7 +155,8 @@ def find(paths: Iterable[PathLike]) -> list[Path]:
             raise InputError(f"{path}: is no folder. Name one that holds golden sets.")
         sets = [folder for folder in _folders_below(top) if holds_a_set(folder)]
         if not sets:
-            raise InputError(f"{path}: holds no golden set. Record one with: bittrue golden record MODEL ... -o {top}")
+            command = f"bittrue golden record MODEL ... -o {shell.quoted(top)}"
+            raise InputError(f"{path}: holds no golden set. Record one with: {command}")
         by_real_path |= {folder.resolve(): folder for folder in sets}
     if not by_real_path:
         raise InputError("no folder is named, so there is no golden set to check.")

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from bittrue.files import InputError, c_arrays, parsing
+from bittrue.files.seals import with_unix_line_endings
 from bittrue.graph import in_onnx
 from bittrue.graph.model import Model
 from bittrue.graph.port_quantization import PortQuantization
@@ -20,6 +21,7 @@ from bittrue.targets.finding import find_target
 from bittrue.targets.tflite_micro.target import renamed_since_d5b9320
 
 _LIBRARIES = ("bittrue", "torch", "onnx", "onnxruntime", "onnxsim", "numpy")
+_TEXT_SUFFIXES = (".py", ".yaml", ".yml", *c_arrays.SUFFIXES)
 
 
 def _library_version(name: str) -> str:
@@ -55,8 +57,20 @@ def files_of(source: Source) -> dict[str, Path]:
     return {"model": model_file, "checkpoint": Path(source.checkpoint)}
 
 
-def _checksums(source: Source) -> dict[str, str]:
-    return {key: sha256(file.read_bytes()) for key, file in files_of(source).items()}
+def _checksum(file: Path) -> str:
+    """The same on every system, whichever line endings a text file was checked out with."""
+    content = file.read_bytes()
+    return sha256(with_unix_line_endings(content) if file.suffix.lower() in _TEXT_SUFFIXES else content)
+
+
+def _has_checksum(file: Path, recorded: str | None) -> bool:
+    """Earlier releases summed a text file as it was, and so with CRLF on Windows."""
+    content = file.read_bytes()
+    forms = [content]
+    if file.suffix.lower() in _TEXT_SUFFIXES:
+        with_lf = with_unix_line_endings(content)
+        forms += [with_lf, with_lf.replace(b"\n", b"\r\n")]
+    return recorded in map(sha256, forms)
 
 
 def describe_source(source: Source, folder: Path) -> dict[str, Any]:
@@ -69,7 +83,7 @@ def describe_source(source: Source, folder: Path) -> dict[str, Any]:
         entry["no_bias"] = list(source.no_bias)
     entry["factory"] = factory
     entry["args"] = {name: _as_literal(name, value) for name, value in sorted(source.args.items())}
-    entry["checksums"] = _checksums(source)
+    entry["checksums"] = {key: _checksum(file) for key, file in files_of(source).items()}
     return entry
 
 
@@ -98,16 +112,10 @@ def source_of(golden: GoldenSet) -> Source | None:
 
 
 def is_unchanged(golden: GoldenSet, key: str) -> bool:
-    """Whether the set's `model` or `checkpoint` file has the recorded bytes. Line ends do not count in source code."""
+    """Whether the set's `model` or `checkpoint` file has the recorded bytes. Line endings do not count in text."""
     sources = golden.manifest["sources"]
     path = from_stored_path(golden.folder, sources[key])
-    if not path.is_file():
-        return False
-    content = path.read_bytes()
-    recorded = sources["checksums"][key]
-    if sha256(content) == recorded:
-        return True
-    return path.suffix.lower() in (".py", *c_arrays.SUFFIXES) and sha256(content.replace(b"\r\n", b"\n")) == recorded
+    return path.is_file() and _has_checksum(path, sources["checksums"][key])
 
 
 def stored_standard_model(golden: GoldenSet) -> Model:
@@ -138,6 +146,6 @@ def changed_circumstances(golden: GoldenSet, source: Source | None) -> Iterator[
     if source is None:
         return
     sources = golden.manifest["sources"]
-    for key, checksum in _checksums(source).items():
-        if sources["checksums"].get(key) != checksum:
+    for key, file in files_of(source).items():
+        if not _has_checksum(file, sources["checksums"].get(key)):
             yield Change("file", key, f"the {key} file, {sources[key]}, has other bytes")

@@ -7,7 +7,6 @@ before its checksum is found right.
 import hashlib
 import json
 import math
-import shlex
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -17,7 +16,7 @@ from typing import Any
 import onnx
 
 from bittrue.exporter.firmware.names import require_name
-from bittrue.files import InputError, arrays, listing, onnx_cases
+from bittrue.files import InputError, arrays, listing, onnx_cases, shell
 from bittrue.files.onnx_reading import read_onnx
 from bittrue.files.paths import (
     MAX_FILE_BYTES,
@@ -29,6 +28,7 @@ from bittrue.files.paths import (
     whole_copy,
     write_folder,
 )
+from bittrue.files.seals import with_unix_line_endings
 from bittrue.files.values import Array, Batch, Shape, shapes_of, to_chip
 from bittrue.graph.model import Interface, Run
 from bittrue.simulator.golden.finding import FORMAT, LAYERS, MANIFEST, OWN_FILES, holds_a_set, seal
@@ -128,7 +128,7 @@ def update_advice(golden: GoldenSet) -> str:
             "With no sources for `bittrue golden update` to load, run `pytest --golden-update` "
             "or pass the model to `bittrue.golden.update`"
         )
-    return f"Run `bittrue golden update {shlex.quote(golden.folder.as_posix())}`"
+    return f"Run `bittrue golden update {shell.quoted(golden.folder)}`"
 
 
 def require_vacant(folder: Path) -> None:
@@ -243,11 +243,21 @@ def named_sources(folder: Path) -> list[Path]:
         return []
 
 
+def _recorded_content(path: Path, checksum: str) -> bytes:
+    """The file as it was recorded. Git takes some vectors of earlier releases for text, and gives them CRLF."""
+    content = _present(path).read_bytes()
+    if sha256(content) == checksum:
+        return content
+    restored = with_unix_line_endings(content)
+    if path.suffix == ".pb" and sha256(restored) == checksum:
+        return restored
+    raise InputError(f"{path}: was edited or cut short: its checksum is wrong. {_RESTORE}")
+
+
 def _require_intact(folder: Path, checksums: dict[str, str]) -> None:
     """Every listed file must be unchanged, and there must be no further vector."""
     for name, checksum in checksums.items():
-        if sha256(_present(folder / name).read_bytes()) != checksum:
-            raise InputError(f"{folder / name}: was edited or cut short: its checksum is wrong. {_RESTORE}")
+        _recorded_content(folder / name, checksum)
     vector_files = [path.relative_to(folder).as_posix() for path in sorted(folder.glob(_VECTOR_FILES))]
     unlisted = [name for name in vector_files if name not in checksums]
     if unlisted:
@@ -283,7 +293,7 @@ def read(folder: Path) -> GoldenSet:
         return whole / name
 
     def content_of(name: str) -> bytes:
-        return verified_file(name).read_bytes()
+        return _recorded_content(verified_file(name), manifest["files"][name])
 
     with reading(whole / MANIFEST, "a golden set"):
         inputs = tuple(onnx_cases.stacked(content_of, "input", manifest["inputs"], count))
