@@ -9,7 +9,7 @@ STRICT = -Wall -Wextra -Werror -ffp-contract=off -I"$$($(BIN)/python -c 'import 
 # A copy of the sources in the folder $(1), laid out as the installed package is.
 laid_out = rm -rf $(1) && mkdir -p $(1) && cp -Rp api $(1)/bittrue && cp -Rp $(SOURCES) $(1)/bittrue
 
-.PHONY: install demo test test-slow test-sanitized test-long test-oldest test-arm test-runtimes test-generator bench wheels lint types
+.PHONY: install demo test test-slow test-sanitized test-long test-oldest test-arm test-windows test-runtimes test-generator bench wheels lint types
 
 install: $(INSTALLED)
 
@@ -42,7 +42,7 @@ test-long: $(INSTALLED)
 OLDEST ?= .venv-oldest
 test-oldest:
 	$(PYTHON) -m venv $(OLDEST)
-	grep -oE '"[a-z-]+>=[0-9.]+' pyproject.toml | grep -v setuptools | sed 's/"//; s/>=/==/' > $(OLDEST)/floors.txt
+	grep -vE 'setuptools|win32' pyproject.toml | grep -oE '"[a-z-]+>=[0-9.]+' | sed 's/"//; s/>=/==/' > $(OLDEST)/floors.txt
 	$(OLDEST)/bin/python -m pip install --quiet --constraint $(OLDEST)/floors.txt --editable '.[dev,tflite]'
 	$(OLDEST)/bin/pytest --quiet --numprocesses auto
 
@@ -86,6 +86,12 @@ wheel-%: $(INSTALLED)
 	rm -rf build/wheel-$* dist/bittrue-*-$*.whl
 	BITTRUE_WHEEL_FOR=$* BITTRUE_WINDOWS_PYTHON=$(WINDOWS_PYTHON_HOME)/python $(BIN)/python -m build --outdir build/wheel-$*
 	mkdir -p dist && mv build/wheel-$*/*.whl dist/
+
+# The tests run against the unpacked wheel. tests/windows.txt lists them.
+test-windows: wheel-win_amd64
+	rm -rf build/windows
+	$(BIN)/python -m zipfile --extract dist/bittrue-*-win_amd64.whl build/windows
+	PYTHONPATH=$(CURDIR)/build/windows OMP_NUM_THREADS=1 tools/windows-python -m pytest --quiet -m "not slow" @tests/windows.txt
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
