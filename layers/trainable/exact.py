@@ -15,6 +15,7 @@ from torch.nn import functional
 
 from bittrue.files.values import LOWEST, Array
 from bittrue.graph import floating_point, interpreter, ops
+from bittrue.layers.arithmetic import kernels
 
 _BFLOAT16_EXACT = 256  # torch's settings can have a CPU round the factors of a float32 product to bfloat16
 
@@ -29,12 +30,24 @@ _COMBINE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 }
 
 
-_tables: weakref.WeakKeyDictionary[ops.Table, dict[torch.device, Tensor]] = weakref.WeakKeyDictionary()
+_kept: weakref.WeakKeyDictionary[ops.Op, dict[tuple[str, torch.device], Tensor]] = weakref.WeakKeyDictionary()
 
 
 def as_tensor(values: Array | tuple[int, ...], device: torch.device) -> Tensor:
     array = np.asarray(values)
     return torch.from_numpy(np.array(array, np.float32 if array.dtype.kind == "f" else np.int64, order="C")).to(device)
+
+
+def kept(op: ops.Op, purpose: str, device: torch.device, make: Callable[[], Array]) -> Tensor:
+    """An array that follows from the operation alone, as a tensor that lasts as long as the operation does.
+
+    An unrolled LSTM reads the same weights and large tables at every step, and a search runs one graph many times.
+    """
+    tensors = _kept.setdefault(op, {})
+    if (purpose, device) not in tensors:
+        with torch.inference_mode(False):  # or no later pass could save it for its gradient
+            tensors[purpose, device] = as_tensor(make(), device)
+    return tensors[purpose, device]
 
 
 def _floor_divide(x: Tensor, divisor: Tensor | int) -> Tensor:
@@ -44,7 +57,7 @@ def _floor_divide(x: Tensor, divisor: Tensor | int) -> Tensor:
 def _multiply(x: Tensor, multiplier: ops.Multiplier, channel_shape: tuple[int, ...]) -> Tensor:
     exponent = multiplier.exponent
     if exponent is not None:
-        return x * 2**exponent if exponent >= 0 else (x + 2 ** (-exponent - 1)) >> -exponent
+        return x * 2**exponent if exponent >= 0 else (x + 2 ** (-exponent - 1)).bitwise_right_shift_(-exponent)
     if multiplier.rounding == ops.Rounding.FLOAT32:
         product = x.float() * as_tensor(multiplier.factors, x.device).reshape(channel_shape)
         return (product + multiplier.offset).round().long() - multiplier.offset
@@ -65,9 +78,9 @@ def _rescale(op: ops.Rescale, x: Tensor, channel_shape: tuple[int, ...] = ()) ->
     if op.input_zero or op.left_shift:
         x = (x - op.input_zero) * 2**op.left_shift
     y = _multiply(x, op.multiplier, channel_shape)
-    y = y + op.output_zero if op.output_zero else y
-    y = y.clamp(*op.clamp) if op.clamp else y
-    return y.abs() if op.absolute else y
+    y = y.add_(op.output_zero) if op.output_zero else y
+    y = y.clamp_(*op.clamp) if op.clamp else y
+    return y.abs_() if op.absolute else y
 
 
 def pad(x: Tensor, widths: ops.Widths, value: float = 0) -> Tensor:
@@ -106,20 +119,25 @@ def sums_are_exact_in_float32(op: ops.Weighted, operand: ops.Value, device: torc
     magnitude = max(operand.high - op.input_zero, op.input_zero - operand.low)
     if device.type != "cpu" or magnitude > _BFLOAT16_EXACT:
         return False
-    return op.accumulator_bound(magnitude) <= ops.FLOAT32_EXACT
+    largest_row = kept(op, "largest row", device, lambda: np.subtract(*op.signed_weight_sums()).max())
+    return int(largest_row) * magnitude <= ops.FLOAT32_EXACT
 
 
 def from_sums(op: ops.Weighted, sums: Tensor) -> Tensor:
     """The operation's result. `sums` are whole numbers, as floats."""
-    accumulators = sums.long() + as_tensor(op.by_channel(op.offsets), sums.device)
+    accumulators = sums.long().add_(kept(op, "offsets", sums.device, lambda: op.by_channel(op.offsets)))
     if op.rescale is None:
         return accumulators
     return _rescale(op.rescale, accumulators, op.by_channel(op.rescale.multiplier.fractions).shape)
 
 
+def float_weight(op: ops.Weighted, device: torch.device) -> Tensor:
+    return kept(op, "weight", device, lambda: op.weight.astype(np.float32))
+
+
 def _weighted(op: ops.Weighted, x: Tensor) -> Tensor:
     """cuDNN may transform the sums. In float64 that errs by far less than the half that is rounded away."""
-    return from_sums(op, sums_of_products(op, x.double(), as_tensor(op.weight, x.device).double()).round())
+    return from_sums(op, sums_of_products(op, x.double(), float_weight(op, x.device).double()).round())
 
 
 def combine(op: ops.Elementwise, *operands: Tensor) -> Tensor:
@@ -131,14 +149,6 @@ def combine(op: ops.Elementwise, *operands: Tensor) -> Tensor:
 def _elementwise(op: ops.Elementwise, *operands: Tensor) -> Tensor:
     y = combine(op, *operands)
     return y.clamp(*op.clamp) if op.clamp else y
-
-
-def _table(op: ops.Table, x: Tensor) -> Tensor:
-    """An unrolled LSTM reads the same large tables at every step, so they are kept on the device."""
-    on_devices = _tables.setdefault(op, {})
-    if x.device not in on_devices:
-        on_devices[x.device] = as_tensor(op.values, x.device)
-    return on_devices[x.device][x - op.first]
 
 
 def _thresholds(op: ops.Thresholds, x: Tensor) -> Tensor:
@@ -153,11 +163,18 @@ def _windows(op: ops.Pool, x: Tensor, padding_value: int) -> Tensor:
     return x.flatten(-len(op.window))
 
 
+def _over_windows(op: ops.Pool, x: Tensor, combine: Callable[[Tensor, Tensor], Tensor], neutral: int) -> Tensor:
+    x = pad(x, op.widths, neutral)
+    for axis in range(-len(op.window), 0):
+        x = functools.reduce(combine, kernels.taps(op, x, axis))
+    return x
+
+
 def _pool(op: ops.Pool, x: Tensor) -> Tensor:
     if op.kind == "max":
-        return _windows(op, x, -(2**31)).amax(-1)
-    sums = _windows(op, x, 0).sum(-1)
-    counts = _windows(op, x.new_ones(1, 1, *x.shape[2:]), 0).sum(-1)
+        return _over_windows(op, x, torch.maximum, -(2**31))
+    sums = _over_windows(op, x, torch.add, 0)
+    counts = as_tensor(op.counts(ops.Value(tuple(x.shape[1:]))), x.device)
     half = counts // 2 if op.rounding else 0
     return sums.sign() * _floor_divide(sums.abs() + half, counts)
 
@@ -198,7 +215,7 @@ RULES: dict[type[ops.Op], Callable[..., Tensor]] = {
     ops.Rescale: _rescale,
     ops.Elementwise: _elementwise,
     ops.Clamp: lambda op, x: x.clamp(op.low, op.high),
-    ops.Table: _table,
+    ops.Table: lambda op, x: kept(op, "values", x.device, lambda: op.values)[x - op.first],
     ops.Thresholds: _thresholds,
     ops.Quantize: _quantize,
     ops.Constant: lambda op, x: as_tensor(op.values, x.device).expand(len(x), *op.values.shape),

@@ -61,10 +61,8 @@ def _saturation_slope(op: ops.Op, level: Tensor, leak: float) -> Tensor | None:
     if limits is None and not is_absolute:
         return None
     rounded = (level.detach() + 0.5).floor_()
-    saturated = rounded if limits is None else rounded.clamp(*limits)
-    slope = rounded == saturated
-    if leak:
-        slope = slope.float().clamp_(min=leak)
+    saturated = rounded.clone() if limits is None else rounded.clamp(*limits)
+    slope = rounded.eq_(saturated).clamp_(min=leak) if leak else rounded == saturated
     return slope * saturated.sign() if is_absolute else slope
 
 
@@ -80,15 +78,14 @@ class ForwardPass:
         self._device = inputs[0].exact.device
         self.signals = dict(zip(graph.inputs, inputs, strict=True))  # by name, all that is computed so far
 
-    def _field(self, node: Node, name: str, values: np.ndarray) -> Tensor:
-        """Constant integers of the node's operation as floats, with a gradient if they are trained."""
-        constant = exact.as_tensor(values, self._device).float()
+    def _field(self, node: Node, name: str, constant: Tensor) -> Tensor:
+        """Constant integers of the node's operation, as floats, with a gradient if they are trained."""
         trained = self._trained.get((node.name, name))
         return constant if trained is None else with_value(trained, constant)
 
     def _weighted(self, node: Node, op: ops.Weighted, x: Signal) -> tuple[Tensor, Tensor | None]:
-        weight = self._field(node, "weight", op.weight)
-        bias = self._field(node, "bias", op.offsets)
+        weight = self._field(node, "weight", exact.float_weight(op, self._device))
+        bias = self._field(node, "bias", exact.as_tensor(op.offsets, self._device).float())
         has_gradient = x.real is not None or weight.requires_grad or bias.requires_grad
         fits_float32 = exact.sums_are_exact_in_float32(op, self._graph.operand(node), self._device)
         if not (has_gradient or fits_float32):

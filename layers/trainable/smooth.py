@@ -4,7 +4,6 @@ An operation's *level* is its result ahead of rounding and saturation, in steps 
 """
 
 import functools
-import weakref
 from collections.abc import Callable
 
 import numpy as np
@@ -21,15 +20,12 @@ _BYTE_TABLE_REACH = 2  # a table's slope is taken over so many entries to each s
 _WIDE_TABLE_REACH = 32  # one of 16 bits has finer steps, and needs more of them to smooth its rounding
 _LOG_SOFTMAX_STEPS = 16  # in one unit of its result
 
-_slopes: weakref.WeakKeyDictionary[ops.Table, dict[torch.device, Tensor]] = weakref.WeakKeyDictionary()
-
 
 def from_sums(op: ops.Weighted, sums: Tensor, bias: Tensor) -> Tensor:
     """The level of a convolution or a linear layer. `bias` is in the accumulator's units."""
-    channel_shape = op.by_channel(op.offsets).shape
-    factors = as_tensor(op.by_channel(slopes.factors(op.rescale)), sums.device)
+    factors = exact.kept(op, "factors", sums.device, lambda: op.by_channel(slopes.factors(op.rescale)))
     output_zero = op.rescale.output_zero if op.rescale else 0
-    return torch.addcmul(bias.reshape(channel_shape) * factors + output_zero, sums, factors)
+    return torch.addcmul(bias.reshape(-1, *factors.shape[1:]) * factors + output_zero, sums, factors)
 
 
 def _rescale(op: ops.Rescale, x: Tensor) -> Tensor:
@@ -77,10 +73,8 @@ def _table_slopes(op: ops.Table) -> Array:
 
 def _table(op: ops.Table, x: Tensor) -> Tensor:
     """The tangent at each value, without its offset."""
-    on_devices = _slopes.setdefault(op, {})
-    if x.device not in on_devices:
-        on_devices[x.device] = as_tensor(_table_slopes(op), x.device).nan_to_num(0, 0, 0)
-    return x * on_devices[x.device][x.detach().long() - op.first]
+    table = exact.kept(op, "slopes", x.device, lambda: np.nan_to_num(_table_slopes(op), posinf=0, neginf=0))
+    return x * table[x.detach().long() - op.first]
 
 
 def table_of_two(op: ops.Table, index: Tensor, major: Tensor, minor: Tensor) -> Tensor:

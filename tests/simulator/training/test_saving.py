@@ -113,7 +113,13 @@ def test_the_shared_files_equal_tflite_micro_before_and_after_training(path, tmp
     )
 
 
-@pytest.mark.parametrize("name", quantized_exports.NAMES)
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(x, marks=[] if x.startswith(("conv1d", "resnet.ao")) else pytest.mark.slow)
+        for x in quantized_exports.NAMES
+    ],
+)
 def test_a_quantized_onnx_file_equals_the_simulator_before_and_after_training(name, tmp_path):
     source = quantized_exports.FOLDER / f"{name}.onnx"
     (x,), (expected,) = quantized_exports.answers(name)
