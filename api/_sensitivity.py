@@ -7,9 +7,10 @@ from typing import Any
 
 from torch import nn
 
+from bittrue.conversion.max7800x.result import ChipConversion
 from bittrue.conversion.named_float_model import as_float_module
 from bittrue.conversion.result import Conversion
-from bittrue.files import PathLike
+from bittrue.files import InputError, PathLike
 from bittrue.graph.model import Model, settled
 from bittrue.importer.batches import labelled_in
 from bittrue.importer.modules import require_module
@@ -26,6 +27,11 @@ from bittrue.simulator.loading.trained_module import load_trained
 
 def _standard_model(given: Any) -> Model | None:
     """The TFLite or quantized ONNX model that this is or holds."""
+    if isinstance(given, ChipConversion):
+        raise InputError(
+            "sensitivity: a conversion for a MAX7800x has other layers than its float model. Its `noise` has each "
+            "layer's ratio against that model."
+        )
     model = settled(given.model if isinstance(given, Conversion) else given)
     return model if isinstance(model, Model) and not model.target.has_simulate_mode else None
 

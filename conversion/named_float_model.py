@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from bittrue.files import InputError, PathLike
-from bittrue.graph.model import settled
 from bittrue.importer.source import Source, names_tflite
 from bittrue.simulator.analysis.model_inputs import ModelInputs
 from bittrue.simulator.loading.provided_modules import provided
@@ -65,7 +64,7 @@ def as_float_module(model: "nn.Module | PathLike") -> "nn.Module":
     from bittrue.layers.capture.deploy import private_copy
 
     if not isinstance(model, str | os.PathLike):
-        require_module(settled(model), "sensitivity")
+        require_module(model, "sensitivity")
         return private_copy(model)
     module = converter.open_file(model, converter.family_of(TFLITE_MICRO))
     if module.is_quantized:

@@ -3,13 +3,14 @@
 from torch import nn
 
 from bittrue.files import InputError
-from bittrue.graph.model import Model
+from bittrue.graph.model import Model, settled
 
 FACTORY_NAME = "_bittrue_factory"  # the attribute in which a loaded module keeps the name of its factory
 
 
 def require_module(model: object, function: str) -> None:
     """`bittrue.load` gives no module for an int8 or exported file, which is easily taken for one."""
+    model = settled(model)  # a trainable model is a torch module, but no float one
     if isinstance(model, nn.Module):
         return
     if isinstance(model, Model):

@@ -96,7 +96,7 @@ def _convolve(op: ops.Conv, x: Tensor, weight: Tensor) -> Tensor:
     """
     stride = op.stride
     if max(op.kernel) == 1:
-        x = x[..., *(slice(None, None, step) for step in stride)]
+        x = x[:, :, :: stride[0]] if len(stride) == 1 else x[:, :, :: stride[0], :: stride[1]]
         stride = (1,) * len(stride)
     channels_first = x.flatten().view(x.shape)  # unlike `contiguous`, this also settles the strides of axes of size 1
     convolve = functional.conv1d if len(op.kernel) == 1 else functional.conv2d

@@ -1,6 +1,6 @@
 """One pass through a graph in torch: exact values, and beside them floats that carry straight-through gradients."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +26,9 @@ class Signal(NamedTuple):
 
     def as_float(self) -> Tensor:
         return self.exact.float() if self.real is None else self.real
+
+    def moved(self, move: Callable[[Tensor], Tensor]) -> "Signal":
+        return Signal(move(self.exact), None if self.real is None else move(self.real))
 
 
 class _WithValue(torch.autograd.Function):

@@ -6,7 +6,8 @@ forward pass runs the graph that it gives. So what is evaluated is what `save` w
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -194,11 +195,11 @@ class Trainable(nn.Module, HoldsModel):
         state_shapes = [(1, *model.graph.values[each.read].shape) for each in model.graph.states]
         steps = []
         for row in range(len(inputs[0].exact)):
-            now = [Signal(*(None if x is None else x[row : row + 1] for x in signal)) for signal in inputs]
+            now = [signal.moved(itemgetter(slice(row, row + 1))) for signal in inputs]
             results = ForwardPass(step_graph, [*now, *state], trained).outputs()
             steps.append(results[: len(wanted)])
             written = zip(results[len(wanted) :], state_shapes)
-            state = [Signal(*(None if x is None else x.reshape(shape) for x in new)) for new, shape in written]
+            state = [new.moved(partial(torch.reshape, shape=shape)) for new, shape in written]
         self._state = [signal.exact for signal in state]
         return [_joined(parts) for parts in zip(*steps)]
 

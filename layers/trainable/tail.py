@@ -76,7 +76,9 @@ def _slice(x: Tensor, starts: Any, ends: Any, axes: Any = None, steps: Any = Non
 
 
 def _gather(x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
-    return x[(*[slice(None)] * (axis % x.ndim), indices.long())]
+    axis %= x.ndim
+    picked = x.index_select(axis, indices.long().flatten() % x.shape[axis])
+    return picked.reshape((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
 
 
 def _gemm(a: Tensor, b: Tensor, c: Tensor | None = None, **attributes: Any) -> Tensor:

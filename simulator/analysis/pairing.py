@@ -168,9 +168,10 @@ def _fitted_decibels(quantized: Array, original: Array) -> float:
 def weight_sqnr(layer: Layer, partner: Partner, float_weights: Mapping[int, Tensor]) -> float | None:
     """Against the last weights of that size that the float model used ahead of the partner. None if they differ."""
     weighted = [node.op for node in layer.body if isinstance(node.op, ops.Weighted)]
-    if len(weighted) != 1 or weighted[0].weight_scales is None:
+    if len(weighted) != 1:
         return None
     (op,) = weighted
+    assert op.weight_scales is not None
     earlier = [x for number, x in float_weights.items() if number <= partner.number and x.numel() == op.weight.size]
     if not earlier or earlier[-1].ndim < 2:
         return None

@@ -2,9 +2,12 @@
 
 from typing import Any
 
+from torch import nn
+
 from bittrue.files import InputError, PathLike, UnsupportedError
 from bittrue.graph.model import Model, settled
 from bittrue.importer.source import Source, kind_of
+from bittrue.layers.base import chip_layers
 from bittrue.layers.trainable.module import Trainable
 from bittrue.simulator.engines.litert.standard_file import StandardFile
 from bittrue.simulator.engines.quantized_onnx_file import QuantizedOnnxFile
@@ -13,9 +16,13 @@ from bittrue.simulator.loading.sources import open_with_example
 from bittrue.simulator.training.onnx_file import OnnxWeights
 from bittrue.simulator.training.tflite_file import TFLiteWeights
 
+_REMEDY = (
+    "Give a TFLite or quantized ONNX file, what bittrue.load reads from one, or what bittrue.convert returns for a "
+    "float model."
+)
 _CHIP_REMEDY = (
     "A MAX7800x model trains as its own chip layers: load its trained checkpoint (a conversion's is qat.pth.tar) into "
-    "the module of its model file. What bittrue.convert returns can be given here too."
+    "the module of its model file. Or give what bittrue.convert returns, as a whole."
 )
 
 
@@ -42,8 +49,8 @@ def open_file(path: PathLike, example: Any, device: str | int | None, sequence: 
 def open_object(given: Any) -> Trainable:
     model = settled(given)
     if not isinstance(model, Model):
+        is_of_chip_layers = isinstance(model, nn.Module) and chip_layers(model)
         raise InputError(
-            f"trainable: the model is a {type(model).__name__}. Give a TFLite or quantized ONNX file, what "
-            "bittrue.load reads from one, or what bittrue.convert returns. A module of chip layers trains as it is."
+            f"trainable: the model is a {type(model).__name__}. {_CHIP_REMEDY if is_of_chip_layers else _REMEDY}"
         )
     return _of_loaded(model)
