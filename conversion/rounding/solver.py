@@ -104,7 +104,8 @@ class LayerFit:
         if start.bias is not None and grid.holds_bias:  # the bias is the weight of a constant 1
             patches = torch.cat([patches, torch.ones_like(patches[:, :, :1])], 2)
             weights = torch.cat([weights, start.bias[groups.channels][:, None].double()], 1)
-            is_free = torch.cat([is_free, is_free.any(1, keepdim=True)], 1)
+            is_live_channel = weights.any(1, keepdim=True)
+            is_free = torch.cat([is_free, is_live_channel], 1)
 
         # The columns with the most energy are rounded first, while many others can still make up for them.
         self._order = patches.square().sum(1).argsort(dim=1, stable=True)

@@ -10,6 +10,7 @@ from torch import Tensor
 from bittrue.conversion.float_graph.nodes import Node, Weighted
 from bittrue.conversion.rounding.network import Grid, Parameters, QuantizedNetwork
 from bittrue.conversion.tflite_micro import weights
+from bittrue.conversion.tflite_micro.lowering.int8_builder import quantization_of
 from bittrue.conversion.tflite_micro.lowering.writer import Int8Writer
 
 # Steps to try for 4-bit weights, relative to the one at which the largest is 7. With a finer one it may saturate.
@@ -77,9 +78,6 @@ class Int8Network(QuantizedNetwork):
         result = self._writer.results.get(node)
         if result is None or result.tensor.scale is None:
             return values
-        tensor = result.tensor
-        limits = np.iinfo(tensor.dtype)
-        integers = (
-            (values / tensor.scale).round_().clamp_(limits.min - tensor.zero_point, limits.max - tensor.zero_point)
-        )
-        return integers.mul_(tensor.scale)
+        scale, zero_point = quantization_of(result.tensor)
+        limits = np.iinfo(result.tensor.dtype)
+        return (values / scale).round_().clamp_(limits.min - zero_point, limits.max - zero_point).mul_(scale)
