@@ -42,8 +42,9 @@ class Call:
     def mask(self, index: int) -> Any:
         """Like `tensor`, but a boolean constant stays boolean."""
         value = self.operands[index] if index < len(self.operands) else None
-        is_boolean = isinstance(value, np.ndarray) and value.dtype == bool
-        return torch.from_numpy(value.copy()) if is_boolean else self.tensor(index)
+        if isinstance(value, np.ndarray) and value.dtype == bool:
+            return torch.from_numpy(value.copy())
+        return self.tensor(index)
 
     def tensor_or_number(self, index: int) -> Any:
         """A lone constant is a number, as it is in a model's own code."""

@@ -1,5 +1,6 @@
 """ONNX's recurrent layers, attention and normalizations as torch calls."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -145,7 +146,7 @@ def look_up(call: Call) -> Tensor:
 
 
 OPERATORS: dict[str, Callable[[Call], Any]] = {
-    **{kind: lambda call, kind=kind: _recurrent(call, kind) for kind in _GATE_ORDERS},  # type: ignore[misc]
+    **{kind: functools.partial(_recurrent, kind=kind) for kind in _GATE_ORDERS},
     "Attention": _attention,
     "Einsum": lambda call: torch.einsum(call.get("equation"), *call.tensors),
     "GroupNormalization": lambda call: _group_norm(call, call.get("num_groups")),

@@ -274,7 +274,8 @@ class _Rewriter:
             shape = self._for_one_input(leaf.shape, place)
             return self._reshaped(step, self._new[leaf], (1,) * (rank - len(shape)) + shape)
 
-        self._add_call(step, *map_leaves(operand, (step.args, step.kwargs)), place)
+        args, kwargs = map_leaves(operand, (step.args, step.kwargs))
+        self._add_call(step, args, kwargs, place)
 
     def _rewrite_look_up(self, step: Step) -> None:
         """An embedding puts a row in the place of each index."""

@@ -74,7 +74,9 @@ def _embedding_bag(
     rows = _embedding(input, weight, max_norm=max_norm, norm_type=norm_type)
     if per_sample_weights is not None:
         rows = rows * per_sample_weights[..., None]
-    return {"sum": torch.sum, "mean": torch.mean, "max": torch.amax}[mode](rows, 1)
+    if mode == "max":
+        return rows.amax(1)
+    return rows.sum(1) if mode == "sum" else rows.mean(1)
 
 
 def _index(tensor: Tensor, index: Any) -> Tensor:
