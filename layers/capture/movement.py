@@ -41,7 +41,8 @@ _PLAINLY_SHAPED = _PLAIN | {
     *("mul", "div", "truediv", "rsub", "floor", "round", "exp", "log", "mean", "sum", "topk"),
     *("sigmoid", "tanh", "softmax", "log_softmax", "hardtanh", "relu6", "interpolate", "normalize"),
     *("linear", "batch_norm", "conv1d", "conv2d", "conv_transpose2d"),
-    *("matmul", "masked_fill", "gelu", "recurrence", "unit_rows", "look_up"),
+    *("matmul", "masked_fill", "gelu"),
+    *("recurrence", "unit_rows", "look_up"),  # the calls into which a conversion takes sequence layers apart
     *(f"{kind}_pool{axes}d" for kind in ("avg", "adaptive_avg") for axes in (1, 2)),
 }
 _SORTING = {"topk", "sort", "argsort", "kthvalue", "median", "nanmedian", "mode"}
