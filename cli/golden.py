@@ -94,7 +94,7 @@ def record(
     destination = operations.claim_destination(output, model.source(), c_header, overwrite, name)
     subject = model.open(inputs, sequence=sequence_choice(sequence, reset))
     room = MOST_VECTORS if subject.model.is_sequence else vectors
-    example = subject.example(max(room + 1, _LEAST_INPUTS_READ))  # one more shows that not all of them fit
+    example = subject.selection(max(room + 1, _LEAST_INPUTS_READ))  # one more shows that not all of them fit
     result = operations.record(subject.model, example, model.source(), destination, vectors)
     if result.coverage:
         _show_coverage(result.coverage)

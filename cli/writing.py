@@ -6,6 +6,7 @@ declares `force` itself gets that flag, and keeps its own help for it.
 """
 
 import inspect
+import os
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Annotated, Any
@@ -37,6 +38,8 @@ def _paths_in(parameter: str, value: Any) -> list[Path]:
     if isinstance(value, Path):
         is_firmware = parameter == "against" and value.is_dir()
         return [value, *value.glob("*.[ch]")] if is_firmware else [value]
+    if parameter == "classes" and value and os.path.isfile(value):  # noqa: PTH113 (it never raises)
+        return [Path(value)]
     if parameter not in _CODE or not value:
         return []
     if parameter == "model" and Path(value).is_dir():

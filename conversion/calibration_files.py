@@ -8,7 +8,7 @@ from torch import nn
 
 from bittrue.conversion.from_onnx.module import OnnxModel
 from bittrue.files import InputError, PathLike, brief, warn
-from bittrue.files.forms import Recording, Sounds
+from bittrue.files.forms import Recording, Sounds, usual_formula
 from bittrue.files.samples import InputFiles, Shapes, parse_shape
 from bittrue.files.stored import StoredArray
 from bittrue.files.values import Batch, Shape
@@ -89,7 +89,8 @@ class CalibrationFiles:
             if isinstance(array.form, Recording) and array.dtype.kind != "f":
                 warn(
                     f"{array}: the float model is given the stored {array.dtype.name} as they are. If it was trained "
-                    "on them scaled, say how, as with --sensor x/255. To confirm that it was not, add --sensor x."
+                    f"on them scaled, say how, as with --sensor {usual_formula(array.dtype.name)}. To confirm that it "
+                    "was not, add --sensor x."
                 )
 
     def batches(self, model: nn.Module) -> Iterator[Batch]:

@@ -14,6 +14,12 @@ from bittrue.files.errors import InputError, sizes_text
 from bittrue.files.values import Array, Shape
 
 BY_DATASET = "in a dataset of your own, and name that as FILE.py:NAME"
+_USUAL_FORMULAS = {"int16": "int16:x/32768", "uint16": "uint16:x/65535"}
+
+
+def usual_formula(dtype: str) -> str:
+    """For messages: the `--sensor` that most float models need for images or sounds of this type."""
+    return _USUAL_FORMULAS.get(dtype, "x/255")
 
 
 class Form:

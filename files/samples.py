@@ -124,6 +124,15 @@ def _stored_pieces(arrays: Sequence[StoredArray]) -> Iterator[Array]:
         yield from array.bounded_pieces()
 
 
+def _shape_hint(array: StoredArray, wanted: Shape) -> str:
+    """A dataset or a folder is joined from parts, which may have an axis too few or too many."""
+    if array.is_batch and array.shape[1:] == wanted[1:]:
+        return "If it gives single inputs, give each a batch axis, as in x[None]."
+    if array.is_batch and array.shape[2:] == wanted:
+        return "Each file of a folder, and each sample of a dataset, is one input. Leave out its batch axis."
+    return values.shape_hint(array.shape, wanted)
+
+
 class InputFiles:
     """An array for each of the model's inputs."""
 
@@ -236,7 +245,7 @@ class InputFiles:
         for interpretation in self._interpretations(array):
             if interpretation.shape == shape:
                 return interpretation
-        hint = "Is --layout hwc right?" if self._channels_last else values.shape_hint(array.shape, shape)
+        hint = "Is --layout hwc right?" if self._channels_last else _shape_hint(array, shape)
         raise InputError(f"{array}: has shape {array.shape}, and the model takes inputs of {shape}. {hint}")
 
     def count(self, shapes: Sequence[Shape]) -> int:

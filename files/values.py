@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -186,6 +186,19 @@ def as_batch(inputs: Any, shapes: Sequence[Shape], types: Types = None) -> Batch
 
 def shapes_of(batch: Batch) -> tuple[Shape, ...]:
     return tuple(part.shape[1:] for part in batch)
+
+
+def spread(batches: Iterable[Batch], total: int, count: int) -> Batch:
+    """Up to `count` of the `total` inputs in these batches, evenly spaced, since data is often sorted by class."""
+    wanted = np.linspace(0, total - 1, min(count, total)).round().astype(np.intp)
+    kept = []
+    start = 0
+    for batch in batches:
+        stop = start + len(batch[0])
+        rows = wanted[(start <= wanted) & (wanted < stop)] - start
+        kept.append([x[rows] for x in batch])
+        start = stop
+    return tuple(np.concatenate(pieces) for pieces in zip(*kept))
 
 
 def split(batch: Batch, rows: int) -> Iterator[Batch]:

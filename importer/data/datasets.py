@@ -62,6 +62,11 @@ def _split(item: Any) -> tuple[Any, Any]:
     return item[0], item[1] if len(item) == 2 else None
 
 
+def _is_single_label(label: Any) -> bool:
+    """A batch has a label for each input, so an item with a single one is a sample."""
+    return isinstance(label, str | int | float) or (_is_array(label) and np.ndim(label) == 0)
+
+
 def _parts(given: Any) -> list[Any]:
     """A tuple of arrays stands for several inputs or labels. A loader makes a list of it."""
     has_parts = isinstance(given, tuple | list) and given and all(map(_is_array, given))
@@ -106,6 +111,7 @@ class ReadDataset:
     def add(self, item: Any, is_sample: bool, title: str) -> None:
         with place(title):
             given_inputs, given_labels = _split(item)
+            is_sample = is_sample or _is_single_label(given_labels)
             inputs = [_as_labels(part) for part in _parts(given_inputs)]  # a dataset may give nothing but labels
             inputs = [array[None] for array in inputs] if is_sample else inputs
             self._inputs.append(inputs)

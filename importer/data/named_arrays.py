@@ -109,6 +109,11 @@ def inputs_among(arrays: NamedArrays, location: Location) -> list[StoredArray]:
 def labels_among(arrays: NamedArrays, location: Location) -> Labels:
     chosen = _chosen(arrays, location, LABEL_NAMES, place_in_pair="1")
     for array in chosen:
+        if array.dtype.kind == "O":
+            raise InputError(
+                f"{array}: holds Python objects, and loading those would run code. Save names as labels.astype(str), "
+                "and numbers as labels.astype(int)."
+            )
         if array.dtype.kind not in "US":
             require_numbers(array)
     return Labels(chosen)

@@ -7,6 +7,7 @@
   recorded that from its calibration, so the values of the data have no part in the decision. The same goes for int16,
   if the model takes that.
 - The indices of an embedding are the same in both readings, so only the model's other inputs decide.
+- Integers that cannot be encoded are real if the calibration had such integers too, as a table of pixels has.
 - Other whole numbers can be either. They are refused, unless both readings give the model the same input.
 
 Where no record exists, the input's scale can still rule the real reading out: see `is_mostly_clipped`.
@@ -160,6 +161,16 @@ def _is_encoded_by_record(inputs: ModelInputs) -> bool:
     return _has_encoded_type(inputs) and type_rules_out_real_data(dtype, _calibration_kind(inputs))
 
 
+def _are_integers_of_float_model(inputs: ModelInputs) -> bool:
+    """Whether the float model was calibrated on whole numbers, and these lie within the type that those came from."""
+    calibration = _calibration_kind(inputs)
+    if calibration is CalibrationKind.INT8:
+        return inputs.files.fits_type("int8")
+    if calibration is not CalibrationKind.INTEGERS or _is_encoded_by_record(inputs):
+        return False
+    return sensor_readings.fit_their_sensors(inputs.model, inputs.files)
+
+
 def _read_whole_numbers(as_encoded: ModelInputs, as_real: ModelInputs, is_decoded: bool) -> ModelInputs:
     """For a converted model, and files that have the shape of its real data, without `--input-range`."""
     files = as_encoded.files
@@ -168,7 +179,8 @@ def _read_whole_numbers(as_encoded: ModelInputs, as_real: ModelInputs, is_decode
     fits_type = files.fits_type(dtype)
     sensor_readings.require_no_possible_readings(as_encoded.model, files)
     if not (has_chip_shape and fits_type):
-        if any(array.dtype.kind == "f" for array in files.arrays):
+        are_floats = any(array.dtype.kind == "f" for array in files.arrays)
+        if are_floats or _are_integers_of_float_model(as_real):
             return as_real
         cause = "its shape is not the model's" if fits_type else f"it goes outside {values.range_of_type(dtype)}"
         raise InputError(

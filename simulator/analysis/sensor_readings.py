@@ -8,13 +8,15 @@ where they could be readings too.
 from collections.abc import Sequence
 
 from bittrue.files import InputError
-from bittrue.files.forms import Recording
+from bittrue.files.forms import Recording, usual_formula
 from bittrue.files.samples import InputFiles
 from bittrue.files.stored import StoredArray
 from bittrue.graph.encoding import InputEncoding
 from bittrue.graph.model import Model
 
-_CONVERT_AGAIN = "convert the model again with --sensor, such as --sensor x/255"
+
+def _convert_again(array: StoredArray) -> str:
+    return f"convert the model again with --sensor, such as --sensor {usual_formula(array.dtype.name)}"
 
 
 def _encodings(model: Model, files: InputFiles) -> Sequence[InputEncoding | None]:
@@ -34,7 +36,8 @@ def _require_no_other_conversion(files: InputFiles, has_camera: bool) -> None:
     if files.input_range == "uint8" and not has_camera:
         raise InputError(
             "--input-range uint8 would subtract 128, and nothing says that this converted model's input is encoded so. "
-            f"Pass --input-range real if its float model takes these very numbers. If not, {_CONVERT_AGAIN}."
+            f"Pass --input-range real if its float model takes these very numbers. If not, "
+            f"{_convert_again(files.arrays[0])}."
         )
 
 
@@ -47,7 +50,7 @@ def _is_of_sensor(array: StoredArray, encoding: InputEncoding | None, input_rang
         known = "names no sensor" if sensor is None else f"is for a sensor that gives {sensor.dtype}"
         raise InputError(
             f"{array}: holds a sensor's {array.dtype.name}, and the model's encoding {known}. Pass --input-range real "
-            f"if its float model takes these very numbers. If it takes them scaled, {_CONVERT_AGAIN}."
+            f"if its float model takes these very numbers. If it takes them scaled, {_convert_again(array)}."
         )
     return False
 
@@ -59,12 +62,22 @@ def hold_readings(model: Model, files: InputFiles) -> bool:
     _require_no_other_conversion(files, has_camera=any(sensor.dtype == "uint8" for sensor in sensors))
     if files.input_range == "sensor" and not sensors:
         raise InputError(
-            f"--input-range sensor: the model's encoding names no sensor. Pass --input-range real, or {_CONVERT_AGAIN}."
+            "--input-range sensor: the model's encoding names no sensor. Pass --input-range real, or "
+            f"{_convert_again(files.arrays[0])}."
         )
     if files.input_range not in (None, "real"):
         return files.input_range in ("sensor", "uint8")
     found = [_is_of_sensor(array, encoding, files.input_range) for array, encoding in zip(files.arrays, encodings)]
     return any(found)
+
+
+def fit_their_sensors(model: Model, files: InputFiles) -> bool:
+    """False if a file has numbers that its input's sensor cannot give, and the float model takes that sensor's own."""
+    for index, encoding in enumerate(_encodings(model, files)):
+        sensor = None if encoding is None else encoding.sensor
+        if sensor is not None and sensor.is_identity and not files.only(index).fits_type(sensor.dtype):
+            return False
+    return True
 
 
 def require_no_possible_readings(model: Model, files: InputFiles) -> None:
@@ -75,9 +88,10 @@ def require_no_possible_readings(model: Model, files: InputFiles) -> None:
         sensor = encoding.sensor
         has_only_the_models_type = array.dtype.name == encoding.dtype != sensor.dtype
         if not has_only_the_models_type and files.only(index).fits_type(sensor.dtype):
+            may_be_encoded = files.only(index).fits_type(encoding.dtype)
+            if_encoded = " If they are what encode gives, pass --input-range chip." if may_be_encoded else ""
             raise InputError(
                 f"{array}: holds whole numbers of type {array.dtype.name}, which can be the sensor's {sensor.dtype}, "
-                "or something else, and the results would differ. Pass --input-range sensor if they "
-                "are the sensor's, --input-range real if the float model takes these very numbers, or --input-range "
-                "chip if they are what encode gives."
+                "or something else, and the results would differ. Pass --input-range sensor if they are the sensor's, "
+                f"or --input-range real if the float model takes these very numbers.{if_encoded}"
             )

@@ -13,7 +13,7 @@ from bittrue.files import BittrueError, InputError, PathLike
 from bittrue.files.forms import Rows
 from bittrue.files.labels import Labels
 from bittrue.files.samples import Belief, InputFiles, Shapes, parse_shape, shapes_for
-from bittrue.files.values import Batch
+from bittrue.files.values import Batch, spread
 from bittrue.graph.coding import Coding
 from bittrue.graph.model import Model
 from bittrue.graph.stream import require_one_input
@@ -99,6 +99,13 @@ class ModelWithData:
     def example(self, rows: int = 16) -> Batch | None:
         """The first inputs, if there are any."""
         return None if self.inputs is None else next(self.inputs.batches(rows))
+
+    def selection(self, count: int) -> Batch | None:
+        """Up to `count` inputs from all over the data. A sequence must stay unbroken, and gives its first."""
+        if self.inputs is None or self.model.is_sequence:
+            return self.example(count)
+        total = self.inputs.count
+        return spread(self.progress(self.inputs.batches(), total, "Reading"), total, count)
 
     def given(self) -> Iterator[Batch]:
         """The user's data, which must be there."""

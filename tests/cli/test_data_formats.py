@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 import bittrue
+from bittrue.simulator.golden import store
 
 from helpers import int8_files
 from helpers.common import torch_export
@@ -95,6 +96,68 @@ def test_no_output_replaces_data(cli, digits):
     for inputs, output in (("set.npz:x", "set.npz"), ("images", image)):
         refused = cli("run", *DIGITS, "--inputs", inputs, *PIXELS, "-o", output, "--force", status=2)
         assert "named twice" in refused.err
+
+
+def test_no_report_replaces_the_file_of_classes(cli, digits):
+    Path("classes.txt").write_text("\n".join(NAMES))
+    arguments = ["--inputs", "images", *PIXELS, "--classes", "classes.txt", "--json", "classes.txt", "--force"]
+    assert "named twice" in cli("evaluate", *DIGITS, *arguments, status=2).err
+    assert Path("classes.txt").read_text().splitlines() == NAMES
+
+
+@pytest.mark.parametrize("count", [40, 200])
+def test_a_golden_set_draws_on_all_of_sorted_data(cli, tmp_path, monkeypatch, count):
+    monkeypatch.chdir(tmp_path)
+    Path("net.tflite").write_bytes(int8_files.small_network(0, "int8", ["CONV_2D"]))
+    x = np.zeros((count, 7, 6, 3), np.int8)
+    x[count // 2 :, 0, 0, 0] = 1  # two classes that differ too little for either to be the better vector
+    np.save("x.npy", x)
+    cli("golden", "record", "net.tflite", "--inputs", "x.npy", "-o", "set")
+    golden = store.read(Path("set"))
+    is_users = np.array(golden.manifest["vectors"]) == "user"
+    assert set(golden.inputs[0][is_users, 0, 0, 0]) == {0, 1}
+
+
+def test_samples_from_a_list_or_a_generator(cli, digits):
+    Path("sets.py").write_text(
+        "import numpy as np\nx, y = np.load('set.npz').values()\n"
+        "pairs = list(zip(x, y.tolist()))\ngenerated = zip(x, y)\nunlabelled = iter(x)\n"
+    )
+    expected = result(cli, *DIGITS, "--inputs", "set.npz")
+    assert result(cli, *DIGITS, "--inputs", "sets.py:pairs") == expected
+    assert result(cli, *DIGITS, "--inputs", "sets.py:generated") == expected
+    unlabelled = ["--inputs", "sets.py:unlabelled", "--input-shape", "1,8,8"]
+    assert "x[None]" in cli("run", *DIGITS, *unlabelled, "-o", "out.npz", status=2).err
+
+    Path("batches").mkdir()
+    for index in range(2):
+        np.save(f"batches/{index}.npy", digits[0][:3])
+    batches = ["--inputs", "batches", "--input-shape", "1,8,8"]
+    assert "Leave out its batch axis" in cli("run", *DIGITS, *batches, "-o", "out.npz", status=2).err
+
+
+def test_names_that_are_saved_as_objects(cli, digits):
+    names = np.array(NAMES, object)[digits[1]]
+    np.save("names.npy", names)
+    arguments = [*DIGITS, "--inputs", "set.npz", "--labels", "names.npy"]
+    assert "astype(str)" in cli("evaluate", *arguments, status=2).err
+    np.save("names.npy", names.astype(str))
+    assert result(cli, *arguments) == result(cli, *DIGITS, "--inputs", "set.npz")
+
+
+@pytest.mark.parametrize("device", ["MAX78000", "tflite-micro"])
+def test_a_table_of_the_integers_that_the_float_model_takes(cli, tmp_path, monkeypatch, device):
+    monkeypatch.chdir(tmp_path)
+    pixels = np.random.default_rng(0).integers(0, 256, (8, 3, 4, 4))
+    real = pixels.astype(np.float32)
+    bittrue.convert(nn.Sequential(nn.Conv2d(3, 2, 3)), [real], device=device).save("net", real)
+    np.save("real.npy", real)
+    np.savetxt("pixels.csv", pixels.reshape(8, -1), "%d", ",")
+    assert np.array_equal(outputs(cli, "net", "--inputs", "pixels.csv"), outputs(cli, "net", "--inputs", "real.npy"))
+
+    for doubtful in (pixels // 2, pixels * 4):  # the first can be encoded, and no camera gives the second
+        np.savetxt("other.csv", doubtful.reshape(8, -1), "%d", ",")
+        assert "--input-range" in cli("run", "net", "--inputs", "other.csv", "-o", "out.npz", status=2).err
 
 
 def test_quantize_calibrates_on_images(cli, digits):

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from bittrue.files import warn
-from bittrue.files.values import Batch
+from bittrue.files.values import Batch, spread
 from bittrue.graph.model import Model
 from bittrue.simulator import probes
 from bittrue.simulator.golden.vectors.at_outputs import search as output_search
@@ -157,13 +157,23 @@ def _user_quota(given: int, count: int) -> int:
     return quota
 
 
+def _user_candidates(given: Batch, quota: int) -> Batch:
+    """The first candidates win ties and fill spare places. So, if not all are kept, they are shuffled."""
+    total = len(given[0])
+    if total == quota:
+        return given
+    candidates = spread([given], total, max(quota, _MOST_USER_CANDIDATES))
+    order = np.random.default_rng(0).permutation(len(candidates[0]))
+    return tuple(x[order] for x in candidates)
+
+
 def choose(model: Model, given: Batch, count: int) -> Vectors:
     quota = _user_quota(len(given[0]), count)
     shapes = model.input_shapes
     noise = probes.join(probes.noise(shapes), probes.uniform(shapes, count, _BASELINE_SEED))
     examiner = Examiner(model) if model.has_graph else None
     pool = _Pool(examiner)
-    pool.add("user", tuple(x[: max(quota, _MOST_USER_CANDIDATES)] for x in given))
+    pool.add("user", _user_candidates(given, quota))
     pool.add("extreme", probes.as_model_inputs(model, probes.extremes(shapes)))
     pool.add("random", probes.as_model_inputs(model, noise))
     pool.add("extreme", probes.near_ties(model))

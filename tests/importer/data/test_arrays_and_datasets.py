@@ -125,7 +125,8 @@ def datasets():
 
 
 @pytest.mark.parametrize(
-    "name", ["dataset", "shuffled", "pair", "listed", "used_once", "batches", "Plain", "Streamed", "two_inputs"]
+    "name",
+    ["dataset", "shuffled", "pair", "listed", "used_once", "batches", "Plain", "Streamed", "two_inputs", "samples"],
 )
 def test_datasets_keep_inputs_and_labels_together(datasets, name):
     state = torch.get_rng_state()
@@ -158,6 +159,5 @@ def test_refused_datasets(datasets, name, message, monkeypatch):
 def test_unusable_labels_matter_only_when_they_are_needed(datasets):
     assert np.array_equal(inputs_at("sets.py:boxes", (2, 3)), X)
     assert np.array_equal(labels_at("sets.py:y", 5), Y)
-    for name in ("boxes", "samples"):
-        with pytest.raises(BittrueError, match="the labels of batch 0"):
-            labels_at(f"sets.py:{name}", 5)
+    with pytest.raises(BittrueError, match="the labels of batch 0"):
+        labels_at("sets.py:boxes", 5)
