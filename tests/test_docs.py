@@ -1,7 +1,9 @@
 """The manual's snippets run, in the folder that `bittrue demo -o` writes, and its links lead somewhere."""
 
+import platform
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -10,8 +12,9 @@ import pytest
 
 from bittrue.precision.torch_versions import torchscript_options
 
-from helpers.common import ROOT
+from helpers.common import ROOT, SHARED, needs_shared
 
+INDEX = ROOT / "docs" / "README.md"
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
@@ -43,9 +46,23 @@ def test_snippets(page, cli, demo, monkeypatch):
             sys.modules.pop(name, None)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@needs_shared
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="XNNPACK rounds differently on Arm")
+def test_the_readmes_first_example_shows_what_the_command_prints(cli, tmp_path, monkeypatch):
+    example = re.search(r"^```text\n(.*?)^```", (ROOT / "README.md").read_text(), re.MULTILINE | re.DOTALL)
+    command, *lines = example[1].splitlines()
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(SHARED / "int8" / "kws.tflite", tmp_path)
+    printed = " ".join(cli(*command.removeprefix("$ bittrue ").split(), status=1).out.split())
+    shown = [" ".join(line.split()) for line in lines if line != "..."]
+    assert shown
+    assert [line for line in shown if line not in printed] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())
 def test_links(page):
-    assert page.name == "README.md" or f"({page.relative_to(ROOT).as_posix()})" in PAGES[0].read_text()
+    if page.parent == INDEX.parent and page != INDEX:
+        assert f"({page.name})" in INDEX.read_text(), "the index lacks this page"
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
         linked = page.parent / (target or page.name)
         assert linked.exists()
