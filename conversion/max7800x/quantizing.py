@@ -99,6 +99,8 @@ def _with_refitted_weights(
     job: Job, scaler: Scaler, plan: tuning.Plan, quantiles: Mapping[Node, float], probe: Samples
 ) -> tuple[tuning.Plan, Samples]:
     """The plan with better weights if there are such, and the inputs on which to measure its noise."""
+    if all(bits == 8 for layer, bits in scaler.bits.items() if layer.role == "trained"):
+        return plan, probe  # a refit would gain less than a few unseen inputs can tell, and at times lose
     network = ChipNetwork(scaler, plan, quantiles, job.quantized_layers)
     refitted = refit(network, job.samples)
     if refitted is None:
