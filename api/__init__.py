@@ -1,4 +1,4 @@
-"""Will the deployed network compute exactly what was evaluated?
+"""Bit-exact conversion, simulation, export and testing of quantized networks: MAX7800x, tflite-micro and ONNX Runtime.
 
 Names are imported on first use, so that the command line starts without torch.
 """

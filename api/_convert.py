@@ -28,10 +28,10 @@ def convert(
 
     `calibration` is an iterable of batches of the model's inputs, and is read once. A batch is a tensor or an array,
     a tuple of several inputs, or either with labels. It may also be a path, as `--calibration` takes it.
-    Only a quantized ONNX file for "tflite-micro" needs none.
+    For "tflite-micro", a quantized ONNX file and an exported module with learned scales need none.
     On a MAX7800x, `max_weight_bytes` or a QAT `policy` gives each layer its own weight bits.
     For tflite-micro, the file is rewritten so that every build computes it alike, unless `portable` is false.
-    There, `activation_bits` may be 16, for a network that 8 bits ruin.
+    There, `activation_bits` may be 16, for a network that loses too much in int8.
     `sensor` states how the float model's data is made from a sensor's integers x, as in "x/255", where the calibration
     does not show it. A calibration of integers then holds x. "none" treats the input like any other. Several inputs
     take a list.

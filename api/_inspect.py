@@ -23,9 +23,9 @@ def inspect(
 ) -> Inspection:
     """The layers and their cost. For a MAX7800x, the limits and the placement too: the result is true if it fits.
 
-    For a TFLite file, `hazards` lists the layers that another build of tflite-micro computes otherwise or gets wrong,
-    and `arena` estimates the RAM that it needs. For a quantized ONNX file, `hazards` lists the layers that ONNX
-    Runtime can compute otherwise on some CPU. Each is None where it does not apply.
+    For a TFLite file, `hazards` lists the layers that another build of tflite-micro computes differently or gets
+    wrong, and `arena` estimates the RAM that it needs. For a quantized ONNX file, `hazards` lists the layers that ONNX
+    Runtime can compute differently on some CPU. Each is None where it does not apply.
 
     `model` is a module, a loaded model, or a file with the arguments of `bittrue.load`. `example` is a batch, of which
     only the shape matters; an ONNX or TFLite file needs none. To have a description's own placement checked, name its

@@ -51,7 +51,10 @@ class Simulator:
         self._engine = self._engine.restarted(self._is_sequence)
 
     def run(self, inputs: Any) -> Arrays:
-        """An array for each output, final scale included: float32, or float64 where that could not hold it."""
+        """An array for each output. A TFLite or quantized ONNX file's outputs have the file's own types.
+
+        A chip's include their final scale, and are float32, or float64 where that could not hold them.
+        """
         return self._run(inputs, layers=False).outputs
 
     def layers(self, inputs: Any) -> dict[str, Array]:

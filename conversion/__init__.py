@@ -1,9 +1,10 @@
-"""Post-training quantization: from a float torch model or ONNX file to an integer model for a target.
+"""Post-training quantization: from a float torch, ONNX or TFLite model to an integer model for a target.
 
 `converter.convert` runs a conversion, in these steps:
 
 1. Open the model. A torch model is copied. An ONNX file is wrapped as a torch module (`from_onnx/`), so that all later
-   steps treat both alike. A model that torch has quantized is made to run in float (`from_torch_ao/`).
+   steps treat both alike. A TFLite file is translated to ONNX first (`from_tflite/`). A model that torch has
+   quantized is made to run in float (`from_torch_ao/`).
 2. Read the calibration once, and keep a bounded sample of it (`calibration.py`).
 3. Trace one forward pass, and turn each torch call into nodes of the float graph (`from_torch/`). The float graph
    (`float_graph/`) still computes in float32, but only with operations that the target has.

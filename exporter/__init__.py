@@ -1,1 +1,1 @@
-"""ONNX and TFLite files from chip layers and their graph."""
+"""What is written from a model's graph: ONNX and TFLite files, descriptions, and the C code around a network."""

@@ -1,1 +1,1 @@
-"""Users' files in: checkpoints, model files, descriptions and plain torch models."""
+"""Reading users' files: checkpoints, model files, descriptions, TFLite and ONNX files, and data."""
