@@ -32,7 +32,8 @@ from bittrue.simulator.engines.native import paths
 
 app = typer.Typer(
     cls=Group,
-    help="Will the deployed network compute exactly what you evaluated?",
+    help="Convert, simulate, export and test quantized networks bit for bit: for the MAX7800x, tflite-micro "
+    "and ONNX Runtime.",
     epilog="Exit status: 0 done or equal; 1 a mismatch, a regression or no fit; 2 could not check.",
     no_args_is_help=True,
     add_completion=False,

@@ -34,9 +34,9 @@ _FLOAT = (
     "the float ONNX or TFLite file, or the weights for --float-model."
 )
 _AGAINST = (
-    "An ONNX or TFLite file, a generated folder, or a board's serial log or dump for --inputs. If a board differs, say "
-    "which other device gives its results. For a converted TFLite file, also its quantized ONNX source. "
-    "Default: every exact mode and engine, and a quantized file itself on its runtime."
+    "What to compare with: an ONNX or TFLite file, a generated folder, or a board's serial log or dump for --inputs. "
+    "If a board differs, say which other device gives its results. For a converted TFLite file, also its quantized "
+    "ONNX source. Default: every exact mode and engine, and a quantized file itself on its runtime."
 )
 
 
@@ -59,15 +59,19 @@ def compare(
     overwrite: Overwrite,
     against: Annotated[Path | None, typer.Option(metavar="FILE", help=_AGAINST)] = None,
     inputs: Inputs = None,
-    partial: Annotated[bool, typer.Option("--partial", help="Accept a board's results for only some values.")] = False,
+    partial: Annotated[
+        bool, typer.Option("--partial", help="Accept a board's results even if some values are missing.")
+    ] = False,
     scaled: reports.Scaled = None,
-    reduce: Annotated[Path | None, typer.Option(metavar="DIR", help="Save the first layer that differs.")] = None,
+    reduce: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Save the first layer that differs as a small test case in DIR.")
+    ] = None,
     float_checkpoint: Annotated[Path | None, typer.Option("--float", metavar="FILE", help=_FLOAT)] = None,
     float_model: Annotated[
-        str | None, typer.Option(metavar="PLAIN.py", help="The model that was converted. --arg goes to its factory.")
+        str | None, typer.Option(metavar="PLAIN.py", help="The float torch model. --arg is passed to its factory.")
     ] = None,
     labels: Annotated[
-        Path | None, typer.Option(metavar="DATA", help="With --float: also show the score that each layer loses.")
+        Path | None, typer.Option(metavar="DATA", help="With --float: labels, to show the score that each layer loses.")
     ] = None,
     classes: ClassNames = None,
     metric: Metric = None,

@@ -17,8 +17,8 @@ if TYPE_CHECKING:
 
 _MOST_CHANNELS = 16  # whose scales are printed
 _SENSOR = (
-    "What the float model takes for a sensor's integer x, such as a pixel: x/255, int16:x/32768, or none. Default: "
-    "what the calibration shows. Repeat it for a model with several inputs."
+    "The float model's input as a formula in a sensor's integer x, such as a pixel: x/255, int16:x/32768, or none. "
+    "Default: inferred from the calibration. Repeat it for a model with several inputs."
 )
 
 
@@ -111,21 +111,33 @@ def convert(
         typer.Option(metavar="DATA", help=f"The float model's inputs. {DATA_HELP}"),
     ] = None,
     input_shape: Annotated[
-        list[str] | None, typer.Option(metavar="3,32,32", help="One input's shape, where the data does not tell it.")
+        list[str] | None,
+        typer.Option(metavar="3,32,32", help="One input's shape, for data that has none, such as a table."),
     ] = None,
     device: Annotated[
         str, typer.Option(metavar="NAME", help="MAX78000, MAX78002, tflite-micro, or another of its builds.")
     ] = "MAX78000",
-    weight_bits: Annotated[int, typer.Option(metavar="N", help="1, 2, 4 or 8; for tflite-micro, 4 or 8.")] = 8,
-    max_weight_bytes: Annotated[int | None, typer.Option(metavar="N", help="Choose each layer's bits to fit.")] = None,
-    policy: Annotated[Path | None, typer.Option(metavar="FILE", help="A QAT policy with each layer's bits.")] = None,
-    activation_bits: Annotated[int, typer.Option(metavar="N", help="8, or 16 for tflite-micro.")] = 8,
+    weight_bits: Annotated[
+        int, typer.Option(metavar="N", help="Bits per weight: 1, 2, 4 or 8; for tflite-micro, 4 or 8.")
+    ] = 8,
+    max_weight_bytes: Annotated[
+        int | None, typer.Option(metavar="N", help="For a MAX7800x: choose each layer's weight bits to fit in N bytes.")
+    ] = None,
+    policy: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="For a MAX7800x: a QAT policy that gives each layer's weight bits."),
+    ] = None,
+    activation_bits: Annotated[
+        int, typer.Option(metavar="N", help="Bits per activation: 8, or for tflite-micro 16.")
+    ] = 8,
     no_portable: Annotated[
         bool,
-        typer.Option("--no-portable", help="Keep the layers that some builds of tflite-micro compute otherwise."),
+        typer.Option("--no-portable", help="Keep the operators that some builds of tflite-micro compute differently."),
     ] = False,
     sensor: Annotated[list[str] | None, typer.Option(metavar="x/255", help=_SENSOR)] = None,
-    arg: Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="An argument for the factory.")] = None,
+    arg: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=VALUE", help="An argument for the function that builds the model.")
+    ] = None,
     json: Json = None,
 ) -> None:
     """Turn a float torch, ONNX or TFLite model into a MAX7800x's layers and description, or an int8 TFLite file."""

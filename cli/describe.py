@@ -27,7 +27,7 @@ def describe(
     output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="The folder to write.")],
     json: Json = None,
 ) -> None:
-    """Write a placed and proven description, with the checkpoint and sample that the vendor's generator needs."""
+    """Write and check a MAX7800x network.yaml, with the checkpoint and sample for the vendor's generator."""
     from bittrue.importer.source import split_source
     from bittrue.simulator.describe import describing
 

@@ -51,15 +51,19 @@ def diff(
     model: ModelOptions,
     description: Annotated[
         Path | None,
-        typer.Option("--description", metavar="network.yaml", help="The generator's input. Default: a folder's own."),
+        typer.Option(
+            "--description",
+            metavar="network.yaml",
+            help="The description to check. Default: the one in MODEL, if that is a folder.",
+        ),
     ] = None,
     description_checkpoint: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="The description's weights, if they are not the model's file.")
+        Path | None, typer.Option(metavar="FILE", help="The description's checkpoint, if it is not the model's.")
     ] = None,
     inputs: Inputs = None,
     json: Json = None,
 ) -> None:
-    """Tell where a network description and its model disagree, with the line and the fix."""
+    """Show where a MAX7800x network.yaml and its model disagree, with the line and the fix."""
     import bittrue
     from bittrue.importer.model_folder import own_description
 

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 _TITLES = {"top1": "top-1", "top5": "top-5"}
 _WIDEST_MATRIX = 24
-_LABELS = "The right answer for each input: numbers, names or one-hot. Default: those of the inputs' folder or dataset."
+_LABELS = "Each input's label: numbers, names or one-hot. Default: the labels of the inputs' folder or dataset."
 _FLOAT = (
     "Also score the float model: a trained checkpoint. For a converted model or a quantized ONNX file, the float ONNX "
     "or TFLite file, or the weights."
@@ -72,14 +72,14 @@ def evaluate(
     threshold: options.Threshold = None,
     float_weights: Annotated[Path | None, typer.Option("--float", metavar="FILE", help=_FLOAT)] = None,
     float_model: Annotated[
-        str | None, typer.Option(metavar="PLAIN.py", help="The model that was converted. --arg goes to its factory.")
+        str | None, typer.Option(metavar="PLAIN.py", help="The float torch model. --arg is passed to its factory.")
     ] = None,
     engine: options.EngineName = None,
     sequence: options.AsSequence = False,
     reset: options.Reset = False,
     json: options.Json = None,
 ) -> None:
-    """Measure accuracy as the device will have it. Under torchrun, the processes share the work."""
+    """Measure accuracy with the device's exact arithmetic. Under torchrun, the processes share the work."""
     from bittrue.conversion.named_float_model import named_float_model
     from bittrue.layers.training import distributed
     from bittrue.simulator.analysis.evaluation import evaluate_files

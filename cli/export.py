@@ -17,8 +17,10 @@ def export(
     model: ModelOptions,
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The file to write.")],
     mode: Annotated[str | None, typer.Option(metavar="NAME", help=_MODES)] = None,
-    simplify: Annotated[bool, typer.Option(help="Let onnxsim tidy the file, where that keeps it exact.")] = True,
-    remove_clamp: Annotated[bool, typer.Option("--remove-clamp", help="Drop saturation from mode simplified.")] = False,
+    simplify: Annotated[bool, typer.Option(help="Simplify the graph with onnxsim, if the file stays exact.")] = True,
+    remove_clamp: Annotated[
+        bool, typer.Option("--remove-clamp", help="In mode simplified, leave out the saturation too.")
+    ] = False,
     channels_last: Annotated[
         bool, typer.Option("--channels-last", help="Make a TFLite file's inputs and outputs channels-last.")
     ] = False,
@@ -27,7 +29,7 @@ def export(
     json: Json = None,
     force: Force = False,
 ) -> None:
-    """Write the model as a file, having checked that the file computes the same."""
+    """Export the model as ONNX or TFLite, after checking that the file computes the same."""
     import bittrue
 
     subject = model.open(sequence=sequence_choice(sequence, reset))

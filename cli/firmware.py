@@ -10,7 +10,7 @@ from bittrue.cli.options import Json, ModelOptions, takes_model
 from bittrue.exporter.firmware.names import DEFAULT_NAME
 from bittrue.files.outputs import Overwrite
 
-_NAME = "Start every file, symbol and macro with this, so that two models can share a program."
+_NAME = "The prefix of every file, symbol and macro, so that two models can share a program."
 _GOLDEN = "Also write a self-test from this golden set of the model."
 _DESCRIPTION = "For a MAX7800x model file: the network.yaml that cnn.c is generated from."
 

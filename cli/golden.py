@@ -23,10 +23,10 @@ app = typer.Typer(help="Record what a network computes, and fail when that chang
 Folders = Annotated[list[Path], typer.Argument(metavar="DIR...", help="Golden sets, or folders to search for them.")]
 Device = Annotated[
     str | None,
-    typer.Option("--device", metavar="NAME", help="Load the sources for this device. Default: each set's own."),
+    typer.Option("--device", metavar="NAME", help="Load the model for this device. Default: each set's own device."),
 ]
 
-_NAME = "Start every symbol of the C header with this, so that two models can share a program."
+_NAME = "A prefix for every symbol of the C header, so that two models can share a program."
 _OUTPUTS = "Check a board's serial log or dump instead. If it differs, say which other device gives those results."
 
 _COVERAGE_COLUMNS = ("possible", "chosen", "random")
@@ -133,14 +133,16 @@ def check(
     folders: Folders,
     against: Annotated[Path | None, typer.Option(metavar="FILE", help="Check this ONNX or TFLite file.")] = None,
     outputs: Annotated[Path | None, typer.Option(metavar="FILE", help=_OUTPUTS)] = None,
-    partial: Annotated[bool, typer.Option("--partial", help="Accept a board's results for only some values.")] = False,
+    partial: Annotated[
+        bool, typer.Option("--partial", help="Accept a board's results even if some values are missing.")
+    ] = False,
     scaled: reports.Scaled = None,
     device: Device = None,
     json: Json = None,
     junit: reports.Junit = None,
     html: reports.Html = None,
 ) -> None:
-    """Load the sources again, simulate, export afresh, and compare all that with the recording."""
+    """Load each set's model again, simulate and export it, and compare the results with the recording."""
     from bittrue.simulator.golden import operations
 
     external = operations.ExternalResults(against, outputs, partial, scaled)

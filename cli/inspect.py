@@ -46,7 +46,7 @@ def show(result: "Inspection") -> None:
 def inspect(model: ModelOptions, json: Json = None, html: reports.Html = None) -> None:
     """List the layers and their cost, with a chip's limits and placement, or a quantized file's hazards.
 
-    For a TFLite file it also estimates the arena. Needs no checkpoint.
+    For a TFLite file it also estimates the arena. A chip model needs no checkpoint for this.
     """
     import bittrue
 

@@ -25,22 +25,22 @@ def _option(*names: str, help: str, metavar: str | None = None) -> Any:
 
 
 _MODELS = (
-    "A folder that convert wrote, MODEL.py[:factory], network.yaml, net.tflite, or net.onnx, quantized or exported. "
-    "A model.py is run as code."
+    "The model: a folder that convert wrote, MODEL.py[:factory], network.yaml, a quantized .tflite or .onnx file, or a "
+    "file that bittrue exported. A model.py is run as code."
 )
 _RANGES = (
-    "Of input files: chip (the model's own integers), unit (-1..1), uint8 (0..255), normalize (0..1, as "
+    "What the input files hold: chip (the model's own integers), unit (-1..1), uint8 (0..255), normalize (0..1, as "
     "ai8x.normalize), real (a converted model's float data, or values to quantize with an input's scale), or sensor "
     "(the integers that a converted model's float data is made from)."
 )
 _DEVICES = (
-    "MAX78000 (default), MAX78002 or AI84. For a TFLite file: tflite-micro (default), tflite-micro-2026-10, "
-    "tflite-micro-single-rounding, cmsis-nn-single-rounding, arduino or edge-impulse. For a quantized ONNX file: "
-    "onnxruntime."
+    "The target: MAX78000 (default), MAX78002 or AI84. For a TFLite file: tflite-micro (default), "
+    "tflite-micro-2026-10, tflite-micro-single-rounding, cmsis-nn-single-rounding, arduino or edge-impulse. "
+    "For a quantized ONNX file: onnxruntime."
 )
 DATA_HELP = (
-    "An .npy, .npz[:KEY], .pt[:KEY] or .csv file, an image, a WAV file, a folder of those, or FILE.py:NAME, a dataset, "
-    "which is run as code. Repeat it for a model with several inputs."
+    "Give an .npy, .npz[:KEY], .pt[:KEY] or .csv file, an image, a WAV file, a folder of those, or FILE.py:NAME, a "
+    "dataset, which is run as code. Repeat it for a model with several inputs."
 )
 Json = Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Also write the result as JSON.")]
 Inputs = Annotated[
@@ -52,7 +52,7 @@ ClassNames = Annotated[
     typer.Option(
         "--classes",
         metavar="A,B|FILE",
-        help="For labels that are names: the classes in order, or a file with one to a line. Default: sorted.",
+        help="The class names in the model's order, or a file with one on each line. Default: sorted by name.",
     ),
 ]
 AsSequence = Annotated[
@@ -67,33 +67,48 @@ Metric = Annotated[
     str | None,
     typer.Option(metavar="NAME", help="top1 (default), iou, mse, or FILE.py:NAME, which is run as code."),
 ]
-IgnoreLabel = Annotated[int | None, typer.Option(metavar="N", help="Leave out whatever has this label.")]
-Unfold = Annotated[int, typer.Option(metavar="N", help="The first output is folded by this ratio, as by ai8x.fold.")]
+IgnoreLabel = Annotated[int | None, typer.Option(metavar="N", help="Ignore the inputs or pixels that have this label.")]
+Unfold = Annotated[
+    int, typer.Option(metavar="N", help="Unfold the first output by this ratio, which undoes ai8x.fold.")
+]
 Threshold = Annotated[
     float | None,
-    typer.Option(metavar="X", help="Score one output as two classes: it is class 1 above X. For a logit, give 0."),
+    typer.Option(
+        metavar="X", help="Score a single output as two classes: values above X are class 1. For a logit, give 0."
+    ),
 ]
 
 
 @dataclass(frozen=True)
 class ModelOptions:
     model: Annotated[str, typer.Argument(metavar="MODEL", help=_MODELS)]
-    checkpoint: Annotated[Path | None, _option("--checkpoint", "-c", metavar="FILE", help="The weights.")] = None
+    checkpoint: Annotated[
+        Path | None, _option("--checkpoint", "-c", metavar="FILE", help="The checkpoint with the weights.")
+    ] = None
     sample: Annotated[
-        list[Path] | None, _option("--sample", metavar="DATA", help="An input, in any form that --inputs takes.")
+        list[Path] | None,
+        _option("--sample", metavar="DATA", help="An example input, in any format that --inputs takes."),
     ] = None
     input_shape: Annotated[
         list[str] | None, _option("--input-shape", metavar="3,32,32", help="One input's shape, in place of a sample.")
     ] = None
     device: Annotated[str | None, _option("--device", metavar="NAME", help=_DEVICES)] = None
-    arg: Annotated[list[str] | None, _option("--arg", metavar="NAME=VALUE", help="An argument for the factory.")] = None
-    avg_pool_rounding: Annotated[bool, _option("--avg-pool-rounding", help="Round averages; do not truncate.")] = False
+    arg: Annotated[
+        list[str] | None,
+        _option("--arg", metavar="NAME=VALUE", help="An argument for the function that builds the model."),
+    ] = None
+    avg_pool_rounding: Annotated[
+        bool, _option("--avg-pool-rounding", help="Round average pooling, which otherwise truncates.")
+    ] = False
     no_bias: Annotated[
         str | None,
         _option("--no-bias", metavar="0,1", help="Drop these layers' biases, as the generator's option does."),
     ] = None
     input_range: Annotated[str | None, _option("--input-range", metavar="RANGE", help=_RANGES)] = None
-    layout: Annotated[str, _option("--layout", metavar="chw|hwc", help="Where inputs have their channels.")] = "chw"
+    layout: Annotated[
+        str,
+        _option("--layout", metavar="chw|hwc", help="The axis order of input files."),
+    ] = "chw"
 
     def source(self, **changed: Any) -> "Source":
         """The model as the library names it. `changed` replaces fields of that."""

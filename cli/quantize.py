@@ -16,7 +16,10 @@ if TYPE_CHECKING:
 ModelFile = Annotated[
     str,
     typer.Option(
-        "--model", metavar="MODEL.py", help="To calibrate, or to fold batch normalization.", rich_help_panel="Model"
+        "--model",
+        metavar="MODEL.py",
+        help="The model file, which is needed to calibrate or to fold batch normalization.",
+        rich_help_panel="Model",
     ),
 ]
 
@@ -54,32 +57,51 @@ def quantize(
     model_options: ModelOptions,
     overwrite: Overwrite,
     trained: Annotated[Path, typer.Argument(metavar="TRAINED", help="The trained checkpoint.")],
-    output: Annotated[Path | None, typer.Option("--output", "-o", metavar="QUANTIZED", help="Write this.")] = None,
-    check: Annotated[Path | None, typer.Option(metavar="QUANTIZED", help="Does this follow from TRAINED?")] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="QUANTIZED", help="The checkpoint to write.")
+    ] = None,
+    check: Annotated[
+        Path | None, typer.Option(metavar="QUANTIZED", help="Check that quantizing TRAINED gives this checkpoint.")
+    ] = None,
     calibration: Annotated[
         list[Path] | None,
         typer.Option(metavar="DATA", help=f"Inputs to calibrate on, with --model. {DATA_HELP}"),
     ] = None,
     max_weight_bytes: Annotated[
-        int | None, typer.Option(metavar="N", help="Choose each layer's bits to fit, with --calibration.")
+        int | None,
+        typer.Option(
+            metavar="N", help="Choose each layer's weight bits so that the weights fit in N bytes. Needs --calibration."
+        ),
     ] = None,
     policy: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Write that choice here. Default: beside the output.")
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="Where to write the chosen bits, as a QAT policy. Default: beside the output."
+        ),
     ] = None,
     clip_method: Annotated[
         str | None, typer.Option(metavar="NAME", help="For models trained without QAT: SCALE, MAX, AVGMAX or STDDEV.")
     ] = None,
-    scale: Annotated[float | None, typer.Option(metavar="X", help="The factor of SCALE. Default: 0.85.")] = None,
-    stddev: Annotated[float | None, typer.Option(metavar="N", help="The deviations of STDDEV. Default: 2.")] = None,
-    weight_bits: Annotated[int | None, typer.Option(metavar="N", help="For every layer, in place of its own.")] = None,
+    scale: Annotated[
+        float | None, typer.Option(metavar="X", help="The factor for --clip-method SCALE. Default: 0.85.")
+    ] = None,
+    stddev: Annotated[
+        float | None,
+        typer.Option(metavar="N", help="The number of standard deviations for --clip-method STDDEV. Default: 2."),
+    ] = None,
+    weight_bits: Annotated[
+        int | None, typer.Option(metavar="N", help="Give every layer N weight bits, in place of its own.")
+    ] = None,
     bn_eps: Annotated[float | None, typer.Option(metavar="X", help="Fold batch normalization with this eps.")] = None,
     transposed: Annotated[
         str | None, typer.Option(metavar="A,B|none", help="With --bn-eps: the layers that are ConvTranspose2d.")
     ] = None,
-    arch: Annotated[str | None, typer.Option(metavar="NAME", help="Replaces the checkpoint's arch.")] = None,
+    arch: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The network's name, in place of the checkpoint's arch.")
+    ] = None,
     json: Json = None,
 ) -> None:
-    """Make the checkpoint that goes to the chip, or check one."""
+    """Quantize a trained checkpoint for a MAX7800x, or check a quantized one."""
     from bittrue.files import suffixes
     from bittrue.importer.checkpoint.post_training import differences_from, quantized
     from bittrue.importer.checkpoint.quantize_files import policy_beside, require_free, save

@@ -15,12 +15,12 @@ if TYPE_CHECKING:
     from bittrue.simulator.compare.source.results import SourceCheck
 
 Junit = Annotated[Path | None, typer.Option("--junit", metavar="FILE", help="Also write JUnit XML.")]
-Html = Annotated[Path | None, typer.Option("--html", metavar="FILE", help="Also write a self-contained page.")]
+Html = Annotated[Path | None, typer.Option("--html", metavar="FILE", help="Also write a self-contained HTML report.")]
 Scaled = Annotated[
     bool | None,
     typer.Option(
         "--scaled/--unscaled",
-        help="Whether a dump includes the final scale. Default: one of floats does, and one of integers does not.",
+        help="Whether a board's dump includes the final scale. Default: floats do, and integers do not.",
         show_default=False,
     ),
 ]

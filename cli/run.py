@@ -21,7 +21,7 @@ def run(
     layers: Annotated[bool, typer.Option("--layers", help="Also write each layer, as layer/<name>.")] = False,
     json: Json = None,
 ) -> None:
-    """Compute what the device does, and write it as output0, output1, ..."""
+    """Run the model as the device would, and save its outputs as output0, output1, ..."""
     from bittrue.files import suffixes
     from bittrue.simulator.analysis.running import run_to_file
     from bittrue.simulator.engines.registry import open_engine
