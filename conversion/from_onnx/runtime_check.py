@@ -16,7 +16,7 @@ from bittrue.conversion.calibration import Samples, some
 from bittrue.conversion.from_onnx import reference
 from bittrue.conversion.from_onnx.module import OnnxModel
 from bittrue.conversion.from_onnx.ports import input_ports
-from bittrue.conversion.from_onnx.source_file import Omission, Original
+from bittrue.conversion.from_onnx.source_file import Original
 from bittrue.conversion.from_torch.reading_check import difference
 from bittrue.conversion.result import POOR_DECIBELS
 from bittrue.files import UnsupportedError
@@ -24,7 +24,6 @@ from bittrue.files.values import Array
 from bittrue.precision.noise import decibels
 
 _MOST_MISREAD = 1e-5  # relative noise
-_MOST_OMITTED = 1e-4  # relative noise, which is about that of one rounding to int8
 _MOST_ROUNDING = 0.1  # relative noise
 _SIGMOID_ERROR = 5e-7  # ONNX Runtime's is absolute, however small the result
 _CHECKED_INPUTS = 8
@@ -51,21 +50,12 @@ def _on_runtime(model: OnnxModel, file: onnx.ModelProto, batch: Samples) -> dict
     return _as_tensors(reference.run(file, model.file_name, model.checked_tensors(), [x.numpy() for x in batch]))
 
 
-def _require_alike(
-    model: OnnxModel,
-    runtime: str,
-    expected: dict[str, Tensor],
-    found: dict[str, Tensor],
-    omission: Omission | None = None,
-) -> None:
+def _require_alike(model: OnnxModel, runtime: str, expected: dict[str, Tensor], found: dict[str, Tensor]) -> None:
     for name, values in expected.items():
         if name not in model.results and values.shape == (1, *found[name].shape):
             values = values[0]  # the predictor has put an axis ahead of a tensor that does not start with the batch
-        noise = difference(values, found[name], _SIGMOID_ERROR)
-        if noise <= (_MOST_MISREAD if omission is None else _MOST_OMITTED):
+        if difference(values, found[name], _SIGMOID_ERROR) <= _MOST_MISREAD:
             continue
-        if omission is not None:
-            raise UnsupportedError(f"{model.file_name}: '{name}' depends on {omission.what}. {omission.remedy}")
         remedy = "Convert the model from its source, and please report this."
         if any(port.takes_integers for port in model.ports):
             remedy = "Arithmetic on integers truncates and wraps around. Export it with its input cast to float first."
@@ -85,7 +75,7 @@ def _check_translation(model: OnnxModel, original: Original, samples: Samples) -
     else:
         expected = _as_tensors(original.run(model.checked_tensors(), arrays))
         found = model.compute(batch, go_on_from=expected)
-    _require_alike(model, original.runtime, expected, found, original.omission)
+    _require_alike(model, original.runtime, expected, found)
 
 
 def check_reading(model: OnnxModel, samples: Samples) -> None:

@@ -10,14 +10,13 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto
 
-from bittrue.conversion.from_tflite import image_forms
+from bittrue.conversion.from_tflite import image_forms, lstm
 from bittrue.files import UnsupportedError
 from bittrue.files.tflite.model import Operator
 from bittrue.importer.tflite import float_forms
 from bittrue.importer.tflite.float_forms import Form, OnnxWriter, operand_of, same_as
 
 _REFLECT = 0  # the number of that mode of MIRROR_PAD
-_TANH = 4  # the number of that fused activation
 
 
 def _first_operand(writer: OnnxWriter, operator: Operator) -> str:
@@ -85,27 +84,6 @@ def _cast(writer: OnnxWriter, operator: Operator) -> str:
     is_float = operator.outputs[0].dtype.startswith("float")
     wanted = TensorProto.FLOAT if is_float else TensorProto.INT64
     return writer.node("Cast", _first_operand(writer, operator), to=wanted)
-
-
-def _lstm(writer: OnnxWriter, operator: Operator) -> str:
-    """TFLite lists the gates as input, forget, cell and output. ONNX has input, output, forget and cell."""
-    present = {index for index, tensor in enumerate(operator.inputs) if tensor is not None}
-    if present != {*range(9), *range(12, 16), 18, 19} or operator.options["fusedActivationFunction"] != _TANH:
-        raise UnsupportedError(
-            "it is no plain LSTM with tanh. Train one without peepholes, projection or normalization."
-        )
-
-    def stacked(first: int) -> np.ndarray:
-        return np.concatenate([operand_of(operator, first + gate).values for gate in (0, 3, 1, 2)])[None]
-
-    biases = np.concatenate([stacked(12), np.zeros_like(stacked(12))], axis=1)
-    parameters = map(writer.constant, (stacked(1), stacked(5), biases))
-    swaps_axes = not operator.options.get("timeMajor")
-    x = _first_operand(writer, operator)
-    x = writer.node("Transpose", x, perm=[1, 0, 2]) if swaps_axes else x
-    by_direction = writer.node("LSTM", x, *parameters, hidden_size=operator.outputs[0].shape[-1])
-    steps = writer.node("Squeeze", by_direction, writer.constant([1], np.int64))
-    return writer.node("Transpose", steps, perm=[1, 0, 2]) if swaps_axes else steps
 
 
 # Moving values
@@ -198,7 +176,7 @@ FORMS: dict[str, Form] = {
     **image_forms.FORMS,
     "FULLY_CONNECTED": _fully_connected,
     "BATCH_MATMUL": _batch_matmul,
-    "UNIDIRECTIONAL_SEQUENCE_LSTM": _lstm,
+    "UNIDIRECTIONAL_SEQUENCE_LSTM": lstm.form,
     "ADD_N": same_as("Sum"),
     "POW": same_as("Pow"),
     "PRELU": same_as("PRelu"),

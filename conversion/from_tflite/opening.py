@@ -8,8 +8,8 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from bittrue.conversion.from_onnx.source_file import Omission, Original, SourceFile
-from bittrue.conversion.from_tflite import dilations, forms
+from bittrue.conversion.from_onnx.source_file import Original, SourceFile
+from bittrue.conversion.from_tflite import dilations, forms, lstm
 from bittrue.files import InputError, PathLike, UnsupportedError, onnx_metadata, place, reading
 from bittrue.files.tflite.model import Network, Operator, Tensor
 from bittrue.files.tflite.reader import read_network
@@ -23,18 +23,15 @@ from bittrue.simulator.engines.litert.float_file import FloatTFLiteFile
 from bittrue.targets.tflite_micro.arithmetic import ACTIVATION_LIMITS
 
 _QUANTIZED = ("int4", "int8", "uint8", "int16")
-_LSTM = "UNIDIRECTIONAL_SEQUENCE_LSTM"  # whose fused activation is that of its cell
 _READ_ONLY_SHAPES = ("SHAPE", "RANK", "ZEROS_LIKE")
 _MOST_LISTED = 50
 _MOVES = ("Transpose", "Reshape", "Squeeze")  # the nodes that stand around the one that does an operator's work
 
 _HYBRID_NOTE = "its weights are quantized already, and the model is taken as the float one with those very weights"
 _STATE_NOTE = "each inference starts its LSTM from zeros, as the file does only after its variables are reset"
-_CLIP_NOTE = "its LSTM's clipping of the cell state is left out, as it hardly changes the outputs that were checked"
-_CLIP = Omission(
-    "its LSTM's clipping of the cell state, which is not converted",
-    "TensorFlow's converter adds that to a Keras LSTM. Export the Keras model to ONNX, and convert that.",
-)
+_UNCLIPPED_NOTE = "its LSTM's clipping of the cell state is left out, since that changes no calibration input's result"
+_CLIPPED_NOTE = "its LSTM is written out in plain layers, to keep its clipping of the cell state"
+_NEGLIGIBLE_CHANGE = 1e-5  # of a hidden state, whose values lie within -1..1
 _CAUSES = {
     "WHILE": "it is a loop. Give a Keras recurrent layer unroll=True, and convert it to TFLite again.",
     "VAR_HANDLE": "it keeps a state. Convert the model without streaming, or make the state an input and an output.",
@@ -92,14 +89,6 @@ def _dequantize_in_place(weights: Tensor) -> None:
     weights.set_quantization([])
 
 
-def _may_clip_cell_state(operator: Operator) -> bool:
-    """The state grows by less than 1 in each step."""
-    if operator.kind != _LSTM:
-        return False
-    steps = operator.outputs[0].shape[0 if operator.options.get("timeMajor") else 1]
-    return 0 < operator.options.get("cellClip", 0) < steps
-
-
 def _settle_shapes_and_constants(network: Network, litert: FloatTFLiteFile) -> None:
     """Give each result its true shape, and those that do not depend on the inputs their values, in place."""
     varying = {tensor for operator in _varying_operators(network).values() for tensor in operator.outputs}
@@ -117,7 +106,8 @@ def _write_operator(writer: OnnxWriter, index: int, operator: Operator) -> None:
         results = forms.WITH_SEVERAL_RESULTS[operator.kind](writer, operator)
     else:
         results = [forms.FORMS[operator.kind](writer, operator)]
-    activation = 0 if operator.kind == _LSTM else operator.options.get("fusedActivationFunction", 0)
+    # An LSTM's fused activation is that of its cell.
+    activation = 0 if operator.kind == lstm.KIND else operator.options.get("fusedActivationFunction", 0)
     if activation not in ACTIVATION_LIMITS:
         raise UnsupportedError("its fused activation is no ReLU. Make it an operator of its own.")
     for tensor, result in zip(operator.outputs, results):
@@ -177,16 +167,42 @@ def open_tflite(path: PathLike) -> SourceFile:
                 _dequantize_in_place(weights)
             content = write_network(replace(network, metadata={}))
             notes.append(_HYBRID_NOTE)
-    if any(operator.kind == _LSTM for operator in network.operators):
+    if any(operator.kind == lstm.KIND for operator in network.operators):
         notes.append(_STATE_NOTE)
-    omission = _CLIP if any(map(_may_clip_cell_state, network.operators)) else None
-    if omission:
-        notes.append(_CLIP_NOTE)
 
     litert = FloatTFLiteFile(content, network, path)
+    if not any(map(lstm.may_clip_cell_state, network.operators)):
+        return _source_file(path, network, litert, notes)
+    source = _source_file(path, network, litert, [*notes, _CLIPPED_NOTE])
+    return replace(source, simplified=functools.partial(_without_clipping, path, content, notes))
+
+
+def _source_file(path: PathLike, network: Network, litert: FloatTFLiteFile, notes: Sequence[str]) -> SourceFile:
     with reading(path, "a TFLite model"):
         _settle_shapes_and_constants(network, litert)
         with place(path):
             graph, tensors = _translated(network)
-    original = Original("LiteRT", functools.partial(_run_original, litert, tensors), omission)
+    original = Original("LiteRT", functools.partial(_run_original, litert, tensors))
     return SourceFile(path, graph, in_onnx.checksum(graph), original, notes)
+
+
+def _without_clipping(
+    path: PathLike, content: bytes, notes: Sequence[str], batch: Sequence[Array]
+) -> SourceFile | None:
+    """The file with LSTMs that do not clip, which convert with less noise. None if any input's result would change."""
+
+    def lstm_results(content: bytes) -> list[Array]:
+        network = read_network(content)
+        results = [operator.outputs[0] for operator in network.operators if operator.kind == lstm.KIND]
+        return FloatTFLiteFile(content, network, path).run(batch, results)
+
+    network = read_network(content)
+    for operator in network.operators:
+        if operator.kind == lstm.KIND:
+            operator.options["cellClip"] = 0.0
+    unclipped = write_network(replace(network, metadata={}))
+    for before, after in zip(lstm_results(content), lstm_results(unclipped)):
+        if np.abs(before - after).max() > _NEGLIGIBLE_CHANGE:
+            return None
+    network = read_network(unclipped)
+    return _source_file(path, network, FloatTFLiteFile(unclipped, network, path), [*notes, _UNCLIPPED_NOTE])

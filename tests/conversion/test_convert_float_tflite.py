@@ -138,10 +138,18 @@ def lstm_file(path, cell_clip):
     return file.save(path, file.dense(last, 4))
 
 
-def test_an_lstm_converts_unless_its_clipping_matters(tmp_path):
-    converted(lstm_file(tmp_path / "keras.tflite", cell_clip=10.0), "tflite-micro", shape=(12, 3))
-    with pytest.raises(bittrue.BittrueError, match="depends on its LSTM's clipping"):
-        converted(lstm_file(tmp_path / "clipped.tflite", cell_clip=0.3), "tflite-micro", shape=(12, 3))
+@pytest.mark.parametrize(("cell_clip", "words"), [(10.0, "is left out"), (0.3, "to keep its clipping")])
+def test_an_lstm_keeps_its_clipping_where_that_matters(cell_clip, words, tmp_path):
+    result = converted(lstm_file(tmp_path / "net.tflite", cell_clip), "tflite-micro", shape=(12, 3))
+    assert any(words in line for line in result.rewrites)
+
+
+def test_one_calibration_input_that_reaches_the_clipping_is_enough(tmp_path):
+    path = lstm_file(tmp_path / "net.tflite", cell_clip=4.0)
+    x = np.random.default_rng(0).normal(0, 0.1, (64, 12, 3)).astype(np.float32)
+    assert any("is left out" in line for line in bittrue.convert(path, [x], "tflite-micro").rewrites)
+    x[37] = (3, -3, 3)
+    assert any("to keep its clipping" in line for line in bittrue.convert(path, [x], "tflite-micro").rewrites)
 
 
 def test_the_command_takes_a_c_array(cli, tmp_path):
