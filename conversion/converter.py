@@ -1,8 +1,10 @@
 """Running a conversion. The package's docstring lists the steps."""
 
+import copy
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -92,7 +94,7 @@ def convert(
         result = family.quantize(job)
         if job.qdq_file is not None:
             runtime_check.check_rounding(job.qdq_file, job.samples, result.snr)
-        poor_results.warn_if_poor(result, job, family)
+        poor_results.check_outputs(result, job, family)
         return result
 
 
@@ -121,6 +123,9 @@ def _read(
         example = _example(model, given)
         if quantized_model is not None and not has_own_scales:
             quantized_model.drop_scales(calibration.some(example, _INPUTS_THAT_SHOW_SATURATION))
+    if isinstance(model, OnnxModel) and model.source.simplified is not None:
+        source = model.source.simplified([x.numpy() for x in example])
+        model = model if source is None else OnnxModel(source, family.reading_rules.advice)
     if torch_model is not None and has_own_scales and calibration.is_placeholder(example):
         given = None
     try:
@@ -134,11 +139,30 @@ def _read(
         graph, samples = _checked_graph(model, example, given, family)
     if torch_model is not None:
         torch_model.note_unused_quantizers(graph)
-    with_sensors = [(node, found) for node, found in zip(graph.inputs, sensors) if found and node.index_counts is None]
-    keepers = [family.integer_keeper(graph, node, found) for node, found in with_sensors]
-    with_own_scale = torch_model.inputs_without_zero_point(graph, samples) if torch_model and keepers else []
-    keeping.keep_integers(graph, keepers, samples, with_own_scale)
-    return Job(graph, samples, given is not None, qdq_file, weights, torch_model)
+    job = Job(graph, samples, given is not None, qdq_file, weights, torch_model)
+    return _with_integers_of_sensors(job, sensors, family) if any(sensors) else job
+
+
+def _with_integers_of_sensors(job: Job, sensors: Sequence[finding.FoundSensor | None], family: TargetFamily) -> Job:
+    """Keeping a sensor's integers can cost a layer. That must not be what stops a network from fitting the device."""
+
+    def rewritten(approach: keeping.Approach) -> tuple[Job, bool]:
+        """A copy of the job, and whether it has a further layer."""
+        graph = copy.deepcopy(job.graph)
+        pairs = [(node, found) for node, found in zip(graph.inputs, sensors) if found and node.index_counts is None]
+        keepers = [family.integer_keeper(graph, node, found, approach) for node, found in pairs]
+        with_own_scale = job.torch_model.inputs_without_zero_point(graph, job.samples) if job.torch_model else []
+        keeping.keep_integers(graph, keepers, job.samples, with_own_scale)
+        return replace(job, graph=graph), any(keeper.adds_layer for keeper in keepers)
+
+    preferred, has_further_layer = rewritten("add the layer")
+    if not has_further_layer or family.fits(preferred):
+        return preferred
+    for approach in ("pad in encode", "give the integers up"):
+        other, _ = rewritten(approach)
+        if family.fits(other):
+            return other
+    return preferred
 
 
 def _checked_graph(

@@ -14,7 +14,7 @@ from bittrue.conversion.from_torch_ao.model import TorchQuantizedModel
 from bittrue.conversion.reference import Reference
 from bittrue.conversion.result import Conversion
 from bittrue.conversion.sensor.finding import FoundSensor
-from bittrue.conversion.sensor.keeping import IntegerKeeper
+from bittrue.conversion.sensor.keeping import Approach, IntegerKeeper
 from bittrue.files import PathLike
 from bittrue.graph.conversion_record import CalibrationKind
 
@@ -62,6 +62,7 @@ class TargetFamily(ABC):
 
     reading_rules: ReadingRules
     activation_bits = 8
+    type_of_tables = ""  # the entry of a conversion's `types` for a function that is looked up, if there are such
     keeps_qdq_scales: bool  # whether a quantized model's scales are used, so that it needs no calibration
 
     @abstractmethod
@@ -77,8 +78,12 @@ class TargetFamily(ABC):
         """Change the graph in place, until all its nodes are ones that `quantize` takes."""
 
     @abstractmethod
-    def integer_keeper(self, graph: FloatGraph, node: Input, sensor: FoundSensor) -> IntegerKeeper:
+    def integer_keeper(self, graph: FloatGraph, node: Input, sensor: FoundSensor, approach: Approach) -> IntegerKeeper:
         """What rewrites the graph so that this input's integers are its sensor's."""
+
+    def fits(self, job: Job) -> bool:
+        """Whether the device has room for the graph's layers."""
+        return True
 
     @abstractmethod
     def quantize(self, job: Job) -> Conversion:

@@ -1,18 +1,19 @@
-"""The warning that a conversion's outputs are mostly noise, with the likely cause."""
+"""The warning that a conversion's outputs are mostly noise, with the likely cause. A hopeless model is refused."""
 
 from itertools import pairwise
 
 from bittrue.conversion.family import Job, TargetFamily
 from bittrue.conversion.float_graph import statistics
 from bittrue.conversion.result import POOR_DECIBELS, Conversion
-from bittrue.files import warn
+from bittrue.files import UnsupportedError, warn
 
 _SUDDEN_DROP = 15  # dB from one layer to the next
 _WORTHWHILE_GAIN = 3  # dB
+_NO_SIGNAL = 6  # dB, which is one bit
 
 
-def warn_if_poor(result: Conversion, job: Job, family: TargetFamily) -> None:
-    """Give one warning for all the outputs whose signal-to-noise ratio is poor."""
+def check_outputs(result: Conversion, job: Job, family: TargetFamily) -> None:
+    """Give one warning for all the outputs whose signal-to-noise ratio is poor, or refuse the model."""
     poor = {index: ratio for index, ratio in enumerate(result.snr) if ratio < POOR_DECIBELS}
     if not poor:
         return
@@ -22,8 +23,35 @@ def warn_if_poor(result: Conversion, job: Job, family: TargetFamily) -> None:
         if cause := job.torch_model.cause_of_poor_outputs(job.graph, probe, list(poor)):
             warn(f"{figures} of the quantized model's: {cause}")
             return
-    cause = family.cause_of_poor_outputs(result, job, list(poor)) or _cause_in_the_layers(result, family)
-    warn(f"{figures} of the float model's: {cause}{_offer_of_more_bits(job, family, list(poor))}")
+    offer = _offer_of_more_bits(job, family, list(poor))
+    table = _table_that_loses_the_signal(result, family)
+    if table is None:
+        cause = family.cause_of_poor_outputs(result, job, list(poor)) or _cause_in_the_layers(result, family)
+        warn(f"{figures} of the float model's: {cause}{offer}")
+        return
+    message = (
+        f"{figures} of the float model's: the function at {table} changes too much within one step of its operand, as "
+        "a quotient does where its divisor comes near zero. Keep the operand away from there, as in "
+        f"a / (b.abs() + 0.1), and train again; or cut the model ahead of it, and do the rest on the host.{offer}"
+    )
+    if min(poor.values()) < _NO_SIGNAL:
+        raise UnsupportedError(message)
+    warn(message)
+
+
+def _sudden_drop(result: Conversion) -> str | None:
+    """The first layer whose ratio is poor, and much lower than that of the layer before it."""
+    for (_, before), (name, after) in pairwise(result.noise.items()):
+        if after < POOR_DECIBELS and before - after >= _SUDDEN_DROP:
+            return name
+    return None
+
+
+def _table_that_loses_the_signal(result: Conversion, family: TargetFamily) -> str | None:
+    first_poor = next((name for name, ratio in result.noise.items() if ratio < POOR_DECIBELS), None)
+    if first_poor is None or first_poor != _sudden_drop(result):
+        return None
+    return first_poor if result.types.get(first_poor) == family.type_of_tables else None
 
 
 def _offer_of_more_bits(job: Job, family: TargetFamily, poor_outputs: list[int]) -> str:
@@ -48,12 +76,11 @@ def _cause_in_the_layers(result: Conversion, family: TargetFamily) -> str:
                 "what matters in the input. If its values have a large offset or differ in range, normalize them on "
                 "the host, and convert the model without that step."
             )
-    for (_, before), (name, after) in pairwise(layers):
-        if after < POOR_DECIBELS and before - after >= _SUDDEN_DROP:
-            return (
-                f"the ratio falls to {after:.0f} dB at {name}, whose result is small beside the values that it is "
-                "computed from. Look for outliers in the calibration, or train with batch normalization ahead of it."
-            )
+    if name := _sudden_drop(result):
+        return (
+            f"the ratio falls to {result.noise[name]:.0f} dB at {name}, whose result is small beside the values that "
+            "it is computed from. Look for outliers in the calibration, or train with batch normalization ahead of it."
+        )
     return (
         "noise grows from layer to layer. Check the accuracy. Train the float model further, or fine-tune the result."
     )

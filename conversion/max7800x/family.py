@@ -12,7 +12,7 @@ from bittrue.conversion.max7800x.rewriting.sensor_integers import ChipIntegerKee
 from bittrue.conversion.max7800x.rules.table import RULES
 from bittrue.conversion.result import Conversion
 from bittrue.conversion.sensor.finding import FoundSensor
-from bittrue.conversion.sensor.keeping import IntegerKeeper
+from bittrue.conversion.sensor.keeping import Approach, IntegerKeeper
 from bittrue.files import InputError, UnsupportedError, in_words
 from bittrue.importer import weight_budget
 from bittrue.layers.weighted import QuantizationAwareModule
@@ -53,8 +53,11 @@ class Max7800xFamily(TargetFamily):
         fusing.ChipFuser(graph).run()
         glue_removal.remove_glue(graph, self.device)
 
-    def integer_keeper(self, graph: FloatGraph, node: Input, sensor: FoundSensor) -> IntegerKeeper:
-        return ChipIntegerKeeper(graph, node, sensor)
+    def integer_keeper(self, graph: FloatGraph, node: Input, sensor: FoundSensor, approach: Approach) -> IntegerKeeper:
+        return ChipIntegerKeeper(graph, node, sensor, approach)
+
+    def fits(self, job: Job) -> bool:
+        return quantizing.has_placement(job, self.device)
 
     def quantize(self, job: Job) -> Conversion:
         return quantizing.quantize(job, self.device)

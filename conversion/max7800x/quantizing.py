@@ -1,5 +1,6 @@
 """Quantizing for a MAX7800x: choose the bits and the scales, assemble the chip layers, and measure their noise."""
 
+import copy
 import functools
 from collections.abc import Mapping
 from dataclasses import replace
@@ -8,6 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from bittrue.conversion import calibration
 from bittrue.conversion.calibration import Samples
 from bittrue.conversion.encoding import host_steps, one_or_per_channel
 from bittrue.conversion.family import Job
@@ -25,16 +27,20 @@ from bittrue.conversion.noise_meter import Noise, NoiseMeter, checksum_of_weight
 from bittrue.conversion.reference import Reference
 from bittrue.conversion.rounding.refitting import refit
 from bittrue.conversion.sensor.keeping import SensorInput, with_sensor
-from bittrue.files import PathLike, warn
+from bittrue.files import BittrueError, PathLike, muted, warn
 from bittrue.graph.encoding import Encoding, InputEncoding, OutputDecoding
 from bittrue.graph.encoding.layout import move_of, transposing
+from bittrue.graph.model import Model
 from bittrue.importer.policy import read_policy
 from bittrue.layers.capture.captured import capture
 from bittrue.precision.noise import decibels, relative_noise
+from bittrue.simulator.describe import describing
 from bittrue.targets.max7800x import fit, stages
 from bittrue.targets.max7800x.devices import Device
 
 _MOST_LISTED_LIMITS = 4
+_DRAFT_INPUTS = 8
+_DRAFT_BITS = 2  # for all weights of a draft, if a budget or a policy is yet to give each layer its own
 
 
 def quantize(job: Job, device: Device) -> ChipConversion:
@@ -80,6 +86,25 @@ def quantize(job: Job, device: Device) -> ChipConversion:
     budget.warn_if_ruinous(widths, result.meter.read(result).outputs)
     # This comes last, since running the layers updates the shifts that they store.
     return replace(result, _checksum_as_converted=checksum_of_weights(result.model))
+
+
+def has_placement(job: Job, device: Device) -> bool:
+    """Whether a draft of the network, with the simplest scales, can be placed on the chip."""
+    has_own_bits = job.weights.policy is not None or job.weights.max_bytes is not None
+    bits = _DRAFT_BITS if has_own_bits else int(job.weights.bits)
+    graph = copy.deepcopy(job.graph)
+    try:
+        with muted():  # any warning would be about a network that the user does not get
+            scaler = Scaler(graph, calibration.some(job.samples, _DRAFT_INPUTS), bits)
+            draft = assemble(scaler, tuning.simplest_plan(scaler), device)
+            describing.placed(_captured(draft), shares_weights=False)
+    except BittrueError:
+        return False
+    return True
+
+
+def _captured(assembled: Assembled) -> Model:
+    return capture(assembled.model, [value.shape for value in assembled.model._graph.inputs.values()])
 
 
 def _best_plan(job: Job, scaler: Scaler, probe: Samples) -> tuning.Plan:
@@ -138,8 +163,7 @@ def _as_policy(scaler: Scaler, assembled: Assembled) -> dict[str, Any]:
 
 
 def _warn_unless_it_fits(assembled: Assembled, device: Device) -> None:
-    input_shapes = [value.shape for value in assembled.model._graph.inputs.values()]
-    graph = capture(assembled.model, input_shapes).graph
+    graph = _captured(assembled).graph
     broken_limits = [
         f"{violation.layer}: {violation.breach.what}: {violation.breach.figure}, and it allows {violation.breach.limit}"
         for violation in fit.check(graph, device, stages.fewest_stages(graph, device)).violations

@@ -12,7 +12,7 @@ correction becomes a layer of its own.
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -36,6 +36,9 @@ NEGLIGIBLE_STEPS = 2e-3  # an offset below this comes from rounding to float32
 _CHECKED_INPUTS = 4
 _MOST_NOISE = 1e-6  # the relative power by which an exact rewrite may move the outputs in float32
 _WAY_BACK = "--sensor none avoids that"
+
+# What is done where keeping the integers costs a layer. The later ones are for a network that then does not fit.
+Approach = Literal["add the layer", "pad in encode", "give the integers up"]
 
 
 @dataclass(eq=False, kw_only=True)
@@ -101,10 +104,14 @@ class IntegerKeeper(ABC):
     # Whether the target can give any reader the input's integers, if they need no correction
     passes_integers_on: bool
 
-    def __init__(self, graph: FloatGraph, node: Input, found: FoundSensor) -> None:
+    def __init__(
+        self, graph: FloatGraph, node: Input, found: FoundSensor, approach: Approach = "add the layer"
+    ) -> None:
         self.graph = graph
         self.node = node
         self.found = found
+        self.approach = approach
+        self.adds_layer = False
         self.is_exact = True  # until the zero of a padding is rounded
 
     @abstractmethod
@@ -222,6 +229,7 @@ class IntegerKeeper(ABC):
             wanted_steps = float((offsets / gains).abs().sum()) / model_input.step
             widened, value = self.constant_channel(layer.inputs[0], model_input, wanted_steps)
             self.graph.nodes.insert(self.graph.nodes.index(layer), widened)
+            self.adds_layer = True
             layer.inputs = [widened]
             layer.weight = torch.cat([layer.weight, (from_offsets.sum(1, keepdim=True) / value).float()], 1)
             self.graph.note(
@@ -268,6 +276,7 @@ class IntegerKeeper(ABC):
         self.graph.note(
             self.node.origin, f"{first} cannot take the sensor's integers, so a layer rescales them; {_WAY_BACK}"
         )
+        self.adds_layer = True
         self.make_layer_of(affine)
 
 

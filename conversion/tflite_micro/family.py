@@ -13,7 +13,7 @@ from bittrue.conversion.from_torch.refusals import Advice
 from bittrue.conversion.from_torch.trace_reader import ReadingRules
 from bittrue.conversion.result import POOR_DECIBELS, Conversion
 from bittrue.conversion.sensor.finding import FoundSensor
-from bittrue.conversion.sensor.keeping import IntegerKeeper
+from bittrue.conversion.sensor.keeping import Approach, IntegerKeeper
 from bittrue.conversion.tflite_micro import quantizing
 from bittrue.conversion.tflite_micro.functions import rules as function_rules
 from bittrue.conversion.tflite_micro.functions.decompositions import DECOMPOSITIONS
@@ -36,6 +36,7 @@ _BETTER_ON_HOST = TAIL_FUNCTIONS & function_rules.RULES.keys()
 
 class TFLiteMicroFamily(TargetFamily):
     keeps_qdq_scales = True
+    type_of_tables = "GATHER_ND"
 
     def __init__(self, build: MicroBuild, portable: bool, activation_bits: int = 8) -> None:
         self.activation_bits = activation_bits
@@ -75,7 +76,7 @@ class TFLiteMicroFamily(TargetFamily):
         if self.activation_bits == 16:
             rewrite_for_int16(graph)
 
-    def integer_keeper(self, graph: FloatGraph, node: Input, sensor: FoundSensor) -> IntegerKeeper:
+    def integer_keeper(self, graph: FloatGraph, node: Input, sensor: FoundSensor, approach: Approach) -> IntegerKeeper:
         return Int8IntegerKeeper(graph, node, sensor, self.activation_bits)
 
     def quantize(self, job: Job) -> Conversion:

@@ -71,7 +71,8 @@ class Int8Network(QuantizedNetwork):
         return self._as_stored(layer, layer.activate(accumulators))
 
     def compute(self, node: Node, operands: list[Tensor]) -> Tensor:
-        return self._as_stored(node, node.compute(*operands))
+        # A rounded operand can lie outside a function's domain, as 0 does for sin(x) / x. Its table has no NaN.
+        return self._as_stored(node, node.compute(*operands).nan_to_num())
 
     def _as_stored(self, node: Node, values: Tensor) -> Tensor:
         """Rounded and saturated as in the file, unless the node is fused into a later one."""

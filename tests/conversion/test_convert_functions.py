@@ -165,3 +165,14 @@ def test_a_result_with_tables_can_be_pickled():
     model = between_layers(lambda y: F.elu(y) ** 3 / (y.std(1, keepdim=True) + 1).exp())
     result = bittrue.convert(model, [torch.randn(8, *IMAGE)], "tflite-micro")
     assert pickle.loads(pickle.dumps(result)).snr == result.snr
+
+
+@pytest.mark.parametrize("function", [lambda y: y / y.flip(1), torch.reciprocal, lambda y: (3 * y).tan()])
+def test_a_function_with_a_pole_among_its_operands_is_refused(function):
+    with pytest.raises(bittrue.BittrueError, match="divisor comes near zero"):
+        bittrue.convert(between_layers(function), [torch.randn(64, *IMAGE)], "tflite-micro")
+
+
+@pytest.mark.parametrize("function", [lambda y: y / (y.flip(1).abs() + 0.1), lambda y: y.sin() / y])
+def test_a_quotient_without_a_pole_converts(function):
+    assert bittrue.convert(between_layers(function), [torch.randn(64, *IMAGE)], "tflite-micro").snr[0] > 20

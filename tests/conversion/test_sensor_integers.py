@@ -114,6 +114,24 @@ def test_the_constant_channel_is_exact_at_any_weight_bits(bits):
 
 
 @pytest.mark.parametrize(
+    ("first", "words"),
+    [(FIRST_LAYERS["own normalization"], "encode pads its input to 3x8x8"), (FIRST_LAYERS["transposed"], "not kept")],
+)
+def test_a_network_with_no_layer_to_spare_still_fits(first, words):
+    copies = [nn.Conv2d(4, 4, 1, bias=False) for _ in range(31)]
+    for layer in copies:
+        nn.init.dirac_(layer.weight)
+    model = nn.Sequential(first(), *copies)
+    real = PREPARED[UNIT](PIXELS)
+    result = bittrue.convert(model, [real])
+    assert any(words in line for line in result.rewrites)
+    assert worst_error(model, result, real) < 0.05
+    assert torch.equal(result.encode(PIXELS), result.encode(real))
+    result.save("net", real)
+    assert Path("net/network.yaml").exists()
+
+
+@pytest.mark.parametrize(
     "real",
     [PIXELS // 128, PIXELS // 17 / 15, (PIXELS % 200) / 255, np.random.default_rng(0).uniform(size=PIXELS.shape)],
     ids=["two levels", "a coarser grid", "dark", "no grid"],

@@ -5,7 +5,7 @@ import torch
 
 from bittrue.conversion.encoding import as_numbers
 from bittrue.conversion.float_graph.channels import per_channel
-from bittrue.conversion.float_graph.nodes import Affine, Glue, Node
+from bittrue.conversion.float_graph.nodes import Affine, Glue, Node, Weighted
 from bittrue.conversion.max7800x.diagonal import diagonal_layer
 from bittrue.conversion.max7800x.rewriting.fusing import ChipFuser
 from bittrue.conversion.max7800x.rewriting.glue_removal import glue_left_to_encode
@@ -17,6 +17,7 @@ from bittrue.conversion.sensor.keeping import (
     float_shape_of,
     integers_to_values,
 )
+from bittrue.files import sizes_text
 from bittrue.files.values import HIGHEST, LOWEST
 from bittrue.graph import ops
 from bittrue.graph.encoding import InputEncoding, Move, Pad
@@ -55,7 +56,33 @@ class ChipIntegerKeeper(IntegerKeeper):
             from_integers = Correction(*map(torch.from_numpy, padded))
         return moves, from_integers
 
+    def _leave_padding_to_encode(self) -> None:
+        """Make a first convolution's padding a move of the input, if the convolution is the input's only reader."""
+        source = [self.node, *glue_left_to_encode(self.graph, self.node)][-1]
+        layer = self.graph.only_reader(source)
+        if not isinstance(layer, Weighted) or not layer.padding or layer.kind == "ConvTranspose2d":
+            return
+        pad = ops.Pad(((0, 0), *[(layer.padding, layer.padding)] * (len(source.shape) - 1)))
+        laid_out = self._laid_out()
+        if laid_out is None or _padding_integers(laid_out[1], pad.widths) is None:
+            return
+        shape = pad.infer(ops.Value(source.shape)).shape
+        padded = Glue(name=f"{self.node.name}_padded", origin=layer.origin, inputs=[source], shape=shape, op=pad)
+        self.graph.insert_after(source, padded)
+        layer.padding = 0
+        self.graph.note(
+            layer.origin,
+            f"encode pads its input to {sizes_text(shape)}, since the network would not fit with a layer for that",
+        )
+
+    def run(self) -> None:
+        if self.approach == "pad in encode":
+            self._leave_padding_to_encode()
+        super().run()
+
     def obstacle(self) -> str | None:
+        if self.approach == "give the integers up":
+            return f"the network would then not fit the {self.graph.target.name}"
         return "none of them stands for the zeros that encode pads with" if self._laid_out() is None else None
 
     def make_input(self) -> tuple[SensorInput, Correction] | None:
