@@ -68,6 +68,19 @@ def _chosen_quantizer(function: Any, args: Sequence[Any], kwargs: dict[str, Any]
     return Quantizer.of_tensor(function(*args, **kwargs))
 
 
+class NormsWithChannelsFirst(TorchFunctionMode):
+    """For running a converted model as it was given.
+
+    torch's quantized convolutions store the channels last. On that layout, its kernel for instance and group
+    normalization gives wrong results for large batches, which would count as the conversion's noise.
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if _name_of(func) in (("quantized", "instance_norm"), ("quantized", "group_norm")):
+            args = (args[0].contiguous(), *args[1:])
+        return func(*args, **(kwargs or {}))
+
+
 class FloatRun(TorchFunctionMode):
     def __init__(self, inputs: Sequence[Tensor], on_activation: OnActivation, note: Callable[[str, str], None]) -> None:
         """`note` is told the name of each quantizer that cannot be used, and why."""

@@ -15,7 +15,7 @@ from bittrue.conversion.from_onnx import saturation
 from bittrue.conversion.from_torch import refusals
 from bittrue.conversion.from_torch.reading_check import TailOperands, difference, outputs_and_tail_operands
 from bittrue.conversion.from_torch_ao import prepared
-from bittrue.conversion.from_torch_ao.float_run import Activation, FloatRun
+from bittrue.conversion.from_torch_ao.float_run import Activation, FloatRun, NormsWithChannelsFirst
 from bittrue.conversion.from_torch_ao.quantizer import Quantizer
 from bittrue.conversion.reference import Reference
 from bittrue.files import BittrueError, InputError, brief, listing
@@ -209,7 +209,7 @@ class TorchQuantizedModel(Reference):
 
     def outputs(self, graph: FloatGraph, probe: Samples) -> list[Tensor]:
         """Those of the model itself. Where a tail is left to the host, they are the operand of its first call."""
-        with self._failure_explained(), TailOperands() as tails:
+        with self._failure_explained(), NormsWithChannelsFirst(), TailOperands() as tails:
             returned = tensors_in(self._as_given(*_as_model_inputs(graph, probe)))
         if not any(output.host for output in graph.outputs):
             return list(map(_real, returned))

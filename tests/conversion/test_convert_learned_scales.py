@@ -313,3 +313,16 @@ def test_from_the_command_line(factory, form, x, cli, tmp_path, monkeypatch):
     result = bittrue.convert(model, [x], "tflite-micro")
     assert (tmp_path / "out" / "model.tflite").read_bytes() == written(result, tmp_path / "python")
     assert json.loads((tmp_path / "report.json").read_text())["outputs"][0]["snr_db"] == result.snr[0]
+
+
+def test_a_converted_instance_norm_is_measured_as_it_computes_single_inputs():
+    """torch's kernel gives other results for a large batch."""
+    x = torch.randn(64, *SHAPE)
+    model = tq.QuantWrapper(nn.Sequential(nn.Conv2d(3, 8, 3), nn.InstanceNorm2d(8), nn.Conv2d(8, 4, 1))).eval()
+    model.qconfig = tq.get_default_qconfig(torch.backends.quantized.engine)
+    tq.prepare(model, inplace=True)(x)
+    model = tq.convert(model)
+    result = bittrue.convert(model, [x], "tflite-micro")
+    expected = torch.cat([model(one) for one in x.split(1)])
+    assert result.snr[0] == pytest.approx(decibels(expected.numpy(), result.predict(x)[0].detach().numpy()), abs=1)
+    assert result.snr[0] > 20
