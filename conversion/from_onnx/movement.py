@@ -12,6 +12,11 @@ from torch.nn import functional
 from bittrue.conversion.from_onnx import sequences, windows
 from bittrue.conversion.from_onnx.call import Call, picked
 from bittrue.files import UnsupportedError
+from bittrue.files.values import Array
+
+_NO_RANGE = (
+    "it assigns to more than a fixed range along one axis. Build the tensor with torch.cat, and export it again."
+)
 
 
 def _for_any_batch(call: Call, shape: list[int]) -> list[int]:
@@ -85,6 +90,51 @@ def _gather_nd(call: Call) -> Tensor:
     return call.x[torch.from_numpy(np.array(coordinates)).unbind(-1)]
 
 
+def _with_part_replaced(x: Tensor, axis: int, start: int, new: Tensor) -> Tensor:
+    before = range(start)
+    after = range(start + new.shape[axis], x.shape[axis])
+    kept_before, kept_after = ([picked(x, axis, side)] if side else [] for side in (before, after))
+    return torch.cat([*kept_before, new, *kept_after], axis)
+
+
+def _assigned_positions(call: Call) -> Array:
+    positions = call.operands[1]
+    if isinstance(positions, Tensor) or not positions.size or call.get("reduction", "none") != "none":
+        raise UnsupportedError(_NO_RANGE)
+    return np.asarray(positions)
+
+
+def _scatter_nd(call: Call) -> Tensor:
+    """Exporters write this for an assignment to a range along one axis, such as `y[:, 4:] = ...`."""
+    x = call.x
+    coordinates = _assigned_positions(call)
+    indexed_sizes = x.shape[: coordinates.shape[-1]]
+    rows = coordinates.reshape(-1, len(indexed_sizes))
+    rows = np.where(rows < 0, rows + indexed_sizes, rows)
+    first = rows[0]
+    block_sizes = (rows[-1] - first + 1).tolist()
+    if min(block_sizes) < 1 or not np.array_equal(rows - first, list(np.ndindex(*block_sizes))):
+        raise UnsupportedError(_NO_RANGE)
+    if coordinates.ndim > 2 and block_sizes[0] == call.fixed_batch:
+        block_sizes[0] = x.shape[0]  # all of the file's fixed batch stands for all of any batch
+    cut_axes = [axis for axis, size in enumerate(indexed_sizes) if block_sizes[axis] != size]
+    if len(cut_axes) > 1:
+        raise UnsupportedError(_NO_RANGE)
+    new = call.tensor(2).reshape(*block_sizes, *x.shape[len(indexed_sizes) :])
+    return _with_part_replaced(x, cut_axes[0], first[cut_axes[0]], new) if cut_axes else new
+
+
+def _scatter_elements(call: Call) -> Tensor:
+    """Exporters write this for an assignment to one index along an axis, such as `y[:, 4] = ...`."""
+    x = call.x
+    new = call.tensor(2)
+    axis = call.get("axis", 0) % x.ndim
+    indices = np.unique(_assigned_positions(call) % x.shape[axis])
+    if len(indices) > 1 or list(new.shape) != [*x.shape[:axis], 1, *x.shape[axis + 1 :]]:
+        raise UnsupportedError(_NO_RANGE)
+    return _with_part_replaced(x, axis, indices[0], new)
+
+
 def _split(call: Call) -> Sequence[Tensor]:
     axis = call.get("axis", 0)
     even_size = math.ceil(call.x.shape[axis] / call.results)
@@ -133,6 +183,8 @@ OPERATORS: dict[str, Callable[[Call], Any]] = {
     "Identity": lambda call: call.x,
     "Pad": _pad,
     "Reshape": _reshape,
+    "ScatterElements": _scatter_elements,
+    "ScatterND": _scatter_nd,
     "Slice": _slice,
     "SpaceToDepth": _space_to_depth,
     "Split": _split,

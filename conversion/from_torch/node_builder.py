@@ -48,6 +48,10 @@ class NodeBuilder:
     step: Step  # the traced call
     nodes: Mapping[Ref, Node]  # for each traced tensor that has been read so far
     is_first_layer: bool = False  # whether `encode` can make the call's operand, as nothing else depends on that input
+    all_steps: Sequence[Step] = ()  # of the trace, for a rule that looks ahead
+
+    def readers_of(self, step: Step) -> list[Step]:
+        return [later for later in self.all_steps if any(tensor.step is step for tensor in later.inputs)]
 
     @property
     def function(self) -> str:

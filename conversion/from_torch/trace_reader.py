@@ -147,7 +147,7 @@ class _TraceReader:
 
     def _read_step(self, step: Step) -> None:
         operand = step.inputs[0]
-        builder = NodeBuilder(self.graph, step, self._nodes, is_first_layer=self._encode_can_make(operand))
+        builder = NodeBuilder(self.graph, step, self._nodes, self._encode_can_make(operand), self._steps)
         if operand not in self._tails:
             self._require_node(operand)
         if step not in self._refused and self._leave_to_host(step, builder.function):

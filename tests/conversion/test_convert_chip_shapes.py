@@ -11,8 +11,8 @@ from torch import nn
 import bittrue
 
 from helpers import generator
-from helpers.common import Net, assert_same
-from helpers.conversion import decibels, lively
+from helpers.common import Net, assert_same, needs_dynamo
+from helpers.conversion import decibels, lively, onnx_file
 
 
 @pytest.fixture
@@ -125,6 +125,8 @@ def dilated(taps, dilation, style, channels=8):
         (64, 2, 32, "padded ahead", 3),
         (64, 3, 8, "cropped", 4),
         (100, 3, 8, "cropped", 8),
+        (64, 3, 4, "cropped", 4),
+        (64, 3, 2, "cropped", 4),
     ],
 )
 def test_a_dilated_convolution_is_padded(length, taps, dilation, style, layers, assert_described):
@@ -207,7 +209,32 @@ def test_the_host_makes_its_calls_on_parts_of_an_output(tail, tmp_path):
     assert torch.equal(torch.as_tensor(written["decode"](outputs)[0]), predicted)
 
 
+@pytest.mark.parametrize("dynamo", [False, pytest.param(True, marks=[needs_dynamo, pytest.mark.slow])])
+def test_assignments_to_channels_are_read_from_onnx(dynamo, tmp_path):
+    model = detector(assigned)
+    x = torch.randn(16, 3, 4, 4)
+    result = bittrue.convert(onnx_file(model, x, tmp_path / "net.onnx", dynamo), [torch.randn(64, 3, 4, 4)])
+    assert result.write(tmp_path / "out", x).description
+    assert decibels(model(x).detach().numpy(), result.predict(x)[0].detach().numpy()) > 30
+
+
+def test_an_assignment_to_scattered_channels_is_refused_from_onnx(tmp_path):
+    def every_other(y):
+        y[:, ::2] = y[:, ::2] * 2
+        return y
+
+    x = torch.randn(16, 3, 4, 4)
+    with pytest.raises(bittrue.BittrueError, match="more than a fixed range"):
+        bittrue.convert(onnx_file(detector(every_other), x, tmp_path / "net.onnx"), [x])
+
+
 def test_a_layer_cannot_read_joined_tails():
     model = nn.Sequential(detector(sigmoid_on_scores), nn.Conv2d(7, 2, 1))
     with pytest.raises(bittrue.BittrueError, match="'sigmoid' in 0.forward: is no activation"):
         bittrue.convert(model, [torch.randn(8, 3, 4, 4)])
+
+
+@pytest.mark.parametrize(("length", "step"), [(64, -1), (100, -1), (90, 0), (200, 93)])
+def test_one_step_of_a_long_sequence(length, step, assert_described):
+    model = Net(lambda m, x: m.b(m.a(x)[:, :, step]), a=nn.Conv1d(3, 8, 3, padding=1), b=nn.Linear(8, 3))
+    assert len(assert_described(model, (3, length)).noise) <= 5

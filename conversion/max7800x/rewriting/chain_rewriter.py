@@ -60,6 +60,7 @@ class ChainRewriter:
             or self._as_channel_selection()
             or self._as_shifts()
             or self._as_shifts_and_reshape()
+            or self._as_one_step_of_a_sequence()
             or self._as_column_subsampling()
             or self._as_upsampling()
             or self._as_pixel_shuffle()
@@ -233,6 +234,33 @@ class ChainRewriter:
             nodes.append(
                 Glue(name=self.last.name, origin=self.origin, inputs=[nodes[-1]], shape=self.last.shape, op=crop)
             )
+        self._replace_by_shifts(nodes)
+        return True
+
+    def _as_one_step_of_a_sequence(self) -> bool:
+        """Such as the last, which a TCN classifies. Each round shifts it to a multiple of a stride, and subsamples."""
+        if len(self.source.shape) != 2:
+            return False
+        channels, length = self.source.shape
+        index = int(self.positions.flat[0])
+        if not 0 <= index < length or not np.array_equal(self.positions.ravel(), self.unmoved[:, index]):
+            return False
+        nodes = [self.source]
+
+        def shift(distance: int, taps: int) -> None:
+            kernel = torch.zeros(taps)
+            kernel[distance] = 1
+            nodes.append(self._copy_layer(nodes[-1], kernel, [nodes[-1].shape[1] - taps + 1], padding=0))
+
+        stride = max(self.device.conv1d_kernels)
+        while nodes[-1].shape[1] > stride:
+            index, distance = divmod(index, stride)
+            if distance:
+                shift(distance, taps=distance + 1)
+            nodes.append(self._max_pool(nodes[-1], window=(1,), stride=stride))
+        shift(index, taps=nodes[-1].shape[1])
+        if self.last.shape != (channels, 1):
+            nodes.append(self._reshape(nodes[-1], self.last.shape))
         self._replace_by_shifts(nodes)
         return True
 

@@ -7,7 +7,7 @@ as long as the dilation, for which the sequence must first be filled up to whole
 import math
 
 from bittrue.conversion.from_torch.arguments import ConvArguments
-from bittrue.conversion.from_torch.node_builder import NodeBuilder
+from bittrue.conversion.from_torch.node_builder import NodeBuilder, function_name
 from bittrue.conversion.max7800x.diagonal import can_pad_conv1d
 from bittrue.conversion.max7800x.rules.spatial import device_of
 from bittrue.files.values import Shape
@@ -16,6 +16,7 @@ from bittrue.targets.max7800x.devices import Device
 _ADDED_BY_A_LAYER = 2
 _CROPPED_BY_A_LAYER = 8
 _FEW_LAYERS = 6
+_CROPS = ("getitem", "narrow", "index_select")
 
 
 def conv1d_paddings(device: Device, channels: int, span: int) -> list[int]:
@@ -23,6 +24,20 @@ def conv1d_paddings(device: Device, channels: int, span: int) -> list[int]:
     if not can_pad_conv1d(channels, device.padded_conv1d_channels) or span > max(device.conv1d_kernels):
         return [0]
     return [padding for padding in device.conv1d_paddings if padding < span]
+
+
+def _is_cropped_to(builder: NodeBuilder, length: int) -> bool:
+    """Whether the model crops the call's result to this length or less, perhaps after an activation, as a TCN does."""
+    step = builder.step
+    shape = step.outputs[0].shape
+    while len(readers := builder.readers_of(step)) == 1:
+        (step,) = readers
+        new_shape = step.outputs[0].shape
+        if function_name(step) in _CROPS:
+            return new_shape[:-1] == shape[:-1] and new_shape[-1] <= length
+        if new_shape != shape or len(step.inputs) > 1 or "conv" in step.name:
+            break
+    return False
 
 
 def is_cheaper_as_conv2d(builder: NodeBuilder, conv: ConvArguments, shape: Shape) -> bool:
@@ -48,8 +63,7 @@ def is_cheaper_as_conv2d(builder: NodeBuilder, conv: ConvArguments, shape: Shape
 
     layers_as_conv1d = math.ceil(sum(max(width - own_padding, 0) for width in widths) / _ADDED_BY_A_LAYER)
     layers_as_conv2d = math.ceil(missing / _ADDED_BY_A_LAYER) + math.ceil(missing / _CROPPED_BY_A_LAYER)
-    if shape[1] > length:
-        # The 2D form then needs the model to crop the result, as a causal convolution does, and that is not known yet.
+    if shape[1] > length and not _is_cropped_to(builder, length):  # the chip cannot unfold the 2D form's longer result
         if layers_as_conv1d <= _FEW_LAYERS:
             return False
         builder.graph.advise(builder.origin, "its result must be cropped to the length of its input, or less")
