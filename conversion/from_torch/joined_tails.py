@@ -152,7 +152,7 @@ def _shifted(call: PartCall, axis: int, distance: int) -> PartCall:
 
 
 def _joined_node(builder: NodeBuilder, pieces: list[_Piece], axis: int) -> Node:
-    """The concatenation of what the pieces start from. If they are the slices of one tensor, in order, it is that."""
+    """The concatenation of what the pieces start from."""
     nodes = []
     for piece in pieces:
         node = piece.node
@@ -160,15 +160,18 @@ def _joined_node(builder: NodeBuilder, pieces: list[_Piece], axis: int) -> Node:
             node = builder.reshape(node, op.shape) if isinstance(op, ops.Reshape) else builder.glue(op, node)
         nodes.append(node)
 
+    return _whole_of_slices(nodes, axis) or builder.glue(ops.Concat(axis), *nodes)
+
+
+def _whole_of_slices(nodes: list[Node], axis: int) -> Node | None:
+    """The tensor whose slices along this axis the nodes are, in order, if there is one."""
     sources = set()
     indices: list[int] = []
     for node in nodes:
         op = glue_op(node)
         if not (isinstance(op, ops.Take) and op.axis == axis):
-            return builder.glue(ops.Concat(axis), *nodes)
+            return None
         sources.add(node.inputs[0])
         indices += op.indices
     source = nodes[0].inputs[0]
-    if sources == {source} and indices == list(range(source.shape[axis])):
-        return source
-    return builder.glue(ops.Concat(axis), *nodes)
+    return source if sources == {source} and indices == list(range(source.shape[axis])) else None
