@@ -40,13 +40,14 @@ def firmware(
     """
     description_path = None if description is None else Path(description)
     golden_path = None if golden is None else Path(golden)
+    overwrite = Overwrite(force).protecting(description, checkpoint)
     if not isinstance(model, str | os.PathLike):
         LoadArguments(checkpoint, device, args, avg_pool_rounding, no_bias).require_none()
-        request = writing.claim(Path(folder), name, golden_path, Overwrite(force))
+        request = writing.claim(Path(folder), name, golden_path, overwrite)
         return writing.write(as_model(without_conversion(model), example), None, description_path, request)
 
     model_file, _ = split_source(model)
-    request = writing.claim(Path(folder), name, golden_path, Overwrite(force).protecting(model_file))
+    request = writing.claim(Path(folder), name, golden_path, overwrite.protecting(model_file))
     named = Source(
         model, checkpoint, device, args or {}, avg_pool_rounding, no_bias=tuple(no_bias), checks_placement=False
     )

@@ -27,7 +27,10 @@ def firmware(
 ) -> None:
     """Write the C code around the network for a board: encoding, running, decoding and a self-test."""
     from bittrue.simulator.firmware import writing
+    from bittrue.simulator.golden import locations
 
+    if golden is not None:
+        locations.require_apart(golden, json)
     request = writing.claim(output, name, golden, overwrite)
     source, description = writing.with_description(model.source(), description)
     subject = model.open(model=source.model, checks_placement=False)

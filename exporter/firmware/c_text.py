@@ -106,6 +106,18 @@ def constant_array(name: str, values: Array) -> str:
     return f"static const {c_type(values.dtype)} {name}{sizes} = {_initializer(values)};"
 
 
+def channel_fields(is_per_channel: bool) -> dict[str, str]:
+    """For the template of a function that converts one value, and may need to know its channel."""
+    if is_per_channel:
+        return {"channel_parameter": ", int channel", "at_channel": "[channel]"}
+    return {"channel_parameter": "", "at_channel": ""}
+
+
+def call_for_value(name: str, is_per_channel: bool) -> str:
+    """A call of such a function, in terms of {value} and {channel}."""
+    return f"{name}({{value}}, {{channel}})" if is_per_channel else f"{name}({{value}})"
+
+
 def suffix(index: int, count: int) -> str:
     """Names are numbered only where there are several."""
     return "" if count == 1 else str(index)

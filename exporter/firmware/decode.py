@@ -16,6 +16,7 @@ from bittrue.exporter.firmware.assignments import assignments
 from bittrue.exporter.firmware.c_text import (
     INDENT,
     Part,
+    as_plain_text,
     c_type,
     comment,
     fill,
@@ -133,7 +134,8 @@ def caveats(program: Program) -> list[str]:
                 "whose last bit may differ from Python's. $net_dequantize stops before that, and is exact."
             )
         if decoding.left_out:
-            notes.append(f"$net_decode STOPS EARLY{which}: the model goes on with {listing(decoding.left_out)}.")
+            calls = listing(map(as_plain_text, decoding.left_out))
+            notes.append(f"$net_decode STOPS EARLY{which}: the model goes on with {calls}.")
     return notes
 
 

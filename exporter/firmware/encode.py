@@ -12,6 +12,8 @@ from bittrue.exporter.firmware.assignments import assignments
 from bittrue.exporter.firmware.c_text import (
     Part,
     c_type,
+    call_for_value,
+    channel_fields,
     comment,
     constant_array,
     fill,
@@ -21,13 +23,13 @@ from bittrue.exporter.firmware.c_text import (
     plus,
     suffix,
 )
+from bittrue.exporter.firmware.readings import Conversion, reading_conversion
 from bittrue.exporter.firmware.selection import Selection, Source
 from bittrue.files import sizes_text
 from bittrue.files.values import Array
 from bittrue.graph.encoding import InputEncoding, Numbers
 
 _MOST_COLOURS = 4
-_MOST_THRESHOLDS = 4096  # of all channels together. More would take too much flash
 
 _IS_NAN = """\
 /* By its bits, since some compilers' options remove a comparison with NaN. */
@@ -68,27 +70,12 @@ _ROUNDINGS = {
 }
 _TIES_IN_WORDS = {"even": "to even", "away": "away from zero"}
 
-_SEARCH = """\
-/* A binary search for the last threshold that the reading reaches. */
-static ${type} $net_convert${number}(${reading_type} reading${channel_parameter})
-{
-    int low = 0;
-    int high = ${last};
-    while (low < high) {
-        int middle = (low + high + 1) / 2;
-        if (reading >= $net_thresholds${number}${at_channel}[middle]) low = middle;
-        else high = middle - 1;
-    }
-    return $net_levels${number}${at_channel}[low];
-}"""
-
 
 @dataclass(frozen=True)
 class Entry:
     name: str
     dtype: str  # of what it takes
-    conversion: str  # the C expression for a value, in terms of {value} and {channel}
-    is_per_channel: bool
+    conversion: Conversion
     remark: str
     is_interleaved: bool = False  # whether it takes the channels last, where the float model has them first
 
@@ -114,27 +101,16 @@ def _differs_by_channel(*numbers: Numbers | None) -> bool:
     return any(np.size(each) > 1 for each in numbers if each is not None)
 
 
-def _channel_fields(is_per_channel: bool) -> dict[str, str]:
-    if is_per_channel:
-        return {"channel_parameter": ", int channel", "at_channel": "[channel]"}
-    return {"channel_parameter": "", "at_channel": ""}
-
-
-def _call(name: str, is_per_channel: bool) -> str:
-    return f"{name}({{value}}, {{channel}})" if is_per_channel else f"{name}({{value}})"
-
-
 def _float_constant(name: str, numbers: Numbers, channels: int | None) -> str:
     if channels is None:
         return f"static const float {name} = {float_literal(np.ravel(numbers)[0])};"
     return constant_array(name, np.broadcast_to(np.array(numbers, np.float32), channels))
 
 
-def _float_entry(encoding: InputEncoding, number: str) -> tuple[Entry, str]:
-    """The entry, and the definitions that it needs."""
+def _float_entry(encoding: InputEncoding, number: str) -> Entry:
     name = f"$net_encode{number}"
     if encoding.dtype == "float32":
-        return Entry(name, "float32", "{value}", False, "The network takes the floats as they are."), ""
+        return Entry(name, "float32", Conversion("{value}"), "The network takes the floats as they are.")
 
     is_per_channel = _differs_by_channel(encoding.scale, encoding.origin)
     channels = encoding.shape[encoding.axis] if is_per_channel else None
@@ -156,7 +132,7 @@ def _float_entry(encoding: InputEncoding, number: str) -> tuple[Entry, str]:
         fewest_steps=limits.min - encoding.zero_point,
         most_steps=limits.max - encoding.zero_point,
         zero_point=plus(encoding.zero_point),
-        **_channel_fields(is_per_channel),
+        **channel_fields(is_per_channel),
     )
     remark = (
         f"Ties round {_TIES_IN_WORDS[encoding.ties]}, and values beyond the range saturate, as do infinities. "
@@ -164,78 +140,26 @@ def _float_entry(encoding: InputEncoding, number: str) -> tuple[Entry, str]:
     )
     if encoding.counts:
         remark += " The values are indices, and nothing here checks that their embedding has such a row."
-    entry = Entry(name, "float32", _call(f"$net_quantize{number}", is_per_channel), is_per_channel, remark)
-    return entry, paragraphs(["\n".join(constants), quantize])
+    expression = call_for_value(f"$net_quantize{number}", is_per_channel)
+    definitions = paragraphs(["\n".join(constants), quantize])
+    return Entry(name, "float32", Conversion(expression, is_per_channel, definitions), remark)
 
 
-def _levels_of_readings(encoding: InputEncoding) -> tuple[Array, Array]:
-    """Every reading of the sensor, and the network's integer for it: a row for each channel, or one for all."""
-    assert encoding.sensor is not None
-    limits = np.iinfo(encoding.sensor.dtype)
-    readings = np.arange(limits.min, limits.max + 1)
-    real = encoding.sensor.real(readings.reshape(-1, *[1] * len(encoding.shape)), encoding.axis)
-    levels = encoding.quantize(real).reshape(len(readings), -1).T
-    return readings, levels[:1] if (levels == levels[0]).all() else levels
-
-
-def _as_thresholds(readings: Array, levels: Array) -> tuple[Array, Array]:
-    """For each channel, the readings at which the level changes, and the level from there on."""
-    firsts = [np.flatnonzero(np.append(True, row[1:] != row[:-1])) for row in levels]
-    longest = max(map(len, firsts))
-    filled_up = np.array([np.pad(row, (0, longest - len(row)), "edge") for row in firsts])
-    return readings[filled_up], np.take_along_axis(levels, filled_up, axis=1)
-
-
-def _reading_conversion(encoding: InputEncoding, number: str) -> tuple[str, bool, str] | None:
-    """The C expression, whether it depends on the channel, and its definitions. None if those would be too large."""
-    assert encoding.sensor is not None
-    if encoding.sensor_shift is not None:
-        return f"({c_type(encoding.dtype)})({{value}}{plus(encoding.sensor_shift)})", False, ""
-
-    readings, levels = _levels_of_readings(encoding)
-    is_per_channel = len(levels) > 1
-    rows = slice(None) if is_per_channel else 0
-    if len(readings) <= 256:
-        table = f"$net_levels{number}[{{channel}}]" if is_per_channel else f"$net_levels{number}"
-        look_up = f"{table}[{{value}}{plus(-int(readings[0]))}]"
-        return look_up, is_per_channel, constant_array(f"$net_levels{number}", levels[rows])
-
-    thresholds, levels = _as_thresholds(readings, levels)
-    if thresholds.size > _MOST_THRESHOLDS:
-        return None
-    search = fill(
-        _SEARCH,
-        number=number,
-        type=c_type(encoding.dtype),
-        reading_type=c_type(encoding.sensor.dtype),
-        last=thresholds.shape[1] - 1,
-        **_channel_fields(is_per_channel),
-    )
-    definitions = [
-        constant_array(f"$net_thresholds{number}", thresholds[rows].astype(encoding.sensor.dtype)),
-        constant_array(f"$net_levels{number}", levels[rows]),
-        search,
-    ]
-    return _call(f"$net_convert{number}", is_per_channel), is_per_channel, paragraphs(definitions)
-
-
-def _sensor_entries(encoding: InputEncoding, number: str) -> tuple[list[Entry], str]:
-    """The entries, and the definitions that they need."""
+def _sensor_entries(encoding: InputEncoding, number: str) -> list[Entry]:
     if encoding.sensor is None or encoding.dtype == "float32":
-        return [], ""
-    found = _reading_conversion(encoding, number)
-    if found is None:
-        return [], ""
-    conversion, is_per_channel, definitions = found
+        return []
+    conversion = reading_conversion(encoding, encoding.sensor, number)
+    if conversion is None:
+        return []
     dtype = encoding.sensor.dtype
     remark = "The same from the sensor's integers, in the order of x, with no floating point."
-    entries = [Entry(f"$net_encode{number}_sensor", dtype, conversion, is_per_channel, remark)]
+    entries = [Entry(f"$net_encode{number}_sensor", dtype, conversion, remark)]
     if len(encoding.shape) > 1 and encoding.axis == 0 and 1 < encoding.shape[0] <= _MOST_COLOURS:
         order = sizes_text((*encoding.shape[1:], encoding.shape[0]))
         remark = f"The same from readings that have their channels last, as a camera's pixels do: {order}."
         name = f"$net_encode{number}_interleaved"
-        entries.append(Entry(name, dtype, conversion, is_per_channel, remark, is_interleaved=True))
-    return entries, definitions
+        entries.append(Entry(name, dtype, conversion, remark, is_interleaved=True))
+    return entries
 
 
 class Encoder:
@@ -244,10 +168,15 @@ class Encoder:
     def __init__(self, encoding: InputEncoding, number: str) -> None:
         self.encoding = encoding
         self.number = number
-        float_entry, float_definitions = _float_entry(encoding, number)
-        sensor_entries, sensor_definitions = _sensor_entries(encoding, number)
-        self.entries = [float_entry, *sensor_entries]
-        self._helpers = [float_definitions, sensor_definitions]
+        self.entries = [_float_entry(encoding, number), *_sensor_entries(encoding, number)]
+
+    def notes(self) -> list[str]:
+        if self.encoding.sensor is None or len(self.entries) > 1:
+            return []
+        return [
+            f"There is no $net_encode{self.number}_sensor, since its tables would take too much flash. Give the "
+            f"readings to $net_encode{self.number}, as the floats that the float model takes."
+        ]
 
     def _signature(self, entry: Entry) -> str:
         return (
@@ -263,10 +192,11 @@ class Encoder:
             channels = np.moveaxis(channels, 0, -1)
 
         def read(_: Source, position: str, channel: str = "") -> str:
-            return entry.conversion.format(value=f"{entry.parameter}[{position}]", channel=channel)
+            return entry.conversion.expression.format(value=f"{entry.parameter}[{position}]", channel=channel)
 
         selection = Selection.at(positions).moved(self.encoding.layout)
-        return assignments(selection, "input", read, channels=channels.ravel() if entry.is_per_channel else None)
+        needed_channels = channels.ravel() if entry.conversion.is_per_channel else None
+        return assignments(selection, "input", read, channels=needed_channels)
 
     def declarations(self) -> str:
         shape, encoded_shape = self.encoding.shape, self.encoding.encoded_shape
@@ -283,7 +213,8 @@ class Encoder:
 
     def definitions(self) -> str:
         functions = [function(self._signature(entry), self._body(entry)) for entry in self.entries]
-        return paragraphs([*self._helpers, *functions])
+        helpers = dict.fromkeys(entry.conversion.definitions for entry in self.entries)  # entries may share theirs
+        return paragraphs([*helpers, *functions])
 
 
 def encoders_of(inputs: tuple[InputEncoding, ...]) -> list[Encoder]:

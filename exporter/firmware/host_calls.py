@@ -96,11 +96,14 @@ def _variant(call: HostCall) -> str:
     return call.name if choice in (None, "none") else f"{call.name} {choice}"
 
 
+def _is_exact(call: HostCall) -> bool:
+    is_euclidean_norm = call.name == "normalize" and call.options["p"] == 2  # a square root is defined to the bit too
+    return is_euclidean_norm or _variant(call) in _EXACT
+
+
 def inexact_calls(steps: Sequence[Step]) -> list[str]:
     """The names of the calls whose last bit depends on the C library."""
-    calls = [step for step in steps if isinstance(step, HostCall)]
-    is_euclidean = [call.name == "normalize" and call.options["p"] == 2 for call in calls]
-    return [call.name for call, euclidean in zip(calls, is_euclidean) if _variant(call) not in _EXACT and not euclidean]
+    return [step.name for step in steps if isinstance(step, HostCall) and not _is_exact(step)]
 
 
 def _double_literal(number: float) -> str:

@@ -32,7 +32,7 @@ _FILE = """\
 
 #define $NET_TEST_VECTORS ${count}
 
-${arrays}
+${definitions}
 
 static uint32_t $net_crc32(const void *data, size_t size)
 {
@@ -52,8 +52,6 @@ static int $net_complain(const char *place)
     return 1;
 }
 
-${local_functions}
-
 /* Each of these three returns the number of its complaints. */
 static int $net_test_encoding(int vector)
 {
@@ -65,7 +63,7 @@ ${encoding}
 static int $net_test_outputs(int vector)
 {
     int differs = 0;
-${before_outputs}    $NET_PRINTF("vector %d:", vector);
+    $NET_PRINTF("vector %d:", vector);
 ${outputs}
     $NET_PRINTF("\\n");
     return differs ? $net_complain("$net_run") : 0;
@@ -140,6 +138,11 @@ def _flat(rows: Array) -> Array:
     return rows.reshape(len(rows), -1)
 
 
+def _joined(batches: Arrays) -> Array:
+    """For each vector, its arrays one after another."""
+    return np.concatenate([_flat(rows) for rows in batches], axis=1)
+
+
 def _crcs(rows: Array) -> Array:
     little_endian = rows.astype(rows.dtype.newbyteorder("<"))
     return np.array([zlib.crc32(row.tobytes()) for row in little_endian], np.uint32)
@@ -163,18 +166,20 @@ class _Writer:
     def __init__(self, program: Program, vectors: Vectors) -> None:
         self._program = program
         self._vectors = vectors
-        self._arrays: list[str] = []
+        self._definitions: list[str] = []
         self._result = SelfTest()
 
     def _constant(self, name: str, values: Array) -> str:
-        self._arrays.append(constant_array(name, values))
+        self._definitions.append(constant_array(name, values))
         self._result.constant_bytes += values.nbytes
         return name
 
     def _stored_input(self, encoder: Encoder, encoded: Array, differs: Array) -> str:
         """The argument of `net_run` for an input of which some vectors have no raw data."""
         rows = np.where(differs, np.cumsum(differs) - 1, -1).astype(np.int16)
-        self._arrays.append("/* No raw data encodes to these vectors, so the network is given them as they are. */")
+        self._definitions.append(
+            "/* No raw data encodes to these vectors, so the network is given them as they are. */"
+        )
         stored = self._constant(f"$net_test_stored{encoder.number}", _flat(encoded[differs]))
         row = self._constant(f"$net_test_stored_rows{encoder.number}", rows) + "[vector]"
         self._result.encoded_only.update(np.flatnonzero(differs).tolist())
@@ -187,7 +192,7 @@ class _Writer:
         the smallest. Any other is given only the first vector.
         """
         buffer = f"$net_test_input{encoder.number}"
-        self._arrays.append(f"static {c_type(encoder.encoding.dtype)} {buffer}[$NET_INPUT{encoder.number}_SIZE];")
+        self._definitions.append(f"static {c_type(encoder.encoding.dtype)} {buffer}[$NET_INPUT{encoder.number}_SIZE];")
         keeps_readings = encoder.encoding.sensor_shift is not None and len(encoder.entries) > 1
         main_entry = encoder.entries[1 if keeps_readings else 0]
 
@@ -219,54 +224,46 @@ class _Writer:
             expected=self._constant(name, expected),
         )
 
-    def _outputs(self) -> dict[str, str]:
-        """The file's fields that compare and print the outputs, and the further member of its work area."""
-        outputs = [_flat(rows) for rows in self._vectors.outputs]
-        if not self._program.has_own_order:
-            loops = []
-            for index, expected in enumerate(outputs):
-                member = self._program.member(index)
-                loops.append(self._output_loop(f"$net_test_output.{member}", f"$net_test_expected_{member}", expected))
-            return {"outputs": "\n".join(loops), "before_outputs": "", "local_functions": "", "member": ""}
+    def _outputs_as_they_are(self) -> str:
+        loops = []
+        for index, rows in enumerate(self._vectors.outputs):
+            member = self._program.member(index)
+            loops.append(self._output_loop(f"$net_test_output.{member}", f"$net_test_expected_{member}", _flat(rows)))
+        return "\n".join(loops)
 
-        expected = np.concatenate(outputs, axis=1)
+    def _arranged_outputs(self) -> str:
         arrange = "$net_arrange"
-        local_function = ""
         if self._vectors.selections is not None:
             arrange = "$net_test_arrange"
             signature = f"static void {arrange}(const void *output, int32_t *values)"
-            local_function = decode.arranging_function(self._program, self._vectors.selections, signature)
-        return {
-            "outputs": self._output_loop("$net_test_work.values", "$net_test_expected", expected),
-            "before_outputs": indented(f"{arrange}(&$net_test_output, $net_test_work.values);\n"),
-            "local_functions": local_function,
-            "member": f" int32_t values[{expected.shape[1]}];",
-        }
+            self._definitions.append(decode.arranging_function(self._program, self._vectors.selections, signature))
+        loop = self._output_loop("$net_test_work.values", "$net_test_expected", _joined(self._vectors.outputs))
+        return f"{arrange}(&$net_test_output, $net_test_work.values);\n{loop}"
+
+    def _work_area(self) -> str:
+        """The integers and the floats are needed one after the other, so they share their memory."""
+        members = [f"float y[{_joined(self._vectors.dequantized).shape[1]}];"]
+        if self._program.has_own_order:
+            members.append(f"int32_t values[{_joined(self._vectors.outputs).shape[1]}];")
+        return f"static $net_output_t $net_test_output;\nstatic union {{ {' '.join(members)} }} $net_test_work;"
 
     def write(self, encoders: list[Encoder], model_file: bytes) -> SelfTest:
         vectors = self._vectors
         encodings, arguments = zip(*map(self._input, encoders, vectors.inputs))
-        fields = self._outputs()
-        decoded = np.concatenate([_flat(rows) for rows in vectors.dequantized], axis=1).astype(np.float32)
+        outputs = self._arranged_outputs() if self._program.has_own_order else self._outputs_as_they_are()
+        decoded = _joined(vectors.dequantized).astype(np.float32)
         self._constant("$net_test_decoded_crcs", _crcs(decoded))
-        self._arrays.append(
-            "static $net_output_t $net_test_output;\n"
-            f"static union {{ float y[{decoded.shape[1]}];{fields['member']} }} $net_test_work;"
-        )
-        text = fill(
+        self._result.text = fill(
             _FILE,
             count=len(decoded),
-            arrays=paragraphs(self._arrays),
-            local_functions=fields["local_functions"],
+            definitions=paragraphs([*self._definitions, self._work_area()]),
             encoding=indented("\n".join(encodings)),
-            before_outputs=fields["before_outputs"],
-            outputs=indented(fields["outputs"]),
+            outputs=indented(outputs),
             decode="$net_dequantize" if decode.has_host_calls(self._program) else "$net_decode",
             model_check=indented(fill(_MODEL_CHECK, crc=f"{zlib.crc32(model_file):#x}u")) if model_file else "",
             init_condition="" if vectors.starts_afresh else "vector == 0 && ",
             inputs=", ".join(arguments),
         )
-        self._result.text = text.replace("\n\n\n\n", "\n\n")  # where there is no local function
         return self._result
 
 

@@ -59,7 +59,7 @@ def write(program: Program, runtime: Runtime, vectors: selftest.Vectors | None, 
     libraries = "#include <math.h>\n#include <string.h>" if decode.has_host_calls(program) else "#include <string.h>"
     definitions = ['#include "$net.h"', libraries, encoding.definitions, decoding.definitions, runtime.definitions]
     further_files = dict(runtime.files)
-    notes = list(runtime.notes)
+    notes = [*runtime.notes, *(note for encoder in encoders for note in encoder.notes())]
     if vectors is not None:
         test = selftest.self_test(program, encoders, vectors, runtime.model_file)
         declarations.append(selftest.DECLARATION)

@@ -4,7 +4,7 @@ import math
 
 from bittrue.exporter.firmware.c_text import as_plain_text, comment, fill, indented, paragraphs, wrapped
 from bittrue.exporter.firmware.program import DeviceOutput, Program, Runtime
-from bittrue.files import sizes_text
+from bittrue.files import UnsupportedError, listing, sizes_text
 from bittrue.files.tflite.model import Network
 from bittrue.targets.tflite_micro.arena.allowance import allowance_bytes, measured_bytes
 from bittrue.targets.tflite_micro.arena.kernels import Core
@@ -141,10 +141,22 @@ def _arena_macro(network: Network) -> tuple[str, str]:
     return "\n".join([comment(remark), *lines]), note
 
 
-def _run_file(program: Program, network: Network, build: MicroBuild) -> str:
+def _resolver_methods(network: Network, build: MicroBuild) -> list[str]:
     subgraphs = (network, *network.further_subgraphs)
-    kinds = sorted({operator.kind for graph in subgraphs for operator in graph.operators})
-    registrations = [f"if (resolver->{resolver_method(kind)}() != kTfLiteOk) return $NET_FAILED;" for kind in kinds]
+    kinds = {operator.kind for graph in subgraphs for operator in graph.operators}
+    missing = sorted(kinds & build.missing_operators)
+    if missing:
+        raise UnsupportedError(
+            f"the file needs {listing(missing)}, which the device {build.name} lacks. Build with a newer copy of "
+            "tflite-micro, and give --device tflite-micro."
+        )
+    own_methods = dict(build.own_methods)
+    return [own_methods.get(kind, resolver_method(kind)) for kind in sorted(kinds)]
+
+
+def _run_file(program: Program, network: Network, build: MicroBuild) -> str:
+    methods = _resolver_methods(network, build)
+    registrations = [f"if (resolver->{method}() != kTfLiteOk) return $NET_FAILED;" for method in methods]
     variables = _variable_count(network)
     construction = fill(_CONSTRUCTION_WITH_VARIABLES, count=variables) if variables else _PLAIN_CONSTRUCTION
     input_copies = [
@@ -159,7 +171,7 @@ def _run_file(program: Program, network: Network, build: MicroBuild) -> str:
     return fill(
         _RUN_FILE,
         headers=build.header_folder,
-        operator_count=len(kinds),
+        operator_count=len(methods),
         registrations=indented("\n".join(registrations)),
         construction=indented(construction),
         allocation_arguments=build.allocation_arguments,

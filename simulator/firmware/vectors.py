@@ -14,6 +14,7 @@ from bittrue.simulator.golden.header import chip_outputs
 from bittrue.simulator.golden.model_check import check_model
 from bittrue.simulator.golden.store import GoldenSet
 from bittrue.targets.max7800x.described import Described
+from bittrue.targets.tflite_micro.target import BUILDS
 
 
 def read_set(folder: Path) -> GoldenSet:
@@ -24,11 +25,21 @@ def read_set(folder: Path) -> GoldenSet:
     return store.read(folder)
 
 
+def _require_same_device(golden: GoldenSet, model: Model) -> None:
+    recorded = golden.manifest["options"]["device"]
+    if recorded == model.target.name:
+        return
+    remedy = "Record one with bittrue golden record."
+    if recorded in BUILDS and model.target.name in BUILDS:
+        remedy += f" If it is this file's, and the board computes as {recorded}, add --device {recorded} instead."
+    raise InputError(
+        f"{golden.folder}: is not a set of this model: it was recorded for {recorded}, and the model is for "
+        f"{model.target.name}. {remedy}"
+    )
+
+
 def _difference(golden: GoldenSet, model: Model) -> str | None:
     """The first thing that shows the set not to be this model's."""
-    recorded_device = golden.manifest["options"]["device"]
-    if recorded_device != model.target.name:
-        return f"it was recorded for {recorded_device}, and the model is for {model.target.name}"
     if golden.input_shapes != model.input_shapes:
         return f"its inputs have the shapes {golden.input_shapes}, and the model's {model.input_shapes}"
     if golden.is_sequence and not model.has_state:
@@ -55,6 +66,7 @@ def _dequantized(job: Job, outputs: Arrays) -> Arrays:
 
 
 def vectors_of(golden: GoldenSet, job: Job) -> Vectors:
+    _require_same_device(golden, job.model)
     starts_afresh = job.model.has_state and not golden.is_sequence
     difference = _difference(golden, job.model)
     if difference is None:

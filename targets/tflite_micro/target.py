@@ -26,6 +26,7 @@ _OF_TWO_OPERANDS = frozenset({"ADD", BROADCAST_ADD, "SUB", "MUL", BROADCAST_MUL,
 _WITH_A_PRECISION = _WITH_WEIGHTS | _OF_TWO_OPERANDS | {"RELU", "LEAKY_RELU", "HARD_SWISH", "BATCH_MATMUL"}
 # By the sources, these follow TFLITE_SINGLE_ROUNDING too. They were not checked against such a build.
 _PRESUMED_TO_ROUND_ONCE = frozenset({"BATCH_MATMUL", "SQUARED_DIFFERENCE", "ABS", "RSQRT", "SUM", "ADD_N", "CUMSUM"})
+_NOT_IN_OLDER_COPIES = frozenset({"DYNAMIC_UPDATE_SLICE", "EMBEDDING_LOOKUP", "REVERSE_V2"})
 
 
 class MeanKernel(enum.Enum):
@@ -58,10 +59,12 @@ class MicroBuild(Target):
     first_scale_only: frozenset[str] = frozenset()  # the kernels that take channel 0's weight scale for all channels
     ignored_options: frozenset[tuple[str, str]] = frozenset()  # each is an operator's kind, and the option's name
     mean_kernel: MeanKernel = MeanKernel.ONE_MULTIPLIER
-    missing_operators: frozenset[str] = frozenset()  # of those that `convert` writes
-    # For generated C++: where its headers are, and what its AllocateTensors takes.
+    missing_operators: frozenset[str] = frozenset()  # of those that bittrue reads
+    # For generated C++: where its headers are, what its AllocateTensors takes, and pairs of an operator's kind and
+    # the resolver's method, where that has another name than in tflite-micro.
     header_folder: str = "tensorflow/lite"
     allocation_arguments: str = ""
+    own_methods: tuple[tuple[str, str], ...] = ()
 
     def arithmetic(self, kernel: str) -> Arithmetic:
         precision = np.float32 if kernel in self.float32_multipliers else np.float64
@@ -104,16 +107,17 @@ ARDUINO = MicroBuild(
         {("RESIZE_NEAREST_NEIGHBOR", "halfPixelCenters"), ("TRANSPOSE_CONV", "fusedActivationFunction")}
     ),
     mean_kernel=MeanKernel.FLOAT,
-    missing_operators=frozenset({"BATCH_MATMUL"}),
+    missing_operators=_NOT_IN_OLDER_COPIES | {"BATCH_MATMUL", "REDUCE_MIN"},
 )
 EDGE_IMPULSE = replace(
     ARDUINO,
     name="edge-impulse",
     float32_multipliers=ARDUINO.float32_multipliers - {"SUB", "RELU"},
     mean_kernel=MeanKernel.FLOAT_UNLESS_IMAGE,
-    missing_operators=frozenset(),
+    missing_operators=_NOT_IN_OLDER_COPIES,
     header_folder="edge-impulse-sdk/tensorflow/lite",
     allocation_arguments="true",
+    own_methods=(("UNIDIRECTIONAL_SEQUENCE_LSTM", "AddUnidirectionalSequenceLstm"),),
 )
 BUILDS = {
     build.name: build

@@ -23,13 +23,17 @@ pytestmark = [c.needs_compiler, pytest.mark.filterwarnings("ignore::bittrue.Bitt
 ONE_NUMBER = OutputDecoding((1,), 1.0)
 
 
-def compiled(folder, inputs, outputs=(ONE_NUMBER,), output_type="int8", options=()):
+def sources_of(inputs, outputs=(ONE_NUMBER,), output_type="int8"):
     """The C of an encoding that no model has."""
     encoding = Encoding(tuple(inputs), tuple(outputs))
     tensors = tuple(DeviceOutput(output_type, math.prod(y.shape), "a tensor") for y in outputs)
     selections = tuple(ModelOutput(Selection.whole(y.shape, index)) for index, y in enumerate(outputs))
     program = Program("a test", encoding, tensors, selections, has_own_order=False)
-    for name, text in sources.write(program, Runtime("", "", {}, "a tensor"), None, "net").files.items():
+    return sources.write(program, Runtime("", "", {}, "a tensor"), None, "net")
+
+
+def compiled(folder, inputs, outputs=(ONE_NUMBER,), output_type="int8", options=()):
+    for name, text in sources_of(inputs, outputs, output_type).files.items():
         (folder / name).write_text(text)
     return c.library(folder, options=options)
 
@@ -79,6 +83,11 @@ SENSORS = [
     InputEncoding((65536,), 0.003, ties="away", sensor=Sensor("int16", 1 / 32768)),
     InputEncoding((2, 65536), [0.003, 0.5], sensor=Sensor("int16", [1 / 32768, -1e-4], 0.1)),
     InputEncoding((65536,), 1 / 32768, ties="away", dtype="int16", sensor=Sensor("int16", 1 / 32768)),
+    # These have too many levels for a threshold each.
+    InputEncoding((65536,), 2**-14, ties="away", dtype="int16", sensor=Sensor("int16", 1 / 32767)),
+    InputEncoding((65536,), 2**-15, ties="away", dtype="int16", sensor=Sensor("uint16", 1 / 30000, -0.7)),
+    InputEncoding((2, 65536), 2**-12, ties="away", dtype="int16", sensor=Sensor("int16", [-3e-4, 7e3], [0.1, 2.0])),
+    InputEncoding((20, 65536), 0.003, zero_point=5, sensor=Sensor("int16", [1.0123e-4 + k / 7e5 for k in range(20)])),
 ]
 
 
@@ -91,13 +100,26 @@ def test_every_reading_of_a_sensor_is_encoded_as_its_float_is(tmp_path):
             readings[0, 1] = np.roll(readings[0, 1], 5)
         expected = c.flat([encoding(encoding.real(readings))])
         c.assert_same_bits(encoded_in_c(built[f"net_encode{index}_sensor"], encoding, readings), expected)
-        if len(encoding.shape) > 1:
+        if encoding.shape[0] <= 4:
             pixels = np.moveaxis(readings, 1, -1)
             c.assert_same_bits(encoded_in_c(built[f"net_encode{index}_interleaved"], encoding, pixels), expected)
 
     text = (tmp_path / "net.c").read_text()
     body = text[text.index("void net_encode1_sensor") :].partition("\n}")[0]
     assert "float" not in body and "net_quantize" not in body
+
+
+def test_a_sensor_that_gets_no_function_is_named():
+    # Every other reading is a tie, and the negative ones round downwards.
+    encoding = InputEncoding((4,), 2.0, ties="away", dtype="int16", sensor=Sensor("int16", 1.0))
+    written = sources_of([encoding])
+    assert "net_encode_sensor" not in written.files["net.h"]
+    assert "There is no net_encode_sensor" in written.notes[0]
+
+
+def test_the_name_of_a_call_that_is_left_out_stays_in_its_comment(tmp_path):
+    compiled(tmp_path, ENCODINGS[:1], [OutputDecoding((1,), 1.0, left_out=("a */ b $net é",))])
+    assert "goes on with a _/ b _net _." in (tmp_path / "net.h").read_text(encoding="ascii")
 
 
 @pytest.mark.parametrize("options", [(), c.RECKLESS], ids=["plain", "reckless"])

@@ -308,6 +308,19 @@ def test_a_softmax_in_the_models_own_code_is_labelled_as_left_out(tmp_path):
     assert not result.exact and "STOPS EARLY" in (tmp_path / "net.h").read_text()
 
 
+def test_a_model_that_ends_in_a_softmax_is_tested_up_to_there(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = small_net(lambda y: y.softmax(1))
+    x = noise(1, 3, 8, 8)
+    bittrue.golden.record(model, x, "set", vectors=2)
+    bittrue.describe(model, x, "chip")
+    bittrue.firmware(model, "c", example=x, golden="set")
+    status, log = simulated_board(tmp_path / "c", "chip/network.yaml", "chip/quantized.pth.tar", (3, 8, 8)).self_test()
+    assert status == 0, log
+    (tmp_path / "log.txt").write_text(log)
+    assert bittrue.golden.check("set", outputs="log.txt")
+
+
 def test_a_description_beside_the_model_is_used_if_it_is_the_models(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     model = detector.write(tmp_path, "inside an instance")

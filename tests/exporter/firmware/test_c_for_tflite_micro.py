@@ -175,6 +175,33 @@ def test_a_set_of_another_model_is_refused(here, cli):
     assert not Path("c").exists()
 
 
+def test_the_remedy_for_a_set_of_another_build_works(here, cli):
+    stored = DATA / "release-d5b9320" / "converted"
+    command = ["firmware", stored / "tflite-micro", "--golden", stored / "tflite-micro-set", "-o", "c"]
+    assert "add --device tflite-micro-2026-10" in cli(*command, status=2).err
+    cli(*command, "--device", "tflite-micro-2026-10")
+
+
+def test_a_report_never_replaces_a_file_of_the_set(here, cli):
+    cli("golden", "record", "net.tflite", "--vectors", 1, "-o", "set")
+    command = ["firmware", "net.tflite", "--golden", "set", "-o", "c", "--force"]
+    assert "is a file of the golden set" in cli(*command, "--json", "set/golden.json", status=2).err
+    cli(*command, "--json", "set/report.json")
+
+
+def test_the_resolver_suits_the_older_copies(here, cli):
+    for device in ("arduino", "edge-impulse"):
+        Path("net.tflite").write_bytes(more_operators.seeded_file("REVERSE_V2", "int8", 0))
+        refusal = cli("firmware", "net.tflite", "--device", device, "-o", "c", status=2).err
+        assert f"needs REVERSE_V2, which the device {device} lacks" in refusal
+    assert not Path("c").exists()
+
+    Path("net.tflite").write_bytes(np.load(DATA / "stateful-operators.npz")["lstm-int8-9/model"].tobytes())
+    for device, ending in {"arduino": "LSTM", "edge-impulse": "Lstm"}.items():
+        cli("firmware", "net.tflite", "--device", device, "-o", "c")
+        assert f"AddUnidirectionalSequence{ending}()" in Path("c/net_run.cpp").read_text()
+
+
 def test_only_unchanged_files_are_replaced(here, cli):
     cli("golden", "record", "net.tflite", "--vectors", 2, "-o", "set")
     cli("firmware", "net.tflite", "--golden", "set", "-o", "c", "--json", "report.json")
