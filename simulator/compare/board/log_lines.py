@@ -36,6 +36,7 @@ _NAMES_KNOWN_ANSWERS = re.compile(r"\b(golden|ref|reference|want|wanted)\b")
 _LARGEST_LIKE_A_BANNER = 2  # many a banner line ends in so many numbers
 # As tflite-micro's examples and its tests report a failure, and a verdict that stands alone.
 _FAILURE = re.compile(r"(Invoke|AllocateTensors)(\(\))? failed|SOME TESTS FAILED|^\W*FAIL(ED)?\W*$")
+_PASSED = "*** PASS ***"  # the last line of the self-test that bittrue firmware writes
 
 HOW_TO_PRINT = "Print each result as `vector N:` and its values, with N from 0."
 
@@ -202,6 +203,15 @@ def _lines_of_numbers(texts: Sequence[str], size: int) -> Iterator[Line]:
             yield head
 
 
+def _without_later_remarks(all_series: Sequence[_Series], texts: Sequence[str]) -> list[_Series]:
+    """After numbered vectors and their verdict, a new kind of line holds results only if its label says so."""
+    verdicts = [number for number, text in enumerate(texts, start=1) if _as_printed(text) == _PASSED]
+    earlier = [series for series in all_series if verdicts and series.lines[0].number < verdicts[-1]]
+    if not any(series.is_called_results and series.lines[0].vector is not None for series in earlier):
+        return list(all_series)
+    return [series for series in all_series if series in earlier or series.names_results]
+
+
 def _candidates(all_series: Sequence[_Series], wanted: Wanted) -> list[_Series]:
     """Those that have a whole output in one block. Failing that, those whose labels say that they are results."""
     whole = [series for series in all_series if series.longest_block >= max(wanted.sizes)]
@@ -248,7 +258,7 @@ def result_lines(path: Path, texts: Sequence[str], wanted: Wanted) -> list[Line]
         key = _key_of(line.label)
         if "expect" not in key:  # a board that prints its known answers has not thereby computed them
             by_key.setdefault(key, _Series(key)).lines.append(line)
-    candidates = _candidates(list(by_key.values()), wanted)
+    candidates = _candidates(_without_later_remarks(list(by_key.values()), texts), wanted)
     if not candidates:
         return []
     lines = _choose(path, candidates, wanted).lines

@@ -63,6 +63,22 @@ def test_the_self_test_passes_and_prints_what_golden_check_reads(name, state, he
     cli("golden", "check", "set", "--outputs", "c/log.txt")
 
 
+def test_what_an_application_prints_after_the_self_test_is_no_result(here, cli):
+    cli("golden", "record", "net.tflite", "--vectors", 2, "-o", "set")
+    cli("firmware", "net.tflite", "--golden", "set", "-o", "c")
+    assert self_test(Program(here / "c"), "net.tflite") == 0
+    log = Path("c/log.txt").read_text()
+    zeros = " 0" * len(log.splitlines()[0].split()[2:])
+    for text, status in {
+        f"{log}histogram:{zeros}\n": 0,
+        f"{log}vector 1:{zeros}\n": 1,
+        f"{log}output:{zeros}\n": 2,
+        log.replace("*** PASS", f"got:{zeros}\n*** PASS"): 2,
+    }.items():
+        Path("log.txt").write_text(text)
+        cli("golden", "check", "set", "--outputs", "log.txt", status=status)
+
+
 def edit(path, old, new):
     text = Path(path).read_text()
     assert re.search(old, text)
