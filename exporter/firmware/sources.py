@@ -42,7 +42,7 @@ class Sources:
 
 
 def _notes_on(test: selftest.SelfTest, count: int) -> list[str]:
-    notes = [f"The self-test's {count} vectors take {test.constant_bytes:,} bytes of flash."]
+    notes = [f"The self-test's {count} vector(s) take {test.constant_bytes:,} bytes of flash."]
     if test.encoded_only:
         notes.append(
             f"No raw data encodes to vector {listing(sorted(test.encoded_only))}. For those, the self-test checks the "
