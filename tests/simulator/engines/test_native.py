@@ -5,6 +5,7 @@ import functools
 import os
 import pickle
 import signal
+import sys
 import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -305,7 +306,7 @@ def test_a_copy_outlives_the_simulator():
         assert_same(duplicate(bittrue.Simulator(model)).run(x), expected)
 
 
-@pytest.mark.skipif(not os.path.isdir("/proc/self/task"), reason="counts threads as Linux lists them")  # noqa: PTH112
+@pytest.mark.skipif(sys.platform != "linux", reason="counts threads as Linux lists them")
 @pytest.mark.filterwarnings("ignore:.*fork")
 @pytest.mark.parametrize("count", [1, 7], ids=["layers", "batch"])
 def test_a_forked_process_gets_threads_of_its_own(count):
