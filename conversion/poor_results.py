@@ -49,7 +49,8 @@ def _sudden_drop(result: Conversion) -> str | None:
 
 def _table_that_loses_the_signal(result: Conversion, family: TargetFamily) -> str | None:
     first_poor = next((name for name, ratio in result.noise.items() if ratio < POOR_DECIBELS), None)
-    if first_poor is None or first_poor != _sudden_drop(result):
+    first_layer = next(iter(result.noise), None)
+    if first_poor is None or first_poor not in (first_layer, _sudden_drop(result)):
         return None
     return first_poor if result.types.get(first_poor) == family.type_of_tables else None
 

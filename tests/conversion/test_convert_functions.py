@@ -173,6 +173,12 @@ def test_a_function_with_a_pole_among_its_operands_is_refused(function):
         bittrue.convert(between_layers(function), [torch.randn(64, *IMAGE)], "tflite-micro")
 
 
+def test_a_pole_among_the_inputs_is_refused():
+    model = net(lambda m, x: m.a(x / x.flip(1)), same())
+    with pytest.raises(bittrue.BittrueError, match="divisor comes near zero"):
+        bittrue.convert(model, [torch.randn(64, *IMAGE)], "tflite-micro")
+
+
 @pytest.mark.parametrize("function", [lambda y: y / (y.flip(1).abs() + 0.1), lambda y: y.sin() / y])
 def test_a_quotient_without_a_pole_converts(function):
     assert bittrue.convert(between_layers(function), [torch.randn(64, *IMAGE)], "tflite-micro").snr[0] > 20
