@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+_IS_BEFORE_2_4 = torch.__version__ < "2.4"  # each comparison parses both versions, which is slow
+
 
 def is_exporting() -> bool:
     """Whether `torch.export` is at work. Before 2.6, nothing tells."""
@@ -12,7 +14,7 @@ def is_exporting() -> bool:
 
 
 def is_autocast_enabled(device_type: str) -> bool:
-    if torch.__version__ >= "2.4":
+    if not _IS_BEFORE_2_4:
         return torch.is_autocast_enabled(device_type)
     return torch.is_autocast_cpu_enabled() if device_type == "cpu" else torch.is_autocast_enabled()
 
@@ -24,4 +26,4 @@ def torchscript_options() -> dict[str, Any]:
 
 def hides_lone_indices() -> bool:
     """Whether a function mode misses `x[i]` where `i` is no tuple. Only the kernels underneath show."""
-    return torch.__version__ < "2.4"
+    return _IS_BEFORE_2_4

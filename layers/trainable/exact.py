@@ -89,29 +89,33 @@ def pad(x: Tensor, widths: ops.Widths, value: float = 0) -> Tensor:
     return functional.pad(x, sides, value=value) if any(sides) else x
 
 
-def _convolve(op: ops.Conv, x: Tensor, weight: Tensor) -> Tensor:
+def _convolve(op: ops.Conv, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """oneDNN writes past a buffer in the backward pass of a strided 1x1 convolution whose channels lie last in memory.
 
     So the stride is taken first, and the image is laid out plainly, as in simulate mode.
     """
     stride = op.stride
-    if max(op.kernel) == 1:
+    padding = [before for before, _ in op.padding]
+    if max(op.kernel) == 1 or any(before != after for before, after in op.padding):
+        x = pad(x, op.padding)
+        padding = [0] * len(stride)
+    if max(op.kernel) == 1 and max(stride) > 1:
         x = x[:, :, :: stride[0]] if len(stride) == 1 else x[:, :, :: stride[0], :: stride[1]]
         stride = (1,) * len(stride)
     channels_first = x.flatten().view(x.shape)  # unlike `contiguous`, this also settles the strides of axes of size 1
     convolve = functional.conv1d if len(op.kernel) == 1 else functional.conv2d
-    return convolve(channels_first, weight, None, stride, 0, op.dilation, op.groups)
+    return convolve(channels_first, weight, bias, stride, padding, op.dilation, op.groups)
 
 
-def sums_of_products(op: ops.Weighted, x: Tensor, weight: Tensor) -> Tensor:
-    """Without the bias, in the float type of both operands. `weight` has the layout of the operation's own."""
+def sums_of_products(op: ops.Weighted, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """In the float type of the operands. `weight` has the layout of the operation's own."""
     centred = x - op.input_zero if op.input_zero else x
     if isinstance(op, ops.ConvTranspose):
         inputs_first = weight.unflatten(0, (op.groups, -1)).transpose(1, 2).flatten(0, 1)
-        return functional.conv_transpose2d(centred, inputs_first, None, 2, op.padding, 1, op.groups)
+        return functional.conv_transpose2d(centred, inputs_first, bias, 2, op.padding, 1, op.groups)
     if isinstance(op, ops.Conv):
-        return _convolve(op, pad(centred, op.padding), weight)
-    return functional.linear(centred, weight)
+        return _convolve(op, centred, weight, bias)
+    return functional.linear(centred, weight, bias)
 
 
 def sums_are_exact_in_float32(op: ops.Weighted, operand: ops.Value, device: torch.device) -> bool:

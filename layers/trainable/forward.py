@@ -1,7 +1,7 @@
 """One pass through a graph in torch: exact values, and beside them floats that carry straight-through gradients."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 from bittrue.graph import ops, slopes
 from bittrue.graph.graph import Graph, Node
 from bittrue.layers.arithmetic import kernels
-from bittrue.layers.trainable import exact, smooth
+from bittrue.layers.trainable import exact, in_floats, smooth
 
 _GIVE_AN_INDEX = ("ARG_MAX", "ARG_MIN")
 
@@ -18,11 +18,21 @@ _GIVE_AN_INDEX = ("ARG_MAX", "ARG_MIN")
 TrainedFields = Mapping[tuple[str, str], Tensor]
 
 
-class Signal(NamedTuple):
-    """A tensor of the graph."""
+class Signal:
+    """A tensor of the graph. `real` has its values in float32, if a gradient flows through them."""
 
-    exact: Tensor  # int64, or float32 where the graph has floats
-    real: Tensor | None = None  # the same values in float32, if a gradient flows through them
+    def __init__(self, exact: Tensor | None, real: Tensor | None = None) -> None:
+        """`exact` may be left out for integers that `real` holds exactly."""
+        self._exact = exact
+        self.real = real
+
+    @property
+    def exact(self) -> Tensor:
+        """In int64, or in float32 where the graph has floats."""
+        if self._exact is None:
+            assert self.real is not None
+            self._exact = self.real.detach().long()
+        return self._exact
 
     def as_float(self) -> Tensor:
         return self.exact.float() if self.real is None else self.real
@@ -78,7 +88,8 @@ class ForwardPass:
         self._graph = graph
         self._trained = trained or {}
         self._leak = leak
-        self._device = inputs[0].exact.device
+        self._first_input = inputs[0].exact
+        self._device = self._first_input.device
         self.signals = dict(zip(graph.inputs, inputs, strict=True))  # by name, all that is computed so far
 
     def _field(self, node: Node, name: str, constant: Tensor) -> Tensor:
@@ -119,9 +130,19 @@ class ForwardPass:
             return smooth.table_of_two(op, operands[0].exact, *(self.signals[name].as_float() for name in pair))
         return smooth.RULES[type(op)](op, *(x.as_float() for x in operands))
 
+    def _can_take_shortcut(self, node: Node, operands: list[Signal]) -> bool:
+        is_trained = (node.name, "weight") in self._trained or (node.name, "bias") in self._trained
+        has_gradient = any(x.real is not None for x in operands) and not self._is_a_decision(node)
+        return has_gradient and not is_trained and in_floats.suits(self._graph, node, self._device)
+
     def _compute(self, node: Node) -> Tensor | None:
         op = node.op
         operands = [self.signals[name] for name in node.inputs]
+        level: Tensor | None
+        if self._can_take_shortcut(node, operands):
+            level, result = in_floats.compute(op, [x.as_float() for x in operands], self._leak)
+            self.signals[node.name] = Signal(None, result)
+            return level
         if isinstance(op, ops.Weighted):
             result, level = self._weighted(node, op, operands[0])
         else:
@@ -135,7 +156,7 @@ class ForwardPass:
 
     def compute(self, node: Node) -> Tensor:
         """Add the node's result to `signals`, and return its level. A node without a gradient returns its result."""
-        with kernels.plain_sums(self.signals[node.inputs[0]].exact):
+        with kernels.plain_sums(self._first_input):
             level = self._compute(node)
         return self.signals[node.name].exact if level is None else level
 
@@ -151,7 +172,7 @@ class ForwardPass:
             if name not in kept:
                 dropped_after.setdefault(reader, []).append(name)
 
-        with kernels.plain_sums(next(iter(self.signals.values())).exact):
+        with kernels.plain_sums(self._first_input):
             for node in self._graph.nodes:
                 self._compute(node)
                 for name in dropped_after.get(node.name, ()):

@@ -102,7 +102,7 @@ def _average(op: ops.Pool, x: Tensor, counts: Array) -> Tensor:
 def _pool(op: ops.Pool, x: Tensor) -> Tensor:
     if op.kind == "max":
         return kernels.max_pool(op, exact.pad(x, op.widths, -torch.inf))
-    return _average(op, x, op.counts(ops.Value(tuple(x.shape[1:]))))
+    return _average(op, x, op.counts(ops.Value(tuple(x.shape[1:])))) if op.padding else kernels.mean_pool(op, x)
 
 
 def _float_average(op: ops.FloatAverage, x: Tensor) -> Tensor:

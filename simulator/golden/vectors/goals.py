@@ -2,7 +2,7 @@
 
 A *goal* is a corner of one node that no input has reached so far: a saturation limit, a rounding tie or a negative
 average. Or it is a value other than zero in the node's *silent* channels, which have given nothing else so far.
-Goals are judged by the node's *level*: its result just before it is floored and saturated, in steps of that result.
+Goals are judged by the node's *level*: its result just before it is rounded and saturated, in steps of that result.
 """
 
 import math
@@ -41,8 +41,13 @@ class Goal:
     def _rescale(self) -> ops.Rescale:
         return faults.rescale_of(self.node.op) or _UNSHIFTED
 
+    def _to_be_floored(self, level: Tensor) -> Tensor:
+        """A shift rounds by adding a half and flooring."""
+        return level + 0.5 if self._rescale.half else level
+
     def margins(self, level: Tensor) -> Tensor:
         """For each value, by how many steps it is past the corner. That is negative while it falls short."""
+        level = self._to_be_floored(level)
         lowest, highest = self._rescale.limits
         if self.kind == LOWER:
             return lowest - level - _JUST_BELOW
@@ -59,10 +64,15 @@ class Goal:
         return margins.reshape(*margins.shape[:2], -1).max(2).values
 
     def is_reached(self, level: Tensor) -> Tensor:
-        """For each input. A tie counts if the two ways to round it give different results."""
+        """For each input. A tie counts if the two ways to round it give different results.
+
+        For any other goal, the `extremes` of the level will do.
+        """
         if self.kind == TIE:
             lowest, highest = self._rescale.limits
-            is_tie = (level % 2 == 1) & (level > lowest) & (level <= highest)
+            level = self._to_be_floored(level)
+            is_odd = (level * 0.5).floor_().mul_(2).add_(1) == level  # this is faster than a remainder
+            is_tie = is_odd & (level > lowest) & (level <= highest)
             return is_tie.flatten(1).any(1)
         reached_channels = self.channel_margins(level) >= 0
         if self.silent is not None:
@@ -78,6 +88,12 @@ class Goal:
         return margin.clamp(max=_CORNER_OVERSHOOT)
 
 
+def extremes(level: Tensor) -> Tensor:
+    """The lowest and the highest value in each channel of each input. One of the two has the largest margin."""
+    by_channel = level.reshape(*level.shape[:2], -1)
+    return torch.stack([by_channel.amin(2), by_channel.amax(2)], dim=2)
+
+
 def levels_for(goals: Sequence[Goal], graph: Graph, inputs: Sequence[Tensor], leak: float) -> dict[str, Tensor]:
     """By name, the levels of the goals' nodes, with gradients for the inputs.
 
@@ -89,8 +105,7 @@ def levels_for(goals: Sequence[Goal], graph: Graph, inputs: Sequence[Tensor], le
     for node in graph.needed_for(names):
         level = forward.compute(node)
         if node.name in names:
-            rescale = faults.rescale_of(node.op) or _UNSHIFTED
-            levels[node.name] = level + 0.5 if rescale.half else level  # a shift rounds by adding a half and flooring
+            levels[node.name] = level
     return levels
 
 

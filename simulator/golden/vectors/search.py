@@ -17,7 +17,7 @@ from bittrue.graph.graph import Graph
 from bittrue.layers.capture.running import torch_threads
 from bittrue.simulator.golden.vectors.faults import LOWER, TIE, UPPER
 from bittrue.simulator.golden.vectors.findings import Findings
-from bittrue.simulator.golden.vectors.goals import CHANNELS, Goal, levels_for, open_goals
+from bittrue.simulator.golden.vectors.goals import CHANNELS, Goal, extremes, levels_for, open_goals
 
 _ROWS = 8  # of the batch that climbs
 _STEPS = 40  # in a round
@@ -81,8 +81,9 @@ class _Search:
     def _keep_reached(self, inputs: list[Tensor], levels: dict[str, Tensor]) -> list[_Pursuit]:
         """Keep the rows that reach a goal, and close those goals. Returns each goal with the first row to reach it."""
         reached = []
+        ends = {name: extremes(levels[name].detach()) for name in {goal.node.name for goal in self.goals}}
         for goal in list(self.goals):
-            level = levels[goal.node.name].detach()
+            level = levels[goal.node.name].detach() if goal.kind == TIE else ends[goal.node.name]
             rows = goal.is_reached(level).nonzero().flatten().tolist()
             if rows:
                 reached.append(_Pursuit(rows[0], goal))
