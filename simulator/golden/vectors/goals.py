@@ -81,11 +81,11 @@ class Goal:
 
     def objective(self, level: Tensor, channel: int | None) -> Tensor:
         """What to maximize for one input: the margin in one channel, or with None in the best."""
-        margins = self.channel_margins(level[None])[0]
         if self.silent is not None:
-            return margins[self.silent].clamp(max=_CHANNEL_OVERSHOOT).sum()
-        margin = margins.max() if channel is None else margins[channel % len(margins)]
-        return margin.clamp(max=_CORNER_OVERSHOOT)
+            return self.channel_margins(level[None, self.silent]).clamp(max=_CHANNEL_OVERSHOOT).sum()
+        if channel is None:
+            channel = int(self.channel_margins(extremes(level.detach()[None])).argmax())
+        return self.margins(level[channel % len(level)]).flatten().max(0).values.clamp(max=_CORNER_OVERSHOOT)
 
 
 def extremes(level: Tensor) -> Tensor:

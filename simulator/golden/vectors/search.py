@@ -48,7 +48,9 @@ def _copy_of_row(inputs: list[Tensor], row: int) -> list[Tensor]:
 
 def _gradients(pursuits: list[_Pursuit], levels: dict[str, Tensor], inputs: list[Tensor]) -> tuple[Tensor, ...]:
     """Of the sum of all objectives, for each of the model's inputs."""
-    rows = {name: level.unbind() for name, level in levels.items()}
+    if not pursuits:
+        return tuple(map(torch.zeros_like, inputs))
+    rows = {name: levels[name].unbind() for name in dict.fromkeys(pursuit.goal.node.name for pursuit in pursuits)}
     objectives = [
         pursuit.goal.objective(rows[pursuit.goal.node.name][pursuit.row], pursuit.channel) for pursuit in pursuits
     ]
@@ -127,9 +129,10 @@ class _Search:
             if not self.goals:
                 return
             self._replace_closed_goals(pursuits)
-            gradients = _gradients([*pursuits, *held], levels, inputs)
             stride = _LAST_STRIDE + (_FIRST_STRIDE - _LAST_STRIDE) * (1 - step / _STEPS) ** 2
             tie_rows = [pursuit.row for pursuit in pursuits if pursuit.goal.kind == TIE]
+            climbing = [pursuit for pursuit in (*pursuits, *held) if pursuit.row not in tie_rows]
+            gradients = _gradients(climbing, levels, inputs)
             for position, velocity, gradient in zip(positions, velocities, gradients):
                 self._move(position, velocity, gradient, stride, tie_rows)
 
