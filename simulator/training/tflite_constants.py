@@ -15,6 +15,7 @@ from bittrue.layers.trainable.stored import Rounded, Stored, Use, bias_for, is_a
 
 _GATES = ("input", "forget", "cell", "output")
 _BIAS_BITS = {"int16": 16, "int32": 32, "int64": 48}  # the kernels multiply no more than 48
+_TABLE_POSITIONS = {"GATHER": 0, "GATHER_ND": 0, "EMBEDDING_LOOKUP": 1}  # the other operand has the indices
 _WEIGHT_LIMITS = {"int4": (-8, 7), "int8": (-127, 127), "int16": (-32767, 32767)}
 
 
@@ -65,10 +66,8 @@ def _batch_matmul(operator: Operator, layer: Layer) -> _Layout:
     return _one_layer(operator, lambda positions: positions.reshape(matrix_shape).transpose(order))
 
 
-def _embeddings(operator: Operator, table_position: int) -> _Layout:
-    table, indices = _operand(operator, table_position), _operand(operator, 1 - table_position)
-    if table.data is None or indices.data is not None:
-        return [], []
+def _embeddings(operator: Operator, _: Layer) -> _Layout:
+    table = _operand(operator, _TABLE_POSITIONS[operator.kind])
     return [_Weights("weight", table, None)], [_Field(ops.Table, 0, "values", [table], numbered(table.shape).ravel())]
 
 
@@ -102,19 +101,30 @@ _LAYOUTS: dict[str, Callable[[Operator, Layer], _Layout]] = {
     "TRANSPOSE_CONV": lambda op, _: _one_layer(op, lambda at: at.transpose(0, 3, 1, 2)[..., ::-1, ::-1], first=1),
     "FULLY_CONNECTED": lambda op, _: _one_layer(op, lambda at: at),
     "BATCH_MATMUL": _batch_matmul,
-    "GATHER": lambda op, _: _embeddings(op, 0),
-    "EMBEDDING_LOOKUP": lambda op, _: _embeddings(op, 1),
+    **dict.fromkeys(_TABLE_POSITIONS, _embeddings),
     "UNIDIRECTIONAL_SEQUENCE_LSTM": _lstm,
     "SVDF": _svdf,
 }
+
+
+def _tokens(network: Network) -> set[Tensor | None]:
+    """The inputs, and the int32 tensors that are computed from them with no activation in between."""
+    tokens: set[Tensor | None] = set(network.inputs)
+    for operator in network.operators:
+        if not tokens.isdisjoint(operator.inputs):
+            tokens.update(tensor for tensor in operator.outputs if tensor.dtype == "int32")
+    return tokens
 
 
 def _layouts(network: Network, graph: Graph) -> Iterator[tuple[str, _Layout]]:
     """For the layers whose weights can be trained. No other operator may read those, or it would change with them."""
     layers = {layer.name: layer for layer in graph.layers}
     exact_part = float_tail.without_tail(network)
+    tokens = _tokens(exact_part)
     found = {}
     for index, operator in zip(naming.operator_indices(exact_part), exact_part.operators):
+        if operator.kind in _TABLE_POSITIONS and tokens.isdisjoint(operator.inputs):
+            continue  # a table that activations look up is a function, such as GELU
         if operator.kind in _LAYOUTS:
             (name,) = naming.layer_names(index, operator)
             found[name] = _LAYOUTS[operator.kind](operator, layers[name])
