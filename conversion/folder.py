@@ -36,3 +36,8 @@ def _find_unrecorded(folder: Path) -> dict[str, bool]:
 # One kind for both targets, so that a conversion for one removes the files of the other.
 _FIXED_NAMES = (MODEL, CHECKPOINT, QAT_CHECKPOINT, DESCRIPTION, POLICY, GENERATOR_SAMPLE, TFLITE_MODEL)
 FOLDER = FolderKind("convert", "|".join([*map(re.escape, _FIXED_NAMES), r"sample\d*\.npy"]), _find_unrecorded)
+
+
+def files_in(folder: Path) -> list[Path]:
+    """Those that have a name which a conversion writes."""
+    return sorted(path for path in folder.glob("*") if re.fullmatch(FOLDER.names, path.name) and path.is_file())

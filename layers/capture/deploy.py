@@ -107,6 +107,13 @@ def to_simulate_mode(model: nn.Module, called: set[ChipLayer]) -> None:
             checks.check_integers(layer)
 
 
+def quantized_copy(model: nn.Module) -> nn.Module:
+    """In simulate mode, with integers in every layer, whether it is called or not."""
+    quantized = private_copy(model)
+    to_simulate_mode(quantized, set(chip_layers(quantized).values()))
+    return quantized
+
+
 def _warn_of_changes(training: dict[str, WeightedLayer]) -> None:
     aware = {
         name: x for name, x in training.items() if isinstance(x, QuantizationAwareModule) and x.is_quantization_aware

@@ -22,7 +22,7 @@ from bittrue.graph.model import HoldsModel, Model
 from bittrue.graph.passes import states
 from bittrue.layers.trainable import exact, tail
 from bittrue.layers.trainable.forward import ForwardPass, Signal, TrainedFields, with_value
-from bittrue.layers.trainable.saving import Saver
+from bittrue.layers.trainable.saving import save_file
 from bittrue.layers.trainable.stored import Stored, WeightFile, round_all
 
 
@@ -111,7 +111,6 @@ class Trainable(nn.Module, HoldsModel):
     def __init__(self, file: WeightFile) -> None:
         super().__init__()
         self._file = file
-        self._saver = Saver(file.source)
         self._snapshot: _Snapshot | None = None
         self.reset()
         self.layers = nn.ModuleDict({constant.layer: nn.Module() for constant in file.constants})
@@ -157,10 +156,10 @@ class Trainable(nn.Module, HoldsModel):
     def save(self, path: PathLike, *, force: bool = False) -> Path:
         """Write the model's own kind of file. Only its weights, its biases and their scales differ from the source's.
 
-        Only what this module has saved, and nobody has changed, is replaced, unless `force` is set. The source is
-        never replaced.
+        Unless `force` is set, it replaces only this model with other weights, or what this program has saved there. It
+        never replaces the source, unless this program has saved that.
         """
-        self._saver.write(Path(path), self.content_for(Path(path)), force)
+        save_file(self._file, Path(path), self.content_for(Path(path)), force)
         return Path(path)
 
     def _trained_fields(self, snapshot: _Snapshot, device: torch.device) -> TrainedFields:

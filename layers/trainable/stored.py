@@ -102,6 +102,10 @@ class WeightFile:
         """What is to be saved at this path. A path that does not suit the format is refused."""
         raise NotImplementedError
 
+    def is_alike(self, path: Path) -> bool:
+        """Whether that file differs from this one only in what training can change. It may raise for another format."""
+        raise NotImplementedError
+
 
 def _precise(constant: Stored, parameter: Array) -> Array:
     """In float64. float32 does not hold every bias, so a value that has not moved stands for the file's own."""

@@ -10,6 +10,7 @@ import onnx
 from onnx import numpy_helper
 
 from bittrue.files import InputError
+from bittrue.files.onnx_reading import read_onnx
 from bittrue.files.values import Array
 from bittrue.graph.model import Model
 from bittrue.importer.onnx.quantized.reading import read_quantized
@@ -138,3 +139,13 @@ class OnnxWeights(WeightFile):
         warn_of_new_hazards(self.original, model)
         assert isinstance(model.file, QuantizedOnnxFile)
         return bytes(model.file.model.SerializeToString())
+
+    def _untrained_part(self, file: onnx.ModelProto) -> tuple[object, ...]:
+        """The file's nodes, and the values of those constants of the source that training leaves as they are."""
+        nodes = sorted((node.op_type, *node.output) for node in file.graph.node)
+        stored = _stored_tensors(file.graph)
+        untrained = sorted(_stored_tensors(self._ordered_file.graph).keys() - self._origins.values())
+        return nodes, [numpy_helper.to_array(stored[name]).tobytes() for name in untrained]
+
+    def is_alike(self, path: Path) -> bool:
+        return self._untrained_part(read_onnx(path)) == self._untrained_part(self._ordered_file)

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from bittrue.files import InputError, PathLike, UnsupportedError
+from bittrue.files import InputError, UnsupportedError
 from bittrue.graph.model import Model, settled
 from bittrue.importer.source import Source, kind_of
 from bittrue.layers.base import chip_layers
@@ -21,8 +21,8 @@ _REMEDY = (
     "float model."
 )
 _CHIP_REMEDY = (
-    "A MAX7800x model trains as its own chip layers: load its trained checkpoint (a conversion's is qat.pth.tar) into "
-    "the module of its model file. Or give what bittrue.convert returns, as a whole."
+    "A MAX7800x model trains as its own chip layers: load its trained checkpoint into the module of its model file. "
+    "For a conversion, give the path of its folder, or what bittrue.convert returns as a whole."
 )
 
 
@@ -39,10 +39,9 @@ def _of_loaded(model: Model) -> Trainable:
     )
 
 
-def open_file(path: PathLike, example: Any, device: str | int | None, sequence: bool | None) -> Trainable:
-    source = Source(path, None, device, sequence=sequence)
+def open_file(source: Source, example: Any) -> Trainable:
     if kind_of(source.model) != "export":
-        raise UnsupportedError(f"{path}: is no TFLite or quantized ONNX file. {_CHIP_REMEDY}")
+        raise UnsupportedError(f"{source.model}: is no TFLite or quantized ONNX file. {_CHIP_REMEDY}")
     return _of_loaded(open_with_example(source, example))
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from bittrue.files import BittrueError, InputError, PathLike, c_arrays
 from bittrue.files.tflite import patching
-from bittrue.files.tflite.model import Tensor
+from bittrue.files.tflite.model import Network, Tensor
 from bittrue.files.tflite.reader import read_network
 from bittrue.graph.model import Model
 from bittrue.importer.source import split_source, tflite_content
@@ -56,6 +56,7 @@ class TFLiteWeights(WeightFile):
 
         self.source = None
         self._c_source = None
+        self._array_name = None
         if name is not None and _holds(name, self._content):
             path, self._array_name = split_source(name)
             self.source = path.absolute()
@@ -98,10 +99,30 @@ class TFLiteWeights(WeightFile):
             warn_of_new_hazards(self.original, model)
             assert isinstance(model.file, StandardFile)
             content = model.file.content
-        if suffix == ".tflite":
-            return content
+        return content if suffix == ".tflite" else self._as_c_source(path, content)
+
+    def _as_c_source(self, path: Path, content: bytes) -> bytes:
         if self._c_source is None:
             return c_arrays.new_source(re.sub(r"\W|^(?=\d)", "_", path.stem, flags=re.ASCII) + "_tflite", content)
-        if not changed:
+        if content == self._content:
             return self._c_source
         return c_arrays.with_model(self._c_source, self._array_name, self._content, content)
+
+    def _untrained_part(self, network: Network) -> list[object]:
+        """The network's operators and tensors, without the values and the scales of those that are trained here."""
+        trained = {tensor.number for tensor in self._tensors}
+        part: list[object] = [operator.kind for operator in network.operators]
+        for tensor in network.tensors:
+            part.append((tensor.name, tensor.shape, tensor.dtype))
+            if tensor.number not in trained:
+                part.append((tensor.scales.tobytes(), None if tensor.data is None else tensor.data.tobytes()))
+        return part
+
+    def is_alike(self, path: Path) -> bool:
+        if path.suffix.lower() == ".tflite":
+            content = path.read_bytes()
+        else:
+            content = c_arrays.read_model(path, self._array_name)
+            if path.read_bytes() != self._as_c_source(path, content):  # it has other code too
+                return False
+        return self._untrained_part(read_network(content)) == self._untrained_part(self._network)

@@ -7,6 +7,10 @@ import torch
 
 import bittrue
 from bittrue.graph import ops
+from bittrue.graph.builder import GraphBuilder
+from bittrue.graph.graph import Output
+from bittrue.layers.trainable import in_floats
+from bittrue.layers.trainable.forward import ForwardPass, Signal
 
 from helpers import int8_files, int16_files, more_operators, onnx_layers, stateful_files
 from helpers.int8_files import Maker
@@ -35,6 +39,34 @@ FILES = {
         for name in ("Sub", "Tanh", "normalization", "add and relu", "conv_transpose", "mean")
     },
 }
+
+
+@pytest.mark.parametrize("activation", [None, "ReLU", "Abs"])
+@pytest.mark.parametrize("shift", [-4, 0, 9])
+def test_the_shortcut_in_floats_gives_the_values_and_gradients_of_the_long_way(activation, shift, monkeypatch):
+    random = np.random.default_rng(0)
+    builder = GraphBuilder([ops.Value((4, 8, 8))])
+    (tensor,) = builder.values
+    rescale = ops.Rescale.from_shift(shift, activation and activation.lower())
+    weights = {"weight": random.integers(-128, 128, (4, 4, 3, 3), np.int8), "bias": random.integers(-9999, 9999, 4)}
+    geometry = {"stride": (1, 1), "padding": ((1, 1), (1, 1)), "dilation": (1, 1)}
+    convolved = builder.add(ops.Conv(**weights, **geometry, weight_bits=8, rescale=rescale), [tensor])
+    tensor = builder.add(ops.Elementwise.saturating("sub"), [tensor, convolved])
+    for kind, rounding in (("avg", True), ("max", False), ("avg", False)):
+        tensor = builder.add(ops.Pool(kind, (2, 3), (1, 1), (1, 1), rounding), [tensor])
+    graph = builder.finish([Output(tensor)])
+    assert all(in_floats.suits(graph, node, torch.device("cpu")) for node in graph.nodes)
+    x = random.integers(-128, 128, (16, 4, 8, 8))
+
+    def gradient():
+        leaf = torch.tensor(x, dtype=torch.float32, requires_grad=True)
+        (y,) = ForwardPass(graph, [Signal(torch.from_numpy(x), leaf)], leak=0.25).outputs()
+        assert np.array_equal(y.exact, ForwardPass(graph, [Signal(torch.from_numpy(x))]).outputs()[0].exact)
+        return torch.autograd.grad(y.real.sum(), leaf)[0]
+
+    by_shortcut = gradient()
+    monkeypatch.setattr(in_floats, "suits", lambda *_: False)
+    torch.testing.assert_close(by_shortcut, gradient(), rtol=1e-4, atol=1e-4)
 
 
 def opened(file, folder):

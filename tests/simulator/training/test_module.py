@@ -2,6 +2,8 @@
 
 import copy
 import pickle
+import shutil
+import warnings
 
 import numpy as np
 import pytest
@@ -212,6 +214,16 @@ def test_the_portable_form_of_a_mean_is_not_trained():
     assert sum(x.numel() for x in result.model.parameters()) == sum(x.numel() for x in model.parameters())
 
 
+def test_embeddings_are_trained_and_the_table_of_a_function_is_not():
+    torch.manual_seed(0)
+    tokens = torch.randint(5, (16, 3))
+    model = nn.Sequential(nn.Embedding(6, 4), nn.GELU(), nn.Flatten(), nn.Linear(12, 2))
+    result = bittrue.convert(model, [tokens], "tflite-micro")
+    (table,) = (x for name, x in result.model.named_parameters() if "gather" in name)
+    result.predict(tokens)[0].square().sum().backward()
+    assert table.grad.any(1).tolist() == [True] * 5 + [False]
+
+
 def test_a_module_for_the_chip_saves_the_conversions_folder(tmp_path):
     result, x = converted("MAX78000")
     encoded = result.encode(x)
@@ -221,6 +233,70 @@ def test_a_module_for_the_chip_saves_the_conversions_folder(tmp_path):
     saved = bittrue.load(folder / "model.py", folder / "quantized.pth.tar", encoded)
     assert_same(bittrue.Simulator(saved, encoded).run(encoded), arrays(module(encoded)))
     assert_same(bittrue.Simulator(result.model, encoded).run(encoded), before)
+
+
+class Branches(nn.Module):
+    """Its description needs an identity layer, and its outputs come from a wide layer."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.last = nn.Conv2d(3, 8, 1), nn.Conv2d(8, 8, 3, padding=1), nn.Linear(256, 4)
+
+    def forward(self, x):
+        x = self.first(x).relu()
+        return self.last(torch.cat([x, x + self.second(x).relu()], 1).flatten(1))
+
+
+def test_a_folder_for_the_chip_trains_as_its_conversion_does(tmp_path):
+    torch.manual_seed(0)
+    x = torch.randn(32, 3, 4, 4)
+    result = bittrue.convert(Branches(), [x], "MAX78000")
+    result.save(tmp_path / "net", x)
+    assert "an identity" in (tmp_path / "net" / "model.py").read_text()
+    encoded = result.encode(x)
+    modules = {"of result": bittrue.trainable(result), "of folder": bittrue.trainable(tmp_path / "net")}
+    modules["of folder"] = pickle.loads(pickle.dumps(modules["of folder"]))
+    for name, module in modules.items():
+        assert np.array_equal(module.encoding.encode(x), encoded)
+        for seed in range(2):
+            torch.manual_seed(seed)
+            train(module, encoded, rate=0.01).save(tmp_path / name)
+        assert_same(bittrue.Simulator(bittrue.load(tmp_path / name)).run(encoded), arrays(module(encoded)))
+        assert_same(arrays(bittrue.trainable(tmp_path / name)(encoded)), arrays(module(encoded)))
+        assert bittrue.diff(tmp_path / name)
+    assert_same(*(arrays(module(encoded)) for module in modules.values()))
+    for name in ("model.py", "network.yaml"):
+        assert (tmp_path / "of folder" / name).read_text() == (tmp_path / "of result" / name).read_text()
+
+    with pytest.raises(bittrue.BittrueError, match="the model was read from"):
+        modules["of folder"].save(tmp_path / "net", force=True)
+    shutil.copyfile(tmp_path / "of folder" / "quantized.pth.tar", tmp_path / "net" / "quantized.pth.tar")
+    assert_same(arrays(bittrue.trainable(tmp_path / "net")(encoded)), arrays(modules["of folder"](encoded)))
+
+
+@pytest.mark.parametrize("bits", [8, 4, 2, 1])
+def test_a_folder_without_float_weights_trains_on_from_its_integers(bits, tmp_path):
+    model, x = float_model()
+    with warnings.catch_warnings(action="ignore"):  # of the noise that so few bits have
+        result = bittrue.convert(model, [x], "MAX78000", bits)
+    result.save(tmp_path, x)
+    (tmp_path / "qat.pth.tar").unlink()
+    module = bittrue.trainable(tmp_path)
+    encoded = result.encode(x)
+    assert_same(arrays(module(encoded)), bittrue.Simulator(result.model).run(encoded))
+    assert torch.equal(module.layers(encoded / 128), result.model(encoded / 128))
+
+
+def test_a_folder_of_an_earlier_release_is_trained_and_saved(tmp_path):
+    folder = DATA / "release-d5b9320" / "converted" / "max78000"
+    x = np.load(folder / "sample.npy")[None]
+    module = bittrue.trainable(folder)
+    before = bittrue.Simulator(bittrue.load(folder)).run(x)
+    assert_same(arrays(module(x)), before)
+    saved = bittrue.load(train(module, x, rate=0.02).save(tmp_path))
+    assert_same(bittrue.Simulator(saved).run(x), arrays(module(x)))
+    assert not np.array_equal(arrays(module(x)), before)
+    assert bittrue.diff(tmp_path)
 
 
 DISTRIBUTED = """

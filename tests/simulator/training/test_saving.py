@@ -291,7 +291,7 @@ def test_a_tflite_file_can_be_saved_as_a_c_array(tmp_path):
     assert c_arrays.read_model(module.save(tmp_path / "2nd model.cc")) == saved_content(module, tmp_path)
 
 
-def test_save_replaces_only_what_the_module_saved_itself(tmp_path):
+def test_save_replaces_neither_the_source_nor_another_model(tmp_path):
     content = two_layers("nothing")
     module = opened(content, tmp_path)
     path = shake(module).save(tmp_path / "new" / "tuned.tflite")
@@ -303,13 +303,49 @@ def test_save_replaces_only_what_the_module_saved_itself(tmp_path):
         for each in (module, shake(bittrue.trainable(bittrue.load(tmp_path / "net.tflite")))):
             with pytest.raises(bittrue.BittrueError, match="the model was read from"):
                 each.save(tmp_path / source, force=True)
-    shutil.copy(tmp_path / "net.tflite", path)
-    with pytest.raises(bittrue.BittrueError, match="force=True"):
-        module.save(path)
-    assert path.read_bytes() == (tmp_path / "net.tflite").read_bytes() == content
-    assert module.save(path, force=True).read_bytes() != content
+    assert (tmp_path / "net.tflite").read_bytes() == content
+    for other in (int8_files.single_operator("CONV_2D", 0), b"notes"):
+        path.write_bytes(other)
+        with pytest.raises(bittrue.BittrueError, match="force=True"):
+            module.save(path)
+        assert path.read_bytes() == other
+        assert module.save(path, force=True).read_bytes() != other
     with pytest.raises(bittrue.BittrueError, match=r"Name a \.tflite file"):
         module.save(tmp_path / "net.onnx")
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        DATA / "cases" / "c-array" / "net.cc",
+        quantized_exports.FOLDER / "resnet.qdq_s8s8.onnx",
+        quantized_exports.FOLDER / "resnet.ao_x86.onnx",
+        None,
+    ],
+    ids=["C array", "QDQ", "torch.ao", "TFLite"],
+)
+def test_save_replaces_the_same_model_with_other_weights(source, tmp_path):
+    if source is None:
+        source = tmp_path / "net.tflite"
+        source.write_bytes(two_layers("nothing"))
+    first, second = (shake(bittrue.trainable(source), 0.1, seed) for seed in range(2))
+    path = shutil.copyfile(source, tmp_path / f"tuned{source.suffix}")
+    first_content = first.save(path).read_bytes()
+    assert first_content != source.read_bytes()
+    of_earlier_run = shutil.copyfile(path, tmp_path / f"earlier{source.suffix}")
+    assert second.save(of_earlier_run).read_bytes() == second.save(path).read_bytes() != first_content
+    assert shake(bittrue.trainable(path), 0.1).save(path).read_bytes() != of_earlier_run.read_bytes()
+
+
+def test_save_keeps_a_model_with_other_activation_scales_and_a_source_with_other_code(tmp_path):
+    for source, other in (("resnet.qdq_s8s8", "resnet.qdq_u8s8_pc"), ("mbv2.qdq_u8u8", "conv1d.qdq_s8s8")):
+        path = shutil.copyfile(quantized_exports.FOLDER / f"{other}.onnx", tmp_path / "other.onnx")
+        with pytest.raises(bittrue.BittrueError, match="force=True"):
+            bittrue.trainable(quantized_exports.FOLDER / f"{source}.onnx").save(path)
+    source = DATA / "cases" / "c-array" / "net.cc"
+    (tmp_path / "net.cc").write_bytes(source.read_bytes() + b"int main() {}\n")
+    with pytest.raises(bittrue.BittrueError, match="force=True"):
+        bittrue.trainable(source).save(tmp_path / "net.cc")
 
 
 @pytest.mark.parametrize("value", [float("nan"), float("inf"), 1e30])
