@@ -42,7 +42,7 @@ def _has_exact_sums(op: ops.Weighted, result: ops.Value, device: torch.device) -
 
 
 def suits(graph: Graph, node: Node, device: torch.device) -> bool:
-    """Whether `compute` is exact for the node. It never is on a GPU, where TF32 and some of cuDNN's algorithms round."""
+    """Whether `compute` is exact for the node. It never is on a GPU, where TF32 and some algorithms round."""
     op = node.op
     operands = [graph.values[name] for name in node.inputs]
     if device.type != "cpu" or any(x.dtype == "float32" for x in operands):
