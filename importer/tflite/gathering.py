@@ -117,5 +117,6 @@ def gather_nd(layer: LayerBuilder) -> str:
     indexed_sizes, other_sizes = x.shape[:depth], x.shape[depth:]
     coordinates = _constant_indices(layer, indices, indexed_sizes).reshape(-1, depth)
     rows = layer.read(x, (math.prod(indexed_sizes), math.prod(other_sizes)))
-    picked = layer.take(rows, 0, np.ravel_multi_index(tuple(coordinates.T), indexed_sizes))
+    row_indices = np.asarray(np.ravel_multi_index(tuple(coordinates.T), indexed_sizes))
+    picked = layer.take(rows, 0, row_indices)
     return layer.reshape(picked, (*indices.shape[:-1], *other_sizes) or (1,))

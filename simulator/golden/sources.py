@@ -70,7 +70,7 @@ def _has_checksum(file: Path, recorded: str | None) -> bool:
     if file.suffix.lower() in _TEXT_SUFFIXES:
         with_lf = with_unix_line_endings(content)
         forms += [with_lf, with_lf.replace(b"\n", b"\r\n")]
-    return recorded in map(sha256, forms)
+    return any(sha256(form) == recorded for form in forms)
 
 
 def describe_source(source: Source, folder: Path) -> dict[str, Any]:

@@ -234,7 +234,7 @@ def lookup(writer: Int8Writer, node: Lookup, indices: LaidOut) -> None:
     with _with_type(builder, "int8"):
         rows = builder.op("GATHER_ND", _constant(builder, node.table), clamped, shape=(count, width))
     writer.graph.note(node.origin, "its indices are an int32 input, which the file clamps to the rows of the table")
-    positions = indices.positions[..., None] * width + np.arange(width, dtype=np.int32)
+    positions = (indices.positions[..., None] * width + np.arange(width)).astype(np.int32)
     writer.with_weights.append(node)
     writer.record_layer(node, "GATHER_ND", laid_out(_widened(builder, rows), node, positions))
 
