@@ -28,6 +28,7 @@ from bittrue.layers.capture.tracing import tensors_in
 from bittrue.layers.trainable import saving
 from bittrue.layers.trainable.forward import with_value
 from bittrue.layers.trainable.module import device_of
+from bittrue.simulator.analysis.python_batches import require_no_real_data
 from bittrue.simulator.loading.objects import as_model
 
 # It takes the trained layers, the folder to write, and what may be overwritten there.
@@ -96,6 +97,7 @@ class TrainableChip(nn.Module, HoldsModel):
     def forward(self, *inputs: Any) -> list[Tensor]:
         """It takes what `Simulator.run` takes, and returns the same values."""
         given = inputs[0] if len(inputs) == 1 and isinstance(inputs[0], tuple) else inputs
+        require_no_real_data(self.encoding, tuple(given), "module")
         batch = values.as_batch(tuple(given), values.shapes_of(self._example))
         if not len(batch[0]):
             return [y[:0] for y in self.forward(self._example)]

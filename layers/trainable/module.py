@@ -221,6 +221,7 @@ class Trainable(nn.Module, HoldsModel):
         """It takes what `Simulator.run` takes, and returns the same values as floats."""
         given = inputs[0] if len(inputs) == 1 and isinstance(inputs[0], tuple) else inputs
         original = self._file.original
+        self._file.require_encoded(tuple(given))
         batch = values.as_batch(tuple(given), original.input_shapes, original.input_types)
         if not len(batch[0]):  # a row of zeros gives the results' shapes, and zeros as the gradients
             zeros = tuple(np.zeros((1, *x.shape[1:]), x.dtype) for x in batch)

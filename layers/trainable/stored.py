@@ -8,7 +8,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -89,6 +89,9 @@ class WeightFile:
     constants: Sequence[Stored]
     uses: Sequence[Use]
     batch_size = 1  # that the file's float operators are written for
+
+    def require_encoded(self, inputs: tuple[Any, ...]) -> None:
+        """Refuse the float model's data, if the file is a conversion's."""
 
     def model_to_train(self, changed: Mapping[Stored, Rounded]) -> Model:
         """What the importer makes of the file with these constants. It need not have the file attached."""

@@ -54,14 +54,14 @@ def is_plainly_real(encoding: Encoding, inputs: Arrays) -> bool:
     return encoding.shapes != encoding.encoded_shapes and have_no_sensor
 
 
-def require_no_real_data(encoding: Encoding | None, inputs: Any) -> None:
-    """For `Simulator`, which takes only a converted model's own integers. A dark image would pass for those."""
+def require_no_real_data(encoding: Encoding | None, inputs: Any, taker: str = "simulator") -> None:
+    """A simulator or a module takes only a converted model's own integers. A dark image would pass for those."""
     arrays = values.as_arrays(inputs)
     is_real = encoding is not None and is_plainly_real(encoding, arrays)
     if is_real or any(array.dtype == np.uint8 for array in arrays):
         raise InputError(
-            "the input is real data or uint8, and a simulator takes the model's own integers. Give "
-            "simulator.encoding.encode(x), and pass the outputs to simulator.encoding.decode."
+            f"the input is real data or uint8, and a {taker} takes the model's own integers. Give "
+            f"{taker}.encoding.encode(x), and pass the outputs to {taker}.encoding.decode."
         )
 
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from bittrue.importer.source import split_source, tflite_content
 from bittrue.importer.tflite import float_tail
 from bittrue.importer.tflite.reading import to_graph
 from bittrue.layers.trainable.stored import Rounded, Stored, WeightFile
+from bittrue.simulator.analysis.python_batches import require_no_real_data
 from bittrue.simulator.engines.litert.standard_file import StandardFile
 from bittrue.simulator.loading.integer_files import standard_model
 from bittrue.simulator.training.new_hazards import warn_of_new_hazards
@@ -61,6 +63,10 @@ class TFLiteWeights(WeightFile):
             path, self._array_name = split_source(name)
             self.source = path.absolute()
             self._c_source = path.read_bytes() if path.suffix.lower() in c_arrays.SUFFIXES else None
+
+    def require_encoded(self, inputs: tuple[Any, ...]) -> None:
+        if self.original.conversion is not None:
+            require_no_real_data(self.original.encoding, inputs, "module")
 
     def _new_tensors(self, changed: Mapping[Stored, Rounded]) -> dict[Tensor, Tensor]:
         return {tensor: _with_values(tensor, x, changed[x]) for tensor, x in self._tensors.items() if x in changed}

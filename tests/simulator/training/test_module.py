@@ -113,7 +113,17 @@ def test_inputs_are_checked_as_the_simulator_checks_them():
     with pytest.raises(bittrue.BittrueError, match="no int8"):
         result.model(result.encode(x) / 128)
     with pytest.raises(bittrue.BittrueError, match="has shape"):
-        result.model(x)
+        result.model(result.encode(x)[:, :2])
+
+
+@pytest.mark.parametrize("device", TARGETS)
+def test_a_conversions_module_refuses_the_float_models_data(device):
+    result, x = converted(device)
+    module = bittrue.trainable(result)
+    dark_images = torch.ones_like(result.encode(x), dtype=torch.uint8)
+    for real in (x, dark_images):
+        with pytest.raises(bittrue.BittrueError, match=r"module\.encoding\.encode"):
+            module(real)
 
 
 def test_the_device_decides_the_arithmetic(tmp_path):
