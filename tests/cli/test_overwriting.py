@@ -12,7 +12,7 @@ import torch
 
 import bittrue
 
-from helpers.common import DATA
+from helpers.common import DATA, needs_links
 from helpers.conversion import conv, onnx_file, seq
 
 RELEASE = DATA / "release-d5b9320"
@@ -145,7 +145,7 @@ def test_an_export_of_the_last_release_is_an_earlier_output(cli, demo, mode):
     "command",
     [
         ["run", *MODEL, "-o", "sample.npy"],
-        ["run", *MODEL, "-o", "link.npz"],
+        pytest.param(["run", *MODEL, "-o", "link.npz"], marks=needs_links),
         ["run", *MODEL, "-o", "hard.npz"],
         ["run", "model.py:digits", *MODEL[1:], "-o", "model.py"],
         ["export", "net.onnx", "-o", "net.onnx"],
@@ -160,13 +160,15 @@ def test_an_export_of_the_last_release_is_an_earlier_output(cli, demo, mode):
     ids=" ".join,
 )
 def test_force_never_replaces_an_input(cli, model, command):
-    Path("link.npz").symlink_to("sample.npy")
+    if "link.npz" in command:
+        Path("link.npz").symlink_to("sample.npy")
     os.link("sample.npy", "hard.npz")
     before = {path: path.read_bytes() for path in Path().iterdir() if path.is_file()}
     assert "is named twice" in cli(*command, "--force", status=2).err
     assert {path: path.read_bytes() for path in Path().iterdir() if path.is_file()} == before
 
 
+@needs_links
 def test_a_link_is_judged_by_what_it_leads_to(cli, demo):
     Path("out.npz").symlink_to("labels.npy")
     assert_refused(cli, ["run", *MODEL, "-o", "out.npz"], "labels.npy")

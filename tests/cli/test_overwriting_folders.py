@@ -12,7 +12,7 @@ from torch import nn
 
 import bittrue
 
-from helpers.common import DATA, assert_same
+from helpers.common import DATA, assert_same, needs_links
 from helpers.conversion import conv, onnx_file, seq
 
 pytestmark = pytest.mark.filterwarnings("ignore:output 0 is only within")  # with few bits
@@ -189,6 +189,7 @@ def test_a_description_of_the_last_release_proves_that_it_is_unchanged(cli, demo
     assert_refused(cli, ["describe", *demo, "-o", "edited"], "sample.npy", "edited")
 
 
+@needs_links
 def test_a_link_in_the_folder_is_the_users(cli, x):
     cli(*CONVERT)
     Path("out/sample.npy").rename("moved.npy")

@@ -1,11 +1,13 @@
 """Models and data that several test files use."""
 
+import contextlib
 import functools
 import importlib.util
 import json
 import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -30,6 +32,17 @@ needs_dynamo = pytest.mark.skipif(not torchscript_options(), reason="this torch 
 exporters = pytest.mark.parametrize("dynamo", [False, pytest.param(True, marks=needs_dynamo)], ids=["script", "dynamo"])
 
 KNOWN = json.loads((DATA / "layers.json").read_text())
+
+
+def _makes_links():
+    """Windows needs a privilege for that, and Wine reports success but makes none."""
+    with tempfile.TemporaryDirectory() as folder, contextlib.suppress(OSError):
+        Path(folder, "link").symlink_to("target")
+        return Path(folder, "link").is_symlink()
+    return False
+
+
+needs_links = pytest.mark.skipif(not _makes_links(), reason="symbolic links cannot be made here")
 
 
 def bits(width=8):

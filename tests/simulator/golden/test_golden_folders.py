@@ -18,7 +18,7 @@ from bittrue.files import paths
 from bittrue.simulator.golden import finding, header, store
 from bittrue.simulator.golden.sources import source_of
 
-from helpers.common import DATA, edit_checkpoint, noise, small_net
+from helpers.common import DATA, edit_checkpoint, needs_links, noise, small_net
 
 needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 CHANGES = {"os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.link", "os.truncate"}
@@ -149,6 +149,7 @@ def test_a_failed_write_leaves_the_old_files_or_the_new(failure, exists, tmp_pat
     assert contents(tmp_path) == new
 
 
+@needs_links
 def test_a_write_follows_no_link_out_of_the_folder(tmp_path):
     paths.write_folder(tmp_path / "theirs", {"x.pb": b"1"})
     (tmp_path / "set").mkdir()
@@ -183,6 +184,7 @@ def test_other_test_data_is_no_set(cli, demo):
     assert "holds no golden set" in cli("golden", "check", ".", status=2).err
 
 
+@needs_links
 def test_sets_behind_links_are_found_once(cli, demo):
     for name in ("sets/a", "elsewhere/deep/b"):
         cli("golden", "record", *demo, "--vectors", "1", "-o", name)
