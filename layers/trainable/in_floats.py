@@ -35,10 +35,11 @@ class _Saturate(torch.autograd.Function):
         return gradient * slope, None, None, None
 
 
-def _has_exact_sums(op: ops.Weighted, result: ops.Value, device: torch.device) -> bool:
-    if not op.only_shifts or op.weight.dtype != np.int8 or (op.rescale and result.magnitude > _LARGEST_ROUNDED):
+def _has_exact_sums(op: ops.Weighted) -> bool:
+    """For operands within int8."""
+    if not op.only_shifts or op.weight.dtype != np.int8:
         return False
-    return bool(exact.kept(op, "fits float32", device, lambda: np.array(op.fits_float32(_BYTE_MAGNITUDE))))
+    return op.fits_float32(_BYTE_MAGNITUDE) and (op.rescale is None or op.rescale.limits[1] <= _LARGEST_ROUNDED)
 
 
 def suits(graph: Graph, node: Node, device: torch.device) -> bool:
@@ -47,13 +48,12 @@ def suits(graph: Graph, node: Node, device: torch.device) -> bool:
     operands = [graph.values[name] for name in node.inputs]
     if device.type != "cpu" or any(x.dtype == "float32" for x in operands):
         return False
-    magnitude = max(x.magnitude for x in (*operands, node.value))
     if isinstance(op, ops.MOVES):
-        return magnitude <= ops.FLOAT32_EXACT
+        return max(x.magnitude for x in (*operands, node.value)) <= ops.FLOAT32_EXACT
     if any(x.magnitude > _BYTE_MAGNITUDE for x in operands):
         return False
     if isinstance(op, ops.Weighted):
-        return _has_exact_sums(op, node.value, device)
+        return bool(exact.kept(op, "has exact sums", device, lambda: np.array(_has_exact_sums(op))))
     if isinstance(op, ops.Pool):
         return not op.padding
     return isinstance(op, ops.Elementwise) and op.kind in ("add", "sub") and op.clamp is not None

@@ -8,6 +8,7 @@ Goals are judged by the node's *level*: its result just before it is rounded and
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -37,26 +38,25 @@ class Goal:
     best_margin: float = -math.inf
     nearest_input: list[Tensor] | None = None  # the one that had this margin
 
-    @property
+    @cached_property
     def _rescale(self) -> ops.Rescale:
         return faults.rescale_of(self.node.op) or _UNSHIFTED
 
-    def _to_be_floored(self, level: Tensor) -> Tensor:
-        """A shift rounds by adding a half and flooring."""
-        return level + 0.5 if self._rescale.half else level
+    @cached_property
+    def _half(self) -> float:
+        """A shift rounds by adding this to the level and flooring."""
+        return 0.5 if self._rescale.half else 0.0
 
     def margins(self, level: Tensor) -> Tensor:
         """For each value, by how many steps it is past the corner. That is negative while it falls short."""
-        level = self._to_be_floored(level)
         lowest, highest = self._rescale.limits
-        if self.kind == LOWER:
-            return lowest - level - _JUST_BELOW
-        if self.kind == NEGATIVE:
-            return 0 - level - _JUST_BELOW
+        if self.kind in (LOWER, NEGATIVE):
+            bound = lowest if self.kind == LOWER else 0
+            return (bound - self._half - _JUST_BELOW) - level
+        bound = highest + 1 if self.kind == UPPER else 1
         activation = self._rescale.activation
         must_be_positive = activation == "relu" or (self.kind == UPPER and not activation)
-        height = level if must_be_positive else level.abs()
-        return height - (highest + 1 if self.kind == UPPER else 1)
+        return level - (bound - self._half) if must_be_positive else (level + self._half).abs() - bound
 
     def channel_margins(self, level: Tensor) -> Tensor:
         """The largest margin in each channel of each input."""
@@ -70,7 +70,7 @@ class Goal:
         """
         if self.kind == TIE:
             lowest, highest = self._rescale.limits
-            level = self._to_be_floored(level)
+            level = level + self._half
             is_odd = (level * 0.5).floor_().mul_(2).add_(1) == level  # this is faster than a remainder
             is_tie = is_odd & (level > lowest) & (level <= highest)
             return is_tie.flatten(1).any(1)
@@ -83,9 +83,8 @@ class Goal:
         """What to maximize for one input: the margin in one channel, or with None in the best."""
         if self.silent is not None:
             return self.channel_margins(level[None, self.silent]).clamp(max=_CHANNEL_OVERSHOOT).sum()
-        if channel is None:
-            channel = int(self.channel_margins(extremes(level.detach()[None])).argmax())
-        return self.margins(level[channel % len(level)]).flatten().max(0).values.clamp(max=_CORNER_OVERSHOOT)
+        candidates = level if channel is None else level[channel % len(level)]
+        return self.margins(candidates).max().clamp(max=_CORNER_OVERSHOOT)
 
 
 def extremes(level: Tensor) -> Tensor:
