@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from bittrue.files import BittrueError, BittrueWarning
     from bittrue.graph.encoding import Encoding
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # ONNX Runtime reads it once, so it must precede any import of that
 
