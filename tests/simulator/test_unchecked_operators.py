@@ -13,15 +13,15 @@ from helpers.int8_files import Maker, single_operator
 from helpers.more_operators import MoreMaker, seeded_file
 
 
-def maximum_in_int16():
+def sum_in_int16():
     maker = MoreMaker(0, "int16")
     x = maker.given([1, 4])
-    return maker.content(maker.add("MAXIMUM", [x, x], maker.same(x)))
+    return maker.content(maker.add("ADD", [x, x], maker.same(x)))
 
 
 UNCHECKED = {
     "UNPACK": lambda: seeded_file("UNPACK", "int8", 0),
-    "MAXIMUM with int16": maximum_in_int16,
+    "ADD with int16": sum_in_int16,
     "MAX_POOL_2D on several images": lambda: seeded_file("MAX_POOL_2D", "int8", 0),
 }
 

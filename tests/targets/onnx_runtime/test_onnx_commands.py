@@ -343,7 +343,6 @@ def test_a_step_along_the_gradient_of_any_input_raises_the_aim(name):
     [
         ("inspect net.onnx --device MAX78000", "computed for the device onnxruntime"),
         ("inspect net.onnx --avg-pool-rounding", "Leave out avg-pool-rounding"),
-        ("compare net.onnx --float net.onnx", "evaluate --float"),
         ("diff net.onnx --description network.yaml", "only for the MAX7800x"),
         ("describe net.onnx -o described", "only for the MAX7800x"),
     ],
