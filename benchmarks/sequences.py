@@ -1,105 +1,56 @@
-"""How well trained sequence models convert for tflite-micro: python benchmarks/sequences.py [--length N] [--bits 16]
+"""A stream through models with state, beside tflite-micro: python benchmarks/sequences.py [FILE.tflite ...]"""
 
-Each model reads one of scikit-learn's digits, of 8 x 8 pixels, as a sequence. By default a step is a row.
-"""
-
-import argparse
-import tempfile
-from typing import NamedTuple
+import importlib
+import sys
+from collections.abc import Callable
+from pathlib import Path
 
 import numpy as np
-import torch
-from torch import Tensor, nn
+from harness import SHARED, cpu, least_cpu_time, show
 
 import bittrue
+from bittrue.simulator.engines.native import paths
 
-WIDTH, CLASSES = 32, 10
-UNSEEN, CALIBRATION, EPOCHS = 450, 64, 12
-MODELS = ("LSTM", "GRU", "transformer")
-
-
-class Digits(NamedTuple):
-    training: Tensor
-    training_labels: Tensor
-    unseen: Tensor
-    unseen_labels: Tensor
+STEPS = 1000
 
 
-class Recurrent(nn.Module):
-    def __init__(self, layer: nn.RNNBase) -> None:
-        super().__init__()
-        self.layer = layer
-        self.head = nn.Linear(WIDTH, CLASSES)
+def contenders(path: Path) -> dict[str, Callable[[], np.ndarray]]:
+    """Both on one thread, with the outputs checked first."""
+    model = bittrue.load(path, sequence=True)
+    (first,) = model.graph.inputs.values()
+    x = np.random.default_rng(0).integers(first.low, first.high + 1, (STEPS, *first.shape), first.dtype)
+    runtime = importlib.import_module("tflite_micro.python.tflite_micro.runtime")
+    micro = runtime.Interpreter.from_file(str(path), arena_size=2**24)
+    simulator = bittrue.Simulator(model, engine="native", threads=1)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.head(self.layer(x)[0][:, -1])
+    def step_on_micro(row: np.ndarray) -> np.ndarray:
+        micro.set_input(row, 0)
+        micro.invoke()
+        return micro.get_output(0).copy()
 
+    def on_micro() -> np.ndarray:
+        return np.concatenate([step_on_micro(row) for row in x[:, None]])
 
-class Transformer(nn.Module):
-    """Two layers of four heads, with learned positions."""
+    def on_native() -> np.ndarray:
+        return simulator.run(x)[0]
 
-    def __init__(self, length: int, features: int) -> None:
-        super().__init__()
-        self.stem = nn.Linear(features, WIDTH)
-        self.positions = nn.Parameter(torch.randn(length, WIDTH) / 2)
-        layer = nn.TransformerEncoderLayer(WIDTH, 4, 2 * WIDTH, dropout=0.0, batch_first=True)
-        self.encoder = nn.TransformerEncoder(layer, 2)
-        self.head = nn.Linear(WIDTH, CLASSES)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.head(self.encoder(self.stem(x) + self.positions).mean(1))
-
-
-def digits(length: int) -> Digits:
-    from sklearn.datasets import load_digits
-
-    data = load_digits()
-    order = np.random.default_rng(0).permutation(len(data.target))
-    x = torch.tensor(data.images[order] / 8 - 1).float().reshape(len(order), length, -1)
-    labels = torch.tensor(data.target[order])
-    return Digits(x[UNSEEN:], labels[UNSEEN:], x[:UNSEEN], labels[:UNSEEN])
-
-
-def trained(name: str, data: Digits) -> nn.Module:
-    torch.manual_seed(0)
-    _, length, features = data.training.shape
-    model: nn.Module
-    if name == "transformer":
-        model = Transformer(length, features)
-    elif name == "GRU":
-        model = Recurrent(nn.GRU(features, WIDTH, num_layers=2, batch_first=True))
-    else:
-        model = Recurrent(nn.LSTM(features, WIDTH, batch_first=True))
-    optimizer = torch.optim.Adam(model.parameters(), 3e-3 if name == "transformer" else 1e-2)
-    for _ in range(EPOCHS):
-        for batch in torch.randperm(len(data.training)).split(64):
-            optimizer.zero_grad()
-            nn.functional.cross_entropy(model(data.training[batch]), data.training_labels[batch]).backward()
-            optimizer.step()
-    return model.eval()
+    if not np.array_equal(on_native(), on_micro()):
+        raise SystemExit(f"{path.stem}: native gives wrong outputs, so it is not timed.")
+    return {"tflite-micro": on_micro, "native": on_native}
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--length", type=int, default=8, choices=(8, 16, 32, 64), help="the steps of a sequence")
-    parser.add_argument("--bits", type=int, default=8, choices=(8, 16), help="of the activations")
-    options = parser.parse_args()
-    data = digits(options.length)
-    print("| model | float, % | converted, % | signal to noise, dB | int16 layers | parameters | file, bytes |")
-    print("|---|--:|--:|--:|--:|--:|--:|")
-    for name in MODELS:
-        model = trained(name, data)
-        result = bittrue.convert(model, [data.training[:CALIBRATION]], "tflite-micro", activation_bits=options.bits)
-        with torch.no_grad():
-            wanted = model(data.unseen)
-            (found,) = result.predict(data.unseen)
-        before, after = (100 * (scores.argmax(1) == data.unseen_labels).float().mean() for scores in (wanted, found))
-        ratio = 10 * (wanted.square().sum() / (found - wanted).square().sum()).log10()
-        in_int16 = sum("int16 inside" in line for line in result.rewrites)
-        parameters = sum(parameter.numel() for parameter in model.parameters())
-        with tempfile.TemporaryDirectory() as folder:
-            size = result.save(folder)[0].stat().st_size
-        print(f"| {name} | {before:.1f} | {after:.1f} | {ratio:.1f} | {in_int16} | {parameters:,} | {size:,} |")
+    folder = SHARED / "int8-streaming"
+    rows = []
+    for path in [Path(name) for name in sys.argv[1:]] or sorted(folder.glob("*.tflite")):
+        times = least_cpu_time(contenders(path), rounds=5)
+        micro, native = times["tflite-micro"], times["native"]
+        rows.append([path.stem, 1000 * micro, 1000 * native, micro / native])
+    if not rows:
+        print(f"{folder} is absent, so no stream is measured.")
+        return
+    title = f"Milliseconds for {STEPS:,} steps, on {cpu()}, path {paths.chosen().name}"
+    show(title, ["", "tflite-micro", "native", "tflite-micro / native"], rows)
 
 
 if __name__ == "__main__":

@@ -189,7 +189,7 @@ def test_a_layer_that_torch_lacks_is_refused(tmp_path):
 @pytest.mark.parametrize("name", ["LSTM", *(pytest.param(x, marks=pytest.mark.slow) for x in ("GRU", "transformer"))])
 def test_trained_models(name, tmp_path):
     pytest.importorskip("sklearn")
-    benchmark = runpy.run_path(str(ROOT / "benchmarks" / "sequences.py"))
+    benchmark = runpy.run_path(str(ROOT / "benchmarks" / "sequence_models.py"))
     digits = benchmark["digits"](length=8)
     model = benchmark["trained"](name, digits)
     assert (model(digits.unseen).argmax(1) == digits.unseen_labels).float().mean() > 0.85
