@@ -11,7 +11,8 @@ from bittrue.files import UnsupportedError
 from bittrue.layers.base import label
 
 _NO_SUCH_ACTIVATION = (
-    "is no activation of the chip's, which has ReLU and Abs. Use ReLU and train again, or put it last."
+    "is no activation of the chip's, which has ReLU and Abs. Use ReLU and train again. The host can apply it after "
+    "the last layer, to a whole output or to slices that torch.cat joins, if only arithmetic with numbers follows."
 )
 _OWN_STATISTICS = "normalizes by each input's own statistics. Use batch normalization, which is folded, and train again"
 OR_TFLITE_MICRO = "or convert it for a CPU, with --device tflite-micro"
