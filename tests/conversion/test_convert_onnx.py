@@ -143,7 +143,7 @@ NODES = [
     ("AveragePool", [], {**WINDOW, "pads": [0, 1, 1, 0], "count_include_pad": 1}),
     ("Gemm", [floats(6, 3), floats(1, 3)], {"alpha": 0.5, "beta": 2.0, "shape": (1, 6)}),
     ("Softmax", [], {"opset": 11, "axis": 2}),
-    ("ConvTranspose", [np.arange(96, dtype=np.float32).reshape(4, 4, 3, 2)], {"pads": [2, 1, 0, 0]}),
+    ("ConvTranspose", [np.arange(96, dtype=np.float32).reshape(4, 4, 3, 2) / 128], {"pads": [2, 1, 0, 0]}),
     ("AveragePool", [], {"kernel_shape": [2, 4], "auto_pad": "SAME_UPPER"}),
     ("LogSoftmax", [], {"axis": 1}),
     ("Clip", [None, np.float32(0.5)], {}),
