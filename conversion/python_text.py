@@ -60,4 +60,4 @@ def expression(call: Call, operands: Sequence[str] = ()) -> str:
 
 def function_names(calls: Sequence[Call]) -> list[str]:
     """Without their namespaces: `softmax` for `F.softmax`."""
-    return [call.function.partition(".")[2] for call in calls]
+    return [call.name for call in calls]

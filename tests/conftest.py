@@ -20,6 +20,16 @@ def _fresh_process_state(monkeypatch):
 
 
 @pytest.fixture
+def fastest_cuda_kernels():
+    """TF32, and whichever algorithm is the quickest."""
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("high")
+    with torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=True):
+        yield
+    torch.set_float32_matmul_precision(before)
+
+
+@pytest.fixture
 def cli(capsys):
     """Runs a command in this process, and checks its exit status."""
 

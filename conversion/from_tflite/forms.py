@@ -14,17 +14,17 @@ from bittrue.conversion.from_tflite import image_forms, lstm
 from bittrue.files import UnsupportedError
 from bittrue.files.tflite.model import Operator
 from bittrue.importer.tflite import float_forms
-from bittrue.importer.tflite.float_forms import Form, OnnxWriter, operand_of, same_as
+from bittrue.importer.tflite.float_forms import Form, OnnxWriter, same_as
 
 _REFLECT = 0  # the number of that mode of MIRROR_PAD
 
 
 def _first_operand(writer: OnnxWriter, operator: Operator) -> str:
-    return writer.name_of(operand_of(operator, 0))
+    return writer.name_of(operator.operand(0))
 
 
 def _integers(operator: Operator, index: int) -> list[int]:
-    return operand_of(operator, index).values.ravel().tolist()
+    return operator.operand(index).values.ravel().tolist()
 
 
 def _picked(writer: OnnxWriter, x: str, axis: int, size: int, indices: Any) -> str:
@@ -36,7 +36,7 @@ def _picked(writer: OnnxWriter, x: str, axis: int, size: int, indices: Any) -> s
 
 def _picked_along_each_axis(writer: OnnxWriter, operator: Operator, indices: Sequence[Any]) -> str:
     result = _first_operand(writer, operator)
-    for axis, (size, picks) in enumerate(zip(operand_of(operator, 0).shape, indices)):
+    for axis, (size, picks) in enumerate(zip(operator.operand(0).shape, indices)):
         result = _picked(writer, result, axis, size, picks)
     return result
 
@@ -46,14 +46,14 @@ def _picked_along_each_axis(writer: OnnxWriter, operator: Operator, indices: Seq
 
 def _fully_connected(writer: OnnxWriter, operator: Operator) -> str:
     x, weights, *bias = writer.operands(operator)
-    shape = operand_of(operator, 0).shape
-    features = operand_of(operator, 1).shape[1]
+    shape = operator.operand(0).shape
+    features = operator.operand(1).shape[1]
     rows = math.prod(shape) // features
     if rows == shape[0]:
         return writer.node("Gemm", writer.reshape(x, (rows, features)), weights, *bias, transB=1)
     if shape[-1] != features:
         x = writer.reshape(x, (rows, features))
-    product = writer.node("MatMul", x, writer.constant(operand_of(operator, 1).values.T))
+    product = writer.node("MatMul", x, writer.constant(operator.operand(1).values.T))
     return writer.node("Add", product, *bias) if bias else product
 
 
@@ -61,7 +61,7 @@ def _batch_matmul(writer: OnnxWriter, operator: Operator) -> str:
     operands = writer.operands(operator)
     for index, option in enumerate(("adjX", "adjY")):
         if operator.options.get(option):
-            rank = len(operand_of(operator, index).shape)
+            rank = len(operator.operand(index).shape)
             operands[index] = writer.node("Transpose", operands[index], perm=[*range(rank - 2), rank - 1, rank - 2])
     return writer.node("MatMul", *operands)
 
@@ -101,12 +101,12 @@ def _pack(writer: OnnxWriter, operator: Operator) -> str:
 
 def _pad(writer: OnnxWriter, operator: Operator) -> str:
     x, _, *filler = writer.operands(operator)
-    return writer.node("Pad", x, writer.constant(operand_of(operator, 1).values.T.ravel(), np.int64), *filler)
+    return writer.node("Pad", x, writer.constant(operator.operand(1).values.T.ravel(), np.int64), *filler)
 
 
 def _mirror_pad(writer: OnnxWriter, operator: Operator) -> str:
     mode: Any = "reflect" if operator.options.get("mode", _REFLECT) == _REFLECT else "symmetric"
-    axes = zip(operand_of(operator, 0).shape, operand_of(operator, 1).values)
+    axes = zip(operator.operand(0).shape, operator.operand(1).values)
     return _picked_along_each_axis(writer, operator, [np.pad(np.arange(size), width, mode) for size, width in axes])
 
 
@@ -117,7 +117,7 @@ def _slice(writer: OnnxWriter, operator: Operator) -> str:
 
 def _strided_slice(writer: OnnxWriter, operator: Operator) -> str:
     """Each mask has a bit for each entry of the bounds."""
-    shape = operand_of(operator, 0).shape
+    shape = operator.operand(0).shape
     entries: list[slice] = []
     ellipsis_at = None
     for entry, (start, stop, step) in enumerate(zip(*(_integers(operator, index) for index in (1, 2, 3)))):
@@ -137,7 +137,7 @@ def _strided_slice(writer: OnnxWriter, operator: Operator) -> str:
 
 
 def _reverse(writer: OnnxWriter, operator: Operator) -> str:
-    shape = operand_of(operator, 0).shape
+    shape = operator.operand(0).shape
     axes = {axis % len(shape) for axis in _integers(operator, 1)}
     indices = [range(size)[:: -1 if axis in axes else 1] for axis, size in enumerate(shape)]
     return _picked_along_each_axis(writer, operator, indices)
@@ -146,7 +146,7 @@ def _reverse(writer: OnnxWriter, operator: Operator) -> str:
 def _repeat(writer: OnnxWriter, operator: Operator) -> str:
     """TILE, or BROADCAST_TO."""
     result_shape = operator.outputs[0].shape
-    shape = operand_of(operator, 0).shape
+    shape = operator.operand(0).shape
     shape = (1,) * (len(result_shape) - len(shape)) + shape
     repeats = writer.constant(np.floor_divide(result_shape, shape), np.int64)
     return writer.node("Tile", writer.reshape(_first_operand(writer, operator), shape), repeats)
@@ -160,7 +160,7 @@ def _gather(writer: OnnxWriter, operator: Operator) -> str:
 
 def _parts(writer: OnnxWriter, operator: Operator) -> list[str]:
     """The results of SPLIT, SPLIT_V or UNPACK."""
-    x = operand_of(operator, 1 if operator.kind == "SPLIT" else 0)
+    x = operator.operand(1 if operator.kind == "SPLIT" else 0)
     if operator.kind == "UNPACK":
         axis = operator.options.get("axis", 0)
         sizes = [1] * len(operator.outputs)

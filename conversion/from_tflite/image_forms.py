@@ -9,20 +9,15 @@ from bittrue.files import UnsupportedError
 from bittrue.files.tflite.model import Operator
 from bittrue.files.values import Array, Shape
 from bittrue.graph.ops import Widths, same_padding
-from bittrue.importer.tflite.float_forms import Form, OnnxWriter, operand_of
+from bittrue.importer.tflite.float_forms import Form, OnnxWriter
 
 _SAME = 0  # the number of that kind of padding
-
-
-def _pair(operator: Operator, pattern: str) -> Shape:
-    """An option for the rows and for the columns, such as strideH and strideW for "stride{}"."""
-    return operator.options.get(pattern.format("H"), 1), operator.options.get(pattern.format("W"), 1)
 
 
 def _padding(operator: Operator, sizes: Shape, spans: Shape) -> Widths:
     if operator.options.get("padding", _SAME) != _SAME:
         return ((0, 0), (0, 0))
-    return same_padding(sizes, spans, _pair(operator, "stride{}"))
+    return same_padding(sizes, spans, operator.option_pair("stride{}"))
 
 
 def _pads(widths: Widths) -> list[int]:
@@ -39,9 +34,9 @@ def _bias(writer: OnnxWriter, operator: Operator, index: int) -> list[str]:
 
 
 def _convolution(writer: OnnxWriter, operator: Operator, weight_order: Shape) -> str:
-    image = operand_of(operator, 0)
-    weight = operand_of(operator, 1).values.transpose(weight_order)
-    dilation = _pair(operator, "dilation{}Factor")
+    image = operator.operand(0)
+    weight = operator.operand(1).values.transpose(weight_order)
+    dilation = operator.option_pair("dilation{}Factor")
     spans = tuple((taps - 1) * gap + 1 for taps, gap in zip(weight.shape[2:], dilation))
     return _on_image(
         writer,
@@ -49,7 +44,7 @@ def _convolution(writer: OnnxWriter, operator: Operator, weight_order: Shape) ->
         writer.name_of(image),
         writer.constant(weight),
         *_bias(writer, operator, 2),
-        strides=_pair(operator, "stride{}"),
+        strides=operator.option_pair("stride{}"),
         dilations=dilation,
         pads=_pads(_padding(operator, image.shape[1:3], spans)),
         group=image.shape[3] // weight.shape[1],
@@ -58,9 +53,9 @@ def _convolution(writer: OnnxWriter, operator: Operator, weight_order: Shape) ->
 
 def _transposed_convolution(writer: OnnxWriter, operator: Operator) -> str:
     """Its padding is that of the convolution which goes from its result to its operand."""
-    image = operand_of(operator, 2)
-    weight = operand_of(operator, 1).values.transpose(3, 0, 1, 2)
-    stride = _pair(operator, "stride{}")
+    image = operator.operand(2)
+    weight = operator.operand(1).values.transpose(3, 0, 1, 2)
+    stride = operator.option_pair("stride{}")
     result_sizes = operator.outputs[0].shape[1:3]
     starts = np.array([before for before, _ in _padding(operator, result_sizes, weight.shape[2:])])
     whole_sizes = (np.array(image.shape[1:3]) - 1) * stride + weight.shape[2:]
@@ -78,10 +73,10 @@ def _transposed_convolution(writer: OnnxWriter, operator: Operator) -> str:
 
 
 def _pool(writer: OnnxWriter, operator: Operator, kind: str) -> str:
-    image = operand_of(operator, 0)
+    image = operator.operand(0)
     window = (operator.options["filterHeight"], operator.options["filterWidth"])
     pads = _pads(_padding(operator, image.shape[1:3], window))
-    stride = _pair(operator, "stride{}")
+    stride = operator.option_pair("stride{}")
     return _on_image(writer, kind, writer.name_of(image), kernel_shape=window, strides=stride, pads=pads)
 
 
@@ -92,7 +87,7 @@ def _resize_bilinear(writer: OnnxWriter, operator: Operator) -> str:
     else:
         coordinates = "half_pixel" if operator.options.get("halfPixelCenters") else "asymmetric"
     sizes = writer.constant((batch, channels, rows, columns), np.int64)
-    image = writer.name_of(operand_of(operator, 0))
+    image = writer.name_of(operator.operand(0))
     return _on_image(writer, "Resize", image, "", "", sizes, mode="linear", coordinate_transformation_mode=coordinates)
 
 
@@ -107,7 +102,7 @@ def _nearest_sources(operator: Operator, old: int, new: int) -> Array:
 
 
 def _resize_nearest(writer: OnnxWriter, operator: Operator) -> str:
-    image = operand_of(operator, 0)
+    image = operator.operand(0)
     result = writer.name_of(image)
     for axis in (1, 2):
         sources = _nearest_sources(operator, image.shape[axis], operator.outputs[0].shape[axis])
@@ -116,7 +111,7 @@ def _resize_nearest(writer: OnnxWriter, operator: Operator) -> str:
 
 
 def _rearrange_blocks(writer: OnnxWriter, operator: Operator, kind: str) -> str:
-    return _on_image(writer, kind, writer.name_of(operand_of(operator, 0)), blocksize=operator.options["blockSize"])
+    return _on_image(writer, kind, writer.name_of(operator.operand(0)), blocksize=operator.options["blockSize"])
 
 
 def _local_response_normalization(writer: OnnxWriter, operator: Operator) -> str:
@@ -124,7 +119,7 @@ def _local_response_normalization(writer: OnnxWriter, operator: Operator) -> str
     options = operator.options
     size = 2 * options["radius"] + 1
     constants = {"alpha": options["alpha"] * size, "beta": options["beta"], "bias": options["bias"]}
-    return _on_image(writer, "LRN", writer.name_of(operand_of(operator, 0)), size=size, **constants)
+    return _on_image(writer, "LRN", writer.name_of(operator.operand(0)), size=size, **constants)
 
 
 def _refuse_batch_of_pieces(writer: OnnxWriter, operator: Operator) -> str:

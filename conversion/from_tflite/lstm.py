@@ -11,7 +11,7 @@ import numpy as np
 from bittrue.files import UnsupportedError
 from bittrue.files.tflite.model import Operator
 from bittrue.files.values import Array
-from bittrue.importer.tflite.float_forms import OnnxWriter, operand_of
+from bittrue.importer.tflite.float_forms import OnnxWriter
 
 KIND = "UNIDIRECTIONAL_SEQUENCE_LSTM"
 _TANH = 4  # the number of that fused activation
@@ -45,10 +45,10 @@ def form(writer: OnnxWriter, operator: Operator) -> str:
         )
 
     def stacked(first: int) -> Array:
-        return np.concatenate([operand_of(operator, first + gate).values for gate in (0, 3, 1, 2)])
+        return np.concatenate([operator.operand(first + gate).values for gate in (0, 3, 1, 2)])
 
     parameters = _Parameters(stacked(_INPUT_WEIGHTS), stacked(_HIDDEN_WEIGHTS), stacked(_BIASES))
-    x = writer.name_of(operand_of(operator, 0))
+    x = writer.name_of(operator.operand(0))
     if may_clip_cell_state(operator):
         return _step_by_step(writer, operator, x, parameters)
     return _as_one_node(writer, operator, x, parameters)

@@ -16,7 +16,6 @@ from bittrue.files.values import Shape
 from bittrue.graph import ops
 from bittrue.graph.encoding.host_calls import DEFINITIONS, Part, slices_of
 from bittrue.layers.capture import movement
-from bittrue.layers.capture.graph_module import Call
 from bittrue.layers.capture.tracing import Ref
 
 _CONCATENATIONS = ("cat", "concat", "concatenate")
@@ -111,17 +110,13 @@ def _with_glue_first(tail: Tail) -> _Piece | None:
             calls = [part_call for later in moved for part_call in later or ()]
             glue.append(call.op)
             shape = call.op.infer(ops.Value(shape)).shape
-        elif _name_of(call) == "argmax":
+        elif call.name == "argmax":
             return None
         elif isinstance(call, PartCall):
             calls.append(call)
         else:
             calls.append(PartCall(call.function, call.args, call.kwargs, part=tuple((0, size) for size in shape)))
     return _Piece(tail.node, glue, shape, calls)
-
-
-def _name_of(call: Call) -> str:
-    return call.function.partition(".")[2]
 
 
 def _after_glue(call: PartCall, glue: GlueCall, shape: Shape) -> list[PartCall] | None:
@@ -132,7 +127,7 @@ def _after_glue(call: PartCall, glue: GlueCall, shape: Shape) -> list[PartCall] 
     if not moved_mask.any():
         return []
     part = _as_part(moved_mask)
-    works_along_an_axis = "axis" in DEFINITIONS[_name_of(call)].defaults
+    works_along_an_axis = "axis" in DEFINITIONS[call.name].defaults
     only_drops_others = isinstance(glue.op, ops.Take) and _keeps_in_order(glue.op, call.part)
     if part is None or (works_along_an_axis and not only_drops_others):
         return None

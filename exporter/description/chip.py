@@ -18,6 +18,7 @@ PROCESSORS_PER_QUADRANT = PROCESSORS // QUADRANTS
 LANES = 4
 INSTANCES = PROCESSORS // LANES
 WORD_BYTES = 4
+MOST_CHANNELS = 1024  # of one tensor
 
 
 def round_up(number: int, multiple: int) -> int:

@@ -8,12 +8,11 @@ nothing, because the host can load the input in that shape.
 import math
 from dataclasses import dataclass
 
-from bittrue.exporter.description.chip import as_image
+from bittrue.exporter.description.chip import MOST_CHANNELS, as_image
 from bittrue.files.values import HIGHEST, Shape
 from bittrue.graph import ops
 from bittrue.graph.graph import Graph, Node, input_name
 
-_MOST_CHANNELS = 1024
 GLUE_IN_WORDS: dict[type[ops.Op], str] = {
     ops.Transpose: "a transposition",
     ops.Take: "a reversal, upsampling, or a slice other than of rows that leaves out the last",
@@ -86,5 +85,5 @@ def loaded_shape(graph: Graph) -> Shape:
     if any(isinstance(reader.op, ops.Linear) for reader in readers):
         # Each value becomes a channel. With too many values for that, the linear layer has to flatten.
         values = math.prod(reshaped)
-        reshaped = (values,) if values <= _MOST_CHANNELS else original
+        reshaped = (values,) if values <= MOST_CHANNELS else original
     return as_image(reshaped if len(reshaped) <= 3 else original)

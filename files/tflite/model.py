@@ -86,6 +86,16 @@ class Operator:
     options: dict[str, Any] = field(default_factory=dict)
     intermediates: tuple[Tensor, ...] = ()  # an LSTM's, which hold only scales. tflite-micro does not read them
 
+    def operand(self, index: int) -> Tensor:
+        """An input that the operator cannot do without."""
+        tensor = self.inputs[index]
+        assert tensor is not None, "the importer refuses an operator that lacks this operand"
+        return tensor
+
+    def option_pair(self, pattern: str) -> tuple[int, int]:
+        """An option for the rows and one for the columns, such as strideH and strideW for "stride{}"."""
+        return self.options.get(pattern.format("H"), 1), self.options.get(pattern.format("W"), 1)
+
 
 @dataclass(frozen=True)
 class Network:

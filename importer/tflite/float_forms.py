@@ -44,20 +44,13 @@ class OnnxWriter:
 Form = Callable[[OnnxWriter, Operator], str]
 
 
-def operand_of(operator: Operator, index: int) -> Tensor:
-    """One that the operator cannot do without."""
-    tensor = operator.inputs[index]
-    assert tensor is not None
-    return tensor
-
-
 def same_as(kind: str, **attributes: Any) -> Form:
     return lambda writer, operator: writer.node(kind, *writer.operands(operator), **attributes)
 
 
 def _axes(operator: Operator) -> list[int]:
-    rank = len(operand_of(operator, 0).shape)
-    return sorted({axis % rank for axis in operand_of(operator, 1).values.ravel().tolist()})
+    rank = len(operator.operand(0).shape)
+    return sorted({axis % rank for axis in operator.operand(1).values.ravel().tolist()})
 
 
 def _reduction(kind: str) -> Form:
@@ -80,7 +73,7 @@ def _softmax(writer: OnnxWriter, operator: Operator) -> str:
 
 def _fully_connected(writer: OnnxWriter, operator: Operator) -> str:
     x, weights, *bias = writer.operands(operator)
-    return writer.node("Gemm", writer.reshape(x, (-1, operand_of(operator, 1).shape[1])), weights, *bias, transB=1)
+    return writer.node("Gemm", writer.reshape(x, (-1, operator.operand(1).shape[1])), weights, *bias, transB=1)
 
 
 def _squared(writer: OnnxWriter, x: str) -> str:

@@ -44,7 +44,7 @@ def _host_call(call: Call, name: str, shape: Shape) -> HostCall:
 
 def step_of(call: Call, shape: Shape) -> HostCall | Move:
     """`shape` is that of the call's operand, without the batch axis."""
-    name = call.function.partition(".")[2]
+    name = call.name
     match name:
         case "flatten":
             return Reshape((int(np.prod(shape)),))

@@ -46,6 +46,11 @@ class Call:
     kwargs: dict[str, Any] = field(default_factory=dict)
 
     @property
+    def name(self) -> str:
+        """The function's name without its namespace: `softmax` for `F.softmax`."""
+        return self.function.partition(".")[2]
+
+    @property
     def takes_list(self) -> bool:
         """Whether the operands are passed as one list."""
         return self.function == "torch.cat"

@@ -42,15 +42,9 @@ class _Field(NamedTuple):
 _Layout = tuple[list[_Weights], list[_Field]]
 
 
-def _operand(operator: Operator, position: int) -> Tensor:
-    tensor = operator.inputs[position]
-    assert tensor is not None
-    return tensor
-
-
 def _one_layer(operator: Operator, arrange: Callable[[Array], Array], first: int = 0, channel_axis: int = 0) -> _Layout:
     """`first` is 1 for a transposed convolution, whose input comes after its weights and before its bias."""
-    x, weights = _operand(operator, 2 * first), _operand(operator, 1)
+    x, weights = operator.operand(2 * first), operator.operand(1)
     bias = operator.inputs[2 + first] if len(operator.inputs) > 2 + first else None
     fields = [_Field(ops.Weighted, 0, "weight", [weights], arrange(numbered(weights.shape)))]
     if bias is not None:
@@ -61,19 +55,19 @@ def _one_layer(operator: Operator, arrange: Callable[[Array], Array], first: int
 def _batch_matmul(operator: Operator, layer: Layer) -> _Layout:
     if not any(isinstance(node.op, ops.Weighted) for node in layer.body):
         return [], []
-    matrix_shape = _operand(operator, 1).shape[-2:]
+    matrix_shape = operator.operand(1).shape[-2:]
     order = (0, 1) if operator.options.get("adjY") else (1, 0)
     return _one_layer(operator, lambda positions: positions.reshape(matrix_shape).transpose(order))
 
 
 def _embeddings(operator: Operator, _: Layer) -> _Layout:
-    table = _operand(operator, _TABLE_POSITIONS[operator.kind])
+    table = operator.operand(_TABLE_POSITIONS[operator.kind])
     return [_Weights("weight", table, None)], [_Field(ops.Table, 0, "values", [table], numbered(table.shape).ravel())]
 
 
 def _lstm(operator: Operator, _: Layer) -> _Layout:
-    x, hidden = _operand(operator, 0), _operand(operator, 18)
-    of_input, of_hidden, biases = ([_operand(operator, first + gate) for gate in range(4)] for first in (1, 5, 12))
+    x, hidden = operator.operand(0), operator.operand(18)
+    of_input, of_hidden, biases = ([operator.operand(first + gate) for gate in range(4)] for first in (1, 5, 12))
     operands = [_Weights(f"{gate}_weight", w, x.scale, bias) for gate, w, bias in zip(_GATES, of_input, biases)]
     operands += [_Weights(f"recurrent_{gate}_weight", w, hidden.scale) for gate, w in zip(_GATES, of_hidden)]
     fields = []
@@ -84,7 +78,7 @@ def _lstm(operator: Operator, _: Layer) -> _Layout:
 
 
 def _svdf(operator: Operator, _: Layer) -> _Layout:
-    x, features, by_age, bias, state = (_operand(operator, position) for position in range(5))
+    x, features, by_age, bias, state = (operator.operand(position) for position in range(5))
     (units,) = bias.shape
     order = numbered((units, operator.options["rank"])).T.ravel()
     operands = [_Weights("feature_weight", features, x.scale), _Weights("time_weight", by_age, state.scale, bias)]

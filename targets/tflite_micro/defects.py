@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from bittrue.files.tflite.model import Operator, Tensor
+from bittrue.files.tflite.model import Operator
 from bittrue.files.values import HIGHEST, LOWEST, Shape
 from bittrue.graph.ops import Value, same_padding
 from bittrue.targets.tflite_micro.arena.planner import round_up
@@ -40,24 +40,13 @@ class Defect:
     remedy: str
 
 
-def _operand(operator: Operator, index: int) -> Tensor:
-    tensor = operator.inputs[index]
-    assert tensor is not None
-    return tensor
-
-
-def _pair(operator: Operator, pattern: str) -> tuple[int, int]:
-    """An option for the rows and for the columns, such as strideH and strideW for "stride{}"."""
-    return operator.options.get(pattern.format("H"), 1), operator.options.get(pattern.format("W"), 1)
-
-
 def _lacks_bias(operator: Operator) -> bool:
     return len(operator.inputs) < 3 or operator.inputs[2] is None
 
 
 def _has_4_bits(operator: Operator) -> bool:
     """For such weights CMSIS-NN has kernels of their own. Other builds unpack them, and use the kernels for 8 bits."""
-    return _operand(operator, 1).dtype == "int4"
+    return operator.operand(1).dtype == "int4"
 
 
 def _needs_bias(where: tuple[str, ...]) -> Defect:
@@ -106,27 +95,27 @@ def _helium_4_bit_row_is_right(width: int, taps: int, stride: int, outputs: int,
 
 
 def _is_dilated(operator: Operator) -> bool:
-    return _pair(operator, "dilation{}Factor") != (1, 1)
+    return operator.option_pair("dilation{}Factor") != (1, 1)
 
 
 def _is_one_row(operator: Operator) -> bool:
     """Whether the convolution takes Helium's kernel for one row, provided that its stride suits that."""
-    height = _operand(operator, 0).shape[1]
-    _, kernel_height, taps, _ = _operand(operator, 1).shape
-    _, dilation = _pair(operator, "dilation{}Factor")
+    height = operator.operand(0).shape[1]
+    _, kernel_height, taps, _ = operator.operand(1).shape
+    _, dilation = operator.option_pair("dilation{}Factor")
     is_pointwise = taps == 1 and not _is_dilated(operator)
     return height == kernel_height == dilation == 1 and not is_pointwise
 
 
 def _stride_suits_row_kernel(operator: Operator) -> bool:
-    _, stride = _pair(operator, "stride{}")
-    return stride * _operand(operator, 0).shape[3] % 4 == 0
+    _, stride = operator.option_pair("stride{}")
+    return stride * operator.operand(0).shape[3] % 4 == 0
 
 
 def _one_row_on_helium(operator: Operator) -> Iterator[Defect]:
-    _, _, width, channels = _operand(operator, 0).shape
-    taps = _operand(operator, 1).shape[2]
-    _, stride = _pair(operator, "stride{}")
+    _, _, width, channels = operator.operand(0).shape
+    taps = operator.operand(1).shape[2]
+    _, stride = operator.option_pair("stride{}")
     takes_row_kernel = _is_one_row(operator) and _stride_suits_row_kernel(operator)
     outputs = operator.outputs[0].shape[2]
     if _has_4_bits(operator):
@@ -143,7 +132,7 @@ def _one_row_on_helium(operator: Operator) -> Iterator[Defect]:
 
 
 def _conv_2d(operator: Operator) -> Iterator[Defect]:
-    has_groups = _operand(operator, 0).shape[3] != _operand(operator, 1).shape[3]
+    has_groups = operator.operand(0).shape[3] != operator.operand(1).shape[3]
     if has_groups:
         on_esp = () if _is_dilated(operator) else ESP_NN  # which leaves a dilated one to the reference kernel
         libraries = CMSIS_NN if _has_4_bits(operator) else on_esp
@@ -176,12 +165,12 @@ def _one_channel_on_helium(operator: Operator) -> Iterator[Defect]:
 
 def _takes_general_depthwise_kernel(operator: Operator) -> bool:
     """CMSIS-NN's faster one has neither dilation nor a depth multiplier."""
-    return _is_dilated(operator) or _operand(operator, 0).shape[-1] != operator.outputs[0].shape[-1]
+    return _is_dilated(operator) or operator.operand(0).shape[-1] != operator.outputs[0].shape[-1]
 
 
 def misreads_4_bit_weights(operator: Operator) -> bool:
     """Whether CMSIS-NN loses track of the halves of bytes in this depthwise convolution."""
-    has_odd_channels = _operand(operator, 0).shape[-1] % 2 == 1
+    has_odd_channels = operator.operand(0).shape[-1] % 2 == 1
     return _has_4_bits(operator) and has_odd_channels and _takes_general_depthwise_kernel(operator)
 
 
@@ -202,7 +191,7 @@ def _depthwise_with_4_bits(operator: Operator) -> Iterator[Defect]:
 
 
 def _depthwise_conv_2d(operator: Operator) -> Iterator[Defect]:
-    _, rows, columns, channels = _operand(operator, 0).shape
+    _, rows, columns, channels = operator.operand(0).shape
     result_channels = operator.outputs[0].shape[3]
     if _has_4_bits(operator):
         yield from _depthwise_with_4_bits(operator)
@@ -245,9 +234,9 @@ def _row_by_row_is_right(sizes: Shape, kernel: Shape, stride: Shape, result_size
 def _transpose_conv(operator: Operator) -> Iterator[Defect]:
     if _activation_clamps(operator):
         yield Defect(CMSIS_NN, "the kernel ignores the fused activation", "Make the activation an operator of its own.")
-    kernel = _operand(operator, 1).shape[1:3]
-    *sizes, channels = _operand(operator, 2).shape[1:]
-    stride = _pair(operator, "stride{}")
+    kernel = operator.operand(1).shape[1:3]
+    *sizes, channels = operator.operand(2).shape[1:]
+    stride = operator.option_pair("stride{}")
     result_sizes = operator.outputs[0].shape[1:3]
     cropped: Shape = (0, 0)
     if operator.options.get("padding", _SAME) == _SAME:
@@ -271,7 +260,7 @@ def _fully_connected(operator: Operator) -> Iterator[Defect]:
             "with assertions on, the kernel stops unless its result has 2 to 4 axes",
             "Reshape its input to two axes.",
         )
-    if max(_operand(operator, 1).shape) > _LARGEST_UINT16:
+    if max(operator.operand(1).shape) > _LARGEST_UINT16:
         yield _too_long(ESP_NN, _LARGEST_UINT16)
 
 
@@ -282,7 +271,7 @@ def _pooling(operator: Operator) -> Iterator[Defect]:
 
 def _softmax(operator: Operator) -> Iterator[Defect]:
     """ESP-NN keeps an int32 for each class. Whether its overrun does harm depends on the layout of the arena."""
-    shape = _operand(operator, 0).shape
+    shape = operator.operand(0).shape
     if len(shape) < 2 or 4 * shape[-1] > round_up(4 * shape[1]):
         yield Defect(
             ESP_NN,
@@ -297,7 +286,7 @@ def _concatenation(operator: Operator) -> Iterator[Defect]:
 
 
 def _maximum_or_minimum(operator: Operator) -> Iterator[Defect]:
-    shapes = [_operand(operator, index).shape for index in (0, 1)]
+    shapes = [operator.operand(index).shape for index in (0, 1)]
     if max(map(len, shapes)) > 4:
         yield _too_many_axes(operator)
         return
@@ -312,13 +301,13 @@ def _maximum_or_minimum(operator: Operator) -> Iterator[Defect]:
 
 
 def _transpose(operator: Operator) -> Iterator[Defect]:
-    x = _operand(operator, 0)
+    x = operator.operand(0)
     if x.dtype != "int8":
         return
     if len(x.shape) > 4:
         yield _too_many_axes(operator)
         return
-    order = _operand(operator, 1).values.ravel().tolist()
+    order = operator.operand(1).values.ravel().tolist()
     swaps_last_axes = {2: CMSIS_NN, 4: HELIUM if order[:2] == [0, 1] else ()}  # whatever the order asks of them
     where = swaps_last_axes.get(len(order))
     if not where:
@@ -337,8 +326,8 @@ def _pad(operator: Operator) -> Iterator[Defect]:
 
 
 def _mean(operator: Operator) -> Iterator[Defect]:
-    rank = len(_operand(operator, 0).shape)
-    axes = {axis % rank for axis in _operand(operator, 1).values.ravel().tolist()}
+    rank = len(operator.operand(0).shape)
+    axes = {axis % rank for axis in operator.operand(1).values.ravel().tolist()}
     if len(axes) > 2:
         yield Defect(
             OLDER_COPIES,
@@ -390,14 +379,14 @@ def _runs_as_pointwise_convolution(operator: Operator) -> bool:
     """Whether it is a FULLY_CONNECTED that CMSIS-NN computes so, with its multiplier repeated in a scratch buffer."""
     if operator.kind != "FULLY_CONNECTED" or _has_4_bits(operator):
         return False
-    weights = _operand(operator, 1)
+    weights = operator.operand(1)
     return len(weights.scales) == 1 and len(operator.outputs[0].shape) > 2 and weights.shape[1] % 4 == 0
 
 
 def _certain_scratch_buffers(operator: Operator) -> int:
     """How many the operator asks for in any build with CMSIS-NN. It may ask for more."""
     if operator.kind == "CONV_2D":
-        return int(_operand(operator, 1).shape[1:3] != (1, 1) and not _has_4_bits(operator))
+        return int(operator.operand(1).shape[1:3] != (1, 1) and not _has_4_bits(operator))
     return {"TRANSPOSE_CONV": 2, "MEAN": 1}.get(operator.kind, int(_runs_as_pointwise_convolution(operator)))
 
 

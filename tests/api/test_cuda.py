@@ -28,18 +28,11 @@ from helpers.common import (
     use,
 )
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+pytestmark = [
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device"),
+    pytest.mark.usefixtures("fastest_cuda_kernels"),
+]
 GPU = "cuda"
-
-
-@pytest.fixture(autouse=True)
-def _fastest_kernels():
-    """TF32, and whichever algorithm is the quickest."""
-    before = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision("high")
-    with torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=True):
-        yield
-    torch.set_float32_matmul_precision(before)
 
 
 def on_gpu(model, *inputs):

@@ -13,12 +13,11 @@ from torch.nn import functional
 from bittrue.conversion.float_graph.graph import FloatGraph, FloatOutput
 from bittrue.conversion.float_graph.nodes import Glue, Node, Pooling, Weighted, glue_op
 from bittrue.conversion.max7800x.rewriting.chain_rewriter import ChainRewriter, mixes_channels_freely
-from bittrue.exporter.description.chip import PROCESSORS, passes_for, processor_count
+from bittrue.exporter.description.chip import MOST_CHANNELS, PROCESSORS, passes_for, processor_count
 from bittrue.exporter.description.concatenation import part_places
 from bittrue.graph import ops
 from bittrue.targets.max7800x.devices import Device
 
-_MOST_CHANNELS = 1024
 _MOST_SPARE_PIECES = 3  # more pieces than the parts need can be what fills the last pass
 _LAYERS_WORTH_DOUBLING = 2  # doubling the channels doubles the reader's weights, and counts as so many added layers
 
@@ -104,7 +103,7 @@ def _possible_cuts(node: Glue) -> list[_Cut]:
             counts = [math.ceil(channels / width) for channels in widths]
             counts[widths.index(widest)] += spare_pieces
             cut = _Cut(width, tuple(counts))
-            if cut.channels <= _MOST_CHANNELS and part_places(sum(counts), width, is_one_pixel) is not None:
+            if cut.channels <= MOST_CHANNELS and part_places(sum(counts), width, is_one_pixel) is not None:
                 cuts.append(cut)
     return cuts
 

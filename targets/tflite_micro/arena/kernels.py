@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple
 
-from bittrue.files.tflite.model import Operator, Tensor
+from bittrue.files.tflite.model import Operator
 from bittrue.graph.ops import same_padding
 from bittrue.targets.tflite_micro.arena.planner import round_up
 
@@ -40,17 +40,6 @@ class Requests(NamedTuple):
     scratch: tuple[int, ...] = ()
 
 
-def _operand(operator: Operator, index: int) -> Tensor:
-    tensor = operator.inputs[index]
-    assert tensor is not None, "the importer refuses an operator that lacks this operand"
-    return tensor
-
-
-def _pair(operator: Operator, pattern: str) -> tuple[int, int]:
-    """An option for the rows and one for the columns, such as strideH and strideW for "stride{}"."""
-    return operator.options.get(pattern.format("H"), 1), operator.options.get(pattern.format("W"), 1)
-
-
 def _multipliers_and_shifts(channels: int) -> tuple[int, int]:
     return _INT32 * channels, _INT32 * channels
 
@@ -63,14 +52,14 @@ class _Convolution:
     """The sizes of a CONV_2D or a DEPTHWISE_CONV_2D. Pairs are for the rows and the columns."""
 
     def __init__(self, operator: Operator) -> None:
-        _, self.rows, self.columns, self.input_channels = _operand(operator, 0).shape
-        weights = _operand(operator, 1).shape
+        _, self.rows, self.columns, self.input_channels = operator.operand(0).shape
+        weights = operator.operand(1).shape
         self.kernel = weights[1:3]
         self.taps = math.prod(self.kernel)
         self.weight_channels = weights[3]
         _, _, self.output_columns, self.output_channels = operator.outputs[0].shape
-        self.stride = _pair(operator, "stride{}")
-        self.dilation = _pair(operator, "dilation{}Factor")
+        self.stride = operator.option_pair("stride{}")
+        self.dilation = operator.option_pair("dilation{}Factor")
         self.top_padding, self.left_padding = 0, 0
         if operator.options.get("padding", _SAME) == _SAME:
             spans = [(taps - 1) * gap + 1 for taps, gap in zip(self.kernel, self.dilation)]
@@ -138,10 +127,10 @@ def _depthwise_conv_2d(operator: Operator, core: Core) -> Requests:
 
 
 def _transpose_conv(operator: Operator, core: Core) -> Requests:
-    weights = _operand(operator, 1).shape
+    weights = operator.operand(1).shape
     output_channels, kernel_rows, kernel_columns, input_channels = weights
-    input_columns = _operand(operator, 2).shape[2]
-    row_stride, column_stride = _pair(operator, "stride{}")
+    input_columns = operator.operand(2).shape[2]
+    row_stride, column_stride = operator.option_pair("stride{}")
     if input_channels > 16 and max(row_stride, column_stride) <= 2:
         # This runs as a CONV_2D, on a reversed copy of the weights.
         scratch = (_im2col_bytes(kernel_rows * kernel_columns * input_channels, core), math.prod(weights))
@@ -154,7 +143,7 @@ def _transpose_conv(operator: Operator, core: Core) -> Requests:
 
 
 def _fully_connected(operator: Operator, core: Core) -> Requests:
-    weights = _operand(operator, 1)
+    weights = operator.operand(1)
     features, depth = weights.shape
     is_per_channel = len(weights.scales) > 1
     persistent: tuple[int, ...] = _multipliers_and_shifts(features) if is_per_channel else ()
@@ -173,8 +162,8 @@ def _average_pool_2d(operator: Operator, core: Core) -> Requests:
 
 def _mean(operator: Operator, _: Core) -> Requests:
     sums = math.prod(operator.outputs[0].shape)
-    input_rank = len(_operand(operator, 0).shape)
-    axes = math.prod(_operand(operator, 1).shape)
+    input_rank = len(operator.operand(0).shape)
+    axes = math.prod(operator.operand(1).shape)
     return Requests(scratch=(_INT32 * sums, _INT32 * input_rank, _INT32 * axes))
 
 
@@ -186,7 +175,7 @@ def _batch_matmul(operator: Operator, _: Core) -> Requests:
     """It keeps a transposed copy of each operand that does not have the terms of a sum next to each other."""
     persistent = [_BATCH_MATMUL_QUANTIZATION]
     for index, is_copied in enumerate((operator.options.get("adjX"), not operator.options.get("adjY"))):
-        x = _operand(operator, index)
+        x = operator.operand(index)
         if is_copied:
             item_bytes = _INT16 if x.dtype == "int16" else 1
             persistent += [_TENSOR_RECORD, _INT32 * (len(x.shape) + 1), item_bytes * math.prod(x.shape)]
@@ -198,7 +187,7 @@ def _add_n(operator: Operator, _: Core) -> Requests:
 
 
 def _mirror_pad(operator: Operator, _: Core) -> Requests:
-    strides = _INT32 * len(_operand(operator, 0).shape)
+    strides = _INT32 * len(operator.operand(0).shape)
     return Requests(scratch=(strides, strides))
 
 

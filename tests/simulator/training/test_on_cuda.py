@@ -15,17 +15,11 @@ from helpers.common import assert_same
 from helpers.random_graphs import random_case
 from helpers.training import arrays, train
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+pytestmark = [
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device"),
+    pytest.mark.usefixtures("fastest_cuda_kernels"),
+]
 GPU = torch.device("cuda")
-
-
-@pytest.fixture(autouse=True)
-def _fastest_kernels():
-    before = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision("high")
-    with torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=True):
-        yield
-    torch.set_float32_matmul_precision(before)
 
 
 def test_every_operation_equals_the_interpreter():
