@@ -1,6 +1,6 @@
 """A layer as its file defines it: the operator's kind, options and operands.
 
-The layer's body says how one target computes this, and may be written otherwise in a later release. The definition is
+The layer's body says how one target computes this, and may be written differently in a later release. The definition is
 the user's own, so it is what fingerprints hash and what is written out when the model is exported in its own format.
 """
 

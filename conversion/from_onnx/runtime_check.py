@@ -60,7 +60,7 @@ def _require_alike(model: OnnxModel, runtime: str, expected: dict[str, Tensor], 
         if any(port.takes_integers for port in model.ports):
             remedy = "Arithmetic on integers truncates and wraps around. Export it with its input cast to float first."
         raise UnsupportedError(
-            f"{model.file_name}: bittrue reads it otherwise than {runtime} does, and '{name}' differs. {remedy}"
+            f"{model.file_name}: bittrue reads it differently from {runtime}, and '{name}' differs. {remedy}"
         )
 
 

@@ -141,7 +141,7 @@ def look_up(call: Call) -> Tensor:
     """A Gather from a constant. Negative indices are not taken."""
     axis = call.get("axis", 0) % call.x.ndim
     if axis or call.x.ndim != 2:
-        raise UnsupportedError("looks values up otherwise than as the rows of a matrix. Use nn.Embedding.")
+        raise UnsupportedError("looks up values that are not whole rows of a matrix. Use nn.Embedding.")
     return functional.embedding(call.tensor(1).long(), call.x)
 
 

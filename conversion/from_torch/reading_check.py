@@ -114,7 +114,7 @@ def outputs_and_tail_operands(model: nn.Module, batch: Sequence[Tensor]) -> list
 
 
 def check_input_types(model: nn.Module, samples: Samples, dtypes: Sequence[torch.dtype]) -> None:
-    """Refuse a model that computes otherwise on the calibration's own types than on float32, in which it is read.
+    """Refuse a model that gives other results on the calibration's own types than on float32, in which it is read.
 
     Integers wrap around, and a model may scale its input only if that has a certain type.
     """

@@ -127,7 +127,7 @@ class FloatRun(TorchFunctionMode):
     def _stand_in(self, x: Tensor, stand_in: StandIn) -> Tensor:
         quantizer = stand_in.quantizer
         if quantizer is None and not stand_in.is_observer:
-            self._note(stand_in.display_name, "its scale is not kept, since it rounds otherwise than torch's own")
+            self._note(stand_in.display_name, "its scale is not kept, since it rounds differently from torch's own")
         activation = self._activations.get(id(x))
         if activation is None:
             weight: Tensor = stand_in.original(x).clone()

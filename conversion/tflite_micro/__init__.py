@@ -7,6 +7,6 @@
 - `refitting.py` lets `rounding/` refit the weights, and `four_bits.py` tells the user what 4-bit ones mean.
 - `coarse_results.py` and `lost_scales.py` see to a quantized model's own scales.
 - `lowering/` writes the nodes as TFLite operators.
-- `portable/` replaces the operators that some build of tflite-micro computes otherwise, or gets wrong.
+- `portable/` replaces the operators that some build of tflite-micro computes differently, or gets wrong.
 - `quantizing.py` runs those steps, reads the file back as any other, and measures its noise.
 """

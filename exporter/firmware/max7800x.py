@@ -302,8 +302,12 @@ def runtime(network: Network, description: str, generator_options: list[str]) ->
     notes = []
     origin = "what $net_unload or cnn_unload wrote"
     if not is_unloaded_rightly:
-        origin = "what $net_unload wrote. Do not use cnn_unload, which returns these outputs wrongly or otherwise"
-        notes.append("Read the outputs with $net_unload or $net_run: cnn_unload returns them wrongly or otherwise.")
+        origin = (
+            "what $net_unload wrote. Do not use cnn_unload, which returns these outputs wrongly or in another layout"
+        )
+        notes.append(
+            "Read the outputs with $net_unload or $net_run: cnn_unload returns them wrongly or in another layout."
+        )
 
     options = f", with {' '.join(generator_options)}" if generator_options else ""
     set_up = (

@@ -148,7 +148,7 @@ def _max_pool_by_slices(builder: TFLiteBuilder, op: ops.Pool, result: Value, ima
 
 
 def _average_pool(builder: TFLiteBuilder, op: ops.Pool, result: Value, image: Tensor, signed: bool) -> Tensor:
-    """A depthwise convolution that computes `(8 * sum + bias) / (8 * area)`, since AVERAGE_POOL_2D rounds otherwise.
+    """A depthwise convolution that computes `(8 * sum + bias) / (8 * area)`, since AVERAGE_POOL_2D rounds differently.
 
     The bias makes rounding to nearest give the operation's own rounding. It also keeps the quotient at least
     2 / (8 * area) from a tie, which is twice the largest error of any kernel.

@@ -26,7 +26,7 @@ def build(
     """
     if any(definition.file_format == "onnx" for definition in graph.definitions.values()):
         raise UnsupportedError(
-            "TFLite's kernels round otherwise than ONNX Runtime's, so no TFLite file is exact for this model.",
+            "TFLite's kernels round differently from ONNX Runtime's, so no TFLite file is exact for this model.",
             "Use mode 'integer', or `bittrue convert` for a TFLite file that comes close.",
         )
     if not graph.definitions:

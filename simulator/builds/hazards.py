@@ -1,4 +1,4 @@
-"""The *hazards* of a TFLite model: the layers that another build of tflite-micro computes otherwise, or gets wrong.
+"""The *hazards* of a TFLite model: the layers that another build of tflite-micro computes differently, or gets wrong.
 
 There are two sources. The rows of the builds say where their arithmetic departs from that of the model's own, and a
 layer is listed unless it is proven to be unaffected. What the libraries get wrong is in the target's `defects.py`.
@@ -43,7 +43,7 @@ class _Departure(NamedTuple):
 
 
 def _departure(operator: Operator, own: MicroBuild, other: MicroBuild) -> _Departure | None:
-    """What the rows of two builds say otherwise about this operator. Of several things, it is the most harmful."""
+    """How the rows of two builds differ for this operator. Of several differences, it is the most harmful."""
     kernel = kernel_of(operator)
     if (kernel in own.first_scale_only) != (kernel in other.first_scale_only):
         return _Departure(
@@ -55,7 +55,7 @@ def _departure(operator: Operator, own: MicroBuild, other: MicroBuild) -> _Depar
             return _Departure(f"older builds ignore {_PLAIN_NAMES[option]}", _OPTION_REMEDIES[option])
     if operator.kind == "MEAN" and own.mean_kernel != other.mean_kernel:
         return _Departure(
-            "older builds round a mean otherwise, mostly in float32, where the compiler can move a tie",
+            "older builds round a mean differently, mostly in float32, where the compiler can move a tie",
             _MEAN_REMEDY,
         )
     if own.arithmetic(kernel).precision != other.arithmetic(kernel).precision:

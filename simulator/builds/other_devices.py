@@ -20,7 +20,7 @@ class OtherDevices:
     refusing: list[str] = field(default_factory=list)  # they get a layer wrong in a way that cannot be simulated
 
 
-def layers_computed_otherwise(graph: Graph, other: Graph) -> Iterator[str]:
+def layers_computed_differently(graph: Graph, other: Graph) -> Iterator[str]:
     """Of the layers that the outputs depend on, those that are not proven equal in two readings of one network."""
     results = [output.tensor for output in graph.outputs] + [state.written for state in graph.states]
     needed = {node.layer for node in graph.needed_for(results)}
@@ -31,7 +31,7 @@ def layers_computed_otherwise(graph: Graph, other: Graph) -> Iterator[str]:
 
 def give_same_outputs(graph: Graph, other: Graph) -> bool:
     """Whether that is proven for every input."""
-    return next(layers_computed_otherwise(graph, other), None) is None
+    return next(layers_computed_differently(graph, other), None) is None
 
 
 def other_devices(model: Model) -> OtherDevices | None:

@@ -90,7 +90,7 @@ def compare(
         if partial:
             raise InputError("--partial is for a generated folder or a board's results, in --against. Leave it out.")
         if needs_layers and against.path is not None and find_source(model, against.path):
-            raise InputError(f"{against.path}: is a source, which rounds otherwise by design. Leave out --reduce.")
+            raise InputError(f"{against.path}: is a source, which rounds differently by design. Leave out --reduce.")
         return comparison.compare(model, given_or_default(), against.path)
     if needs_layers:
         raise InputError(f"{against.path}: shows no layers, so there is none to save. Leave out --reduce.")

@@ -74,7 +74,7 @@ def check_device(check: Check, model: Model, file: FileRunner) -> None:
         if layer.name not in in_file or not compute_alike(layer, in_file[layer.name])
     ]
     if differing:
-        check.faults.append(f"{exported_for}, which computes {listing(differing)} otherwise. {remedy}")
+        check.faults.append(f"{exported_for}, which computes {listing(differing)} differently. {remedy}")
 
 
 def check_state_ports(check: Check, is_sequence: bool, file: FileRunner) -> None:

@@ -70,7 +70,7 @@ def _case_from_graph(model: Model, layer: str, batch: Batch, expected: Run) -> d
 
 
 def _case_from_runtime(file: QuantizedOnnxFile, layer: str, batch: Batch, expected: Run) -> dict[str, bytes]:
-    """Cut from the file itself, the layer might be fused otherwise, and then not differ."""
+    """Cut from the file itself, the layer might be fused differently, and then not differ."""
     case = file.layer_alone(layer, batch, expected.layers[layer])
     case.model.graph.name = _GRAPH_NAME
     return onnx_cases.as_one_vector(case.model, case.inputs, [case.expected])

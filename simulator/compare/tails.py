@@ -107,6 +107,6 @@ def explain_unproven(check: Check, file: OnnxFile) -> None:
     """If a file that is labelled unproven differs only in its outputs, say that its tail is the likely cause."""
     if check.first and check.first.kind == "output" and file.properties.get("exactness") == "unproven":
         check.notes.append(
-            "The file is labelled unproven: its tail may decide otherwise in ONNX than in torch. "
+            "The file is labelled unproven: its tail may decide differently in ONNX and in torch. "
             "Mode 'integer' leaves the tail to the host."
         )

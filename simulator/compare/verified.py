@@ -104,7 +104,7 @@ def build(model: Model, example: Batch, mode_name: str, options: Options) -> Ver
             raise
         verified = _build_and_verify(model, example, mode_name, replace(options, simplify=False))
     if verified.exactness == "unproven" and model.tail and model.tail.file:
-        warn(f"the tail ({model.tail}) may decide otherwise on another runtime or CPU. It is labelled 'unproven'.")
+        warn(f"the tail ({model.tail}) may decide differently on another runtime or CPU. It is labelled 'unproven'.")
     elif verified.exactness == "unproven":
         model.warn_if_unproven()
     calls = left_out(model, mode_name)

@@ -39,7 +39,7 @@ def _as_recorded(golden: GoldenSet, model: Model, run: Run) -> Run:
 
 
 def _unproven_outputs(model: Model) -> list[int]:
-    """The outputs that another processor or runtime may decide otherwise. Only their expressions can be judged."""
+    """The outputs that another processor or runtime may decide differently. Only their expressions can be judged."""
     if model.tail is None:
         return []
     if model.tail.file:  # which runs on ONNX Runtime, while the set may have torch's results

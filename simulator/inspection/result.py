@@ -183,7 +183,7 @@ class Inspection:
         layers = {hazard.layer for hazard in self.hazards}
         if self.device == ONNX_RUNTIME.name:
             in_some = (
-                f"Hazards in {len(layers)} layer(s), which ONNX Runtime can compute otherwise, depending on the CPU."
+                f"Hazards in {len(layers)} layer(s), which ONNX Runtime can compute differently, depending on the CPU."
             )
             return in_some if layers else _SAME_ON_EVERY_CPU
         sentences = []

@@ -104,7 +104,7 @@ def test_exports_of_quantized_onnx_are_exact_and_their_originals_are_not(on_arm,
     for core, results in on_arm({key: ("plainly", *arguments) for key, arguments in jobs.items()}).items():
         wrong_exports, wrong_originals = wrong_ones(results, expected)
         assert not wrong_exports, core
-        assert "resnet.ao_x86" in wrong_originals, core  # whose Add rounds otherwise here
+        assert "resnet.ao_x86" in wrong_originals, core  # whose Add rounds differently here
 
 
 def test_the_native_engine_on_random_graphs(on_arm):

@@ -176,7 +176,7 @@ def test_a_misreading_is_caught_ahead_of_a_softmax(monkeypatch, tmp_path):
     file = FloatFile(IMAGE)
     path = file.save(tmp_path / "net.tflite", *classifier(file))
     monkeypatch.setitem(forms.FORMS, "ADD", forms.FORMS["MAXIMUM"])
-    with pytest.raises(bittrue.BittrueError, match="otherwise than LiteRT"):
+    with pytest.raises(bittrue.BittrueError, match="differently from LiteRT"):
         converted(path, "tflite-micro")
 
 

@@ -253,7 +253,7 @@ def test_a_slight_misreading_does_not_hide_in_a_qdq_files_rounding(device, monke
     x = torch.randn(16, 4, 8, 8)
     _, path = quantized(tmp_path, x, same())
     monkeypatch.setitem(OPERATORS, "Conv", lambda call, conv=OPERATORS["Conv"]: conv(call) * 1.01)
-    with pytest.raises(bittrue.BittrueError, match="otherwise than ONNX Runtime"):
+    with pytest.raises(bittrue.BittrueError, match="differently from ONNX Runtime"):
         bittrue.convert(path, [x], device)
 
 

@@ -101,7 +101,7 @@ def test_what_the_version_converter_gets_wrong_is_caught(monkeypatch, tmp_path):
         del graph.node[-1].attribute[1:]
 
     monkeypatch.setattr(old_opsets, "_keep_old_coordinates", with_pixel_centres)
-    with pytest.raises(bittrue.BittrueError, match="otherwise than ONNX Runtime"):
+    with pytest.raises(bittrue.BittrueError, match="differently from ONNX Runtime"):
         bittrue.convert(saved(tmp_path / "old.onnx", *FILES["bilinear"]), [inputs()], "tflite-micro")
 
 

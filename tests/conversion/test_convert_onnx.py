@@ -209,7 +209,7 @@ def test_space_to_depth_in_torchs_own_order(tmp_path):
 def test_a_misreading_is_refused(monkeypatch, tmp_path):
     path = one_node(tmp_path / "node.onnx", "Conv", floats(2, 4, 3, 3))
     monkeypatch.setitem(operators.OPERATORS, "Conv", lambda call, conv=operators.OPERATORS["Conv"]: conv(call) * 1.01)
-    with pytest.raises(bittrue.BittrueError, match="otherwise than ONNX Runtime"):
+    with pytest.raises(bittrue.BittrueError, match="differently from ONNX Runtime"):
         bittrue.convert(path, [torch.randn(4, 4, 6, 7)])
 
 

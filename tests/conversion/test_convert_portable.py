@@ -77,7 +77,7 @@ def test_each_form_has_no_hazard_and_loses_nothing(name, tmp_path):
     expected = on_micro(path.read_bytes(), inputs)
     for device in AGREEING_DEVICES:
         assert_same(outputs_on(device, path, inputs), expected)
-    if not any("depthwise" in line for line in portable.rewrites):  # only that form rounds otherwise
+    if not any("depthwise" in line for line in portable.rewrites):  # only that form rounds differently
         assert_same(bittrue.Simulator(plain.model).run(inputs), expected)
 
 

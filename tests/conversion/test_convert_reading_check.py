@@ -89,7 +89,7 @@ BY_TYPE = {
 
 
 @pytest.mark.parametrize("name", BY_TYPE)
-def test_a_module_that_treats_bytes_otherwise_than_floats_is_refused(name):
+def test_a_module_that_treats_bytes_differently_from_floats_is_refused(name):
     model = net(BY_TYPE[name], nn.Linear(6, 4))
     x = torch.randint(0, 256, (32, 6), dtype=torch.uint8)
     with pytest.raises(bittrue.BittrueError, match="as uint8, and another on the same values as float32"):
@@ -141,13 +141,13 @@ def test_a_file_of_any_type_converts_unless_it_is_misread(dtype, after, monkeypa
     x = inputs(dtype)
     assert bittrue.convert(path, [x]).snr[0] > 30
     monkeypatch.setitem(OPERATORS, "Gemm", lambda call, gemm=OPERATORS["Gemm"]: gemm(call) * 1.01)
-    with pytest.raises(bittrue.BittrueError, match="otherwise than ONNX Runtime"):
+    with pytest.raises(bittrue.BittrueError, match="differently from ONNX Runtime"):
         bittrue.convert(path, [x])
 
 
 def test_a_misread_argmax_is_refused(monkeypatch, tmp_path):
     monkeypatch.setitem(OPERATORS, "ArgMax", lambda call: (-call.x).argmax(1))
-    with pytest.raises(bittrue.BittrueError, match="otherwise than ONNX Runtime"):
+    with pytest.raises(bittrue.BittrueError, match="differently from ONNX Runtime"):
         bittrue.convert(classifier(tmp_path / "net.onnx", after=[ARGMAX]), [inputs(np.float32)])
 
 
@@ -183,7 +183,7 @@ def test_a_file_of_onnxs_newest_opset_is_checked_too(monkeypatch, tmp_path):
     x = inputs(np.float32)
     assert bittrue.convert(path, [x]).snr[0] > 30
     monkeypatch.setitem(OPERATORS, "Gemm", lambda call, gemm=OPERATORS["Gemm"]: gemm(call) * 1.01)
-    with pytest.raises(bittrue.BittrueError, match="otherwise than ONNX Runtime"):
+    with pytest.raises(bittrue.BittrueError, match="differently from ONNX Runtime"):
         bittrue.convert(path, [x])
 
 

@@ -51,7 +51,7 @@ def test_a_layer_past_a_kernels_limits_names_the_builds_that_went_wrong(case, tm
 
 
 @pytest.mark.parametrize("case", cases_of(ANSWERS))
-def test_each_build_that_answered_otherwise_is_named(case, tmp_path):
+def test_each_build_that_answered_differently_is_named(case, tmp_path):
     answers = {device: ANSWERS[f"{case}/{device}"] for device in ROUNDING_TWICE if f"{case}/{device}" in ANSWERS}
     for own, expected in answers.items():
         differing = {x for x in ROUNDING_TWICE if x not in answers or not np.array_equal(answers[x], expected)}

@@ -1,7 +1,7 @@
 """For each kind of operator that a build can get wrong: other operators that compute the same, and that all get right.
 
 A form adds its operators to a `Replacement`, and returns their result with a sentence for the user. It returns None if
-it cannot help. All give the very same integers on the reference kernels, except that of MEAN, which rounds otherwise.
+it cannot help. All give the very same integers on the reference kernels, except that of MEAN, which rounds differently.
 """
 
 import math
@@ -162,7 +162,7 @@ def _mean(new: Replacement) -> Form | None:
     weights = new.constant(np.ones((1, *kernel_shape, 1)), np.int8, "weight", scale=1 / count)
     bias = new.constant([0], np.int64 if x.dtype == "int16" else np.int32, "bias", scale=x.scale / count)
     y = new.compute("DEPTHWISE_CONV_2D", new.reshape(x, image_shape), weights, bias, shape=(outer, inner, 1), **options)
-    return Form(y, "it is a depthwise convolution, since Arduino and Edge Impulse round a MEAN otherwise")
+    return Form(y, "it is a depthwise convolution, since Arduino and Edge Impulse round a MEAN differently")
 
 
 def _value_by_value(new: Replacement) -> Form | None:
@@ -183,7 +183,7 @@ def _softmax(new: Replacement) -> Form:
     classes = x.shape[-1]
     rows = new.reshape_with_batch(x, (math.prod(x.shape) // classes, classes))
     y = new.compute("SOFTMAX", rows, shape=rows.shape, **new.options)
-    return Form(y, "it is taken on a tensor of two axes, since ESP-NN overruns a buffer otherwise")
+    return Form(y, "it is taken on a tensor of two axes, since ESP-NN would overrun a buffer")
 
 
 def _swap_middle_axes(new: Replacement, x: Tensor, shape: Shape) -> Tensor:

@@ -5,7 +5,7 @@ Each function takes the builder, the operation, the value of its result, and its
 does not apply.
 
 The runtime's optimizer fuses most operators that stand between DequantizeLinear and QuantizeLinear into kernels that
-round otherwise, and merges the two where they meet. No form here has such a pattern.
+round differently, and merges the two where they meet. No form here has such a pattern.
 """
 
 from collections.abc import Sequence
@@ -199,7 +199,7 @@ def sums_then_rescale(builder: IntegerBuilder, op: ops.Conv | ops.Linear, result
 
 
 def summed(builder: IntegerBuilder, form: float_sums.PlainSum, first: Stored, second: Stored) -> str:
-    """With Sum, since the runtime would fuse an Add into a kernel that rounds otherwise on each family of CPU."""
+    """With Sum, since the runtime would fuse an Add into a kernel that rounds differently on each family of CPU."""
     terms = (_dequantized(builder, *operand) for operand in zip((first, second), form.scales, form.zero_points))
     total = builder.node("Sum", *terms)
     if form.constant:

@@ -1,7 +1,7 @@
 """The rules for operators that treat each position by itself.
 
 Between a DequantizeLinear and a QuantizeLinear, any chain of them is a function of one byte, or of two. So it is
-evaluated for every byte, and becomes a table. A lone Add or Mul has an integer kernel, which rounds otherwise.
+evaluated for every byte, and becomes a table. A lone Add or Mul has an integer kernel, which rounds differently.
 """
 
 import math

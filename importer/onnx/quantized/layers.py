@@ -34,7 +34,7 @@ class FileLayer:
     tensor: str  # that holds its result
     dtype: str  # of that tensor. Where that is uint8 and the layer is int8, the layer's values are 128 less
     nodes: tuple[int, ...]  # the indices of the nodes that compute it, from the layers before it
-    doubt: str = ""  # why the runtime may compute it otherwise on any CPU, if there is a reason
+    doubt: str = ""  # why the runtime may compute it differently on any CPU, if there is a reason
 
 
 class LayerWriter:

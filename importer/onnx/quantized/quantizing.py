@@ -153,7 +153,9 @@ def doubt_about(x: Reals, quantization: Quantization) -> str:
     error = _APPROXIMATION_ERROR * np.maximum(np.abs(values), 1)
     if np.array_equal(to_bytes(values - error, quantization), to_bytes(values + error, quantization)):
         return x.doubt
-    return "the runtime approximates its function, and one of the values lies so near a tie that it may round otherwise"
+    return (
+        "the runtime approximates its function, and one of the values lies so near a tie that it may round differently"
+    )
 
 
 def quantize_linear(call: Call) -> Tensor:

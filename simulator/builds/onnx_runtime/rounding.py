@@ -1,4 +1,4 @@
-"""Layers that round otherwise in some form that the runtime gives them. Each is tried on all the values it can get."""
+"""Layers that round differently in some form that the runtime gives them. Each is tried on all its possible values."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -17,7 +17,7 @@ from bittrue.targets.onnx_runtime import arithmetic, other_forms
 from bittrue.targets.onnx_runtime.arithmetic import Quantization
 
 _BY_ONE_STEP = "which moves some results by one step"
-_SIGNED = Departure(f"its kernel rounds otherwise on int8 than on uint8, {_BY_ONE_STEP}")
+_SIGNED = Departure(f"its kernel rounds int8 and uint8 differently, {_BY_ONE_STEP}")
 _LAYOUT = Departure(f"the layout that the runtime picks decides the order of its broadcast operands, {_BY_ONE_STEP}")
 
 

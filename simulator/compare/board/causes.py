@@ -27,7 +27,7 @@ _NOTHING_KNOWN = (
 
 
 def _try_devices(others: OtherDevices, inputs: Batch, results: BoardResults, partial: bool) -> dict[str, Check]:
-    """By the name of each device that may compute otherwise: how the board's results compare with its."""
+    """By the name of each device that may compute differently: how the board's results compare with its."""
     checks = {}
     for name, model in others.differing.items():
         run = open_engine(model).run(inputs, layers=bool(results.layers))

@@ -100,7 +100,7 @@ def _require_stored_integers(results: BoardResults, expected: Expected) -> None:
 
 
 def _hints(results: BoardResults, expected: Expected, scaled: bool | None) -> list[str]:
-    """How the file may have been meant otherwise, for when its values differ."""
+    """Another way in which the file may have been meant, for when its values differ."""
     hints = list(results.hints)
     if expected.scaled_outputs is None:
         if any(output.dtype.kind == "f" for output in expected.outputs):

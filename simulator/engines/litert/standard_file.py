@@ -73,7 +73,7 @@ class StandardFile(FileRunner):
             self.runtime = MICRO
         else:
             self.runtime = "LiteRT"
-            self.hazards = ("These are the desktop's kernels (XNNPACK), which round otherwise.",)
+            self.hazards = ("These are the desktop's kernels (XNNPACK), which round differently.",)
         with reading(name, "a TFLite model"), place(name):
             network = read_network(content)
         self.has_state = any(operator.kind in _WITH_STATE for operator in network.operators)

@@ -106,7 +106,7 @@ def of_definition(layer: Layer, definition: Definition) -> Fields:
 def of_body(layer: Layer) -> Fields:
     """For an operator of which a graph of format 1 has kept only the body.
 
-    A later release may write the body otherwise. So this is only ever compared with what the same release makes of
+    A later release may write the body differently. So this is only ever compared with what the same release makes of
     another graph, and never with what a set has stored.
     """
     body = [serialize.encode(node.op, _array_digest) for node in layer.body]

@@ -161,7 +161,7 @@ class _Planter:
             yield Fault(name, node, values)
 
     def _in_rounding(self, rounding: ops.Rounding) -> dict[str, ops.Op]:
-        """The nodes whose multipliers round otherwise, with this rounding. The two agree without a right shift."""
+        """The nodes whose multipliers round differently, with this rounding. The two agree without a right shift."""
         changed = {}
         for node in self._layer.body:
             rescale = rescale_of(node.op)

@@ -17,7 +17,7 @@ from bittrue.graph.model import Model
 from bittrue.graph.passes.states import with_states_as_ports
 from bittrue.graph.stream import Stream
 from bittrue.importer.tflite.reading import to_graph
-from bittrue.simulator.builds.other_devices import layers_computed_otherwise
+from bittrue.simulator.builds.other_devices import layers_computed_differently
 from bittrue.simulator.engines.registry import open_engine
 from bittrue.simulator.golden.vectors import faults
 from bittrue.targets.tflite_micro.target import MicroBuild
@@ -90,7 +90,7 @@ class Examiner:
         self._channel_axis = model.target.channel_axis or 0  # where a file decides, they are mostly first
         self._variants: dict[str, dict[str, Graph]] = {layer.name: {} for layer in model.graph.layers}
         for name, variant in _variants(model).items():
-            for layer in layers_computed_otherwise(model.graph, variant):  # in any other, it is proven harmless
+            for layer in layers_computed_differently(model.graph, variant):  # in any other, it is proven harmless
                 self._variants[layer][name] = self._as_examined(variant)
 
     def _as_examined(self, graph: Graph) -> Graph:

@@ -86,4 +86,4 @@ def plant(graph: Graph, node: Node, tensors: Mapping[str, Array]) -> Iterator[tu
             yield "adding in fixed point", table[operands[0] - LOWEST, operands[1] - LOWEST]
     elif isinstance(op, ops.FloatAverage) and any(map(any, op.padding)):
         other = replace(op, counts_padding=not op.counts_padding)
-        yield "padding counted otherwise", interpreter.evaluate(other, *operands)
+        yield "padding counted differently", interpreter.evaluate(other, *operands)

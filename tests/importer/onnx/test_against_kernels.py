@@ -13,7 +13,7 @@ from helpers.onnx_layers import KERNELS, ONLY_QDQ, SUMS_IN_FLOAT, PowersOfTwo, f
 from helpers.quantized_exports import LEVELS, run_plainly
 from helpers.quantized_onnx import inputs_for, on_runtime
 
-pytestmark = pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="Arm64 rounds sums otherwise")
+pytestmark = pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="Arm64 rounds sums differently")
 SEEDS = range(int(os.environ.get("BITTRUE_SEEDS", "6")))
 
 

@@ -197,7 +197,7 @@ def test_a_last_gemm_is_exact_only_if_the_runtime_sees_that_its_input_is_quantiz
     assert (model.tail is None) == is_exact
 
 
-@pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="Arm64 rounds sums otherwise")
+@pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="Arm64 rounds sums differently")
 def test_an_export_of_torchs_eager_mode(tmp_path):
     """Its activations have 7 bits, but nothing clips them, so the weights are moved to uint8 for the oracle."""
     file = onnx.load(DATA / "onnx" / "torch_ptq.onnx")

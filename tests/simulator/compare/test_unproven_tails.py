@@ -64,7 +64,7 @@ def test_a_file_that_gives_other_classes_does_not_pass(tmp_path):
     assert result or "labelled unproven" in str(result)
 
 
-def test_a_set_passes_on_a_processor_that_rounds_sigmoid_otherwise(tmp_path, monkeypatch):
+def test_a_set_passes_on_a_processor_that_rounds_sigmoid_differently(tmp_path, monkeypatch):
     model = net(UNPROVEN["sigmoid"])
     bittrue.golden.record(model, X[:16], tmp_path / "set")
     path = bittrue.export(model, X[:2], tmp_path / "net.onnx").path

@@ -30,7 +30,7 @@ def vectors_that_expose(device, path, golden):
 
 @pytest.mark.parametrize("own", ["tflite-micro", "edge-impulse"])
 @pytest.mark.parametrize("case", ["fc_tensor-2169", "fc_channel-2207", "mean-1333", "conv_2d-1888", "relu-1726"])
-def test_every_build_that_answered_otherwise_is_told_apart(case, own, tmp_path):
+def test_every_build_that_answered_differently_is_told_apart(case, own, tmp_path):
     path = tmp_path / "net.tflite"
     path.write_bytes(ANSWERS[f"{case}/model"].tobytes())
     coverage, golden = record(path, tmp_path / "set", device=own, vectors=4)

@@ -18,7 +18,7 @@ from helpers.litert import packed, unpacked
 from helpers.quantized_onnx import inputs_for, on_runtime
 from helpers.training import arrays, shake, train
 
-on_x86 = pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="Arm64 rounds sums otherwise")
+on_x86 = pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="Arm64 rounds sums differently")
 
 
 def opened(content, folder, **options):

@@ -307,7 +307,7 @@ def test_golden_vectors_expose_the_faults_of_float32_rounding(cli):
     faults = json.loads(Path("record.json").read_text())["coverage"]["faults"]
     for name in ("ties away from zero", "multiplying by the reciprocal"):
         assert faults[name] == {"possible": 1, "chosen": 1, "random": 0}
-    for name in ("double rounding", "padding with 0", "padding counted otherwise"):
+    for name in ("double rounding", "padding with 0", "padding counted differently"):
         assert faults[name]["chosen"] == faults[name]["possible"] > 0
 
 

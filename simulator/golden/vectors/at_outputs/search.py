@@ -16,7 +16,7 @@ from bittrue.graph.graph import Graph, Layer, Output
 from bittrue.graph.model import Model
 from bittrue.simulator import probes
 from bittrue.simulator.builds.equivalence import steps_after_products
-from bittrue.simulator.builds.other_devices import give_same_outputs, layers_computed_otherwise
+from bittrue.simulator.builds.other_devices import give_same_outputs, layers_computed_differently
 from bittrue.simulator.engines.registry import open_engine
 from bittrue.simulator.golden.vectors import float32_faults
 from bittrue.simulator.golden.vectors.at_outputs import aims
@@ -75,7 +75,7 @@ def _witnesses(own: Layer, other: Layer) -> list[aims.AtAccumulator]:
 
 def _steering_aims(graph: Graph, other: Graph) -> list[aims.AtAccumulator]:
     """For the layers nearest to the outputs, from which a difference has the best chance of getting there."""
-    differing = set(layers_computed_otherwise(graph, other))
+    differing = set(layers_computed_differently(graph, other))
     pairs = [(own, theirs) for own, theirs in zip(graph.layers, other.layers) if own.name in differing]
     return [aim for own, theirs in pairs[-_MOST_STEERED_LAYERS:] for aim in _witnesses(own, theirs)]
 
