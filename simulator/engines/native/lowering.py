@@ -15,7 +15,7 @@ import numpy as np
 from bittrue.files.values import Shape
 from bittrue.graph import ops
 from bittrue.graph.graph import Node
-from bittrue.simulator.engines.native import fusion, int16_products, integers, moving, products, scaling
+from bittrue.simulator.engines.native import fusion, int16_products, integers, linear_sums, moving, products, scaling
 from bittrue.simulator.engines.native.paths import kernels
 from bittrue.simulator.engines.native.program import NoKernelError
 from bittrue.simulator.engines.native.scaling import Scaling, Sums
@@ -25,6 +25,7 @@ from bittrue.simulator.engines.native.views import View, allocated, grid, rounde
 _LARGEST_DIVISOR = 2**16  # that kernels/pooling.h divides by exactly
 _LARGEST_DIFFERENCE = 255  # of a byte from its zero point
 _LARGEST_TOTAL = 2.0**127  # a sum of float32 numbers that is bounded by this stays finite, however it rounds
+_VALUES_WORTH_FITTING = 1024  # fitting a linear formula to a sum takes about a millisecond
 
 
 def _run_starts(x: View, axis: int) -> View:
@@ -391,6 +392,11 @@ def _scaled_binary(program: TensorProgram, node: Node, op: fusion.ScaledBinary) 
     a, b, y, _ = views = _binary_views(program, node)
     zero = y.offset + op.output.output_zero
     scalings = _binary_scalings(op, a, b, zero)
+    if op.kind in ("add", "sub") and math.prod(y.shape) >= _VALUES_WORTH_FITTING:
+        formula = linear_sums.fitted(op, (a.offset, b.offset, y.offset), **clamp_fields(node.value, y))
+        if formula:
+            table = program.constant(formula.as_table(), np.uint32)
+            return _add_binary_step(program, node, views, 6, "linear_sum", table=table)
     scales = _scales(program, *scalings)
     stages = scalings[-1].stages
     return _add_binary_step(

@@ -146,6 +146,31 @@ def depthwise(weight: Array, window: Array, path: Path) -> Iterator[Blocks]:
         yield _without_zero_taps(channels, window, rows)
 
 
+def depthwise_in_pairs(weight: Array, window: Array, path: Path) -> Iterator[Blocks]:
+    """Pack a depthwise convolution for kernels/depthwise_pairs.h. It needs a whole vector of channels, or more.
+
+    A row of `taps` is two pixels of the window, and a lane has its channel's weights for both, in 16 bits. An odd last
+    pixel is paired with a weight of zero. The last block steps back, and computes some channels again.
+    """
+    channel_count, pixel_count = weight.shape
+    odd_pixels = pixel_count % 2
+    pairs_of_taps = np.pad(window, (0, odd_pixels), mode="edge").reshape(-1, 2)
+    pairs_of_weights = np.pad(weight.astype(np.int16), ((0, 0), (0, odd_pixels))).reshape(channel_count, -1, 2)
+
+    # The kernel interleaves each 16 bytes by themselves, so that each of its four vectors gets four of those channels.
+    lane_order = np.arange(path.vector_bytes).reshape(-1, 4, 4).swapaxes(0, 1).ravel()
+    first_channels = np.arange(0, channel_count, path.vector_bytes).clip(max=channel_count - path.vector_bytes)
+    channels = np.add.outer(first_channels, lane_order)
+
+    weights = np.ascontiguousarray(pairs_of_weights[channels].swapaxes(1, 2))
+    yield Blocks(
+        channels,
+        ends=len(pairs_of_taps) * np.arange(1, len(channels) + 1),
+        taps=np.tile(pairs_of_taps, (len(channels), 1)),
+        weights=weights.view(np.int8).reshape(-1, path.vector_bytes, 4),
+    )
+
+
 def depthwise_widened(weight: Array, window: Array, path: Path) -> Iterator[Blocks]:
     """Like `depthwise`, for inputs and weights of 16 bits. A lane has its own channel's weight, and then a zero."""
     for channels in _channels_of_blocks(len(weight), path, _WEIGHTS_AT_ONCE // (4 * len(window))):

@@ -28,8 +28,12 @@ class Path(NamedTuple):
 
     @property
     def widens(self) -> bool:
-        """Whether it has the kernel for inputs of 16 bits, which is quicker than splitting most weights in two."""
+        """Whether it has the kernels for inputs of 16 bits, which are quicker than splitting most weights in two."""
         return self.name == "avx2"
+
+    @property
+    def vector_bytes(self) -> int:
+        return 4 * self.lanes
 
 
 @functools.cache

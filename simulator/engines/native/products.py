@@ -24,7 +24,10 @@ from bittrue.simulator.engines.native.tensors import VECTOR, TensorProgram, clam
 from bittrue.simulator.engines.native.views import View, allocated, rounded_up
 
 _SCALING_TAPS = 8  # so many taps take as long as scaling a sum and storing it
-_WIDENED_TAP = 0.6  # the time of a tap of two 16-bit inputs, as a share of that of four bytes
+# These three are times with AVX2, as shares of that of a plain tap of four bytes.
+_WIDENED_TAP = 0.65  # of two 16-bit inputs
+_TAP_IN_A_RUN = 0.65
+_END_OF_A_RUN = 1.0
 _BYTES_WIDENED_IN_A_TAP = 12
 _PIXELS_WORTH_WIDENING = 4
 _NO_SHIFT = ops.Rescale.from_shift(7)
@@ -69,13 +72,21 @@ def is_depthwise(op: ops.Conv) -> bool:
     return op.groups == len(op.weight) > 1 and op.weight.shape[1] == 1
 
 
-def _pixels_per_vector(op: ops.Conv, x: View, width: int, lanes: int) -> int:
+def _pixels_that_fill(size: int, channels: int, width: int) -> int:
+    """How many pixels have `size` channels between them, or 1 if a row of this width cannot be divided like that."""
+    count, rest = divmod(size, channels)
+    return 1 if rest or width % count else count
+
+
+def _pixels_per_vector(op: ops.Conv, x: View, width: int, path: Path) -> int:
     """With few output channels, several neighbouring pixels can fill a vector between them, if that is faster."""
     outputs, inputs, *kernel = op.weight.shape
-    count = lanes // outputs
-    if not kernel or count < 2 or lanes % outputs or width % count:
+    if not kernel:
         return 1
+    count = _pixels_that_fill(path.lanes, outputs, width)
     if is_depthwise(op):
+        if path.widens:
+            count = max(count, _pixels_that_fill(path.vector_bytes, outputs, width))
         pixels_are_adjacent = x.strides[-1] * op.stride[-1] == outputs
         return count if pixels_are_adjacent else 1
     if op.groups > 1 or op.dilation[-1] > 1:
@@ -140,30 +151,47 @@ def _packed(
     weight = op.weight.reshape(*op.weight.shape[:2], -1).transpose(0, 2, 1)
     if kernel == "convolve_widened":
         all_blocks = packing.widened(weight, op.groups, window, path)
+    elif kernel == "depthwise_in_pairs":
+        all_blocks = packing.depthwise_in_pairs(weight[..., 0], window, path)
     elif kernel == "depthwise":
         weight, window = packing.in_bytes(weight, window)
         all_blocks = packing.depthwise(weight[..., 0], window, path)
     else:
         weight, window = packing.in_bytes(weight, window)
         all_blocks = packing.dense(weight, op.groups, window, path)
+    multiplies_bytes = kernel in ("convolve", "depthwise")
     for blocks in all_blocks:
-        if path.adds_pairs and kernel != "convolve_widened":
+        if path.adds_pairs and multiplies_bytes:
             yield pair_sums.made_safe(blocks, stored[0] - path.centre, stored[1] - path.centre, path)
         else:
             yield blocks, pair_sums.no_runs(blocks)
 
 
+def _kernel_for(op: ops.Conv, y: View, path: Path) -> str:
+    if not is_depthwise(op) or y.item_size > 1:
+        return "convolve"
+    fills_a_vector = len(op.weight) >= path.vector_bytes
+    return "depthwise_in_pairs" if path.widens and fills_a_vector else "depthwise"
+
+
+def _time_on_bytes(blocks: packing.Blocks, runs: pair_sums.Runs) -> float:
+    """The mean time that these blocks take for one vector of sums, in taps."""
+    tap_counts = np.diff(blocks.ends, prepend=0)
+    run_counts = np.diff(runs.ends, prepend=0)
+    time_in_runs = _TAP_IN_A_RUN * tap_counts + _END_OF_A_RUN * run_counts
+    return float(np.where(run_counts, time_in_runs, tap_counts).mean())
+
+
 def _widening_pays(op: ops.Conv, x: View, y: View, blocks: packing.Blocks, runs: pair_sums.Runs, path: Path) -> bool:
     """Whether inputs of 16 bits are quicker than bytes, to judge by a layer's first blocks as they are for bytes.
 
-    A tap then has two products and not four, but takes little more than half as long, and is never split.
+    A tap then has two products and not four, but takes about two thirds as long, and is never split.
     """
     pixels = math.prod(y.shape[1:])
     is_bound_by_loads = pixels < _PIXELS_WORTH_WIDENING  # and widened weights take twice the memory
-    if not path.widens or len(runs.lengths) or op.groups > 1 or is_bound_by_loads:
+    if not path.widens or op.groups > 1 or is_bound_by_loads:
         return False
-    taps_of_bytes = len(blocks.taps) / len(blocks.ends)
-    saving = taps_of_bytes - _WIDENED_TAP * op.weight[0].size / 2
+    saving = _time_on_bytes(blocks, runs) - _WIDENED_TAP * op.weight[0].size / 2
     vectors = pixels * rounded_up(len(op.weight), path.lanes) // path.lanes
     return saving * vectors > x.buffer.size / _BYTES_WIDENED_IN_A_TAP
 
@@ -173,7 +201,7 @@ def _add_step(
 ) -> None:
     """`x` and `y` have their channels first, and `stored` is the range of the input's bytes."""
     path = program.path
-    kernel = "depthwise" if is_depthwise(op) and y.item_size == 1 else "convolve"
+    kernel = _kernel_for(op, y, path)
     later_blocks = _packed(op, kernel, x, stored, path)
     first_blocks = next(later_blocks)
     all_blocks: Iterable[tuple[packing.Blocks, pair_sums.Runs]] = itertools.chain([first_blocks], later_blocks)
@@ -210,9 +238,9 @@ def lower(program: TensorProgram, node: Node, layer: ops.Weighted) -> View:
 
     pixels = 1
     if isinstance(layer, ops.Conv) and result.is_byte:
-        pixels = _pixels_per_vector(op, x, result.shape[-1], program.path.lanes)
+        pixels = _pixels_per_vector(op, x, result.shape[-1], program.path)
     if result.is_byte:
-        whole_result = program.result(node, channel_axis, VECTOR if pixels == 1 else 1)
+        whole_result = program.result(node, channel_axis, program.path.lanes if pixels == 1 else 1)
     else:
         whole_result = allocated(result.shape, channel_axis, 0, VECTOR, item_size=4)
     y = whole_result.transposed(channels_first)

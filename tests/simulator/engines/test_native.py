@@ -20,7 +20,7 @@ from bittrue.graph.builder import GraphBuilder
 from bittrue.graph.graph import Node, Output, input_name
 from bittrue.graph.model import Model
 from bittrue.layers.capture.captured import capture
-from bittrue.simulator.engines.native import pair_sums, paths, products
+from bittrue.simulator.engines.native import linear_sums, pair_sums, paths, products
 from bittrue.simulator.engines.native.backend import NativeBackend
 from bittrue.simulator.engines.native.lowering import RULES
 from bittrue.targets.max7800x.devices import MAX78002
@@ -29,7 +29,7 @@ from bittrue.targets.tflite_micro.target import TFLITE_MICRO
 from helpers.common import DATA, NETWORKS, SHARED, assert_same, needs_shared, network, noise, outputs_of, small_net
 from helpers.export_cases import GROUPS
 from helpers.float_kernels import KERNELS, kernel_case
-from helpers.int8_files import OPERATORS, inputs_for, near_ties, on_micro, single_operator, small_network
+from helpers.int8_files import OPERATORS, Maker, inputs_for, near_ties, on_micro, single_operator, small_network
 from helpers.random_graphs import on_path, try_seeds, wrong_paths
 
 CASES = {name: make for group in GROUPS.values() for name, make in group.items()}
@@ -95,6 +95,63 @@ def test_answers_of_tflite_micro(kind, tmp_path):
 def test_ties_of_tflite_micro(kind, tmp_path):
     for seed in range(4):
         assert not lacked(assert_equals_micro(near_ties(kind, seed), tmp_path))
+
+
+def sum_of_every_pair(kind, scales, zeros, activation):
+    """A file that adds or subtracts its input and a constant, and an input with which each pair of bytes occurs."""
+    maker, values = Maker(0), np.arange(-128, 128, dtype=np.int8)
+    first = maker.input([1, 256, 1], scale=scales[0], zero=zeros[0])
+    second = maker.tensor([256], scale=scales[1], zero=zeros[1], data=values)
+    result = maker.tensor([1, 256, 256], scale=scales[2], zero=zeros[2])
+    content = maker.content(maker.add(kind, [first, second], result, fusedActivationFunction=activation))
+    return content, [values.reshape(1, 256, 1)]
+
+
+@pytest.fixture
+def formulas(monkeypatch):
+    """What the engine's searches for a linear formula have found."""
+    found, search = [], linear_sums.fitted
+
+    def recording(*arguments, **options):
+        found.append(search(*arguments, **options))
+        return found[-1]
+
+    monkeypatch.setattr(linear_sums, "fitted", recording)
+    return found
+
+
+@pytest.mark.parametrize("kind", ["ADD", "SUB"])
+def test_most_sums_get_a_linear_formula_and_all_equal_tflite_micro(kind, formulas, tmp_path):
+    rng = np.random.default_rng(0)
+    for case in range(20):
+        scales, zeros = 0.05 * 2 ** rng.uniform(-2, 2, 3), rng.integers(-128, 128, 3).tolist()
+        content, inputs = sum_of_every_pair(kind, scales, zeros, activation=case % 2)
+        (tmp_path / "net.tflite").write_bytes(content)
+        assert not wrong_paths(bittrue.load(tmp_path / "net.tflite").graph, inputs, on_micro(content, inputs)), case
+    assert np.mean([formula is not None for formula in formulas]) > 0.75
+
+
+def test_a_sum_whose_ties_round_both_ways_gets_no_linear_formula(formulas, tmp_path):
+    content, inputs = sum_of_every_pair("ADD", scales=(0.5, 0.5, 1.0), zeros=(0, 0, 0), activation=0)
+    (tmp_path / "net.tflite").write_bytes(content)
+    assert not wrong_paths(bittrue.load(tmp_path / "net.tflite").graph, inputs, on_micro(content, inputs))
+    assert set(formulas) == {None}
+
+
+@pytest.mark.parametrize("channels", [2, 8, 16, 31, 32, 33, 64, 100])
+@pytest.mark.parametrize(("taps", "stride"), [(1, 1), (2, 1), (9, 1), (9, 2)])
+def test_depthwise_layers_of_each_width_with_the_heaviest_weights(channels, taps, stride):
+    rng = np.random.default_rng(channels)
+    weight = rng.choice([-255, -128, 127, 255], (channels, 1, taps)).astype(np.int16)
+    geometry = {"stride": (stride,), "padding": ((0, 0),), "dilation": (1,), "groups": channels}
+    layer = ops.Conv(weight=weight, bias=None, weight_bits=8, rescale=ops.Rescale.from_shift(-4), **geometry)
+    for width in (1, 7, 12):
+        x = rng.choice([-128, 127, 3], (3, channels, (width - 1) * stride + taps)).astype(np.int8)
+        windows = np.lib.stride_tricks.sliding_window_view(x, taps, axis=2)[:, :, ::stride]
+        sums = (windows * weight.astype(np.int64)).sum(axis=3)
+        graph = chain(x.shape[1:], layer)
+        assert not lacked(graph)
+        assert not wrong_paths(graph, [x], [((sums + 2**10) >> 11).clip(-128, 127)]), width
 
 
 @pytest.mark.parametrize("kernel", KERNELS)

@@ -32,6 +32,22 @@ INLINE Words dot_widened(Words sums, Words inputs, Words weights) {
     return sums;
 }
 
+INLINE void interleave_widened(Words *pairs, Bytes a, Bytes b) {
+    const __m256i zeros = _mm256_setzero_si256();
+    const __m256i front = _mm256_unpacklo_epi8((__m256i)a, (__m256i)b);
+    const __m256i back = _mm256_unpackhi_epi8((__m256i)a, (__m256i)b);
+    pairs[0] = (Words)_mm256_unpacklo_epi8(front, zeros);
+    pairs[1] = (Words)_mm256_unpackhi_epi8(front, zeros);
+    pairs[2] = (Words)_mm256_unpacklo_epi8(back, zeros);
+    pairs[3] = (Words)_mm256_unpackhi_epi8(back, zeros);
+}
+
+INLINE Bytes packed_from_interleaved(const Words *vectors) {
+    const __m256i front = _mm256_packs_epi32((__m256i)vectors[0], (__m256i)vectors[1]);
+    const __m256i back = _mm256_packs_epi32((__m256i)vectors[2], (__m256i)vectors[3]);
+    return (Bytes)_mm256_packus_epi16(front, back);
+}
+
 #include "kernels.h"
 
 const Path avx2_path = {"avx2", has_avx2_and_fma, LANES, TILE_VECTORS, 0, ADDS_PAIRS, kernels};

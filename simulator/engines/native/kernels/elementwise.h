@@ -68,6 +68,43 @@ KERNEL(binary) {
     return true;
 }
 
+/* A slope for each operand, and an intercept. */
+typedef struct {
+    uint32_t first, second, intercept;
+} Linear;
+
+/* linear_sums.py finds these numbers. They have too many bits for one word, so the low 16 are summed apart. */
+typedef struct {
+    Linear high, low;
+    int32_t shift;
+} LinearSum;
+
+INLINE Words linear(Linear form, Words a, Words b) { return a * form.first + b * form.second + form.intercept; }
+
+/* The table holds a LinearSum. An item has room for a multiple of 16 results. */
+KERNEL(linear_sum) {
+    enum { AT_ONCE = 16, VECTORS = AT_ONCE / LANES };
+    const Work own = *work;
+    const Step step = *work->step;
+    const LinearSum sum = *(const LinearSum *)work->table;
+    const Bytes low = bytes_of(step.low), high = bytes_of(step.high);
+    for (size_t item = first; item < last; item++) {
+        const uint8_t *source = own.source + own.source_items[item], *other = own.other + own.other_items[item];
+        uint8_t *target = own.target + own.target_items[item];
+        for (int64_t at = 0; at < step.length; at += AT_ONCE) {
+            Words y[VECTORS];
+            UNROLLED for (int v = 0; v < VECTORS; v++) {
+                const Words a = widened(source + at + v * LANES), b = widened(other + at + v * LANES);
+                const Words total = linear(sum.high, a, b) + (linear(sum.low, a, b) >> 16);
+                y[v] = (Words)((Signed)total >> sum.shift);
+            }
+            const Bytes bytes = narrowed(y[0], y[1 % VECTORS], y[2 % VECTORS], y[3 % VECTORS], low, high);
+            memcpy(target + at, &bytes, AT_ONCE);
+        }
+    }
+    return true;
+}
+
 /* A whole vector is read, of which `width` bytes count. The last piece steps back, and looks some bytes up again. */
 INLINE void look_up_run(uint8_t *target, const uint8_t *source, const uint8_t *table, size_t length, size_t width) {
     for (size_t done = 0; done < length; done += width) {

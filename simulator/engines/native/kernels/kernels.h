@@ -8,6 +8,7 @@
 
 #include "convolution.h"
 #include "convolution_int16.h"
+#include "depthwise_pairs.h"
 #include "elementwise.h"
 #include "integers.h"
 #include "moving.h"

@@ -18,7 +18,7 @@
     X(copy) X(transpose) X(fill) X(constant) X(load) X(quantize) X(store) \
     X(look_up_pairs) X(sum_of_products) X(float_average) X(float_softmax) X(dequantize) X(widen) X(convolve_widened) \
     X(rescale) X(combine_integers) X(reduce_integers) X(divide_integers) X(look_up_integers) X(load_integers) \
-    X(quantize_int16) X(convolve_int16) X(depthwise_int16) X(weigh_integers)
+    X(quantize_int16) X(convolve_int16) X(depthwise_int16) X(weigh_integers) X(depthwise_in_pairs) X(linear_sum)
 
 #define OPERATIONS(X) \
     X(ADD) X(SUB) X(XOR) X(OR) X(MAX) X(MIN) X(SCALED_ADD) X(SCALED_SUB) X(MUL) X(PRELU) X(FLOAT_SUM) X(FLOAT_MUL)

@@ -33,6 +33,10 @@ INLINE Words plus_halves(Words sums, Words halves);
 #ifdef WIDENS
 /* Adds to each lane the two products of its inputs and its weights, which all have 16 bits. */
 INLINE Words dot_widened(Words sums, Words inputs, Words weights);
+/* Four vectors, in which each lane holds the same byte of `a` and of `b` in 16 bits. packing.py knows their order. */
+INLINE void interleave_widened(Words *pairs, Bytes a, Bytes b);
+/* Like `packed`, for four vectors in that order, which it undoes. */
+INLINE Bytes packed_from_interleaved(const Words *vectors);
 #else
 #define WIDENS 0
 #define dot_widened(sums, inputs, weights) (sums)
