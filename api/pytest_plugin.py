@@ -141,6 +141,21 @@ def _folder_name(text: str) -> str:
     return name.decode(errors="ignore")
 
 
+def _require_own_folder(path: Path) -> None:
+    """On Windows and macOS, two tests whose names differ only in case would replace each other's sets."""
+    __tracebackhide__ = True
+    if not path.exists():
+        return
+    for other in path.parent.iterdir():
+        differs_in_case = other.name != path.name and other.name.lower() == path.name.lower()
+        if differs_in_case and other.samefile(path):
+            pytest.fail(
+                f"{path}: on this file system that is the folder {other.name}, which may hold another test's set. "
+                "If it is this test's, rename the folder. Otherwise give this test another name, or a `folder`.",
+                pytrace=False,
+            )
+
+
 @pytest.fixture
 def bittrue_golden(request: pytest.FixtureRequest) -> Callable[..., None]:
     """Called with (model, example), checks the model against golden/<file>/<test> beside the test, or `folder`."""
@@ -161,6 +176,8 @@ def bittrue_golden(request: pytest.FixtureRequest) -> Callable[..., None]:
         if calls > 1:
             name += f".{calls}"
         path = request.path.parent / (folder or Path("golden", request.path.stem, name))
+        if folder is None:
+            _require_own_folder(path)
         model = loaded(model, example)
         shapes = values.shapes_of(example_for(model, example))
         problem = None

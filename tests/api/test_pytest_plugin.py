@@ -55,6 +55,19 @@ def test_each_parameter_gets_a_set_of_its_own(demo):
     assert len(list(Path("golden/test_user").glob("*/golden.json"))) == 4
 
 
+@pytest.mark.slow
+def test_a_set_is_not_replaced_by_a_test_whose_name_differs_only_in_case(demo):
+    stored = Path("golden/test_user/test_DIGITS")
+    stored.parent.mkdir(parents=True)
+    bittrue.golden.record(small_net(), noise(1, 3, 8, 8), stored, vectors=1)
+    manifest = (stored / "golden.json").read_bytes()
+    if not stored.with_name("test_digits").exists():  # a link stands in for a file system that ignores case
+        stored.with_name("test_digits").symlink_to(stored.name)
+    Path("test_user.py").write_text(USERS_TEST)
+    assert "that is the folder test_DIGITS" in run_pytest("--golden-update")
+    assert (stored / "golden.json").read_bytes() == manifest
+
+
 def test_it_costs_nothing_when_unused(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     check = "assert 'bittrue.pytest_plugin' in sys.modules and not {'torch', 'numpy', 'onnx'} & sys.modules.keys()"
