@@ -64,7 +64,7 @@ def _convolve(builder: NodeBuilder, conv: ConvArguments, shape: Shape) -> Node:
         conv = arguments.with_earlier_padding(builder, conv)
     else:
         padded = arguments.with_earlier_padding(builder, conv)
-        if long_padding.is_cheaper_as_conv2d(builder, padded, shape):
+        if long_padding.choose_conv2d_and_advise(builder, padded, shape):
             return _as_conv2d(builder, padded, shape)
         conv = _with_supported_1d_kernel(builder, padded)
         (span,) = conv.spans

@@ -40,8 +40,11 @@ def _is_cropped_to(builder: NodeBuilder, length: int) -> bool:
     return False
 
 
-def is_cheaper_as_conv2d(builder: NodeBuilder, conv: ConvArguments, shape: Shape) -> bool:
-    """`shape` is that of the result. Where either way is costly, this also advises on a better length."""
+def choose_conv2d_and_advise(builder: NodeBuilder, conv: ConvArguments, shape: Shape) -> bool:
+    """Whether a Conv2d takes fewer layers than a Conv1d. Where either is costly, advise on a better length.
+
+    `shape` is that of the result.
+    """
     device = device_of(builder)
     channels, length = conv.operand.shape
     (dilation,) = conv.dilation
