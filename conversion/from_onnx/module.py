@@ -24,6 +24,7 @@ from bittrue.conversion.from_onnx.source_file import SourceFile
 from bittrue.conversion.from_torch import refusals
 from bittrue.conversion.from_torch.annotations import NamedModule
 from bittrue.files import UnsupportedError, place, reading
+from bittrue.importer.onnx.input_ports import input_ports
 from bittrue.importer.onnx.quantized.call import attributes_of
 from bittrue.importer.onnx.quantized.file_constants import title
 from bittrue.importer.onnx.quantized.float_network import float_network
@@ -57,7 +58,7 @@ class OnnxModel(NamedModule):
         graph = self.network.file.graph
         self.constants = {x.name: numpy_helper.to_array(x) for x in graph.initializer}
         self.constants |= {name: constant.values for name, constant in self.network.constants.items()}
-        self.ports = ports.input_ports(graph)
+        self.ports = input_ports(graph)
         self.results = [y.name for y in graph.output]
         self.fixed_batch = ports.fixed_batch_of(graph)
         self.only_batch: int | None = None  # set by `keep_fixed_batch`

@@ -1,48 +1,17 @@
-"""The inputs that an ONNX file declares, and whether a calibration suits them."""
+"""The batch size that an ONNX file takes, and whether a calibration suits its inputs."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import onnx
 import torch
-from onnx import helper, numpy_helper
+from onnx import numpy_helper
 from torch import Tensor
 
 from bittrue.files import InputError
-from bittrue.files.values import Shape, check_size
+from bittrue.files.values import check_size
+from bittrue.importer.onnx.input_ports import Port, input_ports
 from bittrue.importer.onnx.quantized.float_network import QuantizedActivation
-
-
-@dataclass(frozen=True)
-class Port:
-    name: str
-    shape: Shape  # with the batch axis. A size that is left open is 0, and the shape is empty if even the rank is
-    dtype: np.dtype
-
-    @property
-    def takes_integers(self) -> bool:
-        return self.dtype.kind in "iu"
-
-    def takes_shape(self, shape: Sequence[int]) -> bool:
-        """Whatever the batch size is."""
-        if not self.shape:
-            return True
-        has_sizes = all(declared in (0, size) for declared, size in zip(self.shape[1:], shape[1:]))
-        return len(shape) == len(self.shape) and has_sizes
-
-
-def input_ports(graph: onnx.GraphProto) -> list[Port]:
-    """An input that has an initializer is a constant."""
-    constants = {tensor.name for tensor in graph.initializer}
-    ports = []
-    for declared in graph.input:
-        if declared.name in constants:
-            continue
-        tensor_type = declared.type.tensor_type
-        shape = tuple(max(size.dim_value, 0) for size in tensor_type.shape.dim)
-        ports.append(Port(declared.name, shape, helper.tensor_dtype_to_np_dtype(tensor_type.elem_type)))
-    return ports
 
 
 def _flattens_to_one_row(graph: onnx.GraphProto) -> bool:
@@ -89,7 +58,7 @@ def require_suitable(
 ) -> None:
     """`quantized_ports` has those that the original file takes as bytes, and that stand for real values here."""
     for port, x in zip(ports, batch):
-        if not port.takes_shape(x.shape):
+        if not port.takes_shape(x.shape[1:]):
             raise InputError(
                 f"the calibration has inputs of shape {tuple(x.shape[1:])}, and '{port.name}' of {file_name} takes "
                 f"{tuple(size or 'any' for size in port.shape[1:])}. Give them so, with the channels where it has them."

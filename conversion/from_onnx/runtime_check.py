@@ -15,12 +15,12 @@ from torch import Tensor
 from bittrue.conversion.calibration import Samples, some
 from bittrue.conversion.from_onnx import reference
 from bittrue.conversion.from_onnx.module import OnnxModel
-from bittrue.conversion.from_onnx.ports import input_ports
 from bittrue.conversion.from_onnx.source_file import Original
 from bittrue.conversion.from_torch.reading_check import difference
 from bittrue.conversion.result import POOR_DECIBELS
 from bittrue.files import UnsupportedError
 from bittrue.files.values import Array
+from bittrue.importer.onnx.input_ports import input_ports
 from bittrue.precision.noise import decibels
 
 _MOST_MISREAD = 1e-5  # relative noise

@@ -14,6 +14,7 @@ from bittrue.files.values import LOWEST, Array, Shape, without_batch_axis
 from bittrue.graph import in_onnx, ops
 from bittrue.graph.graph import Output, input_name
 from bittrue.graph.model import Model, Tail
+from bittrue.importer.onnx.input_ports import Port
 from bittrue.importer.onnx.quantized import ports, qoperators, quantizing, refusals, rules, tail
 from bittrue.importer.onnx.quantized.call import Batch, Call, attributes_of
 from bittrue.importer.onnx.quantized.double_pairs import DoublePairs
@@ -67,7 +68,7 @@ class _Reader:
         for index, (port, value) in enumerate(zip(inputs, values)):
             self._add_input(port, Expression(value, input_name(index)))
 
-    def _with_quantization(self, port: ports.Port, value: ops.Value) -> ops.Value:
+    def _with_quantization(self, port: Port, value: ops.Value) -> ops.Value:
         """An input of bytes stands for what its first reader takes it for, if that says."""
         for node in self._nodes:
             if node.op_type in ("DequantizeLinear", *qoperators.FLOAT_KINDS) and port.name in node.input:
@@ -85,15 +86,15 @@ class _Reader:
                 arrays.append(numpy_helper.to_array(node.attribute[0].t))
         return next((float(array.item()) for array in arrays if array.size == 1), None)
 
-    def _add_input(self, port: ports.Port, x: Expression) -> None:
+    def _add_input(self, port: Port, x: Expression) -> None:
         shape = (1, *x.value.shape)
         self.writer.boundaries.add(port.name)
-        if port.dtype == "float32":
+        if port.dtype.name == "float32":
             self.tensors[port.name] = quantizing.float_input(shape, x)
             return
-        if port.dtype == "uint8":
+        if port.dtype.name == "uint8":
             x = self.writer.add_cast(port.name, x.then(_TO_SIGNED), None)
-        self.tensors[port.name] = Integers(shape, x, port.dtype)
+        self.tensors[port.name] = Integers(shape, x, port.dtype.name)
 
     def _make_layer(self, name: str) -> None:
         """Every computed tensor of integers is a layer's result. One that is only a copy needs no layer of its own."""

@@ -19,6 +19,7 @@ from bittrue.graph import in_onnx
 from bittrue.graph.model import Interface, Run
 from bittrue.graph.port_quantization import PortQuantization
 from bittrue.graph.stream import run_step_by_step
+from bittrue.importer.onnx.input_ports import input_ports
 from bittrue.importer.onnx.own_export import read_labels
 from bittrue.simulator.engines.file_runner import DeclaredInput, FileRunner
 from bittrue.simulator.engines.threads import default_threads
@@ -28,15 +29,11 @@ _INEXACT_NOTE = "The file is labelled inexact: mode 'simplified' leaves out the 
 
 
 def _declared_inputs(graph: onnx.GraphProto) -> dict[str, DeclaredInput]:
-    """By name. Older files also list their weights as inputs, and those are left out."""
-    constants = {tensor.name for tensor in graph.initializer}
+    """By name."""
     declared = {}
-    for port in graph.input:
-        if port.name in constants:
-            continue
-        tensor_type = port.type.tensor_type
-        sizes = [axis.dim_value if axis.dim_value > 0 else None for axis in tensor_type.shape.dim]
-        declared[port.name] = DeclaredInput(onnx.helper.tensor_dtype_to_np_dtype(tensor_type.elem_type), sizes or None)
+    for port in input_ports(graph):
+        sizes = [size or None for size in port.shape]
+        declared[port.name] = DeclaredInput(port.dtype, sizes or None)
     return declared
 
 
