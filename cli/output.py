@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 
 from rich import box
 from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
 from rich.text import Text
 
@@ -56,6 +55,8 @@ def with_progress(batches: Iterable[T], total: int, title: str) -> Iterator[T]:
     if not sys.stderr.isatty():
         yield from batches
         return
+    from rich.progress import MofNCompleteColumn, Progress
+
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     with Progress(*columns, console=_console(stderr=True), transient=True) as bar:
         task = bar.add_task(title, total=total)

@@ -13,10 +13,10 @@ from typing import Annotated, Any
 
 import typer
 
+from bittrue.cli import start_up
 from bittrue.files import output_kinds
 from bittrue.files.outputs import Kind, Overwrite
 from bittrue.importer.model_folder import own_files
-from bittrue.importer.source import split_source
 
 Command = Callable[..., None]
 Force = Annotated[bool, typer.Option("--force", help="Overwrite files that are not bittrue's own earlier output.")]
@@ -44,6 +44,8 @@ def _paths_in(parameter: str, value: Any) -> list[Path]:
         return []
     if parameter == "model" and Path(value).is_dir():
         return own_files(Path(value))
+    from bittrue.importer.source import split_source  # this needs NumPy too
+
     path, name = split_source(value)
     if name is not None:
         return [path]
@@ -75,6 +77,7 @@ def guarded(command: Command, output: Kind | None = None, more_outputs: tuple[st
                 overwrite.require_file(path, kinds[parameter])
         if "overwrite" in declared:
             arguments["overwrite"] = Overwrite(force, _named_paths(arguments, but_for=own_outputs))
+        start_up.resume_collection()
         command(**arguments)
 
     keyword = inspect.Parameter.KEYWORD_ONLY

@@ -6,12 +6,13 @@ mean. So comparisons check them beside the values. An ONNX file that holds no gr
 
 import json
 from dataclasses import asdict, dataclass
-from typing import Self
-
-import onnx
+from typing import TYPE_CHECKING, Self
 
 from bittrue.files.tflite.model import Network, Tensor
 from bittrue.graph.graph import Graph
+
+if TYPE_CHECKING:
+    import onnx
 
 
 @dataclass(frozen=True)
@@ -54,5 +55,5 @@ class PortQuantization:
             outputs=[Quantization(**port) for port in stored["outputs"]],
         )
 
-    def add_label(self, file: onnx.ModelProto) -> None:
+    def add_label(self, file: "onnx.ModelProto") -> None:
         file.metadata_props.add(key="bittrue.quantization", value=json.dumps(asdict(self), separators=(",", ":")))

@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 from bittrue.files import MAX_TEXT_BYTES, PathLike, existing, place, reading
-from bittrue.files.onnx_reading import read_onnx
 from bittrue.files.tflite.metadata import CONVERSION_ENTRY
 from bittrue.graph.conversion_record import ENCODED_INPUTS, ENCODING_ENTRY, ENCODING_LINE, KEEP_WINNER, ConversionRecord
 from bittrue.graph.encoding import Encoding
@@ -105,6 +104,8 @@ def of_export(model: PathLike) -> ConversionRecord | None:
     if content[4:8] == b"TFL3":
         encoding = coding.read_encoding(content, model)
     elif ENCODING_ENTRY.encode() in content:
+        from bittrue.files.onnx_reading import read_onnx  # this needs onnx
+
         entries = {entry.key: entry.value for entry in read_onnx(path).metadata_props}
         with place(path):
             encoding = Encoding.from_json(entries[ENCODING_ENTRY]) if ENCODING_ENTRY in entries else None

@@ -35,8 +35,10 @@ def read_standard_int8(content: bytes, path: PathLike, device: str | int | None 
             return None
         build = _choose_build(network, device)
         graph = to_graph(float_tail.without_tail(network), build)
-        tail = float_tail.tail_of(network, graph)
-        if tail is None:
+        if not float_tail.tail_operators(network):
             return Model.of(graph, build)
+        from bittrue.importer.tflite.onnx_tail import tail_of  # this needs onnx
+
+        tail = tail_of(network, graph)
         output_shapes = tuple(without_batch_axis(tensor.shape) for tensor in network.outputs)
         return Model.of(graph, build, tail=tail, output_shapes=output_shapes)

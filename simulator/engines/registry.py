@@ -1,4 +1,7 @@
-"""The engines, by name. Each that is listed here is offered by every command, and compared by `compare`."""
+"""The engines, by name. Each that is listed here is offered by every command, and compared by `compare`.
+
+An engine that needs torch, onnx or ONNX Runtime imports it when it is chosen, since that takes longer than many runs.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -6,9 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from bittrue.exporter.tflite import lowering
 from bittrue.files import InputError, UnsupportedError, choose, values
-from bittrue.files.tflite.writer import write_network
 from bittrue.files.values import Array
 from bittrue.graph import interpreter, stream
 from bittrue.graph.graph import Graph
@@ -18,8 +19,6 @@ from bittrue.simulator.engines.graph_engine import Backend, GraphEngine
 from bittrue.simulator.engines.litert.session import Session
 from bittrue.simulator.engines.native import paths
 from bittrue.simulator.engines.native.backend import NativeBackend
-from bittrue.simulator.engines.onnxruntime.backend import OnnxRuntimeBackend
-from bittrue.simulator.engines.onnxruntime.onnx_file import OnnxFile
 from bittrue.simulator.engines.threads import default_threads
 
 
@@ -33,6 +32,9 @@ class _InterpreterBackend(Backend):
 
 class _LiteRTBackend(Backend):
     def __init__(self, graph: Graph, threads: int) -> None:
+        from bittrue.exporter.tflite import lowering
+        from bittrue.files.tflite.writer import write_network
+
         require_shift_arithmetic(graph, "engine 'litert'", f"Use '{fastest()}' or 'numpy'.")
         self._session = Session(write_network(lowering.to_network(graph)), threads)
 
@@ -42,6 +44,8 @@ class _LiteRTBackend(Backend):
 
 def _onnxruntime(model: Model, threads: int) -> Runner:
     if model.has_graph:
+        from bittrue.simulator.engines.onnxruntime.backend import OnnxRuntimeBackend
+
         return GraphEngine(OnnxRuntimeBackend, model, threads)
     from bittrue.simulator.engines.module_engines import TracedEngine  # this needs torch
 
@@ -121,6 +125,8 @@ class _ForOneInput(Runner):
 
 
 def _open_file_as_it_is(model: Model, file: Runner, name: str | None) -> Runner:
+    from bittrue.simulator.engines.onnxruntime.onnx_file import OnnxFile
+
     runtime = "onnxruntime" if isinstance(file, OnnxFile) else "litert"
     if name is not None and name.lower() != runtime:
         raise UnsupportedError(

@@ -1,12 +1,9 @@
-"""Inspect a model of any target."""
+"""Inspect a model of any target. What only one target needs is imported for that target alone."""
 
 from bittrue.graph.model import Model
 from bittrue.simulator.builds.hazard import Hazard
 from bittrue.simulator.builds.hazards import hazards_of, unchecked_in
-from bittrue.simulator.builds.onnx_runtime.hazards import hazards_in_file
-from bittrue.simulator.engines.quantized_onnx_file import QuantizedOnnxFile
 from bittrue.simulator.inspection.arena import arena_of
-from bittrue.simulator.inspection.chip import inspect_for_chip
 from bittrue.simulator.inspection.layers import network_inputs, peak_activation_bytes, row_of
 from bittrue.simulator.inspection.result import Inspection
 from bittrue.targets.max7800x.devices import Device
@@ -18,19 +15,6 @@ _NO_OPERATORS = (
     "Not checked: hazards and the arena, as this export does not hold the model's TFLite operators. Inspect the TFLite "
     "file that it was exported from."
 )
-_AS_INT8 = "The file's uint8 activations are listed as int8, with their values and zero points 128 less."
-
-
-def _for_onnx_runtime(model: Model) -> tuple[list[Hazard], list[str]]:
-    """The hazards, and the notes."""
-    notes = []
-    if model.tail is not None:
-        notes.append(f"Not covered: {model.tail}, in floating point after the last layer. Its last bits can differ.")
-    if not isinstance(model.file, QuantizedOnnxFile):  # an exact export
-        return [], notes
-    if any(layer.dtype == "uint8" for layer in model.file.read.layers.values()):
-        notes.append(_AS_INT8)
-    return hazards_in_file(model.file), notes
 
 
 def inspect_model(model: Model, trained: bool, plan: bool = True) -> Inspection:
@@ -39,6 +23,8 @@ def inspect_model(model: Model, trained: bool, plan: bool = True) -> Inspection:
     With `plan`, a chip's network that has no placement is given one, to see whether it fits.
     """
     if isinstance(model.target, Device):  # only a chip has limits and a placement
+        from bittrue.simulator.inspection.chip import inspect_for_chip
+
         return inspect_for_chip(model, trained=trained, plan=plan)
     graph = model.graph
     rows = tuple(row_of(graph, layer, layer.inputs) for layer in graph.layers)
@@ -50,7 +36,9 @@ def inspect_model(model: Model, trained: bool, plan: bool = True) -> Inspection:
     }
     hazards: list[Hazard] | None
     if isinstance(model.target, OnnxRuntime):
-        hazards, notes = _for_onnx_runtime(model)
+        from bittrue.simulator.inspection.onnx_runtime import hazards_and_notes
+
+        hazards, notes = hazards_and_notes(model)
     else:
         hazards = hazards_of(model)
         notes = [_ABOUT_THE_PEAK] if hazards is not None else [_ABOUT_THE_PEAK, _NO_OPERATORS]

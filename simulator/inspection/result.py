@@ -1,16 +1,18 @@
 """What an inspection finds, and its JSON form."""
 
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from bittrue.files.values import Shape
 from bittrue.simulator.builds.hazard import Hazard
 from bittrue.targets.max7800x.devices import Device
-from bittrue.targets.max7800x.fit import Violation
-from bittrue.targets.max7800x.placement.check import Placement
 from bittrue.targets.onnx_runtime.target import ONNX_RUNTIME
 from bittrue.targets.tflite_micro.arena.estimate import Arena
 from bittrue.targets.tflite_micro.arena.kernels import Core
+
+if TYPE_CHECKING:
+    from bittrue.targets.max7800x.fit import Violation
+    from bittrue.targets.max7800x.placement.check import Placement
 
 _OTHER_BUILDS = "another build of tflite-micro, CMSIS-NN or ESP-NN"
 _UNCHECKED_BUILDS = "against CMSIS-NN, ESP-NN or any build but the default device's, so hazards there are unknown"
@@ -56,8 +58,8 @@ class ChipFit:
     """The part of an inspection that only a MAX7800x has."""
 
     device: Device
-    violations: tuple[Violation, ...]
-    placement: Placement | None
+    violations: tuple["Violation", ...]
+    placement: "Placement | None"
     placement_checked: bool  # in full; for a description, its own placement and not one that was planned
 
     @property
@@ -82,7 +84,7 @@ class ChipFit:
             "macs": None,
         }
 
-    def message(self, violation: Violation) -> str:
+    def message(self, violation: "Violation") -> str:
         """The place, the cause and the remedy."""
         breach = violation.breach
         if not violation.cause:
@@ -165,7 +167,7 @@ class Inspection:
         return [self.chip.message(violation) for violation in self.chip.violations]
 
     @property
-    def placement(self) -> Placement | None:
+    def placement(self) -> "Placement | None":
         return self.chip.placement if self.chip else None
 
     @property

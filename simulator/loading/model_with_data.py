@@ -24,7 +24,6 @@ from bittrue.simulator import probes
 from bittrue.simulator.analysis import encoded_or_real, input_shapes, unscaled_readings
 from bittrue.simulator.analysis.model_inputs import ModelInputs, Progress, without_progress
 from bittrue.simulator.loading.converted import find_coding, fitted_coding
-from bittrue.simulator.loading.firmware_sample import firmware_sample
 from bittrue.simulator.loading.provided_modules import provided
 from bittrue.simulator.loading.sources import open_source, require_weights
 
@@ -43,6 +42,8 @@ class DataOptions:
         if not paths:
             return None, []
         if len(paths) == 1 and paths[0].suffix.lower() == ".h":
+            from bittrue.simulator.loading.firmware_sample import firmware_sample  # this needs yaml
+
             return firmware_sample(paths[0], model, self.input_shape), []
         found = [read_data(path, provided) for path in paths]
         arrays = [array for data in found for array in data.inputs]

@@ -18,14 +18,11 @@ from bittrue.importer import conversion_record
 from bittrue.importer.source import Source, kind_of, split_source
 from bittrue.simulator.analysis.python_batches import has_fractions
 from bittrue.simulator.builds.hazards import warn_of_uncertain_layers
-from bittrue.simulator.engines.quantized_onnx_file import QuantizedOnnxFile
 from bittrue.simulator.loading.converted import find_coding
 from bittrue.simulator.loading.integer_files import open_model
 from bittrue.simulator.loading.objects import AnyModel, as_model, keep_shapes_with
 from bittrue.simulator.loading.provided_modules import provided
 from bittrue.targets.finding import find_target
-from bittrue.targets.max7800x.described import Described
-from bittrue.targets.max7800x.placement.check import warn_of_faults
 from bittrue.targets.onnx_runtime.target import ONNX_RUNTIME
 
 if TYPE_CHECKING:
@@ -49,8 +46,14 @@ def _require_shapes(candidates: CandidateShapes) -> None:
         raise InputError("the input's shape is not known. Give --sample X.npy, or --input-shape such as 3,32,32.")
 
 
+def _is_quantized_onnx_file(model: Model) -> bool:
+    from bittrue.simulator.engines.quantized_onnx_file import QuantizedOnnxFile  # this needs ONNX Runtime
+
+    return isinstance(model.file, QuantizedOnnxFile)
+
+
 def _may_have_averages(model: Model) -> bool:
-    if not model.has_graph or isinstance(model.file, QuantizedOnnxFile):
+    if not model.has_graph or _is_quantized_onnx_file(model):
         return True
     operations = [node.op for node in model.graph.nodes]
     return any(isinstance(op, FloatAverage) or (isinstance(op, Pool) and op.kind == "avg") for op in operations)
@@ -68,7 +71,7 @@ def _open_integer_file(source: Source, candidates: CandidateShapes, belief: samp
     if source.device is not None:
         wanted = find_target(source.device).name
         if wanted != model.target.name:
-            if isinstance(model.file, QuantizedOnnxFile):
+            if _is_quantized_onnx_file(model):
                 raise InputError(
                     f"{path}: is computed for the device {model.target.name}, not {wanted}. Leave the device out, or "
                     f"make a model for that one with bittrue convert --device {wanted}."
@@ -155,6 +158,14 @@ def _with_written_out_encoding(record: ConversionRecord, source: Source, model: 
     return replace(record, encoding=read_encoding(path.read_bytes(), model))
 
 
+def _check_placement(model: Model) -> None:
+    from bittrue.targets.max7800x.described import Described
+    from bittrue.targets.max7800x.placement.check import warn_of_faults
+
+    assert isinstance(model, Described)
+    warn_of_faults(model)
+
+
 def open_source(source: Source, candidates: CandidateShapes, belief: samples.Belief = "likely") -> Model:
     """The model of any kind of file. `belief` says how sure the candidates are.
 
@@ -173,8 +184,8 @@ def open_source(source: Source, candidates: CandidateShapes, belief: samples.Bel
         model = replace(model, conversion=_with_written_out_encoding(conversion, source, model))
     if source.enforce_limits and model.has_graph and kind != "code":  # the capture of code has checked its sizes
         require_runnable(model.input_shapes, (node.value.shape for node in model.graph.nodes))
-        if isinstance(model, Described) and source.checks_placement:
-            warn_of_faults(model)
+        if kind == "description" and source.checks_placement:
+            _check_placement(model)
     warn_of_uncertain_layers(model)
     return _with_sequence(model, source)
 

@@ -16,7 +16,7 @@ from bittrue.graph.model import Model
 from bittrue.importer.onnx.quantized.reading import read_quantized
 from bittrue.layers.trainable.stored import Rounded, Stored, WeightFile
 from bittrue.simulator.engines.quantized_onnx_file import QuantizedOnnxFile
-from bittrue.simulator.loading.integer_files import quantized_onnx_model
+from bittrue.simulator.loading.exports_and_onnx import quantized_onnx_model
 from bittrue.simulator.training.new_hazards import warn_of_new_hazards
 from bittrue.simulator.training.onnx_constants import ConstantFinder, Operand, Place
 

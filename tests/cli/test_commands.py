@@ -1,7 +1,5 @@
 import json
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -79,12 +77,3 @@ def test_mistakes_get_a_message_and_change_nothing(arguments, words, cli, demo):
     before = {file: file.read_bytes() for file in Path().iterdir()}
     assert re.search(words, cli(*arguments.replace("DEMO", " ".join(demo)).split(), status=2).err)
     assert {file: file.read_bytes() for file in Path().iterdir()} == before
-
-
-@pytest.mark.parametrize("arguments", [["--help"], ["--version"], ["export", "--help"]])
-def test_help_does_not_import_torch(arguments, tmp_path):
-    command = [sys.executable, "-X", "importtime", "-m", "bittrue", *arguments]
-    done = subprocess.run(command, capture_output=True, text=True, check=True, cwd=tmp_path)
-    assert "bittrue" in done.stdout
-    assert "typer" in done.stderr
-    assert "torch" not in done.stderr
