@@ -1,7 +1,9 @@
 """A folder that `convert` wrote is a model in every command and function, and takes the float model's data."""
 
 import json
+import re
 import runpy
+import shlex
 import shutil
 from pathlib import Path
 
@@ -163,6 +165,33 @@ def test_a_folder_needs_neither_description_nor_sample_and_takes_another_checkpo
     assert "MAX78002" in cli("inspect", "net").out
     assert "has no network.yaml" in cli("diff", "net", status=2).err
     assert np.array_equal(output_of(cli, "net", "-c", "net/qat.pth.tar", "--inputs", "x.npy"), raw)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "status"),
+    [("activate: ReLU", "activate: None", 1), ("out_offset: 0x0", "out_offset: 0x1", 1), ("layers:", "layer:", 2)],
+)
+def test_a_golden_set_fails_if_the_folders_description_is_edited(old, new, status, conversions, cli):
+    saved(conversions["MAX78002"])
+    cli("golden", "record", "net", "--vectors", 1, "-o", "golden/set")
+    edit("net/network.yaml", "arch:", "# A comment changes nothing.\narch:")
+    cli("golden", "check", "golden")
+    edit("net/network.yaml", old, new)
+    printed = cli("golden", "check", "golden", status=status).out
+    assert "network.yaml" in printed
+    assert "golden update" not in printed  # which would not help
+    if status == 1:
+        (command,) = re.findall(r"`bittrue (diff .*)`", printed)
+        assert "fix:" in cli(*shlex.split(command), status=1).out
+
+
+def test_a_set_of_a_changed_folder_names_the_update_that_mends_it(conversions, cli):
+    saved(conversions["MAX78002"])
+    cli("golden", "record", "net", "--vectors", 1, "-o", "set")
+    bittrue.convert(float_model(), [3 * X], "MAX78002").save("net", X)
+    assert "`bittrue golden update set` if the change is intended" in cli("golden", "check", "set", status=1).out
+    cli("golden", "update", "set")
+    cli("golden", "check", "set")
 
 
 def test_no_command_replaces_a_file_of_the_folder_that_it_reads(conversions, cli):
