@@ -34,24 +34,24 @@ app = typer.Typer(
     cls=Group,
     help="Convert, simulate, export and test quantized networks bit for bit: for the MAX7800x, tflite-micro "
     "and ONNX Runtime.",
-    epilog="Exit status: 0 done or equal; 1 a mismatch, a regression or no fit; 2 could not check.",
+    epilog="Exit status: 0 if done or equal; 1 if values differ or the network does not fit; 2 for any other error.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-_COMMANDS = (
-    guarded(export.export, output=EXPORT),
-    guarded(run.run, output=RUN_RESULT),
-    guarded(compare.compare),
+_COMMANDS = (  # the help lists them in this order, which is that of their usual use
+    guarded(demo.demo),
+    guarded(convert.convert),
     guarded(evaluate.evaluate),
     guarded(inspect.inspect),
-    guarded(diff.diff),
-    guarded(describe.describe),
+    guarded(run.run, output=RUN_RESULT),
+    guarded(compare.compare),
+    guarded(export.export, output=EXPORT),
     guarded(firmware.firmware),
     guarded(quantize.quantize, more_outputs=("policy",)),
-    guarded(convert.convert),
-    guarded(demo.demo),
+    guarded(describe.describe),
+    guarded(diff.diff),
 )
 for command in _COMMANDS:
     app.command(cls=Command)(command)

@@ -62,37 +62,41 @@ def _show_output(name: str, decoding: "OutputDecoding", snr: float) -> None:
     scales = set(decoding.raw_scales.values()) or {decoding.scale}
     if len(scales) == 1:
         (scale,) = scales
-        out.say(f"y = {centred} * {scale:.6g}{ending}")
+        out.say(f"  y = {centred} * {scale:.6g}{ending}")
     else:  # the output joins the results of several layers
         for layer, scale in decoding.raw_scales.items():
-            out.say(f"y = {centred} * {scale:.6g} where it is from {layer}{ending}")
+            out.say(f"  y = {centred} * {scale:.6g} where it is from {layer}{ending}")
     if scales != {decoding.scale}:
         out.say(
-            f"That is for the chip's words. Those of bittrue run have the final scale, and take {decoding.scale:.6g}."
+            "  That factor is for the integers that the chip puts out. `bittrue run` applies the final scale itself, "
+            f"so multiply its outputs by {decoding.scale:.6g}."
         )
 
 
 def _show_conversion(result: "Conversion") -> None:
     rows = [(layer, result.types[layer], f"{snr:.1f}") for layer, snr in result.noise.items()]
     out.table(["layer", "type", ">signal to noise, dB"], rows)
-    out.say("")
+    if result.rewrites:
+        out.say("\nWhat was rewritten:")
     for line in result.rewrites:
-        out.say(line)
+        out.say(f"  {line}")
+    out.say("\nFrom the float model's input x to the network's, and from the network's output to the float model's y:")
     for index, encoding in enumerate(result.inputs):
-        out.say(f"input{index} = {_input_formula(encoding)}")
+        out.say(f"  input{index} = {_input_formula(encoding)}")
     for index, (decoding, snr) in enumerate(zip(result.outputs, result.snr)):
         _show_output(f"output{index}", decoding, snr)
 
 
 def _show_folder(result: "Conversion", output: Path, written: "WrittenFolder") -> None:
+    out.say("")
     for note in written.notes:
         out.say(note)
     if written.obstacle:
         warn(written.obstacle)
     if result.policy:
-        out.say(f"The bits that were chosen are in {output / 'policy.yaml'}, as a policy to train on with.")
+        out.say(f"The bits that were chosen are in {output / 'policy.yaml'}, as a policy for further training.")
     if written.command:
-        out.say(f"In the generator's folder, run: {written.command}")
+        out.say(f"\nIn the folder of ai8x-synthesis, run:\n{written.command}\n")
     out.say(f"Wrote {output}, for {result.device_in_words}. Other commands take it as: {shell.quoted(output)}")
 
 

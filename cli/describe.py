@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from bittrue.cli import output as out
-from bittrue.cli.options import Json, ModelOptions, takes_model
+from bittrue.cli.options import Json, ModelOptions, takes_chip_model
 from bittrue.files.outputs import Overwrite
 
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ def show(result: "DescribeResult") -> None:
     out.say(f"\nIn the folder of ai8x-synthesis, run:\n{result.command}")
 
 
-@takes_model
+@takes_chip_model
 def describe(
     model: ModelOptions,
     overwrite: Overwrite,

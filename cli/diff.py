@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from bittrue.cli import output as out
-from bittrue.cli.options import Inputs, Json, ModelOptions, takes_model
+from bittrue.cli.options import Inputs, Json, ModelOptions, takes_chip_model
 
 if TYPE_CHECKING:
     from bittrue.simulator.diff.result import Diff
@@ -46,7 +46,7 @@ def show(result: "Diff") -> None:
     out.verdict(_verdict(result), good=bool(result))
 
 
-@takes_model
+@takes_chip_model
 def diff(
     model: ModelOptions,
     description: Annotated[

@@ -19,8 +19,8 @@ _TITLES = {"top1": "top-1", "top5": "top-5"}
 _WIDEST_MATRIX = 24
 _LABELS = "Each input's label: numbers, names or one-hot. Default: the labels of the inputs' folder or dataset."
 _FLOAT = (
-    "Also score the float model: a trained checkpoint. For a converted model or a quantized ONNX file, the float ONNX "
-    "or TFLite file, or the weights."
+    "Also score the float model: its ONNX or TFLite file, the weights for --float-model, or for an ai8x model the "
+    "checkpoint from before quantization."
 )
 
 

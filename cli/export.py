@@ -9,7 +9,10 @@ from bittrue.cli import output as out
 from bittrue.cli.options import AsSequence, Json, ModelOptions, Reset, sequence_choice, takes_model
 from bittrue.cli.writing import Force
 
-_MODES = "full, simplified, integer or tflite. Default: tflite for .tflite, else full."
+_MODES = (
+    "full (exact ONNX), integer (exact ONNX with 8-bit kernels, the smallest and fastest), simplified (ONNX without "
+    "the rounding, so not exact) or tflite. Default: tflite for a .tflite file, else full."
+)
 
 
 @takes_model

@@ -62,10 +62,16 @@ def _show_outputs(coverage: dict[str, Any]) -> None:
 def _show_coverage(coverage: dict[str, Any]) -> None:
     faults = coverage["faults"]
     total = {column: sum(row[column] for row in faults.values()) for column in _COVERAGE_COLUMNS}
-    _show_counts("reached", coverage["corners"])
+    out.say("How thorough the vectors are: the corner cases that they reach, and the trial faults that they expose.")
+    _show_counts("case reached", coverage["corners"])
     _show_counts("planted fault", {**faults, "all faults": total})
+    layers_by_fault: dict[str, list[str]] = {}
     for missed in coverage["missed"]:
-        out.say(f"No vector exposes '{missed['fault']}' in {missed['layer']}.")
+        layers_by_fault.setdefault(missed["fault"], []).append(missed["layer"])
+    for fault, layers in layers_by_fault.items():
+        out.say(f"No vector exposes '{fault}' in {', '.join(layers)}.")
+    if layers_by_fault:
+        out.say("That is a limit of the vectors, and no fault of the model.")
     if "outputs" in coverage:
         _show_outputs(coverage["outputs"])
 
@@ -107,7 +113,7 @@ def record(
     elif subject.model.has_state:
         out.say("Each vector starts from the initial state, so the set covers no other. --sequence carries it along.")
     origins = ", ".join(f"{count} {origin}" for origin, count in Counter(result.vectors).items())
-    out.say(f"Recorded {len(result.vectors)} vectors ({origins}) in {output}, with a model of mode {result.mode}.")
+    out.say(f"Recorded {len(result.vectors)} vectors ({origins}) in {output}, with an export in mode {result.mode}.")
     out.write_json(json, result.to_json())
 
 
@@ -131,7 +137,9 @@ def _for_each_set(sets: list[Path], action: Callable[[Path], "Comparison"]) -> "
 @app.command()
 def check(
     folders: Folders,
-    against: Annotated[Path | None, typer.Option(metavar="FILE", help="Check this ONNX or TFLite file.")] = None,
+    against: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Check this ONNX or TFLite file instead.")
+    ] = None,
     outputs: Annotated[Path | None, typer.Option(metavar="FILE", help=_OUTPUTS)] = None,
     partial: Annotated[
         bool, typer.Option("--partial", help="Accept a board's results even if some values are missing.")

@@ -28,6 +28,10 @@ _MODELS = (
     "The model: a folder that convert wrote, MODEL.py[:factory], network.yaml, a quantized .tflite or .onnx file, or a "
     "file that bittrue exported. A model.py is run as code."
 )
+_CHIP_MODELS = (
+    "A MAX7800x model: a folder that convert wrote, MODEL.py[:factory], network.yaml, or a file that bittrue exported. "
+    "A model.py is run as code."
+)
 _RANGES = (
     "What the input files hold: chip (the model's own integers), unit (-1..1), uint8 (0..255), normalize (0..1, as "
     "ai8x.normalize), real (a converted model's float data, or values to quantize with an input's scale), or sensor "
@@ -77,6 +81,11 @@ Threshold = Annotated[
         metavar="X", help="Score a single output as two classes: values above X are class 1. For a logit, give 0."
     ),
 ]
+
+
+# For the commands that serve only a MAX7800x, in place of the general `model` and `device`
+ChipModel = Annotated[str, typer.Argument(metavar="MODEL", help=_CHIP_MODELS)]
+ChipDevice = Annotated[str | None, _option("--device", metavar="NAME", help="MAX78000 (default), MAX78002 or AI84.")]
 
 
 @dataclass(frozen=True)
@@ -187,10 +196,11 @@ def takes_model_as(**changed: tuple[Any, Any] | None) -> Callable[[Command], Com
     def decorate(command: Command) -> Command:
         model_parameters = dict(inspect.signature(ModelOptions).parameters)
         for name, change in changed.items():
-            original = model_parameters.pop(name)
-            if change is not None:
+            if change is None:
+                del model_parameters[name]
+            else:
                 annotation, default = change
-                model_parameters[name] = original.replace(annotation=annotation, default=default)
+                model_parameters[name] = model_parameters[name].replace(annotation=annotation, default=default)
         _, *own_parameters = inspect.signature(command).parameters.values()
 
         def wrapper(**arguments: Any) -> None:
@@ -211,3 +221,4 @@ def takes_model_as(**changed: tuple[Any, Any] | None) -> Callable[[Command], Com
 
 
 takes_model = takes_model_as()
+takes_chip_model = takes_model_as(model=(ChipModel, inspect.Parameter.empty), device=(ChipDevice, None))

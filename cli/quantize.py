@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from bittrue.cli import output as out
-from bittrue.cli.options import DATA_HELP, Json, ModelOptions, takes_model_as
+from bittrue.cli.options import DATA_HELP, ChipDevice, Json, ModelOptions, takes_model_as
 from bittrue.files import InputError
 from bittrue.files.outputs import Overwrite
 
@@ -52,7 +52,7 @@ def _show_written(result: "Quantization", output: Path, policy: Path | None, jso
     out.write_json(json, {"path": str(output), **result.to_json(), "policy_path": policy_path})
 
 
-@takes_model_as(no_bias=None, model=(ModelFile, ""), checkpoint=None)
+@takes_model_as(no_bias=None, model=(ModelFile, ""), checkpoint=None, device=(ChipDevice, None))
 def quantize(
     model_options: ModelOptions,
     overwrite: Overwrite,

@@ -98,8 +98,12 @@ def quantize(job: Job, portable: bool, activation_bits: int) -> Int8Conversion:
     metadata = _metadata(graph, inputs, outputs, job.calibration_kind)
     network = writer.builder.finish([port.tensor for port in inputs], [port.tensor for port in outputs], metadata)
     written = make_portable(network) if portable else RewrittenNetwork(network)
-    for layer_name, text in written.notes:
-        graph.note(layer_name, text)
+    reported_names = _layer_names(writer)
+    by_float_name = {
+        layer.node.name: reported_names[layer.last_node] for layer in writer.layers if layer.last_node in reported_names
+    }
+    for float_name, text in written.notes:
+        graph.note(by_float_name.get(float_name, float_name), text)
 
     network = with_shared_weights(written.network)
     if job.qdq_file is not None:
@@ -108,7 +112,7 @@ def quantize(job: Job, portable: bool, activation_bits: int) -> Int8Conversion:
     result = _serialized(network, graph, inputs, outputs, job.calibration_kind, meter)
     warn_of_uncertain_layers(result.model.integer_model())
     kinds = {layer.last_node: layer.kind for layer in writer.layers}
-    return replace(result, types={name: kinds[node] for node, name in _layer_names(writer).items()})
+    return replace(result, types={name: kinds[node] for node, name in reported_names.items()})
 
 
 def _metadata(

@@ -45,8 +45,9 @@ def _notes_on(test: selftest.SelfTest, count: int) -> list[str]:
     notes = [f"The self-test's {count} vector(s) take {test.constant_bytes:,} bytes of flash."]
     if test.encoded_only:
         notes.append(
-            f"No raw data encodes to vector {listing(sorted(test.encoded_only))}. For those, the self-test checks the "
-            "encoding on the nearest raw data, and runs the network on the vector as it is stored."
+            f"No raw data encodes to vector {listing(sorted(test.encoded_only))}, which is normal where the encoding "
+            "pads or repeats values. For those, the self-test checks the encoding on the nearest raw data, and runs "
+            "the network on the vector as it is stored."
         )
     return notes
 

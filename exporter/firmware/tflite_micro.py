@@ -136,7 +136,8 @@ def _arena_macro(network: Network) -> tuple[str, str]:
     lines += ["#else", general, "#endif", "#endif"]
     note = (
         f"With CMSIS-NN, the arena has {by_core[Core.CORTEX_M4]:,} bytes on a Cortex-M4 and "
-        f"{by_core[Core.CORTEX_M55]:,} on a Cortex-M55. In any other build it has {allowance:,}."
+        f"{by_core[Core.CORTEX_M55]:,} on a Cortex-M55: the estimate of bittrue inspect, and a margin. In any other "
+        f"build it has {allowance:,}, which is a generous allowance."
     )
     return "\n".join([comment(remark), *lines]), note
 

@@ -57,7 +57,9 @@ def against_folder(model: Model, sample: Batch, folder: Folder, partial: bool = 
     """The known answer lists bytes by their address, so the model must be a description with a placement."""
     if not (isinstance(model, Described) and is_checked(model)):
         raise InputError(
-            f"{folder.answer}: lists addresses, which only a placed description explains. Name that as MODEL."
+            f"{folder.answer}: lists values by their addresses, which only a placed description explains. Name the "
+            "one that the firmware was generated from as MODEL, with its checkpoint: DIR/network.yaml -c "
+            "DIR/quantized.pth.tar."
         )
     network = Network(model, model.description)
     if any(fault.key.endswith("processors") for fault in placing_rules.faults(network)):

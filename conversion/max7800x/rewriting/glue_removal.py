@@ -41,7 +41,7 @@ def remove_glue(graph: FloatGraph, device: Device) -> None:
             )
     for model_input in graph.inputs:
         for node in glue_left_to_encode(graph, model_input):
-            graph.note(node.origin, "moving its input's values is left to encode")
+            graph.note(node.origin, "the host rearranges its input, in encode")
 
 
 def _subsamples_one_axis(node: Glue) -> bool:

@@ -81,9 +81,9 @@ def on_rearranged_input(builder: NodeBuilder, conv: ConvArguments) -> Node:
     operand = _rearranged_input(builder, conv, split_axes)
     weight = _rearranged_weight(conv.weight, split_axes, side)
     builder.note(
-        f"encode lays out its input as {sizes_text(operand.shape)}, for a kernel of {sizes_text((side,) * axes)}. "
-        f"The host then loads {math.prod(operand.shape) / math.prod(conv.operand.shape):.2g} times the values, and "
-        f"the layer has {weight.numel() / conv.weight.numel():.2g} times the weights"
+        f"its kernel becomes {sizes_text((side,) * axes)}, on an input of {sizes_text(operand.shape)}. "
+        f"The host then loads {math.prod(operand.shape) / math.prod(conv.operand.shape):.2g} times as many values, "
+        f"and the layer has {weight.numel() / conv.weight.numel():.2g} times as many weights"
     )
     kind = KIND_BY_SPATIAL_AXES[axes]
     return builder.add(Weighted, [operand], builder.result_shape, kind=kind, weight=weight, bias=conv.bias)

@@ -40,7 +40,9 @@ def _fully_connected(new: Replacement) -> Form:
     kernel = new.with_values(weights, weights.values.reshape(outputs, *kernel_shape))
     options = _WHOLE_WINDOWS | {"fusedActivationFunction": new.options.get("fusedActivationFunction", "NONE")}
     y = new.compute("CONV_2D", new.reshape(x, image_shape), kernel, bias, shape=(1, rows, outputs), **options)
-    return Form(y, "it is a convolution, since not every build of tflite-micro gets this linear layer right")
+    return Form(
+        y, "it is a convolution in the file, since not every build of tflite-micro gets this linear layer right"
+    )
 
 
 def _one_row(new: Replacement) -> Form | None:

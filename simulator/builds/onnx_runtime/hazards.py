@@ -15,7 +15,7 @@ from bittrue.simulator.engines.quantized_onnx_file import QuantizedOnnxFile
 X86_AVX2 = "x86-avx2"  # without VNNI
 ARM64 = "arm64"
 ANY_CPU = "onnxruntime"  # the device's own kind of CPU is among them
-REMEDY = "Ship what bittrue export --mode integer writes, which gives the same bits on every CPU."
+REMEDY = "Ship the file that bittrue export --mode integer writes. It gives the same bits on every CPU."
 
 _RULES = (
     products.float_sums,

@@ -18,8 +18,8 @@ _SUMS = (*_PRODUCTS, *_WITHOUT_KERNEL, "AveragePool", "GlobalAveragePool", "Soft
 
 IN_FLOAT = "the runtime leaves its sums in float"
 _SATURATES = Departure(
-    "its uint8 activations and int8 weights have pairs of products that can saturate 16 bits without VNNI, "
-    "which can move a result by many steps",
+    "without VNNI, the runtime multiplies its activations as uint8 by its int8 weights, and pairs of those products "
+    "can saturate 16 bits, which can move a result by many steps",
     needs_avx2=True,
 )
 _WRAPS = Departure("two of its products of -128 by -128 can wrap around in 16 bits")

@@ -83,8 +83,9 @@ def traps(network: Network) -> Iterator[str]:
     for output in network.model.graph.outputs:
         if output.exponent:
             yield (
-                f"layer {output.tensor}: the generator ignores its final scale of 2^{output.exponent}, so the softmax "
-                "of --softmax is not the model's. Apply the scale first."
+                f"layer {output.tensor}: the generator ignores its final scale of 2^{output.exponent}, so its option "
+                "--softmax would give other probabilities than the model. Apply the scale before any softmax, as the "
+                "code of bittrue firmware does."
             )
 
 
