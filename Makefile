@@ -44,7 +44,7 @@ test-oldest:
 	$(PYTHON) -m venv $(OLDEST)
 	grep -vE 'setuptools|win32' pyproject.toml | grep -oE '"[a-z-]+>=[0-9.]+' | sed 's/"//; s/>=/==/' > $(OLDEST)/floors.txt
 	$(OLDEST)/bin/python -m pip install --quiet --constraint $(OLDEST)/floors.txt --editable '.[dev,tflite]'
-	$(OLDEST)/bin/pytest --quiet --numprocesses auto
+	OPENBLAS_NUM_THREADS=1 $(OLDEST)/bin/pytest --quiet --numprocesses auto
 
 # The first run installs QEMU and an Arm64 Python under ~/.cache, with apt-get and pip. It needs Debian 12 on x86-64,
 # with the packages gcc-aarch64-linux-gnu and libc6-dev-arm64-cross.
@@ -60,7 +60,7 @@ test-runtimes: $(INSTALLED)
 
 test-generator: $(INSTALLED)
 	test -n "$$BITTRUE_GENERATOR" || { echo "Set BITTRUE_GENERATOR to the folder of ai8x-synthesis."; exit 2; }
-	$(BIN)/pytest --quiet --numprocesses auto tests/targets tests/exporter/description tests/exporter/firmware tests/conversion
+	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses auto tests/targets tests/exporter/description tests/exporter/firmware tests/conversion
 
 bench: $(INSTALLED)
 	$(BIN)/python benchmarks/simulation.py
