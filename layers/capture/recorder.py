@@ -71,6 +71,17 @@ def _caller() -> FrameType:
     return frame
 
 
+def _index_behind(kernel: Any, args: Any) -> tuple[Any, ...] | None:
+    """The index with which `x[...]` comes to this kernel, if `x[tensor]`, `x[number]` or `x[None]` can do so."""
+    if kernel is torch.ops.aten.index.Tensor:
+        return tuple(slice(None) if part is None else part for part in args[1])
+    if kernel is torch.ops.aten.select.int and args[1] == 0:
+        return (args[2],)
+    if kernel is torch.ops.aten.unsqueeze.default and args[1] == 0:
+        return (None,)
+    return None
+
+
 class _Recorder(TorchFunctionMode):
     def __init__(self, model: nn.Module, inputs: Sequence[Tensor], earlier: Observations | None) -> None:
         super().__init__()
@@ -216,8 +227,8 @@ class _Recorder(TorchFunctionMode):
         """Meets what a call does underneath, and the work of TorchScript and of extensions, which is no call here."""
         if self._paused:
             return kernel(*args, **kwargs)
-        if kernel is torch.ops.aten.index.Tensor and self._call is None and hides_lone_indices():
-            index = tuple(slice(None) if part is None else part for part in args[1])
+        index = _index_behind(kernel, args) if self._call is None and hides_lone_indices() else None
+        if index is not None:
             with torch._C.DisableTorchFunction():
                 return self.__torch_function__(Tensor.__getitem__, (), (args[0], index))
         with self._unwatched():

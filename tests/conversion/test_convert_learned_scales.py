@@ -222,6 +222,7 @@ def test_the_kernels_of_a_converted_model(x):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(torch.__version__ < "2.4", reason="its torch.export decomposes the layers")
 @pytest.mark.parametrize("build", [Residual, Varied])
 def test_an_exported_graph_needs_no_calibration(build, x):
     """PT2E gives such a graph: operators of ATen and of `quantized_decomposed`, for one batch size."""

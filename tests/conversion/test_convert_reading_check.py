@@ -187,6 +187,7 @@ def test_a_file_of_onnxs_newest_opset_is_checked_too(monkeypatch, tmp_path):
         bittrue.convert(path, [x])
 
 
+@pytest.mark.skipif(onnx.defs.onnx_opset_version() < 29, reason="this onnx does not know the file's opset")
 def test_the_onnx_model_case_is_one_chip_layer():
     folder = DATA / "cases" / "onnx-model"
     assert len(bittrue.convert(folder / "float.onnx", [np.load(folder / "cal.npy")]).noise) == 1

@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import pack_padded_sequence
 
 import bittrue
 from bittrue.files.tflite.reader import read_network
+from bittrue.precision.torch_versions import hides_lone_indices
 from bittrue.simulator.builds.hazards import hazards_of, unchecked_in
 
 from helpers.common import ROOT, assert_same, run_onnx
@@ -82,6 +83,8 @@ def operators_in(folder):
 
 @pytest.mark.parametrize("name", quick_or_slow(CASES))
 def test_each_construct(name, tmp_path):
+    if name == "rms norm" and not hasattr(nn, "RMSNorm"):
+        pytest.skip("this torch has no RMSNorm")
     make, shape = CASES[name]
     model = make().eval()
     result = bittrue.convert(model, [torch.randn(64, *shape)], "tflite-micro")
@@ -97,6 +100,8 @@ def test_each_construct(name, tmp_path):
 
 @pytest.mark.parametrize("name", quick_or_slow(OF_TOKENS))
 def test_each_construct_of_tokens(name, tmp_path):
+    if name == "indexing" and hides_lone_indices():
+        pytest.skip("this torch hides table[tokens] from function modes")
     model = OF_TOKENS[name]().eval()
     result = bittrue.convert(model, [tokens(256)], "tflite-micro")
     assert signal_to_noise(model, result, tokens(16), tmp_path) > 25

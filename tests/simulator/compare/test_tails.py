@@ -9,6 +9,7 @@ import torch
 
 import bittrue
 from bittrue import ai8x
+from bittrue.precision.torch_versions import torchscript_options
 
 from helpers.common import DATA, Net, noise, small_net
 
@@ -67,7 +68,7 @@ def test_the_tail_of_another_tools_file(tail, other, tmp_path):
     for written, equal in ((tail, True), (other, False)):
         model = small_net(written)
         ai8x.onnx_export_prep(model)
-        torch.onnx.export(model, (torch.zeros(2, 3, 8, 8),), tmp_path / "own.onnx", dynamo=False)
+        torch.onnx.export(model, (torch.zeros(2, 3, 8, 8),), tmp_path / "own.onnx", **torchscript_options())
         assert bool(bittrue.compare(small_net(tail), X, tmp_path / "own.onnx")) == equal
 
 
