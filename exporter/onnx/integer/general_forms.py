@@ -76,7 +76,9 @@ def _sums_of_products(builder: IntegerBuilder, op: ops.Conv | ops.Linear, x: Sto
     weight = op.weight if isinstance(op, ops.Conv) else op.weight.T
     operator = "Conv" if isinstance(op, ops.Conv) else "MatMul"
     if builder.float_sums and bound <= FLOAT32_EXACT:
-        centred = builder.node("Sub", builder.convert(x, np.float32), builder.constant(op.input_zero, np.float32))
+        # Not DequantizeLinear, after which some versions of ONNX Runtime quantize a convolution's weights again.
+        stored_zero = builder.constant(op.input_zero + x.offset, np.float32)
+        centred = builder.node("Sub", builder.cast(x.name, np.float32), stored_zero)
         float_weight = builder.cast(builder.constant(weight, weight.dtype, "weight"), np.float32)
         return builder.node(operator, centred, float_weight, **attributes)
 
