@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 import onnx
-from onnx import numpy_helper
 from torch import Tensor
 
 from bittrue.conversion.from_onnx import norms, ports, saturation
@@ -23,7 +22,7 @@ from bittrue.conversion.from_onnx.old_opsets import opset_of
 from bittrue.conversion.from_onnx.source_file import SourceFile
 from bittrue.conversion.from_torch import refusals
 from bittrue.conversion.from_torch.annotations import NamedModule
-from bittrue.files import UnsupportedError, place, reading
+from bittrue.files import UnsupportedError, onnx_tensors, place, reading
 from bittrue.importer.onnx.input_ports import input_ports
 from bittrue.importer.onnx.quantized.call import attributes_of
 from bittrue.importer.onnx.quantized.file_constants import title
@@ -56,7 +55,7 @@ class OnnxModel(NamedModule):
 
     def _read(self, advice: refusals.Advice) -> None:
         graph = self.network.file.graph
-        self.constants = {x.name: numpy_helper.to_array(x) for x in graph.initializer}
+        self.constants = {x.name: onnx_tensors.to_array(x) for x in graph.initializer}
         self.constants |= {name: constant.values for name, constant in self.network.constants.items()}
         self.ports = input_ports(graph)
         self.results = [y.name for y in graph.output]

@@ -7,9 +7,8 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from onnx import numpy_helper
 
-from bittrue.files import InputError
+from bittrue.files import InputError, onnx_tensors
 from bittrue.files.onnx_reading import read_onnx
 from bittrue.files.values import Array
 from bittrue.graph.model import Model
@@ -71,7 +70,7 @@ class _Writer:
         while name in self._names:
             name += "_trained"
         self._names.add(name)
-        tensor = numpy_helper.from_array(values, name)
+        tensor = onnx_tensors.from_array(values, name)
         self._graph.initializer.append(tensor)
         if self.file.ir_version < 4:  # such a file must list its initializers as inputs
             self._graph.input.append(onnx.helper.make_tensor_value_info(name, tensor.data_type, values.shape))
@@ -86,7 +85,7 @@ class _Writer:
         for number, operands in enumerate(groups.values()):
             values = wanted[operands[0]]
             if is_free and number == 0:
-                self._stored[origin].CopyFrom(numpy_helper.from_array(values, self._stored[origin].name))
+                self._stored[origin].CopyFrom(onnx_tensors.from_array(values, self._stored[origin].name))
                 continue
             name = self._add_initializer(origin, values)
             for operand in operands:
@@ -145,7 +144,7 @@ class OnnxWeights(WeightFile):
         nodes = sorted((node.op_type, *node.output) for node in file.graph.node)
         stored = _stored_tensors(file.graph)
         untrained = sorted(_stored_tensors(self._ordered_file.graph).keys() - self._origins.values())
-        return nodes, [numpy_helper.to_array(stored[name]).tobytes() for name in untrained]
+        return nodes, [onnx_tensors.to_array(stored[name]).tobytes() for name in untrained]
 
     def is_alike(self, path: Path) -> bool:
         return self._untrained_part(read_onnx(path)) == self._untrained_part(self._ordered_file)

@@ -11,6 +11,8 @@ import onnx
 import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
 
+from bittrue.files import onnx_tensors
+
 
 class Bytes(NamedTuple):
     """A quantized tensor: its name, and the names of its scale and its zero point."""
@@ -126,7 +128,7 @@ class FileMaker:
 
     def model(self, *outputs):
         names = [self.real(y) if isinstance(y, Bytes) else y for y in outputs]
-        constants = [numpy_helper.from_array(values, name) for name, values in self.constants.items()]
+        constants = [onnx_tensors.from_array(values, name) for name, values in self.constants.items()]
         ports = [helper.make_empty_tensor_value_info(name) for name in names]
         graph = helper.make_graph(self.nodes, "network", self.inputs, ports, constants)
         opsets = [helper.make_opsetid("", self.opset), helper.make_opsetid("com.microsoft", 1)]

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import helper
 
-from bittrue.files import InputError, onnx_sessions
+from bittrue.files import InputError, onnx_sessions, onnx_tensors
 from bittrue.files.values import MAX_TENSOR_VALUES, Array
 from bittrue.importer.onnx.quantized.call import Call
 from bittrue.importer.onnx.quantized.tensors import Constant, NotExactError, StoredConstant, Tensor
@@ -25,7 +25,7 @@ FOLDABLE = MOVES | _OTHERS
 def run_node(call: Call, operands: Sequence[Array | None]) -> list[Array]:
     """The results of the call's operator for these operands. Their sizes are checked before it runs."""
     names = ["" if values is None else f"x{index}" for index, values in enumerate(operands)]
-    tensors = [numpy_helper.from_array(values, name) for name, values in zip(names, operands) if values is not None]
+    tensors = [onnx_tensors.from_array(values, name) for name, values in zip(names, operands) if values is not None]
     results = [f"y{index}" for index in range(call.result_count)]
     node = helper.make_node(call.kind, names, results, **call.attributes)
     graph = helper.make_graph([node], "constant", [], list(map(helper.make_empty_tensor_value_info, results)), tensors)
@@ -41,7 +41,7 @@ def run_node(call: Call, operands: Sequence[Array | None]) -> list[Array]:
 def fold(call: Call) -> list[Tensor]:
     """For a node with only constant operands. Weights that are moved after dequantizing keep their integers."""
     if "value" in call.attributes and call.kind == "Constant":
-        return [Constant(numpy_helper.to_array(call.attributes["value"]))]
+        return [Constant(onnx_tensors.to_array(call.attributes["value"]))]
     if call.kind not in FOLDABLE:
         raise NotExactError("it computes a constant, which bittrue does not do for this operator")
     operands = [call.constant(index) for index in range(len(call.operands))]

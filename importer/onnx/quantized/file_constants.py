@@ -6,9 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 import onnx
-from onnx import numpy_helper
 
-from bittrue.files import UnsupportedError, place
+from bittrue.files import UnsupportedError, onnx_tensors, place
 from bittrue.importer.onnx.quantized import constants, rules
 from bittrue.importer.onnx.quantized.call import Batch, Call, attributes_of
 from bittrue.importer.onnx.quantized.tensors import Constant, NotExactError
@@ -59,7 +58,7 @@ class FileConstants:
 
     def __getitem__(self, name: str) -> Constant:
         if name in self._initializers:
-            return Constant(numpy_helper.to_array(self._initializers[name]))
+            return Constant(onnx_tensors.to_array(self._initializers[name]))
         if name not in self.computed:
             self.compute(self._producers[name])
         return self.computed[name]

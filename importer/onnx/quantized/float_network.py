@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import helper
 
-from bittrue.files import UnsupportedError
+from bittrue.files import UnsupportedError, onnx_tensors
 from bittrue.files.values import HIGHEST, LOWEST
 from bittrue.importer.onnx.quantized import constants, functions, qdq_form, quantizing, refusals
 from bittrue.importer.onnx.quantized.call import attributes_of, to_signed
@@ -130,7 +130,7 @@ class _Separator:
         filler = to_signed(int(given), activation.dtype)
         operands[2] = f"{node.output[0]}/real filler"
         real = quantizing.real_values(activation.quantization)[filler - LOWEST]
-        self.file.graph.initializer.append(numpy_helper.from_array(np.array(real), operands[2]))
+        self.file.graph.initializer.append(onnx_tensors.from_array(np.array(real), operands[2]))
         node.input[:] = operands[: max(len(node.input), 3)]
         return replace(activation, low=min(activation.low, filler), high=max(activation.high, filler))
 

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
-from onnx import TensorProto, helper, numpy_helper
+from onnx import TensorProto, helper
 
+from bittrue.files import onnx_tensors
 from bittrue.files.values import Array
 from bittrue.importer.onnx.quantized import qoperators, quantizing
 from bittrue.importer.onnx.quantized.call import attributes_of
@@ -76,7 +77,7 @@ class _Speller:
 
     def _add_constant(self, values: Array, name: str) -> str:
         name = _claim(name, self._tensor_names)
-        self._graph.initializer.append(numpy_helper.from_array(values, name))
+        self._graph.initializer.append(onnx_tensors.from_array(values, name))
         return name
 
     def _add(self, kind: str, operands: list[str], name: str, result: str = "", **attributes: Any) -> str:

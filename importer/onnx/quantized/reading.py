@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx
-from onnx import inliner, numpy_helper
+from onnx import inliner
 
-from bittrue.files import InputError, PathLike, place, reading
+from bittrue.files import InputError, PathLike, onnx_tensors, place, reading
 from bittrue.files.onnx_reading import with_nodes_in_order
 from bittrue.files.values import LOWEST, Array, Shape, without_batch_axis
 from bittrue.graph import in_onnx, ops
@@ -58,7 +58,7 @@ class _Reader:
         self._merged_parameters: dict[str, tuple[Constant, Constant]] = {}
         self._float_layers: list[str] = []
         self._derived_bytes = 0
-        self.tensors: dict[str, Tensor] = {x.name: Constant(numpy_helper.to_array(x)) for x in file.graph.initializer}
+        self.tensors: dict[str, Tensor] = {x.name: Constant(onnx_tensors.to_array(x)) for x in file.graph.initializer}
 
         inputs = ports.declared_inputs(file.graph)
         shapes = ports.input_shapes(inputs, candidates)
@@ -83,7 +83,7 @@ class _Reader:
         arrays = [tensor.values] if isinstance(tensor, Constant) else []
         for node in self._nodes:
             if node.op_type == "Constant" and node.output[0] == name and node.attribute[0].name == "value":
-                arrays.append(numpy_helper.to_array(node.attribute[0].t))
+                arrays.append(onnx_tensors.to_array(node.attribute[0].t))
         return next((float(array.item()) for array in arrays if array.size == 1), None)
 
     def _add_input(self, port: Port, x: Expression) -> None:

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import helper
 
-from bittrue.files import onnx_sessions
+from bittrue.files import onnx_sessions, onnx_tensors
 from bittrue.files.values import Array, Arrays, Batch, Shape
 from bittrue.graph.graph import upstream
 
@@ -69,7 +69,7 @@ def as_model(
     outputs = [helper.make_empty_tensor_value_info(port.name) for port in file.graph.output]
     needed = {name for node in nodes for name in node.input} | {port.name for port in outputs}
     constants = [tensor for tensor in file.graph.initializer if tensor.name in needed]
-    constants += [numpy_helper.from_array(values, name) for name, values in weights.items() if name in needed]
+    constants += [onnx_tensors.from_array(values, name) for name, values in weights.items() if name in needed]
     graph = helper.make_graph([*renaming, *nodes], "tail", inputs, outputs, constants)
     _free_input_names(graph)
     return helper.make_model(graph, opset_imports=file.opset_import, ir_version=file.ir_version)

@@ -13,9 +13,9 @@ from typing import Any, Literal
 
 import onnx
 import onnxruntime
-from onnx import helper, numpy_helper
+from onnx import helper
 
-from bittrue.files import onnx_sessions
+from bittrue.files import onnx_sessions, onnx_tensors
 from bittrue.files.values import Array
 from bittrue.importer.onnx.quantized.tail import nodes_behind
 
@@ -66,7 +66,7 @@ class OptimizedGraph:
         return self._dtypes[tensor]
 
     def constant(self, tensor: str) -> Array | None:
-        return numpy_helper.to_array(self._constants[tensor]) if tensor in self._constants else None
+        return onnx_tensors.to_array(self._constants[tensor]) if tensor in self._constants else None
 
     def cut(self, starts: Mapping[str, Array], end: str, result: Array) -> onnx.ModelProto:
         """The nodes that lead to the tensor `end` from any of the `starts`. The arrays give the ports' types."""

@@ -2,6 +2,7 @@
 
 import json
 
+import ml_dtypes
 import numpy as np
 import onnx
 import onnxruntime
@@ -124,8 +125,7 @@ def _conv_of(maker, weights, bias_scale=1.0):
 
 
 def _four_bits(maker):
-    int4 = onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.INT4)
-    return _conv_of(maker, maker.constant(np.ones((2, 2, 1, 1)), int4))
+    return _conv_of(maker, maker.constant(np.ones((2, 2, 1, 1)), ml_dtypes.int4))
 
 
 FLOAT_SUMS = {
