@@ -9,7 +9,10 @@ from onnx import TensorProto, helper, numpy_helper
 
 from bittrue.files.values import Array
 
-_FOUR_BIT_TYPES = {TensorProto.INT4: np.dtype(ml_dtypes.int4), TensorProto.UINT4: np.dtype(ml_dtypes.uint4)}
+_FOUR_BIT_TYPES: dict[int, np.dtype] = {
+    TensorProto.INT4: np.dtype(ml_dtypes.int4),
+    TensorProto.UINT4: np.dtype(ml_dtypes.uint4),
+}
 
 
 def to_array(tensor: TensorProto) -> Array:
