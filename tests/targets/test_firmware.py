@@ -123,11 +123,10 @@ def test_against_generated_firmware(seed, cli, tmp_path):
     options += ["--fifo"] * ("streaming: true" in model[0].read_text())
     if generate([(folder, ["--device", device, *options])]) == [None]:
         pytest.skip("refused")
-    recorded = cli(
-        "golden", "record", *model, *sample, options[1], "--vectors", "1", "--c-header", "set.h", "-o", "set"
-    )
-    if "will not compute" in said(recorded) or "may differ" in said(recorded):
+    warned = said(cli("run", *model, options[1], "--inputs", folder / "sample.npy", "-o", "y.npz"))
+    if "will not compute" in warned or "may differ" in warned:
         pytest.skip("a trap")
+    cli("golden", "record", *model, *sample, options[1], "--vectors", "1", "--c-header", "set.h", "-o", "set")
     cli("compare", *model[:3], "--against", folder / "firmware")
     header, data = Path("set.h").read_text(), (folder / "firmware" / "sampledata.h").read_text()
     for number, body in re.findall(r"SAMPLE_INPUT_(\d+) {(.*?)}", data, re.DOTALL):
