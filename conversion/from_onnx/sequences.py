@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from bittrue.conversion.from_onnx.call import Call
 from bittrue.files import UnsupportedError
+from bittrue.precision.torch_versions import rms_norm
 
 # For each of torch's gates, its place among ONNX's
 _GATE_ORDERS = {"LSTM": (0, 2, 3, 1), "GRU": (1, 0, 2), "RNN": (0,)}
@@ -154,5 +155,5 @@ OPERATORS: dict[str, Callable[[Call], Any]] = {
     # Exporters guard against a row that a mask hides whole. A model in which that happens is refused.
     "IsNaN": lambda call: np.zeros(call.x.shape, bool),
     "LayerNormalization": lambda call: _last_axes_norm(call, functional.layer_norm),
-    "RMSNormalization": lambda call: _last_axes_norm(call, functional.rms_norm),
+    "RMSNormalization": lambda call: _last_axes_norm(call, rms_norm),
 }

@@ -177,10 +177,7 @@ def test_nodes_that_torch_does_not_export(name, tmp_path):
     path = FILES[name](tmp_path / "net.onnx")
     shape = [size.dim_value for size in onnx.load(path).graph.input[0].type.tensor_type.shape.dim[1:]]
     x = torch.randn(80, *shape)
-    try:
-        (expected,) = run_onnx(path, x[64:].numpy())
-    except Exception:
-        pytest.skip("this ONNX Runtime lacks the operator")
+    (expected,) = run_onnx(path, x[64:].numpy())
     (found,) = checked(bittrue.convert(path, [x[:64]], "tflite-micro"), x[64:], tmp_path / "int8")
     assert decibels(expected, found) > 25
 
