@@ -71,8 +71,8 @@ def _caller() -> FrameType:
     return frame
 
 
-def _index_behind(kernel: Any, args: Any) -> tuple[Any, ...] | None:
-    """The index with which `x[...]` comes to this kernel, if `x[tensor]`, `x[number]` or `x[None]` can do so."""
+def _as_python_index(kernel: Any, args: Any) -> tuple[Any, ...] | None:
+    """For the kernel of `x[tensor]`, `x[number]` or `x[None]`, the same index as a tuple. None for any other."""
     if kernel is torch.ops.aten.index.Tensor:
         return tuple(slice(None) if part is None else part for part in args[1])
     if kernel is torch.ops.aten.select.int and args[1] == 0:
@@ -227,7 +227,7 @@ class _Recorder(TorchFunctionMode):
         """Meets what a call does underneath, and the work of TorchScript and of extensions, which is no call here."""
         if self._paused:
             return kernel(*args, **kwargs)
-        index = _index_behind(kernel, args) if self._call is None and hides_lone_indices() else None
+        index = _as_python_index(kernel, args) if self._call is None and hides_lone_indices() else None
         if index is not None:
             with torch._C.DisableTorchFunction():
                 return self.__torch_function__(Tensor.__getitem__, (), (args[0], index))
