@@ -40,8 +40,9 @@ def tflite_file():
 
 
 @pytest.mark.parametrize("command", ["--help", "--version", "export --help"])
-def test_help_imports_no_numerical_library(command):
+def test_help_imports_no_numerical_library(command, capfd):
     modules = imported_by(command)
+    assert "bittrue" in capfd.readouterr().out
     assert "typer" in modules
     assert modules & {"numpy", *NOT_FOR_TFLITE} == set()
 

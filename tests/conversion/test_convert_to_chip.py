@@ -56,7 +56,8 @@ def test_a_vector_gets_a_sample_in_the_generators_shape(tmp_path):
 def test_the_cost_of_a_laid_out_input_is_stated():
     result = bittrue.convert(conv(1, 8, (10, 4), 2, (5, 1)), [torch.randn(8, 1, 49, 10)])
     assert result.encode(torch.zeros(1, 1, 49, 10)).shape == (1, 8, 27, 7)
-    assert "3.1 times as many values, and the layer has 1.8 times as many" in " ".join(result.rewrites)
+    cost = "loads 3.1 times as many values, and the layer has 1.8 times as many weights"
+    assert cost in " ".join(result.rewrites)
 
 
 @needs_generator
