@@ -45,18 +45,20 @@ def _show_confusion(matrix: list[list[int]], names: Sequence[str]) -> None:
     out.say("")
 
 
-def _in_one_line(metrics: "Metrics") -> str:
+def _in_one_line(metrics: "Metrics", with_top5: bool) -> str:
     from bittrue.simulator.analysis.metrics import as_text
 
-    return ", ".join(f"{_TITLES.get(name, name)} {as_text(name, value)}" for name, value in metrics.items())
+    shown = [name for name in metrics if with_top5 or name != "top5"]
+    return ", ".join(f"{_TITLES.get(name, name)} {as_text(name, metrics[name])}" for name in shown)
 
 
 def _show(result: "Evaluation", class_names: Sequence[str]) -> None:
     if result.confusion is not None:
         _show_confusion(result.confusion.tolist(), class_names)
-    out.say(f"{_in_one_line(result.metrics)}, on {result.count:,} samples")
+    with_top5 = result.confusion is None or len(result.confusion) > 5  # of up to five classes it is always 100%
+    out.say(f"{_in_one_line(result.metrics, with_top5)}, on {result.count:,} samples")
     if result.float_metrics:
-        out.say(f"{_in_one_line(result.float_metrics)}, for the float model")
+        out.say(f"{_in_one_line(result.float_metrics, with_top5)}, for the float model")
     out.say(f"{result.samples_per_second:,.0f} samples per second, engine {result.engine}")
 
 

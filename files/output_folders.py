@@ -135,8 +135,8 @@ class FolderKind:
 
     def write(
         self, folder: Path, files: Mapping[str, bytes], overwrite: Overwrite, fine_tuned: Iterable[str] = ()
-    ) -> None:
-        """Write the files and their record, and remove the earlier run's other files, all or none.
+    ) -> list[str]:
+        """Write the files and their record, and remove the earlier run's other files, all or none. Returns those.
 
         Those named in `fine_tuned` hold the user's own work, so they count as changed from the start.
         """
@@ -149,6 +149,7 @@ class FolderKind:
         entries = kept | checksums | dict.fromkeys(fine_tuned, _FINE_TUNED)
         record = json.dumps({"format": _FORMAT, "version": _VERSION, "files": entries}, indent=1) + "\n"
         write_folder(folder, {**files, self.record_name: record.encode()}, drop=tuple(map(glob.escape, stale)))
+        return stale
 
 
 def differs_from_record(path: Path, commands: Iterable[str]) -> bool:

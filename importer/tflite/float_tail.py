@@ -52,7 +52,10 @@ def tail_operators(network: Network) -> list[Operator]:
 
 
 def without_tail(network: Network) -> Network:
-    """The operators ahead of the tail, under their own indices. Its outputs are what the tail and the file's need."""
+    """The operators ahead of the tail, under their own indices. Its outputs are what the tail and the file's need.
+
+    A network that has no tail is returned itself.
+    """
     tail = set(tail_operators(network))
     if not tail:
         return network

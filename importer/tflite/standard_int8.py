@@ -34,8 +34,9 @@ def read_standard_int8(content: bytes, path: PathLike, device: str | int | None 
         if CHIP_EXPORT_ENTRY in network.metadata:
             return None
         build = _choose_build(network, device)
-        graph = to_graph(float_tail.without_tail(network), build)
-        if not float_tail.tail_operators(network):
+        ahead_of_tail = float_tail.without_tail(network)
+        graph = to_graph(ahead_of_tail, build)
+        if ahead_of_tail is network:
             return Model.of(graph, build)
         from bittrue.importer.tflite.onnx_tail import tail_of  # this needs onnx
 

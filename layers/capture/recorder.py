@@ -284,6 +284,13 @@ def _run_layer(name: str, layer: ChipLayer, compute: Compute, operands: tuple[Te
     return compute(*operands)
 
 
+def _remedy_for(error: Exception) -> str:
+    """Tokens are traced in float32, so a look-up that the function mode misses fails on their type."""
+    if hides_lone_indices() and isinstance(error, IndexError) and "tensors used as indices" in str(error):
+        return "Before torch 2.4, bittrue cannot follow `table[tokens]`. Use nn.Embedding, or upgrade torch."
+    return "Check the example's shape, and that the model takes any batch size."
+
+
 def observe(
     model: nn.Module,
     inputs: Sequence[Tensor],
@@ -312,10 +319,8 @@ def observe(
             raise
         except Exception as error:
             shapes = " and ".join(str(tuple(x.shape)) for x in inputs)
-            raise InputError(
-                f"{recorder.position} fails on a batch of shape {shapes}: {brief(error)}\n"
-                "Check the example's shape, and that the model takes any batch size."
-            ) from error
+            failure = f"{recorder.position} fails on a batch of shape {shapes}: {brief(error)}"
+            raise InputError(f"{failure}\n{_remedy_for(error)}") from error
         refs = [recorder.refer(result) for result in tensors_in(returned)]
         recorder._known.clear()  # now, rather than when the garbage collector comes by
     if not refs:

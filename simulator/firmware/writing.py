@@ -8,7 +8,7 @@ from typing import Any
 from bittrue.exporter.firmware import sources
 from bittrue.exporter.firmware.c_text import as_plain_text
 from bittrue.exporter.firmware.names import require_name
-from bittrue.files import InputError, UnsupportedError, warn
+from bittrue.files import InputError, UnsupportedError, listing, warn
 from bittrue.files.output_folders import FolderKind
 from bittrue.files.outputs import Overwrite
 from bittrue.graph.model import Model
@@ -119,7 +119,10 @@ def write(model: Model, source: Source | None, description: Path | None, request
     test_vectors = None if request.golden is None else vectors.vectors_of(request.golden, job)
     written = sources.write(job.program, job.runtime, test_vectors, request.name)
     contents = {name: text.encode() for name, text in written.files.items()}
-    _folder_kind(request.name).write(request.folder, contents, request.overwrite)
+    removed = _folder_kind(request.name).write(request.folder, contents, request.overwrite)
+    notes = [*job.notes, *written.notes]
+    if removed:
+        notes.append(f"Removed {listing(removed)}, which an earlier run wrote and this one does not.")
     for caveat in written.caveats:
         warn(caveat)
     return FirmwareResult(
@@ -128,5 +131,5 @@ def write(model: Model, source: Source | None, description: Path | None, request
         name=request.name,
         files=[request.folder / name for name in contents],
         caveats=written.caveats,
-        notes=[*job.notes, *written.notes],
+        notes=notes,
     )

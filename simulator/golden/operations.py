@@ -19,7 +19,7 @@ from bittrue.importer.source import Source, kind_of
 from bittrue.simulator.compare.results import Change, Comparison
 from bittrue.simulator.golden import board, checking, finding, header_files, recording, sources, store
 from bittrue.simulator.golden.board_check import check_board
-from bittrue.simulator.golden.description_check import check_description
+from bittrue.simulator.golden.description_check import add_description_check
 from bittrue.simulator.golden.file_check import check_file
 from bittrue.simulator.golden.fingerprint import coding
 from bittrue.simulator.golden.locations import require_apart, source_files
@@ -236,7 +236,7 @@ def check(
             if firmware and source:
                 firmware = board.firmware_of(model)
             if source and device is None:
-                result.checks += check_description(golden, model, source)
+                add_description_check(result, golden, model, source)
                 if any(change.fails for change in result.changes):
                     result.notes.append(f"{store.update_advice(golden)} if the change is intended.")
     checking.add_advice(result, golden)

@@ -81,7 +81,7 @@ def test_memory_does_not_grow_with_the_data(command, cli, demo):
 @pytest.mark.slow
 def test_torchrun_gives_the_totals_of_one_process(cli, demo):
     arguments = ["evaluate", *demo[:3], "--inputs", "inputs.npy", "--labels", "labels.npy", "--json"]
-    assert "top-1" in cli(*arguments, "one.json").out
+    assert "top-5" in cli(*arguments, "one.json").out
     done = torchrun("-m", "bittrue", *arguments, "two.json")
     assert done.stdout.count("top-1") == 1
     one, two = (json.loads(Path(name).read_text()) for name in ("one.json", "two.json"))

@@ -171,9 +171,12 @@ def test_a_folder_needs_neither_description_nor_sample_and_takes_another_checkpo
     ("old", "new", "status"),
     [("activate: ReLU", "activate: None", 1), ("out_offset: 0x0", "out_offset: 0x1", 1), ("layers:", "layer:", 2)],
 )
-def test_a_golden_set_fails_if_the_folders_description_is_edited(old, new, status, conversions, cli):
+@pytest.mark.parametrize("checkpoint", ["net/quantized.pth.tar", "net/qat.pth.tar", "fine tuned.pth.tar"])
+def test_a_golden_set_fails_if_the_folders_description_is_edited(old, new, status, checkpoint, conversions, cli):
     saved(conversions["MAX78002"])
-    cli("golden", "record", "net", "--vectors", 1, "-o", "golden/set")
+    if not Path(checkpoint).exists():
+        Path("net/quantized.pth.tar").rename(checkpoint)
+    cli("golden", "record", "net", "-c", checkpoint, "--vectors", 1, "-o", "golden/set")
     edit("net/network.yaml", "arch:", "# A comment changes nothing.\narch:")
     cli("golden", "check", "golden")
     edit("net/network.yaml", old, new)
@@ -183,6 +186,27 @@ def test_a_golden_set_fails_if_the_folders_description_is_edited(old, new, statu
     if status == 1:
         (command,) = re.findall(r"`bittrue (diff .*)`", printed)
         assert "fix:" in cli(*shlex.split(command), status=1).out
+
+
+@pytest.mark.parametrize("has_encoding", [True, False])
+def test_a_set_of_another_input_size_says_that_the_description_is_not_checked(has_encoding, cli):
+    bittrue.convert(nn.Sequential(nn.Conv2d(2, 4, 3), nn.ReLU()).eval(), [X], "MAX78002").save("net", X)
+    if not has_encoding:
+        with Path("net/model.py").open("a") as file:
+            file.write("\n\ndef encode(x):\n    return torch.as_tensor(x).round()\n")
+    assert (bittrue.load("net").encoding is not None) == has_encoding
+    cli("golden", "record", "net", "--vectors", 1, "-o", "converted-size")
+    cli("golden", "record", "net", "--input-shape", "2,12,12", "--vectors", 1, "-o", "larger")
+    assert "Not checked" not in cli("golden", "check", "converted-size").out
+    assert "network.yaml, which is placed for inputs of another size" in cli("golden", "check", "larger").out
+    edit("net/network.yaml", "activate: ReLU", "activate: None")
+    cli("golden", "check", "converted-size", status=1)
+
+
+def test_top_5_is_not_printed_for_three_classes(conversions, cli):
+    _, decoded = saved(conversions["tflite-micro"])
+    np.save("labels.npy", decoded.argmax(1))
+    assert "top-1 100.00%, on 24 samples" in cli("evaluate", "net", "--inputs", "x.npy", "--labels", "labels.npy").out
 
 
 def test_a_set_of_a_changed_folder_names_the_update_that_mends_it(conversions, cli):

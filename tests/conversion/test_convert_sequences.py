@@ -100,9 +100,11 @@ def test_each_construct(name, tmp_path):
 
 @pytest.mark.parametrize("name", quick_or_slow(OF_TOKENS))
 def test_each_construct_of_tokens(name, tmp_path):
-    if name == "indexing" and hides_lone_indices():
-        pytest.skip("this torch hides table[tokens] from function modes")
     model = OF_TOKENS[name]().eval()
+    if name == "indexing" and hides_lone_indices():
+        with pytest.raises(bittrue.InputError, match="Use nn.Embedding, or upgrade torch"):
+            bittrue.convert(model, [tokens(256)], "tflite-micro")
+        return
     result = bittrue.convert(model, [tokens(256)], "tflite-micro")
     assert signal_to_noise(model, result, tokens(16), tmp_path) > 25
 

@@ -222,7 +222,7 @@ def test_only_unchanged_files_are_replaced(here, cli):
     cli("golden", "record", "net.tflite", "--vectors", 2, "-o", "set")
     cli("firmware", "net.tflite", "--golden", "set", "-o", "c", "--json", "report.json")
     Path("c/main.c").write_text("mine")
-    cli("firmware", "net.tflite", "-o", "c", "--json", "report.json")
+    assert "Removed net_selftest.c" in cli("firmware", "net.tflite", "-o", "c", "--json", "report.json").out
     assert sorted(path.name for path in Path("c").glob("[!.]*")) == [
         *("main.c", "net.c", "net.h", "net_model.c", "net_run.cpp")
     ]
