@@ -31,7 +31,7 @@ def _is_placed_for_another_size(description: Path, model: Model) -> bool:
     """
     record = conversion_record.read_record(description.with_name(model_folder.MODEL))
     if record is not None and record.encoding is not None:
-        return model.input_shapes != record.encoding.encoded_shapes
+        return record.encoding.fitted_to(model.input_shapes, output_shapes=()) is None
     sample_paths = [description.with_name(name) for name in model_folder.sample_names(len(model.input_shapes))]
     if not all(path.is_file() for path in sample_paths):
         return False
