@@ -1,5 +1,6 @@
 import os
 import shutil
+from collections import Counter
 
 import pytest
 import torch
@@ -11,6 +12,19 @@ from helpers.common import DATA, ROOT
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)  # the workers have a core each
+
+
+@pytest.hookimpl(tryfirst=True)  # ahead of the selection by -m
+def pytest_collection_modifyitems(items):
+    """Of a test that is marked `sampled(every=n)`, all but every nth case are slow."""
+    cases_so_far = Counter()
+    for item in items:
+        marker = item.get_closest_marker("sampled")
+        if marker is None:
+            continue
+        if cases_so_far[item.function] % marker.kwargs["every"]:
+            item.add_marker(pytest.mark.slow)
+        cases_so_far[item.function] += 1
 
 
 @pytest.fixture(autouse=True)

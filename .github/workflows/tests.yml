@@ -28,7 +28,7 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
-      - run: make test
+      - run: make test test-slow
 
   windows:
     runs-on: windows-latest

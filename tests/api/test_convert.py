@@ -78,6 +78,7 @@ def images(count=32):
     return torch.randn(count, 2, 6, 6)
 
 
+@pytest.mark.slow
 def test_a_trained_cnn_loses_at_most_a_point_and_exports_exactly(digits, tmp_path):
     model, (seen, _), (x, y) = digits
     result = bittrue.convert(model, [seen[:64]])
@@ -93,6 +94,7 @@ def test_a_trained_cnn_loses_at_most_a_point_and_exports_exactly(digits, tmp_pat
     assert torch.equal(encoded, (x * 128).to(torch.int8))  # inputs that are bytes already stay as they are
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*2-bit weights are too coarse")  # their noise lies near the limit for that warning
 def test_fine_tuning_recovers_what_few_bits_lose(digits, tmp_path):
     model, (seen, labels), (x, y) = digits

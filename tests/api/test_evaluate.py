@@ -61,6 +61,7 @@ def test_wrong_batches(batches, words):
         bittrue.evaluate(classifier(), X, batches)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "command", ["evaluate --labels y.npy", "run --layers -o out.npz", "compare --against net.onnx"]
 )

@@ -35,18 +35,21 @@ def assert_exact_everywhere(model, x, expected, folder):
         assert_same(run_onnx(onnxsim.simplify(onnx.load(path))[0], x), expected)
 
 
+@pytest.mark.sampled(every=5)
 @pytest.mark.parametrize("name", KNOWN)
 def test_known_answer(name, tmp_path):
     layer, inputs, expected = known_layer(name)
     assert_exact_everywhere(layer, inputs, [expected], tmp_path)
 
 
+@pytest.mark.sampled(every=7)
 @pytest.mark.parametrize("seed", range(60))
 def test_random_network(seed, tmp_path):
     model, x = random_network(seed)
     assert_exact_everywhere(model, x, bittrue.Simulator(model, x, engine="numpy").run(x), tmp_path)
 
 
+@pytest.mark.sampled(every=5)
 @needs_shared
 @pytest.mark.parametrize("name", NETWORKS)
 def test_real_network(name, tmp_path):

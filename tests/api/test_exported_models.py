@@ -61,6 +61,7 @@ def test_the_shared_networks(name, mode, cli, tmp_path):
     cli("golden", "check", tmp_path / "set")
 
 
+@pytest.mark.sampled(every=5)
 @modes
 @pytest.mark.parametrize("seed", range(12))
 def test_random_networks_go_from_file_to_file(seed, mode, tmp_path):

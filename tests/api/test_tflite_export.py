@@ -59,6 +59,7 @@ def test_known_answer(name, exported):
     assert_exact_on_every_kernel_set(exported(layer, inputs), inputs, [expected])
 
 
+@pytest.mark.sampled(every=5)
 @pytest.mark.parametrize("seed", range(30))
 def test_random_network(seed, exported):
     model, x = random_network(seed)
@@ -88,6 +89,7 @@ def test_real_network(name, exported):
     assert_same(run_micro(content, x[1:2]), [y[1:2] for y in outputs])
 
 
+@pytest.mark.sampled(every=3)
 @needs_shared
 @pytest.mark.parametrize("name", ["autoencoder", "kws20", "ssd", "unet"])
 def test_real_network_channels_last(name, exported):

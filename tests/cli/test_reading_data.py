@@ -64,6 +64,7 @@ def names_both(message):
     return "--input-range chip" in message and "--input-range real" in message
 
 
+@pytest.mark.sampled(every=5)
 @pytest.mark.parametrize("name", CONVERTED)
 @pytest.mark.parametrize("highest", [1, 20])
 def test_whole_numbers_that_calibrated_the_model_are_not_taken_as_encoded(name, highest, cli):
@@ -121,6 +122,7 @@ MODELS = {
 }
 
 
+@pytest.mark.sampled(every=5)
 @pytest.mark.parametrize("name", CONVERTED)
 @pytest.mark.parametrize("model", MODELS)
 def test_run_and_evaluate_read_real_data_as_encode_does(model, name, cli):

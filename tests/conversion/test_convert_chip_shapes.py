@@ -78,6 +78,7 @@ def test_72_and_24_channels_are_joined(device, assert_described):
     assert len(result.types) == 5
 
 
+@pytest.mark.sampled(every=5)
 @pytest.mark.parametrize("seed", range(16))
 def test_any_widths_are_joined(seed, assert_described):
     rng = random.Random(seed)
@@ -114,6 +115,7 @@ def dilated(taps, dilation, style, channels=8):
     return Net(forward, a=nn.Conv1d(4, channels, 1), b=middle, norm=nn.BatchNorm1d(8), c=nn.Conv1d(8, 4, 1))
 
 
+@pytest.mark.sampled(every=3)
 @pytest.mark.parametrize(
     ("length", "taps", "dilation", "style", "layers"),
     [

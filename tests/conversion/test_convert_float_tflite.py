@@ -138,12 +138,14 @@ def lstm_file(path, cell_clip):
     return file.save(path, file.dense(last, 4))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("cell_clip", "words"), [(10.0, "is left out"), (0.3, "to keep its clipping")])
 def test_an_lstm_keeps_its_clipping_where_that_matters(cell_clip, words, tmp_path):
     result = converted(lstm_file(tmp_path / "net.tflite", cell_clip), "tflite-micro", shape=(12, 3))
     assert any(words in line for line in result.rewrites)
 
 
+@pytest.mark.slow
 def test_one_calibration_input_that_reaches_the_clipping_is_enough(tmp_path):
     path = lstm_file(tmp_path / "net.tflite", cell_clip=4.0)
     x = np.random.default_rng(0).normal(0, 0.1, (64, 12, 3)).astype(np.float32)

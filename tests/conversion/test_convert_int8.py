@@ -112,6 +112,7 @@ def test_each_construct(name, tmp_path):
     assert min(result.noise.values()) > 25
 
 
+@pytest.mark.sampled(every=7)
 @pytest.mark.parametrize("source", ["module", "script", "dynamo"])
 @pytest.mark.parametrize("name", MLPERF)
 def test_mlperf_tiny(name, source, tmp_path):

@@ -206,6 +206,7 @@ NAMES = [
 ]
 
 
+@pytest.mark.sampled(every=5)
 @both_targets
 @pytest.mark.parametrize("name", NAMES)
 def test_a_node_may_have_any_name(name, device, tmp_path):

@@ -22,6 +22,7 @@ OFF_THE_CHIP = {
 }
 
 
+@pytest.mark.sampled(every=3)
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 @pytest.mark.parametrize("name", CASES)
 def test_the_chip_follows_the_float_model_and_so_do_the_files(name, tmp_path):

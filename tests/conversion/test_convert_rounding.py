@@ -38,6 +38,7 @@ def both_ways(model, x, *args, **kwargs):
     return plain, bittrue.convert(model, [x], *args, **kwargs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", TARGETS)
 def test_a_trained_depthwise_network_gains_4_db_at_4_bits(device):
     model, x, _ = trained_depthwise()

@@ -113,6 +113,7 @@ def test_the_constant_channel_is_exact_at_any_weight_bits(bits):
     assert (widened[:, 3] == -128).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("first", "words"),
     [(FIRST_LAYERS["own normalization"], "encode pads its input to 3x8x8"), (FIRST_LAYERS["transposed"], "not kept")],

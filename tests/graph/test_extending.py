@@ -66,6 +66,7 @@ def test_the_new_targets_answers_are_not_the_defaults():
     assert sum(not np.array_equal(*pair) for pair in pairs) > len(ANSWERED) / 2
 
 
+@pytest.mark.sampled(every=5)
 @pytest.mark.parametrize("case", ANSWERED)
 def test_a_target_with_another_rounding_is_one_row(case, monkeypatch, tmp_path):
     monkeypatch.setitem(BUILDS, SINGLE_ROUNDING.name, SINGLE_ROUNDING)

@@ -219,6 +219,7 @@ def test_blocks(block, children, shape):
     assert_same([y / 128], forward(model, x / 128))
 
 
+@pytest.mark.sampled(every=5)
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning", "ignore::UserWarning")
 @exporters
 @pytest.mark.parametrize("case", [0, 3, 5, 6, "large-sum-314", "large-sum-317", "qat"])

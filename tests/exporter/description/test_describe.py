@@ -49,6 +49,7 @@ def describe_shared(name, cli, folder):
     return json.loads(folder.with_suffix(".json").read_text())
 
 
+@pytest.mark.sampled(every=5)
 @needs_shared
 @pytest.mark.parametrize("name", NETWORKS)
 def test_a_shared_network_is_described(name, cli, tmp_path):
@@ -127,6 +128,7 @@ def summed():
     return Net(lambda s, x: s.join(s.a(x), s.b(x)), a=conv(64, 64), b=conv(64, 64), join=ai8x.Add())
 
 
+@pytest.mark.slow
 def test_each_way_in_is_used_only_where_needed(tmp_path):
     use()
     for side, channels, wanted in (32, 3, []), (88, 64, ["--overlap-data"]), (128, 3, ["CHW"]), (200, 3, ["--fifo"]):
@@ -209,6 +211,7 @@ def converted_resnet(device, folder):
     return bittrue.describe(converted.model, noise(1, 3, 32, 32), folder)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::bittrue.BittrueWarning")
 @pytest.mark.parametrize("device", ["MAX78000", "MAX78002"])
 def test_a_converted_residual_network(device, cli, tmp_path):

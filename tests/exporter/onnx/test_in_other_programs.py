@@ -70,6 +70,7 @@ def test_a_thread_does_not_turn_nnpack_on_under_another(monkeypatch):
     assert torch._C._get_nnpack_enabled() == before
 
 
+@pytest.mark.slow
 def test_a_failed_export_prints_nothing():
     """In a process of its own, as C++ may hold its output back until the end."""
     script = """

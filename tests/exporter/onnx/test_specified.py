@@ -44,6 +44,7 @@ def examine(file, inputs, dtype):
     return [values[output.name] for output in file.graph.output], faults
 
 
+@pytest.mark.sampled(every=7)
 @pytest.mark.filterwarnings("ignore:invalid value encountered in cast")  # the evaluator's MaxPool pads by nothing
 @pytest.mark.skipif(onnx.__version__.startswith("1.16."), reason="its evaluator fails on a padded 1x1 kernel")
 @pytest.mark.parametrize("name", CASES)

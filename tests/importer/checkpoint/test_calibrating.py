@@ -74,6 +74,7 @@ def chip_bytes(cli, checkpoint):
     return sum(layer["weight_bytes"] for layer in read("i.json")["layers"])
 
 
+@pytest.mark.slow
 def test_the_digits_keep_their_accuracy(cli, model):
     in_float = (model(torch.tensor(np.load("inputs.npy")) / 128).argmax(1).numpy() == np.load("labels.npy")).mean()
     said = cli("quantize", "float.pth.tar", "--model", "model.py", "--sample", "sample.npy", "-o", "q.pth.tar").err

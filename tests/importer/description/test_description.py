@@ -15,6 +15,7 @@ from helpers.descriptions import DEMO_DESCRIPTION, describe
 DESCRIBED = [name for name in NETWORKS if name != "mobile"]
 
 
+@pytest.mark.sampled(every=3)
 @needs_shared
 @pytest.mark.parametrize("name", DESCRIBED)
 def test_run_gives_the_known_layers_and_the_exports_are_exact(cli, tmp_path, name):

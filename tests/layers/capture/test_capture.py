@@ -64,6 +64,7 @@ def around(glue):
     return randomize(Net(lambda self, x: self.b(glue(self.a(x))), **layers))
 
 
+@pytest.mark.sampled(every=3)
 @pytest.mark.parametrize("name", GLUE)
 def test_glue_is_exact_at_any_batch_size(name, tmp_path):
     model = around(GLUE[name])

@@ -29,6 +29,7 @@ def exported(tail, folder, **options):
     return bittrue.export(small_net(tail), X, folder / "net.onnx", **options).path
 
 
+@pytest.mark.sampled(every=3)
 @pytest.mark.parametrize("name", PAIRS)
 def test_another_tail_is_a_mismatch(name, tmp_path):
     tail, other = PAIRS[name]

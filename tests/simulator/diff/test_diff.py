@@ -87,6 +87,7 @@ def single_edits(entry, index):
         yield {"operation": "conv2d"}
 
 
+@pytest.mark.sampled(every=3)
 @needs_shared
 @pytest.mark.parametrize("name", FAITHFUL)
 def test_every_single_edit_is_found_at_its_layer_or_changes_nothing(tmp_path, name):

@@ -22,6 +22,7 @@ def convolutions(graph):
     return [node.op for node in graph.nodes if isinstance(node.op, ops.Conv)]
 
 
+@pytest.mark.sampled(every=3)
 @pytest.mark.parametrize("seed", range(80))
 def test_alignment_changes_no_output(seed):
     model, x = random_network(seed)

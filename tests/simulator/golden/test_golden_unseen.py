@@ -152,6 +152,7 @@ CODING_EDITS = [
 ]
 
 
+@pytest.mark.sampled(every=3)
 @pytest.mark.parametrize(("path", "old", "new", "function"), CODING_EDITS)
 def test_a_changed_encode_or_decode_fails(path, old, new, function, converted, cli):
     released = f"{Path(path).parent}-set"

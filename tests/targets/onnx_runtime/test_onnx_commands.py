@@ -88,6 +88,7 @@ def save_inputs(inputs):
     return options
 
 
+@pytest.mark.sampled(every=3)
 @pytest.mark.parametrize("name", PORTS)
 def test_every_command(name, cli):
     file = saved(name)

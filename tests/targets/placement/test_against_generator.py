@@ -54,6 +54,7 @@ def disagreements(expected, verdicts):
     return [seed for seed, ours in expected.items() if ours and not ours.items() <= (verdicts[seed] or {}).items()]
 
 
+@pytest.mark.sampled(every=3)
 @pytest.mark.parametrize("first", range(0, COUNT, 100))
 def test_what_passes_was_built_with_the_same_answer_and_cycles(first, tmp_path):
     verdicts = json.loads(VERDICTS.read_text())

@@ -14,6 +14,7 @@ def inspected(cli, folder, name, description, status):
     return json.loads((folder / "out.json").read_text())
 
 
+@pytest.mark.sampled(every=3)
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_verdict_cycles_and_options_are_the_generators(name, cli, tmp_path):
     known = PUBLISHED[name]
@@ -22,6 +23,7 @@ def test_verdict_cycles_and_options_are_the_generators(name, cli, tmp_path):
     assert [option for option in result["options"] if option != "--zero-sram"] == known["options"]
 
 
+@pytest.mark.sampled(every=5)
 @pytest.mark.parametrize(
     "edit", KNOWN["edits"], ids=lambda x: f"{x['description']} {x['layer']} {x['key']} {x['value']}"
 )

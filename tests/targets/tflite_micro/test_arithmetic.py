@@ -33,6 +33,7 @@ def assert_exact(content, count, folder):
     return model, inputs, expected
 
 
+@pytest.mark.sampled(every=3)
 @pytest.mark.parametrize("kind", OPERATORS)
 def test_single_operators(kind, tmp_path):
     for seed in range(12):
@@ -42,6 +43,7 @@ def test_single_operators(kind, tmp_path):
 SCALING = ["CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "FULLY_CONNECTED", "ADD", "SUB", "MUL", "PRELU", "MEAN"]
 
 
+@pytest.mark.sampled(every=3)
 @pytest.mark.parametrize("kind", [*SCALING, "QUANTIZE", "RELU", "LEAKY_RELU", "HARD_SWISH", "RELU6", "MAX_POOL_2D"])
 def test_multipliers_are_formed_in_the_oracles_precision(kind, tmp_path):
     for seed in range(40):
@@ -50,6 +52,7 @@ def test_multipliers_are_formed_in_the_oracles_precision(kind, tmp_path):
         assert_identical(simulator.run(inputs), on_micro(content, inputs))
 
 
+@pytest.mark.sampled(every=5)
 @pytest.mark.parametrize("seed", range(30))
 def test_small_networks_and_their_exports_as_models(seed, tmp_path):
     model, inputs, expected = assert_exact(small_network(seed), 12, tmp_path)

@@ -53,6 +53,7 @@ def test_run_evaluate_and_compare(net, cli):
     assert "inexact" in cli("run", "rough.onnx", "--inputs", "x.npy", "-o", "y.npz").err
 
 
+@pytest.mark.sampled(every=3)
 def test_a_golden_set(net, cli):
     content, _ = net
     recorded = cli("golden", "record", "net.tflite", "--inputs", "x.npy", "--c-header", "set.h", "-o", "set").out

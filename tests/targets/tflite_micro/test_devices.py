@@ -29,6 +29,7 @@ def answer_inputs(case, model):
     return tuple(ANSWERS[f"{case}/input{index}"].reshape(-1, *shape) for index, shape in enumerate(model.input_shapes))
 
 
+@pytest.mark.sampled(every=5)
 @pytest.mark.parametrize(
     ("case", "device"), [(case, device) for case in CASES for device in BUILDS if f"{case}/{device}" in ANSWERS]
 )
@@ -51,6 +52,7 @@ def test_an_older_copy_refuses_what_it_gets_wrong_unpredictably(device, cli, tmp
     cli("inspect", path)
 
 
+@pytest.mark.sampled(every=3)
 @pytest.mark.parametrize("device", BUILDS)
 def test_a_golden_set_and_an_export_keep_their_device(device, cli, tmp_path):
     path = model_file("fc_channel-2211", tmp_path)
