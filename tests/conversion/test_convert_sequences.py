@@ -102,7 +102,7 @@ def test_each_construct(name, tmp_path):
 def test_each_construct_of_tokens(name, tmp_path):
     model = OF_TOKENS[name]().eval()
     if name == "indexing" and hides_lone_indices():
-        with pytest.raises(bittrue.InputError, match="Use nn.Embedding, or upgrade torch"):
+        with pytest.raises(bittrue.BittrueError, match="Use nn.Embedding, or upgrade torch"):
             bittrue.convert(model, [tokens(256)], "tflite-micro")
         return
     result = bittrue.convert(model, [tokens(256)], "tflite-micro")
